@@ -5,6 +5,7 @@ use spread_shared::api::marks;
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{named_spread, spread, with, workload},
+    repository,
     sandbox::{Cluster, Options, Product, output},
 };
 
@@ -197,16 +198,19 @@ fn a_crd_that_stores_beta_through_a_conversion_webhook_is_taken_over() {
             .map_err(|refusal| refusal.message)
     });
 
-    cluster
-        .api
-        .patch(CRD, &json!({"spec": {"conversion": {"strategy": "None", "webhook": null}}}))
-        .unwrap();
+    let ours = repository("charts/workload-spread/files/workloadspreads.yaml");
+    // The API server is still writing the new CRD's status, which a replace can conflict with.
+    eventually("the CRD to be replaced", || {
+        output(cluster.tool("kubectl").args(["replace", "-f"]).arg(&ours))
+    });
     let has_conflicts = output(cluster.tool("helm").args(["install", "--help"]))
         .unwrap()
         .contains("--force-conflicts");
     let flags =
         ["--take-ownership"].into_iter().chain(has_conflicts.then_some("--force-conflicts"));
     let sandbox = Sandbox::on(cluster, flags.map(String::from).collect());
+    let annotations = sandbox.api.get(CRD).unwrap()["metadata"]["annotations"].take();
+    assert_eq!(annotations["helm.sh/resource-policy"], "keep");
     let ns = Namespace::existing(&sandbox, "default");
     ns.create(&workload("Deployment", 3));
     ns.expect_shape("2/1");
