@@ -31,3 +31,67 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $value }} pods of {{ $labels.namespace }}/{{ $labels.spread }} are outside the declared shape."
+      # The two reasons that it leaves out have alerts of their own.
+      - alert: WorkloadSpreadNotReady
+        expr: max by (namespace, name) (workloadspread_condition{kind="WorkloadSpread", type="Ready", reason!~"TargetNotFound|WebhookUnreachable"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "New pods of {{ $labels.namespace }}/{{ $labels.name }} are refused, unplaced or without a node. kubectl spread status says why."
+      # Once for the cluster, not once for each spread.
+      - alert: WorkloadSpreadWebhookUnreachable
+        expr: count(workloadspread_condition{type="Ready", reason="WebhookUnreachable"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The API server cannot call the webhook. The Ready condition of any spread has its words.
+      - alert: WorkloadSpreadTargetMissing
+        expr: max by (namespace, name) (workloadspread_condition{kind="WorkloadSpread", type="Ready", reason="TargetNotFound"}) == 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "The target of {{ $labels.namespace }}/{{ $labels.name }} does not exist."
+      # By one pod's age: a long rollout always has some pod pending.
+      - alert: WorkloadSpreadPodsPending
+        expr: time() - max by (namespace, spread, subset) (workloadspread_subset_oldest_pending_timestamp_seconds > 0) > 15 * 60
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A pod of {{ $labels.namespace }}/{{ $labels.spread }} has been pending in {{ $labels.subset }} for 15 minutes."
+      - alert: WorkloadSpreadSubsetUnready
+        expr: max by (namespace, spread, subset) (workloadspread_subset_unready_pods > 0 and workloadspread_subset_unready_pods >= workloadspread_subset_pods)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "No pod of {{ $labels.namespace }}/{{ $labels.spread }} is ready in {{ $labels.subset }}."
+      - alert: WorkloadSpreadNodesNotReady
+        expr: max by (namespace, name) (workloadspread_condition{type="Balanced", reason="NodesNotReady"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods of {{ $labels.namespace }}/{{ $labels.name }} are on nodes that are not ready."
+      # A closed subset reopens every few minutes, to try again.
+      - alert: WorkloadSpreadSubsetClosed
+        expr: max by (namespace, spread, subset) (avg_over_time(workloadspread_subset_closed[15m])) > 0.5
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "Subset {{ $labels.subset }} of {{ $labels.namespace }}/{{ $labels.spread }} keeps finding no nodes."
+      - alert: WorkloadSpreadBelowMinimum
+        expr: max by (namespace, spread, subset) (workloadspread_subset_below_minimum_pods) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.spread }} has fewer ready pods in {{ $labels.subset }} than its minReplicas."
+      - alert: WorkloadSpreadResourceFailed
+        expr: max by (kind, namespace, name) (workloadspread_condition{kind!="WorkloadSpread", type="Ready", reason!~"Progressing|WaitingForDependency|Syncing|PodsNotReady|NoMatchingPod|WebhookUnreachable"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.name }} has failed. Its Ready condition says why."
+      - alert: WorkloadSpreadResourceStalled
+        expr: max by (kind, namespace, name) (workloadspread_condition{kind!="WorkloadSpread", type="Ready", reason=~"Progressing|WaitingForDependency|Syncing|PodsNotReady"}) == 0
+        for: 2h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.name }} has been on its way for two hours."
