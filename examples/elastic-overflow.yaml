@@ -27,7 +27,9 @@ spec:
           containers:
             - name: main
               resources:
+                # Both, or a LimitRange could give the pod a limit below its request.
                 requests: {cpu: 500m, memory: 512Mi}
+                limits: {cpu: 500m, memory: 512Mi}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -98,6 +98,9 @@ controller:
   bindAddress: 0.0.0.0
   # Serves /healthz, /readyz and /metrics.
   adminPort: 8080
+  # How long a pod may wait for a node before its spread is not Ready. Allow more than your
+  # autoscaler takes.
+  nodeWaitSeconds: 600
   # Enough for about 20,000 pods in the cluster. docs/performance.md estimates larger ones.
   resources:
     requests:

@@ -19,8 +19,14 @@ use crate::{
 };
 
 const LABELS: [&str; 2] = [marks::SUBSET, marks::CHECKED];
-const ANNOTATIONS: [&str; 5] =
-    [marks::MATCHED, marks::PLACEMENT, marks::SUBSET_HASH, marks::MOVING, marks::RETIRING];
+const ANNOTATIONS: [&str; 6] = [
+    marks::AWAITED_CONTAINERS,
+    marks::MATCHED,
+    marks::PLACEMENT,
+    marks::SUBSET_HASH,
+    marks::MOVING,
+    marks::RETIRING,
+];
 
 #[derive(clap::Args)]
 pub struct Args {

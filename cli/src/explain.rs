@@ -63,6 +63,10 @@ impl Args {
             notes: pod.unschedulable.iter().map(|why| format!("it finds no node: {why}")).collect(),
             ..Report::default()
         };
+        let awaited = manifest["metadata"]["annotations"][marks::AWAITED_CONTAINERS].as_str();
+        report.notes.extend(awaited.map(|names| {
+            format!("its subset patches containers that no webhook injected: {names}")
+        }));
         let found = spread_of(&client, &pod, &spreads).await?;
         report.why = placement
             .map_or_else(|| unmarked(&pod, found.map(|(_, policy)| &**policy)), String::from);

@@ -115,12 +115,14 @@ fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpe
         .workloads
         .keys()
         .any(|(kind, _)| target.as_ref().is_some_and(|target| target.kind == *kind));
+    let limit_ranges = &bundle.limit_ranges(&id.namespace);
     let context = validate::Context {
         rival: rival.map(|(rival, _)| rival.name.as_str()),
         workload: workload.map(|workload| &workload.object),
         is_target_missing: workload.is_none() && has_kind,
         allow_list: bundle.allow_list.as_ref(),
         nodes: Some(&bundle.nodes[..]).filter(|nodes| !nodes.is_empty()),
+        limit_ranges,
         ..validate::Context::default()
     };
     let mut errors = validate::check(ours, context);
@@ -131,5 +133,7 @@ fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpe
             "is no field of a WorkloadSpread; check its spelling and indentation",
         );
     }
-    Findings { errors, warnings: validate::warnings(ours, context) }
+    let mut warnings = validate::warnings(ours, context);
+    warnings.0.extend(validate::fragile_nulls(&manifest.object).0);
+    Findings { errors, warnings }
 }

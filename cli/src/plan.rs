@@ -12,7 +12,8 @@ use spread_shared::{
     rules::{
         Placement, Policy,
         admit::{Batch, Create, Look},
-        inject, ordinal, replicas_path,
+        fit::Newcomer,
+        inject, ordinal, replicas_path, validate,
     },
 };
 
@@ -107,7 +108,7 @@ impl Args {
                 ],
                 given => given.to_vec(),
             };
-            items.push(plan(&spread, policy, sizes)?);
+            items.push(plan(&spread, policy, target, sizes)?);
         }
         printer.print(&Items { items })
     }
@@ -151,11 +152,16 @@ fn size_of(
     Ok(Some(size))
 }
 
-fn plan(spread: &Spread, policy: &Policy, sizes: Vec<RangeInclusive<u64>>) -> anyhow::Result<Plan> {
+fn plan(
+    spread: &Spread,
+    policy: &Policy,
+    target: Option<&Manifest>,
+    sizes: Vec<RangeInclusive<u64>>,
+) -> anyhow::Result<Plan> {
     let mut sizes: Vec<_> = sizes.into_iter().flatten().collect();
     sizes.sort_unstable();
     sizes.dedup();
-    let placements = admit(spread, policy, sizes.last().copied().unwrap_or(0))?;
+    let placements = admit(spread, policy, target, sizes.last().copied().unwrap_or(0))?;
     let (mut pods, mut admitted) = (vec![0; policy.subsets.len()], 0);
     let shape = |replicas: u64| {
         let new =
@@ -172,13 +178,23 @@ fn plan(spread: &Spread, policy: &Policy, sizes: Vec<RangeInclusive<u64>>) -> an
     })
 }
 
-/// Admits this many pods by the webhook's own rules, with every subset open.
-fn admit(spread: &Spread, policy: &Policy, count: u64) -> anyhow::Result<Vec<Placement>> {
+/// Admits this many pods by the webhook's own rules, with every subset open and no volume bound.
+fn admit(
+    spread: &Spread,
+    policy: &Policy,
+    target: Option<&Manifest>,
+    count: u64,
+) -> anyhow::Result<Vec<Placement>> {
+    let template = target.and_then(|target| validate::template_of(&target.object));
+    let barriers =
+        &Newcomer::new(template.unwrap_or(&Value::Null)).barriers(policy, &[], [].iter());
     let spread = &Spread { status: WorkloadSpreadStatus::default(), ..spread.clone() };
     let (owner, kind) = (&Workload::default().sized(Some(count)), &policy.target.kind);
     let placed = if kind.is_ordinal() {
         (0..count)
-            .map(|index| ordinal::place(spread, policy, owner, Some(index), Some(&[])))
+            .map(|index| {
+                ordinal::place_within(spread, policy, owner, Some(index), Some(&[]), barriers)
+            })
             .collect()
     } else {
         let keys: Vec<_> = (1..=count).map(|nth| nth.to_string()).collect();
@@ -195,9 +211,10 @@ fn admit(spread: &Spread, policy: &Policy, count: u64) -> anyhow::Result<Vec<Pla
             creates: &creates,
             now,
         }
-        .place(
+        .place_within(
             &mut WorkloadSpreadStatus::default(),
             Some(Look { pods: &[], unseen_for: &HashMap::new() }),
+            &vec![barriers; creates.len()],
         )
     };
     placed.map_err(|need| anyhow!("an empty ledger cannot be waiting for {need:?}"))
@@ -216,8 +233,14 @@ fn patched_pod(
         bail!(target.error("spec.template: holds no pod"));
     }
     let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"], "spec": template["spec"]});
-    if let Some(placement) = admit(spread, policy, nth)?.pop() {
-        inject::apply(&mut pod, &spread.id.name, policy, &Placement { record: None, ..placement })?;
+    if let Some(placement) = admit(spread, policy, Some(target), nth)?.pop() {
+        inject::apply_knowing(
+            &mut pod,
+            Some(template),
+            &spread.id.name,
+            policy,
+            &Placement { record: None, ..placement },
+        )?;
     }
     Ok(PatchedPod(pod))
 }

@@ -116,7 +116,7 @@ fn check_names_the_file_the_document_and_the_field() {
         (
             "- name: main\n              env",
             "- name: mian\n              env",
-            1,
+            0,
             "no container \"mian\"; the target has: main",
         ),
         (

@@ -37,6 +37,14 @@ pub trait Actions: Cluster {
     /// Whether the API server gets an answer from the webhook. `None` if that cannot be told.
     fn probe_webhook(&self, spread: &Spread) -> impl Future<Output = Option<bool>> + Send;
 
+    /// The manifests of an owner's `FailedCreate` events.
+    fn failed_creates(
+        &self,
+        _owner: &Workload,
+    ) -> impl Future<Output = Result<Vec<Value>, Error>> + Send {
+        std::future::ready(Ok(Vec::new()))
+    }
+
     /// Makes a workload's controller try again now, however long it meant to back off.
     fn nudge(
         &self,

@@ -18,8 +18,8 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use crate::{
     Actions, Metrics,
+    gauges::Gauges,
     reconcile::{self, Context, Mailbox},
-    shapes::Shapes,
     store::Diff,
 };
 
@@ -52,9 +52,12 @@ struct Worker {
 
 impl<C: Actions> Controller<C> {
     pub fn new(cluster: C, metrics: Metrics, retry_after_outage: bool) -> Self {
-        let context = Arc::new(Context::new(cluster, metrics, retry_after_outage));
+        Self::with_context(Context::new(cluster, metrics, retry_after_outage))
+    }
+
+    pub(crate) fn with_context(context: Context<C>) -> Self {
         Self {
-            context,
+            context: Arc::new(context),
             workers: BTreeMap::new(),
             tasks: JoinSet::new(),
             watches: BTreeMap::new(),
@@ -71,14 +74,27 @@ impl<C: Actions> Controller<C> {
         self.context.clone()
     }
 
-    pub(crate) fn shapes(&self) -> Shapes {
+    pub(crate) fn gauges(&self) -> Gauges {
         let context = self.context.clone();
-        Shapes(Box::new(move || context.ledger.cache.all()))
+        let spreads = move || {
+            let findings = context.findings.lock();
+            let reading =
+                |id: &Id| findings.get(id).map(|found| found.reading.clone()).unwrap_or_default();
+            context
+                .ledger
+                .cache
+                .all()
+                .into_iter()
+                .map(|spread| (spread.clone(), reading(&spread.id)))
+                .collect()
+        };
+        Gauges { spreads: Box::new(spreads), other_kinds: Vec::new() }
     }
 
     /// Runs until the changes end.
     pub async fn run(mut self, changes: impl Stream<Item = Change>) {
         let mut changes = pin!(changes);
+        self.tasks.spawn(reconcile::sweep(self.context.clone()));
         loop {
             let change = tokio::select! {
                 biased;
@@ -119,6 +135,9 @@ impl<C: Actions> Controller<C> {
                     if may_change_watches {
                         self.adjust_watches();
                     }
+                    if cache.get(&id).is_none_or(|spread| spread.deleting || !spread.is_counted()) {
+                        context.abandoned.notify_one();
+                    }
                     self.spread_changed(&id);
                     context.announce(Some(&id.namespace));
                 }
@@ -136,11 +155,17 @@ impl<C: Actions> Controller<C> {
                 }
             }
             Change::Node(event) => {
-                for Diff { old, new } in context.store.write().nodes.apply(event) {
+                let mut store = context.store.write();
+                for Diff { old, new } in store.nodes.apply(event) {
+                    store.node_changes += 1;
                     context.nodes_changed.send_replace(());
                     context.announce(None);
                     // Any subset may have lost its last node, and any pod its right to be there.
-                    if old.is_some_and(|old| new.is_none_or(|new| new.labels != old.labels)) {
+                    let is_as_good = |old: &Node, new: &Node| {
+                        new.labels == old.labels
+                            && new.taints.iter().all(|taint| old.taints.contains(taint))
+                    };
+                    if old.is_some_and(|old| new.is_none_or(|new| !is_as_good(&old, &new))) {
                         self.wake_all();
                     }
                 }
@@ -202,6 +227,9 @@ impl<C: Actions> Controller<C> {
     }
 
     fn pod_changed(&self, Diff { old, new }: &Diff<Pod>) {
+        if new.as_ref().is_some_and(|pod| self.context.abandonment(pod).is_some()) {
+            self.context.abandoned.notify_one();
+        }
         for pod in old.iter().chain(new) {
             self.context.announce(Some(&pod.id.namespace));
             let departed = new.as_ref().is_none_or(|new| new.uid != pod.uid);
@@ -236,6 +264,7 @@ impl<C: Actions> Controller<C> {
             }
             worker.task.abort();
             self.workers.remove(id);
+            self.context.findings.lock().remove(id);
         }
         while self.tasks.try_join_next().is_some() {}
         if let Some(spread) = spread {

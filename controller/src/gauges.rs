@@ -1,4 +1,6 @@
-//! Each subset's pods and drift as metrics, read from the cache when they are scraped.
+//! The metrics that describe each spread, and the conditions of every kind.
+//!
+//! They come from the last pass and not from the status, of which Kruise's CRD keeps too little.
 
 use std::{fmt, sync::Arc};
 
@@ -7,44 +9,168 @@ use prometheus_client::{
     encoding::{DescriptorEncoder, EncodeMetric},
     metrics::{MetricType, gauge::ConstGauge},
 };
-use spread_shared::objects::Spread;
+use spread_shared::{
+    api::WorkloadSpreadStatus,
+    objects::{Id, Phase, Spread},
+    rules::{Policy, survey::Survey},
+};
 
-pub struct Shapes(pub Box<dyn Fn() -> Vec<Arc<Spread>> + Send + Sync>);
+/// The name and help of each of [`Reading::subsets`].
+const OF_SUBSETS: [(&str, &str); 5] = [
+    ("subset_pending_pods", "Pods that have not started"),
+    ("subset_unready_pods", "Pods that have started and are not ready"),
+    ("subset_oldest_pending_timestamp_seconds", "When the oldest pending pod was created, or 0"),
+    ("subset_closed", "Whether Adaptive has closed it"),
+    ("subset_below_minimum_pods", "Ready pods that it lacks for its minReplicas"),
+];
+const OF_SPREADS: [(&str, &str); 2] = [
+    ("unplaced_pods", "Pods in no subset"),
+    ("volume_held_pods", "Pods that their volumes hold out of shape"),
+];
 
-impl fmt::Debug for Shapes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Shapes")
+/// What a pass found.
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    pub conditions: Vec<Condition>,
+    subsets: Vec<(String, [i64; OF_SUBSETS.len()])>,
+    totals: Option<[i64; OF_SPREADS.len()]>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Condition {
+    pub type_: String,
+    pub reason: String,
+    pub holds: bool,
+}
+
+impl Reading {
+    /// Of a spread that is not in force.
+    pub fn of_conditions(status: &WorkloadSpreadStatus) -> Self {
+        let conditions = status.conditions.iter().map(|condition| Condition {
+            type_: condition.type_.clone(),
+            reason: condition.reason.clone(),
+            holds: condition.status == "True",
+        });
+        Self { conditions: conditions.collect(), ..Self::default() }
+    }
+
+    pub fn new(policy: &Policy, survey: &Survey<'_>, status: &WorkloadSpreadStatus) -> Self {
+        let declared = policy.sequence.shape(survey.size);
+        let subsets = status.subset_statuses.iter().enumerate().map(|(i, entry)| {
+            let pending = || survey.members(i).filter(|pod| pod.phase == Phase::Pending);
+            let ready = survey.members(i).filter(|pod| pod.is_ready()).count();
+            let unready =
+                survey.members(i).filter(|pod| pod.phase != Phase::Pending && !pod.is_ready());
+            let floor = policy.sequence.limits()[i].floor.min(declared[i]);
+            let values = [
+                pending().count() as i64,
+                unready.count() as i64,
+                pending().map(|pod| pod.created.as_second()).min().unwrap_or(0),
+                entry.closed_since().is_some().into(),
+                floor.saturating_sub(ready as u64) as i64,
+            ];
+            (entry.name.clone(), values)
+        });
+        let totals =
+            [status.unplaced_pods, status.volume_held_pods].map(|pods| pods.unwrap_or(0).into());
+        Self { subsets: subsets.collect(), totals: Some(totals), ..Self::of_conditions(status) }
     }
 }
 
-impl Collector for Shapes {
+pub type Source<T> = Box<dyn Fn() -> Vec<T> + Send + Sync>;
+/// The conditions of each object of one kind.
+pub type Conditions = (&'static str, Source<(Id, Vec<Condition>)>);
+
+pub struct Gauges {
+    pub spreads: Source<(Arc<Spread>, Arc<Reading>)>,
+    pub other_kinds: Vec<Conditions>,
+}
+
+impl fmt::Debug for Gauges {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Gauges")
+    }
+}
+
+impl Collector for Gauges {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let spreads = self.0();
-        let metrics = [
+        let spreads = (self.spreads)();
+        let of_spread = |spread: &Spread| {
+            vec![("namespace", spread.id.namespace.clone()), ("spread", spread.id.name.clone())]
+        };
+        let of_subset =
+            |spread, subset: &str| [of_spread(spread), vec![("subset", subset.into())]].concat();
+
+        let shapes = [
             ("subset_pods", "Active pods"),
             ("subset_drift", "Pods above or below the declared shape"),
         ];
-        for (metric, (name, help)) in metrics.into_iter().enumerate() {
-            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
-            for spread in &spreads {
-                for (subset, values) in subsets(spread) {
-                    // A subset's name can be anything, and these would end the label.
-                    let subset = subset.replace(['"', '\\', '\n'], "_");
-                    let labels = [
-                        ("namespace", &*spread.id.namespace),
-                        ("spread", &spread.id.name),
-                        ("subset", &subset),
-                    ];
-                    ConstGauge::new(values[metric]).encode(family.encode_family(&labels)?)?;
-                }
-            }
+        for (i, metric) in shapes.into_iter().enumerate() {
+            let series = spreads.iter().flat_map(|(spread, _)| {
+                shape(spread)
+                    .into_iter()
+                    .map(move |(subset, values)| (of_subset(spread, subset), values[i]))
+            });
+            encode(&mut encoder, metric, series)?;
         }
-        Ok(())
+        for (i, metric) in OF_SUBSETS.into_iter().enumerate() {
+            let series = spreads.iter().flat_map(|(spread, reading)| {
+                reading
+                    .subsets
+                    .iter()
+                    .map(move |(subset, values)| (of_subset(spread, subset), values[i]))
+            });
+            encode(&mut encoder, metric, series)?;
+        }
+        for (i, metric) in OF_SPREADS.into_iter().enumerate() {
+            let series = spreads
+                .iter()
+                .filter_map(|(spread, reading)| Some((of_spread(spread), reading.totals?[i])));
+            encode(&mut encoder, metric, series)?;
+        }
+
+        let ours = spreads.iter().map(|(spread, reading)| {
+            ("WorkloadSpread", (spread.id.clone(), reading.conditions.clone()))
+        });
+        let others = self
+            .other_kinds
+            .iter()
+            .flat_map(|(kind, all)| all().into_iter().map(|object| (*kind, object)));
+        let series = ours.chain(others).flat_map(|(kind, (id, conditions))| {
+            conditions.into_iter().map(move |Condition { type_, reason, holds }| {
+                let Id { namespace, name } = id.clone();
+                let labels = vec![
+                    ("kind", kind.into()),
+                    ("namespace", namespace),
+                    ("name", name),
+                    ("type", type_),
+                    ("reason", reason),
+                ];
+                (labels, holds.into())
+            })
+        });
+        encode(&mut encoder, ("condition", "Whether a condition is true"), series)
     }
 }
 
+pub fn encode(
+    encoder: &mut DescriptorEncoder<'_>,
+    (name, help): (&str, &str),
+    series: impl Iterator<Item = (Vec<(&'static str, String)>, i64)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+    for (mut labels, value) in series {
+        for (_, text) in &mut labels {
+            // A subset's name can be anything, and these would end the label.
+            *text = text.replace(['"', '\\', '\n'], "_");
+        }
+        ConstGauge::new(value).encode(family.encode_family(&labels)?)?;
+    }
+    Ok(())
+}
+
 /// Each subset's name, with its pods and how many of them are beyond its share, by revision.
-fn subsets(spread: &Spread) -> Vec<(&str, [i64; 2])> {
+fn shape(spread: &Spread) -> Vec<(&str, [i64; 2])> {
     let Some(policy) = spread.in_force() else { return Vec::new() };
     let mut subsets: Vec<_> =
         policy.subsets.iter().map(|subset| (subset.name.as_str(), [0, 0])).collect();

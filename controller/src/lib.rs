@@ -7,14 +7,15 @@
 //! This crate serves its binary and the tests of this workspace. Its Rust API is not stable.
 
 mod actions;
+mod coverage;
 mod dispatch;
 mod extensions;
+mod gauges;
 mod lease;
 mod live;
 mod metrics;
 mod notes;
 mod reconcile;
-mod shapes;
 mod store;
 mod watches;
 
@@ -26,17 +27,21 @@ use std::{
     },
 };
 
-use anyhow::Context;
+use anyhow::Context as _;
+use jiff::SignedDuration;
 use spread_shared::{
     cluster::Client,
     objects::Id,
     process::{self, CommonArgs},
+    rules::conditions::NODE_WAIT,
 };
 
 pub use actions::{Actions, PodChange};
 pub use dispatch::{Change, Controller};
 pub use metrics::Metrics;
 pub use notes::Note;
+
+use crate::reconcile::Context;
 
 /// Controller that counts, adopts, ranks and reschedules the pods of each WorkloadSpread.
 ///
@@ -47,6 +52,10 @@ pub struct Args {
     /// After a webhook outage, annotate workloads that are short of pods so that they retry at once
     #[arg(long, value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
     pub retry_after_outage: bool,
+
+    /// How long a pod may wait for a node, as for an autoscaler's, before its spread is not Ready
+    #[arg(long, value_name = "SECONDS", default_value_t = NODE_WAIT.as_secs() as u32)]
+    pub node_wait: u32,
 
     /// The Lease that replicas compete for, in POD_NAMESPACE
     #[arg(long, value_name = "NAME", default_value = "workload-spread-controller")]
@@ -69,10 +78,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
     let mut registry = process::registry();
     let live = live::Live::new(client.clone(), lease.term());
-    let controller =
-        Controller::new(live, Metrics::register(&mut registry), args.retry_after_outage);
-    registry.register_collector(Box::new(controller.shapes()));
-    let extensions = extensions::start(args.extensions, controller.context(), &mut registry);
+    let mut context = Context::new(live, Metrics::register(&mut registry), args.retry_after_outage);
+    context.node_wait = SignedDuration::from_secs(args.node_wait.into());
+    let controller = Controller::with_context(context);
+    let (context, mut gauges) = (controller.context(), controller.gauges());
+    let extensions =
+        extensions::start(args.extensions, context.clone(), &mut registry, &mut gauges.other_kinds);
+    registry.register_collector(Box::new(gauges));
     // A standby is ready, or a rolling update would never get to stop the leader.
     let standby = Arc::new(AtomicBool::new(false));
     let (is_standby, is_synced) = (standby.clone(), controller.is_synced());
@@ -88,11 +100,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         () = &mut shutdown => return Ok(()),
     }
     // The watches start only now, so our caches are no older than the last leader's.
+    let lead = async {
+        let _coverage = coverage::start(context, &client).await;
+        controller.run(watches::permanent(&client).await).await
+    };
     tokio::select! {
         biased;
         () = lease.hold() => anyhow::bail!("lost the Lease {}", args.lease),
         () = shutdown => {}
-        () = async { controller.run(watches::permanent(&client).await).await } => anyhow::bail!("the watches ended"),
+        () = lead => anyhow::bail!("the watches ended"),
     }
     drop(extensions);
     lease.release().await.context("cannot give up the Lease")

@@ -1,19 +1,20 @@
 //! The real cluster.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures::stream::BoxStream;
-use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::api::core::v1::{self as core, ObjectReference};
 use kube::{
-    api::{ApiResource, PostParams, Preconditions},
+    api::{ApiResource, Preconditions},
     runtime::events::{Event, EventType, Recorder},
 };
+use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use spread_shared::{
     api::{WorkloadSpreadStatus, marks},
     cluster::{Client, Cluster, Error},
-    objects::{AllowList, Id, Kind, Pod, Spread, Target, Workload},
+    objects::{AllowList, Claim, Id, Kind, Pod, Spread, Target, Workload},
 };
 use tokio::sync::mpsc;
 
@@ -26,6 +27,8 @@ pub struct Live {
     client: Client,
     term: Term,
     events: mpsc::Sender<(ObjectReference, Event)>,
+    /// Whether the last probe reached the webhook.
+    is_reached: Mutex<Option<bool>>,
 }
 
 impl Live {
@@ -39,7 +42,11 @@ impl Live {
                 }
             }
         });
-        Self { client, term, events }
+        Self { client, term, events, is_reached: Mutex::default() }
+    }
+
+    pub fn note_probe(&self, is_reached: bool) {
+        *self.is_reached.lock() = Some(is_reached);
     }
 
     pub fn record(&self, resource: &ApiResource, id: &Id, uid: &str, note: Note) {
@@ -97,6 +104,10 @@ impl Cluster for Live {
         self.client.workload(namespace, target).await
     }
 
+    async fn claims(&self, namespace: &str, names: &BTreeSet<String>) -> Result<Vec<Claim>, Error> {
+        self.client.claims(namespace, names).await
+    }
+
     async fn pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {
         self.client.pods(of).await
     }
@@ -127,14 +138,14 @@ impl Actions for Live {
         self.leader()?.delete(&Client::pod_resource(), &pod.id, unchanged).await
     }
 
-    /// The chart sends dry runs of a status write, and no other, through the webhook.
-    async fn probe_webhook(&self, spread: &Spread) -> Option<bool> {
-        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
-        match self.client.put_status(spread, &spread.status, &dry_run).await {
-            Ok(_) => Some(true),
-            Err(Error::Unavailable(_)) => Some(false),
-            Err(_) => None,
-        }
+    async fn probe_webhook(&self, _: &Spread) -> Option<bool> {
+        *self.is_reached.lock()
+    }
+
+    async fn failed_creates(&self, owner: &Workload) -> Result<Vec<Value>, Error> {
+        let fields = format!("involvedObject.uid={},reason=FailedCreate", owner.uid);
+        let events = ApiResource::erase::<core::Event>(&());
+        self.client.list_by_fields(&events, &owner.id.namespace, &fields).await
     }
 
     async fn nudge(&self, kind: &Kind, workload: &Workload) -> Result<(), Error> {

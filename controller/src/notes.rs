@@ -3,9 +3,11 @@
 use jiff::Timestamp;
 use spread_shared::{
     cluster::Error,
-    objects::Pod,
+    objects::{Pod, Target},
     rules::health::{Verdict, list},
 };
+
+const COST_OVERWRITTEN: &str = "DeletionCostOverwritten";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Note {
@@ -81,6 +83,26 @@ impl Note {
                 names(pods)
             ),
         )
+    }
+
+    pub(crate) fn renewed<'a>(pods: &[&Pod], reasons: impl Iterator<Item = &'a str>) -> Self {
+        let message =
+            format!("Deleted unschedulable {}, to be made again: {}", names(pods), list(reasons));
+        Self::normal("PodsRecreated", message)
+    }
+
+    pub(crate) fn costs_overwritten(pods: &[&Pod]) -> Self {
+        let costs = pods.iter().map(|pod| format!("{} ({})", pod.id.name, pod.cost.unwrap_or(0)));
+        let costs: Vec<_> = costs.collect();
+        let message =
+            format!("Overwrote the deletion cost of {}", list(costs.iter().map(String::as_str)));
+        Self::warning(COST_OVERWRITTEN, message)
+    }
+
+    pub(crate) fn template_cost_overwritten(target: &Target) -> Self {
+        let message =
+            format!("The deletion cost in the template of {target} is overwritten on every pod");
+        Self::warning(COST_OVERWRITTEN, message)
     }
 
     pub(crate) fn pod_write_failed(reason: &'static str, pod: &Pod, error: &Error) -> Self {

@@ -11,6 +11,7 @@
 
 pub mod api;
 pub mod cluster;
+mod json;
 pub mod manifests;
 pub mod merge;
 pub mod objects;

@@ -1,6 +1,6 @@
 //! The chart's files, without a cluster.
 
-#![allow(clippy::unwrap_used)]
+#![allow(clippy::unwrap_used, clippy::panic)]
 
 use std::{fs, process::Command};
 
@@ -79,11 +79,14 @@ fn without_strict_there_is_no_policy_and_no_right_to_patch_workloads() {
 fn a_supplied_certificate_replaces_the_charts_own() {
     let objects = render(&["tls.secretName=mine", "tls.caBundle=PEM"]);
     assert_eq!(count(&objects, "Secret"), 0);
+    let rules = objects.iter().filter_map(|object| object["rules"].as_array()).flatten();
+    let verbs = |resource| {
+        let granting =
+            rules.clone().filter(|rule| rule["resources"].to_string().contains(resource));
+        granting.map(|rule| rule["verbs"].to_string()).collect::<String>()
+    };
+    assert_eq!(["secrets", "webhookconfigurations"].map(verbs), ["", r#"["list","watch"]"#]);
     let text = Value::from(objects).to_string();
-    assert!(
-        !text.contains("secrets") && !text.contains("webhookconfigurations"),
-        "it may touch neither"
-    );
     assert!(
         text.contains(r#""secretName":"mine""#) && text.contains(r#""caBundle":"UEVN""#),
         "{text}"
@@ -173,7 +176,7 @@ fn an_extension_brings_its_own_crd_flag_and_rights_and_no_others() {
     );
     for (switch, _) in switches {
         let on = template(&[&format!("{switch}.enabled=true")]).unwrap();
-        assert!(!on.contains("aggregate-to") && !on.contains("--allow-loopback-hooks"));
+        assert!(!on.contains("aggregate-to-edit") && !on.contains("--allow-loopback-hooks"));
         for (other, traces) in switches {
             assert_eq!(
                 traces.map(|trace| [on.contains(trace), off.contains(trace)]),
@@ -185,13 +188,29 @@ fn an_extension_brings_its_own_crd_flag_and_rights_and_no_others() {
 }
 
 #[test]
-fn prometheus_accepts_the_alerts() {
-    let mut promtool = installed("promtool");
-    let printed = output(
-        promtool
-            .args(["check", "rules"])
-            .arg(repository("charts/workload-spread/files/alerts.yaml")),
-    )
-    .unwrap();
+fn each_alert_fires_on_its_outage_and_none_in_normal_operation() {
+    let cases = repository("tests/alerts/cases.yaml");
+    let printed = output(installed("promtool").args(["test", "rules"]).arg(&cases)).unwrap();
     assert!(printed.contains("SUCCESS"), "{printed}");
+    let cases = fs::read_to_string(cases).unwrap();
+    let rules = fs::read_to_string(repository("charts/workload-spread/files/alerts.yaml")).unwrap();
+    for (_, alert) in rules.lines().filter_map(|line| line.split_once("- alert: ")) {
+        assert!(cases.contains(&format!("alertname=\"{alert}\"")), "{alert} has no case");
+    }
+}
+
+#[test]
+fn viewers_may_read_each_kind_that_is_enabled() {
+    let objects = render(&["configSync.enabled=true"]);
+    let aggregated =
+        |role: &&Value| role["metadata"]["labels"].to_string().contains("aggregate-to");
+    let roles: Vec<_> = objects.iter().filter(aggregated).collect();
+    let [role] = roles[..] else { panic!("{roles:?}") };
+    let rules = role["rules"].as_array().unwrap().iter();
+    let rules: Vec<_> =
+        rules.map(|rule| format!("{} {}", rule["resources"][0], rule["verbs"])).collect();
+    assert_eq!(
+        rules,
+        [r#""workloadspreads" ["get","list","watch"]"#, r#""configsyncs" ["get","list","watch"]"#]
+    );
 }

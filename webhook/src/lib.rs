@@ -9,6 +9,7 @@ mod admission;
 mod args;
 pub mod commit;
 mod metrics;
+mod nodes;
 mod offline;
 mod review;
 mod routes;

@@ -48,6 +48,7 @@ impl Metrics {
             Ok(Admitted::Unrelated(_)) => "unrelated",
             Ok(Admitted::Placed(_)) => "placed",
             Ok(Admitted::Unplaced(_)) => "unplaced",
+            Ok(Admitted::Reinvoked(_)) => "reinvoked",
             Ok(Admitted::Accepted(_)) => "accepted",
             Ok(Admitted::Unchecked(_)) => "unchecked",
             Err(_) => "refused",

@@ -2,16 +2,26 @@
 //!
 //! It behaves as if every admitted create and delete happened at once, and were counted at once.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    sync::Arc,
+};
 
 use anyhow::ensure;
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use parking_lot::Mutex;
 use serde_json::Value;
 use spread_shared::{
     api::{WorkloadSpreadStatus, extensions::Rebalancer, marks::Matched},
-    cluster::{Cluster, Error, Ledger},
+    cluster::{Cluster, Error, Event, Ledger},
     manifests::{self, Bundle, Manifest},
-    objects::{AllowList, Id, Kind, Labels, Node, Owner, Pod, Spread, Target, Version, Workload},
+    objects::{
+        AllowList, Claim, Id, Kind, Labels, Node, Owner, Pod, Spread, Target, Version, Workload,
+    },
 };
 
 use crate::source::Source;
@@ -100,6 +110,10 @@ impl Cluster for Manifests {
         Ok(Some(self.find(namespace, target)))
     }
 
+    async fn claims(&self, namespace: &str, names: &BTreeSet<String>) -> Result<Vec<Claim>, Error> {
+        Ok(names.iter().map(|name| self.files.claim(&Id::new(namespace, name))).collect())
+    }
+
     /// As many pods as the status counts.
     async fn pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {
         let names = [Some(&of.id.name), of.owner.as_ref().map(|owner| &owner.target.name)];
@@ -173,6 +187,16 @@ impl Source for Manifests {
 
     async fn nodes(&self) -> Result<Option<Vec<Node>>, Error> {
         Ok(Some(self.files.nodes.clone()).filter(|nodes| !nodes.is_empty()))
+    }
+
+    fn watch_nodes(&self) -> BoxStream<'static, Event<Node>> {
+        let nodes = self.files.nodes.clone().into_iter().map(Event::Applied);
+        stream::iter([Event::ListStarted].into_iter().chain(nodes).chain([Event::ListEnded]))
+            .boxed()
+    }
+
+    async fn limit_ranges(&self, namespace: &str) -> Result<Vec<Value>, Error> {
+        Ok(self.files.limit_ranges(namespace))
     }
 
     async fn bound_pods(&self, namespace: &str, _: &Target) -> Result<Vec<Pod>, Error> {

@@ -66,6 +66,11 @@ impl<'a> Request<'a> {
         Ok(review.request)
     }
 
+    /// Whether it is the controller's dry run, which asks only if the API server can call us.
+    pub fn is_probe(&self) -> bool {
+        self.dry_run && self.kind.kind == "Lease"
+    }
+
     pub fn expect_kind(&self, expected: &[&str]) -> Result<(), Refusal> {
         if expected.contains(&self.kind.kind.as_str()) {
             return Ok(());
@@ -97,6 +102,8 @@ pub enum Admitted {
     Placed(json_patch::Patch),
     /// No subset had room.
     Unplaced(json_patch::Patch),
+    /// We had placed it already, and another webhook has changed it since.
+    Reinvoked(Option<json_patch::Patch>),
     /// A deletion is in the ledger, or a spread is valid. With any warnings.
     Accepted(Vec<String>),
     /// We could not do our part, and that is no reason to stand in the way.
@@ -127,7 +134,10 @@ pub fn answer(request: &Request<'_>, verdict: &Verdict) -> Value {
     let mut response = json!({"uid": request.uid, "allowed": verdict.is_ok()});
     match verdict {
         Ok(
-            Admitted::Unrelated(Some(patch)) | Admitted::Placed(patch) | Admitted::Unplaced(patch),
+            Admitted::Unrelated(Some(patch))
+            | Admitted::Reinvoked(Some(patch))
+            | Admitted::Placed(patch)
+            | Admitted::Unplaced(patch),
         ) => {
             response["patchType"] = json!("JSONPatch");
             response["patch"] = json!(BASE64_STANDARD.encode(patch.to_string()));
@@ -136,7 +146,7 @@ pub fn answer(request: &Request<'_>, verdict: &Verdict) -> Value {
         Ok(Admitted::Accepted(warnings)) if !warnings.is_empty() => {
             response["warnings"] = json!(warnings)
         }
-        Ok(Admitted::Unrelated(None) | Admitted::Accepted(_)) => {}
+        Ok(Admitted::Unrelated(None) | Admitted::Reinvoked(None) | Admitted::Accepted(_)) => {}
         Err(Refusal { code, message }) => {
             response["status"] = json!({"code": code, "message": message})
         }

@@ -25,7 +25,7 @@ use tokio::{sync::Semaphore, time::Instant};
 use crate::{
     admission::{Admission, Route},
     metrics::Metrics,
-    review::{self, Request},
+    review::{self, Admitted, Request},
     source::Source,
 };
 
@@ -111,8 +111,11 @@ async fn handle<S: Source>(
         Err(message) => return reject(StatusCode::BAD_REQUEST, message),
     };
 
-    let verdict = admission.review(route, &request, started + allowance(query.as_deref())).await;
-    metrics.answered(route, &verdict, started.elapsed());
+    let mut verdict = Ok(Admitted::Unrelated(None));
+    if !request.is_probe() {
+        verdict = admission.review(route, &request, started + allowance(query.as_deref())).await;
+        metrics.answered(route, &verdict, started.elapsed());
+    }
     ([(CONTENT_TYPE, "application/json")], review::answer(&request, &verdict).to_string())
         .into_response()
 }

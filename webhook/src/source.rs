@@ -1,7 +1,10 @@
+use futures::{StreamExt, stream::BoxStream};
+use k8s_openapi::api::core::v1::LimitRange;
+use kube::core::ApiResource;
 use serde_json::Value;
 use spread_shared::{
     api::extensions::Rebalancer,
-    cluster::{Client, Cluster, Error},
+    cluster::{Client, Cluster, Error, Event},
     objects::{Id, Kind, Node, Pod, Spread, Target},
 };
 
@@ -30,8 +33,15 @@ pub trait Source: Cluster {
         kind: &Kind,
     ) -> impl Future<Output = Result<Option<Vec<String>>, Error>> + Send;
 
-    /// The names and labels of the nodes, if they can be told.
+    /// The nodes, if they can be told.
     fn nodes(&self) -> impl Future<Output = Result<Option<Vec<Node>>, Error>> + Send;
+
+    fn watch_nodes(&self) -> BoxStream<'static, Event<Node>>;
+
+    fn limit_ranges(
+        &self,
+        namespace: &str,
+    ) -> impl Future<Output = Result<Vec<Value>, Error>> + Send;
 
     /// A target's pods with their nodes, and perhaps others of the namespace.
     fn bound_pods(
@@ -55,7 +65,7 @@ impl Source for Client {
     }
 
     async fn rebalancers(&self, namespace: &str) -> Result<Vec<Rebalancer>, Error> {
-        self.list(&kube::core::ApiResource::erase::<Rebalancer>(&()), namespace, "").await
+        self.list(&ApiResource::erase::<Rebalancer>(&()), namespace, "").await
     }
 
     async fn versions(&self, kind: &Kind) -> Result<Option<Vec<String>>, Error> {
@@ -63,7 +73,15 @@ impl Source for Client {
     }
 
     async fn nodes(&self) -> Result<Option<Vec<Node>>, Error> {
-        self.node_labels().await.map(Some)
+        self.list(&Client::node_resource(), "", "").await.map(Some)
+    }
+
+    fn watch_nodes(&self) -> BoxStream<'static, Event<Node>> {
+        self.watch(&Client::node_resource()).boxed()
+    }
+
+    async fn limit_ranges(&self, namespace: &str) -> Result<Vec<Value>, Error> {
+        self.list(&ApiResource::erase::<LimitRange>(&()), namespace, "").await
     }
 
     async fn bound_pods(&self, namespace: &str, target: &Target) -> Result<Vec<Pod>, Error> {

@@ -590,6 +590,12 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              settledOrdinals:
+                description: >-
+                  A StatefulSet's ordinals, while each of its pods is in the subset that its
+                  ordinal has.
+                nullable: true
+                type: string
               shape:
                 description: Each subset's pods and how many it should have, as in "a=3/3 b=1/2".
                 nullable: true
@@ -732,6 +738,11 @@ spec:
                   type: array
                 description: The ledger that admission and the controller share, by pod revision.
                 type: object
+              volumeHeldPods:
+                description: Pods that are out of shape, and whose volumes reach no subset that lacks pods.
+                format: int32
+                nullable: true
+                type: integer
             type: object
         required:
         - spec
@@ -1316,6 +1327,12 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              settledOrdinals:
+                description: >-
+                  A StatefulSet's ordinals, while each of its pods is in the subset that its
+                  ordinal has.
+                nullable: true
+                type: string
               shape:
                 description: Each subset's pods and how many it should have, as in "a=3/3 b=1/2".
                 nullable: true
@@ -1458,6 +1475,11 @@ spec:
                   type: array
                 description: The ledger that admission and the controller share, by pod revision.
                 type: object
+              volumeHeldPods:
+                description: Pods that are out of shape, and whose volumes reach no subset that lacks pods.
+                format: int32
+                nullable: true
+                type: integer
             type: object
         required:
         - spec

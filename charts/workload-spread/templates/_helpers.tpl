@@ -115,7 +115,6 @@ matchExpressions:
 {{- define "spread.call" -}}
 {{- $root := first . -}}
 admissionReviewVersions: [v1]
-timeoutSeconds: {{ $root.Values.webhook.timeoutSeconds }}
 clientConfig:
   service:
     namespace: {{ $root.Release.Namespace }}

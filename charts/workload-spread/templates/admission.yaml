@@ -12,13 +12,29 @@ metadata:
 webhooks:
   - name: create.pod.workloadspread.io
     {{- include "spread.call" (list $ "/mutate-pod" $ca) | nindent 4 }}
+    timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     # Our outage must never block another workload. The admission policy holds our own.
     failurePolicy: Ignore
     sideEffects: NoneOnDryRun
+    # So that a patch can apply to a container that a later webhook injects.
+    reinvocationPolicy: IfNeeded
     namespaceSelector:
       {{- include "spread.namespaceSelector" $ | nindent 6 }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+  # The controller learns from a dry run of such a Lease whether the API server can call the webhook.
+  - name: probe.workloadspread.io
+    {{- include "spread.call" (list $ "/validate-workloadspread" $ca) | nindent 4 }}
+    # Shorter than the controller waits for an answer, so that it hears the cause.
+    timeoutSeconds: 5
+    failurePolicy: Fail
+    sideEffects: None
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
+    objectSelector:
+      matchLabels: {workloadspread.io/probe: "true"}
+    rules:
+      - {apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases], operations: [CREATE]}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
@@ -28,6 +44,7 @@ metadata:
 webhooks:
   - name: delete.pod.workloadspread.io
     {{- include "spread.call" (list $ "/validate-pod" $ca) | nindent 4 }}
+    timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Ignore
     sideEffects: NoneOnDryRun
     namespaceSelector:
@@ -45,22 +62,18 @@ webhooks:
             'apps.kruise.io/matched-workloadspread' in oldObject.metadata.annotations)
   - name: validate.workloadspread.io
     {{- include "spread.call" (list $ "/validate-workloadspread" $ca) | nindent 4 }}
+    timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Fail
     sideEffects: None
     rules:
       - apiGroups: [apps.kruise.io]
         apiVersions: ["*"]
-        resources: [workloadspreads, workloadspreads/status]
+        resources: [workloadspreads]
         operations: [CREATE, UPDATE]
-    matchConditions:
-      # The controller learns from a dry run of a status write whether the webhook can be reached.
-      - name: spec-or-probe
-        expression: >-
-          !has(request.subResource) || request.subResource == '' ||
-          (has(request.dryRun) && request.dryRun)
   {{- with include "spread.extensions" $ | fromJsonArray }}
   - name: extensions.workloadspread.io
     {{- include "spread.call" (list $ "/validate-extension" $ca) | nindent 4 }}
+    timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Fail
     sideEffects: None
     rules:

@@ -19,6 +19,21 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  # To tell whether a pod's subset can reach its volumes.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims, persistentvolumes]
+    verbs: [get]
+  # To learn why an owner's pods are refused.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
+  # To tell whether admission skips a namespace.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    verbs: [list, watch]
   {{- include "spread.workloadRules" (list $ (list "get" "list" "watch")) | nindent 2 }}
   - apiGroups: [events.k8s.io]
     resources: [events]
@@ -42,7 +57,7 @@ rules:
     resources: [leases]
     resourceNames: [{{ include "spread.name" $controller }}]
     verbs: [get, update]
-  # A create cannot be limited by name.
+  # A create cannot be limited by name. A dry run of one probes the webhook.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
@@ -65,6 +80,9 @@ spec:
       containers:
         - {{ include "spread.container" $controller | indent 10 | trim }}
             - --lease={{ include "spread.name" $controller }}
+            {{- with .Values.controller.nodeWaitSeconds }}
+            - --node-wait={{ int . }}
+            {{- end }}
             - --retry-after-outage={{ .Values.strict }}
             {{- with include "spread.extensions" $ | fromJsonArray }}
             {{- range . }}

@@ -20,9 +20,16 @@ rules:
     verbs: [get, list]
   # To learn how many pods an owner wants, and to try a patch on its template.
   {{- include "spread.workloadRules" (list $ (list "get")) | nindent 2 }}
-  # To warn of a subset that matches no node.
+  # To keep a pod with its volumes, and to warn of a subset that has no node.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims, persistentvolumes]
+    verbs: [get]
   - apiGroups: [""]
     resources: [nodes]
+    verbs: [list, watch]
+  # To warn of a patch that one would refuse.
+  - apiGroups: [""]
+    resources: [limitranges]
     verbs: [list]
   {{- if .Values.rebalancer.enabled }}
   # To refuse a second one for a workload.

@@ -122,6 +122,7 @@ impl Drainer {
             (Next::Finish, ..) => {
                 let outcome =
                     if drain.phase == DrainPhase::Undoing { "withdrawn" } else { "removed" };
+                tracing::info!(pod = %turn.sibling(&drain.pod), outcome, "a pod's drain has ended");
                 turn.env.metrics.drains.get_or_create(&[("outcome", outcome)]).inc();
                 turn.again_in(Duration::ZERO);
                 Progress::Finished

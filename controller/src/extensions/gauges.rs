@@ -4,12 +4,15 @@ use std::{fmt, sync::Arc};
 
 use prometheus_client::{
     collector::Collector,
-    encoding::{DescriptorEncoder, EncodeMetric},
-    metrics::{MetricType, counter::Counter, family::Family, gauge::ConstGauge},
+    encoding::DescriptorEncoder,
+    metrics::{counter::Counter, family::Family},
     registry::Registry,
 };
+use serde_json::Value;
+use spread_shared::objects::Id;
 
-use super::supervisor::Objects;
+use super::supervisor::{Objects, Stored};
+use crate::gauges::{self, Condition, Source};
 
 type Counted = Family<[(&'static str, &'static str); 1], Counter>;
 
@@ -42,6 +45,23 @@ pub struct Gauges {
     pub shown: &'static [Gauge],
 }
 
+impl Gauges {
+    pub fn conditions(&self) -> Source<(Id, Vec<Condition>)> {
+        let text = |field: &Value| field.as_str().unwrap_or_default().to_owned();
+        let of_object = move |object: &Arc<Stored>| {
+            let all = object.manifest["status"]["conditions"].as_array().into_iter().flatten();
+            let all = all.map(|one| Condition {
+                type_: text(&one["type"]),
+                reason: text(&one["reason"]),
+                holds: one["status"] == "True",
+            });
+            (object.id.clone(), all.collect())
+        };
+        let objects = self.of.clone();
+        Box::new(move || objects.read().all().map(of_object).collect())
+    }
+}
+
 impl fmt::Debug for Gauges {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.shown.fmt(f)
@@ -52,12 +72,12 @@ impl Collector for Gauges {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let objects = self.of.read();
         for (name, help, field) in self.shown {
-            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
-            for object in objects.all() {
-                let labels = [("namespace", &*object.id.namespace), ("name", &object.id.name)];
+            let series = objects.all().map(|object| {
+                let Id { namespace, name } = object.id.clone();
                 let value = object.manifest["status"][field].as_i64().unwrap_or(0);
-                ConstGauge::new(value).encode(family.encode_family(&labels)?)?;
-            }
+                (vec![("namespace", namespace), ("name", name)], value)
+            });
+            gauges::encode(&mut encoder, (name, help), series)?;
         }
         Ok(())
     }

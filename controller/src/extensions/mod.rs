@@ -19,7 +19,7 @@ use spread_shared::cluster::{Client, Error};
 use tokio::task::JoinSet;
 
 use self::supervisor::{Operator, Supervisor};
-use crate::{live::Live, reconcile::Context};
+use crate::{gauges::Conditions, live::Live, reconcile::Context};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct ExtensionArgs {
@@ -62,11 +62,19 @@ pub fn start(
     args: ExtensionArgs,
     core: Arc<Context<Live>>,
     registry: &mut Registry,
+    conditions: &mut Vec<Conditions>,
 ) -> JoinSet<()> {
-    fn spawn<O: Operator>(env: &Arc<Env>, registry: &mut Registry, tasks: &mut JoinSet<()>) {
+    fn spawn<O: Operator>(
+        env: &Arc<Env>,
+        registry: &mut Registry,
+        tasks: &mut JoinSet<()>,
+    ) -> Conditions {
         let supervisor = Supervisor::<O>::new(env.clone());
-        registry.register_collector(Box::new(supervisor.gauges()));
+        let gauges = supervisor.gauges();
+        let conditions = (O::KIND, gauges.conditions());
+        registry.register_collector(Box::new(gauges));
         tasks.spawn(supervisor.run());
+        conditions
     }
 
     let mut tasks = JoinSet::new();
@@ -76,13 +84,13 @@ pub fn start(
     let hooks = hook::Caller::new(args.allow_loopback_hooks, args.cluster_domain);
     let env = Arc::new(Env { core, hooks, metrics: gauges::Counters::register(registry) });
     if args.enable.contains(&Feature::Rebalancer) {
-        spawn::<rebalancer::Mover>(&env, registry, &mut tasks);
+        conditions.push(spawn::<rebalancer::Mover>(&env, registry, &mut tasks));
     }
     if args.enable.contains(&Feature::StatefulGrid) {
-        spawn::<grid::Keeper>(&env, registry, &mut tasks);
+        conditions.push(spawn::<grid::Keeper>(&env, registry, &mut tasks));
     }
     if args.enable.contains(&Feature::ConfigSync) {
-        spawn::<config_sync::Syncer>(&env, registry, &mut tasks);
+        conditions.push(spawn::<config_sync::Syncer>(&env, registry, &mut tasks));
     }
     tasks
 }

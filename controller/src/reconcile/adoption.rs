@@ -9,7 +9,10 @@ use futures::future::join_all;
 use spread_shared::{
     api::marks::ADOPTED,
     objects::{Node, Pod},
-    rules::adopt::{self, Orphan},
+    rules::{
+        adopt::{self, Orphan},
+        cost,
+    },
 };
 
 use super::{
@@ -107,6 +110,8 @@ impl Adoption {
             }
         }
         let adopted = writer.change(pass, "AdoptPodFailed", changes, next).await;
+        let costed = adopted.iter().filter(|pod| cost::is_anothers(pass.policy, pod));
+        writer.costed.extend(costed.map(|pod| pod.uid.clone()));
         if !adopted.is_empty() {
             pass.publish(Note::adopted(
                 &adopted,

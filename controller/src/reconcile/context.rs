@@ -1,18 +1,23 @@
 //! What the tasks of the spreads share with each other, and with the extensions.
 
-use std::sync::{Arc, Weak};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
 
+use jiff::SignedDuration;
 use parking_lot::{Mutex, RwLock};
 use spread_shared::{
     cluster::{Error, Ledger},
-    objects::{Kind, Pod},
-    rules::Policy,
+    objects::{Id, Kind, Pod},
+    rules::{Policy, conditions::NODE_WAIT, coverage::Coverage, renewal},
 };
 use tokio::sync::{Notify, Semaphore, watch};
 
-use super::outage::Probe;
+use super::{Fitting, outage::Probe, renewal::Budget};
 use crate::{
     Actions, Metrics, PodChange,
+    gauges::Reading,
     store::{Store, View},
 };
 
@@ -26,11 +31,27 @@ pub struct Context<C> {
     pub nodes_changed: watch::Sender<()>,
     /// Whether the caches have been filled.
     pub started: watch::Sender<bool>,
+    /// Whose new pods reach the webhook.
+    pub coverage: watch::Sender<Coverage>,
+    /// How long a pod may wait for a node before that is a failure.
+    pub node_wait: SignedDuration,
+    /// By spread.
+    pub findings: Mutex<HashMap<Id, Findings>>,
+    /// Signals that pods may be waiting under the rules of a spread that is gone.
+    pub abandoned: Notify,
+    pub(super) renewals: Budget,
     pub(super) passes: Semaphore,
     pub(super) webhook: Option<Probe>,
     subscribers: Mutex<Vec<Weak<Subscriber>>>,
     /// Held alone to retire a pod, so that no cost that was decided earlier lands afterwards.
     costs: tokio::sync::RwLock<()>,
+}
+
+/// What the last pass over a spread found that others read.
+pub struct Findings {
+    pub reading: Arc<Reading>,
+    /// With the spread's generation that it is for. `None` if the spread is not in force.
+    pub fitting: Option<(Arc<Fitting>, i64)>,
 }
 
 /// It ends when it is dropped.
@@ -49,6 +70,11 @@ impl<C: Actions> Context<C> {
             metrics,
             nodes_changed: watch::Sender::new(()),
             started: watch::Sender::new(false),
+            coverage: watch::Sender::default(),
+            node_wait: NODE_WAIT,
+            findings: Mutex::default(),
+            abandoned: Notify::new(),
+            renewals: Budget::default(),
             passes: Semaphore::new(CONCURRENT_PASSES),
             webhook: retry_after_outage.then(Probe::default),
             subscribers: Mutex::default(),
@@ -102,6 +128,24 @@ impl<C: Actions> Context<C> {
                 subscriber.wake.notify_one();
             }
         }
+    }
+
+    /// Why a pod is to be made again that no spread in our cache looks after.
+    pub fn abandonment(&self, pod: &Pod) -> Option<&'static str> {
+        let matched = pod.matched.as_ref().filter(|_| pod.is_unschedulable())?;
+        let spread = self.ledger.cache.get(&Id::new(&pod.id.namespace, &matched.name));
+        renewal::abandoned(pod, spread.as_deref())
+    }
+
+    /// Deletes a pod that has no node, so that its owner makes it again.
+    pub async fn delete_pod(&self, pod: &Pod, why: &str) -> Result<(), Error> {
+        let mut untracked = None;
+        if pod.owner_kind() == Some(&Kind::Job) && !pod.moving {
+            untracked = Some(self.change_pod(pod, PodChange::Untrack).await?);
+        }
+        let deleted = self.ledger.cluster.delete_pod(untracked.as_ref().unwrap_or(pod)).await;
+        self.metrics.wrote("delete", &deleted);
+        deleted.inspect(|()| tracing::info!(pod = %pod.id, why, "deleted a pod"))
     }
 
     /// The one writer of costs. The store takes the result at once, so no pass repeats the change.

@@ -14,7 +14,7 @@ use spread_shared::{
 use tokio::time::Instant;
 
 use super::{Next, pass::Pass};
-use crate::{Actions, Note};
+use crate::{Actions, Note, store::View};
 
 /// While an owner reports that its creates fail, its records are unlikely to be in flight.
 const CREATING_UNDER_FAILURE: Duration = Duration::from_secs(5);
@@ -33,14 +33,20 @@ pub struct Expired {
     deleting: Vec<String>,
 }
 
+impl Expired {
+    pub fn has_creates(&self) -> bool {
+        !self.creating.is_empty()
+    }
+}
+
 impl Expiry {
     /// The records whose time is up, less those whose pod our cache merely has not seen yet.
     pub async fn find<C: Actions>(
         &mut self,
         pass: &Pass<'_, C>,
+        view: &View,
         next: &mut Next,
     ) -> Result<Expired, Error> {
-        let view = pass.view();
         let mut expired = Expired::default();
         for (revision, entries) in &pass.spread.status.versioned_subset_statuses {
             let failing =

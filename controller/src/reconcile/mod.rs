@@ -3,14 +3,18 @@
 mod adoption;
 mod context;
 mod expiry;
+mod fitting;
 mod outage;
 mod pass;
 mod pods;
+mod refusal;
+mod renewal;
 mod reopening;
 mod report;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use spread_shared::{cluster::Error, objects::Id};
 use tokio::{
@@ -18,7 +22,11 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-pub use self::context::{Context, Subscription};
+pub use self::{
+    context::{Context, Subscription},
+    fitting::Fitting,
+    renewal::sweep,
+};
 use crate::Actions;
 
 /// The pause after a pass. It keeps our writes from starving a burst of admissions, and still
@@ -56,15 +64,25 @@ impl Next {
     fn by(&mut self, at: Instant) {
         self.at = Some(self.at.map_or(at, |earlier| earlier.min(at)));
     }
+
+    /// By a time on the wall clock, which now shows `now`.
+    fn by_clock(&mut self, now: Timestamp, at: Option<Timestamp>) {
+        let wait = at.map(|at| now.duration_until(at).try_into().unwrap_or_default());
+        if let Some(at) = wait.and_then(|wait| Instant::now().checked_add(wait)) {
+            self.by(at);
+        }
+    }
 }
 
 pub async fn run<C: Actions>(context: Arc<Context<C>>, id: Id, mailbox: Arc<Mailbox>) {
     let mut memory = pass::Memory::default();
     let mut nodes = context.nodes_changed.subscribe();
+    let mut coverage = context.coverage.subscribe();
     let mut backoff = PAUSE;
     loop {
         let permit = context.passes.acquire().await;
         nodes.mark_unchanged();
+        coverage.mark_unchanged();
         memory.expiry.departed.extend(std::mem::take(&mut *mailbox.departed.lock()));
         context.metrics.reconciles.inc();
         // Boxed, so that the many tasks that are waiting stay small.
@@ -78,6 +96,7 @@ pub async fn run<C: Actions>(context: Arc<Context<C>>, id: Id, mailbox: Arc<Mail
                 tokio::select! {
                     biased;
                     () = mailbox.wake.notified() => {}
+                    _ = coverage.changed() => {}
                     _ = nodes.changed(), if next.on_node_change => {}
                     () = sleep_until(next.at.unwrap_or_else(Instant::now)), if next.at.is_some() => {}
                 }

@@ -2,7 +2,8 @@
 //!
 //! While the webhook is down the admission policy refuses a target's pods, and their owner backs
 //! off for up to 1,000 s. So while an owner is stuck short of pods we ask whether the API server
-//! can reach the webhook, and nudge the owner when it can again.
+//! can reach the webhook, and nudge the owner when it can again. An edit of the spread may have
+//! mended a patch that got pods refused, so it is followed by a nudge too.
 
 use std::time::Duration;
 
@@ -56,7 +57,8 @@ impl Probe {
 pub struct Retry {
     /// How many pods were missing, and when to act if that has not changed.
     stalled: Option<(u64, Instant)>,
-    recovery: u64,
+    /// The count of recoveries and the spread's generation, when we last began to nudge.
+    occasion: (u64, i64),
     nudges_left: u8,
 }
 
@@ -88,8 +90,9 @@ impl Retry {
         let due = self.stalled.filter(|(before, _)| *before == missing).map(|(_, due)| due);
         let is_due = due.is_some_and(|due| due <= Instant::now());
         if is_due && let Some(recovery) = probe.recoveries(pass).await {
-            if std::mem::replace(&mut self.recovery, recovery) != recovery {
-                self.nudges_left = NUDGES_PER_RECOVERY;
+            let occasion = (recovery, pass.spread.generation);
+            if self.occasion != occasion {
+                (self.occasion, self.nudges_left) = (occasion, NUDGES_PER_RECOVERY);
             }
             for owner in short.iter().filter(|_| self.nudges_left > 0) {
                 let nudged = pass.context.ledger.cluster.nudge(kind, owner).await;

@@ -5,14 +5,22 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use spread_shared::{
     api::WorkloadSpreadStatus,
     cluster::Error,
-    objects::{Id, Pod, Spread},
-    rules::{Policy, adaptive, health::Verdict, recount::Snapshot},
+    objects::{Id, Pod, Spread, Workload},
+    rules::{Policy, adaptive, health::Verdict, ordinal, recount::Snapshot, renewal},
 };
 use tokio::time::Instant;
 
 use super::{
-    Context, Next, adoption::Adoption, expiry::Expiry, outage::Retry, pods::Writer,
-    reopening::Reopening, report::Reporter,
+    Context, Next,
+    adoption::Adoption,
+    expiry::Expiry,
+    fitting::Volumes,
+    outage::Retry,
+    pods::Writer,
+    refusal::Refusal,
+    renewal::Pace,
+    reopening::Reopening,
+    report::{Evidence, Reporter},
 };
 use crate::{Actions, Note, store::View};
 
@@ -31,7 +39,18 @@ pub struct Memory {
     writer: Writer,
     retry: Retry,
     reporter: Reporter,
+    volumes: Volumes,
+    refusal: Refusal,
+    renewals: Option<Renewals>,
     reported_unplaced: HashSet<String>,
+}
+
+/// What it takes to make pods again under one generation of the spread.
+struct Renewals {
+    generation: i64,
+    /// The UIDs of the pods that had no node when we first saw it.
+    inherited: HashSet<String>,
+    pace: Pace,
 }
 
 /// The spread that a pass is about, as it was when the pass began.
@@ -100,10 +119,16 @@ fn usable<'a, C: Actions>(
 impl<C: Actions> Pass<'_, C> {
     async fn run(&self, memory: &mut Memory, next: &mut Next) -> Result<(), Error> {
         let ledger = &self.context.ledger;
-        memory.reporter.check(self).await?;
+        let fitting = memory.reporter.check(self).await?;
         memory.writer.begin(next);
         memory.adoption.run(self, &memory.reporter, &mut memory.writer, next).await;
-        let expired = memory.expiry.find(self, next).await?;
+        let view = self.view();
+        let expired = memory.expiry.find(self, &view, next).await?;
+        memory.volumes.refresh(self, &view, (&fitting, memory.reporter.declared()), next).await;
+        memory.refusal.check(self, &view, next).await;
+        if expired.has_creates() {
+            memory.refusal.note_expiry(self);
+        }
 
         let is_complete = self.spread.is_counted() || self.has_every_pod().await?;
 
@@ -119,6 +144,17 @@ impl<C: Actions> Pass<'_, C> {
         let pods: Vec<_> =
             view.pods.iter().map(|pod| &**pod).filter(|pod| !awaiting.contains(&pod.uid)).collect();
         let now = ledger.cluster.now();
+        let survey = view.survey(
+            &self.context.store.read(),
+            &spread,
+            self.policy,
+            memory.reporter.declared(),
+        );
+        let renewals = self.renewals(&mut memory.renewals, &view);
+        let barriers = |pod: &Pod| memory.volumes.barriers(pod);
+        let mut outdated =
+            renewal::outdated(&spread, self.policy, &survey, &renewals.inherited, barriers);
+        let outdated_uids: HashSet<_> = outdated.iter().map(|(pod, _)| &pod.uid).collect();
         let snapshot = Snapshot {
             spread: &spread,
             policy: self.policy,
@@ -126,30 +162,62 @@ impl<C: Actions> Pass<'_, C> {
             owners: &view.owners.iter().map(|owner| &**owner).collect::<Vec<_>>(),
             pods: &pods,
             void: &memory.expiry.void(&expired),
-            gained_node: &memory.reopening.gained_node(self, &spread.status, &view),
+            gained_node: &memory.reopening.gained_node(self, &spread.status, &fitting),
             now,
         };
-        let mut plan = snapshot.recount();
+        // Neither says anything about the room in its subset that moving it on would cure.
+        let mut plan = snapshot.recount_sparing(|pod| {
+            pod.is_unschedulable()
+                && (outdated_uids.contains(&pod.uid)
+                    || renewal::has_no_alternative(&spread, self.policy, pod, barriers(pod)))
+        });
         if !(is_complete && awaiting.is_empty()) {
             plan.status.observed_generation = spread.status.observed_generation;
             next.by(Instant::now() + INCOMPLETE_RECHECK);
+        } else {
+            // One that is yet to be applied will most likely have the usual ordinals.
+            let (name, usual) = (&spread.id.name, Workload::default());
+            let owner = view.target.as_deref().unwrap_or(&usual);
+            plan.status.settled_ordinals =
+                ordinal::settled(name, self.policy, &plan.status, owner, &pods);
         }
 
-        memory.reporter.describe(self, &view, &spread, &mut plan.status, next);
+        let evidence = Evidence {
+            survey: &survey,
+            fitting: &fitting,
+            volumes: &memory.volumes,
+            refusal: memory.refusal.verdict(),
+        };
+        memory.reporter.describe(self, evidence, &spread, &mut plan.status, next);
         memory.reporter.commit(self.context, &spread, &plan.status).await?;
 
         memory.expiry.settle(self, expired, &plan.status, next);
-        memory.reopening.settle(self, &plan.status, &view);
+        memory.reopening.settle(self, &plan.status, &fitting);
         self.report_closures(&spread.status, &plan.status);
         self.report_unplaced(&plan.unplaced, &mut memory.reported_unplaced);
         next.on_node_change |= !plan.unplaced.is_empty() || memory.reopening.is_waiting();
-        if let Some(until) = plan.until {
-            next.by(Instant::now() + now.duration_until(until).try_into().unwrap_or_default());
+        next.by_clock(now, plan.until);
+        // A replacement that admission does not see would be held, or stay unplaced for life.
+        if self.context.coverage.borrow().obstacle(&spread.id.namespace).is_some() {
+            outdated.clear();
         }
+        outdated.retain(|(pod, _)| !pod.moving && !memory.writer.is_resting(pod));
+        let outdated = renewals.pace.limit(outdated, &self.context.renewals, next);
+        memory.writer.renew(self, outdated, next).await;
         memory.writer.reschedule(self, &pods, &plan.moves, next).await;
         memory.writer.mark(self, &pods, &plan.costs, next).await;
         memory.retry.run(self, &view, next).await;
         Ok(())
+    }
+
+    fn renewals<'m>(&self, known: &'m mut Option<Renewals>, view: &View) -> &'m mut Renewals {
+        let generation = self.spread.generation;
+        known.take_if(|known| known.generation != generation);
+        known.get_or_insert_with(|| {
+            let unbound = view.pods.iter().filter(|pod| pod.node.is_none());
+            let inherited = unbound.map(|pod| pod.uid.clone()).collect();
+            Renewals { generation, inherited, pace: Pace::default() }
+        })
     }
 
     pub fn view(&self) -> View {

@@ -1,13 +1,16 @@
 //! Writing to pods. One that fails rests for a while and holds up nothing else.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    time::Duration,
+};
 
 use futures::{StreamExt, stream};
 use spread_shared::{
     api::marks,
     cluster::Error,
     objects::{Kind, Pod},
-    rules::adopt,
+    rules::{adopt, cost, renewal::Outdated},
 };
 use tokio::time::Instant;
 
@@ -24,6 +27,8 @@ const LONGEST_REST: Duration = Duration::from_secs(300);
 pub struct Writer {
     /// By pod UID.
     rests: HashMap<String, Rest>,
+    /// The UIDs of pods that this pass has adopted with a cost of their own.
+    pub costed: HashSet<String>,
 }
 
 struct Rest {
@@ -35,6 +40,7 @@ impl Writer {
     /// Forgets old failures, and asks for a pass when each rest ends.
     pub fn begin(&mut self, next: &mut Next) {
         let now = Instant::now();
+        self.costed = HashSet::new();
         self.rests.retain(|_, rest| now < rest.until + LONGEST_REST);
         self.rests.values().filter(|rest| now < rest.until).for_each(|rest| next.by(rest.until));
     }
@@ -90,7 +96,15 @@ impl Writer {
             let (cost, subset) = (costs.get(&pod.uid).copied(), subset.map(String::from));
             (cost.is_some() || subset.is_some()).then_some((*pod, PodChange::Mark { cost, subset }))
         });
-        self.change(pass, "PatchPodDeletionCostFailed", changes.collect(), next).await;
+        let mut marked =
+            self.change(pass, "PatchPodDeletionCostFailed", changes.collect(), next).await;
+        marked.retain(|pod| {
+            costs.contains_key(&pod.uid)
+                && (self.costed.contains(&pod.uid) || cost::is_anothers(pass.policy, pod))
+        });
+        if !marked.is_empty() {
+            pass.publish(Note::costs_overwritten(&marked));
+        }
     }
 
     /// Deletes the pods that timed out, and those whose move was interrupted.
@@ -102,29 +116,37 @@ impl Writer {
         next: &mut Next,
     ) {
         let interrupted = pods.iter().filter(|pod| pod.moving && pod.is_active());
-        let moves = moves
-            .iter()
-            .filter(|pod| !pod.moving)
-            .chain(interrupted)
-            .map(|pod| (*pod, ()))
-            .collect();
-        let of_job = |pod: &Pod| pod.owner_kind() == Some(&Kind::Job);
-        let (cluster, metrics) = (&pass.context.ledger.cluster, &pass.context.metrics);
-        let delete = |pod, ()| async move {
-            let pod: &Pod = pod;
-            let untracked = if of_job(pod) && !pod.moving {
-                Some(pass.context.change_pod(pod, PodChange::Untrack).await?)
-            } else {
-                None
-            };
-            let deleted = cluster.delete_pod(untracked.as_ref().unwrap_or(pod)).await;
-            metrics.wrote("delete", &deleted);
-            deleted
-        };
-        let moved = self.write_each(pass, "DeletePodFailed", moves, delete, next).await;
+        let moves = moves.iter().filter(|pod| !pod.moving).chain(interrupted);
+        let moves = moves.map(|pod| (*pod, "it found no node in its subset")).collect();
+        let moved = self.delete(pass, moves, next).await;
         if !moved.is_empty() {
-            pass.publish(Note::moved(&moved, moved.iter().any(|pod| of_job(pod))));
+            let of_job = moved.iter().any(|pod| pod.owner_kind() == Some(&Kind::Job));
+            pass.publish(Note::moved(&moved, of_job));
         }
+    }
+
+    /// Deletes pods that never got a node, and whose rules are out of date.
+    pub async fn renew<C: Actions>(
+        &mut self,
+        pass: &Pass<'_, C>,
+        pods: Vec<Outdated<'_>>,
+        next: &mut Next,
+    ) {
+        let reasons: BTreeSet<_> = pods.iter().map(|(_, why)| *why).collect();
+        let deleted = self.delete(pass, pods, next).await;
+        if !deleted.is_empty() {
+            pass.publish(Note::renewed(&deleted, reasons.into_iter()));
+        }
+    }
+
+    async fn delete<'p, C: Actions>(
+        &mut self,
+        pass: &Pass<'_, C>,
+        pods: Vec<(&'p Pod, &'static str)>,
+        next: &mut Next,
+    ) -> Vec<&'p Pod> {
+        let delete = |pod, why| pass.context.delete_pod(pod, why);
+        self.write_each(pass, "DeletePodFailed", pods, delete, next).await
     }
 
     /// Returns the pods that were changed.

@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use spread_shared::{api::WorkloadSpreadStatus, rules::adaptive};
+use spread_shared::api::WorkloadSpreadStatus;
 
-use super::pass::Pass;
-use crate::store::View;
+use super::{Fitting, pass::Pass};
 
 #[derive(Default)]
 pub struct Reopening {
@@ -20,10 +19,10 @@ impl Reopening {
         &mut self,
         pass: &Pass<'_, C>,
         status: &WorkloadSpreadStatus,
-        view: &View,
+        template: &Fitting,
     ) -> BTreeSet<usize> {
         self.pending = closed(status)
-            .filter_map(|name| Some((name.clone(), fitting(pass, name, view)?)))
+            .filter_map(|name| Some((name.clone(), fitting(pass, name, template)?)))
             .collect();
         let gained = self
             .pending
@@ -32,9 +31,14 @@ impl Reopening {
         gained.filter_map(|(name, _)| pass.policy.position(name)).collect()
     }
 
-    pub fn settle<C>(&mut self, pass: &Pass<'_, C>, status: &WorkloadSpreadStatus, view: &View) {
+    pub fn settle<C>(
+        &mut self,
+        pass: &Pass<'_, C>,
+        status: &WorkloadSpreadStatus,
+        template: &Fitting,
+    ) {
         let mut nodes =
-            |name: &String| self.pending.remove(name).or_else(|| fitting(pass, name, view));
+            |name: &String| self.pending.remove(name).or_else(|| fitting(pass, name, template));
         self.known = closed(status).filter_map(|name| Some((name.clone(), nodes(name)?))).collect();
     }
 
@@ -51,10 +55,9 @@ fn closed(status: &WorkloadSpreadStatus) -> impl Iterator<Item = &String> {
         .map(|entry| &entry.name)
 }
 
-fn fitting<C>(pass: &Pass<'_, C>, subset: &str, view: &View) -> Option<HashSet<String>> {
-    let subset = &pass.policy.subsets[pass.policy.position(subset)?];
-    let tolerations = view.target.as_ref().map_or(&[][..], |target| &target.tolerations);
+fn fitting<C>(pass: &Pass<'_, C>, subset: &str, template: &Fitting) -> Option<HashSet<String>> {
+    let needs = &template.needs[pass.policy.position(subset)?];
     let store = pass.context.store.read();
-    let nodes = store.nodes.all().filter(|node| adaptive::fits(node, subset, tolerations));
+    let nodes = store.all_nodes().filter(|node| needs.admits(node));
     Some(nodes.map(|node| node.id.name.clone()).collect())
 }

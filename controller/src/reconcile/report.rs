@@ -1,19 +1,24 @@
 //! Writing the status, with the conditions and the summary that people and pipelines read.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 use spread_shared::{
     api::WorkloadSpreadStatus,
     cluster::Error,
-    objects::{Spread, Workload},
+    objects::{Pod, Spread, Workload},
     rules::{
-        Policy,
+        Policy, conditions, cost,
+        fit::Fit,
         health::{self, BALANCED, NODES_MATCHED, READY, Verdict},
-        replicas_path, validate,
+        replicas_path,
+        survey::Survey,
+        to_i32, validate,
     },
 };
 
-use super::{Context, Next, pass::Pass};
-use crate::{Actions, Note, store::View};
+use super::{Context, Fitting, Next, context::Findings, fitting::Volumes, pass::Pass};
+use crate::{Actions, Note, gauges::Reading, store::View};
 
 #[derive(Default)]
 pub struct Reporter {
@@ -29,11 +34,22 @@ struct Checked {
     of: (i64, String, i64, Option<String>),
     ready: Verdict,
     declared: Option<u64>,
+    fitting: Arc<Fitting>,
+    has_own_cost: bool,
+}
+
+/// What a pass has found out.
+pub struct Evidence<'a> {
+    pub survey: &'a Survey<'a>,
+    pub fitting: &'a Arc<Fitting>,
+    pub volumes: &'a Volumes,
+    /// Why the target's pods are being refused, if they are.
+    pub refusal: Option<&'a Verdict>,
 }
 
 impl Reporter {
     /// Checks the spec again whenever it or its target has changed.
-    pub async fn check<C: Actions>(&mut self, pass: &Pass<'_, C>) -> Result<(), Error> {
+    pub async fn check<C: Actions>(&mut self, pass: &Pass<'_, C>) -> Result<Arc<Fitting>, Error> {
         let (policy, namespace) = (pass.policy, &pass.spread.id.namespace);
         let target = pass.context.store.read().workload(namespace, &policy.target).cloned();
         let path = pass
@@ -47,21 +63,22 @@ impl Reporter {
             (pass.spread.generation, target.uid.clone(), target.generation, path.clone())
         }) else {
             self.checked = None;
-            return Ok(());
+            return Ok(Arc::new(Fitting::new(policy, None)));
         };
-        if self.checked.as_ref().is_none_or(|checked| checked.of != of) {
-            let is_needed = path.is_some()
-                || !policy.replicas_paths.is_empty()
-                || policy.subsets.iter().any(|subset| subset.patch.is_some());
-            let manifest = if is_needed {
-                pass.context.ledger.cluster.manifest(namespace, &policy.target).await?
-            } else {
-                None
-            };
-            let (ready, declared) = judge(policy, manifest.as_ref(), path.as_deref());
-            self.checked = Some(Checked { of, ready, declared });
+        if let Some(checked) = self.checked.as_ref().filter(|checked| checked.of == of) {
+            return Ok(checked.fitting.clone());
         }
-        Ok(())
+        let manifest = pass.context.ledger.cluster.manifest(namespace, &policy.target).await?;
+        let (ready, declared) = judge(policy, manifest.as_ref(), path.as_deref());
+        let fitting = Arc::new(Fitting::new(policy, manifest.as_ref()));
+        let has_own_cost =
+            manifest.is_some_and(|found| cost::is_in_template(&policy.target.kind, &found));
+        if has_own_cost && !self.checked.as_ref().is_some_and(|before| before.has_own_cost) {
+            pass.publish(Note::template_cost_overwritten(&policy.target));
+        }
+        self.checked =
+            Some(Checked { of, ready, declared, fitting: fitting.clone(), has_own_cost });
+        Ok(fitting)
     }
 
     /// The size that percentages are taken of.
@@ -77,42 +94,59 @@ impl Reporter {
     pub fn describe<C: Actions>(
         &mut self,
         pass: &Pass<'_, C>,
-        view: &View,
+        Evidence { survey, fitting, volumes, refusal }: Evidence<'_>,
         base: &Spread,
         status: &mut WorkloadSpreadStatus,
         next: &mut Next,
     ) {
-        let (policy, store) = (pass.policy, pass.context.store.read());
-        let survey = view.survey(&store, base, policy, self.declared());
-        let without_nodes = health::without_nodes(policy, store.nodes.all().map(|node| &**node));
-        next.on_node_change |= !without_nodes.is_empty();
-        let nodes = health::nodes_matched(policy, &without_nodes);
-        let (ready, balanced) = match &self.checked {
+        let (context, policy, store) = (pass.context, pass.policy, pass.context.store.read());
+        let (fits, now) = (fitting.fits(&store), context.ledger.cluster.now());
+        let nodes = conditions::nodes_matched(policy, &fits);
+        let held = survey
+            .revisions
+            .iter()
+            .map(|one| conditions::held_by_volumes(one, |pod: &Pod| volumes.barriers(pod)))
+            .sum();
+        let is_down = |name: &str| store.node(name).is_some_and(|node| node.is_down());
+        let mut balanced = conditions::balanced(survey, is_down, held);
+        let (scheduling, until) = conditions::scheduling(
+            policy,
+            survey,
+            status,
+            (&fits, &fitting.barriers),
+            context.node_wait,
+            now,
+        );
+        next.by_clock(now, until);
+        next.on_node_change |=
+            fits.iter().any(|fit| *fit != Fit::Fits) || balanced.reason == "NodesNotReady";
+
+        let ready = match &self.checked {
+            Some(Checked { ready: spec, .. }) => {
+                let obstacle = context.coverage.borrow().obstacle(&base.id.namespace);
+                let ready = conditions::ready(spec, obstacle.as_ref(), refusal, &scheduling);
+                self.announce(context, base, &ready);
+                ready
+            }
+            // A spread is often applied before its target, so this raises no event.
             None => {
-                let missing = Verdict::no(
-                    "TargetNotFound",
-                    format!("{} does not exist; create it, or correct targetRef", policy.target),
-                );
-                (missing.clone(), missing)
+                let why =
+                    format!("{} does not exist; create it, or correct targetRef", policy.target);
+                balanced = Verdict::no("TargetNotFound", why);
+                balanced.clone()
             }
-            Some(Checked { ready, .. })
-                if ready.holds && health::lacks_nodes(&survey, &without_nodes) =>
-            {
-                (nodes.clone(), health::balanced(&survey))
-            }
-            Some(Checked { ready, .. }) => (ready.clone(), health::balanced(&survey)),
         };
-        // A spread is often applied before its target.
-        if self.checked.is_some() {
-            self.announce(pass.context, base, &ready);
-        }
-        health::summarise(status, policy, &survey);
+        health::summarise(status, policy, survey);
+        status.volume_held_pods = Some(to_i32(held));
         set_conditions(
-            pass.context,
+            context,
             base,
             status,
             &[(READY, &ready), (BALANCED, &balanced), (NODES_MATCHED, &nodes)],
         );
+        let reading = Arc::new(Reading::new(policy, survey, status));
+        let fitting = Some((fitting.clone(), base.generation));
+        context.findings.lock().insert(base.id.clone(), Findings { reading, fitting });
     }
 
     /// Says why a spread is not in force, and leaves its ledger as it is.
@@ -125,6 +159,9 @@ impl Reporter {
         self.announce(context, spread, why);
         let mut status = spread.status.pruned();
         set_conditions(context, spread, &mut status, &[(READY, why), (BALANCED, why)]);
+        let findings =
+            Findings { reading: Arc::new(Reading::of_conditions(&status)), fitting: None };
+        context.findings.lock().insert(spread.id.clone(), findings);
         self.commit(context, spread, &status).await
     }
 
@@ -147,7 +184,7 @@ impl Reporter {
         Ok(())
     }
 
-    fn declared(&self) -> Option<u64> {
+    pub fn declared(&self) -> Option<u64> {
         self.checked.as_ref()?.declared
     }
 

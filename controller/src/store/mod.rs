@@ -5,7 +5,9 @@ mod table;
 use std::{collections::BTreeMap, sync::Arc};
 
 use spread_shared::{
-    objects::{AllowList, Id, Kind, Node, Owner, Pod, Spread, Target, Workload},
+    objects::{
+        AllowList, Id, Kind, Namespace, Node, Owner, Pod, Registration, Spread, Target, Workload,
+    },
     rules::{
         Policy,
         survey::{Subject, Survey},
@@ -17,6 +19,8 @@ pub use table::{Diff, Row, Table};
 pub struct Store {
     pub pods: Table<Pod>,
     pub nodes: Table<Node>,
+    /// Grows with each change to a node that matters.
+    pub node_changes: u64,
     pub workloads: BTreeMap<Kind, Table<Workload>>,
     /// Why the watch of a kind has failed.
     pub unreadable: BTreeMap<Kind, String>,
@@ -66,6 +70,10 @@ impl Store {
 
     pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
         self.nodes.get(&Id::new("", name))
+    }
+
+    pub fn all_nodes(&self) -> impl Iterator<Item = &Node> + Clone {
+        self.nodes.all().map(|node| &**node)
     }
 
     pub fn workload(&self, namespace: &str, target: &Target) -> Option<&Arc<Workload>> {
@@ -167,11 +175,31 @@ impl Row for Node {
         &self.id
     }
 
-    fn parent(&self) -> Option<String> {
-        None
+    fn is_like(&self, other: &Self) -> bool {
+        (&self.labels, &self.taints, self.usable) == (&other.labels, &other.taints, other.usable)
+    }
+}
+
+impl Row for Namespace {
+    fn id(&self) -> &Id {
+        &self.id
     }
 
     fn is_like(&self, other: &Self) -> bool {
-        (&self.labels, &self.taints, self.usable) == (&other.labels, &other.taints, other.usable)
+        self.labels == other.labels
+    }
+}
+
+impl Row for Registration {
+    fn id(&self) -> &Id {
+        &self.id
+    }
+
+    fn is_relevant(&self) -> bool {
+        self.namespaces.is_some()
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        (&self.namespaces, &self.mismatch) == (&other.namespaces, &other.mismatch)
     }
 }

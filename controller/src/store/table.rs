@@ -16,7 +16,9 @@ pub trait Row: Object {
     fn id(&self) -> &Id;
 
     /// The key that this object can be found under, besides its own.
-    fn parent(&self) -> Option<String>;
+    fn parent(&self) -> Option<String> {
+        None
+    }
 
     /// Whether the object is of any use to us.
     fn is_relevant(&self) -> bool {

@@ -12,6 +12,10 @@ pub const PLACEMENT: &str = "workloadspread.io/placement";
 pub const ADOPTED: &str = "adopted";
 /// Pod annotation: a hash of the subset's rules, by which the pod is found after a rename.
 pub const SUBSET_HASH: &str = "workloadspread.io/subset-hash";
+/// Pod annotation: the containers that the subset's patch names and that nothing has injected.
+pub const AWAITED_CONTAINERS: &str = "workloadspread.io/awaited-containers";
+/// Lease label: this dry run only asks whether the API server can call the webhook.
+pub const PROBE: &str = "workloadspread.io/probe";
 /// Pod annotation, holding the pod's UID: its Job no longer tracks it, and it is about to go.
 pub const MOVING: &str = "workloadspread.io/moving";
 /// Pod annotation, holding its former cost: a handover has given it the lowest one.

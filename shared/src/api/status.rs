@@ -33,6 +33,12 @@ pub struct WorkloadSpreadStatus {
     /// Pods that are in no subset.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unplaced_pods: Option<i32>,
+    /// Pods that are out of shape, and whose volumes reach no subset that lacks pods.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volume_held_pods: Option<i32>,
+    /// A StatefulSet's ordinals, while each of its pods is in the subset that its ordinal has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub settled_ordinals: Option<String>,
 }
 
 impl WorkloadSpreadStatus {

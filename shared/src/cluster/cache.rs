@@ -82,6 +82,10 @@ impl SpreadCache {
         self.0.read().synced
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.read().namespaces.is_empty()
+    }
+
     pub fn get(&self, id: &Id) -> Option<Arc<Spread>> {
         self.0.read().get(id).cloned()
     }

@@ -1,4 +1,4 @@
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1 as core;
 use kube::{
@@ -14,8 +14,9 @@ use serde_json::{Value, json};
 
 use super::{Cluster, kinds::Catalog};
 use crate::{
-    api::{WorkloadSpread, WorkloadSpreadStatus},
-    objects::{AllowList, Id, Node, Pod, Spread, Target, Workload},
+    api::{WorkloadSpread, WorkloadSpreadStatus, marks::is_domain},
+    objects::{AllowList, Claim, Id, Node, Pod, Spread, Target, Workload},
+    rules::validate::template_of,
 };
 
 /// Below the API server's 10 s for a webhook, so that a hung request is told from a hung process.
@@ -131,6 +132,17 @@ impl Client {
         self.pages(ListParams::default().labels(labels), |params| request.list(params)).await
     }
 
+    /// The objects of a namespace whose fields have these values.
+    pub async fn list_by_fields<T: DeserializeOwned>(
+        &self,
+        resource: &ApiResource,
+        namespace: &str,
+        fields: &str,
+    ) -> Result<Vec<T>, Error> {
+        let request = request(resource, namespace);
+        self.pages(ListParams::default().fields(fields), |params| request.list(params)).await
+    }
+
     /// Objects with only their metadata filled in.
     pub async fn list_metadata<T: DeserializeOwned>(
         &self,
@@ -148,14 +160,11 @@ impl Client {
 
     /// The spreads whose target has this name, and perhaps others of the namespace.
     pub async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>, Error> {
-        let request = request(&Self::spread_resource(), &target.namespace);
-        let by_target =
-            ListParams::default().fields(&format!("spec.targetRef.name={}", target.name));
-        match self.pages(by_target, |params| request.list(params)).await {
+        let (resource, Id { namespace, name }) = (&Self::spread_resource(), target);
+        match self.list_by_fields(resource, namespace, &format!("spec.targetRef.name={name}")).await
+        {
             // Kruise's CRD does not offer that selector.
-            Err(Error::Refused(_)) => {
-                self.pages(ListParams::default(), |params| request.list(params)).await
-            }
+            Err(Error::Refused(_)) => self.list(resource, namespace, "").await,
             listed => listed,
         }
     }
@@ -227,6 +236,21 @@ impl Client {
         .await
     }
 
+    async fn claim(&self, namespace: &str, name: &str) -> Result<Claim, Error> {
+        // A pod is validated only after admission, and the name goes into a path.
+        if !is_domain(name) {
+            return Ok(Claim::new(name, &Value::Null, &Value::Null));
+        }
+        let claims = ApiResource::erase::<core::PersistentVolumeClaim>(&());
+        let claim: Value = self.get(&claims, &Id::new(namespace, name)).await?.unwrap_or_default();
+        let volumes = ApiResource::erase::<core::PersistentVolume>(&());
+        let volume = match Claim::volume_name(&claim).filter(|volume| is_domain(volume)) {
+            Some(volume) => self.get(&volumes, &Id::new("", volume)).await?,
+            None => None,
+        };
+        Ok(Claim::new(name, &claim, &volume.unwrap_or_default()))
+    }
+
     async fn pages<T: DeserializeOwned>(
         &self,
         params: ListParams,
@@ -290,6 +314,32 @@ impl Cluster for Client {
             Some(manifest) => self.interpret(&target.kind, &manifest).await.map(Some),
             None => Ok(None),
         }
+    }
+
+    async fn workload_with_template(
+        &self,
+        namespace: &str,
+        target: &Target,
+    ) -> Result<Option<(Workload, Option<Value>)>, Error> {
+        let Some(manifest) = self.target::<Value>(namespace, target).await? else {
+            return Ok(None);
+        };
+        let workload = if target.kind.is_built_in() {
+            Workload::deserialize(&manifest).map_err(Error::unreadable)?
+        } else {
+            self.interpret(&target.kind, &manifest).await?
+        };
+        // An operator may put anything in its pods, beyond its template.
+        let template = template_of(&manifest).filter(|_| !target.kind.is_custom());
+        Ok(Some((workload, template.cloned())))
+    }
+
+    async fn claims(&self, namespace: &str, names: &BTreeSet<String>) -> Result<Vec<Claim>, Error> {
+        let mut claims = Vec::new();
+        for name in names {
+            claims.push(self.claim(namespace, name).await?);
+        }
+        Ok(claims)
     }
 
     async fn pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {

@@ -5,9 +5,10 @@ mod client;
 mod kinds;
 mod watch;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
+use serde_json::Value;
 
 pub use cache::SpreadCache;
 pub use client::{Client, Error, request};
@@ -16,7 +17,7 @@ pub use watch::Event;
 
 use crate::{
     api::WorkloadSpreadStatus,
-    objects::{AllowList, Id, Pod, Spread, Target, Workload},
+    objects::{AllowList, Claim, Id, Pod, Spread, Target, Workload},
 };
 
 /// What both processes ask of a cluster. Every read is of the present state, not of a cache.
@@ -48,6 +49,24 @@ pub trait Cluster: Send + Sync + 'static {
         namespace: &str,
         target: &Target,
     ) -> impl Future<Output = Result<Option<Workload>, Error>> + Send;
+
+    /// A workload, and from the same read the template that it makes its pods from, if that is known.
+    fn workload_with_template(
+        &self,
+        namespace: &str,
+        target: &Target,
+    ) -> impl Future<Output = Result<Option<(Workload, Option<Value>)>, Error>> + Send {
+        async { Ok(self.workload(namespace, target).await?.map(|workload| (workload, None))) }
+    }
+
+    /// The PersistentVolumeClaims of these names, with where their volumes can be reached from.
+    fn claims(
+        &self,
+        _namespace: &str,
+        _names: &BTreeSet<String>,
+    ) -> impl Future<Output = Result<Vec<Claim>, Error>> + Send {
+        std::future::ready(Ok(Vec::new()))
+    }
 
     /// The unfinished pods that a workload's selector matches. Only their metadata is filled in.
     fn pods(&self, of: &Workload) -> impl Future<Output = Result<Vec<Pod>, Error>> + Send;

@@ -1,11 +1,11 @@
 use std::collections::BTreeMap;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Error, Manifest};
 use crate::{
     api::extensions,
-    objects::{AllowList, Id, Kind, Node, Pod, Target},
+    objects::{AllowList, Claim, Id, Kind, Node, Pod, Target},
 };
 
 /// The manifests that bear on placement, sorted by what they are. Other kinds are left out.
@@ -19,6 +19,8 @@ pub struct Bundle {
     pub pods: BTreeMap<Id, Pod>,
     pub nodes: Vec<Node>,
     pub allow_list: Option<AllowList>,
+    /// LimitRanges, PersistentVolumeClaims and PersistentVolumes.
+    pub others: Vec<(Id, Manifest)>,
 }
 
 impl Bundle {
@@ -33,6 +35,25 @@ impl Bundle {
 
     pub fn workload(&self, namespace: &str, target: &Target) -> Option<&Manifest> {
         self.workloads.get(&(target.kind.clone(), Id::new(namespace, &target.name)))
+    }
+
+    pub fn limit_ranges(&self, namespace: &str) -> Vec<Value> {
+        let found = self.of_kind("LimitRange").filter(|(id, _)| id.namespace == namespace);
+        found.map(|(_, range)| range.clone()).collect()
+    }
+
+    pub fn claim(&self, id: &Id) -> Claim {
+        let claim = self.of_kind("PersistentVolumeClaim").find(|(other, _)| *other == id);
+        let claim = claim.map_or(&Value::Null, |(_, claim)| claim);
+        let is_bound =
+            |(other, _): &(&Id, _)| Some(other.name.as_str()) == Claim::volume_name(claim);
+        let volume = self.of_kind("PersistentVolume").find(is_bound);
+        Claim::new(&id.name, claim, volume.map_or(&Value::Null, |(_, volume)| volume))
+    }
+
+    fn of_kind(&self, kind: &str) -> impl Iterator<Item = (&Id, &Value)> {
+        let all = self.others.iter().map(|(id, manifest)| (id, &manifest.object));
+        all.filter(move |(_, object)| object["kind"] == kind)
     }
 
     fn add(&mut self, mut manifest: Manifest, default_namespace: &str) -> Result<(), Error> {
@@ -67,6 +88,9 @@ impl Bundle {
             }
             ("v1", "Pod") => drop(self.pods.insert(id, manifest.typed()?)),
             ("v1", "Node") => self.nodes.push(manifest.typed()?),
+            ("v1", "LimitRange" | "PersistentVolume" | "PersistentVolumeClaim") => {
+                self.others.push((id, manifest))
+            }
             ("v1", "ConfigMap") if id.name == AllowList::CONFIG_MAP => {
                 let list = AllowList::default().updated(&manifest.object);
                 list.error().map_or(Ok(()), |why| Err(manifest.error(why)))?;

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Object, Phase, Pod, Version};
-use crate::api::marks;
+use crate::{api::marks, json::items};
 
 /// A pod, with what it takes to call it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -61,9 +61,6 @@ impl TryFrom<Value> for Endpoint {
     type Error = serde_json::Error;
 
     fn try_from(manifest: Value) -> Result<Self, Self::Error> {
-        fn items(list: &Value) -> impl Iterator<Item = &Value> + Clone {
-            list.as_array().into_iter().flatten()
-        }
         let (pod, spec, status) =
             (Pod::deserialize(&manifest)?, &manifest["spec"], &manifest["status"]);
         let ports = items(&spec["containers"])

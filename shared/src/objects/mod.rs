@@ -3,6 +3,7 @@
 //! Each type deserialises from the API server's JSON and skips the rest without building it, so
 //! a pod's containers and managed fields cost neither memory nor a chance to leak into a log.
 
+mod admission;
 mod allow_list;
 mod endpoint;
 mod kind;
@@ -10,13 +11,18 @@ mod meta;
 mod node;
 mod pod;
 mod spread;
+mod volume;
 mod workload;
 
+pub use admission::{Namespace, Registration};
 pub use allow_list::{AllowList, Allowed};
 pub use endpoint::Endpoint;
 pub use kind::{Kind, Owner, Target};
 pub use meta::{Id, Labels, Object, Version};
 pub use node::Node;
+pub(crate) use node::{meets, tolerates};
 pub use pod::{Phase, Pod, UNVERSIONED};
 pub use spread::Spread;
+pub use volume::Claim;
+pub(crate) use volume::requirement;
 pub use workload::Workload;

@@ -6,18 +6,28 @@ use super::{
     meta::{Condition, Wire, condition},
 };
 
+const NOT_READY: &str = "node.kubernetes.io/not-ready";
+const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
+const CORDONED: &str = "node.kubernetes.io/unschedulable";
+
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(from = "Wire<Spec, Status>")]
 pub struct Node {
     pub id: Id,
     pub version: Version,
     pub labels: Labels,
+    /// With those that Kubernetes is about to add because it is not ready, or is cordoned.
     pub taints: Vec<Taint>,
     /// Ready and not cordoned.
     pub usable: bool,
 }
 
 impl Node {
+    /// Whether its pods have stopped running, for all that can be told.
+    pub fn is_down(&self) -> bool {
+        self.taints.iter().any(|taint| taint.key == NOT_READY || taint.key == UNREACHABLE)
+    }
+
     /// Whether the node meets every requirement. As in Kubernetes, an empty term matches nothing.
     pub fn satisfies(&self, term: &NodeSelectorTerm) -> bool {
         let labels = term.match_expressions.iter().flatten();
@@ -36,7 +46,7 @@ impl Node {
     }
 }
 
-fn meets(value: Option<&String>, requirement: &NodeSelectorRequirement) -> bool {
+pub(crate) fn meets(value: Option<&String>, requirement: &NodeSelectorRequirement) -> bool {
     let values = requirement.values.as_deref().unwrap_or_default();
     let number = |text: Option<&String>| text?.parse::<i64>().ok();
     let numbers = number(value).zip(number(values.first()));
@@ -51,9 +61,11 @@ fn meets(value: Option<&String>, requirement: &NodeSelectorRequirement) -> bool 
     }
 }
 
-fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
-    let text = |field: &Option<String>| field.clone().unwrap_or_default();
-    let any_or = |field, wanted: &String| text(field).is_empty() || text(field) == *wanted;
+pub(crate) fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    fn text(field: &Option<String>) -> &str {
+        field.as_deref().unwrap_or_default()
+    }
+    let any_or = |field, wanted: &String| text(field).is_empty() || text(field) == wanted;
     any_or(&toleration.effect, &taint.effect)
         && any_or(&toleration.key, &taint.key)
         && (text(&toleration.operator) == "Exists" || text(&toleration.value) == text(&taint.value))
@@ -79,13 +91,25 @@ struct Status {
 }
 
 impl From<Wire<Spec, Status>> for Node {
-    fn from(Wire { metadata, spec, status }: Wire<Spec, Status>) -> Self {
+    fn from(Wire { metadata, mut spec, status }: Wire<Spec, Status>) -> Self {
+        let is_ready = |status_| condition(&status.conditions, "Ready", status_).is_some();
+        let implied = [
+            (NOT_READY, is_ready("False")),
+            (UNREACHABLE, is_ready("Unknown")),
+            (CORDONED, spec.unschedulable),
+        ];
+        for (key, holds) in implied {
+            if holds && !spec.taints.iter().any(|taint| taint.key == key) {
+                let effect = "NoSchedule".into();
+                spec.taints.push(Taint { key: key.into(), effect, ..Taint::default() });
+            }
+        }
         Self {
             id: metadata.id(),
             version: metadata.resource_version,
             labels: metadata.labels.unwrap_or_default(),
             taints: spec.taints,
-            usable: !spec.unschedulable && condition(&status.conditions, "Ready", "True").is_some(),
+            usable: !spec.unschedulable && is_ready("True"),
         }
     }
 }

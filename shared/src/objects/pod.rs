@@ -62,6 +62,11 @@ impl Pod {
         self.is_active() && self.ready_since.is_some()
     }
 
+    /// Whether it has never had a node, and the scheduler has found none.
+    pub fn is_unschedulable(&self) -> bool {
+        self.is_active() && self.node.is_none() && self.unschedulable.is_some()
+    }
+
     pub fn is_owned_by(&self, uid: &str) -> bool {
         self.owner.as_ref().is_some_and(|owner| owner.uid == uid)
     }

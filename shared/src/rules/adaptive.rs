@@ -3,10 +3,10 @@
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Toleration;
 
-use super::{Policy, health};
+use super::{Policy, fit::Needs, health};
 use crate::{
     api::{Subset, SubsetCondition, SubsetStatus},
-    objects::{Node, Phase, Pod},
+    objects::{Node, Pod},
 };
 
 /// The time that a moved pod's replacement is given to appear and meet the scheduler.
@@ -24,9 +24,8 @@ pub fn reopens_at(policy: &Policy, subset: usize, since: Timestamp) -> Timestamp
 
 /// Whether the scheduler could put a pod of this subset on the node, room permitting.
 pub fn fits(node: &Node, subset: &Subset, tolerations: &[Toleration]) -> bool {
-    node.usable
-        && subset.required().is_none_or(|term| node.satisfies(term))
-        && node.is_tolerated(&["NoSchedule", "NoExecute"], &[subset.tolerations(), tolerations])
+    let pod = serde_json::json!({"spec": {"tolerations": tolerations}});
+    node.usable && Needs::of(&pod, Some(subset)).admits(node)
 }
 
 /// One subset, as rescheduling sees it.
@@ -61,8 +60,7 @@ pub fn judge<'pod>(
     let deadline = |pod: &Pod| pod.created.checked_add(adaptive.patience).unwrap_or(Timestamp::MAX);
     let (moves, waiting): (Vec<&Pod>, Vec<&Pod>) = pods
         .iter()
-        .filter(|pod| closable && pod.phase == Phase::Pending && pod.node.is_none())
-        .filter(|pod| pod.unschedulable.is_some())
+        .filter(|pod| closable && pod.is_unschedulable())
         .partition(|pod| deadline(pod) <= now);
 
     let closed_since = previous.closed_since();
@@ -87,15 +85,10 @@ pub fn judge<'pod>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rules::testing::{adaptive, at, pod};
+    use crate::rules::testing::{adaptive, at, unschedulable};
 
     fn stuck() -> Pod {
-        Pod {
-            node: None,
-            phase: Phase::Pending,
-            unschedulable: Some("0/3 nodes".into()),
-            ..pod("p", "a")
-        }
+        unschedulable("p", "a")
     }
 
     fn verdict<'a>(

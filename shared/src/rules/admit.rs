@@ -14,7 +14,7 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 
-use super::{Placement, Policy, cost, ledger, placement::explain};
+use super::{Placement, Policy, cost, fit::Barriers, ledger, placement::explain};
 use crate::{
     api::{SubsetStatus, WorkloadSpreadStatus},
     objects::{Kind, Pod, Spread, Workload},
@@ -84,6 +84,17 @@ impl Batch<'_> {
         status: &mut WorkloadSpreadStatus,
         look: Option<Look<'_>>,
     ) -> Result<Vec<Placement>, Need> {
+        self.place_within(status, look, &[])
+    }
+
+    /// As [`place`](Self::place), keeping each pod out of the subsets that it cannot run in.
+    /// `barriers` are in the order of the creates.
+    pub fn place_within(
+        &self,
+        status: &mut WorkloadSpreadStatus,
+        look: Option<Look<'_>>,
+        barriers: &[&Barriers],
+    ) -> Result<Vec<Placement>, Need> {
         let known = status.versioned_subset_statuses.get(self.revision);
         let mut entries = ledger::align(self.policy, known.cloned().unwrap_or_default());
         // An earlier write of this very batch may have landed although it reported failure.
@@ -104,8 +115,16 @@ impl Batch<'_> {
         let closures = ledger::closures(self.policy, status);
         let mut stamps = stamps(&entries, self.now);
         let mut placements = Vec::with_capacity(self.creates.len());
-        for create in self.creates {
-            let subset = self.policy.sequence.next(&held, |subset| closures[subset].is_none());
+        let (sequence, unbarred) = (&self.policy.sequence, Barriers::default());
+        let is_open = |subset: usize| closures[subset].is_none();
+        for (i, create) in self.creates.iter().enumerate() {
+            let barriers = barriers.get(i).copied().unwrap_or(&unbarred);
+            let subset = match sequence.earliest(&held, |_| true) {
+                Some(home) if !is_open(home) || !barriers.allows(home) => {
+                    barriers.detour(sequence, &held, held.iter().sum::<u64>() + 1, is_open)
+                }
+                home => home,
+            };
             if subset.is_none() && look.is_none() {
                 return Err(Need::Look);
             }
@@ -123,7 +142,7 @@ impl Batch<'_> {
                 subset,
                 record: subset.map(|_| create.key.to_owned()),
                 cost: cost::applies_to(self.kind).then_some(cost),
-                reason: explain(self.policy, &held, &closures, subset),
+                reason: explain(self.policy, &held, &closures, barriers, subset),
             });
             if let Some(subset) = subset.filter(|_| !create.dry_run) {
                 held[subset] += 1;

@@ -2,8 +2,13 @@
 
 use std::{cmp::Reverse, collections::HashMap};
 
+use serde_json::Value;
+
 use super::{Policy, ledger::to_i32};
-use crate::objects::{Kind, Pod};
+use crate::{
+    api::marks,
+    objects::{Kind, Pod},
+};
 
 /// Kruise's distance between the costs of neighbouring subsets.
 const STEP: i32 = 100;
@@ -23,6 +28,27 @@ pub enum Age {
 /// Whether owners of this kind read deletion costs.
 pub fn applies_to(owner: &Kind) -> bool {
     matches!(owner, Kind::ReplicaSet | Kind::CloneSet)
+}
+
+/// Whether the template in a target's manifest has a cost that admission would overwrite.
+pub fn is_in_template(target: &Kind, manifest: &Value) -> bool {
+    let annotations = &manifest["spec"]["template"]["metadata"]["annotations"];
+    (applies_to(target) || target.has_replica_sets())
+        && !annotations[marks::DELETION_COST].is_null()
+}
+
+/// Whether someone else chose a pod's cost, for all that its value tells.
+pub fn is_anothers(policy: &Policy, pod: &Pod) -> bool {
+    // An edit may have removed a few subsets since, or Kruise may have set it.
+    let widest = STEP * (to_i32(policy.subsets.len() as u64) + 5);
+    pod.cost.is_some_and(|cost| {
+        let is_step = cost % STEP == 0 && cost != 0 && (-widest..=widest).contains(&cost);
+        let is_rank = (RANK_BASE / 2..RANK_BASE).contains(&cost);
+        match pod.matched {
+            Some(_) => !is_step && !is_rank && cost != LOWEST,
+            None => !is_step || cost > 0,
+        }
+    })
 }
 
 /// The cost of a subset's `nth` pod.

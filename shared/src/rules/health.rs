@@ -67,7 +67,7 @@ pub fn stored(time: Timestamp) -> Time {
     Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
 }
 
-/// The subsets whose required term no node meets.
+/// The subsets whose required term no node meets. [`fit`](super::fit) knows the rest of the pod too.
 pub fn without_nodes<'a>(
     policy: &Policy,
     nodes: impl Iterator<Item = &'a Node> + Clone,

@@ -1,5 +1,8 @@
 //! Changing a new pod, as raw JSON so that fields we do not know pass through.
 
+mod derived;
+pub mod late;
+
 use serde_json::{Map, Value, json};
 
 use super::{Placement, Policy};
@@ -19,9 +22,24 @@ pub fn apply(
     policy: &Policy,
     placement: &Placement,
 ) -> Result<(), merge::Error> {
+    apply_knowing(pod, None, spread, policy, placement)
+}
+
+/// As [`apply`]. The owner's `template` tells what its author wrote from what was derived from that.
+pub fn apply_knowing(
+    pod: &mut Value,
+    template: Option<&Value>,
+    spread: &str,
+    policy: &Policy,
+    placement: &Placement,
+) -> Result<(), merge::Error> {
+    late::note(pod, &[]);
     if let Some(subset) = placement.subset.map(|subset| &policy.subsets[subset]) {
+        derived::undo(pod, template, subset);
         confine(pod, subset);
-        patch(pod, subset)?;
+        let awaited = patch(pod, subset)?;
+        late::note(pod, &awaited);
+        late::finish(pod, subset)?;
     }
     let annotations = object_at(pod, &["metadata", "annotations"]);
     // A template may have been copied from a placed pod.
@@ -73,7 +91,7 @@ pub(super) fn mark(
     }
 }
 
-fn confine(pod: &mut Value, subset: &Subset) {
+pub(super) fn confine(pod: &mut Value, subset: &Subset) {
     append(pod, &["spec", "tolerations"], subset.tolerations());
     append(pod, &["spec", "affinity", "nodeAffinity", PREFERRED], subset.preferred());
     let Some(required) = subset.required() else { return };
@@ -92,17 +110,19 @@ fn confine(pod: &mut Value, subset: &Subset) {
     }
 }
 
-fn patch(pod: &mut Value, subset: &Subset) -> Result<(), merge::Error> {
-    let Some(patch) = &subset.patch else { return Ok(()) };
+/// Returns the containers that the patch waits for.
+fn patch(pod: &mut Value, subset: &Subset) -> Result<Vec<String>, merge::Error> {
+    let Some(patch) = &subset.patch else { return Ok(Vec::new()) };
+    let (patch, awaited) = late::split(patch, pod);
     let class = pod["spec"]["priorityClassName"].clone();
-    merge::apply(pod, patch)?;
+    merge::apply(pod, &patch)?;
     if pod["spec"]["priorityClassName"] != class {
         // The API server derived these from the old class, and refuses a mismatch.
         let spec = object_at(pod, &["spec"]);
         spec.remove("priority");
         spec.remove("preemptionPolicy");
     }
-    Ok(())
+    Ok(awaited)
 }
 
 fn append(value: &mut Value, path: &[&str], items: &[impl serde::Serialize]) {

@@ -1,11 +1,21 @@
 //! Placing the pods of a StatefulSet: the i-th takes slot i, and needs no ledger.
+//!
+//! That is exact while every pod is in its own slot's subset, its *home*. An edit of the spread or
+//! of the ordinals, an adoption, a closure or a volume can put one elsewhere. Admission then lists
+//! the pods, and counts them where they are.
 
-use std::collections::HashMap;
+use super::{Placement, Policy, Sequence, admit::Need, fit::Barriers, ledger, placement::explain};
+use crate::{
+    api::WorkloadSpreadStatus,
+    objects::{Pod, Spread, Workload},
+    rules::Cap,
+};
 
-use super::{Placement, Policy, admit::Need, ledger, placement::explain};
-use crate::objects::{Pod, Spread, Workload};
+/// No owner has this many creates in flight, and a made-up ordinal must not buy a long loop.
+const MAX_DISPLACED: u64 = 1_000;
 
-/// Places the pod with this ordinal. `pods` are the owner's, if they have been listed.
+/// Places the pod with this ordinal. `pods` are the owner's, if they have been listed. Without
+/// them it is taken that each is at home.
 pub fn place(
     spread: &Spread,
     policy: &Policy,
@@ -13,75 +23,175 @@ pub fn place(
     ordinal: Option<u64>,
     pods: Option<&[Pod]>,
 ) -> Result<Placement, Need> {
+    place_within(spread, policy, owner, ordinal, pods, &Barriers::default())
+}
+
+/// As [`place`], keeping the pod out of the subsets that it cannot run in.
+pub fn place_within(
+    spread: &Spread,
+    policy: &Policy,
+    owner: &Workload,
+    ordinal: Option<u64>,
+    pods: Option<&[Pod]>,
+    barriers: &Barriers,
+) -> Result<Placement, Need> {
     let placement = |subset, reason| Placement { subset, record: None, cost: None, reason };
     let Some(index) = ordinal.and_then(|ordinal| owner.index_of(ordinal)) else {
         return Ok(placement(None, "its name has no ordinal of this StatefulSet".into()));
     };
-    let closures = ledger::closures(policy, &spread.status);
-    let subset = match policy.sequence.subset_of(index + 1) {
-        Some(home) if closures[home].is_some() => {
-            let pods = pods.ok_or(Need::Look)?;
-            displace(spread, policy, owner, index, pods, |subset| closures[subset].is_none())
+    let (sequence, closures) = (&policy.sequence, ledger::closures(policy, &spread.status));
+    let is_open = |subset: usize| closures[subset].is_none();
+    let (mut subset, mut held) = (sequence.subset_of(index + 1), sequence.shape(index));
+    if let Some(home) = subset {
+        let siblings = pods.map(|pods| Siblings::count(spread, policy, owner, index, pods));
+        match siblings {
+            Some(siblings) if !siblings.is_at_home(sequence, home, &is_open, barriers) => {
+                (subset, held) = siblings.displace(sequence, &is_open, barriers);
+            }
+            None if !is_open(home) || !barriers.allows(home) => return Err(Need::Look),
+            _ => {}
         }
-        home => home,
-    };
-    Ok(placement(subset, explain(policy, &policy.sequence.shape(index), &closures, subset)))
+    }
+    let mut reason = explain(policy, &held, &closures, barriers, subset);
+    if let Some(home) = sequence.subset_of(index + 1)
+        && subset.is_some_and(|subset| subset != home)
+        && is_open(home)
+        && barriers.allows(home)
+    {
+        reason = format!("{} is full with the pods of other ordinals", policy.subsets[home].name);
+    }
+    Ok(placement(subset, reason))
 }
 
-/// Finds room for a pod whose own subset is closed.
-///
-/// Pods that exist count where they are, and missing ones where they will go. Concurrent
-/// admissions thus agree with each other, and no ordinal is pushed out of its own subset.
-fn displace(
-    spread: &Spread,
-    policy: &Policy,
-    owner: &Workload,
-    index: u64,
-    pods: &[Pod],
-    open: impl Fn(usize) -> bool,
-) -> Option<usize> {
-    let sequence = &policy.sequence;
-    let size = owner.size.max(index + 1);
-    let existing: HashMap<_, _> = pods
-        .iter()
-        .filter(|pod| pod.is_active() && pod.is_owned_by(&owner.uid))
-        .filter_map(|pod| {
-            let subset = policy.subset_of(&spread.id.name, pod);
-            Some((owner.index_of(pod.ordinal()?)?, subset))
-        })
-        .filter(|(other, _)| *other != index && *other < size)
-        .collect();
+/// Whether the controller has found every pod at home, under this spec and these ordinals.
+pub fn is_settled(spread: &Spread, owner: &Workload) -> bool {
+    spread.is_counted() && spread.status.settled_ordinals == Some(layout(owner))
+}
 
-    let mut held = sequence.shape(size);
-    // This pod and the missing ones before it that have lost their subset too.
-    let mut displaced: u64 = sequence
-        .shape(index + 1)
-        .iter()
-        .enumerate()
-        .filter(|(i, _)| !open(*i))
-        .map(|(_, n)| n)
-        .sum();
-    for (other, actual) in existing {
-        if let Some(home) = sequence.subset_of(other + 1) {
-            held[home] -= 1;
-            displaced -= u64::from(other < index && !open(home));
+/// What the controller writes for [`is_settled`] to read. `status` has the closures as they will be.
+pub fn settled(
+    spread: &str,
+    policy: &Policy,
+    status: &WorkloadSpreadStatus,
+    owner: &Workload,
+    pods: &[&Pod],
+) -> Option<String> {
+    let is_at_home = |pod: &&Pod| {
+        let index = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
+        let home = index.and_then(|index| policy.sequence.subset_of(index + 1));
+        !pod.is_active() || policy.subset_of(spread, pod) == home
+    };
+    let is_open = ledger::closures(policy, status).iter().all(Option::is_none);
+    (policy.target.kind.is_ordinal() && is_open && pods.iter().all(is_at_home))
+        .then(|| layout(owner))
+}
+
+/// As in `from 0 without 3-5`.
+fn layout(owner: &Workload) -> String {
+    let reserved = owner.reserved.iter();
+    let reserved = reserved.map(|range| format!(" without {}-{}", range.start(), range.end()));
+    format!("from {}{}", owner.first_ordinal, reserved.collect::<String>())
+}
+
+/// The other pods of a StatefulSet, by subset.
+///
+/// Those that exist count where they are, and missing ones where they will go: home while it has
+/// room, in order, and then wherever room is left. Concurrent admissions thus agree with each other.
+struct Siblings {
+    size: u64,
+    existing: Vec<u64>,
+    /// By home, this pod included.
+    missing: Vec<u64>,
+    /// Those among them that come before this pod.
+    missing_before: Vec<u64>,
+}
+
+impl Siblings {
+    fn count(spread: &Spread, policy: &Policy, owner: &Workload, index: u64, pods: &[Pod]) -> Self {
+        let (sequence, size) = (&policy.sequence, owner.size.max(index + 1));
+        let mut siblings = Self {
+            size,
+            existing: vec![0; policy.subsets.len()],
+            missing: sequence.shape(size),
+            missing_before: sequence.shape(index),
+        };
+        for pod in pods.iter().filter(|pod| pod.is_active() && pod.is_owned_by(&owner.uid)) {
+            // One whose ordinal is no longer wanted holds its place until it is deleted.
+            let other = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
+            if other == Some(index) {
+                continue;
+            }
+            if let Some(subset) = policy.subset_of(&spread.id.name, pod) {
+                siblings.existing[subset] += 1;
+            }
+            if let Some(other) = other.filter(|other| *other < size)
+                && let Some(home) = sequence.subset_of(other + 1)
+            {
+                let (missing, before) = (&mut siblings.missing, &mut siblings.missing_before);
+                missing[home] = missing[home].saturating_sub(1);
+                before[home] = before[home].saturating_sub(u64::from(other < index));
+            }
         }
-        if let Some(actual) = actual {
-            held[actual] += 1;
+        siblings
+    }
+
+    /// How many of its own missing ordinals each subset takes.
+    fn room(
+        &self,
+        sequence: &Sequence,
+        is_open: &impl Fn(usize) -> bool,
+        barriers: &Barriers,
+    ) -> Vec<u64> {
+        let shape = sequence.shape(self.size);
+        let is_shared = sequence.shares_closed_parts() && !(0..shape.len()).all(is_open);
+        let room = |subset: usize| match sequence.limits()[subset].cap {
+            _ if !is_open(subset) || !barriers.allows(subset) => 0,
+            Cap::Count(count) => count.saturating_sub(self.existing[subset]),
+            Cap::Percent(_) if !is_shared => shape[subset].saturating_sub(self.existing[subset]),
+            Cap::Percent(_) | Cap::Unlimited => u64::MAX,
+        };
+        (0..shape.len()).map(room).collect()
+    }
+
+    fn is_at_home(
+        &self,
+        sequence: &Sequence,
+        home: usize,
+        is_open: &impl Fn(usize) -> bool,
+        barriers: &Barriers,
+    ) -> bool {
+        self.missing_before[home] < self.room(sequence, is_open, barriers)[home]
+    }
+
+    /// Finds room for a pod that cannot go home, and returns it with what each subset then held.
+    fn displace(
+        &self,
+        sequence: &Sequence,
+        is_open: &impl Fn(usize) -> bool,
+        barriers: &Barriers,
+    ) -> (Option<usize>, Vec<u64>) {
+        let (room, shape) = (self.room(sequence, is_open, barriers), sequence.shape(self.size));
+        let subsets = 0..room.len();
+        let mut held: Vec<_> =
+            subsets.clone().map(|i| self.existing[i] + self.missing[i].min(room[i])).collect();
+        let choose = |held: &[u64]| {
+            let lacks_pods = |i| is_open(i) && barriers.allows(i) && held[i] < shape[i];
+            let lacking = sequence.earliest(held, lacks_pods);
+            lacking.or_else(|| barriers.detour(sequence, held, self.size, is_open))
+        };
+        let earlier: u64 = subsets.map(|i| self.missing_before[i].saturating_sub(room[i])).sum();
+        for _ in 0..earlier.min(MAX_DISPLACED) {
+            let Some(subset) = choose(&held) else { break };
+            held[subset] += 1;
         }
+        (choose(&held), held)
     }
-    // No owner has this many creates in flight, and a made-up ordinal must not buy a long loop.
-    for _ in 1..displaced.min(1_000) {
-        let subset = sequence.fallback(&held, size, &open)?;
-        held[subset] += 1;
-    }
-    sequence.fallback(&held, size, &open)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rules::testing::{closed, owner, pod, spread};
+    use crate::rules::testing::{closed, owner, pod, spread, tied_to};
 
     fn subsets(
         spread: &Spread,
@@ -117,5 +227,38 @@ mod tests {
         assert_eq!(subsets(&spread, &owner(4), &[1], &running), [Some(1)]);
         let policy = spread.in_force().unwrap();
         assert_eq!(place(&spread, policy, &owner(4), Some(1), None), Err(Need::Look));
+    }
+
+    #[test]
+    fn released_ordinals_do_not_overfill_their_home() {
+        let running = [pod("db-2", "a"), pod("db-3", "a")];
+        let placed = subsets(&spread("3 -"), &owner(4), &[0, 1], &running);
+        assert_eq!(placed, [Some(0), Some(1)]);
+        let leaving = [pod("db-0", "a"), pod("db-2", "b"), pod("db-7", "a")];
+        assert_eq!(subsets(&spread("2 1"), &owner(3), &[1], &leaving), [None]);
+    }
+
+    #[test]
+    fn a_pod_whose_home_another_has_taken_goes_where_one_is_lacking() {
+        let adopted = [pod("db-1", "c"), pod("db-2", "a")];
+        assert_eq!(subsets(&spread("34% 33% 33%"), &owner(3), &[0], &adopted), [Some(1)]);
+    }
+
+    #[test]
+    fn a_volume_wins_over_the_ordinal_the_cap_and_a_closure() {
+        let running = [pod("db-1", "b"), pod("db-2", "c")];
+        for (spread, reachable, expected) in [
+            (spread("1 1 1"), "b", Some(1)),
+            (closed("1 1 -", 1), "b", Some(1)),
+            (closed("1 1 -", 1), "bc", Some(2)),
+            (spread("1 1 1"), "x", None),
+        ] {
+            let (policy, barriers) = (spread.in_force().unwrap(), tied_to("1 1 1", reachable));
+            let placed =
+                place_within(&spread, policy, &owner(3), Some(0), Some(&running), &barriers);
+            let Placement { subset, reason, .. } = placed.unwrap();
+            assert_eq!(subset, expected);
+            assert!(reason.contains("a cannot reach the volume of claim data"), "{reason}");
+        }
     }
 }

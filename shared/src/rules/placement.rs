@@ -1,6 +1,6 @@
 use jiff::Timestamp;
 
-use super::{Policy, adaptive};
+use super::{Policy, adaptive, fit::Barriers};
 
 /// Keeps the annotation short however many subsets were passed over.
 const MAX_REASONS: usize = 3;
@@ -22,28 +22,39 @@ pub(super) fn explain(
     policy: &Policy,
     held: &[u64],
     closures: &[Option<Timestamp>],
+    barriers: &Barriers,
     chosen: Option<usize>,
 ) -> String {
     let size = held.iter().sum::<u64>() + 1;
     let name = |subset: usize| &policy.subsets[subset].name;
     let cap = |subset| policy.sequence.cap(subset, size);
+    let is_full = |subset: usize| cap(subset).is_some_and(|cap| held[subset] >= cap);
+    // That a subset is full is reason enough, unless a volume would have overruled that.
+    let is_barred = |subset| !barriers.allows(subset) && (barriers.is_tied() || !is_full(subset));
     let obstacle = |subset: usize| match (closures[subset], cap(subset)) {
+        _ if is_barred(subset) => barriers.reason(subset).map(String::from),
         (Some(since), _) => {
             let until = adaptive::reopens_at(policy, subset, since).strftime("%H:%M");
             Some(format!("{} is unschedulable until {until} UTC", name(subset)))
         }
-        (None, Some(cap)) if held[subset] >= cap => {
+        (None, Some(cap)) if is_full(subset) => {
             Some(format!("{} is full ({}/{cap})", name(subset), held[subset]))
         }
         _ => None,
     };
-    let passed = (0..held.len()).filter(|&i| chosen.is_none_or(|c| i < c) || closures[i].is_some());
+    let was_passed =
+        |&i: &usize| chosen.is_none_or(|c| i < c) || closures[i].is_some() || is_barred(i);
+    let passed = (0..held.len()).filter(|&i| chosen != Some(i)).filter(was_passed);
     let mut reasons: Vec<_> = passed.filter_map(obstacle).take(MAX_REASONS + 1).collect();
+    reasons.dedup();
     if let Some(last) = reasons.get_mut(MAX_REASONS) {
         *last = "and more".into();
     }
     let reasons = reasons.join("; ");
-    let Some(subset) = chosen else { return format!("no subset has room: {reasons}") };
+    let Some(subset) = chosen else {
+        let lack = if (0..held.len()).any(is_barred) { "takes it" } else { "has room" };
+        return format!("no subset {lack}: {reasons}");
+    };
     let (name, nth, floor) =
         (name(subset), held[subset] + 1, policy.sequence.limits()[subset].floor);
     match cap(subset) {

@@ -51,10 +51,16 @@ struct Revision<'a> {
 
 impl<'a> Snapshot<'a> {
     pub fn recount(&self) -> Plan<'a> {
+        self.recount_sparing(|_| false)
+    }
+
+    /// As [`recount`](Self::recount). A pod that `is_spared` closes no subset and is not moved,
+    /// however long it waits.
+    pub fn recount_sparing(&self, is_spared: impl Fn(&Pod) -> bool) -> Plan<'a> {
         let revisions = self.revisions();
         let mut plan = Plan::default();
         plan.status.observed_generation = Some(self.spread.generation);
-        self.count_all(&revisions, &mut plan);
+        self.count_all(&revisions, is_spared, &mut plan);
 
         let seen: HashSet<_> = self.pods.iter().map(|pod| pod.record_key()).collect();
         for (name, revision) in revisions {
@@ -88,11 +94,18 @@ impl<'a> Snapshot<'a> {
     }
 
     /// Counts all revisions together, and decides which subsets are closed.
-    fn count_all(&self, revisions: &BTreeMap<&str, Revision<'a>>, plan: &mut Plan<'a>) {
+    fn count_all(
+        &self,
+        revisions: &BTreeMap<&str, Revision<'a>>,
+        is_spared: impl Fn(&Pod) -> bool,
+        plan: &mut Plan<'a>,
+    ) {
         let previous = ledger::align(self.policy, self.spread.status.subset_statuses.clone());
         for (subset, previous) in previous.into_iter().enumerate() {
-            let pods: Vec<_> =
+            let mut pods: Vec<_> =
                 revisions.values().flat_map(|r| &r.subsets[subset]).copied().collect();
+            let replicas = ledger::to_i32(pods.len() as u64);
+            pods.retain(|pod| !is_spared(pod));
             let gained_node = self.gained_node.contains(&subset);
             let situation =
                 adaptive::Situation { subset, previous: &previous, pods: &pods, gained_node };
@@ -101,7 +114,7 @@ impl<'a> Snapshot<'a> {
             plan.until = plan.until.into_iter().chain(verdict.until).min();
             plan.status.subset_statuses.push(SubsetStatus {
                 name: previous.name,
-                replicas: ledger::to_i32(pods.len() as u64),
+                replicas,
                 conditions: verdict.condition.into_iter().collect(),
                 ..Default::default()
             });

@@ -6,10 +6,14 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 
-use super::Policy;
+use super::{
+    Policy,
+    fit::{Barriers, Newcomer},
+    survey::{Subject, Survey},
+};
 use crate::{
     api::{SubsetCondition, SubsetStatus, marks::Matched},
-    objects::{Id, Kind, Owner, Phase, Pod, Spread, Target, UNVERSIONED, Workload},
+    objects::{Claim, Id, Kind, Node, Owner, Phase, Pod, Spread, Target, UNVERSIONED, Workload},
 };
 
 pub const REVISION: &str = UNVERSIONED;
@@ -107,4 +111,47 @@ pub fn pod(name: &str, subset: &str) -> Pod {
         phase: Phase::Running,
         ..Default::default()
     }
+}
+
+pub fn term(key: &str, value: &str) -> Value {
+    json!({"matchExpressions": [{"key": key, "operator": "In", "values": [value]}]})
+}
+
+/// A node with `NoSchedule` taints of these keys.
+pub fn node(name: &str, labels: Value, taints: &[&str]) -> Node {
+    let taints: Value =
+        taints.iter().map(|key| json!({"key": key, "effect": "NoSchedule"})).collect();
+    let node = json!({"metadata": {"name": name, "labels": labels}, "spec": {"taints": taints}});
+    serde_json::from_value(node).unwrap()
+}
+
+/// A pod that the scheduler has found no node for.
+pub fn unschedulable(name: &str, subset: &str) -> Pod {
+    let why = Some("0/3 nodes".into());
+    Pod {
+        uid: name.into(),
+        node: None,
+        phase: Phase::Pending,
+        unschedulable: why,
+        ..pod(name, subset)
+    }
+}
+
+/// The pods of an owner that wants this many.
+pub fn survey<'a>(policy: &Policy, wants: u64, pods: &'a [Pod]) -> Survey<'a> {
+    let (target, pods) = (Some(&owner(wants)), &Vec::from_iter(pods));
+    Subject { spread: "web", policy, target, declared: None, owners: &[], pods }.survey(|_| None)
+}
+
+/// Those of a pod whose volume is in the zone of each of these subsets, and of no other.
+pub fn tied_to(limits: &str, reachable: &str) -> Barriers {
+    let mut zoned = subsets(limits);
+    for subset in zoned.as_array_mut().unwrap() {
+        subset["requiredNodeSelectorTerm"] = term("zone", subset["name"].as_str().unwrap());
+    }
+    let terms: Value = reachable.chars().map(|zone| term("zone", &zone.to_string())).collect();
+    let volume = json!({"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": terms}}}});
+    let pod = json!({"spec": {"volumes": [{"persistentVolumeClaim": {"claimName": "data"}}]}});
+    let claims = [Claim::new("data", &json!({}), &volume)];
+    Newcomer::new(&pod).barriers(spread_of(zoned).in_force().unwrap(), &claims, [].iter())
 }

@@ -1,18 +1,25 @@
 //! What a WorkloadSpread must satisfy to be applied.
 
 mod advice;
+mod arrival;
+mod fitness;
+mod flaws;
 mod patch;
 mod scheduling;
+mod surprises;
 mod unknown;
 
 use serde_json::Value;
 
 pub use self::{
     advice::{edit_warnings, patch_warnings, warnings},
+    arrival::arrival_warnings,
     patch::{
-        check_pod_patch, check_quantities, warnings as pod_patch_warnings, with_text_quantities,
+        check_pod_patch, check_quantities, template_of, warnings as pod_patch_warnings,
+        with_text_quantities,
     },
     scheduling::check_label_selector,
+    surprises::{dropped_nulls, fragile_nulls},
     unknown::{typed, unknown_fields},
 };
 use super::{Policy, Violations};
@@ -40,6 +47,8 @@ pub struct Context<'a> {
     pub allow_list: Option<&'a AllowList>,
     /// `None` if they are not known.
     pub nodes: Option<&'a [Node]>,
+    /// The manifests of the namespace's LimitRanges.
+    pub limit_ranges: &'a [Value],
 }
 
 /// Everything that is wrong with a spec.
@@ -78,7 +87,7 @@ pub fn check_patches(subsets: &[Subset], workload: Option<&Value>) -> Violations
     let mut wrong = Violations::default();
     for (i, subset) in subsets.iter().enumerate() {
         if let Some(Err(message)) =
-            subset.patch.as_ref().map(|patch| check_pod_patch(patch, workload))
+            subset.patch.as_ref().map(|patch| patch::check_subset_patch(patch, workload))
         {
             wrong.add(format!("spec.subsets[{i}].patch"), message);
         }
@@ -104,5 +113,7 @@ fn check_strategy(spec: &WorkloadSpreadSpec, wrong: &mut Violations) {
     }
 }
 
+#[cfg(test)]
+mod advice_tests;
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,4 @@
-//! A second mutating webhook, which admits everything and runs before ours.
+//! A second mutating webhook, which admits everything.
 //!
 //! The API server reaches it as it reaches ours: through a Service, over HTTP/1.1, with a P-256
 //! certificate that it trusts directly.
@@ -33,8 +33,19 @@ struct Request {
 }
 
 impl Stub {
-    /// `scope` holds the webhook's rules and selectors. `observe` is shown each review.
+    /// It runs before ours. `scope` holds its rules and selectors. `observe` is shown each review.
     pub fn install(
+        cluster: &Cluster,
+        scope: Value,
+        patch: Option<Value>,
+        observe: impl Fn(&str) + Clone + Send + Sync + 'static,
+    ) -> Self {
+        Self::install_as("0-stub", cluster, scope, patch, observe)
+    }
+
+    /// Webhooks run in order of name, and ours begins with `00-`.
+    pub fn install_as(
+        name: &str,
         cluster: &Cluster,
         scope: Value,
         patch: Option<Value>,
@@ -78,8 +89,7 @@ impl Stub {
             "sideEffects": "None",
             "clientConfig": {"service": {"namespace": "default", "name": "stub", "port": port}, "caBundle": ca},
         });
-        let configuration =
-            json!({"metadata": {"name": "0-stub"}, "webhooks": [with(webhook, scope)]});
+        let configuration = json!({"metadata": {"name": name}, "webhooks": [with(webhook, scope)]});
         cluster
             .api
             .create(

@@ -90,6 +90,22 @@ fn kruises_stateful_set_skips_its_reserved_ordinals() {
     }
     assert_eq!(ns.pods().iter().filter_map(|pod| pod.subset_in("web")).collect::<String>(), "abab");
     expect_summary(&ns, "a=2/2 b=2/2");
+
+    // Releasing an ordinal gives the later pods other slots, and moves none of them.
+    let ns = Namespace::new(&SANDBOX);
+    ns.create(&with(
+        spread("StatefulSet", "2 -"),
+        json!({"spec": {"targetRef": {"apiVersion": version}}}),
+    ));
+    let reserving = json!({"apiVersion": version, "spec": {"reserveOrdinals": [1]}});
+    let set = ns.create(&with(workload("StatefulSet", 3), reserving));
+    let make = |ordinal| ns.create(&pod(&set, json!({"name": format!("web-{ordinal}")})));
+    [0, 2, 3].into_iter().for_each(|ordinal| drop(make(ordinal)));
+    expect_summary(&ns, "a=2/2 b=1/1");
+    let released = json!({"spec": {"reserveOrdinals": [], "replicas": 4}});
+    ns.api.patch(&ns.path_in(version, "StatefulSet", "web"), &released).unwrap();
+    make(1);
+    ns.expect_shape("2/2");
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod edits;
 mod exactness;
 mod extensions;
 mod faults;
+mod fit;
 mod kinds;
 mod lifecycle;
 mod outage;

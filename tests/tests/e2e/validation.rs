@@ -31,8 +31,9 @@ fn a_patch_is_tried_on_the_target() {
     let ns = Namespace::new(&SANDBOX);
     ns.create(&workload("StatefulSet", 0));
     let mut wrong = spread("StatefulSet", "-");
-    wrong["spec"]["subsets"][0]["patch"] = json!({"spec": {"containers": [{"name": "mian"}]}});
-    assert_refused(&ns, &wrong, "no container \"mian\"; the target has: main");
+    let mounting = json!({"name": "main", "volumeMounts": [{"name": "logs", "mountPath": "/l"}]});
+    wrong["spec"]["subsets"][0]["patch"] = json!({"spec": {"containers": [mounting]}});
+    assert_refused(&ns, &wrong, "mounts \"logs\", which is no volume of the pod");
 }
 
 #[test]
@@ -155,7 +156,7 @@ fn a_patch_is_checked_before_its_target_exists_and_whenever_that_changes() {
     );
     assert_warned(
         &ns,
-        &patching(json!({"name": "app", "tty": true})),
+        &patching(json!({"name": "main", "volumeMounts": [{"name": "logs", "mountPath": "/l"}]})),
         "spec.targetRef: Deployment web does not exist",
     );
     ns.expect_condition(
@@ -170,11 +171,11 @@ fn a_patch_is_checked_before_its_target_exists_and_whenever_that_changes() {
         "WorkloadSpread",
         "Ready",
         "InvalidPatch",
-        "no container \"app\"; the target has: main",
+        "mounts \"logs\", which is no volume",
     );
     ns.expect_event("InvalidPatch", "spec.subsets[0].patch");
-    let containers = json!([{"name": "app", "image": "app:1"}]);
-    ns.patch("Deployment", json!({"spec": {"template": {"spec": {"containers": containers}}}}));
+    let volumes = json!([{"name": "logs", "emptyDir": {}}]);
+    ns.patch("Deployment", json!({"spec": {"template": {"spec": {"volumes": volumes}}}}));
     ns.expect_condition("WorkloadSpread", "Ready", "Placing", "");
 }
 
@@ -191,7 +192,7 @@ fn a_subset_without_nodes_is_a_warning_and_a_condition() {
     ns.expect_condition("WorkloadSpread", "Ready", "Placing", "");
 
     ns.scale("Deployment", 1);
-    ns.expect_condition("WorkloadSpread", "Ready", "NoMatchingNode", "subset a");
+    ns.expect_condition("WorkloadSpread", "Ready", "Placing", "subset a wait for a node");
     ns.expect_condition("WorkloadSpread", "Balanced", "PodsPending", "web-");
     crate::reserve_node(&ns);
     ns.expect_condition("WorkloadSpread", "NodesMatched", "NodesFound", "");

@@ -13,11 +13,8 @@ mod replica_set;
 mod scenario;
 mod world;
 
+use spread_tests::variable;
 use world::Guard;
-
-fn variable(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|value| value.parse().unwrap())
-}
 
 /// Runs one seed to its end. The result holds what went wrong first, if anything did.
 fn run(seed: u64, guard: Guard) -> (Result<(), String>, Vec<String>) {

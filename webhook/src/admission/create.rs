@@ -4,15 +4,20 @@ use json_patch::{AddOperation, Patch, PatchOperation, jsonptr::PointerBuf};
 use serde_json::{Value, json};
 use spread_shared::{
     api::marks,
+    cluster,
     objects::{Pod, Spread},
-    rules::inject,
+    rules::{
+        Policy,
+        fit::Newcomer,
+        inject::{self, late},
+    },
 };
 use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
 
-use super::{Admission, briefly};
+use super::{Admission, briefly, until};
 use crate::{
-    commit::{Decision, Error, NewPod},
+    commit::{Decision, Error, NewPod, Whereabouts},
     review::{Admitted, Operation, Refusal, Request, Verdict},
     source::Source,
 };
@@ -31,25 +36,35 @@ impl<S: Source> Admission<S> {
             }
             None => Ok(None),
         };
-        match spread {
-            Ok(Some(spread))
-                if spread.in_force().is_some_and(|policy| policy.selects(&pod.labels)) =>
-            {
-                self.place(request, &spread, pod, deadline).await
-            }
-            Ok(_) => Ok(self.unrelated(&request.namespace, &pod)),
+        let spread = match spread {
+            Ok(spread) => spread,
             // Without our label the admission policy judges the pod, and holds it only if it must.
-            Err(error) => Ok(Admitted::Unchecked(format!(
-                "cannot tell whether a WorkloadSpread applies: {error}"
-            ))),
+            Err(error) => {
+                return Ok(Admitted::Unchecked(format!(
+                    "cannot tell whether a WorkloadSpread applies: {error}"
+                )));
+            }
+        };
+        let Some((spread, policy)) = spread.as_deref().and_then(|one| Some((one, one.in_force()?)))
+        else {
+            return Ok(self.unrelated(&request.namespace, &pod));
+        };
+        let manifest: Value = request.object()?;
+        if late::is_placed(&manifest) {
+            reinvoke(spread, policy, &pod, manifest)
+        } else if policy.selects(&pod.labels) {
+            self.place(request, (spread, policy), pod, manifest, deadline).await
+        } else {
+            Ok(self.unrelated(&request.namespace, &pod))
         }
     }
 
     async fn place(
         &self,
         request: &Request<'_>,
-        spread: &Spread,
+        (spread, policy): (&Spread, &Policy),
         pod: Pod,
+        before: Value,
         deadline: Instant,
     ) -> Verdict {
         let name = &spread.id.name;
@@ -60,7 +75,9 @@ impl<S: Source> Admission<S> {
                 "WorkloadSpread {name:?} cannot place this pod yet: {cause}"
             ))
         };
-        let decision = timeout_at(deadline, self.committer.place(&spread.id, new))
+        let whereabouts = self.whereabouts(&request.namespace, policy, &before, deadline).await;
+        let whereabouts = whereabouts.map_err(|error| unavailable(&error))?;
+        let decision = timeout_at(deadline, self.committer.place_within(&spread.id, new, whereabouts))
             .await
             .map_err(|_| unavailable(&"the API server is slow, or the last places are held for pods that were admitted and have not appeared"))?;
         if let (Err(Error::Moved), Some(owner)) = (&decision, &pod.owner) {
@@ -70,28 +87,50 @@ impl<S: Source> Admission<S> {
                 owner.target
             )));
         }
-        let Some(Decision { policy, placement, selector }) =
+        let Some((Decision { policy, placement, selector }, template)) =
             decision.map_err(|error| unavailable(&error))?
         else {
             return Ok(self.unrelated(&request.namespace, &pod));
         };
 
-        let before: Value = request.object()?;
         let mut after = before.clone();
         let subset = placement.subset.map(|subset| policy.subsets[subset].name.as_str());
-        let injected =
-            inject::apply(&mut after, name, &policy, &placement).map_err(|error| error.to_string());
-        injected.and_then(|()| inject::check_selected(&pod.labels, &after, &selector)).map_err(
-            |error| {
-                let subset = subset.unwrap_or_default();
-                Refusal::malformed(format!(
-                    "fix the patch of subset {subset:?} in WorkloadSpread {name:?}: {error}"
-                ))
-            },
-        )?;
+        inject::apply_knowing(&mut after, template.as_deref(), name, &policy, &placement)
+            .map_err(|error| error.to_string())
+            .and_then(|()| inject::check_selected(&pod.labels, &after, &selector))
+            .map_err(|why| unusable_patch(spread, subset.unwrap_or_default(), &why))?;
         tracing::debug!(spread = %spread.id, subset, reason = placement.reason, "admitted");
         let patch = json_patch::diff(&before, &after);
         Ok(if subset.is_some() { Admitted::Placed(patch) } else { Admitted::Unplaced(patch) })
+    }
+
+    /// Makes no request for a pod without claims.
+    async fn whereabouts(
+        &self,
+        namespace: &str,
+        policy: &Policy,
+        manifest: &Value,
+        deadline: Instant,
+    ) -> Result<Whereabouts, cluster::Error> {
+        let (cluster, pod) = (&self.ledger.cluster, Newcomer::new(manifest));
+        let claims = match until(deadline, cluster.claims(namespace, &pod.claims(policy))).await {
+            // No retry will help, and a pod that is unplaced at least runs.
+            Err(cluster::Error::Refused(why)) => {
+                tracing::warn!(namespace, why, "cannot read a pod's volumes; leaving it unplaced");
+                let unreadable = Some(format!("its volumes cannot be read: {why}"));
+                return Ok(Whereabouts { unreadable, ..Whereabouts::default() });
+            }
+            claims => claims?,
+        };
+        let mut nodes = Vec::new();
+        if claims.iter().any(|claim| !claim.affinity.is_empty()) {
+            // Without them, a subset is known to reach a volume only if it names the same labels.
+            let half_time = deadline - deadline.duration_since(Instant::now()) / 2;
+            nodes = timeout_at(half_time, self.nodes.all(|| cluster.watch_nodes()))
+                .await
+                .unwrap_or_default();
+        }
+        Ok(Whereabouts { pod, claims, nodes, unreadable: None })
     }
 
     /// Labels a pod that the admission policy would otherwise test against each spread in turn.
@@ -108,4 +147,21 @@ impl<S: Source> Admission<S> {
             Patch(vec![PatchOperation::Add(AddOperation { path, value })])
         }))
     }
+}
+
+/// Another webhook has changed a pod that we placed. It keeps its place and its record.
+fn reinvoke(spread: &Spread, policy: &Policy, pod: &Pod, before: Value) -> Verdict {
+    let mut after = before.clone();
+    if let Some(subset) = policy.subset_of(&spread.id.name, pod).map(|i| &policy.subsets[i]) {
+        late::finish(&mut after, subset)
+            .map_err(|error| unusable_patch(spread, &subset.name, &error.to_string()))?;
+    }
+    Ok(Admitted::Reinvoked((after != before).then(|| json_patch::diff(&before, &after))))
+}
+
+fn unusable_patch(spread: &Spread, subset: &str, why: &str) -> Refusal {
+    let name = &spread.id.name;
+    Refusal::malformed(format!(
+        "fix the patch of subset {subset:?} in WorkloadSpread {name:?}: {why}"
+    ))
 }

@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::{
     commit::Committer,
     metrics::Metrics,
+    nodes::Nodes,
     review::{Admitted, Request, Verdict},
     source::Source,
     targets::Targets,
@@ -47,12 +48,13 @@ pub struct Admission<S> {
     ledger: Arc<Ledger<S>>,
     targets: Targets<S>,
     committer: Committer<S>,
+    nodes: Nodes,
 }
 
 impl<S: Source> Admission<S> {
     pub fn new(ledger: Arc<Ledger<S>>, metrics: Metrics) -> Self {
         let committer = Committer::new(ledger.clone(), metrics);
-        Self { targets: Targets::new(ledger.clone()), committer, ledger }
+        Self { targets: Targets::new(ledger.clone()), committer, nodes: Nodes::default(), ledger }
     }
 
     /// Answers by the deadline, whatever the cluster does.

@@ -1,12 +1,12 @@
 //! WorkloadSpread CREATE and UPDATE: refuse what could not work, and warn of what may not.
 
 use serde::Deserialize;
-use serde_json::value::RawValue;
+use serde_json::{Value, value::RawValue};
 use spread_shared::{
-    api::WorkloadSpreadSpec,
+    api::{Subset, WorkloadSpreadSpec},
     cluster::Error,
-    objects::Node,
-    rules::{Policy, Violations, validate},
+    objects::{Node, Spread},
+    rules::{Policy, Violation, Violations, validate},
 };
 use tokio::time::Instant;
 
@@ -32,9 +32,10 @@ impl<S: Source> Admission<S> {
             _ => return Ok(Admitted::Accepted(Vec::new())),
         };
         let current = request.object::<Object<'_>>()?.spec;
+        let mut warnings = validate::dropped_nulls(&request.object()?).0;
         // A label or finalizer can be changed even on a spread that would be refused today.
         if previous.is_some_and(|previous| Some(previous.get()) == current.map(RawValue::get)) {
-            return Ok(Admitted::Accepted(Vec::new()));
+            return accept(&warnings);
         }
 
         let refuse = |wrong: Violations| Refusal::malformed(wrong.to_string());
@@ -55,12 +56,23 @@ impl<S: Source> Admission<S> {
                 cluster.versions(&target.kind)
             )
         };
-        // Only warnings depend on the nodes.
+        // Only warnings depend on these two.
         let nodes = async {
-            let is_confined = spec.subsets.iter().any(|subset| subset.required().is_some());
-            if is_confined { briefly(deadline, cluster.nodes()).await.ok().flatten() } else { None }
+            let is_confined =
+                |subset: &Subset| subset.required().is_some() || subset.patch.is_some();
+            let is_needed = spec.subsets.iter().any(is_confined) || previous.is_none();
+            if is_needed { briefly(deadline, cluster.nodes()).await.ok().flatten() } else { None }
         };
-        let (surroundings, nodes) = tokio::join!(until(deadline, surroundings), nodes);
+        let limit_ranges = async {
+            let is_needed = spec.subsets.iter().any(|subset| subset.patch.is_some());
+            if is_needed {
+                briefly(deadline, cluster.limit_ranges(namespace)).await.ok()
+            } else {
+                None
+            }
+        };
+        let (surroundings, nodes, limit_ranges) =
+            tokio::join!(until(deadline, surroundings), nodes, limit_ranges);
         let (rival, workload, versions) = surroundings.as_ref().unwrap_or(&(None, None, None));
         let context = validate::Context {
             previous_target: previous_target.as_ref(),
@@ -73,6 +85,7 @@ impl<S: Source> Admission<S> {
             versions: versions.as_deref(),
             allow_list: Some(&allow_list),
             nodes: nodes.as_deref(),
+            limit_ranges: limit_ranges.as_deref().unwrap_or_default(),
         };
         let wrong = validate::check(&spec, context);
         if !wrong.is_empty() {
@@ -81,15 +94,33 @@ impl<S: Source> Admission<S> {
         if let Err(error) = &surroundings {
             return Ok(Admitted::Unchecked(format!("not checked against its target: {error}")));
         }
-        let mut warnings = validate::warnings(&spec, context).0;
-        if let Some((Ok(before), Ok(after))) =
-            previous.map(|previous| (Policy::new(previous), Policy::new(spec)))
-        {
-            let effects =
-                self.effects(request, [&before, &after], context.nodes.unwrap_or_default());
-            warnings.extend(briefly(deadline, effects).await.unwrap_or_default().0);
-        }
-        Ok(Admitted::Accepted(warnings.iter().map(ToString::to_string).collect()))
+        warnings.extend(validate::warnings(&spec, context).0);
+        let (nodes, object) = (context.nodes.unwrap_or_default(), request.object::<Spread>()?);
+        let effects = async {
+            match (previous.map(Policy::new), &object.policy, workload) {
+                (Some(Ok(before)), Ok(after), _) => {
+                    self.effects(request, [&before, after], nodes).await
+                }
+                (None, Ok(policy), Some(workload)) => {
+                    self.arrival(namespace, (&object, policy), workload, nodes).await
+                }
+                _ => Ok(Violations::default()),
+            }
+        };
+        warnings.extend(briefly(deadline, effects).await.unwrap_or_default().0);
+        accept(&warnings)
+    }
+
+    /// What a new spread does to running pods.
+    async fn arrival(
+        &self,
+        namespace: &str,
+        (spread, policy): (&Spread, &Policy),
+        workload: &Value,
+        nodes: &[Node],
+    ) -> Result<Violations, Error> {
+        let pods = self.ledger.cluster.bound_pods(namespace, &policy.target).await?;
+        Ok(validate::arrival_warnings(spread, policy, workload, &pods, nodes))
     }
 
     /// What an edit does to running pods. Most edits can do nothing to them, and list none.
@@ -110,4 +141,8 @@ impl<S: Source> Admission<S> {
         let pods = self.ledger.cluster.bound_pods(&request.namespace, &after.target).await?;
         Ok(validate::edit_warnings(&request.name, [before, after], &pods, nodes))
     }
+}
+
+fn accept(warnings: &[Violation]) -> Verdict {
+    Ok(Admitted::Accepted(warnings.iter().map(ToString::to_string).collect()))
 }

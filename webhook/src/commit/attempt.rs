@@ -16,7 +16,10 @@ use spread_shared::{
     },
 };
 
-use super::{Answer, Change, Decision, Error, NewPod, Ticket, worker::Worker};
+use super::{
+    Answer, Change, Decision, Error, NewPod, Template, Ticket, Whereabouts, whereabouts,
+    worker::Worker,
+};
 
 /// What the attempts at one batch have learnt.
 #[derive(Default)]
@@ -27,6 +30,8 @@ pub struct Progress {
     pub may_look: bool,
     /// By UID.
     pub owners: HashMap<String, Workload>,
+    /// By the owner's UID.
+    templates: HashMap<String, Template>,
 }
 
 pub struct Attempt<'a, C> {
@@ -47,7 +52,7 @@ struct Group<'a> {
     revision: &'a str,
     /// The custom target that stands in for the owner, which may share the revision with others.
     stand_in: Option<&'a Target>,
-    pods: Vec<(usize, &'a NewPod)>,
+    pods: Vec<(usize, &'a NewPod, &'a Whereabouts)>,
 }
 
 /// Why a group was not placed.
@@ -93,12 +98,14 @@ impl<C: Cluster> Attempt<'_, C> {
                         .get(&group.owner.uid)
                         .map_or("", |owner| &owner.selector)
                         .into();
+                    let template = self.progress.templates.get(&group.owner.uid).cloned().flatten();
                     let answer = |placement| {
-                        Some(Ok(Some(Decision {
+                        let decision = Decision {
                             policy: policy.clone(),
                             placement,
                             selector: selector.clone(),
-                        })))
+                        };
+                        Some(Ok(Some((decision, template.clone()))))
                     };
                     placements.into_iter().map(answer).collect()
                 }
@@ -112,7 +119,7 @@ impl<C: Cluster> Attempt<'_, C> {
                 .pods
                 .iter()
                 .zip(answers)
-                .for_each(|((i, _), answer)| outcomes.tickets[*i] = answer);
+                .for_each(|((i, ..), answer)| outcomes.tickets[*i] = answer);
         }
         for ticket in batch {
             if let Change::Delete(pod) = &ticket.change {
@@ -171,18 +178,25 @@ impl<C: Cluster> Attempt<'_, C> {
         {
             return Err(Unplaced::Refused(Error::Moved));
         }
-        let pods = group.pods.iter().map(|(_, new)| new);
+        let pods = group.pods.iter().map(|(_, new, _)| new);
+        let barriers = whereabouts::barriers(policy, group.pods.iter().map(|(.., known)| *known));
+        let barriers: Vec<_> = barriers.iter().map(|barriers| &**barriers).collect();
         let placed = if policy.target.kind.is_ordinal() {
             let siblings = look.map(|look| look.pods);
-            pods.map(|new| ordinal::place(spread, policy, owner, new.pod.ordinal(), siblings))
-                .collect()
+            if siblings.is_none() && !ordinal::is_settled(spread, owner) {
+                return Err(Unplaced::Waiting(Need::Look));
+            }
+            let place = |(new, barriers): (&&NewPod, _)| {
+                ordinal::place_within(spread, policy, owner, new.pod.ordinal(), siblings, barriers)
+            };
+            pods.zip(barriers).map(place).collect()
         } else {
             let creates: Vec<_> =
                 pods.map(|new| Create { key: &new.key, dry_run: new.dry_run }).collect();
             let now = self.worker.ledger.cluster.now();
             let (kind, indirect) = (&target.kind, group.stand_in.is_some());
             Batch { spread, policy, revision, kind, owner, indirect, creates: &creates, now }
-                .place(status, look)
+                .place_within(status, look, &barriers)
         };
         placed.map_err(Unplaced::Waiting)
     }
@@ -192,8 +206,10 @@ impl<C: Cluster> Attempt<'_, C> {
         &Group { owner, stand_in, .. }: &Group<'_>,
     ) -> Result<(), cluster::Error> {
         let Worker { ledger, id, .. } = self.worker;
-        let found =
-            ledger.cluster.workload(&id.namespace, stand_in.unwrap_or(&owner.target)).await?;
+        let target = stand_in.unwrap_or(&owner.target);
+        let (found, template) =
+            ledger.cluster.workload_with_template(&id.namespace, target).await?.unzip();
+        self.progress.templates.insert(owner.uid.clone(), template.flatten().map(Arc::new));
         // A manifest that was never in a cluster has no UID.
         match found.filter(|workload| {
             workload.uid.is_empty() || workload.uid == owner.uid || stand_in.is_some()
@@ -211,7 +227,7 @@ impl<C: Cluster> Attempt<'_, C> {
 fn groups<'a>(batch: &'a [Ticket], target: Option<&'a Target>) -> Vec<Group<'a>> {
     let mut groups = BTreeMap::new();
     for (i, ticket) in batch.iter().enumerate() {
-        if let Change::Create(new) = &ticket.change
+        if let Change::Create(new, whereabouts) = &ticket.change
             && let Some(owner) = &new.pod.owner
         {
             let revision = new.pod.revision();
@@ -222,7 +238,7 @@ fn groups<'a>(batch: &'a [Ticket], target: Option<&'a Target>) -> Vec<Group<'a>>
             group
                 .or_insert_with(|| Group { owner, revision, stand_in, pods: Vec::new() })
                 .pods
-                .push((i, new));
+                .push((i, new, whereabouts));
         }
     }
     groups.into_values().collect()

@@ -5,11 +5,13 @@
 //! decides the batch again, so any number of replicas can run and none refuses a pod for it.
 
 mod attempt;
+mod whereabouts;
 mod worker;
 
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
+use serde_json::Value;
 use spread_shared::{
     cluster::{self, Cluster, Ledger},
     objects::{Id, Pod, Target},
@@ -20,6 +22,7 @@ use tokio::{
     task::JoinSet,
 };
 
+pub(crate) use self::whereabouts::Whereabouts;
 use crate::metrics::Metrics;
 
 /// Several times the 500 pods that one ReplicaSet creates or deletes at once.
@@ -56,12 +59,15 @@ pub struct Decision {
     pub selector: Arc<str>,
 }
 
+/// The template that a pod's owner makes its pods from, if that is known.
+pub(crate) type Template = Option<Arc<Value>>;
+
 enum Change {
-    Create(NewPod),
+    Create(NewPod, Box<Whereabouts>),
     Delete(Pod),
 }
 
-type Answer = Result<Option<Decision>, Error>;
+type Answer = Result<Option<(Decision, Template)>, Error>;
 
 struct Ticket {
     change: Change,
@@ -91,7 +97,19 @@ impl<C: Cluster> Committer<C> {
     ///
     /// It keeps trying while the API server is away, so the caller sets the deadline.
     pub async fn place(&self, spread: &Id, pod: NewPod) -> Result<Option<Decision>, Error> {
-        self.submit(spread, Change::Create(pod))?.await.map_err(|_| Error::Stopping)?
+        let placed = self.place_within(spread, pod, Whereabouts::default()).await?;
+        Ok(placed.map(|(decision, _)| decision))
+    }
+
+    /// As [`place`](Self::place), keeping the pod out of the subsets that it cannot run in.
+    pub(crate) async fn place_within(
+        &self,
+        spread: &Id,
+        pod: NewPod,
+        whereabouts: Whereabouts,
+    ) -> Answer {
+        let change = Change::Create(pod, Box::new(whereabouts));
+        self.submit(spread, change)?.await.map_err(|_| Error::Stopping)?
     }
 
     pub async fn record_deletion(&self, spread: &Id, pod: Pod) -> Result<(), Error> {

@@ -325,7 +325,9 @@ impl<'a> Tending<'a> {
                 let deleted =
                     turn.client()?.delete(&Client::pod_resource(), &pod.id, this_one).await;
                 turn.env.core.metrics.wrote("delete", &deleted);
-                Error::optional(deleted)?;
+                if Error::optional(deleted)?.is_some() {
+                    tracing::info!(pod = %pod.id, why = "its grid is being updated", "deleted a pod");
+                }
                 turn.again_in(Duration::ZERO);
             }
             // A scale-down removes its pod by the size that the next turn gives the StatefulSet.

@@ -1,6 +1,6 @@
 //! Restoring a spread's shape, by evicting one pod at a time.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use kube::api::PostParams;
 use serde::de::IgnoredAny;
@@ -8,10 +8,11 @@ use serde_json::json;
 use spread_shared::{
     api::extensions::{Drain, DrainPhase},
     cluster::{Client, Error, request},
-    objects::{Pod, Spread, Workload},
+    objects::{Pod, Spread},
     rules::{
-        Policy, adaptive,
+        Policy, conditions,
         extensions::rebalance::{Move, Scene},
+        fit::Fit,
         health::Verdict,
         survey::Survey,
         to_i32,
@@ -21,9 +22,12 @@ use spread_shared::{
 use tokio::time::Instant;
 
 use super::{RECHECK, Shift, moving};
-use crate::extensions::{
-    drain::{Order, Peers, Progress},
-    turn::Turn,
+use crate::{
+    extensions::{
+        drain::{Order, Peers, Progress},
+        turn::Turn,
+    },
+    reconcile::Fitting,
 };
 
 /// How long a pod may stay drained while its eviction is refused. Its work is needed then.
@@ -54,7 +58,24 @@ impl Shift<'_> {
         };
         let pods: Vec<_> = view.pods.iter().map(|pod| &**pod).collect();
         let survey = &view.survey(&core.store.read(), spread, policy, spread.declared_size());
-        let has_node = &self.look_at_nodes(spread, policy, target, survey);
+        let known = core.findings.lock().get(&spread.id).and_then(|found| found.fitting.clone());
+        let fitting = match known.filter(|(_, generation)| *generation == spread.generation) {
+            Some((fitting, _)) => fitting,
+            None => {
+                let manifest =
+                    self.turn.client()?.target(&spread.id.namespace, &policy.target).await?;
+                Arc::new(Fitting::new(policy, manifest.as_ref()))
+            }
+        };
+        let fits = self.look_at_nodes(spread, &fitting, survey);
+        let has_node = &Vec::from_iter(fits.iter().map(|fit| *fit == Fit::Fits));
+        if self.halt.is_none()
+            && (self.status.drain.is_some()
+                || survey.revisions.iter().any(|one| conditions::strays(one).next().is_some()))
+        {
+            // A replacement that admission does not see would be held, or land anywhere.
+            self.halt = core.coverage.borrow().obstacle(&spread.id.namespace);
+        }
         let scene = Scene { spread, policy, target, survey, pods: &pods, has_node };
         if let Some(drain) = self.status.drain.take() {
             return self.go_on(Some(scene), drain).await;
@@ -69,6 +90,10 @@ impl Shift<'_> {
             .and_then(|chosen| self.await_calm(&pods, spread.generation).map(|()| chosen))
         {
             Ok(chosen) => chosen,
+            Err(why) if why.reason == "NoUsableNode" => {
+                self.turn.again_in(RECHECK);
+                return Ok(never_fits(policy, survey, &fits).unwrap_or(why));
+            }
             Err(why) => return Ok(why),
         };
         if let Err(why) = evict(self.turn, pod, true).await {
@@ -154,27 +179,20 @@ impl Shift<'_> {
         Ok(moving(self.status.drain.insert(drain)))
     }
 
-    /// By subset, whether it has a usable node. A new one, or a new spec, ends a backoff early.
+    /// How each subset fits. A new node, or a new spec, ends a backoff early.
     fn look_at_nodes(
         &mut self,
         spread: &Spread,
-        policy: &Policy,
-        target: &Workload,
+        template: &Fitting,
         survey: &Survey<'_>,
-    ) -> Vec<bool> {
+    ) -> Vec<Fit> {
         let store = self.turn.env.core.store.read();
         let fitting = |subset: usize| {
-            store.nodes.all().filter(move |node| {
-                adaptive::fits(node, &policy.subsets[subset], &target.tolerations)
-            })
+            store.all_nodes().filter(move |node| template.needs[subset].admits(node))
         };
         let hopes = (self.status.not_before.is_some()).then(|| {
-            let is_short = |subset: &usize| {
-                survey.revisions.iter().any(|revision| {
-                    (revision.members[*subset].len() as u64) < revision.wanted[*subset]
-                })
-            };
-            let nodes = (0..policy.subsets.len()).filter(is_short).flat_map(fitting);
+            let nodes =
+                (0..template.needs.len()).filter(|&i| is_short(survey, i)).flat_map(fitting);
             nodes
                 .map(|node| node.id.name.clone())
                 .chain([spread.generation.to_string()])
@@ -190,8 +208,19 @@ impl Shift<'_> {
         } else if !survey.is_scaling || hopes.is_none() {
             self.mover.known_nodes = hopes;
         }
-        (0..policy.subsets.len()).map(|subset| fitting(subset).next().is_some()).collect()
+        template.fits(&store)
     }
+}
+
+fn is_short(survey: &Survey<'_>, subset: usize) -> bool {
+    survey.revisions.iter().any(|one| (one.members[subset].len() as u64) < one.wanted[subset])
+}
+
+/// Why waiting for a node will not help, if it will not.
+fn never_fits(policy: &Policy, survey: &Survey<'_>, fits: &[Fit]) -> Option<Verdict> {
+    let never =
+        (0..fits.len()).find(|&i| is_short(survey, i) && matches!(fits[i], Fit::Never(_)))?;
+    conditions::unfit(policy, never, &fits[never])
 }
 
 /// Through the Eviction API, so that disruption budgets hold. One that is already gone counts.
@@ -208,6 +237,9 @@ async fn evict(turn: &Turn, pod: &Pod, dry_run: bool) -> Result<(), String> {
     let evicted = async { turn.client()?.send::<IgnoredAny>(create).await }.await;
     if !dry_run {
         turn.env.core.metrics.wrote("evict", &evicted);
+        if evicted.is_ok() {
+            tracing::info!(pod = %pod.id, why = "a Rebalancer moves it", "evicted a pod");
+        }
     }
     match evicted {
         Ok(_) | Err(Error::NotFound | Error::Conflict) => Ok(()),

@@ -4,26 +4,19 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::{Context, patch};
+use super::{Context, fitness, flaws, patch, surprises, template_of};
 use crate::{
-    api::{StrategyType, Subset, WorkloadSpreadSpec},
+    api::{StrategyType, Subset, WorkloadSpreadSpec, marks},
+    merge,
     objects::{Node, Pod},
-    rules::{Cap, Policy, Violations, health, replicas_path},
+    rules::{Cap, Policy, Violations, cost, health, replicas_path},
 };
 
 pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     let Ok(policy) = Policy::new(spec.clone()) else { return Violations::default() };
-    let mut found = patch_warnings(&spec.subsets, context.workload);
+    let mut found = about_patches(&spec.subsets, context.workload, context.limit_ranges);
     about_target(spec, &policy, context, &mut found);
-    for i in
-        context.nodes.map(|nodes| health::without_nodes(&policy, nodes.iter())).unwrap_or_default()
-    {
-        let message = format!(
-            "no node matches subset {:?}; its pods stay pending until one does",
-            policy.subsets[i].name
-        );
-        found.add(format!("spec.subsets[{i}]"), message);
-    }
+    fitness::warn(&policy, context, &mut found);
 
     let is_adaptive =
         spec.schedule_strategy.as_ref().is_some_and(|s| s.type_ == Some(StrategyType::Adaptive));
@@ -49,11 +42,31 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
 }
 
 pub fn patch_warnings(subsets: &[Subset], workload: Option<&Value>) -> Violations {
-    let mut found = Violations::default();
+    about_patches(subsets, workload, &[])
+}
+
+fn about_patches(subsets: &[Subset], workload: Option<&Value>, ranges: &[Value]) -> Violations {
+    let (mut found, blank) = (Violations::default(), patch::blank());
+    let template = workload.and_then(template_of);
+    // A limit that a LimitRange would default may be in the template that we lack.
+    let (template, ranges) = template.map_or((&blank, &[][..]), |template| (template, ranges));
+    let known = flaws::of(template, ranges);
     for (i, subset) in subsets.iter().enumerate() {
-        for message in subset.patch.iter().flat_map(|patch| patch::warnings(patch, workload)) {
-            found.add(format!("spec.subsets[{i}].patch"), message);
+        let Some(patch) = &subset.patch else { continue };
+        let mut messages = patch::warnings(patch, workload);
+        messages.extend(surprises::overridden(subset, patch));
+        if patch["metadata"]["annotations"][marks::DELETION_COST].is_string() {
+            messages.push(format!("sets {}, which the spread overwrites", marks::DELETION_COST));
         }
+        let mut patched = template.clone();
+        if merge::apply(&mut patched, patch).is_ok() {
+            let new = flaws::of(&patched, ranges).into_iter().filter(|flaw| !known.contains(flaw));
+            messages.extend(new.map(|flaw| format!("its pods will be refused: {flaw}")));
+            messages.extend(surprises::early_references(template, &patched));
+        }
+        messages
+            .into_iter()
+            .for_each(|message| found.add(format!("spec.subsets[{i}].patch"), message));
     }
     found
 }
@@ -70,6 +83,13 @@ fn about_target(
             "spec.targetRef",
             format!("{target} does not exist; check the name, unless it is yet to be applied"),
         );
+    }
+    if context.workload.is_some_and(|workload| cost::is_in_template(&target.kind, workload)) {
+        let message = format!(
+            "the template of {target} sets {}, which the spread overwrites on every pod; remove it",
+            marks::DELETION_COST
+        );
+        found.add("spec.targetRef", message);
     }
     if context.allow_list.is_none() && target.kind.is_custom() {
         found.add(

@@ -9,7 +9,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{typed, unknown_fields};
-use crate::{merge, objects::Labels};
+use crate::{
+    json::{CONTAINER_LISTS, container, containers, items, name},
+    merge,
+    objects::Labels,
+    rules::{inject::late, quantity},
+};
 
 /// Ten times a large sidecar. Merging lists takes quadratic time, and is done for every pod.
 const MAX_KIB: usize = 64;
@@ -39,10 +44,9 @@ pub fn check_pod_patch(patch: &Value, workload: Option<&Value>) -> Result<(), St
             "sets the label {label}, by which the pod's owner finds it; remove that"
         ));
     }
-    let Some(workload) = workload.filter(|workload| has_template(workload)) else {
-        return patched(json!({"metadata": {}, "spec": {"containers": []}}), patch).map(drop);
+    let Some((workload, template)) = workload.zip(workload.and_then(template_of)) else {
+        return patched(blank(), patch).map(drop);
     };
-    let template = &workload["spec"]["template"];
     let PodTemplateSpec { metadata, spec } = patched(template.clone(), patch)?;
     let selector = LabelSelector::deserialize(&workload["spec"]["selector"])
         .ok()
@@ -76,6 +80,16 @@ pub fn check_pod_patch(patch: &Value, workload: Option<&Value>) -> Result<(), St
     Ok(())
 }
 
+/// As [`check_pod_patch`], for a pod that may yet be given containers by another webhook.
+pub(super) fn check_subset_patch(patch: &Value, workload: Option<&Value>) -> Result<(), String> {
+    match workload.and_then(template_of).map(|template| late::split(patch, template)) {
+        Some((now, awaited)) if !awaited.is_empty() => {
+            check_pod_patch(patch, None).and_then(|()| check_pod_patch(&now, workload))
+        }
+        _ => check_pod_patch(patch, workload),
+    }
+}
+
 /// What in a patch is allowed, and is probably a mistake.
 pub fn warnings(patch: &Value, workload: Option<&Value>) -> Vec<String> {
     let mut fields = with_text_quantities(merge::without_nulls(patch));
@@ -88,32 +102,40 @@ pub fn warnings(patch: &Value, workload: Option<&Value>) -> Vec<String> {
         )
     });
     let mut warnings: Vec<_> = unknown.collect();
-    let Some(workload) = workload.filter(|workload| has_template(workload)) else {
-        return warnings;
-    };
-    for list in ["containers", "initContainers"] {
-        let known = names(&workload["spec"]["template"]["spec"][list], "/name");
-        let with_image = patch["spec"][list]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter(|new| new["image"].is_string());
-        let added = with_image
-            .filter_map(|new| new["name"].as_str())
-            .filter(|name| !known.is_empty() && !known.contains(name));
-        warnings.extend(added.map(|name| {
+    let Some(template) = workload.and_then(template_of) else { return warnings };
+    let known = containers(template).map(name).collect::<Vec<_>>().join(", ");
+    for list in CONTAINER_LISTS {
+        let present = names(&template["spec"][list], "/name");
+        let with_image = items(&patch["spec"][list]).filter(|new| new["image"].is_string());
+        let added =
+            with_image.map(name).filter(|new| !present.is_empty() && !present.contains(new));
+        warnings.extend(added.map(|new| {
             format!(
-                "no container {name:?}; the target has: {}. The patch adds it",
-                known.join(", ")
+                "no container {new:?}; the target has: {}. The patch adds it",
+                present.join(", ")
             )
         }));
     }
+    let (_, mut awaited) = late::split(patch, template);
+    awaited.retain(|awaited| container(template, awaited).is_none());
+    warnings.extend(awaited.iter().map(|awaited| {
+        format!(
+            "no container {awaited:?}; the target has: {known}. That part of the patch applies only \
+             if another webhook injects it; to add it, give it an image"
+        )
+    }));
     warnings
 }
 
 /// A custom kind may keep its template elsewhere, and a Rollout may borrow a Deployment's.
-fn has_template(workload: &Value) -> bool {
-    workload["spec"]["template"]["spec"]["containers"].as_array().is_some_and(|all| !all.is_empty())
+pub fn template_of(workload: &Value) -> Option<&Value> {
+    let template = &workload["spec"]["template"];
+    items(&template["spec"]["containers"]).next().is_some().then_some(template)
+}
+
+/// What a patch is tried on while the template is not known.
+pub(super) fn blank() -> Value {
+    json!({"metadata": {}, "spec": {"containers": []}})
 }
 
 fn depth(value: &Value) -> usize {
@@ -130,10 +152,12 @@ fn patched(mut template: Value, patch: &Value) -> Result<PodTemplateSpec, String
 /// The typed pod takes any text for a quantity, and the API server does not.
 pub fn check_quantities(value: &Value, path: &str, is_quantity: bool) -> Result<(), String> {
     match value {
-        Value::String(text) if is_quantity && !is_well_formed(text.trim()) => Err(format!(
-            "{}: {text:?} is no quantity; write it as 500m, 2, 1G or 1Gi",
-            path.trim_start_matches('.')
-        )),
+        Value::String(text) if is_quantity && quantity::parse(text.trim()).is_none() => {
+            Err(format!(
+                "{}: {text:?} is no quantity; write it as 500m, 2, 1G or 1Gi",
+                path.trim_start_matches('.')
+            ))
+        }
         Value::Array(items) => items
             .iter()
             .enumerate()
@@ -150,18 +174,6 @@ pub fn check_quantities(value: &Value, path: &str, is_quantity: bool) -> Result<
             }),
         _ => Ok(()),
     }
-}
-
-fn is_well_formed(quantity: &str) -> bool {
-    let unsigned = quantity.strip_prefix(['+', '-']).unwrap_or(quantity);
-    let (number, suffix) = unsigned.split_at(
-        unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()),
-    );
-    let is_exponent =
-        suffix.strip_prefix(['e', 'E']).is_some_and(|exponent| exponent.parse::<i64>().is_ok());
-    number.parse::<f64>().is_ok()
-        && (is_exponent
-            || " n u m k M G T P E Ki Mi Gi Ti Pi Ei".split(' ').any(|unit| unit == suffix))
 }
 
 /// Kubernetes reads `cpu: 1` as the quantity `"1"`; the typed pod wants the string.
@@ -202,9 +214,5 @@ fn check_container(container: &Container, known: &[&str], volumes: &[&str]) -> R
 }
 
 fn names<'a>(list: &'a Value, pointer: &str) -> Vec<&'a str> {
-    list.as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|item| item.pointer(pointer)?.as_str())
-        .collect()
+    items(list).filter_map(|item| item.pointer(pointer)?.as_str()).collect()
 }

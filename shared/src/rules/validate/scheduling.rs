@@ -66,7 +66,7 @@ fn one_spelling<'a, T>(
     used
 }
 
-fn check_term(term: &NodeSelectorTerm, field: &str, wrong: &mut Violations) {
+pub(super) fn check_term(term: &NodeSelectorTerm, field: &str, wrong: &mut Violations) {
     for (i, requirement) in term.match_expressions.iter().flatten().enumerate() {
         if let Err(message) = check_expression(requirement) {
             wrong.add(format!("{field}.matchExpressions[{i}]"), message);
@@ -115,7 +115,7 @@ fn check_label(key: &str, values: &[String]) -> Result<(), String> {
     }
 }
 
-fn check_toleration(toleration: &Toleration) -> Result<(), String> {
+pub(super) fn check_toleration(toleration: &Toleration) -> Result<(), String> {
     let [key, operator, value, effect] =
         [&toleration.key, &toleration.operator, &toleration.value, &toleration.effect]
             .map(|field| field.as_deref().unwrap_or_default());

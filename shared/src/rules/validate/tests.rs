@@ -121,10 +121,8 @@ fn a_patch_must_leave_a_pod_that_can_be_created() {
     assert_accepted(container(json!({"name": "sidecar", "image": "proxy"})));
     assert_accepted(container(mount("data")));
     assert_refused(container(mount("logs")), "mounts \"logs\", which is no volume");
-    assert_refused(
-        container(json!({"name": "mian"})),
-        "no container \"mian\"; the target has: main",
-    );
+    assert_accepted(container(json!({"name": "injected"})));
+    assert_refused(container(json!({"name": "injected", "tty": "yes"})), "tty: invalid type");
     assert_refused(
         container(json!({"image": "x"})),
         "spec.containers: an item lacks its merge key \"name\"",

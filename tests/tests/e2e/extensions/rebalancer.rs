@@ -61,6 +61,9 @@ fn pods_return_one_at_a_time_within_their_budget_and_then_stay() {
     assert_settled(&ns, KIND);
     assert_eq!((servers.record().gone.len(), servers.record().fewest_ready), (2, Some(2)));
     assert_eq!(sandbox.product.controllers()[0].metric("rebalancer_moved_pods", &[]), 2.0);
+    let controller = &sandbox.product.controllers()[0];
+    assert_eq!(controller.metric("condition", &["kind=\"Rebalancer\"", &ns.name]), 1.0);
+    assert!(controller.process.log().contains(&format!("evicted a pod pod={}/web-", ns.name)));
 }
 
 #[test]

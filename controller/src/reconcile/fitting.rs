@@ -1,0 +1,184 @@
+//! What the rule for fit needs to know of a target: its template, and the volumes of some pods.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::future::join_all;
+use serde_json::Value;
+use spread_shared::{
+    cluster::Error,
+    objects::{Claim, Pod},
+    rules::{
+        Policy, conditions,
+        fit::{Barriers, Fit, Needs, Newcomer},
+        validate::template_of,
+    },
+};
+use tokio::time::Instant;
+
+use super::{Next, pass::Pass, pods::CONCURRENT_WRITES};
+use crate::{
+    Actions,
+    store::{Store, View},
+};
+
+/// The scheduler's words change when a claim is bound, so this is only in case they do not.
+const UNBOUND_RECHECK: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(2);
+/// Each takes three requests, and the recount waits for them.
+const READS_PER_PASS: usize = 2 * CONCURRENT_WRITES;
+
+/// A target's template, in each subset.
+#[derive(Debug, PartialEq)]
+pub struct Fitting {
+    template: Newcomer,
+    pub needs: Vec<Needs>,
+    /// Those of a pod without volumes.
+    pub barriers: Barriers,
+}
+
+impl Fitting {
+    pub fn new(policy: &Policy, manifest: Option<&Value>) -> Self {
+        let template = Newcomer::new(manifest.and_then(template_of).unwrap_or(&Value::Null));
+        Self {
+            needs: policy.subsets.iter().map(|subset| template.needs(Some(subset))).collect(),
+            barriers: template.barriers(policy, &[], [].iter()),
+            template,
+        }
+    }
+
+    pub fn fits(&self, store: &Store) -> Vec<Fit> {
+        self.needs.iter().map(|needs| needs.fit(store.all_nodes())).collect()
+    }
+}
+
+/// The volumes of the pods that find no node or are out of shape. No other's are read.
+#[derive(Default)]
+pub struct Volumes {
+    /// What they were judged by, and under which generation of the spread.
+    fitting: Option<(Arc<Fitting>, i64)>,
+    /// By the pod's UID.
+    known: HashMap<String, Known>,
+}
+
+struct Known {
+    pod: Newcomer,
+    claims: Vec<Claim>,
+    /// The scheduler's words when they were read.
+    unschedulable: Option<String>,
+    read: Instant,
+    barriers: Barriers,
+    /// The store's count of changes to nodes when the barriers were found.
+    as_of: Option<u64>,
+}
+
+impl Volumes {
+    /// `None` while the pod's volumes are not known.
+    pub fn barriers(&self, pod: &Pod) -> Option<&Barriers> {
+        if !pod.has_claim {
+            return self.fitting.as_ref().map(|(fitting, _)| &fitting.barriers);
+        }
+        let known = self.known.get(&pod.uid).filter(|known| known.is_current(pod))?;
+        Some(&known.barriers)
+    }
+
+    pub async fn refresh<C: Actions>(
+        &mut self,
+        pass: &Pass<'_, C>,
+        view: &View,
+        (fitting, declared): (&Arc<Fitting>, Option<u64>),
+        next: &mut Next,
+    ) {
+        let now = Some((fitting.clone(), pass.spread.generation));
+        if self.fitting != now {
+            *self = Self { fitting: now, known: HashMap::new() };
+        }
+        let claiming: HashSet<_> = view
+            .pods
+            .iter()
+            .filter(|pod| pod.has_claim && pod.is_active())
+            .map(|pod| &pod.uid)
+            .collect();
+        self.known.retain(|uid, _| claiming.contains(uid));
+        if claiming.is_empty() {
+            return;
+        }
+
+        let survey = view.survey(&pass.context.store.read(), pass.spread, pass.policy, declared);
+        // While a workload shrinks, most of its pods look out of shape.
+        let strays =
+            survey.revisions.iter().filter(|_| !survey.is_scaling).flat_map(conditions::strays);
+        let waiting = survey.pending().filter(|pod| pod.is_unschedulable());
+        let mut due: Vec<_> =
+            waiting.chain(strays).filter(|pod| pod.has_claim && self.is_due(pod, next)).collect();
+        if due.len() > READS_PER_PASS {
+            due.truncate(READS_PER_PASS);
+            next.by(Instant::now());
+        }
+        let read = join_all(due.iter().map(|pod| read(pass, fitting, pod))).await;
+        for (pod, known) in due.into_iter().zip(read) {
+            match known {
+                Ok(known) => drop(self.known.insert(pod.uid.clone(), known)),
+                Err(_) => next.by(Instant::now() + RETRY),
+            }
+            self.is_due(pod, next);
+        }
+
+        let store = pass.context.store.read();
+        for known in self.known.values_mut().filter(|known| known.as_of != Some(store.node_changes))
+        {
+            known.barriers = known.pod.barriers(pass.policy, &known.claims, store.all_nodes());
+            known.as_of = Some(store.node_changes);
+        }
+        next.on_node_change |= !self.known.is_empty();
+    }
+
+    /// Asks for a pass when it will be, if it is not yet.
+    fn is_due(&self, pod: &Pod, next: &mut Next) -> bool {
+        let Some(known) = self.known.get(&pod.uid).filter(|known| known.is_current(pod)) else {
+            return true;
+        };
+        if known.claims.iter().all(|claim| claim.is_bound) {
+            return false;
+        }
+        let due = known.read + UNBOUND_RECHECK;
+        if Instant::now() < due {
+            next.by(due);
+        }
+        due <= Instant::now()
+    }
+}
+
+impl Known {
+    fn is_current(&self, pod: &Pod) -> bool {
+        self.unschedulable == pod.unschedulable
+    }
+}
+
+async fn read<C: Actions>(
+    pass: &Pass<'_, C>,
+    fitting: &Fitting,
+    pod: &Pod,
+) -> Result<Known, Error> {
+    let cluster = &pass.context.ledger.cluster;
+    let manifest = cluster.pod_manifest(pod).await?.ok_or(Error::NotFound)?;
+    let newcomer = fitting.template.with_claims_of(&manifest);
+    let claims = match cluster.claims(&pod.id.namespace, &newcomer.claims(pass.policy)).await {
+        Err(Error::Refused(why)) => {
+            tracing::warn!(pod = %pod.id, why, "cannot read a pod's volumes");
+            Vec::new()
+        }
+        claims => claims?,
+    };
+    Ok(Known {
+        pod: newcomer,
+        claims,
+        unschedulable: pod.unschedulable.clone(),
+        read: Instant::now(),
+        barriers: Barriers::default(),
+        as_of: None,
+    })
+}

@@ -1,0 +1,94 @@
+//! The objects that say whose pods the API server sends to the webhook.
+
+use k8s_openapi::{
+    api::admissionregistration::v1::WebhookClientConfig,
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
+};
+use serde::Deserialize;
+
+use super::{Id, Labels, Object, Version, meta::Metadata};
+
+/// The names of the chart's entries in its MutatingWebhookConfiguration.
+const PODS: &str = "create.pod.workloadspread.io";
+const PROBE: &str = "probe.workloadspread.io";
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(from = "Wire")]
+#[non_exhaustive]
+pub struct Namespace {
+    pub id: Id,
+    pub version: Version,
+    pub labels: Labels,
+}
+
+/// A MutatingWebhookConfiguration.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(from = "Wire")]
+#[non_exhaustive]
+pub struct Registration {
+    pub id: Id,
+    pub version: Version,
+    /// The namespaces whose new pods it sends to us. `None` if it is another's.
+    pub namespaces: Option<LabelSelector>,
+    /// The field in which its entry for pods differs from that for the probe, if any does.
+    pub mismatch: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Wire {
+    metadata: Metadata,
+    webhooks: Option<Vec<Entry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Entry {
+    name: String,
+    namespace_selector: Option<LabelSelector>,
+    client_config: WebhookClientConfig,
+}
+
+impl From<Wire> for Namespace {
+    fn from(Wire { metadata, .. }: Wire) -> Self {
+        let (id, version) = (metadata.id(), metadata.resource_version);
+        Self { id, version, labels: metadata.labels.unwrap_or_default() }
+    }
+}
+
+impl From<Wire> for Registration {
+    fn from(Wire { metadata, webhooks }: Wire) -> Self {
+        let entry = |name| webhooks.iter().flatten().find(|entry| entry.name == name);
+        let mismatch = entry(PODS).zip(entry(PROBE)).and_then(|(pods, probe)| {
+            let (pods, probe) = (&pods.client_config, &probe.client_config);
+            let service = |config: &WebhookClientConfig| {
+                config
+                    .service
+                    .clone()
+                    .map(|service| (service.namespace, service.name, service.port))
+            };
+            let differing = [
+                ("caBundle", pods.ca_bundle != probe.ca_bundle),
+                ("service", service(pods) != service(probe)),
+            ];
+            differing.into_iter().find_map(|(field, differs)| differs.then(|| field.into()))
+        });
+        Self {
+            id: metadata.id(),
+            version: metadata.resource_version,
+            namespaces: entry(PODS).map(|pods| pods.namespace_selector.clone().unwrap_or_default()),
+            mismatch,
+        }
+    }
+}
+
+impl Object for Namespace {
+    fn version(&self) -> Version {
+        self.version
+    }
+}
+
+impl Object for Registration {
+    fn version(&self) -> Version {
+        self.version
+    }
+}

@@ -1,0 +1,165 @@
+//! The subsets that one pod must not be sent to, and where it goes instead.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::{Fit, Needs, clause::Source, needs::scheduling_part};
+use crate::{
+    api::Subset,
+    json::items,
+    objects::{Claim, Node},
+    rules::{Policy, Sequence},
+};
+
+/// A pod that has no subset yet: as much of it as says where it can run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Newcomer(Value);
+
+/// By subset, why a pod cannot run there. The default bars none.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Barriers {
+    reasons: Vec<Option<String>>,
+    /// Whether the pod's volumes bar any.
+    is_tied: bool,
+}
+
+impl Newcomer {
+    /// From a pod or a template, which is `Null` if it is not known.
+    pub fn new(pod: &Value) -> Self {
+        Self(scheduling_part(pod))
+    }
+
+    /// A template's pod that has the claims of this one.
+    pub fn with_claims_of(&self, pod: &Value) -> Self {
+        let Self(mut part) = self.clone();
+        let mut pod = scheduling_part(pod);
+        match (part.pointer_mut("/spec/volumes"), pod.pointer_mut("/spec/volumes")) {
+            (Some(ours), Some(theirs)) => *ours = theirs.take(),
+            // Without a template, what the pod tolerates is the best guess at it.
+            _ => {
+                let spec = &pod["spec"];
+                part = serde_json::json!({"spec": {"volumes": spec["volumes"], "tolerations": spec["tolerations"]}})
+            }
+        }
+        Self(part)
+    }
+
+    pub fn needs(&self, subset: Option<&Subset>) -> Needs {
+        Needs::of(&self.0, subset)
+    }
+
+    /// The claims that it has in any subset, or in none.
+    pub fn claims(&self, policy: &Policy) -> BTreeSet<String> {
+        let has_volumes = |pod: &Value| items(&pod["spec"]["volumes"]).next().is_some();
+        let patched =
+            policy.subsets.iter().filter(|subset| subset.patch.as_ref().is_some_and(has_volumes));
+        let variants = patched.map(Some).chain(has_volumes(&self.0).then_some(None));
+        variants.flat_map(|subset| self.needs(subset).claims).collect()
+    }
+
+    /// The subsets that its own rules contradict, and those that cannot reach its volumes.
+    ///
+    /// Only volumes make `nodes` matter: without them, a subset that lacks nodes is still tried,
+    /// since that is how an autoscaler learns to add one.
+    pub fn barriers<'a>(
+        &self,
+        policy: &Policy,
+        claims: &[Claim],
+        nodes: impl Iterator<Item = &'a Node> + Clone,
+    ) -> Barriers {
+        let mut reasons = Vec::with_capacity(policy.subsets.len());
+        let mut tied = Vec::new();
+        for (i, subset) in policy.subsets.iter().enumerate() {
+            let needs = self.needs(Some(subset));
+            let contradiction = needs.contradiction();
+            let needs = needs.with_volumes(claims);
+            if contradiction.is_none() && needs.tying_claim().is_some() {
+                tied.push((i, needs.fit(nodes.clone()), needs));
+            }
+            reasons.push(contradiction.map(|why| format!("{} can never fit: {why}", subset.name)));
+        }
+
+        // A subset whose nodes are away is worth waiting for only if the pod can run nowhere now.
+        let must_wait = !tied.is_empty()
+            && tied.iter().all(|(_, fit, _)| *fit != Fit::Fits)
+            && self.needs(None).with_volumes(claims).fit(nodes) != Fit::Fits;
+        let mut is_tied = false;
+        for (i, fit, needs) in tied {
+            let reaches = match fit {
+                Fit::Fits => true,
+                Fit::NoNodeYet { are_down, .. } => {
+                    must_wait && (are_down || needs.names_the_volumes_place())
+                }
+                Fit::Never(_) => false,
+            };
+            if let Some(claim) = needs.tying_claim().filter(|_| !reaches) {
+                let name = &policy.subsets[i].name;
+                reasons[i] = Some(format!("{name} cannot reach the volume of claim {claim}"));
+                is_tied = true;
+            }
+        }
+        Barriers { reasons, is_tied }
+    }
+}
+
+impl Needs {
+    fn tying_claim(&self) -> Option<&str> {
+        self.clauses.iter().find_map(|clause| match &clause.source {
+            Source::Volume(claim) => Some(claim.as_str()),
+            _ => None,
+        })
+    }
+
+    /// Whether the subset speaks of the labels that the volumes do. If it does not contradict them
+    /// either, the nodes that it gets will reach them.
+    fn names_the_volumes_place(&self) -> bool {
+        let own =
+            self.clauses.iter().filter(|c| matches!(c.source, Source::Subset | Source::Patch(_)));
+        let keys: BTreeSet<_> = own.flat_map(|clause| clause.keys()).collect();
+        let mut volumes = self.clauses.iter().filter(|c| matches!(c.source, Source::Volume(_)));
+        volumes.all(|volume| volume.keys().any(|key| keys.contains(key)))
+    }
+}
+
+impl Barriers {
+    /// Bars every subset, which leaves the pod where it would be without a spread.
+    pub fn all(policy: &Policy, why: &str) -> Self {
+        Self { reasons: vec![Some(why.into()); policy.subsets.len()], is_tied: false }
+    }
+
+    pub fn reason(&self, subset: usize) -> Option<&str> {
+        self.reasons.get(subset)?.as_deref()
+    }
+
+    pub fn allows(&self, subset: usize) -> bool {
+        self.reason(subset).is_none()
+    }
+
+    /// Whether the pod's volumes keep it out of any subset.
+    pub fn is_tied(&self) -> bool {
+        self.is_tied
+    }
+
+    /// Where the pod goes if its own slot is in a subset that is closed, full or barred to it.
+    pub(crate) fn detour(
+        &self,
+        sequence: &Sequence,
+        held: &[u64],
+        size: u64,
+        is_open: impl Fn(usize) -> bool,
+    ) -> Option<usize> {
+        let subsets = 0..held.len();
+        let cap = |subset| sequence.cap(subset, size);
+        let is_shared = sequence.shares_closed_parts() && !subsets.clone().all(&is_open);
+        let has_room = |subset| is_shared || cap(subset).is_none_or(|cap| held[subset] < cap);
+        let takes_it = |subset| is_open(subset) && self.allows(subset) && has_room(subset);
+        sequence.fallback(held, size, takes_it).or_else(|| {
+            // Volumes win over caps and closures.
+            let excess =
+                |subset| cap(subset).map_or(0, |cap| (held[subset] + 1).saturating_sub(cap));
+            let reaching = subsets.filter(|&subset| self.is_tied && self.allows(subset));
+            reaching.min_by_key(|&subset| (!is_open(subset), excess(subset)))
+        })
+    }
+}

@@ -1,0 +1,156 @@
+//! One thing that a pod asks of a node's labels, and whether any node could meet several.
+
+use std::{collections::BTreeSet, fmt};
+
+use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm};
+
+use crate::objects::{Node, meets};
+
+/// Beyond this many ways to meet a pod's clauses, we take it that one of them works.
+const MAX_ALTERNATIVES: usize = 1024;
+/// Beyond this many clauses, the search for the two that conflict is not worth its time.
+const MAX_PAIRED: usize = 32;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Clause {
+    pub source: Source,
+    /// Alternatives.
+    pub terms: Vec<NodeSelectorTerm>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    Subset,
+    /// With the name of the field.
+    Template(&'static str),
+    Patch(&'static str),
+    /// A hard topology spread constraint, which passes over nodes without its key.
+    TopologyKey,
+    /// With the name of the claim.
+    Volume(String),
+}
+
+impl Clause {
+    pub fn is_met_by(&self, node: &Node) -> bool {
+        self.terms.iter().any(|term| node.satisfies(term))
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.terms.iter().flat_map(requirements).map(|requirement| requirement.key.as_str())
+    }
+}
+
+/// The one or two clauses that are to blame, or else all of them. `None` if all is well.
+pub fn fewest(clauses: &[Clause], is_wrong: impl Fn(&[&Clause]) -> bool) -> Option<Vec<&Clause>> {
+    let all: Vec<_> = clauses.iter().collect();
+    if !is_wrong(&all) {
+        return None;
+    }
+    let few = &all[..all.len().min(MAX_PAIRED)];
+    let singles = all.iter().map(|only| vec![*only]);
+    let pairs = (0..few.len()).flat_map(|j| (0..j).map(move |i| vec![few[i], few[j]]));
+    let found = singles.chain(pairs).find(|some| is_wrong(some));
+    Some(found.unwrap_or(all))
+}
+
+/// Whether a node that meets them all can be imagined.
+pub fn are_compatible(clauses: &[&Clause]) -> bool {
+    alternatives(clauses).is_none_or(|ways| !ways.is_empty())
+}
+
+/// The values that such a node can have for a label, if they are few enough to be listed.
+pub fn possible_values<'a>(clauses: &[&'a Clause], key: &str) -> Option<BTreeSet<&'a String>> {
+    let mut values = BTreeSet::new();
+    for way in alternatives(clauses)? {
+        values.extend(listed_values(&about(&way, key))?);
+    }
+    Some(values)
+}
+
+/// Each way to pick one term of every clause that a node could meet. `None` if there are too many.
+fn alternatives<'a>(clauses: &[&'a Clause]) -> Option<Vec<Vec<&'a NodeSelectorRequirement>>> {
+    let mut ways = vec![Vec::new()];
+    for clause in clauses {
+        if ways.len() * clause.terms.len() > MAX_ALTERNATIVES {
+            return None;
+        }
+        let mut longer = Vec::new();
+        // As in Kubernetes, an empty term matches nothing.
+        for term in clause.terms.iter().filter(|term| requirements(term).next().is_some()) {
+            for way in &ways {
+                let way: Vec<_> = way.iter().copied().chain(requirements(term)).collect();
+                if requirements(term).all(|new| can_be_met(&about(&way, &new.key))) {
+                    longer.push(way);
+                }
+            }
+        }
+        ways = longer;
+    }
+    Some(ways)
+}
+
+fn about<'a>(all: &[&'a NodeSelectorRequirement], key: &str) -> Vec<&'a NodeSelectorRequirement> {
+    all.iter().copied().filter(|requirement| requirement.key == key).collect()
+}
+
+/// Whether one label can meet all of these.
+fn can_be_met(all: &[&NodeSelectorRequirement]) -> bool {
+    if let Some(values) = listed_values(all) {
+        return !values.is_empty();
+    }
+    if all.iter().any(|requirement| requirement.operator == "DoesNotExist") {
+        return all.iter().all(|requirement| meets(None, requirement));
+    }
+    let bounds = |operator: &'static str| {
+        let bounded = all.iter().filter(move |requirement| requirement.operator == operator);
+        bounded.filter_map(|requirement| requirement.values.as_ref()?.first()?.parse::<i64>().ok())
+    };
+    bounds("Gt")
+        .max()
+        .zip(bounds("Lt").min())
+        .is_none_or(|(low, high)| low.saturating_add(1) < high)
+}
+
+/// The values that meet all of these, if one of them lists its values.
+fn listed_values<'a>(all: &[&'a NodeSelectorRequirement]) -> Option<Vec<&'a String>> {
+    let listing = all.iter().find(|requirement| requirement.operator == "In")?;
+    let meets_all = |value: &&String| all.iter().all(|requirement| meets(Some(value), requirement));
+    Some(listing.values.iter().flatten().filter(meets_all).collect())
+}
+
+pub fn requirements(term: &NodeSelectorTerm) -> impl Iterator<Item = &NodeSelectorRequirement> {
+    term.match_expressions.iter().chain(&term.match_fields).flatten()
+}
+
+pub fn join(clauses: &[&Clause]) -> String {
+    clauses.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ")
+}
+
+/// As in `the template's nodeSelector (pool=spot)`.
+impl fmt::Display for Clause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.source {
+            Source::Subset => f.write_str("its required term")?,
+            Source::Template(field) => write!(f, "the template's {field}")?,
+            Source::Patch(field) => write!(f, "its patch's {field}")?,
+            Source::TopologyKey => f.write_str("the key of a topology spread constraint")?,
+            Source::Volume(claim) => write!(f, "the volume of claim {claim}")?,
+        }
+        let term = |term| requirements(term).map(as_selector).collect::<Vec<_>>().join(",");
+        write!(f, " ({})", self.terms.iter().map(term).collect::<Vec<_>>().join(" or "))
+    }
+}
+
+/// As `kubectl get nodes --selector` takes it.
+fn as_selector(requirement: &NodeSelectorRequirement) -> String {
+    let NodeSelectorRequirement { key, operator, values } = requirement;
+    match (operator.as_str(), values.as_deref().unwrap_or_default()) {
+        ("In", [value]) => format!("{key}={value}"),
+        ("NotIn", [value]) => format!("{key}!={value}"),
+        ("Gt", [value]) => format!("{key}>{value}"),
+        ("Lt", [value]) => format!("{key}<{value}"),
+        ("Exists", _) => key.clone(),
+        ("DoesNotExist", _) => format!("!{key}"),
+        (_, values) => format!("{key} {} ({})", operator.to_lowercase(), values.join(",")),
+    }
+}

@@ -1,0 +1,48 @@
+//! Kubernetes' quantities, as far as it takes to compare two.
+
+use serde_json::Value;
+
+/// The amount that a field such as `cpu: 500m` holds.
+pub fn of(field: &Value) -> Option<f64> {
+    field.as_f64().or_else(|| parse(field.as_str()?.trim()))
+}
+
+pub fn parse(quantity: &str) -> Option<f64> {
+    let is_number =
+        |(i, c): &(usize, char)| matches!((i, c), (_, '0'..='9' | '.') | (0, '+' | '-'));
+    let end = quantity.char_indices().find(|c| !is_number(c)).map_or(quantity.len(), |(i, _)| i);
+    let (number, suffix) = quantity.split_at(end);
+    let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
+    let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+    let power = |units: &[&str]| units.iter().position(|unit| *unit == suffix).map(|i| i as i32);
+    let factor = match (power(&decimal), power(&binary)) {
+        (Some(i), _) => 1000f64.powi(i - 3),
+        (_, Some(i)) => 1024f64.powi(i + 1),
+        _ => 10f64.powf(suffix.strip_prefix(['e', 'E'])?.parse::<i64>().ok()? as f64),
+    };
+    Some(number.parse::<f64>().ok()? * factor)
+}
+
+/// Whether both fields hold an amount, and the first is larger by more than rounding.
+pub fn exceeds(amount: &Value, bound: &Value) -> bool {
+    of(amount).zip(of(bound)).is_some_and(|(amount, bound)| amount > bound * (1.0 + 1e-12))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn amounts_are_compared_across_units() {
+        for (larger, smaller) in [("1", "999m"), ("1Gi", "1G"), ("1e3", "999"), (".5Ki", "511")] {
+            assert!(
+                exceeds(&json!(larger), &json!(smaller))
+                    && !exceeds(&json!(smaller), &json!(larger))
+            );
+        }
+        assert!(!exceeds(&json!("700m"), &json!(0.7)) && !exceeds(&json!(0.7), &json!("700m")));
+        assert!(!exceeds(&json!("1"), &Value::Null));
+    }
+}
