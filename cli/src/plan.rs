@@ -215,6 +215,7 @@ fn admit(
             &mut WorkloadSpreadStatus::default(),
             Some(Look { pods: &[], unseen_for: &HashMap::new() }),
             &vec![barriers; creates.len()],
+            None,
         )
     };
     placed.map_err(|need| anyhow!("an empty ledger cannot be waiting for {need:?}"))

@@ -230,6 +230,9 @@ impl<C: Actions> Controller<C> {
         if new.as_ref().is_some_and(|pod| self.context.abandonment(pod).is_some()) {
             self.context.abandoned.notify_one();
         }
+        let is_unschedulable =
+            |pod: &Option<Arc<Pod>>| pod.as_ref().is_some_and(|pod| pod.is_unschedulable());
+        let has_failed = is_unschedulable(new) && !is_unschedulable(old);
         for pod in old.iter().chain(new) {
             self.context.announce(Some(&pod.id.namespace));
             let departed = new.as_ref().is_none_or(|new| new.uid != pod.uid);
@@ -245,6 +248,9 @@ impl<C: Actions> Controller<C> {
                     .filter(|_| departed)
                 {
                     mailbox.report_departed(key);
+                }
+                if has_failed {
+                    mailbox.hurry();
                 }
                 mailbox.wake();
             }

@@ -23,7 +23,8 @@ const OF_SUBSETS: [(&str, &str); 5] = [
     ("subset_closed", "Whether Adaptive has closed it"),
     ("subset_below_minimum_pods", "Ready pods that it lacks for its minReplicas"),
 ];
-const OF_SPREADS: [(&str, &str); 2] = [
+const OF_SPREADS: [(&str, &str); 3] = [
+    ("fallen_back_pods", "Pods that are in a named fallback of their subset"),
     ("unplaced_pods", "Pods in no subset"),
     ("volume_held_pods", "Pods that their volumes hold out of shape"),
 ];
@@ -71,8 +72,8 @@ impl Reading {
             ];
             (entry.name.clone(), values)
         });
-        let totals =
-            [status.unplaced_pods, status.volume_held_pods].map(|pods| pods.unwrap_or(0).into());
+        let totals = [status.fallen_back_pods, status.unplaced_pods, status.volume_held_pods]
+            .map(|pods| pods.unwrap_or(0).into());
         Self { subsets: subsets.collect(), totals: Some(totals), ..Self::of_conditions(status) }
     }
 }

@@ -17,6 +17,9 @@ pub struct Note {
 }
 
 impl Note {
+    pub(crate) const RECREATED: &str = "PodsRecreated";
+    pub(crate) const REROUTED: &str = "PodsRerouted";
+
     pub(crate) fn normal(reason: &'static str, message: String) -> Self {
         // The API server refuses a note that is longer than a verdict.
         Self { warning: false, reason, message: Verdict::yes(reason, message).message }
@@ -85,10 +88,14 @@ impl Note {
         )
     }
 
-    pub(crate) fn renewed<'a>(pods: &[&Pod], reasons: impl Iterator<Item = &'a str>) -> Self {
+    pub(crate) fn renewed<'a>(
+        reason: &'static str,
+        pods: &[&Pod],
+        reasons: impl Iterator<Item = &'a str>,
+    ) -> Self {
         let message =
             format!("Deleted unschedulable {}, to be made again: {}", names(pods), list(reasons));
-        Self::normal("PodsRecreated", message)
+        Self::normal(reason, message)
     }
 
     pub(crate) fn costs_overwritten(pods: &[&Pod]) -> Self {

@@ -93,6 +93,14 @@ spec:
                 description: Where pods go. Earlier subsets fill first.
                 items:
                   properties:
+                    fallback:
+                      description: |-
+                        Under Adaptive, while this subset is closed its pods go to the first of these that is open,
+                        beyond that one's cap if need be.
+                      items:
+                        type: string
+                      nullable: true
+                      type: array
                     maxReplicas:
                       description: "The most pods per revision: a count, or a percentage such as \"30%\". Absent means no cap."
                       nullable: true
@@ -580,6 +588,11 @@ spec:
                   - type
                   type: object
                 type: array
+              fallenBackPods:
+                description: Pods that are in a subset because it is the fallback of another.
+                format: int32
+                nullable: true
+                type: integer
               observedGeneration:
                 description: The latest generation whose pods the controller has adopted and counted.
                 format: int64
@@ -605,7 +618,9 @@ spec:
                 items:
                   properties:
                     conditions:
-                      description: With Adaptive rescheduling, whether the subset is Schedulable.
+                      description: >-
+                        Whether Adaptive rescheduling has closed the subset, and whether a rollout is
+                        blocked in it.
                       items:
                         properties:
                           lastTransitionTime:
@@ -615,17 +630,17 @@ spec:
                             type: string
                           message:
                             default: ""
-                            description: Why the scheduler found no node.
+                            description: Why the scheduler found no node, or where pods go instead.
                             type: string
                           reason:
                             default: ""
-                            description: Sufficient or PodUnschedulable.
+                            description: Such as Sufficient or PodUnschedulable.
                             type: string
                           status:
                             description: True or False.
                             type: string
                           type:
-                            description: Always Schedulable.
+                            description: Schedulable, HasNodes or Blocked.
                             type: string
                         required:
                         - status
@@ -678,7 +693,9 @@ spec:
                   items:
                     properties:
                       conditions:
-                        description: With Adaptive rescheduling, whether the subset is Schedulable.
+                        description: >-
+                          Whether Adaptive rescheduling has closed the subset, and whether a rollout is
+                          blocked in it.
                         items:
                           properties:
                             lastTransitionTime:
@@ -688,17 +705,17 @@ spec:
                               type: string
                             message:
                               default: ""
-                              description: Why the scheduler found no node.
+                              description: Why the scheduler found no node, or where pods go instead.
                               type: string
                             reason:
                               default: ""
-                              description: Sufficient or PodUnschedulable.
+                              description: Such as Sufficient or PodUnschedulable.
                               type: string
                             status:
                               description: True or False.
                               type: string
                             type:
-                              description: Always Schedulable.
+                              description: Schedulable, HasNodes or Blocked.
                               type: string
                           required:
                           - status
@@ -830,6 +847,14 @@ spec:
                 description: Where pods go. Earlier subsets fill first.
                 items:
                   properties:
+                    fallback:
+                      description: |-
+                        Under Adaptive, while this subset is closed its pods go to the first of these that is open,
+                        beyond that one's cap if need be.
+                      items:
+                        type: string
+                      nullable: true
+                      type: array
                     maxReplicas:
                       description: "The most pods per revision: a count, or a percentage such as \"30%\". Absent means no cap."
                       nullable: true
@@ -1317,6 +1342,11 @@ spec:
                   - type
                   type: object
                 type: array
+              fallenBackPods:
+                description: Pods that are in a subset because it is the fallback of another.
+                format: int32
+                nullable: true
+                type: integer
               observedGeneration:
                 description: The latest generation whose pods the controller has adopted and counted.
                 format: int64
@@ -1342,7 +1372,9 @@ spec:
                 items:
                   properties:
                     conditions:
-                      description: With Adaptive rescheduling, whether the subset is Schedulable.
+                      description: >-
+                        Whether Adaptive rescheduling has closed the subset, and whether a rollout is
+                        blocked in it.
                       items:
                         properties:
                           lastTransitionTime:
@@ -1352,17 +1384,17 @@ spec:
                             type: string
                           message:
                             default: ""
-                            description: Why the scheduler found no node.
+                            description: Why the scheduler found no node, or where pods go instead.
                             type: string
                           reason:
                             default: ""
-                            description: Sufficient or PodUnschedulable.
+                            description: Such as Sufficient or PodUnschedulable.
                             type: string
                           status:
                             description: True or False.
                             type: string
                           type:
-                            description: Always Schedulable.
+                            description: Schedulable, HasNodes or Blocked.
                             type: string
                         required:
                         - status
@@ -1415,7 +1447,9 @@ spec:
                   items:
                     properties:
                       conditions:
-                        description: With Adaptive rescheduling, whether the subset is Schedulable.
+                        description: >-
+                          Whether Adaptive rescheduling has closed the subset, and whether a rollout is
+                          blocked in it.
                         items:
                           properties:
                             lastTransitionTime:
@@ -1425,17 +1459,17 @@ spec:
                               type: string
                             message:
                               default: ""
-                              description: Why the scheduler found no node.
+                              description: Why the scheduler found no node, or where pods go instead.
                               type: string
                             reason:
                               default: ""
-                              description: Sufficient or PodUnschedulable.
+                              description: Such as Sufficient or PodUnschedulable.
                               type: string
                             status:
                               description: True or False.
                               type: string
                             type:
-                              description: Always Schedulable.
+                              description: Schedulable, HasNodes or Blocked.
                               type: string
                           required:
                           - status

@@ -7,7 +7,7 @@ use serde::Serialize;
 use spread_shared::{
     cluster::Client,
     objects::{Node, Phase, Pod, Spread, UNVERSIONED},
-    rules::{Policy, adaptive, health, survey},
+    rules::{Policy, adaptive, conditions, health, openings::Openings, survey},
 };
 
 use super::{bar, heading};
@@ -51,6 +51,9 @@ struct Subset {
     misplaced: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     closed_until: Option<jiff::Timestamp>,
+    /// Whether the pods of another revision are in the way.
+    blocked: bool,
+    fallen_back: u64,
 }
 
 #[derive(Serialize)]
@@ -91,9 +94,10 @@ impl SpreadReport {
 impl Revision {
     fn of(spread: &Spread, policy: &Policy, revision: &survey::Revision<'_>) -> Self {
         let subset_of = |pod: &Pod| policy.subset_of(&spread.id.name, pod);
+        let openings = Openings::of(policy, &spread.status, &revision.name);
+        let fallen_back = conditions::fallen_back(policy, revision);
         let subset = |(i, pods): (usize, &Vec<&Pod>)| {
             let name = policy.subsets[i].name.clone();
-            let entry = spread.status.subset_statuses.iter().find(|entry| entry.name == name);
             Subset {
                 name,
                 pods: pods.len() as u64,
@@ -104,8 +108,15 @@ impl Revision {
                     .iter()
                     .filter(|pod| subset_of(pod) == Some(i))
                     .count(),
-                closed_until: entry
-                    .and_then(|entry| Some(adaptive::reopens_at(policy, i, entry.closed_since()?))),
+                closed_until: openings
+                    .closed_since(i)
+                    .map(|since| adaptive::reopens_at(policy, i, since)),
+                blocked: openings.is_blocked(i),
+                fallen_back: fallen_back
+                    .iter()
+                    .filter(|(_, to, _)| *to == i)
+                    .map(|(.., pods)| pods)
+                    .sum(),
             }
         };
         let leaver = |pod: &Pod| Leaver {
@@ -152,10 +163,21 @@ impl fmt::Display for Revision {
             .iter()
             .map(|subset| subset.pods.max(subset.wanted))
             .fold(self.unplaced, u64::max);
-        let row = |Subset { name, pods, wanted, pending, misplaced, closed_until }: &Subset| {
+        let row = |Subset {
+                       name,
+                       pods,
+                       wanted,
+                       pending,
+                       misplaced,
+                       closed_until,
+                       blocked,
+                       fallen_back,
+                   }: &Subset| {
             let remarks = [
                 (*pending > 0).then(|| format!("{pending} pending")),
                 (*misplaced > 0).then(|| format!("{misplaced} on wrong nodes")),
+                (*fallen_back > 0).then(|| format!("{fallen_back} fell back here")),
+                blocked.then(|| "older pods are in the way".into()),
                 closed_until
                     .map(|until| format!("closed until {} UTC", until.strftime("%H:%M:%S"))),
             ];

@@ -31,6 +31,8 @@ pub struct Expiry {
 pub struct Expired {
     creating: Vec<String>,
     deleting: Vec<String>,
+    /// Whether pods have lost the key of their record, to a webhook that erases annotations.
+    may_have_pods: bool,
 }
 
 impl Expired {
@@ -74,6 +76,13 @@ impl Expiry {
             .retain(|name| view.pods.iter().any(|pod| pod.id.name == *name && pod.is_active()));
         if !expired.creating.is_empty() {
             let live = pass.live_pods().await?;
+            let now = pass.context.ledger.cluster.now();
+            expired.may_have_pods = live.iter().any(|pod| {
+                let is_keyless = pod.matched.as_ref().is_none_or(|matched| matched.uid.is_none());
+                is_keyless
+                    && pass.subset_of(pod).is_some()
+                    && now.duration_since(pod.created).unsigned_abs() < 2 * RECORD_LIFETIME
+            });
             let existing: HashSet<_> = live
                 .iter()
                 .chain(view.pods.iter().map(|pod| &**pod))
@@ -100,7 +109,7 @@ impl Expiry {
         status: &WorkloadSpreadStatus,
         next: &mut Next,
     ) {
-        if !expired.creating.is_empty() {
+        if !expired.creating.is_empty() && !expired.may_have_pods {
             pass.publish(Note::creates_expired(expired.creating.len()));
         }
         if !expired.deleting.is_empty() {

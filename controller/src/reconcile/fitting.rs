@@ -14,6 +14,7 @@ use spread_shared::{
     rules::{
         Policy, conditions,
         fit::{Barriers, Fit, Needs, Newcomer},
+        stable_hash,
         validate::template_of,
     },
 };
@@ -35,19 +36,34 @@ const READS_PER_PASS: usize = 2 * CONCURRENT_WRITES;
 #[derive(Debug, PartialEq)]
 pub struct Fitting {
     template: Newcomer,
+    /// Of the whole template.
+    pub template_hash: u64,
     pub needs: Vec<Needs>,
+    /// What each subset asks for by itself. Only Adaptive has a use for that.
+    own_needs: Vec<Needs>,
     /// Those of a pod without volumes.
     pub barriers: Barriers,
 }
 
 impl Fitting {
     pub fn new(policy: &Policy, manifest: Option<&Value>) -> Self {
-        let template = Newcomer::new(manifest.and_then(template_of).unwrap_or(&Value::Null));
+        let whole = manifest.and_then(template_of).unwrap_or(&Value::Null);
+        let (template, closable) =
+            (Newcomer::new(whole), policy.subsets.iter().filter(|_| policy.adaptive.is_some()));
         Self {
+            template_hash: stable_hash(&whole.to_string()),
+            own_needs: closable.map(|subset| Needs::of(&Value::Null, Some(subset))).collect(),
             needs: policy.subsets.iter().map(|subset| template.needs(Some(subset))).collect(),
             barriers: template.barriers(policy, &[], [].iter()),
             template,
         }
+    }
+
+    pub fn has_nodes(&self, store: &Store) -> Vec<bool> {
+        self.own_needs
+            .iter()
+            .map(|needs| store.all_nodes().any(|node| needs.admits(node)))
+            .collect()
     }
 
     pub fn fits(&self, store: &Store) -> Vec<Fit> {

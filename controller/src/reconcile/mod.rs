@@ -4,6 +4,7 @@ mod adoption;
 mod context;
 mod expiry;
 mod fitting;
+mod moves;
 mod outage;
 mod pass;
 mod pods;
@@ -34,17 +35,25 @@ use crate::Actions;
 const PAUSE: Duration = Duration::from_millis(400);
 /// After a conflict the cache is a moment behind, and no more.
 const CONFLICT_PAUSE: Duration = Duration::from_millis(50);
+/// How often a pod that finds no node may cut that pause short. A rollout that it blocks can lose
+/// the room that it needs within half a second.
+const URGENCY: Duration = Duration::from_secs(2);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Mailbox {
     wake: Notify,
+    urgent: Notify,
     departed: Mutex<HashSet<String>>,
 }
 
 impl Mailbox {
     pub fn wake(&self) {
         self.wake.notify_one();
+    }
+
+    pub fn hurry(&self) {
+        self.urgent.notify_waiters();
     }
 
     /// Reports the record key of a pod that is gone, since it may never have been in a snapshot.
@@ -78,8 +87,9 @@ pub async fn run<C: Actions>(context: Arc<Context<C>>, id: Id, mailbox: Arc<Mail
     let mut memory = pass::Memory::default();
     let mut nodes = context.nodes_changed.subscribe();
     let mut coverage = context.coverage.subscribe();
-    let mut backoff = PAUSE;
+    let (mut backoff, mut hurried) = (PAUSE, None);
     loop {
+        let urgent = mailbox.urgent.notified();
         let permit = context.passes.acquire().await;
         nodes.mark_unchanged();
         coverage.mark_unchanged();
@@ -92,7 +102,12 @@ pub async fn run<C: Actions>(context: Arc<Context<C>>, id: Id, mailbox: Arc<Mail
         match result {
             Ok(next) => {
                 backoff = PAUSE;
-                sleep(PAUSE).await;
+                let may_hurry = hurried.is_none_or(|at: Instant| at.elapsed() >= URGENCY);
+                tokio::select! {
+                    biased;
+                    () = urgent, if may_hurry => hurried = Some(Instant::now()),
+                    () = sleep(PAUSE) => {}
+                }
                 tokio::select! {
                     biased;
                     () = mailbox.wake.notified() => {}

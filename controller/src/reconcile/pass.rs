@@ -6,7 +6,7 @@ use spread_shared::{
     api::WorkloadSpreadStatus,
     cluster::Error,
     objects::{Id, Pod, Spread, Workload},
-    rules::{Policy, adaptive, health::Verdict, ordinal, recount::Snapshot, renewal},
+    rules::{Policy, adaptive, health::Verdict, ordinal, recount::Snapshot},
 };
 use tokio::time::Instant;
 
@@ -15,10 +15,10 @@ use super::{
     adoption::Adoption,
     expiry::Expiry,
     fitting::Volumes,
+    moves::Mover,
     outage::Retry,
     pods::Writer,
     refusal::Refusal,
-    renewal::Pace,
     reopening::Reopening,
     report::{Evidence, Reporter},
 };
@@ -41,16 +41,8 @@ pub struct Memory {
     reporter: Reporter,
     volumes: Volumes,
     refusal: Refusal,
-    renewals: Option<Renewals>,
+    mover: Mover,
     reported_unplaced: HashSet<String>,
-}
-
-/// What it takes to make pods again under one generation of the spread.
-struct Renewals {
-    generation: i64,
-    /// The UIDs of the pods that had no node when we first saw it.
-    inherited: HashSet<String>,
-    pace: Pace,
 }
 
 /// The spread that a pass is about, as it was when the pass began.
@@ -150,11 +142,9 @@ impl<C: Actions> Pass<'_, C> {
             self.policy,
             memory.reporter.declared(),
         );
-        let renewals = self.renewals(&mut memory.renewals, &view);
-        let barriers = |pod: &Pod| memory.volumes.barriers(pod);
-        let mut outdated =
-            renewal::outdated(&spread, self.policy, &survey, &renewals.inherited, barriers);
-        let outdated_uids: HashSet<_> = outdated.iter().map(|(pod, _)| &pod.uid).collect();
+        let fits = fitting.fits(&self.context.store.read());
+        let outdated =
+            memory.mover.observe((self, &spread), (&pods, &survey), &memory.volumes, now, next);
         let snapshot = Snapshot {
             spread: &spread,
             policy: self.policy,
@@ -165,12 +155,13 @@ impl<C: Actions> Pass<'_, C> {
             gained_node: &memory.reopening.gained_node(self, &spread.status, &fitting),
             now,
         };
-        // Neither says anything about the room in its subset that moving it on would cure.
-        let mut plan = snapshot.recount_sparing(|pod| {
-            pod.is_unschedulable()
-                && (outdated_uids.contains(&pod.uid)
-                    || renewal::has_no_alternative(&spread, self.policy, pod, barriers(pod)))
-        });
+        let known = memory.mover.circumstances(
+            (self, &spread),
+            (&pods, &outdated),
+            (&fitting, &fits),
+            &memory.volumes,
+        );
+        let mut plan = snapshot.recount_knowing(&known);
         if !(is_complete && awaiting.is_empty()) {
             plan.status.observed_generation = spread.status.observed_generation;
             next.by(Instant::now() + INCOMPLETE_RECHECK);
@@ -185,11 +176,18 @@ impl<C: Actions> Pass<'_, C> {
         let evidence = Evidence {
             survey: &survey,
             fitting: &fitting,
+            fits: &fits,
+            waits: &memory.mover.waits,
             volumes: &memory.volumes,
             refusal: memory.refusal.verdict(),
         };
         memory.reporter.describe(self, evidence, &spread, &mut plan.status, next);
-        memory.reporter.commit(self.context, &spread, &plan.status).await?;
+        // These costs race the rollout, so they do not wait for a write that may conflict.
+        let (committed, ()) = tokio::join!(
+            memory.reporter.commit(self.context, &spread, &plan.status),
+            memory.writer.hold_back(self, &plan.held_back, next)
+        );
+        committed?;
 
         memory.expiry.settle(self, expired, &plan.status, next);
         memory.reopening.settle(self, &plan.status, &fitting);
@@ -197,27 +195,10 @@ impl<C: Actions> Pass<'_, C> {
         self.report_unplaced(&plan.unplaced, &mut memory.reported_unplaced);
         next.on_node_change |= !plan.unplaced.is_empty() || memory.reopening.is_waiting();
         next.by_clock(now, plan.until);
-        // A replacement that admission does not see would be held, or stay unplaced for life.
-        if self.context.coverage.borrow().obstacle(&spread.id.namespace).is_some() {
-            outdated.clear();
-        }
-        outdated.retain(|(pod, _)| !pod.moving && !memory.writer.is_resting(pod));
-        let outdated = renewals.pace.limit(outdated, &self.context.renewals, next);
-        memory.writer.renew(self, outdated, next).await;
-        memory.writer.reschedule(self, &pods, &plan.moves, next).await;
+        memory.mover.run(self, (&pods, &plan, outdated), &fitting, &mut memory.writer, next).await;
         memory.writer.mark(self, &pods, &plan.costs, next).await;
         memory.retry.run(self, &view, next).await;
         Ok(())
-    }
-
-    fn renewals<'m>(&self, known: &'m mut Option<Renewals>, view: &View) -> &'m mut Renewals {
-        let generation = self.spread.generation;
-        known.take_if(|known| known.generation != generation);
-        known.get_or_insert_with(|| {
-            let unbound = view.pods.iter().filter(|pod| pod.node.is_none());
-            let inherited = unbound.map(|pod| pod.uid.clone()).collect();
-            Renewals { generation, inherited, pace: Pace::default() }
-        })
     }
 
     pub fn view(&self) -> View {

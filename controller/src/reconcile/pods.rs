@@ -69,7 +69,7 @@ impl Writer {
         pass.publish(Note::pod_write_failed(reason, pod, error));
     }
 
-    /// Sets deletion costs, a subset's new name, and the subset label on pods that Kruise placed.
+    /// Sets deletion costs, a subset's new name, annotations that were erased, and the subset label on pods that Kruise placed.
     pub async fn mark<C: Actions>(
         &mut self,
         pass: &Pass<'_, C>,
@@ -81,10 +81,12 @@ impl Writer {
         let changes = pods.iter().filter(|pod| pod.is_active()).filter_map(|pod| {
             let member =
                 pass.subset_of(pod).map(|subset| (subset, &pass.policy.subsets[subset].name));
-            if let Some(((subset, name), old)) = member.zip(pod.subset_in(&pass.spread.id.name))
-                && name != old
-            {
-                let reason = format!("{old} was renamed to {name}");
+            let marked = pod.subset_in(&pass.spread.id.name);
+            if let Some((subset, name)) = member.filter(|(_, name)| marked != Some(name)) {
+                let reason = match marked {
+                    Some(old) => format!("{old} was renamed to {name}"),
+                    None => "its annotations were erased, and it is known by its label".into(),
+                };
                 return Some((
                     *pod,
                     PodChange::Adopt(adopt::patch(pass.spread, pass.policy, pod, subset, &reason)),
@@ -125,18 +127,31 @@ impl Writer {
         }
     }
 
-    /// Deletes pods that never got a node, and whose rules are out of date.
+    /// Deletes pods that never got a node, and records one event with this reason for them.
     pub async fn renew<C: Actions>(
         &mut self,
         pass: &Pass<'_, C>,
+        reason: &'static str,
         pods: Vec<Outdated<'_>>,
         next: &mut Next,
     ) {
-        let reasons: BTreeSet<_> = pods.iter().map(|(_, why)| *why).collect();
+        let causes: BTreeSet<_> = pods.iter().map(|(_, why)| *why).collect();
         let deleted = self.delete(pass, pods, next).await;
         if !deleted.is_empty() {
-            pass.publish(Note::renewed(&deleted, reasons.into_iter()));
+            pass.publish(Note::renewed(reason, &deleted, causes.into_iter()));
         }
+    }
+
+    pub async fn hold_back<C: Actions>(
+        &mut self,
+        pass: &Pass<'_, C>,
+        pods: &[&Pod],
+        next: &mut Next,
+    ) {
+        let change = PodChange::Mark { cost: Some(cost::HELD_BACK), subset: None };
+        let lacking = pods.iter().filter(|pod| pod.cost != Some(cost::HELD_BACK) && !pod.retiring);
+        let changes = lacking.map(|pod| (*pod, change.clone())).collect();
+        self.change(pass, "PatchPodDeletionCostFailed", changes, next).await;
     }
 
     async fn delete<'p, C: Actions>(

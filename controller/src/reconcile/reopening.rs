@@ -1,4 +1,4 @@
-//! Noticing that a closed subset has gained a node.
+//! Noticing that a closed or blocked subset has gained a node.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -47,12 +47,12 @@ impl Reopening {
     }
 }
 
+/// Or blocked for a revision.
 fn closed(status: &WorkloadSpreadStatus) -> impl Iterator<Item = &String> {
-    status
-        .subset_statuses
-        .iter()
-        .filter(|entry| entry.closed_since().is_some())
-        .map(|entry| &entry.name)
+    let entries =
+        status.versioned_subset_statuses.values().flatten().chain(&status.subset_statuses);
+    let is_avoided = entries.filter(|entry| entry.is_avoided());
+    is_avoided.map(|entry| &entry.name).collect::<BTreeSet<_>>().into_iter()
 }
 
 fn fitting<C>(pass: &Pass<'_, C>, subset: &str, template: &Fitting) -> Option<HashSet<String>> {

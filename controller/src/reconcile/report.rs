@@ -14,6 +14,7 @@ use spread_shared::{
         replicas_path,
         survey::Survey,
         to_i32, validate,
+        waiting::Waits,
     },
 };
 
@@ -42,6 +43,8 @@ struct Checked {
 pub struct Evidence<'a> {
     pub survey: &'a Survey<'a>,
     pub fitting: &'a Arc<Fitting>,
+    pub fits: &'a [Fit],
+    pub waits: &'a Waits,
     pub volumes: &'a Volumes,
     /// Why the target's pods are being refused, if they are.
     pub refusal: Option<&'a Verdict>,
@@ -94,27 +97,27 @@ impl Reporter {
     pub fn describe<C: Actions>(
         &mut self,
         pass: &Pass<'_, C>,
-        Evidence { survey, fitting, volumes, refusal }: Evidence<'_>,
+        Evidence { survey, fitting, fits, waits, volumes, refusal }: Evidence<'_>,
         base: &Spread,
         status: &mut WorkloadSpreadStatus,
         next: &mut Next,
     ) {
         let (context, policy, store) = (pass.context, pass.policy, pass.context.store.read());
-        let (fits, now) = (fitting.fits(&store), context.ledger.cluster.now());
-        let nodes = conditions::nodes_matched(policy, &fits);
+        let now = context.ledger.cluster.now();
+        let nodes = conditions::nodes_matched(policy, fits);
         let held = survey
             .revisions
             .iter()
             .map(|one| conditions::held_by_volumes(one, |pod: &Pod| volumes.barriers(pod)))
             .sum();
         let is_down = |name: &str| store.node(name).is_some_and(|node| node.is_down());
-        let mut balanced = conditions::balanced(survey, is_down, held);
+        let mut balanced = conditions::balanced(policy, survey, is_down, held);
         let (scheduling, until) = conditions::scheduling(
             policy,
             survey,
             status,
-            (&fits, &fitting.barriers),
-            context.node_wait,
+            (fits, &fitting.barriers),
+            (waits, context.node_wait),
             now,
         );
         next.by_clock(now, until);
@@ -138,6 +141,10 @@ impl Reporter {
         };
         health::summarise(status, policy, survey);
         status.volume_held_pods = Some(to_i32(held));
+        let fallen_back =
+            survey.revisions.iter().flat_map(|one| conditions::fallen_back(policy, one));
+        status.fallen_back_pods =
+            policy.has_fallbacks().then(|| to_i32(fallen_back.map(|(.., pods)| pods).sum()));
         set_conditions(
             context,
             base,

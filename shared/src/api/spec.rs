@@ -93,6 +93,10 @@ pub struct Subset {
     /// The most pods per revision: a count, or a percentage such as "30%". Absent means no cap.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_replicas: Option<IntOrString>,
+    /// Under Adaptive, while this subset is closed its pods go to the first of these that is open,
+    /// beyond that one's cap if need be.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Vec<String>>,
     /// A strategic merge patch for this subset's pods.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schemaless")]

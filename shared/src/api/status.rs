@@ -36,6 +36,9 @@ pub struct WorkloadSpreadStatus {
     /// Pods that are out of shape, and whose volumes reach no subset that lacks pods.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volume_held_pods: Option<i32>,
+    /// Pods that are in a subset because it is the fallback of another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallen_back_pods: Option<i32>,
     /// A StatefulSet's ordinals, while each of its pods is in the subset that its ordinal has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub settled_ordinals: Option<String>,
@@ -71,7 +74,7 @@ pub struct SubsetStatus {
     /// Pods whose deletion was admitted and that are still active.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub deleting_pods: Records,
-    /// With Adaptive rescheduling, whether the subset is Schedulable.
+    /// Whether Adaptive rescheduling has closed the subset, and whether a rollout is blocked in it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<SubsetCondition>,
 }
@@ -88,7 +91,16 @@ impl SubsetStatus {
     }
 
     pub fn schedulable(&self) -> Option<&SubsetCondition> {
-        self.conditions.iter().find(|condition| condition.type_ == SubsetCondition::SCHEDULABLE)
+        self.condition(SubsetCondition::SCHEDULABLE)
+    }
+
+    pub fn condition(&self, type_: &str) -> Option<&SubsetCondition> {
+        self.conditions.iter().find(|condition| condition.type_ == type_)
+    }
+
+    /// Whether it is closed or blocked.
+    pub fn is_avoided(&self) -> bool {
+        self.closed_since().is_some() || self.condition(SubsetCondition::BLOCKED).is_some()
     }
 
     /// When the subset was closed as unschedulable, if it is closed.
@@ -101,7 +113,7 @@ impl SubsetStatus {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct SubsetCondition {
-    /// Always Schedulable.
+    /// Schedulable, HasNodes or Blocked.
     #[serde(rename = "type")]
     pub type_: String,
     /// True or False.
@@ -109,14 +121,18 @@ pub struct SubsetCondition {
     /// When the status last changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_transition_time: Option<Time>,
-    /// Sufficient or PodUnschedulable.
+    /// Such as Sufficient or PodUnschedulable.
     #[serde(default)]
     pub reason: String,
-    /// Why the scheduler found no node.
+    /// Why the scheduler found no node, or where pods go instead.
     #[serde(default)]
     pub message: String,
 }
 
 impl SubsetCondition {
     pub const SCHEDULABLE: &str = "Schedulable";
+    /// Beside a closure of all revisions together: it binds only those whose own entry has it.
+    pub const HAS_NODES: &str = "HasNodes";
+    /// On a revision's entry: the pods of another revision leave it no room there yet.
+    pub const BLOCKED: &str = "Blocked";
 }

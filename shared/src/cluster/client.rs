@@ -342,6 +342,10 @@ impl Cluster for Client {
         Ok(claims)
     }
 
+    async fn whole_pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {
+        self.list(&Self::pod_resource(), &of.id.namespace, &of.selector).await
+    }
+
     async fn pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {
         let request = request(&Self::pod_resource(), &of.id.namespace);
         let unfinished = "status.phase!=Succeeded,status.phase!=Failed";

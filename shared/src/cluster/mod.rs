@@ -70,6 +70,11 @@ pub trait Cluster: Send + Sync + 'static {
 
     /// The unfinished pods that a workload's selector matches. Only their metadata is filled in.
     fn pods(&self, of: &Workload) -> impl Future<Output = Result<Vec<Pod>, Error>> + Send;
+
+    /// The same with their status, which makes the list several times as large.
+    fn whole_pods(&self, of: &Workload) -> impl Future<Output = Result<Vec<Pod>, Error>> + Send {
+        self.pods(of)
+    }
 }
 
 /// The cache together with the cluster behind it, so that each read and write updates the cache.

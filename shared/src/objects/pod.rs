@@ -36,11 +36,15 @@ pub struct Pod {
     pub node: Option<String>,
     pub phase: Phase,
     pub terminating: bool,
+    /// When its grace period ends, once it is terminating.
+    pub gone_by: Option<Timestamp>,
     pub created: Timestamp,
     pub ready_since: Option<Timestamp>,
     pub restarts: u32,
     /// The scheduler's words, while it finds no node.
     pub unschedulable: Option<String>,
+    /// Whether the scheduler has promised it a node, from which it is evicting other pods.
+    pub nominated: bool,
 }
 
 /// In the order in which a ReplicaSet gives pods up.
@@ -120,6 +124,7 @@ struct Volume {
 #[serde(default, rename_all = "camelCase")]
 struct Status {
     phase: String,
+    nominated_node_name: String,
     conditions: Vec<Condition>,
     container_statuses: Vec<ContainerStatus>,
 }
@@ -158,6 +163,8 @@ impl From<Wire<Spec, Status>> for Pod {
                 _ => Phase::Unknown,
             },
             terminating: metadata.deletion_timestamp.is_some(),
+            gone_by: metadata.deletion_timestamp,
+            nominated: !status.nominated_node_name.is_empty(),
             created: metadata.creation_timestamp.unwrap_or_default(),
             ready_since: condition(&status.conditions, "Ready", "True")
                 .map(|ready| ready.last_transition_time.unwrap_or(Timestamp::MAX)),

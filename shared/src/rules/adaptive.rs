@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Toleration;
 
-use super::{Policy, fit::Needs, health};
+use super::{Policy, fit::Needs, health, waiting::Waits};
 use crate::{
     api::{Subset, SubsetCondition, SubsetStatus},
     objects::{Node, Pod},
@@ -16,7 +16,7 @@ const HANDOVER: SignedDuration = SignedDuration::from_secs(5);
 /// every later subset, or they would go round the first few for ever.
 pub fn reopens_at(policy: &Policy, subset: usize, since: Timestamp) -> Timestamp {
     let Some(adaptive) = policy.adaptive else { return since };
-    // The last subset never closes, so its turn takes no waiting.
+    // The last subset's turn takes no waiting: if it can close, pods that wait there keep this one closed.
     let turns = policy.subsets.len().saturating_sub(subset + 2) as i32;
     let round = (adaptive.patience + HANDOVER) * turns + HANDOVER;
     since.checked_add(adaptive.closed_for.max(round)).unwrap_or(Timestamp::MAX)
@@ -54,18 +54,47 @@ pub fn judge<'pod>(
     now: Timestamp,
 ) -> Verdict<'pod> {
     let Situation { subset, previous, pods, gained_node } = situation;
-    let Some(adaptive) = policy.adaptive else { return Verdict::default() };
-    let closable = subset + 1 < policy.subsets.len();
+    let waits = Waits::default();
+    let waiting = pods.iter().filter_map(|pod| Some((*pod, waits.since(pod)?))).collect();
+    let reopens = if gained_node { Reopens::Now } else { Reopens::InTime };
+    decide(policy, Case { subset, previous, waiting, reopens }, now)
+}
 
-    let deadline = |pod: &Pod| pod.created.checked_add(adaptive.patience).unwrap_or(Timestamp::MAX);
-    let (moves, waiting): (Vec<&Pod>, Vec<&Pod>) = pods
-        .iter()
-        .filter(|pod| closable && pod.is_unschedulable())
-        .partition(|pod| deadline(pod) <= now);
+/// One subset, for one revision or for all.
+pub(super) struct Case<'a, 'pod> {
+    pub subset: usize,
+    pub previous: &'a SubsetStatus,
+    /// Its pods that find no node, each with since when.
+    pub waiting: Vec<(&'pod Pod, Timestamp)>,
+    pub reopens: Reopens,
+}
+
+/// When a closed subset reopens, unless pods have timed out in it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reopens {
+    Now,
+    InTime,
+    NotYet,
+}
+
+pub(super) fn decide<'pod>(policy: &Policy, case: Case<'_, 'pod>, now: Timestamp) -> Verdict<'pod> {
+    let Case { subset, previous, waiting, reopens: when } = case;
+    let Some(adaptive) = policy.adaptive else { return Verdict::default() };
+    let closable = policy.can_close(subset);
+
+    let deadline =
+        |since: Timestamp| since.checked_add(adaptive.patience).unwrap_or(Timestamp::MAX);
+    let waiting =
+        waiting.into_iter().filter(|_| closable).map(|(pod, since)| (pod, deadline(since)));
+    let (timed_out, waiting): (Vec<_>, Vec<_>) =
+        waiting.partition(|(_, deadline)| *deadline <= now);
+    let moves: Vec<_> = timed_out.into_iter().map(|(pod, _)| pod).collect();
 
     let closed_since = previous.closed_since();
     let reopens = closed_since.map(|since| reopens_at(policy, subset, since));
-    let serving_time = closable && !gained_node && reopens.is_some_and(|at| now < at);
+    let serving_time = closable
+        && when != Reopens::Now
+        && reopens.is_some_and(|at| now < at || when == Reopens::NotYet);
     let closed = serving_time || !moves.is_empty();
     let condition = match previous.schedulable() {
         Some(unchanged) if closed == closed_since.is_some() => unchanged.clone(),
@@ -77,8 +106,8 @@ pub fn judge<'pod>(
             message: moves.first().and_then(|pod| pod.unschedulable.clone()).unwrap_or_default(),
         },
     };
-    let reopens = reopens.filter(|_| serving_time);
-    let until = waiting.into_iter().map(deadline).chain(reopens).min();
+    let reopens = reopens.filter(|at| serving_time && now < *at);
+    let until = waiting.into_iter().map(|(_, deadline)| deadline).chain(reopens).min();
     Verdict { condition: Some(condition), moves, until }
 }
 

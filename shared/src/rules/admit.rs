@@ -14,7 +14,10 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 
-use super::{Placement, Policy, cost, fit::Barriers, ledger, placement::explain};
+use super::{
+    Cap, Placement, Policy, cost, fit::Barriers, ledger, openings::Openings, placement::explain,
+    surge::Predecessors,
+};
 use crate::{
     api::{SubsetStatus, WorkloadSpreadStatus},
     objects::{Kind, Pod, Spread, Workload},
@@ -84,16 +87,18 @@ impl Batch<'_> {
         status: &mut WorkloadSpreadStatus,
         look: Option<Look<'_>>,
     ) -> Result<Vec<Placement>, Need> {
-        self.place_within(status, look, &[])
+        self.place_within(status, look, &[], None)
     }
 
     /// As [`place`](Self::place), keeping each pod out of the subsets that it cannot run in.
-    /// `barriers` are in the order of the creates.
+    /// `barriers` are in the order of the creates. `template` is a CloneSet's
+    /// [`template_revision`](super::surge::template_revision) of them all.
     pub fn place_within(
         &self,
         status: &mut WorkloadSpreadStatus,
         look: Option<Look<'_>>,
         barriers: &[&Barriers],
+        template: Option<&str>,
     ) -> Result<Vec<Placement>, Need> {
         let known = status.versioned_subset_statuses.get(self.revision);
         let mut entries = ledger::align(self.policy, known.cloned().unwrap_or_default());
@@ -103,28 +108,32 @@ impl Batch<'_> {
                 entry.creating_pods.remove(create.key);
             }
         }
+        let openings = Openings::of(self.policy, status, self.revision);
+        // Only its pods tell how many of each revision a CloneSet has.
+        let needs_revisions =
+            template.is_some() && (0..entries.len()).any(|i| openings.is_blocked(i));
         let Held { slots: mut held, unseen } = match look {
             Some(look) => self.observe(&mut entries, look)?,
-            None if self.doubts(&entries, known.is_some()) => return Err(Need::Look),
+            None if needs_revisions || self.doubts(&entries, known.is_some()) => {
+                return Err(Need::Look);
+            }
             None => Held {
                 slots: entries.iter().map(SubsetStatus::occupancy).collect(),
                 unseen: Vec::new(),
             },
         };
 
-        let closures = ledger::closures(self.policy, status);
+        let predecessors = look.zip(template).map(|(look, template)| {
+            let siblings = look.pods.iter().filter(|pod| pod.is_owned_by(&self.owner.uid));
+            Predecessors::new(&self.spread.id.name, self.policy, template, siblings)
+        });
+        let predecessors = predecessors.unwrap_or_default();
         let mut stamps = stamps(&entries, self.now);
         let mut placements = Vec::with_capacity(self.creates.len());
-        let (sequence, unbarred) = (&self.policy.sequence, Barriers::default());
-        let is_open = |subset: usize| closures[subset].is_none();
+        let unbarred = Barriers::default();
         for (i, create) in self.creates.iter().enumerate() {
             let barriers = barriers.get(i).copied().unwrap_or(&unbarred);
-            let subset = match sequence.earliest(&held, |_| true) {
-                Some(home) if !is_open(home) || !barriers.allows(home) => {
-                    barriers.detour(sequence, &held, held.iter().sum::<u64>() + 1, is_open)
-                }
-                home => home,
-            };
+            let subset = self.choose(&held, &openings, &predecessors, barriers);
             if subset.is_none() && look.is_none() {
                 return Err(Need::Look);
             }
@@ -133,6 +142,9 @@ impl Batch<'_> {
                 return Err(Need::Time(unseen));
             }
             let cost = match subset {
+                Some(subset) if self.is_beyond_count(subset, &held) => {
+                    cost::of_surplus(self.policy, subset, cost::Age::Latest)
+                }
                 Some(subset) => {
                     cost::of_slot(self.policy, subset, held[subset] + 1, cost::Age::Latest)
                 }
@@ -142,7 +154,7 @@ impl Batch<'_> {
                 subset,
                 record: subset.map(|_| create.key.to_owned()),
                 cost: cost::applies_to(self.kind).then_some(cost),
-                reason: explain(self.policy, &held, &closures, barriers, subset),
+                reason: explain(self.policy, &predecessors.own(&held), &openings, barriers, subset),
             });
             if let Some(subset) = subset.filter(|_| !create.dry_run) {
                 held[subset] += 1;
@@ -155,6 +167,28 @@ impl Batch<'_> {
             status.versioned_subset_statuses.insert(self.revision.to_owned(), entries);
         }
         Ok(placements)
+    }
+
+    fn choose(
+        &self,
+        held: &[u64],
+        openings: &Openings<'_>,
+        predecessors: &Predecessors,
+        barriers: &Barriers,
+    ) -> Option<usize> {
+        let (own, size) = (predecessors.own(held), self.owner.size);
+        let surges = !predecessors.is_empty() && held.iter().sum::<u64>() >= size;
+        let stand_in = predecessors
+            .stand_in(self.policy, held, size, openings)
+            .filter(|&i| barriers.allows(i));
+        let usual =
+            stand_in.or_else(|| openings.usual(if surges { &own } else { held }, barriers))?;
+        Some(openings.avoid_blocked(usual, &own, barriers))
+    }
+
+    /// Whether a further pod, which a fallback, a volume or a surge has sent there, is surplus.
+    fn is_beyond_count(&self, subset: usize, held: &[u64]) -> bool {
+        matches!(self.policy.sequence.limits()[subset].cap, Cap::Count(cap) if held[subset] >= cap)
     }
 
     fn real_creates(&self) -> u64 {

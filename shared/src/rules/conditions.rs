@@ -6,8 +6,9 @@ use super::{
     Policy,
     fit::{Barriers, Fit},
     health::{self, Verdict},
-    ledger,
+    ledger, openings,
     survey::{Revision, Survey},
+    waiting::Waits,
 };
 use crate::{api::WorkloadSpreadStatus, objects::Pod};
 
@@ -76,7 +77,7 @@ pub fn scheduling(
     survey: &Survey<'_>,
     status: &WorkloadSpreadStatus,
     (fits, barriers): (&[Fit], &Barriers),
-    node_wait: SignedDuration,
+    (waits, node_wait): (&Waits, SignedDuration),
     now: Timestamp,
 ) -> (Verdict, Option<Timestamp>) {
     let closures = ledger::closures(policy, status);
@@ -92,11 +93,12 @@ pub fn scheduling(
     }
 
     let all = (0..fits.len()).flat_map(|subset| waiting(subset).map(move |pod| (subset, pod)));
-    let Some((subset, oldest)) = all.min_by_key(|(_, pod)| pod.created) else {
+    let all = all.filter_map(|(subset, pod)| Some((waits.stalled_since(pod)?, subset, pod)));
+    let Some((since, subset, oldest)) = all.min_by_key(|(since, ..)| *since) else {
         return (Verdict::yes("Placing", ""), None);
     };
     let name = &policy.subsets[subset].name;
-    let deadline = oldest.created.checked_add(node_wait).unwrap_or(Timestamp::MAX);
+    let deadline = since.checked_add(node_wait).unwrap_or(Timestamp::MAX);
     if now < deadline {
         let message =
             format!("Pods of subset {name} wait for a node; that is a failure after {node_wait:#}");
@@ -115,16 +117,36 @@ pub fn scheduling(
 }
 
 /// [`health::balanced`], knowing which pods are on nodes that are down and how many volumes hold.
-pub fn balanced(survey: &Survey<'_>, is_down: impl Fn(&str) -> bool, held: u64) -> Verdict {
+pub fn balanced(
+    policy: &Policy,
+    survey: &Survey<'_>,
+    is_down: impl Fn(&str) -> bool,
+    held: u64,
+) -> Verdict {
     let verdict = health::balanced(survey);
     let pods = survey.revisions.iter().flat_map(Revision::pods);
     let lost = pods.filter(|pod| pod.node.as_deref().is_some_and(&is_down));
     let lost = health::list(lost.map(|pod| pod.id.name.as_str()));
     let surplus: u64 = survey.revisions.iter().map(Revision::surplus).sum();
+    let fallen: Vec<_> = survey.revisions.iter().flat_map(|one| fallen_back(policy, one)).collect();
     let by_volumes = format!("{held} pod(s) are held out of shape by their volumes");
     match verdict.reason {
         _ if !lost.is_empty() => {
             Verdict::no("NodesNotReady", format!("On a node that is not ready: {lost}"))
+        }
+        "ShapeDrifted" if !fallen.is_empty() => {
+            let name = |subset: usize| &policy.subsets[subset].name;
+            let moves: Vec<_> = fallen
+                .iter()
+                .map(|(from, to, pods)| format!("{pods} from {} to {}", name(*from), name(*to)))
+                .collect();
+            Verdict::no(
+                "PodsFellBack",
+                format!(
+                    "Pods have fallen back: {}",
+                    health::list(moves.iter().map(String::as_str))
+                ),
+            )
         }
         "ShapeDrifted" if held >= surplus => {
             Verdict::no(verdict.reason, format!("{by_volumes}; a pod moves only with a new volume"))
@@ -132,6 +154,12 @@ pub fn balanced(survey: &Survey<'_>, is_down: impl Fn(&str) -> bool, held: u64) 
         reason if held > 0 => Verdict::no(reason, format!("{}. {by_volumes}", verdict.message)),
         _ => verdict,
     }
+}
+
+/// The pods that are in a named fallback of their subset, as `(from, to, how many)`.
+pub fn fallen_back(policy: &Policy, revision: &Revision<'_>) -> Vec<(usize, usize, u64)> {
+    let held: Vec<_> = revision.members.iter().map(|pods| pods.len() as u64).collect();
+    openings::fallen_back(policy, &held, &revision.wanted, |_| true)
 }
 
 /// The pods of which some must move for the revision to be in shape.
@@ -177,7 +205,8 @@ mod tests {
         let (policy, status) = (policy("1 -"), WorkloadSpreadStatus::default());
         let (survey, fits) =
             (survey(&policy, 1, pods), (&[fit, Fit::Fits][..], &Barriers::default()));
-        let (verdict, until) = scheduling(&policy, &survey, &status, fits, NODE_WAIT, at(second));
+        let (verdict, until) =
+            scheduling(&policy, &survey, &status, fits, (&Waits::default(), NODE_WAIT), at(second));
         (verdict.holds, verdict.reason, until)
     }
 
@@ -204,7 +233,7 @@ mod tests {
     #[test]
     fn a_pod_on_a_node_that_is_down_is_not_in_shape() {
         let (policy, pods) = (policy("1 -"), [pod("p", "a")]);
-        let reason = |is_down| balanced(&survey(&policy, 1, &pods), |_| is_down, 0).reason;
+        let reason = |is_down| balanced(&policy, &survey(&policy, 1, &pods), |_| is_down, 0).reason;
         assert_eq!([false, true].map(reason), ["InShape", "NodesNotReady"]);
     }
 

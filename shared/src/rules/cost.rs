@@ -18,10 +18,14 @@ const RANK_BASE: i32 = 1_000_000;
 /// Below every other cost: the pod that a handover removes next.
 pub const LOWEST: i32 = -i32::MAX;
 
+/// Above every other cost: an old pod that a rollout holds back until the end.
+pub const HELD_BACK: i32 = RANK_BASE;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Age {
     Latest,
-    /// A newer revision wants pods. It fills the first subsets first, so this one frees them first.
+    /// Kruise's order for old revisions, first subsets first. We do not use it: it would cost a
+    /// revision its base while its successor may yet fail.
     Superseded,
 }
 
@@ -43,7 +47,7 @@ pub fn is_anothers(policy: &Policy, pod: &Pod) -> bool {
     let widest = STEP * (to_i32(policy.subsets.len() as u64) + 5);
     pod.cost.is_some_and(|cost| {
         let is_step = cost % STEP == 0 && cost != 0 && (-widest..=widest).contains(&cost);
-        let is_rank = (RANK_BASE / 2..RANK_BASE).contains(&cost);
+        let is_rank = (RANK_BASE / 2..=HELD_BACK).contains(&cost);
         match pod.matched {
             Some(_) => !is_step && !is_rank && cost != LOWEST,
             None => !is_step || cost > 0,

@@ -33,12 +33,12 @@ pub fn set_missing(policy: &Policy, entries: &mut [SubsetStatus], size: u64) {
     }
 }
 
-/// When each subset was closed as unschedulable. A closure holds for every revision.
+/// When each subset was closed as unschedulable, to any revision.
 pub fn closures(policy: &Policy, status: &WorkloadSpreadStatus) -> Vec<Option<Timestamp>> {
     let closed = |(i, subset): (usize, &crate::api::Subset)| {
         // The status may predate a spec that dropped Adaptive or moved this subset to the end.
-        policy.adaptive.filter(|_| i + 1 < policy.subsets.len())?;
-        status.subset_statuses.iter().find(|entry| entry.name == subset.name)?.closed_since()
+        let entry = status.subset_statuses.iter().find(|entry| entry.name == subset.name)?;
+        entry.closed_since().filter(|_| policy.can_close(i))
     };
     policy.subsets.iter().enumerate().map(closed).collect()
 }

@@ -17,6 +17,7 @@ pub mod fit;
 pub mod health;
 pub mod inject;
 mod ledger;
+pub mod openings;
 pub mod ordinal;
 mod placement;
 mod policy;
@@ -25,11 +26,14 @@ pub mod recount;
 pub mod refusal;
 pub mod renewal;
 pub mod replicas_path;
+mod rollout;
 mod sequence;
+pub mod surge;
 pub mod survey;
 #[cfg(test)]
 pub(crate) mod testing;
 pub mod validate;
+pub mod waiting;
 
 pub use ledger::to_i32;
 pub use placement::Placement;

@@ -4,10 +4,13 @@
 //! of the ordinals, an adoption, a closure or a volume can put one elsewhere. Admission then lists
 //! the pods, and counts them where they are.
 
-use super::{Placement, Policy, Sequence, admit::Need, fit::Barriers, ledger, placement::explain};
+use super::{
+    Placement, Policy, Sequence, admit::Need, fit::Barriers, ledger, openings::Openings,
+    placement::explain,
+};
 use crate::{
     api::WorkloadSpreadStatus,
-    objects::{Pod, Spread, Workload},
+    objects::{Pod, Spread, UNVERSIONED, Workload},
     rules::Cap,
 };
 
@@ -39,28 +42,31 @@ pub fn place_within(
     let Some(index) = ordinal.and_then(|ordinal| owner.index_of(ordinal)) else {
         return Ok(placement(None, "its name has no ordinal of this StatefulSet".into()));
     };
-    let (sequence, closures) = (&policy.sequence, ledger::closures(policy, &spread.status));
-    let is_open = |subset: usize| closures[subset].is_none();
-    let (mut subset, mut held) = (sequence.subset_of(index + 1), sequence.shape(index));
-    if let Some(home) = subset {
-        let siblings = pods.map(|pods| Siblings::count(spread, policy, owner, index, pods));
-        match siblings {
-            Some(siblings) if !siblings.is_at_home(sequence, home, &is_open, barriers) => {
-                (subset, held) = siblings.displace(sequence, &is_open, barriers);
-            }
-            None if !is_open(home) || !barriers.allows(home) => return Err(Need::Look),
-            _ => {}
+    let (sequence, openings) =
+        (&policy.sequence, Openings::of(policy, &spread.status, UNVERSIONED));
+    let explained = |subset, held: &[u64]| {
+        placement(subset, explain(policy, held, &openings, barriers, subset))
+    };
+    let Some(home) = sequence.subset_of(index + 1) else {
+        return Ok(explained(None, &sequence.shape(index)));
+    };
+    let is_usable = openings.is_open(home) && barriers.allows(home);
+    let named = openings.named_fallback(home, barriers);
+    if named.is_some() || (is_usable && pods.is_none()) {
+        return Ok(explained(named.or(Some(home)), &sequence.shape(index)));
+    }
+    let siblings = Siblings::count(spread, policy, owner, index, pods.ok_or(Need::Look)?);
+    let room = siblings.room(sequence, &openings, barriers);
+    if siblings.missing_before[home] < room[home] {
+        return Ok(explained(Some(home), &sequence.shape(index)));
+    }
+    Ok(match siblings.displace(home, &room, sequence, &openings, barriers) {
+        (Some(subset), _) if is_usable && subset != home => {
+            let name = &policy.subsets[home].name;
+            placement(Some(subset), format!("{name} is full with the pods of other ordinals"))
         }
-    }
-    let mut reason = explain(policy, &held, &closures, barriers, subset);
-    if let Some(home) = sequence.subset_of(index + 1)
-        && subset.is_some_and(|subset| subset != home)
-        && is_open(home)
-        && barriers.allows(home)
-    {
-        reason = format!("{} is full with the pods of other ordinals", policy.subsets[home].name);
-    }
-    Ok(placement(subset, reason))
+        (subset, held) => explained(subset, &held),
+    })
 }
 
 /// Whether the controller has found every pod at home, under this spec and these ordinals.
@@ -121,12 +127,16 @@ impl Siblings {
             if other == Some(index) {
                 continue;
             }
-            if let Some(subset) = policy.subset_of(&spread.id.name, pod) {
+            let home = other.and_then(|other| sequence.subset_of(other + 1));
+            // One that fell back takes no place from its subset's own ordinals.
+            let has_fallen_back =
+                |subset: &usize| home.is_some_and(|home| policy.fallbacks(home).contains(subset));
+            if let Some(subset) =
+                policy.subset_of(&spread.id.name, pod).filter(|subset| !has_fallen_back(subset))
+            {
                 siblings.existing[subset] += 1;
             }
-            if let Some(other) = other.filter(|other| *other < size)
-                && let Some(home) = sequence.subset_of(other + 1)
-            {
+            if let Some((other, home)) = other.filter(|other| *other < size).zip(home) {
                 let (missing, before) = (&mut siblings.missing, &mut siblings.missing_before);
                 missing[home] = missing[home].saturating_sub(1);
                 before[home] = before[home].saturating_sub(u64::from(other < index));
@@ -136,50 +146,39 @@ impl Siblings {
     }
 
     /// How many of its own missing ordinals each subset takes.
-    fn room(
-        &self,
-        sequence: &Sequence,
-        is_open: &impl Fn(usize) -> bool,
-        barriers: &Barriers,
-    ) -> Vec<u64> {
+    fn room(&self, sequence: &Sequence, openings: &Openings<'_>, barriers: &Barriers) -> Vec<u64> {
         let shape = sequence.shape(self.size);
-        let is_shared = sequence.shares_closed_parts() && !(0..shape.len()).all(is_open);
         let room = |subset: usize| match sequence.limits()[subset].cap {
-            _ if !is_open(subset) || !barriers.allows(subset) => 0,
+            _ if !openings.is_open(subset) || !barriers.allows(subset) => 0,
             Cap::Count(count) => count.saturating_sub(self.existing[subset]),
-            Cap::Percent(_) if !is_shared => shape[subset].saturating_sub(self.existing[subset]),
+            Cap::Percent(_) if !openings.is_shared() => {
+                shape[subset].saturating_sub(self.existing[subset])
+            }
             Cap::Percent(_) | Cap::Unlimited => u64::MAX,
         };
         (0..shape.len()).map(room).collect()
     }
 
-    fn is_at_home(
-        &self,
-        sequence: &Sequence,
-        home: usize,
-        is_open: &impl Fn(usize) -> bool,
-        barriers: &Barriers,
-    ) -> bool {
-        self.missing_before[home] < self.room(sequence, is_open, barriers)[home]
-    }
-
     /// Finds room for a pod that cannot go home, and returns it with what each subset then held.
     fn displace(
         &self,
+        home: usize,
+        room: &[u64],
         sequence: &Sequence,
-        is_open: &impl Fn(usize) -> bool,
+        openings: &Openings<'_>,
         barriers: &Barriers,
     ) -> (Option<usize>, Vec<u64>) {
-        let (room, shape) = (self.room(sequence, is_open, barriers), sequence.shape(self.size));
-        let subsets = 0..room.len();
+        let (subsets, shape) = (0..room.len(), sequence.shape(self.size));
         let mut held: Vec<_> =
             subsets.clone().map(|i| self.existing[i] + self.missing[i].min(room[i])).collect();
         let choose = |held: &[u64]| {
-            let lacks_pods = |i| is_open(i) && barriers.allows(i) && held[i] < shape[i];
+            let lacks_pods = |i| openings.is_open(i) && barriers.allows(i) && held[i] < shape[i];
             let lacking = sequence.earliest(held, lacks_pods);
-            lacking.or_else(|| barriers.detour(sequence, held, self.size, is_open))
+            lacking.or_else(|| openings.detour(home, held, self.size, barriers))
         };
-        let earlier: u64 = subsets.map(|i| self.missing_before[i].saturating_sub(room[i])).sum();
+        let without_fallback = subsets.filter(|&i| openings.named_fallback(i, barriers).is_none());
+        let earlier: u64 =
+            without_fallback.map(|i| self.missing_before[i].saturating_sub(room[i])).sum();
         for _ in 0..earlier.min(MAX_DISPLACED) {
             let Some(subset) = choose(&held) else { break };
             held[subset] += 1;

@@ -1,6 +1,4 @@
-use jiff::Timestamp;
-
-use super::{Policy, adaptive, fit::Barriers};
+use super::{Policy, adaptive, fit::Barriers, openings::Openings};
 
 /// Keeps the annotation short however many subsets were passed over.
 const MAX_REASONS: usize = 3;
@@ -21,7 +19,7 @@ pub struct Placement {
 pub(super) fn explain(
     policy: &Policy,
     held: &[u64],
-    closures: &[Option<Timestamp>],
+    openings: &Openings<'_>,
     barriers: &Barriers,
     chosen: Option<usize>,
 ) -> String {
@@ -31,7 +29,7 @@ pub(super) fn explain(
     let is_full = |subset: usize| cap(subset).is_some_and(|cap| held[subset] >= cap);
     // That a subset is full is reason enough, unless a volume would have overruled that.
     let is_barred = |subset| !barriers.allows(subset) && (barriers.is_tied() || !is_full(subset));
-    let obstacle = |subset: usize| match (closures[subset], cap(subset)) {
+    let obstacle = |subset: usize| match (openings.closed_since(subset), cap(subset)) {
         _ if is_barred(subset) => barriers.reason(subset).map(String::from),
         (Some(since), _) => {
             let until = adaptive::reopens_at(policy, subset, since).strftime("%H:%M");
@@ -40,10 +38,16 @@ pub(super) fn explain(
         (None, Some(cap)) if is_full(subset) => {
             Some(format!("{} is full ({}/{cap})", name(subset), held[subset]))
         }
-        _ => None,
+        _ => openings
+            .is_blocked(subset)
+            .then(|| format!("{} has no room until older pods have gone", name(subset))),
     };
-    let was_passed =
-        |&i: &usize| chosen.is_none_or(|c| i < c) || closures[i].is_some() || is_barred(i);
+    let was_passed = |&i: &usize| {
+        chosen.is_none_or(|c| i < c)
+            || !openings.is_open(i)
+            || openings.is_blocked(i)
+            || is_barred(i)
+    };
     let passed = (0..held.len()).filter(|&i| chosen != Some(i)).filter(was_passed);
     let mut reasons: Vec<_> = passed.filter_map(obstacle).take(MAX_REASONS + 1).collect();
     reasons.dedup();
@@ -57,6 +61,10 @@ pub(super) fn explain(
     };
     let (name, nth, floor) =
         (name(subset), held[subset] + 1, policy.sequence.limits()[subset].floor);
+    let is_named = |&from: &usize| openings.named_fallback(from, barriers) == Some(subset);
+    if let Some(from) = openings.home(held).filter(is_named) {
+        return format!("fell back from {}: {reasons}", policy.subsets[from].name);
+    }
     match cap(subset) {
         _ if nth <= floor => format!("{name} is below its minimum ({nth}/{floor})"),
         _ if !reasons.is_empty() => reasons,

@@ -1,6 +1,6 @@
 //! A spec in working form.
 
-use std::fmt;
+use std::{collections::HashMap, fmt};
 
 use jiff::SignedDuration;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -9,7 +9,7 @@ use serde_json::{json, value::RawValue};
 
 use super::{Cap, Limits, Sequence};
 use crate::{
-    api::{StrategyType, Subset, TargetRef, WorkloadSpreadSpec},
+    api::{StrategyType, Subset, TargetRef, WorkloadSpreadSpec, marks},
     objects::{Kind, Labels, Pod, Target},
 };
 
@@ -29,6 +29,8 @@ pub struct Policy {
     pub replicas_paths: Vec<String>,
     selector: Selector,
     hashes: Vec<Option<u64>>,
+    /// By subset. Empty unless it is adaptive.
+    fallbacks: Vec<Vec<usize>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -128,7 +130,9 @@ impl Policy {
             Some(target) if wrong.is_empty() => {
                 let sequence = Sequence::new(limits);
                 let hashes = spec.subsets.iter().map(hash).collect();
+                let fallbacks = adaptive.map(|_| fallbacks(&spec.subsets)).unwrap_or_default();
                 Ok(Self {
+                    fallbacks,
                     target,
                     subsets: spec.subsets,
                     sequence,
@@ -161,12 +165,39 @@ impl Policy {
     pub fn subset_of(&self, spread: &str, pod: &Pod) -> Option<usize> {
         let by_rules =
             || self.hashes.iter().position(|hash| hash.is_some() && *hash == pod.subset_hash);
-        self.position(pod.subset_in(spread)?).or_else(by_rules)
+        // Another webhook may have erased its annotations.
+        let by_label = pod.labels.get(marks::SUBSET).filter(|_| pod.matched.is_none());
+        self.position(pod.subset_in(spread).or(by_label.map(String::as_str))?).or_else(by_rules)
+    }
+
+    /// The subsets that take a subset's pods while it is closed, in order.
+    pub fn fallbacks(&self, subset: usize) -> &[usize] {
+        self.fallbacks.get(subset).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn has_fallbacks(&self) -> bool {
+        self.fallbacks.iter().any(|named| !named.is_empty())
+    }
+
+    /// The last subset has no later one to pass its pods to, so it must name one.
+    pub fn can_close(&self, subset: usize) -> bool {
+        self.adaptive.is_some()
+            && (subset + 1 < self.subsets.len() || !self.fallbacks(subset).is_empty())
     }
 
     pub fn hash(&self, subset: usize) -> Option<u64> {
         self.hashes[subset]
     }
+}
+
+/// Validation refuses a name that is no other subset's. One that was stored anyway is passed over.
+fn fallbacks(subsets: &[Subset]) -> Vec<Vec<usize>> {
+    let positions: HashMap<_, _> = subsets.iter().map(|subset| &subset.name).zip(0..).collect();
+    let of_subset = |subset: &Subset| {
+        let others = subset.fallback.iter().flatten().filter(|name| **name != subset.name);
+        others.filter_map(|name| positions.get(name).copied()).collect()
+    };
+    subsets.iter().map(of_subset).collect()
 }
 
 /// A hash of all that a subset does to a pod, if it does anything.

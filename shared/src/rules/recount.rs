@@ -3,14 +3,18 @@
 //! The pods may come from a cache that lags, as long as it never moves backwards. A creating
 //! record goes in the same write that counts its pod, so the ledger never undercounts.
 
+mod rescheduling;
+
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use jiff::Timestamp;
 
-use super::{Policy, adaptive, cost, ledger};
+pub use self::rescheduling::Circumstances;
+use self::rescheduling::Rescheduler;
+use super::{Policy, cost, ledger};
 use crate::{
     api::{SubsetStatus, WorkloadSpreadStatus},
-    objects::{Pod, Spread, Workload},
+    objects::{Pod, Spread, UNVERSIONED, Workload},
 };
 
 /// What the controller knows of one spread.
@@ -26,7 +30,7 @@ pub struct Snapshot<'a> {
     pub pods: &'a [&'a Pod],
     /// Records to drop: they have expired, or their pod has come and gone.
     pub void: &'a HashSet<String>,
-    /// The closed subsets that a new node has become usable for.
+    /// The closed or blocked subsets that a new node has become usable for.
     pub gained_node: &'a BTreeSet<usize>,
     pub now: Timestamp,
 }
@@ -37,6 +41,10 @@ pub struct Plan<'a> {
     pub costs: Vec<(&'a Pod, i32)>,
     /// Pods to delete, so that they are made again elsewhere, once the status is written.
     pub moves: Vec<&'a Pod>,
+    /// The same, for pods that the pods of another revision are in the way of.
+    pub detours: Vec<&'a Pod>,
+    /// The pods whose cost is [`cost::HELD_BACK`], or must be before any of those is deleted.
+    pub held_back: Vec<&'a Pod>,
     /// Active pods in no subset.
     pub unplaced: Vec<&'a Pod>,
     /// When the plan changes by itself.
@@ -49,30 +57,50 @@ struct Revision<'a> {
     unplaced: Vec<&'a Pod>,
 }
 
+impl<'a> Revision<'a> {
+    fn pods(&self) -> impl Iterator<Item = &&'a Pod> {
+        self.subsets.iter().flatten().chain(&self.unplaced)
+    }
+}
+
 impl<'a> Snapshot<'a> {
     pub fn recount(&self) -> Plan<'a> {
-        self.recount_sparing(|_| false)
+        self.recount_knowing(&Circumstances::default())
     }
 
-    /// As [`recount`](Self::recount). A pod that `is_spared` closes no subset and is not moved,
-    /// however long it waits.
-    pub fn recount_sparing(&self, is_spared: impl Fn(&Pod) -> bool) -> Plan<'a> {
+    pub fn recount_knowing(&self, known: &Circumstances<'_>) -> Plan<'a> {
         let revisions = self.revisions();
         let mut plan = Plan::default();
         plan.status.observed_generation = Some(self.spread.generation);
-        self.count_all(&revisions, is_spared, &mut plan);
-
+        plan.status.subset_statuses = self.count_all(&revisions);
         let seen: HashSet<_> = self.pods.iter().map(|pod| pod.record_key()).collect();
+        let ledger = revisions
+            .iter()
+            .map(|(name, revision)| (name.to_string(), self.count(name, revision, &seen)));
+        plan.status.versioned_subset_statuses = ledger.collect();
+        Rescheduler::new(self, known, &revisions).run(&mut plan);
+
+        let is_rolling =
+            revisions.values().filter(|revision| revision.pods().next().is_some()).count() > 1;
         for (name, revision) in revisions {
-            let entries = self.count(name, &revision, &seen, &plan.status.subset_statuses);
-            self.rank(&revision, &entries, &mut plan);
-            if !revision.unplaced.is_empty() || entries.iter().any(|entry| entry.occupancy() > 0) {
-                plan.status.versioned_subset_statuses.insert(name.to_owned(), entries);
+            let entries = &plan.status.versioned_subset_statuses[name];
+            let costs = self.rank(&revision, entries, &plan.held_back, is_rolling);
+            plan.costs.extend(costs.into_iter().filter(|(pod, _)| !pod.retiring));
+            // A revision whose only pods have just been deleted must not forget why.
+            let is_live = !revision.unplaced.is_empty()
+                || entries.iter().any(|entry| entry.occupancy() > 0)
+                || (self.wants_pods(name) && entries.iter().any(SubsetStatus::is_avoided));
+            if !is_live {
+                plan.status.versioned_subset_statuses.remove(name);
             }
             plan.unplaced.extend(revision.unplaced);
         }
-        plan.costs.retain(|(pod, _)| !pod.retiring);
         plan
+    }
+
+    fn wants_pods(&self, revision: &str) -> bool {
+        let is_its_owner = |owner: &Workload| revision == UNVERSIONED || owner.revision == revision;
+        self.owners.iter().any(|owner| owner.wants > 0 && is_its_owner(owner))
     }
 
     /// Every revision that has active pods or is in the ledger.
@@ -93,33 +121,17 @@ impl<'a> Snapshot<'a> {
         revisions
     }
 
-    /// Counts all revisions together, and decides which subsets are closed.
-    fn count_all(
-        &self,
-        revisions: &BTreeMap<&str, Revision<'a>>,
-        is_spared: impl Fn(&Pod) -> bool,
-        plan: &mut Plan<'a>,
-    ) {
+    /// Counts all revisions together.
+    fn count_all(&self, revisions: &BTreeMap<&str, Revision<'a>>) -> Vec<SubsetStatus> {
         let previous = ledger::align(self.policy, self.spread.status.subset_statuses.clone());
-        for (subset, previous) in previous.into_iter().enumerate() {
-            let mut pods: Vec<_> =
-                revisions.values().flat_map(|r| &r.subsets[subset]).copied().collect();
-            let replicas = ledger::to_i32(pods.len() as u64);
-            pods.retain(|pod| !is_spared(pod));
-            let gained_node = self.gained_node.contains(&subset);
-            let situation =
-                adaptive::Situation { subset, previous: &previous, pods: &pods, gained_node };
-            let verdict = adaptive::judge(self.policy, situation, self.now);
-            plan.moves.extend(verdict.moves);
-            plan.until = plan.until.into_iter().chain(verdict.until).min();
-            plan.status.subset_statuses.push(SubsetStatus {
-                name: previous.name,
-                replicas,
-                conditions: verdict.condition.into_iter().collect(),
-                ..Default::default()
-            });
-        }
-        ledger::set_missing(self.policy, &mut plan.status.subset_statuses, self.size);
+        let count = |(subset, SubsetStatus { name, conditions, .. }): (usize, SubsetStatus)| {
+            let pods =
+                revisions.values().map(|revision| revision.subsets[subset].len() as u64).sum();
+            SubsetStatus { name, replicas: ledger::to_i32(pods), conditions, ..Default::default() }
+        };
+        let mut entries: Vec<_> = previous.into_iter().enumerate().map(count).collect();
+        ledger::set_missing(self.policy, &mut entries, self.size);
+        entries
     }
 
     fn count(
@@ -127,13 +139,11 @@ impl<'a> Snapshot<'a> {
         name: &str,
         revision: &Revision<'_>,
         seen: &HashSet<&str>,
-        all: &[SubsetStatus],
     ) -> Vec<SubsetStatus> {
         let previous = self.spread.status.versioned_subset_statuses.get(name).cloned();
         let mut entries = ledger::align(self.policy, previous.unwrap_or_default());
-        for ((entry, pods), all) in entries.iter_mut().zip(&revision.subsets).zip(all) {
+        for (entry, pods) in entries.iter_mut().zip(&revision.subsets) {
             entry.replicas = ledger::to_i32(pods.len() as u64);
-            entry.conditions.clone_from(&all.conditions);
             entry
                 .creating_pods
                 .retain(|key, _| !seen.contains(key.as_str()) && !self.void.contains(key));
@@ -148,36 +158,45 @@ impl<'a> Snapshot<'a> {
         entries
     }
 
-    fn rank(&self, revision: &Revision<'a>, entries: &[SubsetStatus], plan: &mut Plan<'a>) {
-        let Some(pod) = revision.subsets.iter().flatten().chain(&revision.unplaced).next() else {
-            return;
-        };
-        let owner = self.owners.iter().find(|owner| pod.is_owned_by(&owner.uid));
-        let Some(owner) = owner.filter(|_| pod.owner_kind().is_some_and(cost::applies_to)) else {
-            return;
-        };
+    /// The costs to change. Every revision keeps the same order, so an old one keeps its base.
+    fn rank(
+        &self,
+        revision: &Revision<'a>,
+        entries: &[SubsetStatus],
+        held_back: &[&Pod],
+        is_rolling: bool,
+    ) -> Vec<(&'a Pod, i32)> {
+        let pod =
+            revision.pods().next().filter(|pod| pod.owner_kind().is_some_and(cost::applies_to));
+        let owner =
+            pod.and_then(|pod| self.owners.iter().find(|owner| pod.is_owned_by(&owner.uid)));
+        let Some(owner) = owner else { return Vec::new() };
 
-        let superseded =
-            self.owners.iter().any(|other| other.rollout > owner.rollout && other.wants > 0);
-        let age = if superseded { cost::Age::Superseded } else { cost::Age::Latest };
         // Never less than what is there: the ranks of a scale-down in progress are right as they are.
         let size = owner.wants.max(entries.iter().map(SubsetStatus::occupancy).sum());
+        // In a rollout, a revision may hold any slots of the whole shape.
+        let size = if is_rolling { size.max(self.size) } else { size };
         let sequence = &self.policy.sequence;
         let uncapped =
             sequence.shares_closed_parts() && entries.iter().any(|e| e.closed_since().is_some());
+        let held_back: HashSet<_> = held_back.iter().map(|pod| &pod.uid).collect();
+        let mut costs = Vec::new();
         for (subset, (pods, entry)) in revision.subsets.iter().zip(entries).enumerate() {
+            let (aside, pods): (Vec<&Pod>, _) =
+                pods.iter().partition(|pod| held_back.contains(&pod.uid));
             let members = cost::Members {
                 subset,
-                pods: pods.clone(),
-                creating: entry.creating_pods.len() as u64,
+                pods,
+                creating: (entry.creating_pods.len() + aside.len()) as u64,
                 cap: sequence.cap(subset, size).filter(|_| !uncapped),
-                age,
+                age: cost::Age::Latest,
             };
-            plan.costs.extend(cost::repair(self.policy, members));
+            costs.extend(cost::repair(self.policy, members));
         }
         let cost = cost::of_unplaced(self.policy);
         let unplaced = revision.unplaced.iter().filter(|pod| pod.cost != Some(cost));
-        plan.costs.extend(unplaced.map(|pod| (*pod, cost)));
+        costs.extend(unplaced.map(|pod| (*pod, cost)));
+        costs
     }
 }
 
@@ -234,16 +253,9 @@ mod tests {
     }
 
     #[test]
-    fn costs_reverse_only_while_a_newer_replica_set_wants_pods() {
+    fn an_old_revision_keeps_its_order_while_a_newer_one_wants_pods() {
         let pods = [pod("p", "a"), pod("q", "b"), pod("r", "gone")];
-        let newer = |wants| Workload { uid: "newer".into(), rollout: 2, ..owner(wants) };
-        assert_eq!(
-            recount(&spread("1 -"), &[&owner(3), &newer(0)], &pods, &[]).1,
-            [200, 100, -300]
-        );
-        assert_eq!(
-            recount(&spread("1 -"), &[&owner(3), &newer(1)], &pods, &[]).1,
-            [100, 200, -300]
-        );
+        let newer = Workload { uid: "newer".into(), rollout: 2, ..owner(1) };
+        assert_eq!(recount(&spread("1 -"), &[&owner(3), &newer], &pods, &[]).1, [200, 100, -300]);
     }
 }

@@ -56,7 +56,9 @@ pub fn outdated<'pod, 'a>(
             });
             let why = match subset {
                 None if pod.subset_in(&spread.id.name).is_some() => "its subset was removed",
-                Some(subset) if pod.subset_hash != policy.hash(subset) => "its subset was edited",
+                Some(subset) if pod.matched.is_some() && pod.subset_hash != policy.hash(subset) => {
+                    "its subset was edited"
+                }
                 _ if is_barred && barriers.is_some_and(Barriers::is_tied) => {
                     "its subset cannot reach its volumes"
                 }

@@ -155,3 +155,14 @@ pub fn tied_to(limits: &str, reachable: &str) -> Barriers {
     let claims = [Claim::new("data", &json!({}), &volume)];
     Newcomer::new(&pod).barriers(spread_of(zoned).in_force().unwrap(), &claims, [].iter())
 }
+
+/// An adaptive policy in which each subset falls back on those of these letters, as in `"bc - a"`.
+pub fn with_fallbacks(limits: &str, fallbacks: &str) -> Policy {
+    let mut spec = spec(subsets(limits));
+    spec["scheduleStrategy"] =
+        json!({"type": "Adaptive", "adaptive": {"rescheduleCriticalSeconds": 30}});
+    for (i, named) in fallbacks.split(' ').enumerate().filter(|(_, named)| *named != "-") {
+        spec["subsets"][i]["fallback"] = json!(Vec::from_iter(named.chars()));
+    }
+    Policy::new(serde_json::from_value(spec).unwrap()).unwrap()
+}

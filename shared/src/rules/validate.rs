@@ -9,6 +9,8 @@ mod scheduling;
 mod surprises;
 mod unknown;
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 pub use self::{
@@ -22,7 +24,7 @@ pub use self::{
     surprises::{dropped_nulls, fragile_nulls},
     unknown::{typed, unknown_fields},
 };
-use super::{Policy, Violations};
+use super::{Policy, Violations, health};
 use crate::{
     api::{StrategyType, Subset, WorkloadSpreadSpec},
     objects::{AllowList, Node, Target},
@@ -76,6 +78,9 @@ pub fn check(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     }
     for (i, subset) in spec.subsets.iter().enumerate() {
         scheduling::check_subset(subset, &format!("spec.subsets[{i}]"), &mut wrong);
+        if let Err(message) = check_fallback(subset, &spec.subsets) {
+            wrong.add(format!("spec.subsets[{i}].fallback"), message);
+        }
     }
     wrong.0.extend(check_patches(&spec.subsets, context.workload).0);
     check_strategy(spec, &mut wrong);
@@ -93,6 +98,19 @@ pub fn check_patches(subsets: &[Subset], workload: Option<&Value>) -> Violations
         }
     }
     wrong
+}
+
+fn check_fallback(subset: &Subset, all: &[Subset]) -> Result<(), String> {
+    let others = || all.iter().map(|other| other.name.as_str()).filter(|name| *name != subset.name);
+    let mut unnamed: HashSet<_> = subset.fallback.iter().flat_map(|_| others()).collect();
+    match subset.fallback.iter().flatten().find(|name| !unnamed.remove(name.as_str())) {
+        None => Ok(()),
+        Some(name) if *name == subset.name => Err(format!("{name:?} is this subset; name another")),
+        Some(name) if others().any(|other| other == name) => Err(format!("names {name:?} twice")),
+        Some(name) => {
+            Err(format!("no subset is named {name:?}; the others are: {}", health::list(others())))
+        }
+    }
 }
 
 fn check_strategy(spec: &WorkloadSpreadSpec, wrong: &mut Violations) {

@@ -74,13 +74,14 @@ fn a_rollout_and_a_rollback_end_in_the_same_shape() {
 }
 
 #[test]
-fn an_old_revision_gives_up_the_first_subset_first_while_a_newer_one_wants_pods() {
+fn an_old_revision_keeps_its_order_while_a_newer_one_wants_pods() {
     let ns = Namespace::spreading(&SANDBOX, "Deployment", "1 -", 2, "1/1");
     let stuck = json!({"template": {"spec": {"nodeSelector": {"no": "such-node"}}}});
     ns.patch("Deployment", json!({"spec": stuck}));
     ns.expect_shape("1/1 and 1 pending");
-    ns.expect_costs("a", &[200, 100]);
-    ns.expect_costs("b", &[200]);
+    ns.expect_counted("2/1");
+    ns.expect_costs("a", &[200, 200]);
+    ns.expect_costs("b", &[100]);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use spread_shared::{
     rules::{
         Placement, Policy,
         admit::{self, Batch, Create, Look, Need},
-        ordinal,
+        ordinal, surge,
     },
 };
 
@@ -50,6 +50,8 @@ pub struct Outcomes {
 struct Group<'a> {
     owner: &'a Owner,
     revision: &'a str,
+    /// A CloneSet's own revision, which the ledger does not go by.
+    template: Option<&'a str>,
     /// The custom target that stands in for the owner, which may share the revision with others.
     stand_in: Option<&'a Target>,
     pods: Vec<(usize, &'a NewPod, &'a Whereabouts)>,
@@ -150,7 +152,10 @@ impl<C: Cluster> Attempt<'_, C> {
         metrics.looks.inc();
         let unseen_for = unseen.iter().map(|(key, since)| (key.clone(), since.elapsed())).collect();
         // In this order, after the spread: what the owner wants must cover every pod and record.
-        let pods = ledger.cluster.pods(owner).await?;
+        let pods = match group.template {
+            Some(_) => ledger.cluster.whole_pods(owner).await?,
+            None => ledger.cluster.pods(owner).await?,
+        };
         self.read_owner(group).await?;
         Ok(self.decide(
             spread,
@@ -196,7 +201,7 @@ impl<C: Cluster> Attempt<'_, C> {
             let now = self.worker.ledger.cluster.now();
             let (kind, indirect) = (&target.kind, group.stand_in.is_some());
             Batch { spread, policy, revision, kind, owner, indirect, creates: &creates, now }
-                .place_within(status, look, &barriers)
+                .place_within(status, look, &barriers, group.template)
         };
         placed.map_err(Unplaced::Waiting)
     }
@@ -230,13 +235,13 @@ fn groups<'a>(batch: &'a [Ticket], target: Option<&'a Target>) -> Vec<Group<'a>>
         if let Change::Create(new, whereabouts) = &ticket.change
             && let Some(owner) = &new.pod.owner
         {
-            let revision = new.pod.revision();
+            let (revision, template) = (new.pod.revision(), surge::template_revision(&new.pod));
             let stand_in = target.filter(|target| {
                 target.kind.is_custom() && **target != owner.target && revision == UNVERSIONED
             });
-            let group = groups.entry((&owner.uid, revision));
+            let group = groups.entry((&owner.uid, revision, template));
             group
-                .or_insert_with(|| Group { owner, revision, stand_in, pods: Vec::new() })
+                .or_insert_with(|| Group { owner, revision, template, stand_in, pods: Vec::new() })
                 .pods
                 .push((i, new, whereabouts));
         }

@@ -6,8 +6,9 @@ use crate::{
     objects::{Kind, Pod, Spread, Workload},
     rules::{
         Policy, cost,
+        fit::Barriers,
         health::{self, Verdict},
-        ledger,
+        openings::Openings,
         survey::{Revision, Survey},
     },
 };
@@ -98,24 +99,24 @@ impl<'pod> Scene<'_, 'pod> {
 
     /// Where admission would put the replacement of a pod of this subset, if that is any better.
     fn destination(&self, revision: &Revision<'_>, from: Option<usize>) -> Result<usize, Verdict> {
-        let (sequence, closures) =
-            (&self.policy.sequence, ledger::closures(self.policy, &self.spread.status));
+        let (sequence, openings) =
+            (&self.policy.sequence, Openings::of(self.policy, &self.spread.status, &revision.name));
         let held: Vec<_> = revision
             .members
             .iter()
             .enumerate()
             .map(|(i, pods)| pods.len() as u64 - u64::from(from == Some(i)))
             .collect();
-        let (open, name) = (
-            |subset: usize| closures[subset].is_none(),
-            |subset: usize| &self.policy.subsets[subset].name,
-        );
+        let name = |subset: usize| &self.policy.subsets[subset].name;
         let lacks_pods = |subset: &usize| held[*subset] < revision.wanted[*subset];
         let home = sequence.earliest(&held, |_| true).filter(lacks_pods);
         let home = home.ok_or_else(|| {
             Verdict::yes("NoRoom", "No subset has room for the pods that are out of place")
         })?;
-        match sequence.next(&held, open).filter(lacks_pods) {
+        match openings
+            .choose(&held, &Barriers::default())
+            .filter(|to| lacks_pods(to) && openings.is_open(*to))
+        {
             None => Err(Verdict::yes(
                 "DestinationClosed",
                 format!("Waiting for subset {} to reopen", name(home)),

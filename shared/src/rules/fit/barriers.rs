@@ -1,4 +1,4 @@
-//! The subsets that one pod must not be sent to, and where it goes instead.
+//! The subsets that one pod must not be sent to.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use crate::{
     api::Subset,
     json::items,
     objects::{Claim, Node},
-    rules::{Policy, Sequence},
+    rules::Policy,
 };
 
 /// A pod that has no subset yet: as much of it as says where it can run.
@@ -139,27 +139,5 @@ impl Barriers {
     /// Whether the pod's volumes keep it out of any subset.
     pub fn is_tied(&self) -> bool {
         self.is_tied
-    }
-
-    /// Where the pod goes if its own slot is in a subset that is closed, full or barred to it.
-    pub(crate) fn detour(
-        &self,
-        sequence: &Sequence,
-        held: &[u64],
-        size: u64,
-        is_open: impl Fn(usize) -> bool,
-    ) -> Option<usize> {
-        let subsets = 0..held.len();
-        let cap = |subset| sequence.cap(subset, size);
-        let is_shared = sequence.shares_closed_parts() && !subsets.clone().all(&is_open);
-        let has_room = |subset| is_shared || cap(subset).is_none_or(|cap| held[subset] < cap);
-        let takes_it = |subset| is_open(subset) && self.allows(subset) && has_room(subset);
-        sequence.fallback(held, size, takes_it).or_else(|| {
-            // Volumes win over caps and closures.
-            let excess =
-                |subset| cap(subset).map_or(0, |cap| (held[subset] + 1).saturating_sub(cap));
-            let reaching = subsets.filter(|&subset| self.is_tied && self.allows(subset));
-            reaching.min_by_key(|&subset| (!is_open(subset), excess(subset)))
-        })
     }
 }

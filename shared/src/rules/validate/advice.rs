@@ -26,6 +26,14 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
             "is absent or 0, so no pod will ever move; set how long a pod may be unschedulable",
         );
     }
+    let naming =
+        spec.subsets.iter().position(|subset| subset.fallback.iter().flatten().next().is_some());
+    if let Some(i) = naming.filter(|_| policy.adaptive.is_none()) {
+        found.add(
+            format!("spec.subsets[{i}].fallback"),
+            "has no effect, since no subset ever closes; set scheduleStrategy.type to Adaptive, with rescheduleCriticalSeconds",
+        );
+    }
     // With rescheduling, later subsets are fallbacks.
     let uncapped = policy.sequence.limits().iter().position(|limits| limits.cap == Cap::Unlimited);
     if let Some(first) = uncapped.filter(|_| policy.adaptive.is_none()) {

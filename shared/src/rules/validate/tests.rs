@@ -221,3 +221,20 @@ fn a_quantity_is_one_that_the_api_server_reads() {
         );
     }
 }
+
+#[test]
+fn a_fallback_names_other_subsets_and_needs_adaptive() {
+    let naming = |named: Value| {
+        spec(
+            json!([{"name": "a", "maxReplicas": 1, "fallback": named}, {"name": "b", "fallback": ["a"]}]),
+        )
+    };
+    assert_accepted(naming(json!(["b"])));
+    assert_refused(
+        naming(json!(["c"])),
+        "spec.subsets[0].fallback: no subset is named \"c\"; the others are: b",
+    );
+    assert_refused(naming(json!(["a"])), "\"a\" is this subset");
+    assert_refused(naming(json!(["b", "b"])), "names \"b\" twice");
+    assert!(advice(naming(json!(["b"]))).starts_with("spec.subsets[0].fallback: has no effect"));
+}

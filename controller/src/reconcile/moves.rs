@@ -1,0 +1,115 @@
+//! The pods that find no node: what the rules need to know of them, and deleting those that they name.
+
+use std::collections::HashSet;
+
+use jiff::Timestamp;
+use spread_shared::{
+    objects::{Pod, Spread},
+    rules::{
+        fit::Fit,
+        recount::{Circumstances, Plan},
+        renewal::{self, Outdated},
+        survey::Survey,
+        waiting::Waits,
+    },
+};
+
+use super::{Fitting, Next, fitting::Volumes, pass::Pass, pods::Writer, renewal::Pace};
+use crate::{Actions, Note};
+
+#[derive(Default)]
+pub struct Mover {
+    pub waits: Waits,
+    /// The spread's generation that `inherited` and `renewals` are for.
+    generation: Option<i64>,
+    /// The UIDs of the pods that had no node when we first saw it.
+    inherited: HashSet<String>,
+    renewals: Pace,
+    detours: Pace,
+    /// The hash of the target's template at the last write.
+    template: Option<u64>,
+}
+
+impl Mover {
+    /// Takes a look at the pods, and returns those whose rules are out of date.
+    pub fn observe<'p, C>(
+        &mut self,
+        (pass, spread): (&Pass<'_, C>, &Spread),
+        (pods, survey): (&[&Pod], &Survey<'p>),
+        volumes: &Volumes,
+        now: Timestamp,
+        next: &mut Next,
+    ) -> Vec<Outdated<'p>> {
+        if self.generation != Some(spread.generation) {
+            let unbound = pods.iter().filter(|pod| pod.node.is_none());
+            self.inherited = unbound.map(|pod| pod.uid.clone()).collect();
+            (self.generation, self.renewals) = (Some(spread.generation), Pace::default());
+            self.waits.forget_stall();
+        }
+        let store = pass.context.store.read();
+        let node = |name: &str| store.node(name).map(|node| &**node);
+        next.by_clock(now, self.waits.observe((spread, pass.policy), pods, node, now));
+        renewal::outdated(spread, pass.policy, survey, &self.inherited, |pod| volumes.barriers(pod))
+    }
+
+    pub fn circumstances<'a, C>(
+        &'a self,
+        (pass, spread): (&Pass<'_, C>, &Spread),
+        (pods, outdated): (&[&'a Pod], &[Outdated<'a>]),
+        (fitting, fits): (&Fitting, &[Fit]),
+        volumes: &'a Volumes,
+    ) -> Circumstances<'a> {
+        let mut known = Circumstances::default();
+        known.waits = Some(&self.waits);
+        // Neither kind says anything about the room in its subset that moving it on would cure.
+        known.spared.extend(outdated.iter().map(|(pod, _)| pod.uid.as_str()));
+        for pod in pods.iter().filter(|pod| pod.is_unschedulable()) {
+            let barriers = volumes.barriers(pod);
+            if renewal::has_no_alternative(spread, pass.policy, pod, barriers) {
+                known.spared.insert(&pod.uid);
+            }
+            known.barriers.extend(barriers.map(|barriers| (pod.uid.as_str(), barriers)));
+        }
+        known.has_nodes = fitting.has_nodes(&pass.context.store.read());
+        known.fits = fits.iter().map(|fit| *fit == Fit::Fits).collect();
+        known.is_template_new = self.template.is_some_and(|hash| hash != fitting.template_hash);
+        known.node_wait = Some(pass.context.node_wait);
+        known
+    }
+
+    /// Deletes the pods that the plan names, once its status is written.
+    pub async fn run<C: Actions>(
+        &mut self,
+        pass: &Pass<'_, C>,
+        (pods, plan, outdated): (&[&Pod], &Plan<'_>, Vec<Outdated<'_>>),
+        fitting: &Fitting,
+        writer: &mut Writer,
+        next: &mut Next,
+    ) {
+        if self.template.replace(fitting.template_hash) != Some(fitting.template_hash) {
+            self.waits.forget_stall();
+        }
+        // A rollout that gets on may need a detour at every step.
+        if !self.waits.is_stalled() {
+            self.detours = Pace::default();
+        }
+        let moved = plan.moves.iter().chain(&plan.detours).copied();
+        self.waits.settle(moved, pass.context.ledger.cluster.now());
+        writer.reschedule(pass, pods, &plan.moves, next).await;
+
+        // A replacement that admission does not see would be held, or stay unplaced for life.
+        if pass.context.coverage.borrow().obstacle(&pass.spread.id.namespace).is_some() {
+            return;
+        }
+        let detours =
+            plan.detours.iter().map(|pod| (*pod, "older pods leave no room in its subset"));
+        for (pace, mut pods, reason) in [
+            (&mut self.renewals, outdated, Note::RECREATED),
+            (&mut self.detours, detours.collect(), Note::REROUTED),
+        ] {
+            pods.retain(|(pod, _)| !pod.moving && !writer.is_resting(pod));
+            let pods = pace.limit(pods, &pass.context.renewals, next);
+            writer.renew(pass, reason, pods, next).await;
+        }
+    }
+}
