@@ -102,7 +102,7 @@ impl<'a> Family<'a> {
             };
             let Some(target) = &family.target else { return Ok::<_, Error>(family) };
             family.pods = client.list(&Client::pod_resource(), namespace, &target.selector).await?;
-            family.pods.retain(|pod| policy.selects(&pod.labels));
+            family.pods.retain(|pod| policy.covers(pod));
             if let Some(sets) =
                 Kind::ReplicaSet.resource().filter(|_| kind.has_replica_sets() || kind.is_custom())
             {

@@ -116,6 +116,7 @@ fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpe
         .keys()
         .any(|(kind, _)| target.as_ref().is_some_and(|target| target.kind == *kind));
     let limit_ranges = &bundle.limit_ranges(&id.namespace);
+    let claims = &bundle.claims(&id.namespace);
     let context = validate::Context {
         rival: rival.map(|(rival, _)| rival.name.as_str()),
         workload: workload.map(|workload| &workload.object),
@@ -123,6 +124,8 @@ fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpe
         allow_list: bundle.allow_list.as_ref(),
         nodes: Some(&bundle.nodes[..]).filter(|nodes| !nodes.is_empty()),
         limit_ranges,
+        runtime_classes: &bundle.runtime_classes,
+        claims,
         ..validate::Context::default()
     };
     let mut errors = validate::check(ours, context);

@@ -7,12 +7,12 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use spread_shared::{
     api::WorkloadSpreadStatus,
-    manifests::Manifest,
+    manifests::{Bundle, Manifest},
     objects::{AllowList, Kind, Spread, UNVERSIONED, Workload},
     rules::{
         Placement, Policy,
         admit::{Batch, Create, Look},
-        fit::Newcomer,
+        fit::{Barriers, Newcomer},
         inject, ordinal, replicas_path, validate,
     },
 };
@@ -98,8 +98,9 @@ impl Args {
             let spread: Spread = manifest.typed()?;
             let policy = spread.policy.as_ref().map_err(|wrong| manifest.error(wrong))?;
             let target = bundle.workload(&id.namespace, &policy.target);
+            let barriers = &barriers(&bundle, &id.namespace, policy, target);
             if let Some(nth) = self.pod {
-                return printer.print(&patched_pod(&spread, policy, target, nth)?);
+                return printer.print(&patched_pod(&spread, policy, target, barriers, nth)?);
             }
             let sizes = match &self.replicas[..] {
                 [] => vec![
@@ -108,7 +109,7 @@ impl Args {
                 ],
                 given => given.to_vec(),
             };
-            items.push(plan(&spread, policy, target, sizes)?);
+            items.push(plan(&spread, policy, barriers, sizes)?);
         }
         printer.print(&Items { items })
     }
@@ -155,13 +156,13 @@ fn size_of(
 fn plan(
     spread: &Spread,
     policy: &Policy,
-    target: Option<&Manifest>,
+    barriers: &Barriers,
     sizes: Vec<RangeInclusive<u64>>,
 ) -> anyhow::Result<Plan> {
     let mut sizes: Vec<_> = sizes.into_iter().flatten().collect();
     sizes.sort_unstable();
     sizes.dedup();
-    let placements = admit(spread, policy, target, sizes.last().copied().unwrap_or(0))?;
+    let placements = admit(spread, policy, barriers, sizes.last().copied().unwrap_or(0))?;
     let (mut pods, mut admitted) = (vec![0; policy.subsets.len()], 0);
     let shape = |replicas: u64| {
         let new =
@@ -178,16 +179,26 @@ fn plan(
     })
 }
 
-/// Admits this many pods by the webhook's own rules, with every subset open and no volume bound.
+/// The subsets that the target's template cannot run in, were the files all that the cluster held.
+fn barriers(
+    bundle: &Bundle,
+    namespace: &str,
+    policy: &Policy,
+    target: Option<&Manifest>,
+) -> Barriers {
+    let template = target.and_then(|target| validate::template_of(&target.object));
+    let pod = Newcomer::new(template.unwrap_or(&Value::Null))
+        .with_runtime_classes(bundle.runtime_classes.clone());
+    pod.barriers(policy, &bundle.claims(namespace), bundle.nodes.iter())
+}
+
+/// Admits this many pods by the webhook's own rules, with every subset open.
 fn admit(
     spread: &Spread,
     policy: &Policy,
-    target: Option<&Manifest>,
+    barriers: &Barriers,
     count: u64,
 ) -> anyhow::Result<Vec<Placement>> {
-    let template = target.and_then(|target| validate::template_of(&target.object));
-    let barriers =
-        &Newcomer::new(template.unwrap_or(&Value::Null)).barriers(policy, &[], [].iter());
     let spread = &Spread { status: WorkloadSpreadStatus::default(), ..spread.clone() };
     let (owner, kind) = (&Workload::default().sized(Some(count)), &policy.target.kind);
     let placed = if kind.is_ordinal() {
@@ -225,6 +236,7 @@ fn patched_pod(
     spread: &Spread,
     policy: &Policy,
     target: Option<&Manifest>,
+    barriers: &Barriers,
     nth: u64,
 ) -> anyhow::Result<PatchedPod> {
     let target =
@@ -234,7 +246,7 @@ fn patched_pod(
         bail!(target.error("spec.template: holds no pod"));
     }
     let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"], "spec": template["spec"]});
-    if let Some(placement) = admit(spread, policy, Some(target), nth)?.pop() {
+    if let Some(placement) = admit(spread, policy, barriers, nth)?.pop() {
         inject::apply_knowing(
             &mut pod,
             Some(template),

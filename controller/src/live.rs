@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use spread_shared::{
     api::{WorkloadSpreadStatus, marks},
     cluster::{Client, Cluster, Error},
-    objects::{AllowList, Claim, Id, Kind, Pod, Spread, Target, Workload},
+    objects::{AllowList, Claim, Id, Kind, Pod, RuntimeClass, Spread, Target, Workload},
 };
 use tokio::sync::mpsc;
 
@@ -106,6 +106,10 @@ impl Cluster for Live {
 
     async fn claims(&self, namespace: &str, names: &BTreeSet<String>) -> Result<Vec<Claim>, Error> {
         self.client.claims(namespace, names).await
+    }
+
+    async fn runtime_classes(&self, names: &BTreeSet<String>) -> Result<Vec<RuntimeClass>, Error> {
+        self.client.runtime_classes(names).await
     }
 
     async fn pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {

@@ -9,7 +9,7 @@ mod admission;
 mod args;
 pub mod commit;
 mod metrics;
-mod nodes;
+mod mirror;
 mod offline;
 mod review;
 mod routes;

@@ -20,7 +20,8 @@ use spread_shared::{
     cluster::{Cluster, Error, Event, Ledger},
     manifests::{self, Bundle, Manifest},
     objects::{
-        AllowList, Claim, Id, Kind, Labels, Node, Owner, Pod, Spread, Target, Version, Workload,
+        AllowList, Claim, Id, Kind, Labels, Node, Owner, Pod, RuntimeClass, Spread, Target,
+        Version, Workload,
     },
 };
 
@@ -114,6 +115,12 @@ impl Cluster for Manifests {
         Ok(names.iter().map(|name| self.files.claim(&Id::new(namespace, name))).collect())
     }
 
+    async fn runtime_classes(&self, names: &BTreeSet<String>) -> Result<Vec<RuntimeClass>, Error> {
+        let named =
+            self.files.runtime_classes.iter().filter(|class| names.contains(&class.id.name));
+        Ok(named.cloned().collect())
+    }
+
     /// As many pods as the status counts.
     async fn pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {
         let names = [Some(&of.id.name), of.owner.as_ref().map(|owner| &owner.target.name)];
@@ -190,9 +197,11 @@ impl Source for Manifests {
     }
 
     fn watch_nodes(&self) -> BoxStream<'static, Event<Node>> {
-        let nodes = self.files.nodes.clone().into_iter().map(Event::Applied);
-        stream::iter([Event::ListStarted].into_iter().chain(nodes).chain([Event::ListEnded]))
-            .boxed()
+        listed(self.files.nodes.clone())
+    }
+
+    fn watch_runtime_classes(&self) -> BoxStream<'static, Event<RuntimeClass>> {
+        listed(self.files.runtime_classes.clone())
     }
 
     async fn limit_ranges(&self, namespace: &str) -> Result<Vec<Value>, Error> {
@@ -202,4 +211,9 @@ impl Source for Manifests {
     async fn bound_pods(&self, namespace: &str, _: &Target) -> Result<Vec<Pod>, Error> {
         Ok(self.files.pods.values().filter(|pod| pod.id.namespace == namespace).cloned().collect())
     }
+}
+
+fn listed<T: Send + 'static>(objects: Vec<T>) -> BoxStream<'static, Event<T>> {
+    let objects = objects.into_iter().map(Event::Applied);
+    stream::iter([Event::ListStarted].into_iter().chain(objects).chain([Event::ListEnded])).boxed()
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use spread_shared::{
     api::extensions::Rebalancer,
     cluster::{Client, Cluster, Error, Event},
-    objects::{Id, Kind, Node, Pod, Spread, Target},
+    objects::{Id, Kind, Node, Pod, RuntimeClass, Spread, Target},
 };
 
 /// What admission reads beyond the [`Cluster`] that the ledger needs.
@@ -37,6 +37,8 @@ pub trait Source: Cluster {
     fn nodes(&self) -> impl Future<Output = Result<Option<Vec<Node>>, Error>> + Send;
 
     fn watch_nodes(&self) -> BoxStream<'static, Event<Node>>;
+
+    fn watch_runtime_classes(&self) -> BoxStream<'static, Event<RuntimeClass>>;
 
     fn limit_ranges(
         &self,
@@ -78,6 +80,10 @@ impl Source for Client {
 
     fn watch_nodes(&self) -> BoxStream<'static, Event<Node>> {
         self.watch(&Client::node_resource()).boxed()
+    }
+
+    fn watch_runtime_classes(&self) -> BoxStream<'static, Event<RuntimeClass>> {
+        self.watch(&Client::runtime_class_resource()).boxed()
     }
 
     async fn limit_ranges(&self, namespace: &str) -> Result<Vec<Value>, Error> {

@@ -27,6 +27,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
+    verbs: [get, list, watch]
   # To warn of a patch that one would refuse.
   - apiGroups: [""]
     resources: [limitranges]

@@ -108,7 +108,7 @@ impl<C: Actions> Context<C> {
             &self.ledger.cluster.allow_list(),
             has_spread,
         );
-        view.pods.retain(|pod| policy.selects(&pod.labels));
+        view.pods.retain(|pod| policy.covers(pod));
         view
     }
 

@@ -9,8 +9,8 @@ use std::{
 use futures::future::join_all;
 use serde_json::Value;
 use spread_shared::{
-    cluster::Error,
-    objects::{Claim, Pod},
+    cluster::{Cluster, Error},
+    objects::{Claim, Pod, Spread},
     rules::{
         Policy, conditions,
         fit::{Barriers, Fit, Needs, Newcomer},
@@ -38,25 +38,39 @@ pub struct Fitting {
     template: Newcomer,
     /// Of the whole template.
     pub template_hash: u64,
+    /// With the volumes that all of its pods share.
     pub needs: Vec<Needs>,
     /// What each subset asks for by itself. Only Adaptive has a use for that.
     own_needs: Vec<Needs>,
     /// Those of a pod without volumes.
     pub barriers: Barriers,
+    /// Whether it depends on a RuntimeClass, or on a claim that is yet to be bound.
+    pub can_change: bool,
 }
 
 impl Fitting {
-    pub fn new(policy: &Policy, manifest: Option<&Value>) -> Self {
+    pub async fn read(
+        cluster: &impl Cluster,
+        spread: &Spread,
+        policy: &Policy,
+        manifest: Option<&Value>,
+    ) -> Result<Self, Error> {
         let whole = manifest.and_then(template_of).unwrap_or(&Value::Null);
-        let (template, closable) =
-            (Newcomer::new(whole), policy.subsets.iter().filter(|_| policy.adaptive.is_some()));
-        Self {
+        let template = Newcomer::new(whole);
+        let (classes, claims) = (template.runtime_classes(policy), template.claims(policy));
+        let template =
+            template.with_runtime_classes(permitted(cluster.runtime_classes(&classes).await)?);
+        let claims = permitted(cluster.claims(&spread.id.namespace, &claims).await)?;
+        let closable = policy.subsets.iter().filter(|_| policy.adaptive.is_some());
+        let needs = |subset| template.needs(Some(subset)).with_volumes(&claims);
+        Ok(Self {
             template_hash: stable_hash(&whole.to_string()),
             own_needs: closable.map(|subset| Needs::of(&Value::Null, Some(subset))).collect(),
-            needs: policy.subsets.iter().map(|subset| template.needs(Some(subset))).collect(),
+            needs: policy.subsets.iter().map(needs).collect(),
             barriers: template.barriers(policy, &[], [].iter()),
+            can_change: !classes.is_empty() || claims.iter().any(|claim| !claim.is_bound),
             template,
-        }
+        })
     }
 
     pub fn has_nodes(&self, store: &Store) -> Vec<bool> {
@@ -182,13 +196,7 @@ async fn read<C: Actions>(
     let cluster = &pass.context.ledger.cluster;
     let manifest = cluster.pod_manifest(pod).await?.ok_or(Error::NotFound)?;
     let newcomer = fitting.template.with_claims_of(&manifest);
-    let claims = match cluster.claims(&pod.id.namespace, &newcomer.claims(pass.policy)).await {
-        Err(Error::Refused(why)) => {
-            tracing::warn!(pod = %pod.id, why, "cannot read a pod's volumes");
-            Vec::new()
-        }
-        claims => claims?,
-    };
+    let claims = permitted(cluster.claims(&pod.id.namespace, &newcomer.claims(pass.policy)).await)?;
     Ok(Known {
         pod: newcomer,
         claims,
@@ -197,4 +205,15 @@ async fn read<C: Actions>(
         barriers: Barriers::default(),
         as_of: None,
     })
+}
+
+/// What we may not read restricts nothing. The recount must go on.
+fn permitted<T>(read: Result<Vec<T>, Error>) -> Result<Vec<T>, Error> {
+    match read {
+        Err(Error::Refused(why)) => {
+            tracing::warn!(why, "cannot tell where a pod can run");
+            Ok(Vec::new())
+        }
+        read => read,
+    }
 }

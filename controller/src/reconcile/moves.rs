@@ -22,7 +22,7 @@ pub struct Mover {
     pub waits: Waits,
     /// The spread's generation that `inherited` and `renewals` are for.
     generation: Option<i64>,
-    /// The UIDs of the pods that had no node when we first saw it.
+    /// The UIDs of the pods that had no node when we first saw it, or when a subset gained one.
     inherited: HashSet<String>,
     renewals: Pace,
     detours: Pace,
@@ -31,6 +31,12 @@ pub struct Mover {
 }
 
 impl Mover {
+    /// Notes that admission may treat the successors of these pods otherwise.
+    pub fn inherit(&mut self, pods: &[&Pod]) {
+        let unbound = pods.iter().filter(|pod| pod.node.is_none());
+        self.inherited = unbound.map(|pod| pod.uid.clone()).collect();
+    }
+
     /// Takes a look at the pods, and returns those whose rules are out of date.
     pub fn observe<'p, C>(
         &mut self,
@@ -41,8 +47,7 @@ impl Mover {
         next: &mut Next,
     ) -> Vec<Outdated<'p>> {
         if self.generation != Some(spread.generation) {
-            let unbound = pods.iter().filter(|pod| pod.node.is_none());
-            self.inherited = unbound.map(|pod| pod.uid.clone()).collect();
+            self.inherit(pods);
             (self.generation, self.renewals) = (Some(spread.generation), Pace::default());
             self.waits.forget_stall();
         }

@@ -111,7 +111,7 @@ fn usable<'a, C: Actions>(
 impl<C: Actions> Pass<'_, C> {
     async fn run(&self, memory: &mut Memory, next: &mut Next) -> Result<(), Error> {
         let ledger = &self.context.ledger;
-        let fitting = memory.reporter.check(self).await?;
+        let fitting = memory.reporter.check(self, next).await?;
         memory.writer.begin(next);
         memory.adoption.run(self, &memory.reporter, &mut memory.writer, next).await;
         let view = self.view();
@@ -145,6 +145,7 @@ impl<C: Actions> Pass<'_, C> {
         let fits = fitting.fits(&self.context.store.read());
         let outdated =
             memory.mover.observe((self, &spread), (&pods, &survey), &memory.volumes, now, next);
+        let gained_node = memory.reopening.gained_node(self, (&spread.status, &survey), &fitting);
         let snapshot = Snapshot {
             spread: &spread,
             policy: self.policy,
@@ -152,7 +153,7 @@ impl<C: Actions> Pass<'_, C> {
             owners: &view.owners.iter().map(|owner| &**owner).collect::<Vec<_>>(),
             pods: &pods,
             void: &memory.expiry.void(&expired),
-            gained_node: &memory.reopening.gained_node(self, &spread.status, &fitting),
+            gained_node: &gained_node,
             now,
         };
         let known = memory.mover.circumstances(
@@ -190,7 +191,11 @@ impl<C: Actions> Pass<'_, C> {
         committed?;
 
         memory.expiry.settle(self, expired, &plan.status, next);
-        memory.reopening.settle(self, &plan.status, &fitting);
+        memory.reopening.settle(self, (&plan.status, &survey), &fitting);
+        if !gained_node.is_empty() {
+            memory.mover.inherit(&pods);
+            next.by(Instant::now());
+        }
         self.report_closures(&spread.status, &plan.status);
         self.report_unplaced(&plan.unplaced, &mut memory.reported_unplaced);
         next.on_node_change |= !plan.unplaced.is_empty() || memory.reopening.is_waiting();
@@ -243,7 +248,7 @@ impl<C: Actions> Pass<'_, C> {
             pod.is_active()
                 && pod.owner.is_some()
                 && self.subset_of(pod).is_some()
-                && self.policy.selects(&pod.labels)
+                && self.policy.covers(pod)
         };
         let lost = live
             .iter()

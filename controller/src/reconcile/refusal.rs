@@ -95,7 +95,10 @@ fn short_owners<'a, C>(pass: &Pass<'_, C>, view: &'a View) -> Vec<(Target, &'a W
             _ => return None,
         };
         let missing = owner.wants.saturating_sub(has);
-        let is_short = missing > 0 && owner.wants != Workload::UNBOUNDED;
+        let pods = view.pods.iter().map(|pod| &**pod);
+        let is_short = missing > 0
+            && owner.wants != Workload::UNBOUNDED
+            && !refusal::awaits_a_pod(owner, pods);
         is_short.then(|| (Target { kind, name: owner.id.name.clone() }, &**owner, missing))
     });
     short.collect()
@@ -117,10 +120,9 @@ async fn words<C: Actions>(
             manifest = cluster.manifest(&owner.id.namespace, target).await?;
         }
         let pods = view.pods.iter().filter(|pod| pod.is_owned_by(&owner.uid));
-        let newest = pods.clone().map(|pod| pod.created).max();
-        let is_waiting = owner.ordered && pods.clone().any(|pod| !pod.is_ready());
+        let newest = pods.map(|pod| pod.created).max();
         let manifest = manifest.unwrap_or_default();
-        if let Some(words) = refusal::words(owner, &manifest, &events, newest, is_waiting) {
+        if let Some(words) = refusal::words(owner, &manifest, &events, newest) {
             return Ok(Some(Verdict::no(
                 "PodsRefused",
                 format!("{target} cannot create pods: {words}"),

@@ -1,14 +1,17 @@
-//! Noticing that a closed or blocked subset has gained a node.
+//! Noticing that a subset has gained a node while it is closed or blocked, or pods wait elsewhere.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use spread_shared::api::WorkloadSpreadStatus;
+use spread_shared::{
+    api::WorkloadSpreadStatus,
+    rules::{renewal, survey::Survey},
+};
 
 use super::{Fitting, pass::Pass};
 
 #[derive(Default)]
 pub struct Reopening {
-    /// For each closed subset, the nodes that fitted it when we last looked: evidently full ones.
+    /// For each such subset, the nodes that fitted it when we last looked: evidently full ones.
     known: HashMap<String, HashSet<String>>,
     /// The same, as of this pass. It counts once the pass has written its verdict.
     pending: HashMap<String, HashSet<String>>,
@@ -18,10 +21,10 @@ impl Reopening {
     pub fn gained_node<C>(
         &mut self,
         pass: &Pass<'_, C>,
-        status: &WorkloadSpreadStatus,
+        (status, survey): (&WorkloadSpreadStatus, &Survey<'_>),
         template: &Fitting,
     ) -> BTreeSet<usize> {
-        self.pending = closed(status)
+        self.pending = watched(pass, status, survey)
             .filter_map(|name| Some((name.clone(), fitting(pass, name, template)?)))
             .collect();
         let gained = self
@@ -34,12 +37,13 @@ impl Reopening {
     pub fn settle<C>(
         &mut self,
         pass: &Pass<'_, C>,
-        status: &WorkloadSpreadStatus,
+        (status, survey): (&WorkloadSpreadStatus, &Survey<'_>),
         template: &Fitting,
     ) {
         let mut nodes =
             |name: &String| self.pending.remove(name).or_else(|| fitting(pass, name, template));
-        self.known = closed(status).filter_map(|name| Some((name.clone(), nodes(name)?))).collect();
+        let watched = watched(pass, status, survey);
+        self.known = watched.filter_map(|name| Some((name.clone(), nodes(name)?))).collect();
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -47,12 +51,16 @@ impl Reopening {
     }
 }
 
-/// Or blocked for a revision.
-fn closed(status: &WorkloadSpreadStatus) -> impl Iterator<Item = &String> {
+fn watched<'a, C>(
+    pass: &Pass<'a, C>,
+    status: &'a WorkloadSpreadStatus,
+    survey: &Survey<'_>,
+) -> impl Iterator<Item = &'a String> + use<'a, C> {
     let entries =
         status.versioned_subset_statuses.values().flatten().chain(&status.subset_statuses);
-    let is_avoided = entries.filter(|entry| entry.is_avoided());
-    is_avoided.map(|entry| &entry.name).collect::<BTreeSet<_>>().into_iter()
+    let avoided = entries.filter(|entry| entry.is_avoided()).map(|entry| &entry.name);
+    let awaited = renewal::awaited(survey).into_iter().map(|i| &pass.policy.subsets[i].name);
+    avoided.chain(awaited).collect::<BTreeSet<_>>().into_iter()
 }
 
 fn fitting<C>(pass: &Pass<'_, C>, subset: &str, template: &Fitting) -> Option<HashSet<String>> {

@@ -1,6 +1,6 @@
 //! Writing the status, with the conditions and the summary that people and pipelines read.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
 use spread_shared::{
@@ -17,9 +17,13 @@ use spread_shared::{
         waiting::Waits,
     },
 };
+use tokio::time::Instant;
 
 use super::{Context, Fitting, Next, context::Findings, fitting::Volumes, pass::Pass};
 use crate::{Actions, Note, gauges::Reading, store::View};
+
+/// RuntimeClasses and claims are not watched.
+const RECHECK: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Reporter {
@@ -33,6 +37,8 @@ pub struct Reporter {
 struct Checked {
     /// The spread's generation, the target's UID and generation, and its kind's path.
     of: (i64, String, i64, Option<String>),
+    /// When to read again the other objects that the template names.
+    until: Option<Instant>,
     ready: Verdict,
     declared: Option<u64>,
     fitting: Arc<Fitting>,
@@ -52,35 +58,40 @@ pub struct Evidence<'a> {
 
 impl Reporter {
     /// Checks the spec again whenever it or its target has changed.
-    pub async fn check<C: Actions>(&mut self, pass: &Pass<'_, C>) -> Result<Arc<Fitting>, Error> {
-        let (policy, namespace) = (pass.policy, &pass.spread.id.namespace);
+    pub async fn check<C: Actions>(
+        &mut self,
+        pass: &Pass<'_, C>,
+        next: &mut Next,
+    ) -> Result<Arc<Fitting>, Error> {
+        let (cluster, policy, namespace) =
+            (&pass.context.ledger.cluster, pass.policy, &pass.spread.id.namespace);
         let target = pass.context.store.read().workload(namespace, &policy.target).cloned();
-        let path = pass
-            .context
-            .ledger
-            .cluster
-            .allow_list()
-            .replicas_path(&policy.target.kind)
-            .map(String::from);
+        let path = cluster.allow_list().replicas_path(&policy.target.kind).map(String::from);
         let Some(of) = target.map(|target| {
             (pass.spread.generation, target.uid.clone(), target.generation, path.clone())
         }) else {
             self.checked = None;
-            return Ok(Arc::new(Fitting::new(policy, None)));
+            return Ok(Arc::new(Fitting::read(cluster, pass.spread, policy, None).await?));
         };
-        if let Some(checked) = self.checked.as_ref().filter(|checked| checked.of == of) {
+        let is_current = |checked: &&Checked| {
+            checked.of == of && checked.until.is_none_or(|at| Instant::now() < at)
+        };
+        if let Some(checked) = self.checked.as_ref().filter(is_current) {
+            checked.until.inspect(|at| next.by(*at));
             return Ok(checked.fitting.clone());
         }
-        let manifest = pass.context.ledger.cluster.manifest(namespace, &policy.target).await?;
+        let manifest = cluster.manifest(namespace, &policy.target).await?;
         let (ready, declared) = judge(policy, manifest.as_ref(), path.as_deref());
-        let fitting = Arc::new(Fitting::new(policy, manifest.as_ref()));
+        let fitting =
+            Arc::new(Fitting::read(cluster, pass.spread, policy, manifest.as_ref()).await?);
+        let until = fitting.can_change.then(|| Instant::now() + RECHECK).inspect(|at| next.by(*at));
         let has_own_cost =
             manifest.is_some_and(|found| cost::is_in_template(&policy.target.kind, &found));
         if has_own_cost && !self.checked.as_ref().is_some_and(|before| before.has_own_cost) {
             pass.publish(Note::template_cost_overwritten(&policy.target));
         }
         self.checked =
-            Some(Checked { of, ready, declared, fitting: fitting.clone(), has_own_cost });
+            Some(Checked { of, until, ready, declared, fitting: fitting.clone(), has_own_cost });
         Ok(fitting)
     }
 
@@ -110,8 +121,10 @@ impl Reporter {
             .iter()
             .map(|one| conditions::held_by_volumes(one, |pod: &Pod| volumes.barriers(pod)))
             .sum();
-        let is_down = |name: &str| store.node(name).is_some_and(|node| node.is_down());
-        let mut balanced = conditions::balanced(policy, survey, is_down, held);
+        let is_down = |name: &str| store.node(name).is_none_or(|node| node.is_down());
+        let takes_pods =
+            |i: usize| fits[i] == Fit::Fits && status.subset_statuses[i].closed_since().is_none();
+        let mut balanced = conditions::balanced(policy, survey, is_down, takes_pods, held);
         let (scheduling, until) = conditions::scheduling(
             policy,
             survey,

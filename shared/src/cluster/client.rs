@@ -1,6 +1,6 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::{core::v1 as core, node::v1 as node};
 use kube::{
     Resource,
     api::{
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::{Cluster, kinds::Catalog};
 use crate::{
     api::{WorkloadSpread, WorkloadSpreadStatus, marks::is_domain},
-    objects::{AllowList, Claim, Id, Node, Pod, Spread, Target, Workload},
+    objects::{AllowList, Claim, Id, Node, Pod, RuntimeClass, Spread, Target, Workload},
     rules::validate::template_of,
 };
 
@@ -109,6 +109,10 @@ impl Client {
 
     pub fn node_resource() -> ApiResource {
         ApiResource::erase::<core::Node>(&())
+    }
+
+    pub fn runtime_class_resource() -> ApiResource {
+        ApiResource::erase::<node::RuntimeClass>(&())
     }
 
     pub async fn get<T: DeserializeOwned>(
@@ -340,6 +344,14 @@ impl Cluster for Client {
             claims.push(self.claim(namespace, name).await?);
         }
         Ok(claims)
+    }
+
+    async fn runtime_classes(&self, names: &BTreeSet<String>) -> Result<Vec<RuntimeClass>, Error> {
+        let mut classes = Vec::new();
+        for name in names.iter().filter(|name| is_domain(name)) {
+            classes.extend(self.get(&Self::runtime_class_resource(), &Id::new("", name)).await?);
+        }
+        Ok(classes)
     }
 
     async fn whole_pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {

@@ -17,7 +17,7 @@ pub use watch::Event;
 
 use crate::{
     api::WorkloadSpreadStatus,
-    objects::{AllowList, Claim, Id, Pod, Spread, Target, Workload},
+    objects::{AllowList, Claim, Id, Pod, RuntimeClass, Spread, Target, Workload},
 };
 
 /// What both processes ask of a cluster. Every read is of the present state, not of a cache.
@@ -65,6 +65,14 @@ pub trait Cluster: Send + Sync + 'static {
         _namespace: &str,
         _names: &BTreeSet<String>,
     ) -> impl Future<Output = Result<Vec<Claim>, Error>> + Send {
+        std::future::ready(Ok(Vec::new()))
+    }
+
+    /// Those RuntimeClasses of these names that exist.
+    fn runtime_classes(
+        &self,
+        _names: &BTreeSet<String>,
+    ) -> impl Future<Output = Result<Vec<RuntimeClass>, Error>> + Send {
         std::future::ready(Ok(Vec::new()))
     }
 

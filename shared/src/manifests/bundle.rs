@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{Error, Manifest};
 use crate::{
     api::extensions,
-    objects::{AllowList, Claim, Id, Kind, Node, Pod, Target},
+    objects::{AllowList, Claim, Id, Kind, Node, Pod, RuntimeClass, Target},
 };
 
 /// The manifests that bear on placement, sorted by what they are. Other kinds are left out.
@@ -18,6 +18,7 @@ pub struct Bundle {
     pub workloads: BTreeMap<(Kind, Id), Manifest>,
     pub pods: BTreeMap<Id, Pod>,
     pub nodes: Vec<Node>,
+    pub runtime_classes: Vec<RuntimeClass>,
     pub allow_list: Option<AllowList>,
     /// LimitRanges, PersistentVolumeClaims and PersistentVolumes.
     pub others: Vec<(Id, Manifest)>,
@@ -40,6 +41,12 @@ impl Bundle {
     pub fn limit_ranges(&self, namespace: &str) -> Vec<Value> {
         let found = self.of_kind("LimitRange").filter(|(id, _)| id.namespace == namespace);
         found.map(|(_, range)| range.clone()).collect()
+    }
+
+    pub fn claims(&self, namespace: &str) -> Vec<Claim> {
+        let found =
+            self.of_kind("PersistentVolumeClaim").filter(|(id, _)| id.namespace == namespace);
+        found.map(|(id, _)| self.claim(id)).collect()
     }
 
     pub fn claim(&self, id: &Id) -> Claim {
@@ -88,6 +95,7 @@ impl Bundle {
             }
             ("v1", "Pod") => drop(self.pods.insert(id, manifest.typed()?)),
             ("v1", "Node") => self.nodes.push(manifest.typed()?),
+            ("node.k8s.io/v1", "RuntimeClass") => self.runtime_classes.push(manifest.typed()?),
             ("v1", "LimitRange" | "PersistentVolume" | "PersistentVolumeClaim") => {
                 self.others.push((id, manifest))
             }

@@ -69,7 +69,7 @@ pub fn unfit(policy: &Policy, subset: usize, fit: &Fit) -> Option<Verdict> {
     })
 }
 
-/// Whether the pods that we place get nodes, and when that verdict changes by itself.
+/// Whether the target's pods get nodes, and when that verdict changes by itself.
 ///
 /// `barriers` are those of the target's template. A wait of up to `node_wait` is an autoscaler's.
 pub fn scheduling(
@@ -92,23 +92,24 @@ pub fn scheduling(
         return (why, None);
     }
 
-    let all = (0..fits.len()).flat_map(|subset| waiting(subset).map(move |pod| (subset, pod)));
+    let placed = (0..fits.len()).flat_map(|i| waiting(i).map(move |pod| (Some(i), pod)));
+    let all = placed.chain(survey.unplaced().map(|pod| (None, pod)));
     let all = all.filter_map(|(subset, pod)| Some((waits.stalled_since(pod)?, subset, pod)));
     let Some((since, subset, oldest)) = all.min_by_key(|(since, ..)| *since) else {
         return (Verdict::yes("Placing", ""), None);
     };
-    let name = &policy.subsets[subset].name;
+    let place = subset.map_or("no subset".into(), |i| format!("subset {}", policy.subsets[i].name));
     let deadline = since.checked_add(node_wait).unwrap_or(Timestamp::MAX);
     if now < deadline {
         let message =
-            format!("Pods of subset {name} wait for a node; that is a failure after {node_wait:#}");
+            format!("Pods of {place} wait for a node; that is a failure after {node_wait:#}");
         return (Verdict::yes("Placing", message), Some(deadline));
     }
-    let why = unfit(policy, subset, &fits[subset]).unwrap_or_else(|| {
+    let why = subset.and_then(|i| unfit(policy, i, &fits[i])).unwrap_or_else(|| {
         let words = oldest.unschedulable.as_deref().unwrap_or_default();
         Verdict::no(
             "PodsUnschedulable",
-            format!("The scheduler finds none in subset {name}: {words}"),
+            format!("It is in {place}, and the scheduler says: {words}"),
         )
     });
     let message =
@@ -116,11 +117,13 @@ pub fn scheduling(
     (Verdict::no(why.reason, message), None)
 }
 
-/// [`health::balanced`], knowing which pods are on nodes that are down and how many volumes hold.
+/// [`health::balanced`], knowing which nodes are down, which subsets take pods, and how many pods
+/// their volumes hold.
 pub fn balanced(
     policy: &Policy,
     survey: &Survey<'_>,
     is_down: impl Fn(&str) -> bool,
+    takes_pods: impl Fn(usize) -> bool,
     held: u64,
 ) -> Verdict {
     let verdict = health::balanced(survey);
@@ -130,6 +133,7 @@ pub fn balanced(
     let surplus: u64 = survey.revisions.iter().map(Revision::surplus).sum();
     let fallen: Vec<_> = survey.revisions.iter().flat_map(|one| fallen_back(policy, one)).collect();
     let by_volumes = format!("{held} pod(s) are held out of shape by their volumes");
+    let lacking = || survey.revisions.iter().flat_map(Revision::lacking);
     match verdict.reason {
         _ if !lost.is_empty() => {
             Verdict::no("NodesNotReady", format!("On a node that is not ready: {lost}"))
@@ -150,6 +154,13 @@ pub fn balanced(
         }
         "ShapeDrifted" if held >= surplus => {
             Verdict::no(verdict.reason, format!("{by_volumes}; a pod moves only with a new volume"))
+        }
+        "ShapeDrifted" if lacking().next().is_some() && !lacking().any(takes_pods) => {
+            let names = health::list(lacking().map(|i| policy.subsets[i].name.as_str()));
+            let why = format!(
+                "{surplus} pod(s) belong in {names}, which is closed or has no node for them"
+            );
+            Verdict::no(verdict.reason, why)
         }
         reason if held > 0 => Verdict::no(reason, format!("{}. {by_volumes}", verdict.message)),
         _ => verdict,
@@ -233,7 +244,9 @@ mod tests {
     #[test]
     fn a_pod_on_a_node_that_is_down_is_not_in_shape() {
         let (policy, pods) = (policy("1 -"), [pod("p", "a")]);
-        let reason = |is_down| balanced(&policy, &survey(&policy, 1, &pods), |_| is_down, 0).reason;
+        let reason = |is_down| {
+            balanced(&policy, &survey(&policy, 1, &pods), |_| is_down, |_| true, 0).reason
+        };
         assert_eq!([false, true].map(reason), ["InShape", "NodesNotReady"]);
     }
 

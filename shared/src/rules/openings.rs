@@ -95,11 +95,30 @@ impl<'a> Openings<'a> {
 
     /// The same, were no subset blocked.
     pub(super) fn usual(&self, held: &[u64], barriers: &Barriers) -> Option<usize> {
-        let home = self.home(held)?;
+        let size = held.iter().sum::<u64>() + 1;
+        let Some(home) = self.home(held) else { return self.beyond_caps(held, size, barriers) };
         if self.is_open(home) && barriers.allows(home) {
             return Some(home);
         }
-        self.detour(home, held, held.iter().sum::<u64>() + 1, barriers)
+        self.detour(home, held, size, barriers)
+    }
+
+    /// Where a pod goes that has no slot: nowhere, unless it could not run then.
+    pub(super) fn beyond_caps(
+        &self,
+        held: &[u64],
+        size: u64,
+        barriers: &Barriers,
+    ) -> Option<usize> {
+        self.by_volumes(held, size, barriers).filter(|_| barriers.needs_subset())
+    }
+
+    /// Volumes win over caps and closures.
+    fn by_volumes(&self, held: &[u64], size: u64, barriers: &Barriers) -> Option<usize> {
+        let cap = |subset| self.policy.sequence.cap(subset, size);
+        let excess = |subset| cap(subset).map_or(0, |cap| (held[subset] + 1).saturating_sub(cap));
+        let reaching = (0..held.len()).filter(|&subset| barriers.allows(subset));
+        reaching.min_by_key(|&subset| (!self.is_open(subset), excess(subset)))
     }
 
     /// The subset of the earliest slot that is not held. A pod that fell back holds the slot that
@@ -133,7 +152,7 @@ impl<'a> Openings<'a> {
         size: u64,
         barriers: &Barriers,
     ) -> Option<usize> {
-        let (sequence, subsets) = (&self.policy.sequence, 0..held.len());
+        let sequence = &self.policy.sequence;
         let cap = |subset| sequence.cap(subset, size);
         let has_room =
             |subset| self.is_shared() || cap(subset).is_none_or(|cap| held[subset] < cap);
@@ -143,11 +162,7 @@ impl<'a> Openings<'a> {
         if found.is_some() {
             found
         } else if barriers.is_tied() {
-            // Volumes win over caps and closures.
-            let excess =
-                |subset| cap(subset).map_or(0, |cap| (held[subset] + 1).saturating_sub(cap));
-            let reaching = subsets.filter(|&subset| barriers.allows(subset));
-            reaching.min_by_key(|&subset| (!self.is_open(subset), excess(subset)))
+            self.by_volumes(held, size, barriers)
         } else {
             // An owner who names fallbacks has said where pods may go, so this one waits.
             (self.policy.has_fallbacks() && !self.is_open(home) && barriers.allows(home))

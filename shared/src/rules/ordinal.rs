@@ -48,7 +48,8 @@ pub fn place_within(
         placement(subset, explain(policy, held, &openings, barriers, subset))
     };
     let Some(home) = sequence.subset_of(index + 1) else {
-        return Ok(explained(None, &sequence.shape(index)));
+        let held = sequence.shape(index);
+        return Ok(explained(openings.beyond_caps(&held, index + 1, barriers), &held));
     };
     let is_usable = openings.is_open(home) && barriers.allows(home);
     let named = openings.named_fallback(home, barriers);

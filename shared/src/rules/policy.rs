@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fmt};
 
 use jiff::SignedDuration;
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString};
 use kube::core::{Selector, SelectorExt};
 use serde_json::{json, value::RawValue};
 
@@ -29,6 +29,8 @@ pub struct Policy {
     pub replicas_paths: Vec<String>,
     selector: Selector,
     hashes: Vec<Option<u64>>,
+    /// By subset, whether its patch sets a label that the filter reads.
+    relabels: Vec<bool>,
     /// By subset. Empty unless it is adaptive.
     fallbacks: Vec<Vec<usize>>,
 }
@@ -108,6 +110,8 @@ impl Policy {
         let limits = limits(&spec.subsets, &mut wrong);
         let filter = spec.target_filter.unwrap_or_default();
         let replicas_paths = filter.replicas_path_list.unwrap_or_default();
+        let relabels =
+            spec.subsets.iter().map(|one| relabels(one, filter.selector.as_ref())).collect();
         let selector =
             Selector::try_from(filter.selector.unwrap_or_default()).unwrap_or_else(|error| {
                 wrong.add("spec.targetFilter.selector", error.0);
@@ -140,6 +144,7 @@ impl Policy {
                     replicas_paths,
                     selector,
                     hashes,
+                    relabels,
                 })
             }
             _ => Err(wrong),
@@ -149,6 +154,12 @@ impl Policy {
     /// Whether the target filter lets a pod with these labels through.
     pub fn selects(&self, labels: &Labels) -> bool {
         self.selector.matches(labels)
+    }
+
+    /// Whether the filter lets a pod through, or did before its subset's patch changed its labels.
+    pub fn covers(&self, pod: &Pod) -> bool {
+        let subset = || self.subset_of(&pod.matched.as_ref()?.name, pod);
+        self.selects(&pod.labels) || subset().is_some_and(|subset| self.relabels[subset])
     }
 
     /// Whether the target may have pods that the filter leaves out.
@@ -188,6 +199,13 @@ impl Policy {
     pub fn hash(&self, subset: usize) -> Option<u64> {
         self.hashes[subset]
     }
+}
+
+fn relabels(subset: &Subset, filter: Option<&LabelSelector>) -> bool {
+    let Some((patch, filter)) = subset.patch.as_ref().zip(filter) else { return false };
+    let expressions = filter.match_expressions.iter().flatten().map(|expression| &expression.key);
+    let mut keys = filter.match_labels.iter().flat_map(Labels::keys).chain(expressions);
+    keys.any(|key| patch["metadata"]["labels"].get(key).is_some())
 }
 
 /// Validation refuses a name that is no other subset's. One that was stored anyway is passed over.

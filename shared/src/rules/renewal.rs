@@ -3,9 +3,9 @@
 //! A pod's affinity cannot be changed, so it would wait for ever. It has never run, so nothing is
 //! lost by deleting it and letting its owner make it again.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
-use super::{Policy, fit::Barriers, ledger, survey::Survey};
+use super::{Policy, conditions, fit::Barriers, ledger, survey::Survey};
 use crate::{
     api::marks,
     objects::{Pod, Spread},
@@ -21,17 +21,15 @@ pub fn abandoned(pod: &Pod, spread: Option<&Spread>) -> Option<&'static str> {
     }
     match spread.filter(|spread| !spread.deleting).map(|spread| &spread.policy) {
         None => Some("its WorkloadSpread was deleted"),
-        Some(Ok(policy)) if !policy.selects(&pod.labels) => {
-            Some("the targetFilter no longer selects it")
-        }
+        Some(Ok(policy)) if !policy.covers(pod) => Some("the targetFilter no longer selects it"),
         Some(_) => None,
     }
 }
 
 /// The pods of a spread that admission would now treat otherwise.
 ///
-/// `inherited` has the UIDs of the pods that came before the present spec. `barriers` are a pod's,
-/// or `None` while its volumes are not known.
+/// `inherited` has the UIDs of the pods that came before the present spec, or before the newest node
+/// of an [`awaited`] subset. `barriers` are a pod's, or `None` while its volumes are not known.
 pub fn outdated<'pod, 'a>(
     spread: &Spread,
     policy: &Policy,
@@ -56,6 +54,9 @@ pub fn outdated<'pod, 'a>(
             });
             let why = match subset {
                 None if pod.subset_in(&spread.id.name).is_some() => "its subset was removed",
+                None if barriers.is_some_and(Barriers::needs_subset) => {
+                    "only a subset lets it reach its volumes"
+                }
                 Some(subset) if pod.matched.is_some() && pod.subset_hash != policy.hash(subset) => {
                     "its subset was edited"
                 }
@@ -71,6 +72,17 @@ pub fn outdated<'pod, 'a>(
                 subset.inspect(|&subset| held[subset] -= 1);
             }
             found.push((pod, why));
+        }
+    }
+    found
+}
+
+/// The subsets that lack pods while others wait outside the shape, for which a new node is news.
+pub fn awaited(survey: &Survey<'_>) -> BTreeSet<usize> {
+    let mut found = BTreeSet::new();
+    for revision in &survey.revisions {
+        if conditions::strays(revision).any(|pod| pod.node.is_none()) {
+            found.extend(revision.lacking());
         }
     }
     found

@@ -129,6 +129,11 @@ impl<'pod> Revision<'pod> {
         self.members.iter().flatten().chain(&self.unplaced).copied()
     }
 
+    /// The subsets that have fewer members than they should.
+    pub fn lacking(&self) -> impl Iterator<Item = usize> {
+        (0..self.members.len()).filter(|&i| (self.members[i].len() as u64) < self.wanted[i])
+    }
+
     /// How many members are beyond what their subset should have.
     pub fn surplus(&self) -> u64 {
         self.members

@@ -27,7 +27,7 @@ pub use self::{
 use super::{Policy, Violations, health};
 use crate::{
     api::{StrategyType, Subset, WorkloadSpreadSpec},
-    objects::{AllowList, Node, Target},
+    objects::{AllowList, Claim, Node, RuntimeClass, Target},
 };
 
 const MAX_RESCHEDULE_SECONDS: i32 = 3600;
@@ -51,6 +51,10 @@ pub struct Context<'a> {
     pub nodes: Option<&'a [Node]>,
     /// The manifests of the namespace's LimitRanges.
     pub limit_ranges: &'a [Value],
+    /// Those that the template or a patch names, as far as they are known.
+    pub runtime_classes: &'a [RuntimeClass],
+    /// The same.
+    pub claims: &'a [Claim],
 }
 
 /// Everything that is wrong with a spec.

@@ -1,5 +1,7 @@
 //! Pod CREATE: pick a subset, and inject what it entails.
 
+use std::sync::Arc;
+
 use json_patch::{AddOperation, Patch, PatchOperation, jsonptr::PointerBuf};
 use serde_json::{Value, json};
 use spread_shared::{
@@ -112,7 +114,7 @@ impl<S: Source> Admission<S> {
         manifest: &Value,
         deadline: Instant,
     ) -> Result<Whereabouts, cluster::Error> {
-        let (cluster, pod) = (&self.ledger.cluster, Newcomer::new(manifest));
+        let (cluster, mut pod) = (&self.ledger.cluster, Newcomer::new(manifest));
         let claims = match until(deadline, cluster.claims(namespace, &pod.claims(policy))).await {
             // No retry will help, and a pod that is unplaced at least runs.
             Err(cluster::Error::Refused(why)) => {
@@ -122,13 +124,16 @@ impl<S: Source> Admission<S> {
             }
             claims => claims?,
         };
+        let patience = || deadline.duration_since(Instant::now()) / 2;
         let mut nodes = Vec::new();
         if claims.iter().any(|claim| !claim.affinity.is_empty()) {
             // Without them, a subset is known to reach a volume only if it names the same labels.
-            let half_time = deadline - deadline.duration_since(Instant::now()) / 2;
-            nodes = timeout_at(half_time, self.nodes.all(|| cluster.watch_nodes()))
-                .await
-                .unwrap_or_default();
+            nodes = self.nodes.all(patience(), || cluster.watch_nodes()).await;
+        }
+        if !pod.runtime_classes(policy).is_empty() {
+            let classes =
+                self.runtime_classes.all(patience(), || cluster.watch_runtime_classes()).await;
+            pod = pod.with_runtime_classes(classes.into_iter().map(Arc::unwrap_or_clone).collect());
         }
         Ok(Whereabouts { pod, claims, nodes, unreadable: None })
     }

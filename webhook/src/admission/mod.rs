@@ -7,13 +7,16 @@ mod spread;
 
 use std::{sync::Arc, time::Duration};
 
-use spread_shared::cluster::{Error, Ledger};
+use spread_shared::{
+    cluster::{Error, Ledger},
+    objects::{Node, RuntimeClass},
+};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
     commit::Committer,
     metrics::Metrics,
-    nodes::Nodes,
+    mirror::Mirror,
     review::{Admitted, Request, Verdict},
     source::Source,
     targets::Targets,
@@ -48,13 +51,20 @@ pub struct Admission<S> {
     ledger: Arc<Ledger<S>>,
     targets: Targets<S>,
     committer: Committer<S>,
-    nodes: Nodes,
+    nodes: Mirror<Node>,
+    runtime_classes: Mirror<RuntimeClass>,
 }
 
 impl<S: Source> Admission<S> {
     pub fn new(ledger: Arc<Ledger<S>>, metrics: Metrics) -> Self {
         let committer = Committer::new(ledger.clone(), metrics);
-        Self { targets: Targets::new(ledger.clone()), committer, nodes: Nodes::default(), ledger }
+        Self {
+            targets: Targets::new(ledger.clone()),
+            committer,
+            nodes: Mirror::new(|node| &node.id.name),
+            runtime_classes: Mirror::new(|class| &class.id.name),
+            ledger,
+        }
     }
 
     /// Answers by the deadline, whatever the cluster does.

@@ -6,7 +6,7 @@ use spread_shared::{
     api::{Subset, WorkloadSpreadSpec},
     cluster::Error,
     objects::{Node, Spread},
-    rules::{Policy, Violation, Violations, validate},
+    rules::{Policy, Violation, Violations, fit::Newcomer, validate},
 };
 use tokio::time::Instant;
 
@@ -74,7 +74,21 @@ impl<S: Source> Admission<S> {
         let (surroundings, nodes, limit_ranges) =
             tokio::join!(until(deadline, surroundings), nodes, limit_ranges);
         let (rival, workload, versions) = surroundings.as_ref().unwrap_or(&(None, None, None));
+        let object = request.object::<Spread>();
+        let named = async {
+            let Some(policy) = object.as_ref().ok().and_then(Spread::in_force) else {
+                return Ok(Default::default());
+            };
+            let pod = Newcomer::new(
+                workload.as_ref().and_then(validate::template_of).unwrap_or(&Value::Null),
+            );
+            let (classes, claims) = (pod.runtime_classes(policy), pod.claims(policy));
+            tokio::try_join!(cluster.runtime_classes(&classes), cluster.claims(namespace, &claims))
+        };
+        let (runtime_classes, claims) = &briefly(deadline, named).await.unwrap_or_default();
         let context = validate::Context {
+            runtime_classes,
+            claims,
             previous_target: previous_target.as_ref(),
             rival: rival
                 .as_ref()
@@ -95,7 +109,7 @@ impl<S: Source> Admission<S> {
             return Ok(Admitted::Unchecked(format!("not checked against its target: {error}")));
         }
         warnings.extend(validate::warnings(&spec, context).0);
-        let (nodes, object) = (context.nodes.unwrap_or_default(), request.object::<Spread>()?);
+        let (nodes, object) = (context.nodes.unwrap_or_default(), object?);
         let effects = async {
             match (previous.map(Policy::new), &object.policy, workload) {
                 (Some(Ok(before)), Ok(after), _) => {

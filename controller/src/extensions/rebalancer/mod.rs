@@ -146,6 +146,14 @@ impl Shift<'_> {
         moving(self.status.drain.insert(drain))
     }
 
+    /// Stops watching a move whose pod has gone and has no working replacement yet.
+    fn abandon(&self, drain: &Drain, why: Verdict) -> Verdict {
+        let message = format!("Halted while moving {}. {}", describe(drain), why.message);
+        self.turn.note(Note::normal("MoveUnconfirmed", message));
+        self.turn.again_in(Duration::ZERO);
+        why
+    }
+
     /// Ends the present move. `setback` says why it did no good.
     fn finish(&mut self, drain: &Drain, setback: Option<&str>) -> Verdict {
         let note = match setback {

@@ -64,7 +64,9 @@ impl Shift<'_> {
             None => {
                 let manifest =
                     self.turn.client()?.target(&spread.id.namespace, &policy.target).await?;
-                Arc::new(Fitting::new(policy, manifest.as_ref()))
+                Arc::new(
+                    Fitting::read(&core.ledger.cluster, spread, policy, manifest.as_ref()).await?,
+                )
             }
         };
         let fits = self.look_at_nodes(spread, &fitting, survey);
@@ -170,6 +172,11 @@ impl Shift<'_> {
                 let is_setback =
                     drain.phase != DrainPhase::Undoing && unrest.is_none() && after >= Some(before);
                 self.mover.refused_since = None;
+                if drain.phase != DrainPhase::Undoing
+                    && let Some(why) = unrest
+                {
+                    return Ok(self.abandon(&drain, why));
+                }
                 let setback = is_setback
                     .then_some("its replacement landed no better")
                     .or(is_refused.then_some("its eviction was refused"));
@@ -213,7 +220,7 @@ impl Shift<'_> {
 }
 
 fn is_short(survey: &Survey<'_>, subset: usize) -> bool {
-    survey.revisions.iter().any(|one| (one.members[subset].len() as u64) < one.wanted[subset])
+    survey.revisions.iter().any(|one| one.lacking().any(|other| other == subset))
 }
 
 /// Why waiting for a node will not help, if it will not.

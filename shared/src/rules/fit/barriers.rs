@@ -8,13 +8,16 @@ use super::{Fit, Needs, clause::Source, needs::scheduling_part};
 use crate::{
     api::Subset,
     json::items,
-    objects::{Claim, Node},
+    objects::{Claim, Node, RuntimeClass},
     rules::Policy,
 };
 
 /// A pod that has no subset yet: as much of it as says where it can run.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Newcomer(Value);
+pub struct Newcomer {
+    part: Value,
+    classes: Vec<RuntimeClass>,
+}
 
 /// By subset, why a pod cannot run there. The default bars none.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,17 +25,24 @@ pub struct Barriers {
     reasons: Vec<Option<String>>,
     /// Whether the pod's volumes bar any.
     is_tied: bool,
+    /// Whether only a subset's tolerations let the pod reach its volumes.
+    needs_subset: bool,
 }
 
 impl Newcomer {
     /// From a pod or a template, which is `Null` if it is not known.
     pub fn new(pod: &Value) -> Self {
-        Self(scheduling_part(pod))
+        Self { part: scheduling_part(pod), classes: Vec::new() }
+    }
+
+    /// A class that is not among these is taken to tolerate every taint, and to select every node.
+    pub fn with_runtime_classes(self, classes: Vec<RuntimeClass>) -> Self {
+        Self { classes, ..self }
     }
 
     /// A template's pod that has the claims of this one.
     pub fn with_claims_of(&self, pod: &Value) -> Self {
-        let Self(mut part) = self.clone();
+        let Self { mut part, classes } = self.clone();
         let mut pod = scheduling_part(pod);
         match (part.pointer_mut("/spec/volumes"), pod.pointer_mut("/spec/volumes")) {
             (Some(ours), Some(theirs)) => *ours = theirs.take(),
@@ -42,11 +52,18 @@ impl Newcomer {
                 part = serde_json::json!({"spec": {"volumes": spec["volumes"], "tolerations": spec["tolerations"]}})
             }
         }
-        Self(part)
+        Self { part, classes }
     }
 
     pub fn needs(&self, subset: Option<&Subset>) -> Needs {
-        Needs::of(&self.0, subset)
+        Needs::among(&self.part, subset, &self.classes)
+    }
+
+    /// The RuntimeClasses that it has in any subset, or in none.
+    pub fn runtime_classes(&self, policy: &Policy) -> BTreeSet<String> {
+        let patches = policy.subsets.iter().filter_map(|subset| subset.patch.as_ref());
+        let names = patches.chain([&self.part]).map(|pod| &pod["spec"]["runtimeClassName"]);
+        names.filter_map(Value::as_str).map(String::from).collect()
     }
 
     /// The claims that it has in any subset, or in none.
@@ -54,7 +71,7 @@ impl Newcomer {
         let has_volumes = |pod: &Value| items(&pod["spec"]["volumes"]).next().is_some();
         let patched =
             policy.subsets.iter().filter(|subset| subset.patch.as_ref().is_some_and(has_volumes));
-        let variants = patched.map(Some).chain(has_volumes(&self.0).then_some(None));
+        let variants = patched.map(Some).chain(has_volumes(&self.part).then_some(None));
         variants.flat_map(|subset| self.needs(subset).claims).collect()
     }
 
@@ -80,26 +97,32 @@ impl Newcomer {
             reasons.push(contradiction.map(|why| format!("{} can never fit: {why}", subset.name)));
         }
 
+        if tied.is_empty() {
+            return Barriers { reasons, ..Barriers::default() };
+        }
+        let unplaced = self.needs(None).with_volumes(claims);
+        let can_run_unplaced = unplaced.fit(nodes) == Fit::Fits;
         // A subset whose nodes are away is worth waiting for only if the pod can run nowhere now.
-        let must_wait = !tied.is_empty()
-            && tied.iter().all(|(_, fit, _)| *fit != Fit::Fits)
-            && self.needs(None).with_volumes(claims).fit(nodes) != Fit::Fits;
-        let mut is_tied = false;
+        let must_wait = !can_run_unplaced && tied.iter().all(|(_, fit, _)| *fit != Fit::Fits);
+        let (mut is_tied, mut needs_subset) = (false, false);
         for (i, fit, needs) in tied {
+            // An autoscaler adds no node for a pod that would not tolerate it.
+            let has_the_key = !can_run_unplaced && needs.tolerates_more_than(&unplaced);
             let reaches = match fit {
                 Fit::Fits => true,
                 Fit::NoNodeYet { are_down, .. } => {
-                    must_wait && (are_down || needs.names_the_volumes_place())
+                    must_wait && (are_down || has_the_key || needs.names_the_volumes_place())
                 }
                 Fit::Never(_) => false,
             };
+            needs_subset |= reaches && has_the_key;
             if let Some(claim) = needs.tying_claim().filter(|_| !reaches) {
                 let name = &policy.subsets[i].name;
                 reasons[i] = Some(format!("{name} cannot reach the volume of claim {claim}"));
                 is_tied = true;
             }
         }
-        Barriers { reasons, is_tied }
+        Barriers { reasons, is_tied: is_tied || needs_subset, needs_subset }
     }
 }
 
@@ -125,7 +148,7 @@ impl Needs {
 impl Barriers {
     /// Bars every subset, which leaves the pod where it would be without a spread.
     pub fn all(policy: &Policy, why: &str) -> Self {
-        Self { reasons: vec![Some(why.into()); policy.subsets.len()], is_tied: false }
+        Self { reasons: vec![Some(why.into()); policy.subsets.len()], ..Self::default() }
     }
 
     pub fn reason(&self, subset: usize) -> Option<&str> {
@@ -136,7 +159,12 @@ impl Barriers {
         self.reason(subset).is_none()
     }
 
-    /// Whether the pod's volumes keep it out of any subset.
+    /// Whether the pod could not reach its volumes unplaced, and can in a subset.
+    pub fn needs_subset(&self) -> bool {
+        self.needs_subset
+    }
+
+    /// Whether the pod's volumes keep it out of any subset, or in one.
     pub fn is_tied(&self) -> bool {
         self.is_tied
     }

@@ -28,6 +28,8 @@ pub enum Source {
     TopologyKey,
     /// With the name of the claim.
     Volume(String),
+    /// With its name.
+    RuntimeClass(String),
 }
 
 impl Clause {
@@ -134,6 +136,7 @@ impl fmt::Display for Clause {
             Source::Template(field) => write!(f, "the template's {field}")?,
             Source::Patch(field) => write!(f, "its patch's {field}")?,
             Source::TopologyKey => f.write_str("the key of a topology spread constraint")?,
+            Source::RuntimeClass(name) => write!(f, "the nodeSelector of RuntimeClass {name}")?,
             Source::Volume(claim) => write!(f, "the volume of claim {claim}")?,
         }
         let term = |term| requirements(term).map(as_selector).collect::<Vec<_>>().join(",");

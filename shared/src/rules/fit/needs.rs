@@ -12,7 +12,7 @@ use crate::{
     api::Subset,
     json::{containers, entries, items},
     merge,
-    objects::{Claim, Labels, requirement, tolerates},
+    objects::{Claim, Labels, RuntimeClass, requirement, tolerates},
     rules::inject,
 };
 
@@ -42,6 +42,11 @@ pub struct Needs {
 impl Needs {
     /// Of a pod or a template, which is `Null` if it is not known, in a subset or in none.
     pub fn of(pod: &Value, subset: Option<&Subset>) -> Self {
+        Self::among(pod, subset, &[])
+    }
+
+    /// The same, with the rules of its RuntimeClass if that is one of these.
+    pub(super) fn among(pod: &Value, subset: Option<&Subset>, classes: &[RuntimeClass]) -> Self {
         let own = scheduling_part(pod);
         let mut confined = own.clone();
         subset.inspect(|subset| inject::confine(&mut confined, subset));
@@ -68,10 +73,18 @@ impl Needs {
         let labels: Labels = read(&placed["metadata"]["labels"]);
         constraints.retain(|constraint| counts(constraint, &labels));
 
-        // A RuntimeClass brings tolerations of its own.
-        let is_known = !pod.is_null() && !placed["spec"]["runtimeClassName"].is_string();
         let mut tolerations: Vec<Toleration> = read(&placed["spec"]["tolerations"]);
         tolerations.extend(device_tolerations(patch));
+        let runtime_class = placed["spec"]["runtimeClassName"].as_str();
+        let class = classes.iter().find(|class| Some(class.id.name.as_str()) == runtime_class);
+        if let Some(class) = class {
+            tolerations.extend_from_slice(&class.tolerations);
+            clauses.extend(class.node_selector.iter().map(|(key, value)| Clause {
+                source: Source::RuntimeClass(class.id.name.clone()),
+                terms: vec![term(requirement(key, "In", [value.as_str()]))],
+            }));
+        }
+        let is_known = !pod.is_null() && runtime_class.is_some() == class.is_some();
         let claims = items(&placed["spec"]["volumes"]).filter_map(claim_name).map(String::from);
         Self {
             clauses,
@@ -90,6 +103,11 @@ impl Needs {
             }));
         }
         self
+    }
+
+    pub(super) fn tolerates_more_than(&self, other: &Self) -> bool {
+        let both = self.tolerations.as_ref().zip(other.tolerations.as_ref());
+        both.is_some_and(|(ours, theirs)| ours.iter().any(|one| !theirs.contains(one)))
     }
 
     pub(super) fn tolerates(&self, taint: &Taint) -> bool {

@@ -136,7 +136,7 @@ pub fn edit_warnings(
     let nodes: HashMap<_, _> = nodes.iter().map(|node| (&node.id.name, node)).collect();
     let (mut orphaned, mut stranded) =
         (vec![0; before.subsets.len()], vec![0; after.subsets.len()]);
-    for pod in pods.iter().filter(|pod| pod.is_active()) {
+    for pod in pods.iter().filter(|pod| pod.is_active() && pod.node.is_some()) {
         let Some(old) = before.subset_of(spread, pod) else { continue };
         let node = pod.node.as_ref().and_then(|name| nodes.get(name));
         let allows = |subset: &Subset| Some(node?.satisfies(subset.required()?));

@@ -12,7 +12,7 @@ use crate::{
     objects::{Node, Workload},
     rules::{
         Policy, Violations,
-        fit::{Fit, Needs, honours_affinity, is_hard},
+        fit::{Fit, Needs, Newcomer, honours_affinity, is_hard},
         health,
     },
 };
@@ -22,7 +22,12 @@ const HOSTNAME: &str = "kubernetes.io/hostname";
 
 pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
     let template = context.workload.and_then(template_of).unwrap_or(&Value::Null);
-    let needs: Vec<_> = policy.subsets.iter().map(|one| Needs::of(template, Some(one))).collect();
+    let pod = Newcomer::new(template).with_runtime_classes(context.runtime_classes.to_vec());
+    let needs: Vec<_> = policy
+        .subsets
+        .iter()
+        .map(|one| pod.needs(Some(one)).with_volumes(context.claims))
+        .collect();
     let mut can_fit = true;
     for (i, (needs, Subset { name, .. })) in needs.iter().zip(&policy.subsets).enumerate() {
         let fit = context.nodes.map(|nodes| needs.fit(nodes.iter()));
@@ -43,7 +48,7 @@ pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
         found.add(format!("spec.subsets[{i}]"), message);
     }
 
-    let unplaced = Needs::of(template, None);
+    let unplaced = pod.needs(None);
     let rules =
         unplaced.constraints().iter().filter(|rule| can_fit && rule.topology_key != HOSTNAME);
     for rule in rules {

@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 use spread_tests::{
     Namespace, eventually, eventually_eq,
-    manifests::{spread, term, workload},
+    manifests::{spread, term, with, workload},
     sandbox::{Product, UNREADY},
 };
 
-use super::{exclusive, spread_with};
+use super::{exclusive, spread_with, workload_with};
 use crate::{SANDBOX, adaptive};
 
 const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/00-workload-spread-webhook";
@@ -105,6 +105,18 @@ fn a_wait_for_a_first_node_fails_only_after_an_autoscalers_time() {
     sandbox.api.patch("/api/v1/nodes/new", &json!({"spec": {"taints": []}})).unwrap();
     expect(&ns, "Ready", "Placing", "");
     ns.expect_shape("0/1");
+}
+
+#[test]
+fn an_unplaced_pod_that_finds_no_node_is_a_failure_too() {
+    let sandbox = exclusive();
+    let ns = Namespace::new(&sandbox);
+    ns.create(&with(
+        spread("Deployment", "-"),
+        json!({"spec": {"subsets": [{"name": "a", "maxReplicas": 0}]}}),
+    ));
+    ns.create(&workload_with("Deployment", 1, json!({"nodeSelector": {"pool": "none"}})));
+    expect(&ns, "Ready", "PodsUnschedulable", "It is in no subset, and the scheduler says: 0/");
 }
 
 #[test]

@@ -100,3 +100,36 @@ fn many_pods_are_made_again_in_steps() {
         ns.list("Event").iter().filter(|event| event["reason"] == "PodsRecreated").count() >= 4
     });
 }
+
+#[test]
+fn pods_that_wait_in_the_last_subset_go_back_to_one_that_gains_a_node() {
+    let ns = crate::adaptive::without_nodes(&SANDBOX, "Deployment", "2 -", 3600);
+    let mut subsets = ns.get("WorkloadSpread", "web")["spec"]["subsets"].take();
+    subsets[1]["requiredNodeSelectorTerm"] = term("reserved", "never");
+    set_subsets(&ns, subsets);
+    ns.create(&workload("Deployment", 2));
+    eventually_eq("the pods in the last subset", 2, || ns.pods_in("b").len());
+    crate::reserve_node(&ns);
+    ns.expect_shape("2/0");
+}
+
+#[test]
+fn a_patch_may_change_the_label_that_the_filter_reads() {
+    let ns = Namespace::new(&SANDBOX);
+    let relabelling = json!({
+        "requiredNodeSelectorTerm": term("reserved", &ns.name),
+        "tolerations": [{"key": "reserved", "operator": "Exists"}],
+        "patch": {"metadata": {"labels": {"tier": "spot"}}},
+    });
+    let filter = json!({"targetFilter": {"selector": {"matchLabels": {"tier": "web"}}}});
+    ns.create(&with(spread_with("Deployment", "1 -", relabelling), json!({"spec": filter})));
+    let tier = json!({"template": {"metadata": {"labels": {"tier": "web"}}}});
+    ns.create(&with(workload("Deployment", 3), json!({"spec": tier})));
+    expect_unschedulable(&ns, 2);
+    let first = ns.uids();
+    ns.expect_counted("1/2");
+    ns.expect_condition("WorkloadSpread", "Ready", "Placing", "Pods of subset b wait for a node");
+    crate::reserve_node(&ns);
+    ns.expect_condition("WorkloadSpread", "Balanced", "InShape", "");
+    assert_eq!(ns.uids(), first);
+}

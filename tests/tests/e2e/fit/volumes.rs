@@ -9,7 +9,7 @@ use spread_tests::{
 
 use super::{
     add_disk, add_volume, assert_says, await_bound, claim_spec, exclusive, expect_unschedulable,
-    workload_with,
+    spread_with, workload_with,
 };
 use crate::SANDBOX;
 
@@ -200,4 +200,50 @@ fn a_pod_without_volumes_costs_no_further_request() {
         ns.expect_shape("2/4");
     }
     assert_eq!((requests(), lists()), before);
+}
+
+#[test]
+fn a_pod_keeps_the_toleration_for_its_disk_while_its_node_is_replaced_and_beyond_the_cap() {
+    let ns = Namespace::new(&SANDBOX);
+    let add_node = |name: &str| {
+        let (labels, taints) = (
+            json!({"rack": ns.name, "for": ns.name}),
+            json!([{"key": "db", "effect": "NoSchedule"}]),
+        );
+        SANDBOX.add_node(&format!("{}-{name}", ns.name), labels, taints);
+    };
+    add_disk(&ns, "data-web-0", term("rack", &ns.name));
+    await_bound(&ns);
+    let db = json!({"name": "db", "requiredNodeSelectorTerm": term("for", &ns.name), "tolerations": [{"key": "db", "operator": "Exists"}]});
+    ns.create(&with(spread("StatefulSet", "-"), json!({"spec": {"subsets": [db]}})));
+    ns.create(&stateful_set(1));
+    expect_unschedulable(&ns, 1);
+    assert_eq!(ns.pods()[0].subset_in("web"), Some("db"), "an autoscaler would not act otherwise");
+    add_node("first");
+    ns.expect_shape("1");
+
+    ns.patch("WorkloadSpread", json!({"spec": {"subsets": [with(db, json!({"maxReplicas": 0}))]}}));
+    assert_eq!(restart(&ns), ["db"]);
+}
+
+#[test]
+fn a_claim_that_a_patch_mounts_counts_as_the_subsets() {
+    let ns = Namespace::new(&SANDBOX);
+    add_disk(&ns, "cache", term(ZONE, "zone-c"));
+    await_bound(&ns);
+    ns.create(&workload("Deployment", 0));
+    let volumes = json!([{"name": "cache", "persistentVolumeClaim": {"claimName": "cache"}}]);
+    let spread =
+        spread_with("Deployment", "1 1 -", json!({"patch": {"spec": {"volumes": volumes}}}));
+    let expected = "and the volume of claim cache";
+    assert_says(&ns.apply(&spread).unwrap(), expected);
+    ns.scale("Deployment", 3);
+    ns.expect_shape("1/0/2");
+    ns.expect_condition("WorkloadSpread", "NodesMatched", "SubsetCannotFit", expected);
+    ns.expect_condition(
+        "WorkloadSpread",
+        "Balanced",
+        "ShapeDrifted",
+        "belong in b, which is closed or has no node",
+    );
 }

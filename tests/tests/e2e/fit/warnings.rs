@@ -15,7 +15,8 @@ use crate::SANDBOX;
 /// Applies the spread, and expects this warning both from that and from `check`.
 pub fn apply_and_check(ns: &Namespace<'_>, spread: &Value, expected: &str) {
     assert_says(&ns.apply(spread).unwrap(), expected);
-    let mut objects = ns.kubectl(&["get", "deployments,limitranges,nodes", "-o", "json"]).unwrap();
+    let mut objects =
+        ns.kubectl(&["get", "deployments,limitranges,nodes,runtimeclasses", "-o", "json"]).unwrap();
     objects += &spread.to_string();
     let file = SANDBOX.processes.folder().join(format!("{}.json", ns.name));
     fs::write(&file, objects).unwrap();
@@ -56,6 +57,29 @@ fn a_contradiction_names_both_sides_and_keeps_no_pod_from_running() {
         let plain = json!({"nodeSelector": null, "topologySpreadConstraints": null});
         ns.patch("Deployment", json!({"spec": {"template": {"spec": plain}}}));
         ns.expect_condition("WorkloadSpread", "Ready", "Placing", "");
+    }
+}
+
+#[test]
+fn a_runtime_class_counts_in_the_template_and_in_a_patch() {
+    for is_in_patch in [false, true] {
+        let ns = Namespace::new(&SANDBOX);
+        let scheduling = json!({"nodeSelector": {ZONE: "zone-a"}});
+        let class =
+            json!({"metadata": {"name": ns.name}, "handler": "runsc", "scheduling": scheduling});
+        ns.api.create("/apis/node.k8s.io/v1/runtimeclasses", &class).unwrap();
+        let (naming, none) = (json!({"runtimeClassName": ns.name}), json!({}));
+        let (pod, patch) = if is_in_patch { (none, naming) } else { (naming, none) };
+        ns.create(&workload_with("Deployment", 0, pod));
+        let expected = format!("=zone-b) and the nodeSelector of RuntimeClass {}", ns.name);
+        apply_and_check(
+            &ns,
+            &spread_with("Deployment", "1 -", json!({"patch": {"spec": patch}})),
+            &expected,
+        );
+        ns.expect_condition("WorkloadSpread", "Ready", "SubsetCannotFit", &expected);
+        ns.scale("Deployment", 3);
+        ns.await_ready("web", 3);
     }
 }
 
