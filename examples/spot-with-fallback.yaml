@@ -1,4 +1,4 @@
-# Spot nodes while they have room, and on-demand nodes when they do not.
+# 30% on on-demand nodes, the rest on spot, and on-demand for those too when spot runs out.
 apiVersion: apps.kruise.io/v1alpha1
 kind: WorkloadSpread
 metadata:
@@ -12,16 +12,17 @@ spec:
       rescheduleCriticalSeconds: 180
       unschedulableSeconds: 600
   subsets:
-    - name: spot
-      requiredNodeSelectorTerm:
-        matchExpressions:
-          - {key: pool, operator: In, values: [spot]}
     - name: on-demand
-      # One pod stays here even while spot has room.
       minReplicas: 1
+      maxReplicas: 30%
       requiredNodeSelectorTerm:
         matchExpressions:
           - {key: pool, operator: In, values: [on-demand]}
+    - name: spot
+      fallback: [on-demand]
+      requiredNodeSelectorTerm:
+        matchExpressions:
+          - {key: pool, operator: In, values: [spot]}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -99,7 +99,7 @@ controller:
   # Serves /healthz, /readyz and /metrics.
   adminPort: 8080
   # How long a pod may wait for a node before its spread is not Ready. Allow more than your
-  # autoscaler takes.
+  # autoscaler takes. Under Fixed, a rollout that stands still for half of it may leave the shape.
   nodeWaitSeconds: 600
   # Enough for about 20,000 pods in the cluster. docs/performance.md estimates larger ones.
   resources:

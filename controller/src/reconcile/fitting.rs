@@ -7,6 +7,7 @@ use std::{
 };
 
 use futures::future::join_all;
+use jiff::SignedDuration;
 use serde_json::Value;
 use spread_shared::{
     cluster::{Cluster, Error},
@@ -38,6 +39,7 @@ pub struct Fitting {
     template: Newcomer,
     /// Of the whole template.
     pub template_hash: u64,
+    pub min_ready: SignedDuration,
     /// With the volumes that all of its pods share.
     pub needs: Vec<Needs>,
     /// What each subset asks for by itself. Only Adaptive has a use for that.
@@ -61,10 +63,12 @@ impl Fitting {
         let template =
             template.with_runtime_classes(permitted(cluster.runtime_classes(&classes).await)?);
         let claims = permitted(cluster.claims(&spread.id.namespace, &claims).await)?;
+        let min_ready = manifest.and_then(|target| target["spec"]["minReadySeconds"].as_i64());
         let closable = policy.subsets.iter().filter(|_| policy.adaptive.is_some());
         let needs = |subset| template.needs(Some(subset)).with_volumes(&claims);
         Ok(Self {
             template_hash: stable_hash(&whole.to_string()),
+            min_ready: SignedDuration::from_secs(min_ready.unwrap_or(0)),
             own_needs: closable.map(|subset| Needs::of(&Value::Null, Some(subset))).collect(),
             needs: policy.subsets.iter().map(needs).collect(),
             barriers: template.barriers(policy, &[], [].iter()),

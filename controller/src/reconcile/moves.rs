@@ -78,6 +78,7 @@ impl Mover {
         known.has_nodes = fitting.has_nodes(&pass.context.store.read());
         known.fits = fits.iter().map(|fit| *fit == Fit::Fits).collect();
         known.is_template_new = self.template.is_some_and(|hash| hash != fitting.template_hash);
+        known.min_ready = fitting.min_ready;
         known.node_wait = Some(pass.context.node_wait);
         known
     }

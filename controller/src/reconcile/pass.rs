@@ -6,7 +6,7 @@ use spread_shared::{
     api::WorkloadSpreadStatus,
     cluster::Error,
     objects::{Id, Pod, Spread, Workload},
-    rules::{Policy, adaptive, health::Verdict, ordinal, recount::Snapshot},
+    rules::{Policy, adaptive, health::Verdict, ordinal, recount::Snapshot, renewal},
 };
 use tokio::time::Instant;
 
@@ -192,7 +192,8 @@ impl<C: Actions> Pass<'_, C> {
 
         memory.expiry.settle(self, expired, &plan.status, next);
         memory.reopening.settle(self, (&plan.status, &survey), &fitting);
-        if !gained_node.is_empty() {
+        let has_freed = |i: &usize| memory.mover.waits.has_freed(&self.policy.subsets[*i].name);
+        if !gained_node.is_empty() || renewal::awaited(&survey).iter().any(has_freed) {
             memory.mover.inherit(&pods);
             next.by(Instant::now());
         }

@@ -8,6 +8,8 @@
 //! base while the new one may yet fail, with one exception: it *holds back* a pod where there is room
 //! to spare. The blocked subsets therefore give up their pods before that spare room is gone.
 
+use std::collections::HashSet;
+
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
@@ -19,6 +21,9 @@ use crate::objects::Pod;
 
 /// The scheduler may not yet have seen that an old pod has just gone.
 const GRACE: SignedDuration = SignedDuration::from_secs(1);
+
+/// A Deployment's default deadline. A pod that is not ready by then is not waited for.
+const LONGEST_START: SignedDuration = SignedDuration::from_mins(10);
 
 /// A pod that has waited for a node, since when, and where it cannot go.
 pub(super) type Waiting<'a, 'pod> = (&'pod Pod, Timestamp, &'a Barriers);
@@ -36,10 +41,11 @@ pub(super) struct Rollout<'a, 'pod> {
     pub others: Vec<Vec<&'pod Pod>>,
     /// Whether room is all that its pods can lack there.
     pub fits: &'a [bool],
-    /// Whether a node or room has been gained since the last step.
-    pub has_gained: &'a [bool],
+    /// Whether a node or room has been gained since the last step, or room is about to be.
+    pub has_gained: Vec<bool>,
     /// How long an autoscaler gets, before a pod that finds no room anywhere tries again elsewhere.
     pub dwell: SignedDuration,
+    pub min_ready: SignedDuration,
     pub now: Timestamp,
 }
 
@@ -78,12 +84,14 @@ impl<'pod> Rollout<'_, 'pod> {
         let destination = self.first_destination(&step.attended, &held, openings);
         step.held_back = self.hold_back(openings, &step.attended, destination);
 
+        let standstill = self.standstill();
         for subset in step.attended.clone() {
             for &(pod, since, barriers) in &self.waiting[subset] {
                 if !self.has_passed(since, GRACE, &mut step) {
                     continue;
                 }
-                let since = since.max(*openings.blocked[subset].get_or_insert(self.now));
+                let since =
+                    since.max(*openings.blocked[subset].get_or_insert(self.now)).max(standstill);
                 held[subset] -= 1;
                 let to = self.way_out(subset, (since, barriers), &held, openings, &mut step);
                 held[to.unwrap_or(subset)] += 1;
@@ -151,6 +159,26 @@ impl<'pod> Rollout<'_, 'pod> {
             }
         }
         None
+    }
+
+    /// From when on the rollout stands still, unless a pod that waits gets a node.
+    ///
+    /// Each pod that becomes available lets an old one go, which may make the room that is needed.
+    fn standstill(&self) -> Timestamp {
+        let overdue = self
+            .waiting
+            .iter()
+            .flatten()
+            .filter(|(_, since, _)| self.now.duration_since(*since) >= GRACE);
+        let waiting: HashSet<_> = overdue.map(|(pod, ..)| &pod.uid).collect();
+        let own = || self.own.iter().flatten();
+        let last_ready =
+            own().filter_map(|pod| pod.ready_since).max().map(|time| time.min(self.now));
+        let starting = own().filter(|pod| pod.ready_since.is_none() && !waiting.contains(&pod.uid));
+        let last_start = starting.map(|pod| Some(pod.created).max(last_ready)).max().flatten();
+        let ends = [(last_ready, self.min_ready), (last_start, LONGEST_START)];
+        let ends = ends.into_iter().filter_map(|(since, wait)| since?.checked_add(wait).ok());
+        ends.max().unwrap_or(Timestamp::MIN)
     }
 
     /// Where the first pod will go that has to leave one of these subsets.

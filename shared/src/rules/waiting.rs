@@ -25,6 +25,8 @@ pub struct Waits {
     occupants: Option<HashMap<String, (String, String)>>,
     /// The subsets in which room has come free since [`settle`](Self::settle).
     freed: BTreeSet<String>,
+    /// By subset, the terminating pods whose room no pod waits for.
+    leaving: Vec<u64>,
     /// When the pods that we have moved began to wait and when we last moved one, until a pod is bound.
     stall: Option<(Timestamp, Timestamp)>,
 }
@@ -69,7 +71,7 @@ impl Waits {
                 }
             }
         }
-        self.since = Some(since);
+        (self.since, self.leaving) = (Some(since), leaving);
 
         let entries = spread.status.versioned_subset_statuses.values().flatten();
         let matters = is_anyone_waiting
@@ -116,6 +118,10 @@ impl Waits {
 
     pub fn has_freed(&self, subset: &str) -> bool {
         self.freed.contains(subset)
+    }
+
+    pub(super) fn is_vacating(&self, subset: usize) -> bool {
+        self.leaving.get(subset) > Some(&0)
     }
 
     /// Forgets the room that has come free once a status has made use of it, and notes its moves.

@@ -25,6 +25,10 @@ use crate::RUNTIME;
 /// A pod with this label starts, and does not become ready.
 pub const UNREADY: &str = "sandbox/unready";
 
+/// These labels hold the seconds that a pod takes to start, and to stop.
+pub const START_SECONDS: &str = "sandbox/start-seconds";
+pub const STOP_SECONDS: &str = "sandbox/stop-seconds";
+
 pub struct Kubelet {
     _tasks: JoinSet<()>,
 }
@@ -37,15 +41,27 @@ impl Kubelet {
             let api = api.clone();
             let events = Client::from(api.0.clone()).watch::<Pod>(&Client::pod_resource());
             let run =
-                async move { events.for_each_concurrent(16, |event| sync(&api, event)).await };
+                async move { events.for_each_concurrent(16, |event| receive(&api, event)).await };
             tasks.spawn_on(run, RUNTIME.handle());
         }
         Self { _tasks: tasks }
     }
 }
 
-async fn sync(api: &Api, event: Event<Pod>) {
+async fn receive(api: &Api, event: Event<Pod>) {
     let Event::Applied(pod @ Pod { node: Some(_), .. }) = event else { return };
+    let label = if pod.terminating { STOP_SECONDS } else { START_SECONDS };
+    let Some(seconds) = pod.labels.get(label).and_then(|text| text.parse().ok()) else {
+        return sync(api, pod).await;
+    };
+    let api = api.clone();
+    tokio::spawn(async move {
+        tokio::time::sleep(Duration::from_secs(seconds)).await;
+        sync(&api, pod).await;
+    });
+}
+
+async fn sync(api: &Api, pod: Pod) {
     let path = format!("/api/v1/namespaces/{}/pods/{}", pod.id.namespace, pod.id.name);
     let (method, path, body) = if pod.terminating {
         (Method::DELETE, path, json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}}))

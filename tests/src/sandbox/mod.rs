@@ -18,7 +18,7 @@ use std::{
 
 pub use api::{Api, Refusal};
 
-pub use kubelet::UNREADY;
+pub use kubelet::{START_SECONDS, STOP_SECONDS, UNREADY};
 pub use pod::{Pod, built, sum_metric};
 pub use process::{Group, Process, free_port};
 pub use product::Product;

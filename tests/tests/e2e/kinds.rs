@@ -11,7 +11,7 @@ use spread_tests::{
 
 use crate::SANDBOX;
 
-fn install_crd(sandbox: &Sandbox, api_version: &str, kind: &str, subresources: Value) {
+pub fn install_crd(sandbox: &Sandbox, api_version: &str, kind: &str, subresources: Value) {
     let ((group, version), plural) =
         (api_version.split_once('/').unwrap(), format!("{}s", kind.to_lowercase()));
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
@@ -30,7 +30,7 @@ fn custom(kind: &str, name: &str, spec: Value) -> Value {
     json!({"apiVersion": api_version(kind), "kind": kind, "metadata": {"name": name}, "spec": spec})
 }
 
-fn owned_by(owner: &Value, object: Value) -> Value {
+pub fn owned_by(owner: &Value, object: Value) -> Value {
     let (name, uid) = (&owner["metadata"]["name"], &owner["metadata"]["uid"]);
     let reference = json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": name, "uid": uid, "controller": true});
     with(object, json!({"metadata": {"ownerReferences": [reference]}}))

@@ -15,6 +15,7 @@ mod lifecycle;
 mod outage;
 mod placement;
 mod plugin;
+mod rollouts;
 mod status;
 mod validation;
 

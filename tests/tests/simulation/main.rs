@@ -1,33 +1,44 @@
 //! A seeded, deterministic simulation of the real webhook and controller logic.
 //!
 //! The webhook's `Committer` and the `Controller` run unchanged on one thread with a virtual
-//! clock, against a small model of the API server and of the ReplicaSet controller.
+//! clock, against a small model of the API server, the scheduler and the workload controllers.
 //!
 //! `SIM_SEED=7` runs one seed and prints what happened. `SIM_SEEDS=100000` runs more.
 
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod deployment;
+mod pools;
 mod port;
 mod processes;
 mod replica_set;
+mod rollout;
 mod scenario;
 mod world;
 
 use spread_tests::variable;
 use world::Guard;
 
-/// Runs one seed to its end. The result holds what went wrong first, if anything did.
-fn run(seed: u64, guard: Guard) -> (Result<(), String>, Vec<String>) {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_time()
-        .start_paused(true)
-        .build()
-        .unwrap();
-    runtime.block_on(scenario::run(seed, guard))
+/// What went wrong first, if anything did, and all that happened.
+type Run = (Result<(), String>, Vec<String>);
+
+fn simulate<T>(future: impl Future<Output = T>) -> T {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.unwrap().block_on(future)
 }
 
-#[test]
-fn caps_hold_counts_converge_and_writes_stop() {
+fn run(seed: u64, guard: Guard) -> Run {
+    simulate(scenario::run(seed, guard))
+}
+
+fn roll_out(seed: u64, guard: Guard) -> Run {
+    let case = rollout::Case::draw(seed);
+    let (with, without) = (simulate(case.play(Some(guard))), simulate(case.play(None)));
+    (case.judge(&with, &without), with.trace)
+}
+
+fn check_seeds(run: fn(u64, Guard) -> Run) {
     if let Some(seed) = variable("SIM_SEED") {
         let (result, trace) = run(seed, Guard::Kept);
         println!("{}", trace.join("\n"));
@@ -36,7 +47,7 @@ fn caps_hold_counts_converge_and_writes_stop() {
     let seeds = variable("SIM_SEEDS").unwrap_or(1000);
     let threads = std::thread::available_parallelism().unwrap().get();
     let failures: Vec<_> = std::thread::scope(|scope| {
-        let failed = |seed| {
+        let failed = move |seed| {
             let result = std::panic::catch_unwind(|| run(seed, Guard::Kept).0)
                 .unwrap_or(Err("panicked".into()));
             result.err().map(|why| format!("SIM_SEED={seed}: {why}"))
@@ -58,9 +69,28 @@ fn caps_hold_counts_converge_and_writes_stop() {
 }
 
 #[test]
+fn caps_hold_counts_converge_and_writes_stop() {
+    check_seeds(run);
+}
+
+#[test]
+fn a_rollout_that_ends_without_a_spread_ends_with_one() {
+    check_seeds(roll_out);
+}
+
+#[test]
+fn with_slots_filled_strictly_in_order_a_rollout_hangs() {
+    assert!(
+        (0..100)
+            .any(|seed| roll_out(seed, Guard::Unrouted).0.is_err_and(|why| why.contains("hangs")))
+    );
+}
+
+#[test]
 fn a_seed_always_takes_the_same_course() {
     for seed in 0..20 {
         assert_eq!(run(seed, Guard::Kept), run(seed, Guard::Kept), "seed {seed}");
+        assert_eq!(roll_out(seed, Guard::Kept), roll_out(seed, Guard::Kept), "seed {seed}");
     }
 }
 

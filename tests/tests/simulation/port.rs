@@ -25,17 +25,14 @@ use crate::world::{Shared, Table, World};
 pub struct Port {
     world: Shared,
     name: String,
-    epoch: Timestamp,
+    skew: SignedDuration,
 }
 
 impl Port {
     pub fn new(world: &Shared, name: String) -> Self {
-        let skew = world.lock().rng.i64(-3600..3600);
-        Self {
-            world: world.clone(),
-            name,
-            epoch: Timestamp::UNIX_EPOCH + SignedDuration::from_secs(1_000_000 + skew),
-        }
+        let mut locked = world.lock();
+        let skew = if locked.faults { locked.rng.i64(-3600..3600) } else { 0 };
+        Self { world: world.clone(), name, skew: SignedDuration::from_secs(skew) }
     }
 
     /// A request can be lost on its way there or back, and takes effect even if its sender has
@@ -107,7 +104,7 @@ impl Port {
 
 impl Cluster for Port {
     fn now(&self) -> Timestamp {
-        self.epoch + self.world.lock().started.elapsed()
+        self.world.lock().now() + self.skew
     }
 
     async fn spread(&self, _: &Id) -> Result<Option<Spread>, Error> {
@@ -175,11 +172,22 @@ impl Actions for Port {
     }
 
     async fn delete_pod(&self, pod: &Pod) -> Result<(), Error> {
-        self.world
-            .lock()
-            .violation
-            .get_or_insert(format!("the controller deleted {} under a Fixed strategy", pod.id));
-        Ok(())
+        let (name, version) = (pod.id.name.clone(), pod.version);
+        self.request(move |world| {
+            let pod = world.pods.rows.get(&name).ok_or(Error::NotFound)?;
+            if pod.version != version {
+                return Err(Error::Conflict);
+            }
+            if pod.node.is_some() {
+                world
+                    .violation
+                    .get_or_insert(format!("the controller deleted {name}, which had a node"));
+            }
+            world.log(format!("the controller deleted {name}"));
+            world.remove_pod(&name);
+            Ok(())
+        })
+        .await
     }
 
     async fn probe_webhook(&self, _: &Spread) -> Option<bool> {

@@ -1,16 +1,16 @@
-//! What happens in one run, and what must be true afterwards.
+//! Scaling, edits and faults on roomy nodes, and what must be true afterwards.
 
 use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use spread_shared::objects::{Kind, Owner, Phase, Pod, Target, Workload};
+use spread_shared::objects::{Phase, Pod};
 use tokio::time::sleep;
 
 use crate::{
     processes::{NODES, Processes},
     replica_set::Kubernetes,
-    world::{Guard, World, id, node_of},
+    world::{Guard, World, node_of},
 };
 
 const MAX_SIZE: u64 = 14;
@@ -41,7 +41,7 @@ pub async fn run(seed: u64, guard: Guard) -> (Result<(), String>, Vec<String>) {
     (world.violation.take().map_or(result, Err), std::mem::take(&mut world.trace))
 }
 
-fn subsets(rng: &mut Rng) -> Vec<Value> {
+pub fn subsets(rng: &mut Rng) -> Vec<Value> {
     let caps = match rng.u8(..6) {
         0 => vec![json!("50%"), json!("50%")],
         1 => vec![json!("34%"), json!("33%"), json!("33%")],
@@ -136,36 +136,10 @@ impl Scenario {
     }
 
     fn scale(&self, number: u64, wants: u64) {
-        let mut world = self.kubernetes.world.lock();
-        let name = format!("web-{number}");
-        world.log(format!("scale {name} to {wants}"));
-        let set = world.replica_sets.rows.get(&name).cloned().unwrap_or_else(|| {
-            tokio::spawn(self.kubernetes.clone().run_replica_set(name.clone()));
-            let owner = Owner {
-                target: Target { kind: Kind::Deployment, name: "web".into() },
-                uid: "web".into(),
-            };
-            Workload {
-                id: id(&name),
-                uid: name.clone(),
-                owner: Some(owner),
-                revision: number.to_string(),
-                ..Workload::default()
-            }
-        });
-        let is_newest = number == self.newest;
-        let rollout = if is_newest { world.next_version().0 } else { set.rollout };
-        if is_newest {
-            world.put_deployment(wants);
+        if number == self.newest {
+            self.kubernetes.world.lock().put_deployment(wants);
         }
-        world.put_replica_set(Workload {
-            size: wants,
-            wants,
-            rollout,
-            settled: false,
-            first_ordinal: set.first_ordinal + 1,
-            ..set
-        });
+        self.kubernetes.scale(number, wants, number == self.newest);
     }
 
     async fn settle(&self, size: u64) -> Result<(), String> {

@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use fastrand::Rng;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spread_shared::{
     api::WorkloadSpreadStatus,
     cluster::{Error, Event},
-    objects::{Id, Pod, Spread, Version, Workload},
+    objects::{Id, Phase, Pod, Spread, Version, Workload},
     rules::Policy,
 };
 use tokio::{
@@ -16,16 +17,26 @@ use tokio::{
     time::Instant,
 };
 
+use crate::pools::Pools;
+
 pub type Shared = Arc<Mutex<World>>;
 
 pub fn id(name: &str) -> Id {
     Id::new("ns", name)
 }
 
+/// A way to break the product, which shows that the simulation can fail.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Guard {
     Kept,
+    /// A status write ignores the `resourceVersion`.
     Broken,
+    /// Admission never learns that a subset is blocked, so it fills the slots strictly in order.
+    Unrouted,
+}
+
+pub fn spec(subsets: &[Value]) -> Value {
+    json!({"targetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"}, "subsets": subsets})
 }
 
 /// The objects of one kind, and whoever watches them.
@@ -65,6 +76,10 @@ pub struct World {
     /// While false, requests are merely slow and watches merely late.
     pub faults: bool,
     pub quota: Option<usize>,
+    /// Without them, each pod runs from the moment that it is stored.
+    pub pools: Option<Pools>,
+    /// How many pods must stay ready.
+    pub least_available: u64,
     pub spreads: Table<Spread>,
     pub pods: Table<Pod>,
     pub deployments: Table<Workload>,
@@ -92,6 +107,8 @@ impl World {
             rng: Rng::with_seed(seed),
             faults: true,
             quota: None,
+            pools: None,
+            least_available: 0,
             spreads: Table::new(),
             pods: Table::new(),
             deployments: Table::new(),
@@ -107,6 +124,10 @@ impl World {
             version: 0,
             started: Instant::now(),
         }))
+    }
+
+    pub fn now(&self) -> Timestamp {
+        Timestamp::UNIX_EPOCH + Duration::from_secs(1_000_000) + self.started.elapsed()
     }
 
     pub fn log(&mut self, what: impl std::fmt::Display) {
@@ -134,8 +155,11 @@ impl World {
 
     /// Edits the spread, or with `anew` deletes it and makes it again.
     pub fn apply_spread(&mut self, subsets: &[Value], anew: bool) {
-        self.log(format!("spread {} anew={anew}", json!(subsets)));
-        let spec = json!({"targetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"}, "subsets": subsets});
+        self.apply_spec(&spec(subsets), anew);
+    }
+
+    pub fn apply_spec(&mut self, spec: &Value, anew: bool) {
+        self.log(format!("spread {spec} anew={anew}"));
         let metadata = json!({"namespace": "ns", "name": "web", "uid": self.version.to_string(), "generation": 1});
         let mut spread: Spread =
             serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
@@ -158,16 +182,24 @@ impl World {
         &mut self,
         writer: &str,
         base: &Spread,
-        status: WorkloadSpreadStatus,
+        mut status: WorkloadSpreadStatus,
     ) -> Result<Spread, Error> {
         self.writes += 1;
-        if self.guard == Guard::Kept && self.spread().version != base.version {
+        if self.guard != Guard::Broken && self.spread().version != base.version {
             return Err(Error::Conflict);
+        }
+        if self.guard == Guard::Unrouted {
+            for entry in status.versioned_subset_statuses.values_mut().flatten() {
+                entry.conditions.retain(|condition| condition.type_ != "Blocked");
+            }
         }
         let entries = status.versioned_subset_statuses.iter().flat_map(|(revision, entries)| {
             entries.iter().map(move |entry| {
+                let said = entry.conditions.iter().filter(|one| one.reason != "Sufficient");
+                let said: String =
+                    said.map(|one| format!(" <{}: {}>", one.type_, one.message)).collect();
                 format!(
-                    " {revision}/{}={}{:?}",
+                    " {revision}/{}={}{:?}{said}",
                     entry.name,
                     entry.replicas,
                     entry.creating_pods.keys()
@@ -201,6 +233,10 @@ impl World {
     pub fn put_pod(&mut self, mut pod: Pod) -> Pod {
         pod.version = self.next_version();
         self.pods.put(pod.id.name.clone(), pod.clone());
+        let available = self.active().filter(|pod| pod.is_ready()).count() as u64;
+        if available < self.least_available {
+            self.violation.get_or_insert(format!("only {available} pods are available"));
+        }
         self.changed.notify_waiters();
         pod
     }
@@ -217,9 +253,17 @@ impl World {
         self.pods.rows.values().filter(|pod| pod.is_active())
     }
 
-    /// Stores a new pod. Caps are checked by node, which a rename does not change.
-    pub fn create_pod(&mut self, pod: Pod) {
-        self.log(format!("pod {} of {} on {:?}", pod.id.name, pod.revision(), pod.node));
+    /// Stores a new pod, with the node that its subset allows.
+    pub fn create_pod(&mut self, pod: Pod, node: Option<String>) {
+        self.log(format!("pod {} of {} for {node:?}", pod.id.name, pod.revision()));
+        if let Some(pools) = &mut self.pools {
+            pools.confined.extend(node.map(|node| (pod.id.name.clone(), node)));
+            self.put_pod(Pod { created: self.now(), ..pod });
+            return;
+        }
+        // Caps are checked by node, which a rename does not change.
+        let node = node.or(Some("elsewhere".into()));
+        let pod = Pod { node, phase: Phase::Running, ..pod };
         let there = 1 + self
             .active()
             .filter(|other| other.revision() == pod.revision() && other.node == pod.node)

@@ -40,6 +40,8 @@ pub struct Circumstances<'a> {
     pub is_template_new: bool,
     /// How long an autoscaler may take, if not the default.
     pub node_wait: Option<SignedDuration>,
+    /// The target's `minReadySeconds`.
+    pub min_ready: SignedDuration,
 }
 
 pub(super) struct Rescheduler<'s, 'a> {
@@ -147,6 +149,7 @@ impl<'s, 'a> Rescheduler<'s, 'a> {
             }
         }
         others.iter_mut().for_each(|pods| pods.retain(|pod: &&Pod| pod.node.is_some()));
+        let is_vacating = |i| self.known.waits.is_some_and(|waits| waits.is_vacating(i));
         let rollout = Rollout {
             policy,
             size,
@@ -155,8 +158,9 @@ impl<'s, 'a> Rescheduler<'s, 'a> {
             waiting: own.iter().map(|pods| self.waiting(pods)).collect(),
             others,
             fits: &self.fits,
-            has_gained: &self.has_gained,
+            has_gained: (0..own.len()).map(|i| self.has_gained[i] || is_vacating(i)).collect(),
             dwell: self.known.node_wait.unwrap_or(NODE_WAIT) / 2,
+            min_ready: self.known.min_ready,
             now,
         };
         rollout.step(openings)

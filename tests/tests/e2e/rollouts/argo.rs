@@ -1,0 +1,78 @@
+//! An Argo Rollout's canary and preview. Each test sizes the ReplicaSets as its controller would.
+
+use serde_json::{Value, json};
+use spread_tests::{eventually_eq, manifests::with};
+
+use super::Pools;
+use crate::kinds::owned_by;
+
+struct Rollout {
+    pools: Pools,
+    object: Value,
+}
+
+impl Rollout {
+    fn stable(nodes: &[usize], limits: &str, patience: Option<u32>, size: u64) -> Self {
+        let pools = Pools::new(nodes);
+        pools.create(&pools.spread("Rollout", limits, patience));
+        let observed = json!({"status": {"observedGeneration": "1"}});
+        let object = pools.create(&with(pools.workload("Rollout", size), observed));
+        let rollout = Self { pools, object };
+        rollout.resize("1", size);
+        rollout
+    }
+
+    /// Waits until the revision has this many pods, all ready.
+    #[track_caller]
+    fn resize(&self, revision: &str, size: u64) {
+        let (pools, name) = (&self.pools, format!("web-{revision}"));
+        let labels = json!({"rollouts-pod-template-hash": revision});
+        let set = json!({
+            "metadata": {"name": name, "labels": {"app": "web"}, "annotations": {"rollout.argoproj.io/revision": revision}},
+            "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}}},
+        });
+        if pools
+            .api
+            .patch(&pools.path("ReplicaSet", &name), &json!({"spec": {"replicas": size}}))
+            .is_err()
+        {
+            pools.create(&owned_by(&self.object, with(pools.workload("ReplicaSet", size), set)));
+        }
+        eventually_eq("which of its pods are ready", vec![true; size as usize], || {
+            Vec::from_iter(
+                pools
+                    .pods()
+                    .iter()
+                    .filter(|pod| pod.revision() == revision)
+                    .map(|pod| pod.is_ready()),
+            )
+        });
+    }
+}
+
+#[test]
+fn a_canary_gets_past_a_full_pool_step_by_step() {
+    for patience in [None, Some(2)] {
+        let rollout = Rollout::stable(&[2, 3], "2 -", patience, 4);
+        for new in 1..=4 {
+            rollout.resize("2", new);
+            rollout.resize("1", 4 - new);
+        }
+        assert_eq!(rollout.pools.serving(), "2/2");
+    }
+}
+
+#[test]
+fn a_preview_starts_beside_a_full_pool_and_its_abort_leaves_the_stable_pods_alone() {
+    for patience in [None, Some(2)] {
+        let rollout = Rollout::stable(&[2, 6], "2 -", patience, 4);
+        let stable = rollout.pools.uids();
+        rollout.resize("2", 4);
+        assert_eq!(rollout.pools.serving(), "2/6");
+        rollout.resize("2", 0);
+        assert_eq!(rollout.pools.uids(), stable);
+        rollout.pools.expect_costs("b", &[100, 100]);
+        rollout.resize("1", 3);
+        assert_eq!(rollout.pools.serving(), "2/1");
+    }
+}

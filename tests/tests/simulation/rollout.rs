@@ -1,0 +1,174 @@
+//! One rollout on pools that are nearly full, played with the spread and without it.
+
+use std::{fmt, time::Duration};
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+use spread_shared::rules::Policy;
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    deployment::{Direction, Strategy},
+    pools::{Pools, Release, schedule},
+    processes::{NODES, Processes},
+    replica_set::Kubernetes,
+    scenario,
+    world::{Guard, World, spec},
+};
+
+/// A rollout that has not ended by then never will.
+const HORIZON: Duration = Duration::from_secs(3600);
+const FORWARD: Direction = Direction { new: 2, old: 1 };
+const BACK: Direction = Direction { new: 1, old: 2 };
+
+pub struct Case {
+    seed: u64,
+    spec: Value,
+    strategy: Strategy,
+    shape: Vec<u64>,
+    /// By subset, beyond the shape.
+    spare: Vec<u64>,
+    start: Duration,
+    stop: Duration,
+    release: Release,
+    rollback: Option<Duration>,
+}
+
+pub struct Outcome {
+    /// `None` if it did not end.
+    took: Option<Duration>,
+    /// By subset.
+    pods: Vec<u64>,
+    violation: Option<String>,
+    pub trace: Vec<String>,
+}
+
+impl Case {
+    pub fn draw(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let mut subsets = scenario::subsets(&mut rng);
+        let (is_adaptive, has_fallbacks) = (rng.bool(), rng.u8(..3) == 0);
+        if is_adaptive && has_fallbacks {
+            for i in 0..subsets.len() {
+                subsets[i]["fallback"] = json!([NODES[(i + 1) % subsets.len()]]);
+            }
+        }
+        let mut spec = spec(&subsets);
+        if is_adaptive {
+            let adaptive = json!({"rescheduleCriticalSeconds": rng.choice([2, 30])});
+            spec["scheduleStrategy"] = json!({"type": "Adaptive", "adaptive": adaptive});
+        }
+        let policy = Policy::new(serde_json::from_value(spec.clone()).unwrap()).unwrap();
+        let shape = policy.sequence.shape(rng.u64(1..=12));
+        let size = shape.iter().sum::<u64>();
+        let (surge, unavailable) = match rng.u8(..6) {
+            0 | 1 => (size.div_ceil(4), size / 4),
+            2 => (1, 0),
+            3 => (0, 1),
+            4 => (size, 0),
+            _ => (rng.u64(1..=3), rng.u64(..=2)),
+        };
+        // Room in a subset that may never have a pod is none of the spread's.
+        let spare =
+            |i| rng.choice([0, 0, 1, 2, 20]).filter(|_| policy.sequence.slot(i, 1).is_some());
+        let spare = (0..shape.len()).map(spare).map(Option::unwrap_or_default).collect();
+        let release =
+            rng.choice([Release::NeverReady, Release::TooLarge]).filter(|_| rng.u8(..5) == 0);
+        let is_rolled_back = release.is_some() || rng.u8(..5) == 0;
+        Self {
+            seed,
+            spec,
+            strategy: Strategy { size, surge, unavailable },
+            shape,
+            spare,
+            start: Duration::from_millis(rng.choice([20, 1_000, 5_000, 60_000]).unwrap()),
+            stop: Duration::from_millis(rng.choice([20, 2_000, 45_000]).unwrap()),
+            release: release.unwrap_or(Release::Good),
+            rollback: is_rolled_back.then(|| Duration::from_millis(rng.u64(..90_000))),
+        }
+    }
+
+    /// With no guard, there is no spread.
+    pub async fn play(&self, guard: Option<Guard>) -> Outcome {
+        let shared = World::new(self.seed, guard.unwrap_or(Guard::Kept));
+        {
+            let mut world = shared.lock();
+            let room =
+                self.shape.iter().zip(&self.spare).map(|(pods, spare)| (pods + spare) as usize);
+            world.faults = false;
+            world.pools = Some(Pools {
+                room: NODES.into_iter().map(String::from).zip(room).collect(),
+                confined: Default::default(),
+                releases: [(FORWARD.new.to_string(), self.release)].into(),
+                start: self.start,
+                stop: self.stop,
+            });
+            world.put_deployment(self.strategy.size);
+            guard.inspect(|_| world.apply_spec(&self.spec, true));
+        }
+        let kubernetes =
+            Kubernetes { world: shared.clone(), processes: Processes::start(&shared, 2) };
+        tokio::spawn(schedule(shared.clone()));
+        self.strategy.roll(&kubernetes, BACK).await;
+        sleep(Duration::from_secs(60)).await;
+
+        shared.lock().least_available = self.strategy.least_available();
+        let mut direction = FORWARD;
+        if let Some(after) = self.rollback {
+            let _ = timeout(after, self.strategy.roll(&kubernetes, FORWARD)).await;
+            shared.lock().log("rollback");
+            direction = BACK;
+        }
+        let started = tokio::time::Instant::now();
+        let ended = timeout(HORIZON, self.strategy.roll(&kubernetes, direction)).await;
+        let mut world = shared.lock();
+        let on = |node: &&str| {
+            world.active().filter(|pod| pod.node.as_deref() == Some(node)).count() as u64
+        };
+        Outcome {
+            took: ended.ok().map(|()| started.elapsed()),
+            pods: NODES[..self.shape.len()].iter().map(on).collect(),
+            violation: world.violation.take(),
+            trace: std::mem::take(&mut world.trace),
+        }
+    }
+
+    pub fn judge(&self, with: &Outcome, without: &Outcome) -> Result<(), String> {
+        if let Some(violation) = with.violation.as_ref().or(without.violation.as_ref()) {
+            return Err(violation.clone());
+        }
+        let (Some(usual), pods) = (without.took, &with.pods) else { return Ok(()) };
+        if with.took.is_none() {
+            return Err(format!(
+                "it hangs at {pods:?}, and takes {usual:.1?} without the spread: {self}"
+            ));
+        }
+        let outside = pods.iter().zip(&self.shape).map(|(pods, share)| pods.saturating_sub(*share));
+        if outside.sum::<u64>() > self.most_outside() {
+            return Err(format!("it ends at {pods:?}: {self}"));
+        }
+        Ok(())
+    }
+
+    /// How many pods may end outside the shape, by `docs/guarantees.md`.
+    fn most_outside(&self) -> u64 {
+        let Strategy { surge, unavailable, .. } = self.strategy;
+        let has_room =
+            self.shape.iter().zip(&self.spare).any(|(pods, spare)| *pods > 0 && *spare > 0);
+        let is_instant = self.start < Duration::from_secs(1);
+        if unavailable > 0 || (has_room && !is_instant) { 0 } else { surge }
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { spec, strategy, shape, spare, start, stop, release, rollback, .. } = self;
+        for subset in spec["subsets"].as_array().unwrap() {
+            write!(f, "{}..{} ", subset["minReplicas"], subset["maxReplicas"])?;
+        }
+        let patience = &spec["scheduleStrategy"]["adaptive"]["rescheduleCriticalSeconds"];
+        write!(f, "patience {patience}, fallback {}, ", spec["subsets"][0]["fallback"])?;
+        write!(f, "shape {shape:?}, spare {spare:?}, {strategy:?}, ")?;
+        write!(f, "start {start:?}, stop {stop:?}, {release:?}, rollback {rollback:?}")
+    }
+}
