@@ -19,6 +19,11 @@ priorityClassName: ""
 # wrong place. Other workloads are never held. With false they start unplaced, and are adopted later.
 strict: true
 
+flowControl:
+  # Gives both components seats of their own in the API server. Without that, a burst of pods from an
+  # operator's service account takes the seats that the webhook needs to answer for those very pods.
+  enabled: true
+
 # Kinds to spread beyond the built-in ones, CloneSets, Kruise's StatefulSets and Argo Rollouts. The
 # chart grants the right to read exactly these. A change needs no restart.
 customWorkloads: []

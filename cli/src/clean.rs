@@ -4,7 +4,6 @@ use std::{fmt, process::ExitCode};
 
 use anyhow::Context;
 use futures::{StreamExt, stream};
-use kube::api::ObjectMeta;
 use serde::{Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use spread_shared::{
@@ -14,15 +13,16 @@ use spread_shared::{
 };
 
 use crate::{
-    cluster::{self, Named, Scope},
+    cluster::{self, Metadata, Named, Scope},
     output::Printer,
 };
 
 const LABELS: [&str; 2] = [marks::SUBSET, marks::CHECKED];
-const ANNOTATIONS: [&str; 6] = [
+const ANNOTATIONS: [&str; 7] = [
     marks::AWAITED_CONTAINERS,
     marks::MATCHED,
     marks::PLACEMENT,
+    marks::RECORD,
     marks::SUBSET_HASH,
     marks::MOVING,
     marks::RETIRING,
@@ -68,7 +68,7 @@ struct Cleaning {
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
     #[serde(skip)]
-    uid: Option<String>,
+    uid: String,
     #[serde(skip)]
     spread: Option<String>,
 }
@@ -106,19 +106,17 @@ impl Args {
 }
 
 impl Cleaning {
-    fn of(pod: ObjectMeta) -> Option<Self> {
-        let (labels, annotations) =
-            (pod.labels.unwrap_or_default(), pod.annotations.unwrap_or_default());
+    fn of(Metadata { namespace, name, uid, labels, annotations }: Metadata) -> Option<Self> {
         let mut cleaning = Self {
-            namespace: pod.namespace?,
-            name: pod.name?,
+            namespace,
+            name,
             labels: LABELS.into_iter().filter(|key| labels.contains_key(*key)).collect(),
             annotations: ANNOTATIONS
                 .into_iter()
                 .filter(|key| annotations.contains_key(*key))
                 .collect(),
             error: None,
-            uid: pod.uid,
+            uid,
             spread: annotations
                 .get(marks::MATCHED)
                 .and_then(|text| Some(Matched::parse(text)?.name)),

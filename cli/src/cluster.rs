@@ -6,7 +6,7 @@ use anyhow::Context;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use spread_shared::{
     cluster::{Client, Cluster, Error},
-    objects::{Id, Kind, Node, Pod, Spread, Workload},
+    objects::{Id, Kind, Labels, Node, Pod, Spread, Workload},
     rules::{
         Policy,
         survey::{Subject, Survey},
@@ -54,7 +54,18 @@ impl Scope {
 /// Any object, for its metadata.
 #[derive(serde::Deserialize)]
 pub struct Named {
-    pub metadata: kube::api::ObjectMeta,
+    pub metadata: Metadata,
+}
+
+/// Without the times, which can be any.
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+pub struct Metadata {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub labels: Labels,
+    pub annotations: Labels,
 }
 
 pub async fn spreads(client: &Client, namespace: &str) -> anyhow::Result<Vec<Spread>> {

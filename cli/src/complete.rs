@@ -79,5 +79,5 @@ async fn names(
     };
     let (client, namespace) = scope.connect(false).await?;
     let objects: Vec<Named> = client.list(resource, &namespace, "").await?;
-    Ok(objects.into_iter().filter_map(|object| object.metadata.name).collect())
+    Ok(objects.into_iter().map(|object| object.metadata.name).collect())
 }

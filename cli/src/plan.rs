@@ -11,7 +11,7 @@ use spread_shared::{
     objects::{AllowList, Kind, Spread, UNVERSIONED, Workload},
     rules::{
         Placement, Policy,
-        admit::{Batch, Create, Look},
+        admit::{Batch, Create, Details, Look},
         fit::{Barriers, Newcomer},
         inject, ordinal, replicas_path, validate,
     },
@@ -225,8 +225,7 @@ fn admit(
         .place_within(
             &mut WorkloadSpreadStatus::default(),
             Some(Look { pods: &[], unseen_for: &HashMap::new() }),
-            &vec![barriers; creates.len()],
-            None,
+            Details::new(&vec![barriers; creates.len()]),
         )
     };
     placed.map_err(|need| anyhow!("an empty ledger cannot be waiting for {need:?}"))

@@ -137,6 +137,7 @@ impl<C: Actions> Controller<C> {
                     }
                     if cache.get(&id).is_none_or(|spread| spread.deleting || !spread.is_counted()) {
                         context.abandoned.notify_one();
+                        context.targets_changed.notify_one();
                     }
                     self.spread_changed(&id);
                     context.announce(Some(&id.namespace));
@@ -241,12 +242,7 @@ impl<C: Actions> Controller<C> {
             for mailbox in
                 targets.iter().filter_map(|target| self.mailbox(&pod.id.namespace, target))
             {
-                if let Some(key) = pod
-                    .matched
-                    .as_ref()
-                    .and_then(|matched| matched.uid.as_ref())
-                    .filter(|_| departed)
-                {
+                if let Some(key) = pod.own_record_key().filter(|_| departed) {
                     mailbox.report_departed(key);
                 }
                 if has_failed {
@@ -274,6 +270,7 @@ impl<C: Actions> Controller<C> {
         }
         while self.tasks.try_join_next().is_some() {}
         if let Some(spread) = spread {
+            self.context.targets_changed.notify_one();
             let mailbox = Arc::new(Mailbox::default());
             let task =
                 self.tasks.spawn(reconcile::run(self.context.clone(), id.clone(), mailbox.clone()));

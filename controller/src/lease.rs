@@ -1,30 +1,41 @@
 //! Leader election on a Lease, by compare-and-swap.
 //!
 //! No wall clock is trusted. A candidate takes over when it has itself seen the Lease unchanged
-//! for [`DURATION`]. The leader stops writing [`TERM`] after its last renewal began.
+//! for [`LEASE_DURATION`]. The leader stops writing [`LEASE_TERM`] after its last renewal began.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::coordination::v1::{Lease as Object, LeaseSpec},
-    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
+    api::coordination::v1::Lease as Object, apimachinery::pkg::apis::meta::v1::MicroTime,
 };
 use kube::core::ApiResource;
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 use spread_shared::{
     cluster::{Client, Error},
     objects::Id,
+    timers::{LEASE_DURATION, LEASE_POLL, LEASE_RENEWAL, LEASE_TERM},
 };
 use tokio::time::{Instant, sleep, timeout_at};
 
-/// Kubernetes' own defaults. The difference is the time that a last write has to land.
-const DURATION: Duration = Duration::from_secs(15);
-const TERM: Duration = Duration::from_secs(10);
-const RENEWAL: Duration = Duration::from_secs(2);
-/// How soon a standby notices that the Lease was given up.
-const POLL: Duration = Duration::from_secs(1);
+/// Where Leases are kept. They are plain JSON, so that no time in one can make it unreadable.
+pub trait Leases: Send + Sync {
+    fn read(&self, id: &Id) -> impl Future<Output = Result<Option<Value>, Error>> + Send;
+
+    /// Replaces a Lease as of its `resourceVersion`, or creates it if it has none.
+    fn write(&self, id: &Id, lease: &Value) -> impl Future<Output = Result<Value, Error>> + Send;
+}
+
+impl Leases for Client {
+    async fn read(&self, id: &Id) -> Result<Option<Value>, Error> {
+        self.get(&ApiResource::erase::<Object>(&()), id).await
+    }
+
+    async fn write(&self, id: &Id, lease: &Value) -> Result<Value, Error> {
+        self.store(&ApiResource::erase::<Object>(&()), id, lease).await
+    }
+}
 
 /// Until when this process may write. A process that was frozen finds that it may not.
 #[derive(Clone, Default)]
@@ -40,18 +51,18 @@ impl Term {
     }
 }
 
-pub struct Lease {
-    client: Client,
+pub struct Lease<L> {
+    leases: L,
     id: Id,
     holder: String,
     term: Term,
     /// The Lease as we last read or wrote it, and since when it has been so.
-    seen: Option<(Object, Instant)>,
+    seen: Option<(Value, Instant)>,
 }
 
-impl Lease {
-    pub fn new(client: Client, id: Id, holder: String) -> Self {
-        Self { client, id, holder, term: Term::default(), seen: None }
+impl<L: Leases> Lease<L> {
+    pub fn new(leases: L, id: Id, holder: String) -> Self {
+        Self { leases, id, holder, term: Term::default(), seen: None }
     }
 
     pub fn term(&self) -> Term {
@@ -66,7 +77,7 @@ impl Lease {
                 Ok(false) | Err(Error::Conflict) => standing_by(),
                 Err(error) => tracing::warn!(lease = %self.id, %error, "cannot take the Lease"),
             }
-            sleep(POLL).await;
+            sleep(LEASE_POLL).await;
         }
     }
 
@@ -74,7 +85,7 @@ impl Lease {
     pub async fn hold(&mut self) {
         while let Some(end) = self.term.end() {
             let renew = async {
-                sleep(RENEWAL).await;
+                sleep(LEASE_RENEWAL).await;
                 loop {
                     match self.campaign().await {
                         Ok(is_ours) => return is_ours,
@@ -82,7 +93,7 @@ impl Lease {
                             tracing::warn!(lease = %self.id, %error, "cannot renew the Lease")
                         }
                     }
-                    sleep(POLL).await;
+                    sleep(LEASE_POLL).await;
                 }
             };
             // Too late is lost even if nobody took over: someone may have come and gone.
@@ -96,9 +107,9 @@ impl Lease {
     pub async fn release(mut self) -> Result<(), Error> {
         *self.term.0.lock() = None;
         let mut lease = self.read().await?;
-        if holder(&lease) == Some(&self.holder) {
-            lease.spec.get_or_insert_default().holder_identity = None;
-            self.write(lease).await?;
+        if holder(&lease) == self.holder {
+            lease["spec"]["holderIdentity"] = Value::Null;
+            self.write(&lease).await?;
         }
         Ok(())
     }
@@ -107,54 +118,44 @@ impl Lease {
     async fn campaign(&mut self) -> Result<bool, Error> {
         let started = Instant::now();
         let mut lease = self.read().await?;
-        let is_ours = holder(&lease) == Some(&self.holder);
-        let is_abandoned = self.seen.as_ref().is_some_and(|(_, since)| since.elapsed() >= DURATION);
-        if !(is_ours || is_abandoned || holder(&lease).is_none()) {
+        let is_ours = holder(&lease) == self.holder;
+        let is_abandoned =
+            self.seen.as_ref().is_some_and(|(_, since)| since.elapsed() >= LEASE_DURATION);
+        if !(is_ours || is_abandoned || holder(&lease).is_empty()) {
             return Ok(false);
         }
-        let (previous, now) = (lease.spec.take().unwrap_or_default(), MicroTime(Timestamp::now()));
-        lease.spec = Some(LeaseSpec {
-            holder_identity: Some(self.holder.clone()),
-            lease_duration_seconds: Some(DURATION.as_secs() as i32),
-            acquire_time: if is_ours { previous.acquire_time } else { Some(now.clone()) },
-            renew_time: Some(now),
-            lease_transitions: Some(
-                previous.lease_transitions.unwrap_or(0).saturating_add(i32::from(!is_ours)),
-            ),
-            ..LeaseSpec::default()
+        let (previous, now) = (&lease["spec"], json!(MicroTime(Timestamp::now())));
+        let transitions = previous["leaseTransitions"].as_i64().unwrap_or(0) + i64::from(!is_ours);
+        lease["spec"] = json!({
+            "holderIdentity": self.holder,
+            "leaseDurationSeconds": LEASE_DURATION.as_secs(),
+            "acquireTime": if is_ours { &previous["acquireTime"] } else { &now },
+            "renewTime": now,
+            "leaseTransitions": transitions.min(i32::MAX.into()),
         });
-        self.write(lease).await?;
-        *self.term.0.lock() = Some(started + TERM);
+        self.write(&lease).await?;
+        *self.term.0.lock() = Some(started + LEASE_TERM);
         Ok(true)
     }
 
-    async fn read(&mut self) -> Result<Object, Error> {
-        let found = self.client.get(&resource(), &self.id).await?;
-        let lease = match (found, &self.seen) {
-            (Some(lease), _) => lease,
+    async fn read(&mut self) -> Result<Value, Error> {
+        let lease = self.leases.read(&self.id).await?.unwrap_or_else(|| {
             // Deleting the Lease does not stop its holder, so it still counts as held.
-            (None, seen) => Object {
-                metadata: ObjectMeta { name: Some(self.id.name.clone()), ..ObjectMeta::default() },
-                spec: seen.as_ref().and_then(|(lease, _)| lease.spec.clone()),
-            },
-        };
+            let spec = self.seen.as_ref().map(|(lease, _)| &lease["spec"]);
+            json!({"metadata": {"name": self.id.name}, "spec": spec})
+        });
         if self.seen.as_ref().is_none_or(|(seen, _)| *seen != lease) {
             self.seen = Some((lease.clone(), Instant::now()));
         }
         Ok(lease)
     }
 
-    async fn write(&mut self, lease: Object) -> Result<(), Error> {
-        self.seen =
-            Some((self.client.store(&resource(), &self.id, &json!(lease)).await?, Instant::now()));
+    async fn write(&mut self, lease: &Value) -> Result<(), Error> {
+        self.seen = Some((self.leases.write(&self.id, lease).await?, Instant::now()));
         Ok(())
     }
 }
 
-fn resource() -> ApiResource {
-    ApiResource::erase::<Object>(&())
-}
-
-fn holder(lease: &Object) -> Option<&String> {
-    lease.spec.as_ref()?.holder_identity.as_ref().filter(|holder| !holder.is_empty())
+fn holder(lease: &Value) -> &str {
+    lease["spec"]["holderIdentity"].as_str().unwrap_or_default()
 }

@@ -11,7 +11,8 @@ mod coverage;
 mod dispatch;
 mod extensions;
 mod gauges;
-mod lease;
+mod hold;
+pub mod lease;
 mod live;
 mod metrics;
 mod notes;
@@ -34,7 +35,9 @@ use spread_shared::{
     objects::Id,
     process::{self, CommonArgs},
     rules::conditions::NODE_WAIT,
+    timers::LEASE_TIMEOUT,
 };
+use tokio::sync::oneshot;
 
 pub use actions::{Actions, PodChange};
 pub use dispatch::{Change, Controller};
@@ -61,6 +64,13 @@ pub struct Args {
     #[arg(long, value_name = "NAME", default_value = "workload-spread-controller")]
     pub lease: String,
 
+    /// The binding of the admission policy that holds pods while the webhook is down, or "" for none
+    ///
+    /// Each namespace with spreads gets a Role of this name and without rules, which lists their
+    /// targets. By it, pods are held also while an API server that has just started cannot read them.
+    #[arg(long, value_name = "NAME", default_value = "workload-spread-hold")]
+    pub hold_binding: String,
+
     #[command(flatten)]
     pub extensions: extensions::ExtensionArgs,
 
@@ -73,8 +83,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let client = Client::connect().await.context("cannot reach a cluster; set KUBECONFIG")?;
     let holder =
         format!("{}_{}", std::env::var("HOSTNAME").unwrap_or_default(), uuid::Uuid::new_v4());
-    let mut lease =
-        lease::Lease::new(client.clone(), Id::new(client.namespace(), &args.lease), holder);
+    // With a thread and connections of its own, so that no reconcile can keep it waiting.
+    let aside = process::aside()?;
+    let leases = aside.spawn(Client::connect_with_patience(LEASE_TIMEOUT)).await??;
+    let mut lease = lease::Lease::new(leases, Id::new(client.namespace(), &args.lease), holder);
 
     let mut registry = process::registry();
     let live = live::Live::new(client.clone(), lease.term());
@@ -95,21 +107,38 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     args.common.serve_admin(registry, ready).await?;
 
+    let ((elected, is_elected), (resign, must_resign)) =
+        (oneshot::channel(), oneshot::channel::<()>());
+    let mut office = aside.spawn(async move {
+        let serve = async {
+            lease.acquire(|| standby.store(true, Ordering::Relaxed)).await;
+            standby.store(false, Ordering::Relaxed);
+            let _ = elected.send(());
+            lease.hold().await;
+        };
+        tokio::select! {
+            () = serve => anyhow::bail!("lost the Lease {}", args.lease),
+            _ = must_resign => lease.release().await.context("cannot give up the Lease"),
+        }
+    });
     tokio::select! {
-        () = lease.acquire(|| standby.store(true, Ordering::Relaxed)) => standby.store(false, Ordering::Relaxed),
+        _ = is_elected => {}
         () = &mut shutdown => return Ok(()),
     }
     // The watches start only now, so our caches are no older than the last leader's.
     let lead = async {
-        let _coverage = coverage::start(context, &client).await;
+        let mut tasks = coverage::start(context.clone(), &client).await;
+        if !args.hold_binding.is_empty() {
+            tasks.spawn(hold::keep(context, client.clone(), args.hold_binding));
+        }
         controller.run(watches::permanent(&client).await).await
     };
     tokio::select! {
         biased;
-        () = lease.hold() => anyhow::bail!("lost the Lease {}", args.lease),
+        lost = &mut office => return lost?,
         () = shutdown => {}
         () = lead => anyhow::bail!("the watches ended"),
     }
-    drop(extensions);
-    lease.release().await.context("cannot give up the Lease")
+    drop((extensions, resign));
+    office.await?
 }

@@ -5,6 +5,7 @@
 //! - [`rules`]: every decision, as a pure function from a snapshot and a time to a plan.
 //! - [`merge`]: strategic merge patches on raw JSON.
 //! - [`cluster`]: the API client, watches and the status cache.
+//! - [`timers`]: how long each side waits for the others, and why.
 //! - [`manifests`], [`process`]: reading YAML files; logging, probes and signals.
 //!
 //! This crate serves the binaries of this workspace. Its Rust API is not a stable interface.
@@ -17,3 +18,4 @@ pub mod merge;
 pub mod objects;
 pub mod process;
 pub mod rules;
+pub mod timers;

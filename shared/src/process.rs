@@ -1,5 +1,7 @@
 //! What every server needs around its work: flags, logs, probes, metrics and signals.
 
+mod repeats;
+
 use std::{
     io::{self, IsTerminal},
     net::SocketAddr,
@@ -11,9 +13,11 @@ use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     routing::get,
 };
+use parking_lot::Mutex;
 use prometheus_client::{encoding::text::encode, registry::Registry};
 use tokio::{
     net::TcpListener,
+    runtime::{Builder, Handle},
     signal::unix::{SignalKind, signal},
 };
 use tracing_subscriber::{
@@ -68,7 +72,11 @@ impl CommonArgs {
             LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).boxed(),
             LogFormat::Json => logs.json().flatten_event(true).boxed(),
         };
-        tracing_subscriber::registry().with(ours).with(logs).init();
+        tracing_subscriber::registry()
+            .with(ours)
+            .with(repeats::Repeats::default())
+            .with(logs)
+            .init();
     }
 
     /// Starts the admin server, if it was asked for. `ready` says why the process is not.
@@ -78,7 +86,9 @@ impl CommonArgs {
         ready: impl Fn() -> Result<(), &'static str> + Clone + Send + Sync + 'static,
     ) -> Result<(), ListenError> {
         let Some(address) = self.admin_listen else { return Ok(()) };
-        let listener = listen("--admin-listen", address).await?;
+        let flag = "--admin-listen";
+        let failed = |cause| ListenError { flag, address, cause };
+        let listener = listen(flag, address).await?.into_std().map_err(failed)?;
         let registry = Arc::new(registry);
         let readyz = move || async move {
             ready()
@@ -97,9 +107,28 @@ impl CommonArgs {
             .route("/healthz", get(|| async { "ok\n" }))
             .route("/readyz", get(readyz))
             .route("/metrics", get(metrics));
-        tokio::spawn(axum::serve(listener, router).into_future());
+        let aside = aside().map_err(failed)?;
+        let listener = {
+            let _there = aside.enter();
+            TcpListener::from_std(listener).map_err(failed)?
+        };
+        aside.spawn(axum::serve(listener, router).into_future());
         Ok(())
     }
+}
+
+/// A thread for what must go on however busy the rest of the process is: the probes and the Lease.
+pub fn aside() -> io::Result<Handle> {
+    static RUNTIME: Mutex<Option<Handle>> = Mutex::new(None);
+    let mut started = RUNTIME.lock();
+    if let Some(handle) = &*started {
+        return Ok(handle.clone());
+    }
+    let runtime = Builder::new_current_thread().enable_io().enable_time().build()?;
+    let handle = runtime.handle().clone();
+    let run = move || runtime.block_on(std::future::pending::<()>());
+    std::thread::Builder::new().name("aside".into()).spawn(run)?;
+    Ok(started.insert(handle).clone())
 }
 
 /// A future that ends on SIGTERM or SIGINT. The signals are caught from this call on.

@@ -58,7 +58,7 @@ fn default_values_render_everything() {
         "ValidatingWebhookConfiguration",
         "ValidatingAdmissionPolicy",
     ];
-    assert_eq!(kinds.map(|kind| count(&objects, kind)), [1; 5]);
+    assert_eq!(kinds.map(|kind| count(&objects, kind)), [1, 1, 1, 1, 2]);
     assert_eq!(count(&objects, "Deployment"), 2);
 }
 

@@ -7,6 +7,7 @@
 
 mod admission;
 mod args;
+mod body;
 pub mod commit;
 mod metrics;
 mod mirror;
@@ -17,6 +18,7 @@ pub mod server;
 mod source;
 mod targets;
 pub mod tls;
+mod weight;
 
 use std::{
     path::Path,
@@ -83,7 +85,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 pub fn offline_router(folder: &Path) -> anyhow::Result<axum::Router> {
     let metrics = Metrics::register(&mut process::registry());
     let admission = Admission::new(Arc::new(Manifests::load(folder)?), metrics.clone());
-    Ok(routes::router(admission, metrics, Arc::new(true.into())))
+    Ok(routes::router(admission, metrics, || true))
 }
 
 /// Returns once the cache is filled, and then keeps it up to date in the background.
@@ -116,9 +118,12 @@ async fn serve<S: Source>(
     );
     let tls = identity.acceptor(args.tls_client_ca.as_deref())?;
     let serving = Arc::new(AtomicBool::new(false));
-    let ready = serving.clone();
-    let ready = move || ready.load(Ordering::Relaxed).then_some(()).ok_or("not serving admissions");
-    args.common.serve_admin(registry, ready).await?;
+    let (is_serving, watched) = (serving.clone(), ledger.clone());
+    let ready = move || {
+        is_serving.load(Ordering::Relaxed).then_some(()).ok_or("not serving admissions")?;
+        watched.cache.is_current().then_some(()).ok_or("the watch of WorkloadSpreads is broken")
+    };
+    args.common.serve_admin(registry, ready.clone()).await?;
 
     // An empty cache would pass every pod as unrelated. A closed port lets the policy hold them.
     tokio::select! {
@@ -129,7 +134,8 @@ async fn serve<S: Source>(
     tracing::info!(address = %listener.local_addr()?, "serving admissions");
     serving.store(true, Ordering::Relaxed);
 
-    let router = routes::router(Admission::new(ledger, metrics.clone()), metrics, serving.clone());
+    let admission = Admission::new(ledger, metrics.clone());
+    let router = routes::router(admission, metrics, move || ready().is_ok());
     let shutdown = async move {
         shutdown.await;
         serving.store(false, Ordering::Relaxed);

@@ -157,6 +157,8 @@ impl Cluster for Manifests {
 }
 
 impl Source for Manifests {
+    const IS_INSTANT: bool = true;
+
     async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>, Error> {
         Ok(self
             .spreads

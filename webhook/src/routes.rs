@@ -1,17 +1,11 @@
 //! From an HTTP request to an admission, and back.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Router,
-    body::Bytes,
-    extract::{DefaultBodyLimit, RawQuery, State, rejection::BytesRejection},
+    body::Body,
+    extract::{RawQuery, State},
     http::{
         HeaderMap, HeaderValue, StatusCode,
         header::{CONNECTION, CONTENT_TYPE},
@@ -24,13 +18,12 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
     admission::{Admission, Route},
+    body::Bodies,
     metrics::Metrics,
     review::{self, Admitted, Request},
     source::Source,
 };
 
-/// A review can hold two objects of the API server's 3 MiB.
-const MAX_BODY_MIB: usize = 7;
 const DEFAULT_TIMEOUT_SECONDS: u64 = 10;
 
 /// Beyond this many at once a review is turned away, and the admission policy judges its pod.
@@ -40,16 +33,17 @@ struct Shared<S> {
     admission: Admission<S>,
     metrics: Metrics,
     reviews: Semaphore,
+    bodies: Bodies,
 }
 
 pub fn router<S: Source>(
     admission: Admission<S>,
     metrics: Metrics,
-    serving: Arc<AtomicBool>,
+    is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static,
 ) -> Router {
-    // The API server keeps its connections even to a pod that is going, unless they are closed.
+    // The API server keeps its connections even to a pod that is not ready, unless they are closed.
     let drain = move |mut response: Response| {
-        if !serving.load(Ordering::Relaxed) {
+        if !is_ready() {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         std::future::ready(response)
@@ -69,9 +63,13 @@ pub fn router<S: Source>(
         .fold(Router::new(), add)
         .fallback(|| async { not_found })
         .method_not_allowed_fallback(|| async { not_allowed })
-        .layer(DefaultBodyLimit::max(MAX_BODY_MIB << 20))
         .layer(map_response(drain))
-        .with_state(Arc::new(Shared { admission, metrics, reviews: Semaphore::new(MAX_REVIEWS) }))
+        .with_state(Arc::new(Shared {
+            admission,
+            metrics,
+            reviews: Semaphore::new(MAX_REVIEWS),
+            bodies: Bodies::default(),
+        }))
 }
 
 async fn handle<S: Source>(
@@ -79,9 +77,9 @@ async fn handle<S: Source>(
     State(state): State<Arc<Shared<S>>>,
     RawQuery(query): RawQuery,
     headers: HeaderMap,
-    body: Result<Bytes, BytesRejection>,
+    body: Body,
 ) -> Response {
-    let Shared { admission, metrics, reviews } = &*state;
+    let Shared { admission, metrics, reviews, bodies } = &*state;
     let started = Instant::now();
     let reject = |status: StatusCode, message: String| {
         metrics.rejected(route, started.elapsed());
@@ -93,12 +91,9 @@ async fn handle<S: Source>(
             format!("{MAX_REVIEWS} reviews are under way"),
         );
     };
-    let body = match body {
+    let body = match bodies.read(body).await {
         Ok(body) => body,
-        Err(error) if error.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-            return reject(error.status(), format!("the body is larger than {MAX_BODY_MIB} MiB"));
-        }
-        Err(error) => return reject(error.status(), error.body_text()),
+        Err((status, message)) => return reject(status, message),
     };
     if !is_json(&headers) {
         return reject(
@@ -106,7 +101,7 @@ async fn handle<S: Source>(
             "send Content-Type: application/json".into(),
         );
     }
-    let request = match Request::parse(&body) {
+    let request = match Request::parse(&body.bytes) {
         Ok(request) => request,
         Err(message) => return reject(StatusCode::BAD_REQUEST, message),
     };

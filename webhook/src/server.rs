@@ -20,6 +20,9 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the API server's 90 s, so that it never reuses a connection that we are closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// What a connection may hold of a body that has no room yet.
+const READ_AHEAD: usize = 32 << 10;
+
 pub async fn serve(
     listener: TcpListener,
     tls: TlsAcceptor,
@@ -65,6 +68,7 @@ async fn connection(
     let stream = timeout(CALL_TIMEOUT, tls.accept(stream)).await??;
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
+        .max_buf_size(READ_AHEAD)
         .header_read_timeout(IDLE_TIMEOUT)
         .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
     Ok(drain.watch(connection).await?)

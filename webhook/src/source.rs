@@ -10,6 +10,9 @@ use spread_shared::{
 
 /// What admission reads beyond the [`Cluster`] that the ledger needs.
 pub trait Source: Cluster {
+    /// Whether requests take no time, so that a deletion may as well be recorded before its answer.
+    const IS_INSTANT: bool = false;
+
     /// The spreads whose target has this name, and perhaps others of the namespace.
     fn spreads_for(&self, target: &Id) -> impl Future<Output = Result<Vec<Spread>, Error>> + Send;
 

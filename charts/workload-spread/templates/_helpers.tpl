@@ -111,6 +111,19 @@ matchExpressions:
     operator: DoesNotExist
 {{- end }}
 
+{{/* The pods that the admission policies judge; takes $. */}}
+{{- define "spread.uncheckedPods" -}}
+matchConstraints:
+  resourceRules:
+    - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+  namespaceSelector:
+    {{- include "spread.namespaceSelector" . | nindent 4 }}
+  # The first policy runs once per spread in the namespace. The webhook's label spares a pod that.
+  objectSelector:
+    matchExpressions:
+      - {key: workloadspread.io/checked, operator: DoesNotExist}
+{{- end }}
+
 {{/* How the API server calls the webhook; takes (list $ PATH BASE64_CA). */}}
 {{- define "spread.call" -}}
 {{- $root := first . -}}

@@ -52,6 +52,15 @@ rules:
   - apiGroups: [apps.kruise.io]
     resources: [clonesets, statefulsets]
     verbs: [patch]
+  # To list each namespace's targets for the second admission policy, on a Role without rules.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles]
+    resourceNames: [{{ include "spread.name" (list $ "hold") }}]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicybindings]
+    resourceNames: [{{ include "spread.name" (list $ "hold") }}]
+    verbs: [list, watch]
   {{- end }}
 ---
 {{ include "spread.role" $controller }}
@@ -87,6 +96,7 @@ spec:
             - --node-wait={{ int . }}
             {{- end }}
             - --retry-after-outage={{ .Values.strict }}
+            - --hold-binding={{ if .Values.strict }}{{ include "spread.name" (list $ "hold") }}{{ end }}
             {{- with include "spread.extensions" $ | fromJsonArray }}
             {{- range . }}
             - --enable={{ .flag }}

@@ -1,5 +1,8 @@
 {{- if .Values.strict }}
-{{- $policy := list $ "hold" -}}
+{{- $policy := list $ "hold" }}
+{{- $early := list $ "hold-early" }}
+{{- $webhook := include "spread.name" (list $ "webhook") }}
+{{- $unseen := printf "' places this pod, but its webhook did not see it; check the Deployment %s in %s'" $webhook .Release.Namespace -}}
 # Refuses a pod that belongs to a WorkloadSpread's target and that the webhook did not see.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -11,15 +14,7 @@ spec:
   paramKind:
     apiVersion: apps.kruise.io/v1alpha1
     kind: WorkloadSpread
-  matchConstraints:
-    resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
-    namespaceSelector:
-      {{- include "spread.namespaceSelector" $ | nindent 6 }}
-    # The policy runs once per spread in the namespace. The webhook's label spares a pod that.
-    objectSelector:
-      matchExpressions:
-        - {key: workloadspread.io/checked, operator: DoesNotExist}
+  {{- include "spread.uncheckedPods" $ | nindent 2 }}
   variables:
     - name: target
       expression: params.spec.targetRef
@@ -38,8 +33,7 @@ spec:
               owner.name == variables.target.name + '-' + variables.hash)))
       reason: Forbidden
       messageExpression: >-
-        'WorkloadSpread ' + params.metadata.name + ' places this pod, but its webhook did not see it; ' +
-        'check the Deployment {{ include "spread.name" (list $ "webhook") }} in {{ .Release.Namespace }}'
+        'WorkloadSpread ' + params.metadata.name + {{ $unseen }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -50,5 +44,54 @@ spec:
   validationActions: [Deny]
   paramRef:
     selector: {}
+    parameterNotFoundAction: Allow
+---
+# The same, from the moment that an API server starts: it may take half a minute to load a policy
+# whose parameters are custom resources. The controller lists each namespace's targets on a Role
+# without rules. An entry counts while its spread and the binding above are among the Role's owners.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "spread.clusterMetadata" $early | nindent 2 }}
+spec:
+  failurePolicy: Ignore
+  paramKind:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: Role
+  {{- include "spread.uncheckedPods" $ | nindent 2 }}
+  variables:
+    - name: owners
+      expression: object.metadata.?ownerReferences.orValue([]).filter(o, has(o.controller) && o.controller)
+    # A ReplicaSet is named after its own owner and the pod's hash.
+    - name: parents
+      expression: >-
+        [['pod-template-hash', 'apps/Deployment/'], ['rollouts-pod-template-hash', 'argoproj.io/Rollout/']]
+        .filter(kind, variables.owners.exists(o, o.kind == 'ReplicaSet' &&
+          o.name.endsWith('-' + object.metadata.?labels[?kind[0]].orValue(''))))
+        .map(kind, kind[1] + variables.owners[0].name.substring(0, variables.owners[0].name.lastIndexOf('-')))
+    - name: spreads
+      expression: >-
+        (variables.owners.map(o, o.apiVersion.split('/')[0] + '/' + o.kind + '/' + o.name) + variables.parents)
+        .map(target, params.metadata.annotations['workloadspread.io/targets'].split('\n' + target + '=', 2))
+        .filter(parts, size(parts) == 2)
+        .map(parts, parts[1].split('\n', 2)[0])
+        .filter(name, params.metadata.?ownerReferences.orValue([]).exists(o, o.kind == 'WorkloadSpread' && o.name == name))
+  validations:
+    - expression: >-
+        size(variables.spreads) == 0 ||
+        !params.metadata.ownerReferences.exists(o, o.kind == 'ValidatingAdmissionPolicyBinding')
+      reason: Forbidden
+      messageExpression: >-
+        'WorkloadSpread ' + variables.spreads[0] + {{ $unseen }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "spread.clusterMetadata" $early | nindent 2 }}
+spec:
+  policyName: {{ include "spread.name" $early }}
+  validationActions: [Deny]
+  paramRef:
+    name: {{ include "spread.name" $policy }}
     parameterNotFoundAction: Allow
 {{- end }}

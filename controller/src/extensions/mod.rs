@@ -18,6 +18,7 @@ use prometheus_client::registry::Registry;
 use spread_shared::cluster::{Client, Error};
 use tokio::task::JoinSet;
 
+pub(crate) use self::supervisor::Stored;
 use self::supervisor::{Operator, Supervisor};
 use crate::{gauges::Conditions, live::Live, reconcile::Context};
 

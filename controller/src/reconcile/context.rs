@@ -39,6 +39,8 @@ pub struct Context<C> {
     pub findings: Mutex<HashMap<Id, Findings>>,
     /// Signals that pods may be waiting under the rules of a spread that is gone.
     pub abandoned: Notify,
+    /// Signals that a spread has come, gone or been edited.
+    pub targets_changed: Notify,
     pub(super) renewals: Budget,
     pub(super) passes: Semaphore,
     pub(super) webhook: Option<Probe>,
@@ -74,6 +76,7 @@ impl<C: Actions> Context<C> {
             node_wait: NODE_WAIT,
             findings: Mutex::default(),
             abandoned: Notify::new(),
+            targets_changed: Notify::new(),
             renewals: Budget::default(),
             passes: Semaphore::new(CONCURRENT_PASSES),
             webhook: retry_after_outage.then(Probe::default),

@@ -9,16 +9,15 @@ use std::{
 };
 
 use spread_shared::{
-    api::WorkloadSpreadStatus, cluster::Error, objects::Pod, rules::admit::RECORD_LIFETIME,
+    api::WorkloadSpreadStatus,
+    cluster::Error,
+    objects::Pod,
+    timers::{DELETION_LIFETIME, RECORD_LIFETIME},
 };
 use tokio::time::Instant;
 
 use super::{Next, pass::Pass};
 use crate::{Actions, Note, store::View};
-
-/// While an owner reports that its creates fail, its records are unlikely to be in flight.
-const CREATING_UNDER_FAILURE: Duration = Duration::from_secs(5);
-const DELETING: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Expiry {
@@ -50,26 +49,14 @@ impl Expiry {
         next: &mut Next,
     ) -> Result<Expired, Error> {
         let mut expired = Expired::default();
-        for (revision, entries) in &pass.spread.status.versioned_subset_statuses {
-            let failing =
-                view.owners.iter().any(|owner| owner.failing && owner.revision == *revision);
-            let lifetime = if failing { CREATING_UNDER_FAILURE } else { RECORD_LIFETIME };
-            for entry in entries {
-                expired.creating.extend(
-                    entry
-                        .creating_pods
-                        .keys()
-                        .filter(|key| self.is_over(key, lifetime, next))
-                        .cloned(),
-                );
-                expired.deleting.extend(
-                    entry
-                        .deleting_pods
-                        .keys()
-                        .filter(|key| self.is_over(key, DELETING, next))
-                        .cloned(),
-                );
-            }
+        for entry in pass.spread.status.versioned_subset_statuses.values().flatten() {
+            let (creating, deleting) = (entry.creating_pods.keys(), entry.deleting_pods.keys());
+            expired
+                .creating
+                .extend(creating.filter(|key| self.is_over(key, RECORD_LIFETIME, next)).cloned());
+            expired
+                .deleting
+                .extend(deleting.filter(|key| self.is_over(key, DELETION_LIFETIME, next)).cloned());
         }
         expired
             .deleting
@@ -115,15 +102,12 @@ impl Expiry {
         if !expired.deleting.is_empty() {
             pass.publish(Note::deletes_expired(&expired.deleting));
         }
-        let entries = status.versioned_subset_statuses.values().flatten();
-        let keys: HashSet<_> = entries
-            .flat_map(|entry| entry.creating_pods.keys().chain(entry.deleting_pods.keys()))
-            .collect();
+        let keys: HashSet<_> = status.record_keys().collect();
         self.first_seen = self.first_seen.drain().filter(|(key, _)| keys.contains(key)).collect();
         self.departed = HashSet::new();
-        if !keys.is_empty() {
-            // Some may have arrived during this pass, or have been given more time.
-            next.by(Instant::now() + CREATING_UNDER_FAILURE);
+        // Some may have been given more time. Those that arrived during this pass wake the next.
+        for key in keys {
+            self.is_over(key, RECORD_LIFETIME, next);
         }
     }
 

@@ -17,7 +17,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use spread_shared::{cluster::Error, objects::Id};
+use spread_shared::{cluster::Error, objects::Id, timers::RECOUNT_PAUSES};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, sleep_until},
@@ -30,12 +30,9 @@ pub use self::{
 };
 use crate::Actions;
 
-/// The pause after a pass. It keeps our writes from starving a burst of admissions, and still
-/// repairs a shared rank within half a second.
-const PAUSE: Duration = Duration::from_millis(400);
 /// After a conflict the cache is a moment behind, and no more.
 const CONFLICT_PAUSE: Duration = Duration::from_millis(50);
-/// How often a pod that finds no node may cut that pause short. A rollout that it blocks can lose
+/// How often a pod that finds no node may cut the pause after a pass short. A rollout that it blocks can lose
 /// the room that it needs within half a second.
 const URGENCY: Duration = Duration::from_secs(2);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
@@ -67,6 +64,7 @@ impl Mailbox {
 struct Next {
     at: Option<Instant>,
     on_node_change: bool,
+    write_took: Duration,
 }
 
 impl Next {
@@ -87,7 +85,7 @@ pub async fn run<C: Actions>(context: Arc<Context<C>>, id: Id, mailbox: Arc<Mail
     let mut memory = pass::Memory::default();
     let mut nodes = context.nodes_changed.subscribe();
     let mut coverage = context.coverage.subscribe();
-    let (mut backoff, mut hurried) = (PAUSE, None);
+    let (mut backoff, mut hurried) = (RECOUNT_PAUSES.0, None);
     loop {
         let urgent = mailbox.urgent.notified();
         let permit = context.passes.acquire().await;
@@ -101,12 +99,14 @@ pub async fn run<C: Actions>(context: Arc<Context<C>>, id: Id, mailbox: Arc<Mail
 
         match result {
             Ok(next) => {
-                backoff = PAUSE;
+                backoff = RECOUNT_PAUSES.0;
+                // Admission takes three requests from its read of the status to its write.
+                let pause = (next.write_took * 4).clamp(RECOUNT_PAUSES.0, RECOUNT_PAUSES.1);
                 let may_hurry = hurried.is_none_or(|at: Instant| at.elapsed() >= URGENCY);
                 tokio::select! {
                     biased;
                     () = urgent, if may_hurry => hurried = Some(Instant::now()),
-                    () = sleep(PAUSE) => {}
+                    () = sleep(pause) => {}
                 }
                 tokio::select! {
                     biased;

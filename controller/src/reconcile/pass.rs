@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
+use futures::TryFutureExt;
 use spread_shared::{
     api::WorkloadSpreadStatus,
     cluster::Error,
@@ -184,11 +185,13 @@ impl<C: Actions> Pass<'_, C> {
         };
         memory.reporter.describe(self, evidence, &spread, &mut plan.status, next);
         // These costs race the rollout, so they do not wait for a write that may conflict.
+        let started = Instant::now();
+        let commit = memory.reporter.commit(self.context, &spread, &plan.status);
         let (committed, ()) = tokio::join!(
-            memory.reporter.commit(self.context, &spread, &plan.status),
+            commit.map_ok(|_| started.elapsed()),
             memory.writer.hold_back(self, &plan.held_back, next)
         );
-        committed?;
+        next.write_took = committed?;
 
         memory.expiry.settle(self, expired, &plan.status, next);
         memory.reopening.settle(self, (&plan.status, &survey), &fitting);

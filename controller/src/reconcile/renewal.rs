@@ -8,10 +8,11 @@ use spread_shared::{
     cluster::Error,
     objects::{Id, Kind, Pod},
     rules::renewal::{self, Outdated},
+    timers::RECOUNT_PAUSES,
 };
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Context, Next, PAUSE};
+use super::{Context, Next};
 use crate::Actions;
 
 /// One deletion per this long in the whole cluster: 50 a second.
@@ -121,7 +122,7 @@ pub async fn sweep<C: Actions>(context: Arc<Context<C>>) {
                 }
             }
         }
-        sleep(PAUSE).await;
+        sleep(RECOUNT_PAUSES.0).await;
         match next.at {
             Some(at) => drop(timeout_at(at, context.abandoned.notified()).await),
             None => context.abandoned.notified().await,

@@ -14,6 +14,8 @@ pub const ADOPTED: &str = "adopted";
 pub const SUBSET_HASH: &str = "workloadspread.io/subset-hash";
 /// Pod annotation: the containers that the subset's patch names and that nothing has injected.
 pub const AWAITED_CONTAINERS: &str = "workloadspread.io/awaited-containers";
+/// Pod annotation: the key of the creating record of a pod that is in no subset, if it has one.
+pub const RECORD: &str = "workloadspread.io/record";
 /// Lease label: this dry run only asks whether the API server can call the webhook.
 pub const PROBE: &str = "workloadspread.io/probe";
 /// Pod annotation, holding the pod's UID: its Job no longer tracks it, and it is about to go.
@@ -36,6 +38,8 @@ pub const DRAIN_FINALIZER: &str = "workloadspread.io/drain";
 pub const SUBSET: &str = "workloadspread.io/subset";
 /// Pod label: the webhook saw this pod, so the admission policy skips it.
 pub const CHECKED: &str = "workloadspread.io/checked";
+/// Role annotation: a line `GROUP/KIND/NAME=SPREAD` for each target in its namespace.
+pub const TARGETS: &str = "workloadspread.io/targets";
 /// Workload annotation: changed to make its controller retry refused pods at once.
 pub const RETRY: &str = "workloadspread.io/retry";
 /// WorkloadSpread annotation: `true` keeps a subset's metadata patch off adopted pods.

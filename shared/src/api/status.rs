@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime, Time};
@@ -45,6 +45,26 @@ pub struct WorkloadSpreadStatus {
 }
 
 impl WorkloadSpreadStatus {
+    /// The keys of all creating and deleting records.
+    pub fn record_keys(&self) -> impl Iterator<Item = &String> {
+        let entries = self.versioned_subset_statuses.values().flatten();
+        entries.flat_map(|entry| entry.creating_pods.keys().chain(entry.deleting_pods.keys()))
+    }
+
+    /// Drops these records, and the revisions that are left with nothing.
+    pub fn drop_records(&mut self, dead: &HashSet<String>) {
+        if dead.is_empty() {
+            return;
+        }
+        self.versioned_subset_statuses.retain(|_, entries| {
+            for entry in entries.iter_mut() {
+                entry.creating_pods.retain(|key, _| !dead.contains(key));
+                entry.deleting_pods.retain(|name, _| !dead.contains(name));
+            }
+            entries.iter().any(|entry| entry.occupancy() > 0 || entry.is_avoided())
+        });
+    }
+
     /// What Kruise's CRD keeps of this status.
     pub fn pruned(&self) -> Self {
         Self {

@@ -82,6 +82,11 @@ impl SpreadCache {
         self.0.read().synced
     }
 
+    /// Whether the watch is running, so that a spread which is not here does not exist.
+    pub fn is_current(&self) -> bool {
+        self.0.read().relisted.is_none()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.read().namespaces.is_empty()
     }

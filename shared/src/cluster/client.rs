@@ -1,4 +1,8 @@
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
 
 use k8s_openapi::api::{core::v1 as core, node::v1 as node};
 use kube::{
@@ -12,17 +16,18 @@ use kube::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Cluster, kinds::Catalog};
+use super::{
+    Cluster,
+    connection::{Connections, causes},
+    kinds::Catalog,
+    page::{PAGE, Page},
+};
 use crate::{
     api::{WorkloadSpread, WorkloadSpreadStatus, marks::is_domain},
     objects::{AllowList, Claim, Id, Node, Pod, RuntimeClass, Spread, Target, Workload},
     rules::validate::template_of,
+    timers::REQUEST_TIMEOUT,
 };
-
-/// Below the API server's 10 s for a webhook, so that a hung request is told from a hung process.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(7);
-/// Objects per page of a list. A page is the most that is ever held as JSON.
-pub(super) const PAGE: u32 = 250;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
@@ -61,7 +66,7 @@ impl From<kube::Error> for Error {
                 400 | 403 | 413 | 422 => Self::Refused(status.message),
                 code => Self::Unavailable(format!("{code} {}", status.message)),
             },
-            other => Self::Unavailable(other.to_string()),
+            other => Self::Unavailable(causes(&other)),
         }
     }
 }
@@ -70,24 +75,39 @@ impl From<kube::Error> for Error {
 #[derive(Clone)]
 pub struct Client {
     kube: kube::Client,
+    /// `None` if the caller made the connection.
+    connections: Option<Arc<Connections>>,
     pub(super) catalog: Arc<Catalog>,
+    /// How often a watch has found that the cluster went back in time.
+    pub(super) rewinds: Arc<AtomicU64>,
 }
 
 type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
 
 impl From<kube::Client> for Client {
     fn from(kube: kube::Client) -> Self {
-        Self { kube, catalog: Arc::default() }
+        Self { kube, connections: None, catalog: Arc::default(), rewinds: Arc::default() }
     }
 }
 
 impl Client {
     /// Connects with `KUBECONFIG`, or else with the pod's service account.
     pub async fn connect() -> Result<Self, kube::Error> {
+        Self::connect_with_patience(REQUEST_TIMEOUT).await
+    }
+
+    /// The same, giving up on an answer that has not begun within `patience`.
+    pub async fn connect_with_patience(patience: Duration) -> Result<Self, kube::Error> {
         let mut config = kube::Config::infer().await.map_err(kube::Error::InferConfig)?;
         // Callers retry, within their own deadlines.
         config.default_retry = false;
-        kube::Client::try_from(config).map(Self::from)
+        let connections = Connections::new(config, patience)?;
+        Ok(Self { connections: Some(connections.clone()), ..connections.client().into() })
+    }
+
+    /// Makes new connections from now on.
+    pub(super) fn reconnect(&self) {
+        self.connections.iter().for_each(|connections| connections.renew());
     }
 
     pub fn kube(&self) -> &kube::Client {
@@ -260,28 +280,32 @@ impl Client {
         params: ListParams,
         request: impl Fn(&ListParams) -> Built,
     ) -> Result<Vec<T>, Error> {
-        #[derive(Deserialize)]
-        struct Page<T> {
-            metadata: kube::core::ListMeta,
-            items: Option<Vec<T>>,
-        }
         let mut params = params.limit(PAGE);
         let mut all = Vec::new();
         loop {
-            let page: Page<T> = self.send(request(&params)).await?;
-            all.extend(page.items.into_iter().flatten());
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            let page = self.page(request(&params)).await?;
+            all.extend(page.items);
+            params.continue_token = page.next;
             if params.continue_token.is_none() {
                 return Ok(all);
             }
         }
     }
 
+    pub(super) async fn page<T: DeserializeOwned>(&self, request: Built) -> Result<Page<T>, Error> {
+        Page::parse(&self.text(request).await?)
+    }
+
     pub async fn send<T: DeserializeOwned>(&self, request: Built) -> Result<T, Error> {
+        serde_json::from_str(&self.text(request).await?).map_err(Error::unreadable)
+    }
+
+    async fn text(&self, request: Built) -> Result<String, Error> {
         let request = request.map_err(|error| Error::Refused(error.to_string()))?;
-        let text = tokio::time::timeout(REQUEST_TIMEOUT, self.kube.request_text(request)).await;
-        let text = text.map_err(|_| Error::Unavailable("timed out".into()))??;
-        serde_json::from_str(&text).map_err(Error::unreadable)
+        // An answer can also stall half way. One that never begins is the connections' to report.
+        let whole = REQUEST_TIMEOUT + Duration::from_millis(100);
+        let text = tokio::time::timeout(whole, self.kube.request_text(request)).await;
+        Ok(text.map_err(|_| Error::Unavailable("timed out".into()))??)
     }
 }
 

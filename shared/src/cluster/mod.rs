@@ -2,7 +2,9 @@
 
 mod cache;
 mod client;
+mod connection;
 mod kinds;
+mod page;
 mod watch;
 
 use std::{collections::BTreeSet, sync::Arc};

@@ -1,5 +1,7 @@
 //! Merging lists, and the order of the result.
 
+use std::collections::{HashMap, HashSet};
+
 use serde_json::Value;
 
 use super::{
@@ -8,14 +10,22 @@ use super::{
     without_directives,
 };
 
+/// The identities of a list's items.
+type Order = Vec<Value>;
+
+/// Where each identity first occurs.
+fn positions(order: &[Value]) -> HashMap<&Value, usize> {
+    order.iter().enumerate().rev().map(|(i, identity)| (identity, i)).collect()
+}
+
 impl Strategy {
     /// What makes two items the same.
     fn identity(self, item: &Value) -> &Value {
         if let Self::Keyed(key) = self { &item[key] } else { item }
     }
 
-    fn position(self, list: &[Value], item: &Value) -> Option<usize> {
-        list.iter().position(|other| self.identity(other) == self.identity(item))
+    fn order<'a>(self, items: impl IntoIterator<Item = &'a Value>) -> Order {
+        items.into_iter().map(|item| self.identity(item).clone()).collect()
     }
 
     fn require_keys<'a>(self, items: impl IntoIterator<Item = &'a Value>) -> Result<(), Error> {
@@ -34,7 +44,7 @@ pub fn merge(
     strategy: Strategy,
     schema: Schema,
 ) -> Result<(), Error> {
-    *live = Merged::new(live, patch, strategy, schema)?.in_patch_order(strategy);
+    *live = Merged::new(std::mem::take(live), patch, strategy, schema)?.in_patch_order(strategy);
     Ok(())
 }
 
@@ -58,17 +68,17 @@ pub fn merge_in_order(
     }
     let (items, live_order) = match (live, patch) {
         (Some(live), Some(patch)) => {
-            let merged = Merged::new(live, patch, strategy, schema)?;
-            let live_order = merged.order_after_deletions(live);
+            let merged = Merged::new(live.to_vec(), patch, strategy, schema)?;
+            let live_order = merged.order_after_deletions(live, strategy);
             (merged.in_patch_order(strategy), live_order)
         }
-        (Some(live), None) => (live.to_vec(), live.to_vec()),
+        (Some(live), None) => (live.to_vec(), strategy.order(live)),
         (None, patch) => {
             (patch.into_iter().flatten().filter_map(without_directives).collect(), Vec::new())
         }
     };
     strategy.require_keys(&items)?;
-    Ok(arrange(items, order, &live_order, strategy))
+    Ok(arrange(items, &strategy.order(order), &live_order, strategy))
 }
 
 /// The items of a merged list, before they are put in order.
@@ -77,46 +87,44 @@ struct Merged {
     items: Vec<Value>,
     /// How many of them are live.
     remaining: usize,
-    /// The patch's items, less its directives.
-    named: Vec<Value>,
-    /// The live items that deletions left, if a directive then replaced them.
-    replaced: Option<Vec<Value>>,
+    /// Of the patch's items, less its directives.
+    named: Order,
+    /// Of the live items that deletions left, if a directive then replaced them.
+    replaced: Option<Order>,
 }
 
 impl Merged {
     fn new(
-        live: &[Value],
+        mut items: Vec<Value>,
         patch: &[Value],
         strategy: Strategy,
         schema: Schema,
     ) -> Result<Self, Error> {
-        let mut items = live.to_vec();
-        let mut named = Vec::new();
+        let (mut named, mut deleted) = (Vec::new(), HashSet::new());
         let mut replace = strategy == Strategy::Replace;
         for item in patch {
             match item.get(DIRECTIVE).filter(|_| matches!(strategy, Strategy::Keyed(_))) {
-                None => named.push(item.clone()),
+                None => named.push(item),
                 Some(directive) if directive == "replace" => replace = true,
                 Some(directive) if directive == "delete" => {
                     strategy.require_keys([item])?;
-                    items.retain(|live| strategy.identity(live) != strategy.identity(item));
+                    deleted.insert(strategy.identity(item));
                 }
                 Some(directive) => return Err(Problem::UnknownDirective(directive.clone()).into()),
             }
         }
-        strategy.require_keys(&named)?;
+        strategy.require_keys(named.iter().copied())?;
+        items.retain(|live| !deleted.contains(strategy.identity(live)));
+        let live = strategy.order(&items);
         if replace {
-            return Ok(Self {
-                remaining: named.len(),
-                items: named,
-                named: Vec::new(),
-                replaced: Some(items),
-            });
+            let (remaining, items) = (named.len(), named.into_iter().cloned().collect());
+            return Ok(Self { remaining, items, named: Order::new(), replaced: Some(live) });
         }
 
-        let remaining = items.len();
-        for item in &named {
-            match (strategy.position(&items, item).map(|i| &mut items[i]), item) {
+        let mut positions = positions(&live);
+        for &item in &named {
+            let position = *positions.entry(strategy.identity(item)).or_insert(items.len());
+            match (items.get_mut(position), item) {
                 (Some(Value::Object(live)), Value::Object(item)) => {
                     merge_object(live, item, schema)?
                 }
@@ -124,16 +132,16 @@ impl Merged {
                 (None, _) => items.push(item.clone()),
             }
         }
-        Ok(Self { items, remaining, named, replaced: None })
+        Ok(Self { items, remaining: live.len(), named: strategy.order(named), replaced: None })
     }
 
     /// What Kubernetes takes for the live order under `$setElementOrder`. It merges in place, so
     /// new items that fill the room of deleted ones count as having been there.
-    fn order_after_deletions(&self, live: &[Value]) -> Vec<Value> {
-        let mut order = self.replaced.as_ref().unwrap_or(&self.items).clone();
+    fn order_after_deletions(&self, live: &[Value], strategy: Strategy) -> Order {
+        let mut order = self.replaced.clone().unwrap_or_else(|| strategy.order(&self.items));
         order.truncate(live.len());
         if order.len() < live.len() {
-            order.extend(live.last().cloned());
+            order.extend(strategy.order(live.last()));
         }
         order
     }
@@ -142,25 +150,27 @@ impl Merged {
         if strategy == Strategy::Replace {
             return self.items;
         }
-        let live_order = self.items[..self.remaining].to_vec();
+        let live_order = strategy.order(&self.items[..self.remaining]);
         arrange(self.items, &self.named, &live_order, strategy)
     }
 }
 
 /// Puts the items that `order` names in that order, and keeps the others in theirs. An unnamed
 /// item comes before the next named one only if it did in the live list, so new items come first.
-fn arrange(items: Vec<Value>, order: &[Value], live: &[Value], strategy: Strategy) -> Vec<Value> {
+fn arrange(items: Vec<Value>, order: &Order, live: &Order, strategy: Strategy) -> Vec<Value> {
+    let (order, live) = (positions(order), positions(live));
+    let in_order = |item: &Value| order.get(strategy.identity(item)).copied();
+    let in_live = |item: &Value| live.get(strategy.identity(item)).copied();
     let (mut named, mut unnamed): (Vec<_>, Vec<_>) =
-        items.into_iter().partition(|item| strategy.position(order, item).is_some());
-    named.sort_by_cached_key(|item| strategy.position(order, item));
-    unnamed.sort_by_cached_key(|item| strategy.position(live, item));
+        items.into_iter().partition(|item| in_order(item).is_some());
+    named.sort_by_cached_key(in_order);
+    unnamed.sort_by_cached_key(in_live);
 
     let mut arranged = Vec::with_capacity(named.len() + unnamed.len());
     let mut unnamed = unnamed.into_iter().peekable();
     for item in named {
-        let place = strategy.position(live, &item);
-        let precedes =
-            |other: &Value| strategy.position(live, other).zip(place).is_some_and(|(a, b)| a < b);
+        let place = in_live(&item);
+        let precedes = |other: &Value| in_live(other).zip(place).is_some_and(|(a, b)| a < b);
         arranged.extend(std::iter::from_fn(|| unnamed.next_if(precedes)));
         arranged.push(item);
     }

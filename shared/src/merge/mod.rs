@@ -6,6 +6,8 @@
 mod list;
 mod schema;
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value};
 
 use schema::Schema;
@@ -86,6 +88,7 @@ fn merge_object(live: &mut Fields, patch: &Fields, schema: Schema) -> Result<(),
     for (name, unwanted) in directives(patch, DELETE_FROM) {
         if let Some(Value::Array(items)) = live.get_mut(name) {
             let unwanted = as_list(unwanted).map_err(|error| error.within(name))?;
+            let unwanted: HashSet<_> = unwanted.iter().collect();
             items.retain(|item| !unwanted.contains(item));
         }
     }
@@ -129,7 +132,8 @@ fn merge_in_order(
 
 fn retain_keys(live: &mut Fields, patch: &Fields, keys: &Value) -> Result<(), Error> {
     let keys = as_list(keys).map_err(|error| error.within(RETAIN_KEYS))?;
-    let retained = |name: &str| keys.iter().any(|key| key == name);
+    let keys: HashSet<_> = keys.iter().filter_map(Value::as_str).collect();
+    let retained = |name: &str| keys.contains(name);
     let mut set = patch.iter().filter(|(name, value)| !value.is_null() && !is_directive(name));
     if let Some((name, _)) = set.find(|(name, _)| !retained(name)) {
         return Err(Problem::NotRetained(name.clone()).into());

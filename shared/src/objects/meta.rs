@@ -45,6 +45,15 @@ impl fmt::Display for Version {
     }
 }
 
+/// The start of the year 9000, which leaves room to add any wait to it.
+const FAR_FUTURE: Timestamp = Timestamp::constant(221_845_392_000, 0);
+
+/// The API server takes times up to the end of 9999 and beyond, which [`Timestamp`] does not.
+fn any_time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Timestamp>, D::Error> {
+    let text = Option::<String>::deserialize(deserializer)?;
+    Ok(text.map(|text| text.parse().map_or(FAR_FUTURE, |time| FAR_FUTURE.min(time))))
+}
+
 /// Something that can be watched.
 pub trait Object: serde::de::DeserializeOwned + Clone + fmt::Debug + Send + 'static {
     fn version(&self) -> Version;
@@ -76,7 +85,9 @@ pub(super) struct Metadata {
     pub uid: String,
     pub resource_version: Version,
     pub generation: i64,
+    #[serde(deserialize_with = "any_time")]
     pub creation_timestamp: Option<Timestamp>,
+    #[serde(deserialize_with = "any_time")]
     pub deletion_timestamp: Option<Timestamp>,
     pub labels: Option<Labels>,
     annotations: Option<Labels>,
@@ -126,6 +137,7 @@ pub(super) struct Condition {
     pub status: String,
     pub reason: Option<String>,
     pub message: Option<String>,
+    #[serde(deserialize_with = "any_time")]
     pub last_transition_time: Option<Timestamp>,
 }
 

@@ -80,8 +80,17 @@ impl Object for Node {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Spec {
-    taints: Vec<Taint>,
+    taints: Vec<Timeless>,
     unschedulable: bool,
+}
+
+/// A taint without its `timeAdded`, which can be any time.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Timeless {
+    key: String,
+    value: Option<String>,
+    effect: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -91,7 +100,10 @@ struct Status {
 }
 
 impl From<Wire<Spec, Status>> for Node {
-    fn from(Wire { metadata, mut spec, status }: Wire<Spec, Status>) -> Self {
+    fn from(Wire { metadata, spec, status }: Wire<Spec, Status>) -> Self {
+        let taint =
+            |Timeless { key, value, effect }| Taint { key, value, effect, time_added: None };
+        let mut taints: Vec<_> = spec.taints.into_iter().map(taint).collect();
         let is_ready = |status_| condition(&status.conditions, "Ready", status_).is_some();
         let implied = [
             (NOT_READY, is_ready("False")),
@@ -99,16 +111,16 @@ impl From<Wire<Spec, Status>> for Node {
             (CORDONED, spec.unschedulable),
         ];
         for (key, holds) in implied {
-            if holds && !spec.taints.iter().any(|taint| taint.key == key) {
+            if holds && !taints.iter().any(|taint| taint.key == key) {
                 let effect = "NoSchedule".into();
-                spec.taints.push(Taint { key: key.into(), effect, ..Taint::default() });
+                taints.push(Taint { key: key.into(), effect, ..Taint::default() });
             }
         }
         Self {
             id: metadata.id(),
             version: metadata.resource_version,
             labels: metadata.labels.unwrap_or_default(),
-            taints: spec.taints,
+            taints,
             usable: !spec.unschedulable && is_ready("True"),
         }
     }

@@ -24,6 +24,8 @@ pub struct Pod {
     pub owned: bool,
     pub owner: Option<Arc<Owner>>,
     pub matched: Option<Matched>,
+    /// See [`marks::RECORD`].
+    pub record: Option<Box<str>>,
     /// See [`marks::SUBSET_HASH`].
     pub subset_hash: Option<u64>,
     pub cost: Option<i32>,
@@ -92,7 +94,12 @@ impl Pod {
 
     /// The key of this pod's creating record. Kruise records named pods by their name.
     pub fn record_key(&self) -> &str {
-        self.matched.as_ref().and_then(|matched| matched.uid.as_deref()).unwrap_or(&self.id.name)
+        self.own_record_key().unwrap_or(&self.id.name)
+    }
+
+    /// The same, if the pod carries it.
+    pub fn own_record_key(&self) -> Option<&str> {
+        self.matched.as_ref().and_then(|matched| matched.uid.as_deref()).or(self.record.as_deref())
     }
 
     /// The number that ends the name of a StatefulSet's pod.
@@ -144,6 +151,7 @@ impl From<Wire<Spec, Status>> for Pod {
             owned: metadata.is_owned(),
             owner: metadata.owner().map(Arc::new),
             matched: metadata.annotation(marks::MATCHED).and_then(Matched::parse),
+            record: metadata.annotation(marks::RECORD).map(Box::from),
             subset_hash: metadata
                 .annotation(marks::SUBSET_HASH)
                 .and_then(|hash| u64::from_str_radix(hash, 16).ok()),
@@ -174,6 +182,25 @@ impl From<Wire<Spec, Status>> for Pod {
                 .map(|condition| condition.message.clone().unwrap_or_default()),
             uid: metadata.uid,
             labels: Arc::new(metadata.labels.unwrap_or_default()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn any_time_is_read_and_can_be_added_to() {
+        for time in ["9999-12-31T23:59:59Z", "10000-01-01T22:00:00Z", "9999-12-29T00:00:00Z"] {
+            let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": time});
+            let pod =
+                json!({"metadata": {"deletionTimestamp": time}, "status": {"conditions": [ready]}});
+            let pod: Pod = serde_json::from_value(pod).unwrap();
+            let later = pod.ready_since.unwrap() + jiff::SignedDuration::from_secs(i32::MAX.into());
+            assert!(pod.terminating && later > Timestamp::now(), "{time}");
         }
     }
 }

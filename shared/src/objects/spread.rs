@@ -1,5 +1,9 @@
-use std::sync::Arc;
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::{Arc, Weak},
+};
 
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -68,10 +72,30 @@ impl From<Wire> for Spread {
             generation: metadata.generation,
             deleting: metadata.deletion_timestamp.is_some(),
             patches_adopted: !ignore.is_some_and(|value| value.eq_ignore_ascii_case("true")),
-            policy: Policy::parse(spec.as_deref()).map(Arc::new).map_err(|error| error.to_string()),
+            policy: policy(spec.as_deref()),
             // An unreadable status counts as none, which makes both processes look at the pods.
             status: status.and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default(),
             uid: metadata.uid,
         }
+    }
+}
+
+/// Every status write brings the spec again. A large one is parsed once, and shared.
+fn policy(spec: Option<&RawValue>) -> Result<Arc<Policy>, String> {
+    const LARGE: usize = 32 << 10;
+    static PARSED: Mutex<Vec<(u64, Weak<Policy>)>> = Mutex::new(Vec::new());
+
+    let parse = || Policy::parse(spec).map(Arc::new).map_err(|error| error.to_string());
+    let Some(text) = spec.map(RawValue::get).filter(|text| text.len() > LARGE) else {
+        return parse();
+    };
+    let mut hasher = DefaultHasher::new();
+    text.hash(&mut hasher);
+    let mut parsed = PARSED.lock();
+    parsed.retain(|(_, policy)| policy.strong_count() > 0);
+    let known = parsed.iter().find(|(hash, _)| *hash == hasher.finish());
+    match known.and_then(|(_, policy)| policy.upgrade()) {
+        Some(policy) => Ok(policy),
+        None => parse().inspect(|policy| parsed.push((hasher.finish(), Arc::downgrade(policy)))),
     }
 }

@@ -18,18 +18,19 @@ use super::{
     Cap, Placement, Policy, cost, fit::Barriers, ledger, openings::Openings, placement::explain,
     surge::Predecessors,
 };
+pub use crate::timers::RECORD_LIFETIME;
 use crate::{
     api::{SubsetStatus, WorkloadSpreadStatus},
     objects::{Kind, Pod, Spread, Workload},
+    timers::USUAL_CREATE,
 };
 
 /// Up to this many pods, one page of a list, a look is cheap enough to take on a mere hint.
 pub const CHEAP_LOOK: u64 = 500;
 
-/// A create has ended by this long after its admission. No guarantee holds for one that has not.
-pub const RECORD_LIFETIME: Duration = Duration::from_secs(30);
-/// How long a resized owner's record must lack its pod before it can be taken for refused.
-const OVERDUE: Duration = Duration::from_secs(2);
+/// How the key of a record begins whose pod is in no subset. Such a record holds no slot. It stands
+/// in the last subset's entry, where a process that does not know it merely overcounts.
+const UNPLACED: &str = "unplaced-";
 
 /// A new pod.
 #[derive(Clone, Copy, Debug)]
@@ -64,6 +65,24 @@ pub struct Look<'a> {
     pub unseen_for: &'a HashMap<String, Duration>,
 }
 
+/// What else is known of a [`Batch`].
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Details<'a> {
+    /// The subsets that each pod cannot run in, in the order of the creates.
+    pub barriers: &'a [&'a Barriers],
+    /// A CloneSet's [`template_revision`](super::surge::template_revision) of them all.
+    pub template: Option<&'a str>,
+    /// Whether the pods were listed a moment ago, so that a mere hint is worth no further look.
+    pub has_just_looked: bool,
+}
+
+impl<'a> Details<'a> {
+    pub fn new(barriers: &'a [&'a Barriers]) -> Self {
+        Self { barriers, ..Self::default() }
+    }
+}
+
 /// What a decision waits for. The status is unchanged.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Need {
@@ -87,26 +106,23 @@ impl Batch<'_> {
         status: &mut WorkloadSpreadStatus,
         look: Option<Look<'_>>,
     ) -> Result<Vec<Placement>, Need> {
-        self.place_within(status, look, &[], None)
+        self.place_within(status, look, Details::default())
     }
 
     /// As [`place`](Self::place), keeping each pod out of the subsets that it cannot run in.
-    /// `barriers` are in the order of the creates. `template` is a CloneSet's
-    /// [`template_revision`](super::surge::template_revision) of them all.
     pub fn place_within(
         &self,
         status: &mut WorkloadSpreadStatus,
         look: Option<Look<'_>>,
-        barriers: &[&Barriers],
-        template: Option<&str>,
+        details: Details<'_>,
     ) -> Result<Vec<Placement>, Need> {
+        let Details { barriers, template, has_just_looked } = details;
         let known = status.versioned_subset_statuses.get(self.revision);
         let mut entries = ledger::align(self.policy, known.cloned().unwrap_or_default());
         // An earlier write of this very batch may have landed although it reported failure.
+        let own: HashSet<_> = self.creates.iter().map(|create| create.key).collect();
         for entry in &mut entries {
-            for create in self.creates {
-                entry.creating_pods.remove(create.key);
-            }
+            entry.creating_pods.retain(|key, _| !own.contains(key.trim_start_matches(UNPLACED)));
         }
         let openings = Openings::of(self.policy, status, self.revision);
         // Only its pods tell how many of each revision a CloneSet has.
@@ -117,6 +133,7 @@ impl Batch<'_> {
             None if needs_revisions || self.doubts(&entries, known.is_some()) => {
                 return Err(Need::Look);
             }
+            None if !has_just_looked && self.is_hinted(&entries) => return Err(Need::Look),
             None => Held {
                 slots: entries.iter().map(SubsetStatus::occupancy).collect(),
                 unseen: Vec::new(),
@@ -137,10 +154,16 @@ impl Batch<'_> {
             if subset.is_none() && look.is_none() {
                 return Err(Need::Look);
             }
-            // A pod stays unplaced for life, so it does not give way to a claim that may be dead.
-            if subset.is_none() && !create.dry_run && !unseen.is_empty() {
-                return Err(Need::Time(unseen));
-            }
+            let record = match (subset, look) {
+                (Some(_), _) => Some(create.key.to_owned()),
+                (None, Some(look)) if !create.dry_run && !unseen.is_empty() => {
+                    if !self.may_pass_over(&unseen, look) {
+                        return Err(Need::Time(unseen));
+                    }
+                    Some(format!("{UNPLACED}{}", create.key))
+                }
+                (None, _) => None,
+            };
             let cost = match subset {
                 Some(subset) if self.is_beyond_count(subset, &held) => {
                     cost::of_surplus(self.policy, subset, cost::Age::Latest)
@@ -152,13 +175,14 @@ impl Batch<'_> {
             };
             placements.push(Placement {
                 subset,
-                record: subset.map(|_| create.key.to_owned()),
+                record: record.clone(),
                 cost: cost::applies_to(self.kind).then_some(cost),
                 reason: explain(self.policy, &predecessors.own(&held), &openings, barriers, subset),
             });
-            if let Some(subset) = subset.filter(|_| !create.dry_run) {
-                held[subset] += 1;
-                entries[subset].creating_pods.insert(create.key.to_owned(), stamps());
+            if let Some(record) = record.filter(|_| !create.dry_run) {
+                subset.into_iter().for_each(|subset| held[subset] += 1);
+                let entry = subset.unwrap_or(entries.len() - 1);
+                entries[entry].creating_pods.insert(record, stamps());
             }
         }
 
@@ -186,6 +210,16 @@ impl Batch<'_> {
         Some(openings.avoid_blocked(usual, &own, barriers))
     }
 
+    /// Whether a pod may start unplaced, which it stays for life, while records that may be dead
+    /// hold the last slots.
+    ///
+    /// Pods and records together are within the owner's wish, so its shape has a pod outside, and
+    /// its last creates will prove those records dead. That takes a record of this pod too.
+    fn may_pass_over(&self, unseen: &[String], look: Look<'_>) -> bool {
+        let knows_size = !self.policy.is_filtered() && self.owner.wants != Workload::UNBOUNDED;
+        knows_size && unseen.iter().any(|key| look.unseen_for.get(key) >= Some(&USUAL_CREATE))
+    }
+
     /// Whether a further pod, which a fallback, a volume or a surge has sent there, is surplus.
     fn is_beyond_count(&self, subset: usize, held: &[u64]) -> bool {
         matches!(self.policy.sequence.limits()[subset].cap, Cap::Count(cap) if held[subset] >= cap)
@@ -202,28 +236,35 @@ impl Batch<'_> {
         // by hand may even be adopting orphans, which its status does not show yet.
         let may_have_pods = self.owner.counted > 0 || self.owner.owner.is_none();
         let uncounted = !self.spread.is_counted() || (!known && may_have_pods);
-        let overcounted = total + self.real_creates() > self.owner.wants;
-        // A slot may have come free, or pods that are in no subset may hide an overcount.
+        uncounted || total + self.real_creates() > self.owner.wants
+    }
+
+    /// Whether a slot may have come free, or pods that are in no subset may hide an overcount.
+    fn is_hinted(&self, entries: &[SubsetStatus]) -> bool {
+        let total: u64 = entries.iter().map(SubsetStatus::occupancy).sum();
         let hinted = self.owner.counted > total
             || self.owner.wants == Workload::UNBOUNDED
             || entries.iter().any(|entry| !entry.deleting_pods.is_empty());
-        uncounted || overcounted || (hinted && total <= CHEAP_LOOK)
+        hinted && total <= CHEAP_LOOK
     }
 
-    /// The slots that each subset really holds. Drops the records that are proven dead.
+    /// The slots that each subset really holds. Corrects the counts, which spares other replicas a
+    /// look, and drops the records that are proven dead.
     ///
-    /// It never lowers `replicas` and keeps the records of live pods. The controller's cache may
-    /// be older than this look, and its next recount would then lose those pods.
+    /// It keeps the records of live pods. The controller's cache may be older than this look, and
+    /// its next recount would then lose those pods.
     fn observe(&self, entries: &mut [SubsetStatus], look: Look<'_>) -> Result<Held, Need> {
         let mut live = vec![0; entries.len()];
-        let mut active = 0;
+        let mut active = HashSet::new();
+        let mut siblings = 0;
         let mut seen = HashMap::new();
         let is_sibling = |pod: &&Pod| {
             pod.is_owned_by(&self.owner.uid)
                 || (self.indirect && pod.owned && pod.subset_in(&self.spread.id.name).is_some())
         };
         for pod in look.pods.iter().filter(is_sibling) {
-            active += u64::from(pod.is_active());
+            siblings += u64::from(pod.is_active());
+            active.extend(pod.is_active().then_some(&pod.id.name));
             if entries.iter().any(|entry| entry.creating_pods.contains_key(pod.record_key())) {
                 seen.insert(pod.record_key(), pod.is_active());
             } else if pod.is_active()
@@ -239,13 +280,15 @@ impl Batch<'_> {
             records.filter(|(key, _)| !seen.contains_key(key.as_str())).collect();
         unseen.sort_by_key(|(_, stamp)| stamp.0);
         let mut unseen: Vec<_> = unseen.into_iter().map(|(key, _)| key.clone()).collect();
-        let refused = self.refused(&unseen, active, look)?;
+        let refused = self.refused(&unseen, siblings, look)?;
         let mut dead: HashSet<_> = unseen.drain(..refused).collect();
         dead.extend(seen.iter().filter(|(_, active)| !**active).map(|(key, _)| key.to_string()));
         let held = entries.iter_mut().zip(live).map(|(entry, live)| {
             entry.creating_pods.retain(|key, _| !dead.contains(key));
-            entry.replicas = entry.replicas.max(ledger::to_i32(live));
-            live + entry.creating_pods.len() as u64
+            entry.deleting_pods.retain(|name, _| active.contains(name));
+            entry.replicas = ledger::to_i32(live);
+            live + entry.creating_pods.keys().filter(|key| !key.starts_with(UNPLACED)).count()
+                as u64
         });
         Ok(Held { slots: held.collect(), unseen })
     }
@@ -254,15 +297,15 @@ impl Batch<'_> {
     ///
     /// A list cannot tell a refused create from one in flight. But an owner asks for no more pods
     /// than it wants, and awaits one round of creates before the next, so as many records as
-    /// exceed its wish are dead, and they are the oldest. An owner that was just resized may
-    /// still be acting on its earlier wish, so its records must also be overdue.
+    /// exceed its wish are dead, and they are the oldest. An owner that is not settled may
+    /// be acting on a larger wish, so only their age tells that its records are dead.
     fn refused(&self, unseen: &[String], active: u64, look: Look<'_>) -> Result<usize, Need> {
-        let older_than =
-            |age| unseen.iter().take_while(|key| look.unseen_for.get(*key) >= Some(&age)).count();
+        let is_expired = |key: &&String| look.unseen_for.get(*key) >= Some(&RECORD_LIFETIME);
+        let expired = unseen.iter().take_while(is_expired).count();
         let claimed = active + unseen.len() as u64 + self.real_creates();
         let excess = unseen.len().min(claimed.saturating_sub(self.owner.wants) as usize);
-        if self.owner.settled || excess <= older_than(OVERDUE) {
-            Ok(excess.max(older_than(RECORD_LIFETIME)))
+        if self.owner.settled || excess <= expired {
+            Ok(excess.max(expired))
         } else {
             Err(Need::Time(unseen.to_vec()))
         }
@@ -291,7 +334,10 @@ fn whole_micros(time: Timestamp) -> Timestamp {
 pub fn record_deletion(spread: &str, status: &mut WorkloadSpreadStatus, pod: &Pod, now: Timestamp) {
     let entries = status.versioned_subset_statuses.get_mut(pod.revision()).into_iter().flatten();
     for entry in entries.filter(|entry| Some(entry.name.as_str()) == pod.subset_in(spread)) {
-        entry.deleting_pods.entry(pod.id.name.clone()).or_insert(MicroTime(whole_micros(now)));
+        // No more pods can be going than there are.
+        if (entry.deleting_pods.len() as u64) < entry.occupancy() {
+            entry.deleting_pods.entry(pod.id.name.clone()).or_insert(MicroTime(whole_micros(now)));
+        }
     }
 }
 

@@ -43,7 +43,11 @@ pub fn apply_knowing(
     }
     let annotations = object_at(pod, &["metadata", "annotations"]);
     // A template may have been copied from a placed pod.
-    annotations.retain(|key, _| key != marks::MATCHED && key != marks::SUBSET_HASH);
+    annotations
+        .retain(|key, _| ![marks::MATCHED, marks::SUBSET_HASH, marks::RECORD].contains(&&**key));
+    if let (None, Some(record)) = (placement.subset, &placement.record) {
+        annotations.insert(marks::RECORD.into(), json!(record));
+    }
     annotations.insert(marks::PLACEMENT.into(), json!(placement.reason));
     if let Some(cost) = placement.cost {
         annotations.insert(marks::DELETION_COST.into(), json!(cost.to_string()));

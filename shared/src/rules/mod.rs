@@ -15,6 +15,7 @@ pub mod coverage;
 pub mod extensions;
 pub mod fit;
 pub mod health;
+pub mod hold;
 pub mod inject;
 mod ledger;
 pub mod openings;

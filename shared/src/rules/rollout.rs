@@ -217,11 +217,16 @@ impl<'pod> Rollout<'_, 'pod> {
         let spare_room =
             |i: usize| (bound(i) + self.others[i].len()).saturating_sub(shape[i] as usize);
         let has_old_pods = |i: &usize| !self.others[*i].is_empty();
-        let proven = subsets.filter(|&i| has_old_pods(&i) && bound(i) > 0 && spare_room(i) > 0);
+        // New pods may be larger than old ones, so a subset in which they wait has proven less.
+        let is_in_the_way = |i: usize| {
+            bound(i) < shape[i] as usize && (attended.contains(&i) || openings.is_blocked(i))
+        };
+        let proven = subsets.filter(|&i| has_old_pods(&i) && spare_room(i) > 0);
         let starting =
             |i: &usize| !attended.contains(i) && self.own[*i].len() as u64 + self.creating[*i] > 0;
-        let spare = (so_far.filter(|&i| bound(i) > 0))
-            .or(proven.max_by_key(|&i| spare_room(i)))
+        let spare = proven
+            .max_by_key(|&i| (!is_in_the_way(i), so_far == Some(i), spare_room(i)))
+            .or(so_far.filter(|&i| bound(i) > 0))
             .or(destination.filter(has_old_pods))
             .or((0..self.own.len()).filter(has_old_pods).find(starting))
             .or(so_far);

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::json;
 
-use super::{Api, Group, Process, free_port, tools};
+use super::{Api, Group, Process, free_port, output, tools};
 use crate::eventually;
 
 /// Not the node lifecycle controller, which would evict from nodes that send no heartbeat.
@@ -18,10 +18,13 @@ const CONTROLLERS: &str = "deployment,replicaset,statefulset,job,disruption,reso
 /// Only pods that are scheduled need their claims bound.
 const VOLUMES: &str = ",persistentvolume-binder,pvc-protection";
 
+/// They have the identities that they have in a cluster. An admin would be exempt from flow control.
+const CLIENTS: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
+
 pub struct ControlPlane {
     pub admin_kubeconfig: PathBuf,
     folder: PathBuf,
-    port: u16,
+    pub port: u16,
     /// By program, each with its arguments.
     processes: Mutex<BTreeMap<String, (Process, String)>>,
 }
@@ -37,7 +40,10 @@ impl ControlPlane {
             port: free_port(),
             processes: Mutex::default(),
         };
-        plane.admin_kubeconfig = plane.kubeconfig("admin", &token);
+        plane.admin_kubeconfig = plane.kubeconfig("admin", &token, plane.port);
+        for program in CLIENTS {
+            plane.kubeconfig(program, &format!("{token}-{program}"), plane.port);
+        }
 
         let (etcd, peer) = (
             format!("http://127.0.0.1:{}", free_port()),
@@ -60,17 +66,23 @@ impl ControlPlane {
         let api = Api::connect(&plane.admin_kubeconfig);
         plane.await_ready("the API server", || api.text("/readyz").map(drop));
 
-        let client = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=2000 --kube-api-burst=2000";
+        let client =
+            "--leader-elect=false --secure-port=0 --kube-api-qps=2000 --kube-api-burst=2000";
         plane.run(
             group,
             "kube-controller-manager",
             &format!(
-                "{client} --controllers={CONTROLLERS}{}",
+                "{client} --kubeconfig=kube-controller-manager.kubeconfig \
+                 --use-service-account-credentials --controllers={CONTROLLERS}{}",
                 if scheduler { VOLUMES } else { "" }
             ),
         );
         if scheduler {
-            plane.run(group, "kube-scheduler", client);
+            plane.run(
+                group,
+                "kube-scheduler",
+                &format!("{client} --kubeconfig=kube-scheduler.kubeconfig"),
+            );
         }
         plane.await_ready("the controller manager", || {
             api.text("/api/v1/namespaces/default/serviceaccounts/default").map(drop)
@@ -78,8 +90,8 @@ impl ControlPlane {
         plane
     }
 
-    pub fn kubeconfig(&self, user: &str, token: &str) -> PathBuf {
-        let cluster = json!({"server": format!("https://127.0.0.1:{}", self.port), "certificate-authority": self.folder.join("ca.crt")});
+    pub fn kubeconfig(&self, user: &str, token: &str, port: u16) -> PathBuf {
+        let cluster = json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": self.folder.join("ca.crt")});
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
@@ -101,6 +113,28 @@ impl ControlPlane {
         drop(process);
         self.run(group, "kube-apiserver", &args);
         self.await_ready("the API server", || api.text("/readyz").map(drop));
+    }
+
+    pub fn back_up(&self) {
+        let processes = self.processes.lock();
+        processes["etcd"].0.signal("STOP");
+        output(Command::new("cp").args(["-r", "etcd", "backup"]).current_dir(&self.folder))
+            .unwrap();
+        processes["etcd"].0.signal("CONT");
+    }
+
+    /// Starts the whole control plane again from the backup, as its operator would.
+    pub fn restore(&self, group: &Group, api: &Api) {
+        let stopped = std::mem::take(&mut *self.processes.lock());
+        let programs: Vec<_> = stopped.into_iter().map(|(name, (_, args))| (name, args)).collect();
+        fs::remove_dir_all(self.folder.join("etcd")).unwrap();
+        fs::rename(self.folder.join("backup"), self.folder.join("etcd")).unwrap();
+        for (program, args) in programs {
+            self.run(group, &program, &args);
+            if program == "kube-apiserver" {
+                self.await_ready("the API server", || api.text("/readyz").map(drop));
+            }
+        }
     }
 
     fn run(&self, group: &Group, program: &str, args: &str) {
@@ -129,13 +163,15 @@ fn write_credentials(folder: &Path, admin_token: &str) {
         .unwrap()
         .signed_by(&server, &ca)
         .unwrap();
+    let clients =
+        CLIENTS.map(|name| format!("{admin_token}-{name},system:{name},{name}\n")).concat();
     for (name, content) in [
         ("ca.crt", ca.pem()),
         ("server.crt", certificate.pem()),
         ("server.key", server.serialize_pem()),
         ("accounts.key", accounts.serialize_pem()),
         ("accounts.pub", accounts.public_key_pem()),
-        ("tokens.csv", format!("{admin_token},admin,admin,system:masters\n")),
+        ("tokens.csv", format!("{admin_token},admin,admin,system:masters\n{clients}")),
     ] {
         fs::write(folder.join(name), content).unwrap();
     }

@@ -5,6 +5,7 @@ mod api;
 mod control_plane;
 mod forwarder;
 mod kubelet;
+mod link;
 mod pod;
 mod process;
 mod product;
@@ -13,12 +14,14 @@ mod stub;
 use std::{
     path::{Path, PathBuf},
     process::Command,
-    sync::LazyLock,
+    sync::{LazyLock, OnceLock},
 };
 
 pub use api::{Api, Refusal};
 
 pub use kubelet::{START_SECONDS, STOP_SECONDS, UNREADY};
+pub use link::Link;
+use parking_lot::Mutex;
 pub use pod::{Pod, built, sum_metric};
 pub use process::{Group, Process, free_port};
 pub use product::Product;
@@ -82,6 +85,9 @@ pub struct Cluster {
     pub api: Api,
     pub kubeconfig: PathBuf,
     pub processes: Group,
+    /// A folder with `chart` and `bin`, to install and run in place of this checkout's.
+    pub release: Mutex<Option<PathBuf>>,
+    link: OnceLock<Link>,
     control_plane: control_plane::ControlPlane,
     _kubelet: kubelet::Kubelet,
 }
@@ -93,7 +99,15 @@ impl Cluster {
         let kubeconfig = control_plane.admin_kubeconfig.clone();
         let api = Api::connect(&kubeconfig);
         let kubelet = kubelet::Kubelet::start(&api, scheduler);
-        let cluster = Self { api, kubeconfig, processes, control_plane, _kubelet: kubelet };
+        let cluster = Self {
+            api,
+            kubeconfig,
+            processes,
+            release: Mutex::default(),
+            link: OnceLock::new(),
+            control_plane,
+            _kubelet: kubelet,
+        };
         for (zone, pool) in [("a", "on-demand"), ("b", "spot"), ("c", "spot")] {
             let labels =
                 json!({"topology.kubernetes.io/zone": format!("zone-{zone}"), "pool": pool});
@@ -110,6 +124,19 @@ impl Cluster {
         self.control_plane.restart_api_server(&self.processes, &self.api);
     }
 
+    pub fn back_up_etcd(&self) {
+        self.control_plane.back_up();
+    }
+
+    pub fn restore_etcd(&self) {
+        self.control_plane.restore(&self.processes, &self.api);
+    }
+
+    /// Those of our processes that start after the first call reach the API server through it.
+    pub fn link(&self) -> &Link {
+        self.link.get_or_init(|| Link::to(self.control_plane.port))
+    }
+
     /// `kubectl` or `helm`, set up for this cluster and leaving nothing in the user's home.
     pub fn tool(&self, name: &str) -> Command {
         let mut command = Command::new(tools().join(name));
@@ -123,7 +150,8 @@ impl Cluster {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
         let request = json!({"spec": {"expirationSeconds": 30 * 24 * 3600}});
         let granted = self.api.create(&path, &request).unwrap();
-        self.control_plane.kubeconfig(account, granted["status"]["token"].as_str().unwrap())
+        let port = self.link.get().map_or(self.control_plane.port, |link| link.port);
+        self.control_plane.kubeconfig(account, granted["status"]["token"].as_str().unwrap(), port)
     }
 }
 

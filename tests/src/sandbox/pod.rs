@@ -28,7 +28,9 @@ pub struct Pod {
 impl Pod {
     pub(super) fn start(cluster: &Cluster, name: String, spec: &Value, ip: IpAddr) -> Self {
         let container = spec["containers"][0].clone();
-        let mut command = Command::new(built(text(&container["command"][0])));
+        let (program, release) = (text(&container["command"][0]), cluster.release.lock().clone());
+        let mut command =
+            Command::new(release.map_or_else(|| built(program), |of| of.join("bin").join(program)));
         command
             .env_clear()
             .env("KUBECONFIG", cluster.kubeconfig_of(NAMESPACE, text(&spec["serviceAccountName"])));

@@ -102,6 +102,13 @@ impl Process {
         .success()
     }
 
+    /// The most that it has had resident, in MiB.
+    pub fn peak_memory(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let kib = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next());
+        kib.unwrap().parse::<u64>().unwrap() >> 10
+    }
+
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }

@@ -35,7 +35,9 @@ impl Product {
                 .map(|name| format!("--set={name}.bindAddress=$(POD_IP),{name}.adminPort={admin}")),
         );
         args.extend(flags);
-        args.extend(["--create-namespace".into(), Self::chart()]);
+        let chart =
+            cluster.release.lock().as_ref().map(|of| of.join("chart").display().to_string());
+        args.extend(["--create-namespace".into(), chart.unwrap_or_else(Self::chart)]);
         Self::helm(cluster, "install", &args.iter().map(String::as_str).collect::<Vec<_>>());
 
         let service = cluster
@@ -124,8 +126,16 @@ impl Product {
 
     /// Replaces the replicas as a rolling update does: new ones first, then SIGTERM to the old.
     pub fn roll_webhooks(&self, cluster: &Cluster) {
-        let new = start(cluster, "webhook", |_| pod_ip());
-        let old = std::mem::replace(&mut *self.webhooks.lock(), new);
+        self.roll_webhooks_and(cluster, || ());
+    }
+
+    /// The same, running `meanwhile` while old and new replicas are all behind the Service.
+    pub fn roll_webhooks_and(&self, cluster: &Cluster, meanwhile: impl FnOnce()) {
+        let (old, new) = (self.webhooks(), start(cluster, "webhook", |_| pod_ip()));
+        self.webhooks.lock().extend(new.clone());
+        self.route();
+        meanwhile();
+        *self.webhooks.lock() = new;
         old.iter().for_each(|pod| pod.process.signal("TERM"));
         // As in a cluster, the Service follows the signal.
         self.route();

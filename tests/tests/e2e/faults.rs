@@ -65,13 +65,10 @@ fn the_api_server_restarts_and_throttles_us() {
     let sandbox = start(Options::default());
     let product = &sandbox.product;
     under_churn(&sandbox, |_, some_rounds| {
-        // It forgets its watch history, so our watches expire. It also forgets the policy's
-        // parameters for a moment, which does no harm while the webhook is up.
         let leader = product.controllers()[0].clone();
         sandbox.restart_api_server();
-        eventually_eq("a watch has expired", true, || {
-            !leader.process.is_running()
-                || leader.process.log().contains("too old resource version")
+        eventually_eq("a watch has failed", true, || {
+            !leader.process.is_running() || leader.process.log().contains("watch failed")
         });
         some_rounds();
 

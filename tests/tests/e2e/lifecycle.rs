@@ -61,7 +61,7 @@ fn a_release_is_upgraded_rolled_back_and_uninstalled() {
         (json!(["ws"]), 0)
     );
     Product::helm(&sandbox, "rollback", &[]);
-    assert!(trust() == before && policies() == 1, "the certificate outlives both");
+    assert!(trust() == before && policies() == 2, "the certificate outlives both");
     ns.scale("Deployment", 5);
     ns.expect_shape("2/3");
 

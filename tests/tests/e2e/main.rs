@@ -17,6 +17,7 @@ mod placement;
 mod plugin;
 mod rollouts;
 mod status;
+mod stress;
 mod validation;
 
 use std::sync::LazyLock;

@@ -64,7 +64,7 @@ fn check_seeds(run: fn(u64, Guard) -> Run) {
         failures.is_empty(),
         "{} of {seeds} seeds failed:\n{}",
         failures.len(),
-        failures[..failures.len().min(20)].join("\n")
+        failures[..failures.len().min(40)].join("\n")
     );
 }
 

@@ -17,8 +17,10 @@ pub enum Release {
 
 #[derive(Debug)]
 pub struct Pools {
-    /// By node, how many pods it holds. A terminating one counts.
-    pub room: BTreeMap<String, usize>,
+    /// By node, how many cores it has. A terminating pod keeps its own.
+    pub room: BTreeMap<String, u64>,
+    /// By revision, how many cores a pod takes.
+    pub cores: BTreeMap<String, u64>,
     /// By pod, the only node that its subset allows.
     pub confined: BTreeMap<String, String>,
     /// By revision. Any other is good.
@@ -36,10 +38,12 @@ impl Pools {
 
     /// The nodes that a pod could be bound to now.
     fn feasible(&self, pod: &Pod, world: &World) -> Vec<String> {
-        let taken =
-            |node| world.pods.rows.values().filter(|pod| pod.node.as_ref() == Some(node)).count();
+        let taken = |node| {
+            let there = world.pods.rows.values().filter(|pod| pod.node.as_ref() == Some(node));
+            there.chain([pod]).map(|pod| self.cores[pod.revision()]).sum::<u64>()
+        };
         let allows = |node| self.confined.get(&pod.id.name).is_none_or(|only| only == node);
-        let found = self.room.iter().filter(|(node, room)| allows(*node) && taken(*node) < **room);
+        let found = self.room.iter().filter(|(node, room)| allows(*node) && taken(*node) <= **room);
         found
             .filter(|_| self.release(pod) != Release::TooLarge)
             .map(|(node, _)| node.clone())

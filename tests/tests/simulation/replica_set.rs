@@ -173,7 +173,7 @@ impl Kubernetes {
         let name = pod.id.name.clone();
         if self.has_spread() {
             self.processes
-                .call(|webhook| async move { webhook.record_deletion(&id("web"), pod).await })
+                .call(|webhook| async move { webhook.note_deletion(&id("web"), pod) })
                 .await;
         }
         let mut world = self.world.lock();

@@ -24,6 +24,10 @@ const BACK: Direction = Direction { new: 1, old: 2 };
 pub struct Case {
     seed: u64,
     spec: Value,
+    /// The spec that the old pods were placed by, and their shape.
+    before: (Value, Vec<u64>),
+    /// What an old pod takes, and a new one.
+    cores: [u64; 2],
     strategy: Strategy,
     shape: Vec<u64>,
     /// By subset, beyond the shape.
@@ -43,6 +47,10 @@ pub struct Outcome {
     pub trace: Vec<String>,
 }
 
+fn parse(spec: &Value) -> Policy {
+    Policy::new(serde_json::from_value(spec.clone()).unwrap()).unwrap()
+}
+
 impl Case {
     pub fn draw(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
@@ -58,7 +66,7 @@ impl Case {
             let adaptive = json!({"rescheduleCriticalSeconds": rng.choice([2, 30])});
             spec["scheduleStrategy"] = json!({"type": "Adaptive", "adaptive": adaptive});
         }
-        let policy = Policy::new(serde_json::from_value(spec.clone()).unwrap()).unwrap();
+        let policy = parse(&spec);
         let shape = policy.sequence.shape(rng.u64(1..=12));
         let size = shape.iter().sum::<u64>();
         let (surge, unavailable) = match rng.u8(..6) {
@@ -75,8 +83,29 @@ impl Case {
         let release =
             rng.choice([Release::NeverReady, Release::TooLarge]).filter(|_| rng.u8(..5) == 0);
         let is_rolled_back = release.is_some() || rng.u8(..5) == 0;
+        let (mut before, mut cores) = ((spec.clone(), shape.clone()), [1, 1]);
+        match rng.u8(..8) {
+            _ if is_rolled_back => {}
+            0 => cores = [1, 2],
+            1 => cores = [2, 1],
+            2 | 3 => {
+                let cap = &mut before.0["subsets"][0]["maxReplicas"];
+                if let Some(count) = cap.as_u64() {
+                    *cap = json!((count + rng.u64(..4) - 1).max(1));
+                }
+                let earlier = parse(&before.0).sequence.shape(size);
+                before = if earlier.iter().sum::<u64>() == size {
+                    (before.0, earlier)
+                } else {
+                    (spec.clone(), shape.clone())
+                };
+            }
+            _ => {}
+        }
         Self {
             seed,
+            before,
+            cores,
             spec,
             strategy: Strategy { size, surge, unavailable },
             shape,
@@ -93,23 +122,30 @@ impl Case {
         let shared = World::new(self.seed, guard.unwrap_or(Guard::Kept));
         {
             let mut world = shared.lock();
-            let room =
-                self.shape.iter().zip(&self.spare).map(|(pods, spare)| (pods + spare) as usize);
+            let room = (0..self.shape.len()).map(|i| self.room(i));
             world.faults = false;
             world.pools = Some(Pools {
                 room: NODES.into_iter().map(String::from).zip(room).collect(),
+                cores: [FORWARD.old, FORWARD.new]
+                    .map(|set| set.to_string())
+                    .into_iter()
+                    .zip(self.cores)
+                    .collect(),
                 confined: Default::default(),
                 releases: [(FORWARD.new.to_string(), self.release)].into(),
                 start: self.start,
                 stop: self.stop,
             });
             world.put_deployment(self.strategy.size);
-            guard.inspect(|_| world.apply_spec(&self.spec, true));
+            guard.inspect(|_| world.apply_spec(&self.before.0, true));
         }
         let kubernetes =
             Kubernetes { world: shared.clone(), processes: Processes::start(&shared, 2) };
         tokio::spawn(schedule(shared.clone()));
         self.strategy.roll(&kubernetes, BACK).await;
+        if guard.is_some() && self.before.0 != self.spec {
+            shared.lock().apply_spec(&self.spec, false);
+        }
         sleep(Duration::from_secs(60)).await;
 
         shared.lock().least_available = self.strategy.least_available();
@@ -150,6 +186,13 @@ impl Case {
         Ok(())
     }
 
+    /// The cores of a subset's node, which holds the old shape and the new.
+    fn room(&self, subset: usize) -> u64 {
+        let [old, new] = self.cores;
+        (self.before.1[subset] * old).max(self.shape[subset] * new)
+            + self.spare[subset] * old.max(new)
+    }
+
     /// How many pods may end outside the shape, by `docs/guarantees.md`.
     fn most_outside(&self) -> u64 {
         let Strategy { surge, unavailable, .. } = self.strategy;
@@ -168,6 +211,7 @@ impl fmt::Display for Case {
         }
         let patience = &spec["scheduleStrategy"]["adaptive"]["rescheduleCriticalSeconds"];
         write!(f, "patience {patience}, fallback {}, ", spec["subsets"][0]["fallback"])?;
+        write!(f, "cores {:?}, from {:?} to ", self.cores, self.before.1)?;
         write!(f, "shape {shape:?}, spare {spare:?}, {strategy:?}, ")?;
         write!(f, "start {start:?}, stop {stop:?}, {release:?}, rollback {rollback:?}")
     }

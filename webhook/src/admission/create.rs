@@ -22,6 +22,7 @@ use crate::{
     commit::{Decision, Error, NewPod, Whereabouts},
     review::{Admitted, Operation, Refusal, Request, Verdict},
     source::Source,
+    weight,
 };
 
 impl<S: Source> Admission<S> {
@@ -51,11 +52,21 @@ impl<S: Source> Admission<S> {
         else {
             return Ok(self.unrelated(&request.namespace, &pod));
         };
+        request.object.map_or(Ok(()), weight::check).map_err(|why| {
+            let name = &spread.id.name;
+            Refusal::malformed(format!(
+                "this pod is too large for WorkloadSpread {name:?} to place: it has {why}; move its \
+                 settings to a ConfigMap"
+            ))
+        })?;
         let manifest: Value = request.object()?;
         if late::is_placed(&manifest) {
             reinvoke(spread, policy, &pod, manifest)
         } else if policy.selects(&pod.labels) {
-            self.place(request, (spread, policy), pod, manifest, deadline).await
+            // It is ten times its text, and hundreds of pods may be waiting. So it is parsed twice.
+            let newcomer = Newcomer::new(&manifest);
+            drop(manifest);
+            self.place(request, (spread, policy), (pod, newcomer), deadline).await
         } else {
             Ok(self.unrelated(&request.namespace, &pod))
         }
@@ -65,8 +76,7 @@ impl<S: Source> Admission<S> {
         &self,
         request: &Request<'_>,
         (spread, policy): (&Spread, &Policy),
-        pod: Pod,
-        before: Value,
+        (pod, newcomer): (Pod, Newcomer),
         deadline: Instant,
     ) -> Verdict {
         let name = &spread.id.name;
@@ -77,7 +87,7 @@ impl<S: Source> Admission<S> {
                 "WorkloadSpread {name:?} cannot place this pod yet: {cause}"
             ))
         };
-        let whereabouts = self.whereabouts(&request.namespace, policy, &before, deadline).await;
+        let whereabouts = self.whereabouts(&request.namespace, policy, newcomer, deadline).await;
         let whereabouts = whereabouts.map_err(|error| unavailable(&error))?;
         let decision = timeout_at(deadline, self.committer.place_within(&spread.id, new, whereabouts))
             .await
@@ -89,12 +99,22 @@ impl<S: Source> Admission<S> {
                 owner.target
             )));
         }
+        if let (Err(Error::Cluster(cluster::Error::Conflict)), Some(owner)) =
+            (&decision, &pod.owner)
+        {
+            let why = format!(
+                "{} was resized while pods were being made, and will ask again",
+                owner.target
+            );
+            return Err(unavailable(&why));
+        }
         let Some((Decision { policy, placement, selector }, template)) =
             decision.map_err(|error| unavailable(&error))?
         else {
             return Ok(self.unrelated(&request.namespace, &pod));
         };
 
+        let before: Value = request.object()?;
         let mut after = before.clone();
         let subset = placement.subset.map(|subset| policy.subsets[subset].name.as_str());
         inject::apply_knowing(&mut after, template.as_deref(), name, &policy, &placement)
@@ -111,10 +131,10 @@ impl<S: Source> Admission<S> {
         &self,
         namespace: &str,
         policy: &Policy,
-        manifest: &Value,
+        mut pod: Newcomer,
         deadline: Instant,
     ) -> Result<Whereabouts, cluster::Error> {
-        let (cluster, mut pod) = (&self.ledger.cluster, Newcomer::new(manifest));
+        let cluster = &self.ledger.cluster;
         let claims = match until(deadline, cluster.claims(namespace, &pod.claims(policy))).await {
             // No retry will help, and a pod that is unplaced at least runs.
             Err(cluster::Error::Refused(why)) => {
@@ -140,6 +160,10 @@ impl<S: Source> Admission<S> {
 
     /// Labels a pod that the admission policy would otherwise test against each spread in turn.
     fn unrelated(&self, namespace: &str, pod: &Pod) -> Admitted {
+        if pod.owned && !self.ledger.cache.is_current() {
+            let why = "cannot tell whether a WorkloadSpread applies: the watch of them is broken";
+            return Admitted::Unchecked(why.into());
+        }
         let needs_label = pod.owned
             && !pod.labels.contains_key(marks::CHECKED)
             && self.ledger.cache.has_any_in(namespace);

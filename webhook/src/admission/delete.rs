@@ -1,33 +1,38 @@
-//! Pod DELETE and eviction: note them in the ledger, and never refuse.
+//! Pod DELETE and eviction: admit them at once, and note them in the ledger afterwards.
 
 use std::sync::Arc;
 
 use serde_json::Value;
-use spread_shared::objects::{Id, Pod, Spread};
-use tokio::time::Instant;
+use spread_shared::{
+    cluster::Ledger,
+    objects::{Id, Pod, Spread},
+};
 
-use super::{Admission, briefly};
+use super::Admission;
 use crate::{
-    commit::Error,
+    commit::{Committer, Error},
     review::{Admitted, Operation, Request, Verdict},
     source::Source,
 };
 
 impl<S: Source> Admission<S> {
-    pub(super) async fn delete(&self, request: &Request<'_>, deadline: Instant) -> Verdict {
+    pub(super) async fn delete(&self, request: &Request<'_>) -> Verdict {
         request.expect_kind(&["Pod", "Eviction"])?;
-        let recorded = match (request.operation, request.sub_resource.as_str()) {
+        let noted = match (request.operation, request.sub_resource.as_str()) {
             _ if request.dry_run => Ok(false),
             (Operation::Delete, "") if request.old_object.is_some() => {
-                briefly(deadline, self.record(&request.namespace, request.old_object()?)).await
+                let pod: Pod = request.old_object()?;
+                match pod.is_active() {
+                    true => note(&self.ledger, &self.committer, &request.namespace, pod).await,
+                    false => Ok(false),
+                }
             }
             (Operation::Create, "eviction") if !is_dry(&request.object()?) => {
-                briefly(deadline, self.record_eviction(Id::new(&request.namespace, &request.name)))
-                    .await
+                self.note_eviction(Id::new(&request.namespace, &request.name)).await
             }
             _ => Ok(false),
         };
-        Ok(match recorded {
+        Ok(match noted {
             Ok(true) => Admitted::Accepted(Vec::new()),
             Ok(false) => Admitted::Unrelated(None),
             Err(error) => {
@@ -36,27 +41,47 @@ impl<S: Source> Admission<S> {
         })
     }
 
-    async fn record_eviction(&self, pod: Id) -> Result<bool, Error> {
-        if !self.ledger.cache.has_any_in(&pod.namespace) {
+    /// An eviction says nothing about its pod, which is read after the answer.
+    async fn note_eviction(&self, id: Id) -> Result<bool, Error> {
+        if !self.ledger.cache.has_any_in(&id.namespace) {
             return Ok(false);
         }
-        match self.ledger.cluster.pod(&pod).await? {
-            Some(found) => self.record(&pod.namespace, found).await,
-            None => Ok(false),
-        }
-    }
-
-    /// Returns whether the pod is in a ledger.
-    async fn record(&self, namespace: &str, pod: Pod) -> Result<bool, Error> {
-        let matched = pod.matched.as_ref().filter(|_| pod.is_active() && pod.owner.is_some());
-        let spread =
-            matched.and_then(|matched| self.ledger.cache.get(&Id::new(namespace, &matched.name)));
-        let has_ledger = |spread: &Arc<Spread>| {
-            spread.in_force().is_some_and(|policy| !policy.target.kind.is_ordinal())
+        let turn = self.evictions.clone().try_acquire_owned().map_err(|_| Error::Overloaded)?;
+        let (ledger, committer) = (self.ledger.clone(), self.committer.clone());
+        let read_and_note = async move {
+            let (pod, _turn) = (ledger.cluster.pod(&id).await?, turn);
+            match pod {
+                Some(pod) => note(&ledger, &committer, &id.namespace, pod).await,
+                None => Ok(false),
+            }
         };
-        let Some(spread) = spread.filter(has_ledger) else { return Ok(false) };
-        self.committer.record_deletion(&spread.id, pod).await.map(|()| true)
+        if S::IS_INSTANT {
+            return read_and_note.await;
+        }
+        tokio::spawn(read_and_note);
+        Ok(true)
     }
+}
+
+/// Returns whether the pod is in a ledger.
+async fn note<S: Source>(
+    ledger: &Ledger<S>,
+    committer: &Committer<S>,
+    namespace: &str,
+    pod: Pod,
+) -> Result<bool, Error> {
+    let matched = pod.matched.as_ref().filter(|_| pod.owner.is_some());
+    let spread = matched.and_then(|matched| ledger.cache.get(&Id::new(namespace, &matched.name)));
+    let has_ledger = |spread: &Arc<Spread>| {
+        spread.in_force().is_some_and(|policy| !policy.target.kind.is_ordinal())
+    };
+    let Some(spread) = spread.filter(has_ledger) else { return Ok(false) };
+    if S::IS_INSTANT {
+        committer.record_deletion(&spread.id, pod).await?;
+    } else {
+        committer.note_deletion(&spread.id, pod)?;
+    }
+    Ok(true)
 }
 
 /// An eviction can be dry through its own options while the request is not.

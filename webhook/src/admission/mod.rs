@@ -5,13 +5,17 @@ mod delete;
 mod extension;
 mod spread;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use spread_shared::{
     cluster::{Error, Ledger},
     objects::{Node, RuntimeClass},
+    timers::COURTESY,
 };
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout_at},
+};
 
 use crate::{
     commit::Committer,
@@ -22,8 +26,8 @@ use crate::{
     targets::Targets,
 };
 
-/// The longest that we hold up a request that we would admit in any case.
-const COURTESY: Duration = Duration::from_secs(2);
+/// How many evicted pods are read at once: those of two full nodes.
+const EVICTIONS: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Route {
@@ -50,17 +54,19 @@ impl Route {
 pub struct Admission<S> {
     ledger: Arc<Ledger<S>>,
     targets: Targets<S>,
-    committer: Committer<S>,
+    committer: Arc<Committer<S>>,
+    evictions: Arc<Semaphore>,
     nodes: Mirror<Node>,
     runtime_classes: Mirror<RuntimeClass>,
 }
 
 impl<S: Source> Admission<S> {
     pub fn new(ledger: Arc<Ledger<S>>, metrics: Metrics) -> Self {
-        let committer = Committer::new(ledger.clone(), metrics);
+        let committer = Arc::new(Committer::new(ledger.clone(), metrics));
         Self {
             targets: Targets::new(ledger.clone()),
             committer,
+            evictions: Arc::new(Semaphore::new(EVICTIONS)),
             nodes: Mirror::new(|node| &node.id.name),
             runtime_classes: Mirror::new(|class| &class.id.name),
             ledger,
@@ -71,7 +77,7 @@ impl<S: Source> Admission<S> {
     pub async fn review(&self, route: Route, request: &Request<'_>, deadline: Instant) -> Verdict {
         let verdict = match route {
             Route::MutatePod => self.create(request, deadline).await,
-            Route::ValidatePod => self.delete(request, deadline).await,
+            Route::ValidatePod => self.delete(request).await,
             Route::ValidateSpread => self.validate(request, deadline).await,
             Route::ValidateExtension => self.validate_extension(request, deadline).await,
         };

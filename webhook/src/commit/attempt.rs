@@ -1,31 +1,34 @@
 //! One try at a batch: read what the rules need, decide, and write the status.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
 use spread_shared::{
     api::WorkloadSpreadStatus,
     cluster::{self, Cluster},
-    objects::{Owner, Spread, Target, UNVERSIONED, Workload},
+    objects::{Kind, Owner, Pod, Spread, Target, UNVERSIONED, Version, Workload},
     rules::{
         Placement, Policy,
-        admit::{self, Batch, Create, Look, Need},
+        admit::{Batch, Create, Details, Look, Need},
         ordinal, surge,
     },
+    timers::USUAL_CREATE,
 };
+use tokio::time::Instant;
 
 use super::{
-    Answer, Change, Decision, Error, NewPod, Template, Ticket, Whereabouts, whereabouts,
-    worker::Worker,
+    Answer, Decision, Error, NewPod, Template, Ticket, Whereabouts, whereabouts, worker::Worker,
 };
 
 /// What the attempts at one batch have learnt.
 #[derive(Default)]
 pub struct Progress {
     /// Whether to read the spread afresh.
-    pub reread: bool,
+    pub must_reread: bool,
+    /// The version that the last attempt decided by.
+    pub based_on: Option<Version>,
     /// Whether the controller has had its chance to make a look needless.
     pub may_look: bool,
     /// By UID.
@@ -35,7 +38,7 @@ pub struct Progress {
 }
 
 pub struct Attempt<'a, C> {
-    pub worker: &'a Worker<C>,
+    pub worker: &'a mut Worker<C>,
     pub progress: &'a mut Progress,
 }
 
@@ -67,7 +70,7 @@ type Placed = Result<Vec<Placement>, Unplaced>;
 
 impl<C: Cluster> Attempt<'_, C> {
     pub async fn run(mut self, batch: &[Ticket]) -> Result<Outcomes, cluster::Error> {
-        let Worker { ledger, id, .. } = self.worker;
+        let (ledger, id) = (self.worker.ledger.clone(), &self.worker.id.clone());
         let cached = ledger.cache.get(id);
         let target =
             cached.as_ref().and_then(|spread| spread.in_force()).map(|policy| &policy.target);
@@ -79,8 +82,8 @@ impl<C: Cluster> Attempt<'_, C> {
             }
         }
         // No guarded write would tell us that a StatefulSet's pod was placed by an old spec.
-        let reread =
-            self.progress.reread || groups.iter().any(|group| group.owner.target.kind.is_ordinal());
+        let reread = self.progress.must_reread
+            || groups.iter().any(|group| group.owner.target.kind.is_ordinal());
         let spread = if reread { ledger.reread(id).await? } else { ledger.cache.get(id) };
         let mut outcomes =
             Outcomes { tickets: vec![Some(Ok(None)); batch.len()], needs: Vec::new() };
@@ -90,7 +93,15 @@ impl<C: Cluster> Attempt<'_, C> {
             return Ok(outcomes);
         };
 
-        let mut status = spread.status.clone();
+        // A record that came after its owner had given up would pass for one of a later round.
+        if batch.iter().any(|ticket| ticket.reply.is_closed()) {
+            outcomes.tickets.fill(None);
+            return Ok(outcomes);
+        }
+
+        self.progress.based_on = Some(spread.version);
+        let amended = self.worker.amended(spread);
+        let mut status = amended.clone();
         for group in &groups {
             let answers = match self.place(spread, policy, group, &mut status).await? {
                 Ok(placements) => {
@@ -123,13 +134,17 @@ impl<C: Cluster> Attempt<'_, C> {
                 .zip(answers)
                 .for_each(|((i, ..), answer)| outcomes.tickets[*i] = answer);
         }
-        for ticket in batch {
-            if let Change::Delete(pod) = &ticket.change {
-                admit::record_deletion(&id.name, &mut status, pod, ledger.cluster.now());
-            }
-        }
-        if status != spread.status {
+        if status != amended {
             ledger.write(spread, &status).await?;
+            self.worker.deletions.clear();
+        } else if self.progress.may_look && !reread {
+            // No write vouches for the spec that these pods were decided by.
+            let latest = ledger.reread(id).await?;
+            if latest
+                .is_none_or(|now| (&now.uid, now.generation) != (&spread.uid, spread.generation))
+            {
+                return Err(cluster::Error::Conflict);
+            }
         }
         Ok(outcomes)
     }
@@ -142,28 +157,52 @@ impl<C: Cluster> Attempt<'_, C> {
         group: &Group<'_>,
         status: &mut WorkloadSpreadStatus,
     ) -> Result<Placed, cluster::Error> {
-        let Worker { ledger, metrics, unseen, .. } = self.worker;
         let placed = self.decide(spread, policy, group, None, status);
         let needs_look =
             matches!(placed, Err(Unplaced::Waiting(Need::Look))) && self.progress.may_look;
         let Some(owner) = self.progress.owners.get(&group.owner.uid).filter(|_| needs_look) else {
             return Ok(placed);
         };
-        metrics.looks.inc();
-        let unseen_for = unseen.iter().map(|(key, since)| (key.clone(), since.elapsed())).collect();
-        // In this order, after the spread: what the owner wants must cover every pod and record.
+        self.worker.metrics.looks.inc();
+        let (started, unseen_for) = (Instant::now(), self.worker.records.ages());
+        let cluster = &self.worker.ledger.cluster;
         let pods = match group.template {
-            Some(_) => ledger.cluster.whole_pods(owner).await?,
-            None => ledger.cluster.pods(owner).await?,
+            Some(_) => cluster.whole_pods(owner).await?,
+            None => cluster.pods(owner).await?,
         };
-        self.read_owner(group).await?;
-        Ok(self.decide(
-            spread,
-            policy,
-            group,
-            Some(Look { pods: &pods, unseen_for: &unseen_for }),
-            status,
-        ))
+        let listed: HashSet<_> = pods.iter().map(Pod::record_key).collect();
+        let entries = status.versioned_subset_statuses.get(group.revision).into_iter().flatten();
+        let records = entries.flat_map(|entry| entry.creating_pods.keys());
+        let unseen: Vec<_> =
+            records.filter(|key| !listed.contains(key.as_str())).cloned().collect();
+        if !unseen.is_empty() || policy.target.kind.is_ordinal() {
+            // After the spread and the pods: what the owner wants must cover every pod and record.
+            self.read_owner(group).await?;
+        }
+        self.worker.looked_until = Instant::now() + started.elapsed() * 10;
+
+        let look = Look { pods: &pods, unseen_for: &unseen_for };
+        let placed = self.decide(spread, policy, group, Some(look), status);
+        let kept: HashSet<_> = status.record_keys().collect();
+        let is_own = |key: &str| group.pods.iter().any(|(_, new, _)| key.ends_with(&new.key));
+        let dead = unseen.into_iter().filter(|key| !kept.contains(key) && !is_own(key));
+        self.worker.records.dead.extend(dead);
+        Ok(placed.map_err(|unplaced| self.cut_short(unplaced, group, look)))
+    }
+
+    /// A resized ReplicaSet settles only once its creates have ended. So its pods do not wait for
+    /// long: they are refused, and it asks again at once.
+    fn cut_short(&self, unplaced: Unplaced, group: &Group<'_>, look: Look<'_>) -> Unplaced {
+        let is_resized = group.owner.target.kind == Kind::ReplicaSet
+            && group.stand_in.is_none()
+            && self.progress.owners.get(&group.owner.uid).is_some_and(|owner| !owner.settled);
+        let is_overdue = |key| look.unseen_for.get(key) >= Some(&USUAL_CREATE);
+        match &unplaced {
+            Unplaced::Waiting(Need::Time(keys)) if is_resized && keys.iter().any(is_overdue) => {
+                Unplaced::Refused(cluster::Error::Conflict.into())
+            }
+            _ => unplaced,
+        }
     }
 
     fn decide(
@@ -200,8 +239,11 @@ impl<C: Cluster> Attempt<'_, C> {
                 pods.map(|new| Create { key: &new.key, dry_run: new.dry_run }).collect();
             let now = self.worker.ledger.cluster.now();
             let (kind, indirect) = (&target.kind, group.stand_in.is_some());
+            let mut details = Details::new(&barriers);
+            details.template = group.template;
+            details.has_just_looked = Instant::now() < self.worker.looked_until;
             Batch { spread, policy, revision, kind, owner, indirect, creates: &creates, now }
-                .place_within(status, look, &barriers, group.template)
+                .place_within(status, look, details)
         };
         placed.map_err(Unplaced::Waiting)
     }
@@ -210,7 +252,7 @@ impl<C: Cluster> Attempt<'_, C> {
         &mut self,
         &Group { owner, stand_in, .. }: &Group<'_>,
     ) -> Result<(), cluster::Error> {
-        let Worker { ledger, id, .. } = self.worker;
+        let Worker { ledger, id, .. } = &*self.worker;
         let target = stand_in.unwrap_or(&owner.target);
         let (found, template) =
             ledger.cluster.workload_with_template(&id.namespace, target).await?.unzip();
@@ -231,10 +273,8 @@ impl<C: Cluster> Attempt<'_, C> {
 
 fn groups<'a>(batch: &'a [Ticket], target: Option<&'a Target>) -> Vec<Group<'a>> {
     let mut groups = BTreeMap::new();
-    for (i, ticket) in batch.iter().enumerate() {
-        if let Change::Create(new, whereabouts) = &ticket.change
-            && let Some(owner) = &new.pod.owner
-        {
+    for (i, Ticket { new, whereabouts, .. }) in batch.iter().enumerate() {
+        if let Some(owner) = &new.pod.owner {
             let (revision, template) = (new.pod.revision(), surge::template_revision(&new.pod));
             let stand_in = target.filter(|target| {
                 target.kind.is_custom() && **target != owner.target && revision == UNVERSIONED

@@ -3,8 +3,11 @@
 //! One task per busy spread takes every admission that is waiting, decides them in order, writes
 //! the status once, guarded by its `resourceVersion`, and only then answers them all. A conflict
 //! decides the batch again, so any number of replicas can run and none refuses a pod for it.
+//! Deletions wait for nothing, and are written along with creates or when the status is at rest.
 
 mod attempt;
+mod deletions;
+mod records;
 mod whereabouts;
 mod worker;
 
@@ -62,15 +65,17 @@ pub struct Decision {
 /// The template that a pod's owner makes its pods from, if that is known.
 pub(crate) type Template = Option<Arc<Value>>;
 
-enum Change {
-    Create(NewPod, Box<Whereabouts>),
-    Delete(Pod),
+enum Job {
+    Create(Box<Ticket>),
+    /// With the way to tell a caller who waits that it is done.
+    Delete(Box<Pod>, Option<oneshot::Sender<()>>),
 }
 
 type Answer = Result<Option<(Decision, Template)>, Error>;
 
 struct Ticket {
-    change: Change,
+    new: NewPod,
+    whereabouts: Whereabouts,
     reply: oneshot::Sender<Answer>,
 }
 
@@ -84,7 +89,7 @@ pub struct Committer<C> {
 
 #[derive(Default)]
 struct Workers {
-    queues: HashMap<Id, mpsc::Sender<Ticket>>,
+    queues: HashMap<Id, mpsc::Sender<Job>>,
     tasks: JoinSet<()>,
 }
 
@@ -108,25 +113,36 @@ impl<C: Cluster> Committer<C> {
         pod: NewPod,
         whereabouts: Whereabouts,
     ) -> Answer {
-        let change = Change::Create(pod, Box::new(whereabouts));
-        self.submit(spread, change)?.await.map_err(|_| Error::Stopping)?
-    }
-
-    pub async fn record_deletion(&self, spread: &Id, pod: Pod) -> Result<(), Error> {
-        self.submit(spread, Change::Delete(pod))?.await.map_err(|_| Error::Stopping)?.map(drop)
-    }
-
-    fn submit(&self, spread: &Id, change: Change) -> Result<oneshot::Receiver<Answer>, Error> {
         let (reply, answer) = oneshot::channel();
-        let mut ticket = Ticket { change, reply };
+        self.submit(spread, Job::Create(Box::new(Ticket { new: pod, whereabouts, reply })))?;
+        answer.await.map_err(|_| Error::Stopping)?
+    }
+
+    /// Returns once the deletion is in the ledger, or is no longer worth a write.
+    pub async fn record_deletion(&self, spread: &Id, pod: Pod) -> Result<(), Error> {
+        let (done, is_done) = oneshot::channel();
+        self.submit(spread, Job::Delete(Box::new(pod), Some(done)))?;
+        drop(is_done.await);
+        Ok(())
+    }
+
+    /// Has a deletion recorded later.
+    pub fn note_deletion(&self, spread: &Id, pod: Pod) -> Result<(), Error> {
+        self.submit(spread, Job::Delete(Box::new(pod), None))
+    }
+
+    fn submit(&self, spread: &Id, mut job: Job) -> Result<(), Error> {
+        // Deletions leave room for creates.
+        let spare = if matches!(job, Job::Delete(_, None)) { QUEUE / 2 } else { 0 };
         let mut workers = self.workers.lock();
         loop {
             match workers.queues.get(spread) {
-                Some(queue) => match queue.try_send(ticket) {
-                    Ok(()) => return Ok(answer),
+                Some(queue) if queue.capacity() < spare => return Err(Error::Overloaded),
+                Some(queue) => match queue.try_send(job) {
+                    Ok(()) => return Ok(()),
                     Err(mpsc::error::TrySendError::Full(_)) => return Err(Error::Overloaded),
                     Err(mpsc::error::TrySendError::Closed(returned)) => {
-                        ticket = returned;
+                        job = returned;
                         workers.queues.remove(spread);
                     }
                 },
@@ -139,9 +155,9 @@ impl<C: Cluster> Committer<C> {
     fn start(&self, workers: &mut Workers, spread: &Id) {
         while workers.tasks.try_join_next().is_some() {}
         workers.queues.retain(|_, queue| !queue.is_closed());
-        let (queue, tickets) = mpsc::channel(QUEUE);
+        let (queue, jobs) = mpsc::channel(QUEUE);
         let worker = worker::Worker::new(self.ledger.clone(), self.metrics.clone(), spread.clone());
-        workers.tasks.spawn(worker.run(tickets));
+        workers.tasks.spawn(worker.run(jobs));
         workers.queues.insert(spread.clone(), queue);
     }
 }

@@ -1,80 +1,154 @@
 //! The task that commits the admissions of one spread: gathering a batch, and trying until it
 //! is answered.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use spread_shared::{
+    api::WorkloadSpreadStatus,
     cluster::{self, Cluster, Ledger},
     objects::{Id, Spread},
     rules::admit::{CHEAP_LOOK, Need},
+    timers::{AWAIT_RECOUNT, BATCH_GAPS, BATCH_LINGER, BATCH_PAUSES, TRIM},
 };
 use tokio::{
     sync::mpsc::Receiver,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, timeout_at},
 };
 
 use super::{
-    Error, QUEUE, Ticket,
+    Error, Job, QUEUE, Ticket,
     attempt::{Attempt, Progress},
+    deletions::Deletions,
+    records::Records,
 };
 use crate::metrics::Metrics;
 
 /// A worker with nothing to do retires after this long.
 const IDLE: Duration = Duration::from_secs(30);
-/// How long we remember a record without a pod: beyond the 1,000 s that its owner may back off.
+/// One that knows the age of a record stays beyond the 1,000 s that its owner may back off.
 const MEMORY: Duration = Duration::from_secs(1200);
-/// An owner's concurrent creates trickle in as the API server gets to them, so a batch is complete
-/// after a gap. A lone pod waits for the shortest. The larger a round, the wider its gaps.
-const GAPS: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(10));
-/// The longest that a batch gathers, however steadily admissions come.
-const LINGER: Duration = Duration::from_millis(300);
-/// How long the controller gets to bring the ledger up to date, where a look would be costly or
-/// would miss pods that await adoption. A little over its pause between recounts.
-const RECOUNT: Duration = Duration::from_millis(500);
-/// The first and the longest pause after a failed request, or while records age.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(320));
 
 pub struct Worker<C> {
     pub ledger: Arc<Ledger<C>>,
     pub metrics: Metrics,
     pub id: Id,
-    /// When we first found each record without its pod. Our own clock, since others may differ.
-    pub unseen: HashMap<String, Instant>,
+    pub records: Records,
+    pub deletions: Deletions,
+    /// Until when the last look counts as recent. The longer it took, the longer that is.
+    pub looked_until: Instant,
     /// The last spec, by UID and generation, whose first count we waited for.
     awaited: Option<(String, i64)>,
 }
 
 impl<C: Cluster> Worker<C> {
     pub fn new(ledger: Arc<Ledger<C>>, metrics: Metrics, id: Id) -> Self {
-        Self { ledger, metrics, id, unseen: HashMap::new(), awaited: None }
+        let (records, deletions) = Default::default();
+        Self {
+            ledger,
+            metrics,
+            id,
+            records,
+            deletions,
+            looked_until: Instant::now(),
+            awaited: None,
+        }
     }
 
-    pub async fn run(mut self, mut queue: Receiver<Ticket>) {
+    pub async fn run(mut self, mut queue: Receiver<Job>) {
+        let (mut busy, mut review) = (Instant::now(), Instant::now() + TRIM);
         loop {
-            let mut batch = Vec::new();
-            let idle = if self.unseen.is_empty() { IDLE } else { MEMORY };
-            match timeout(idle, queue.recv_many(&mut batch, QUEUE)).await {
-                Ok(0) => return,
-                // What slipped in meanwhile is still received.
-                Err(_) => queue.close(),
-                Ok(_) => {
-                    gather(&mut batch, &mut queue).await;
+            let due = self.deletions.due().map_or(review, |due| due.min(review));
+            match timeout_at(due, queue.recv()).await {
+                Ok(None) => return,
+                Ok(Some(job)) => {
+                    let mut batch = Vec::new();
+                    self.accept(job, &mut batch);
+                    self.gather(&mut batch, &mut queue).await;
                     // Boxed, so that an idle worker is small.
                     Box::pin(self.commit(batch, &mut queue)).await;
+                    busy = Instant::now();
+                }
+                Err(_) => {}
+            }
+            let is_review_due = review <= Instant::now();
+            if let Err(error) = Box::pin(self.tidy(is_review_due)).await {
+                tracing::debug!(spread = %self.id, %error, "cannot tidy the ledger now");
+            }
+            if is_review_due {
+                review = Instant::now() + TRIM;
+                if busy.elapsed() >= if self.records.is_empty() { IDLE } else { MEMORY } {
+                    // What slipped in meanwhile is still received.
+                    queue.close();
                 }
             }
         }
     }
 
+    fn accept(&mut self, job: Job, batch: &mut Vec<Ticket>) {
+        match job {
+            Job::Create(ticket) => batch.push(*ticket),
+            Job::Delete(pod, done) => {
+                if let Some(spread) = self.ledger.cache.get(&self.id) {
+                    self.deletions.add(pod, done, spread.version);
+                }
+            }
+        }
+    }
+
+    async fn gather(&mut self, batch: &mut Vec<Ticket>, queue: &mut Receiver<Job>) {
+        let (started, mut last) = (Instant::now(), Instant::now());
+        while (1..QUEUE).contains(&batch.len()) && started.elapsed() < BATCH_LINGER {
+            let gap = (BATCH_GAPS.0 * batch.len() as u32).min(BATCH_GAPS.1);
+            let Ok(Some(job)) = timeout_at(last + gap, queue.recv()).await else { return };
+            if matches!(job, Job::Create(_)) {
+                last = Instant::now();
+            }
+            self.accept(job, batch);
+        }
+    }
+
+    /// The spread's status, with what we know and it does not say yet.
+    pub fn amended(&self, spread: &Spread) -> WorkloadSpreadStatus {
+        let mut status = spread.status.clone();
+        self.deletions.record(&self.id.name, &mut status, self.ledger.cluster.now());
+        status.drop_records(&self.records.dead);
+        status
+    }
+
+    /// Writes that, if no create has done so. It tries once, since creates come first.
+    async fn tidy(&mut self, is_review_due: bool) -> Result<(), cluster::Error> {
+        let spread = self.ledger.cache.get(&self.id);
+        let mut must_write = self.deletions.take_turn(spread.as_deref());
+        let Some(spread) = spread else {
+            self.records = Records::default();
+            return Ok(());
+        };
+        if is_review_due && self.records.review(&spread.status) {
+            self.records.trim(&self.ledger.cluster, &spread).await?;
+            must_write = true;
+        }
+        let Some(spread) = self.ledger.cache.get(&self.id).filter(|_| must_write) else {
+            return Ok(());
+        };
+        let status = self.amended(&spread);
+        if status != spread.status {
+            self.ledger.write(&spread, &status).await?;
+        }
+        self.deletions.clear();
+        Ok(())
+    }
+
     /// Answers every ticket, or goes on until none is awaited.
-    async fn commit(&mut self, mut batch: Vec<Ticket>, queue: &mut Receiver<Ticket>) {
+    async fn commit(&mut self, mut batch: Vec<Ticket>, queue: &mut Receiver<Job>) {
         let mut progress = Progress::default();
-        let mut pause = PAUSES.0;
+        let mut pause = BATCH_PAUSES.0;
         loop {
             let waiting = batch.len();
-            batch.extend(
-                std::iter::from_fn(|| queue.try_recv().ok()).take(QUEUE.saturating_sub(waiting)),
-            );
+            while batch.len() < QUEUE
+                && let Ok(job) = queue.try_recv()
+            {
+                self.accept(job, &mut batch);
+            }
             if batch.len() > waiting {
                 // An owner must be read after its request has arrived.
                 progress.owners.clear();
@@ -84,51 +158,59 @@ impl<C: Cluster> Worker<C> {
                 return;
             }
 
-            let is_stuck =
-                match (Attempt { worker: self, progress: &mut progress }).run(&batch).await {
-                    Ok(outcomes) => {
-                        let size = batch.len();
-                        for (ticket, outcome) in
-                            std::mem::take(&mut batch).into_iter().zip(outcomes.tickets)
-                        {
-                            match outcome {
-                                // The caller may have given up since we last checked.
-                                Some(answer) => drop(ticket.reply.send(answer)),
-                                None => batch.push(ticket),
-                            }
-                        }
-                        if batch.len() < size {
-                            self.metrics.batch_size.observe((size - batch.len()) as f64);
-                        }
-                        if batch.is_empty() {
-                            return;
-                        }
-                        self.attend(outcomes.needs, &mut progress).await
-                    }
-                    Err(cluster::Error::Conflict) => {
-                        self.metrics.conflicts.inc();
-                        false
-                    }
-                    Err(cluster::Error::NotFound | cluster::Error::Unavailable(_)) => true,
-                    Err(refused @ cluster::Error::Refused(_)) => {
-                        let answer = Err(Error::from(refused));
-                        return batch
-                            .into_iter()
-                            .for_each(|ticket| drop(ticket.reply.send(answer.clone())));
-                    }
-                };
+            let attempt = Attempt { worker: self, progress: &mut progress };
+            let is_stuck = match attempt.run(&batch).await {
+                Ok(outcomes) => {
+                    self.answer(&mut batch, outcomes.tickets);
+                    let is_stuck =
+                        !batch.is_empty() && self.attend(outcomes.needs, &mut progress).await;
+                    progress.must_reread = is_stuck;
+                    is_stuck
+                }
+                Err(cluster::Error::Conflict) => {
+                    self.metrics.conflicts.inc();
+                    // The watch has mostly brought the winner's version by now.
+                    let cached = self.ledger.cache.get(&self.id).map(|spread| spread.version);
+                    progress.must_reread = cached <= progress.based_on;
+                    false
+                }
+                Err(cluster::Error::NotFound | cluster::Error::Unavailable(_)) => {
+                    progress.must_reread = true;
+                    true
+                }
+                Err(refused @ cluster::Error::Refused(_)) => {
+                    let answers = vec![Some(Err(Error::from(refused))); batch.len()];
+                    return self.answer(&mut batch, answers);
+                }
+            };
+            if batch.is_empty() {
+                return;
+            }
             if is_stuck {
                 sleep(pause).await;
-                pause = (pause * 2).min(PAUSES.1);
+                pause = (pause * 2).min(BATCH_PAUSES.1);
             }
-            progress.reread = true;
+        }
+    }
+
+    /// Leaves the tickets that have no answer in the batch.
+    fn answer(&self, batch: &mut Vec<Ticket>, answers: Vec<Option<super::Answer>>) {
+        let size = batch.len();
+        for (ticket, answer) in std::mem::take(batch).into_iter().zip(answers) {
+            match answer {
+                // The caller may have given up since we last checked.
+                Some(answer) => drop(ticket.reply.send(answer)),
+                None => batch.push(ticket),
+            }
+        }
+        if batch.len() < size {
+            self.metrics.batch_size.observe((size - batch.len()) as f64);
         }
     }
 
     /// Prepares what the undecided pods need, and returns whether that is time.
     async fn attend(&mut self, needs: Vec<Need>, progress: &mut Progress) -> bool {
         let needs_time = !needs.contains(&Need::Look);
-        self.unseen.retain(|_, since| since.elapsed() < MEMORY);
         for need in needs {
             match need {
                 Need::Look if progress.may_look => {}
@@ -136,9 +218,7 @@ impl<C: Cluster> Worker<C> {
                     self.await_recount(progress).await;
                     progress.may_look = true;
                 }
-                Need::Time(keys) => keys.into_iter().for_each(|key| {
-                    self.unseen.entry(key).or_insert_with(Instant::now);
-                }),
+                Need::Time(keys) => keys.into_iter().for_each(|key| self.records.note(key)),
             }
         }
         needs_time
@@ -157,17 +237,10 @@ impl<C: Cluster> Worker<C> {
         let recounted =
             |now: Arc<Spread>| now.version > seen.version && (now.is_counted() || !awaits_count);
         let started = Instant::now();
-        while started.elapsed() < RECOUNT && !self.ledger.cache.get(&self.id).is_none_or(recounted)
+        while started.elapsed() < AWAIT_RECOUNT
+            && !self.ledger.cache.get(&self.id).is_none_or(recounted)
         {
-            sleep(GAPS.0).await;
+            sleep(BATCH_GAPS.0).await;
         }
-    }
-}
-
-async fn gather(batch: &mut Vec<Ticket>, queue: &mut Receiver<Ticket>) {
-    let started = Instant::now();
-    while started.elapsed() < LINGER {
-        let gap = (GAPS.0 * batch.len() as u32).min(GAPS.1);
-        let Ok(1..) = timeout(gap, queue.recv_many(batch, QUEUE)).await else { return };
     }
 }

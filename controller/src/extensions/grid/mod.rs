@@ -14,8 +14,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Service};
-use kube::{api::ObjectMeta, core::ApiResource, runtime::watcher};
-use serde::Deserialize;
+use kube::{core::ApiResource, runtime::watcher};
 use serde_json::Value;
 use spread_shared::{
     api::{
@@ -72,11 +71,13 @@ impl Operator for Keeper {
             else {
                 return None;
             };
-            let metadata = ObjectMeta::deserialize(&object["metadata"]).ok()?;
+            let metadata = &object["metadata"];
             // A label that was changed by hand is still to be repaired.
-            let owner =
-                metadata.owner_references?.into_iter().find(|owner| owner.kind == Self::KIND)?;
-            Some(Id::new(metadata.namespace?, owner.name))
+            let owner = metadata["ownerReferences"]
+                .as_array()?
+                .iter()
+                .find(|owner| owner["kind"] == Self::KIND)?;
+            Some(Id::new(metadata["namespace"].as_str()?, owner["name"].as_str()?))
         };
         stream::select_all(watches)
             .filter_map(move |event| std::future::ready(grid_of(event)))

@@ -4,6 +4,7 @@ use super::*;
 use crate::rules::testing::{
     REVISION, at, closed, entry, ledger_of, owner, pod, spread, spread_of,
 };
+use crate::timers::LONGEST_CREATE;
 
 struct Case {
     spread: Spread,
@@ -101,7 +102,7 @@ fn a_request_beyond_the_owners_wish_finds_the_pod_that_failed() {
     assert_eq!(case.subsets(&["x"]), Err(Need::Look));
     let mut case = case.seeing(&[pod("p", "a"), pod("q", "b")]);
     assert_eq!(case.subsets(&["x"]).unwrap(), "a");
-    assert_eq!(case.entry(0).replicas, 2, "only the controller lowers a count");
+    assert_eq!(case.entry(0).replicas, 1, "the next replica need not look");
 }
 
 #[test]
@@ -129,7 +130,9 @@ fn a_resized_owners_records_are_given_time() {
     let mut case = after_refusals();
     case.owner.settled = false;
     assert_eq!(case.subsets(&["x"]), Err(Need::Time(vec!["refused".into(), "in-flight".into()])));
-    case.unseen_for.insert("refused".into(), OVERDUE);
+    case.unseen_for.insert("refused".into(), LONGEST_CREATE);
+    assert!(matches!(case.subsets(&["x"]), Err(Need::Time(_))));
+    case.unseen_for.insert("refused".into(), RECORD_LIFETIME);
     assert_eq!(case.subsets(&["x"]).unwrap(), "a");
 }
 
@@ -182,9 +185,10 @@ fn a_closed_subset_is_skipped_and_named() {
 }
 
 #[test]
-fn no_pod_goes_unplaced_for_a_slot_that_is_only_claimed() {
+fn at_an_unknown_size_no_pod_goes_unplaced_for_a_slot_that_is_only_claimed() {
     let mut case = Case::new(ledger_of("1", vec![entry("a", 0, &["claim"])]), 5).seeing(&[]);
-    case.unseen_for.insert("claim".into(), OVERDUE);
+    case.owner.wants = Workload::UNBOUNDED;
+    case.unseen_for.insert("claim".into(), LONGEST_CREATE);
     assert_eq!(case.subsets(&["x"]), Err(Need::Time(vec!["claim".into()])));
     case.unseen_for.insert("claim".into(), RECORD_LIFETIME);
     assert_eq!(case.subsets(&["x", "y"]).unwrap(), "a-");
@@ -195,4 +199,28 @@ fn a_revision_that_is_new_to_the_ledger_may_have_pods() {
     let mut case = Case { spread: spread("1 -"), ..Case::new(spread("-"), 9) };
     assert_eq!(case.subsets(&["x"]), Err(Need::Look));
     assert_eq!(case.seeing(&[pod("p", "a")]).subsets(&["x"]).unwrap(), "b");
+}
+
+#[test]
+fn a_pod_that_the_shape_leaves_out_goes_first_and_the_last_one_frees_the_claimed_slot() {
+    let mut case = Case::new(ledger_of("1", vec![entry("a", 0, &["refused"])]), 2).seeing(&[]);
+    assert_eq!(case.subsets(&["x"]), Err(Need::Time(vec!["refused".into()])));
+    case.unseen_for.insert("refused".into(), USUAL_CREATE);
+    let placed = case.place(&["x"]).unwrap().remove(0);
+    assert_eq!((placed.subset, placed.record.as_deref()), (None, Some("unplaced-x")));
+    // That pod is still in flight.
+    assert_eq!(case.subsets(&["y"]).unwrap(), "a");
+    assert_eq!(case.records(0), ["unplaced-x", "y"]);
+}
+
+#[test]
+fn deleting_records_never_outnumber_the_pods_and_a_look_drops_those_that_have_gone() {
+    let mut case = Case::new(ledger_of("-", vec![entry("a", 2, &[])]), 2);
+    for name in ["p", "q", "r"] {
+        record_deletion("web", &mut case.spread.status, &pod(name, "a"), at(0));
+    }
+    assert_eq!(Vec::from_iter(case.entry(0).deleting_pods.keys()), ["p", "q"]);
+    let mut case = case.seeing(&[pod("q", "a")]);
+    case.place(&["x"]).unwrap();
+    assert_eq!(Vec::from_iter(case.entry(0).deleting_pods.keys()), ["q"]);
 }

@@ -16,7 +16,7 @@ use crate::{
     rules::{inject::late, quantity},
 };
 
-/// Ten times a large sidecar. Merging lists takes quadratic time, and is done for every pod.
+/// Ten times a large sidecar. It is merged into every pod.
 const MAX_KIB: usize = 64;
 /// The deepest field of a pod is at about 12.
 const MAX_DEPTH: usize = 32;

@@ -1,0 +1,100 @@
+//! Lists, of which no one object can fail the whole.
+
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::value::RawValue;
+
+use super::Error;
+use crate::objects::Version;
+
+/// Objects per page of a list. A page is the most that is ever held as JSON.
+pub(super) const PAGE: u32 = 250;
+
+pub(super) struct Page<T> {
+    pub items: Vec<T>,
+    pub version: Version,
+    /// The token of the next page.
+    pub next: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct List<T> {
+    metadata: Metadata,
+    items: Option<Vec<T>>,
+}
+
+/// What can be told of any object.
+#[derive(Deserialize)]
+pub(super) struct Unreadable {
+    #[serde(default)]
+    metadata: Metadata,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    namespace: String,
+    name: String,
+    resource_version: Version,
+    #[serde(rename = "continue")]
+    next: Option<String>,
+}
+
+impl<T: DeserializeOwned> Page<T> {
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        let List { metadata, items } = serde_json::from_str(text).or_else(|_| readable(text))?;
+        Ok(Self {
+            items: items.unwrap_or_default(),
+            version: metadata.resource_version,
+            next: metadata.next.filter(|token| !token.is_empty()),
+        })
+    }
+}
+
+fn readable<T: DeserializeOwned>(text: &str) -> Result<List<T>, Error> {
+    let List::<&RawValue> { metadata, items } =
+        serde_json::from_str(text).map_err(Error::unreadable)?;
+    let read = |item: &RawValue| {
+        let report = |error: &_| {
+            serde_json::from_str::<Unreadable>(item.get()).iter().for_each(|one| one.report(error))
+        };
+        serde_json::from_str(item.get()).inspect_err(report).ok()
+    };
+    Ok(List { metadata, items: Some(items.into_iter().flatten().filter_map(read).collect()) })
+}
+
+impl Unreadable {
+    pub fn version(&self) -> Version {
+        self.metadata.resource_version
+    }
+
+    pub fn report(&self, error: &serde_json::Error) {
+        let Metadata { namespace, name, .. } = &self.metadata;
+        // Not the error's text, which can quote the object.
+        tracing::warn!(
+            namespace,
+            name,
+            column = error.column(),
+            "passing over an unreadable object"
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn an_unreadable_object_costs_only_itself() {
+        let deep = format!("{}{}", "[".repeat(200), "]".repeat(200));
+        let text = format!(
+            r#"{{"metadata": {{"resourceVersion": "7", "continue": ""}}, "items": [1, {{"spec": {deep}}}, 3]}}"#
+        );
+        let page = Page::<Value>::parse(&text).unwrap();
+        assert_eq!(
+            (page.items, page.version, page.next),
+            (vec![1.into(), 3.into()], Version(7), None)
+        );
+    }
+}

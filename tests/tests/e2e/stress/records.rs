@@ -1,0 +1,120 @@
+//! The ledger's records: how long they hold, and how many there are.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use serde_json::json;
+use spread_tests::{
+    Namespace, Sandbox, eventually, eventually_eq,
+    manifests::{object, spread, workload},
+    sandbox::{Options, Stub},
+};
+
+use super::{events, try_pod_of};
+use crate::SANDBOX;
+
+/// A Deployment whose ReplicaSet reports that a quota refuses its pods.
+fn over_quota<'a>(sandbox: &'a Sandbox, limits: &str, size: u64, quota: u64) -> Namespace<'a> {
+    let ns = Namespace::new(sandbox);
+    ns.create(&object("ResourceQuota", json!({"hard": {"pods": quota.to_string()}})));
+    ns.expect("ResourceQuota", "/status/hard/pods", json!(quota.to_string()));
+    ns.create(&spread("Deployment", limits));
+    ns.create(&workload("Deployment", size));
+    ns.expect_event("FailedCreate", "exceeded quota");
+    ns
+}
+
+/// A ReplicaSet does not notice a quota's end by itself.
+fn lift_quota(ns: &Namespace<'_>) {
+    ns.delete("ResourceQuota", "web");
+    let set = ns.path("ReplicaSet", ns.list("ReplicaSet")[0]["metadata"]["name"].as_str().unwrap());
+    ns.api.patch(&set, &json!({"metadata": {"annotations": {"quota": "lifted"}}})).unwrap();
+}
+
+#[test]
+fn no_cap_is_exceeded_when_a_failing_owner_recovers_beside_a_slow_webhook() {
+    let sandbox = Sandbox::start(Options::default());
+    let ns = over_quota(&sandbox, "3 4 -", 8, 1);
+    let is_called = Arc::new(AtomicBool::new(false));
+    let called = is_called.clone();
+    let linger = move |review: &str| {
+        called.store(true, Ordering::Relaxed);
+        if review.contains(r#""dryRun":false"#) {
+            tokio::task::block_in_place(|| std::thread::sleep(Duration::from_secs(7)));
+        }
+    };
+    let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}]);
+    let _slow = Stub::install_as("slow", &sandbox, json!({"rules": rules}), None, linger);
+    eventually_eq("the slow webhook is called", true, || {
+        drop(try_pod_of(&ns, "other"));
+        is_called.load(Ordering::Relaxed)
+    });
+
+    lift_quota(&ns);
+    ns.await_ready("web", 8);
+    assert_eq!((ns.shape(), events(&ns, "CreatePodFailed")), ("3/4/1".into(), Vec::new()));
+}
+
+#[test]
+fn recovery_from_a_quota_waits_for_no_record_to_expire() {
+    for (limits, shape) in [("2 -", "2/4"), ("2 2", "2/2 and 2 elsewhere")] {
+        let ns = over_quota(&SANDBOX, limits, 6, 1);
+        eventually_eq("refused creates seem to hold the slots", true, || {
+            let entries = ns.status().versioned_subset_statuses.into_values().flatten();
+            entries.map(|entry| entry.occupancy()).sum::<u64>() >= 4
+        });
+        let lifted = Instant::now();
+        lift_quota(&ns);
+        eventually_eq("the pods of each subset", shape, || {
+            let count = |subset| ns.pods_in(subset).len();
+            let rest = ns
+                .pods()
+                .iter()
+                .filter(|pod| pod.record.is_some() || pod.matched.is_none())
+                .count();
+            let rest = if rest > 0 { format!(" and {rest} elsewhere") } else { String::new() };
+            format!("{}/{}{rest}", count("a"), count("b"))
+        });
+        println!("{limits} was in shape {:.1?} after the quota's end", lifted.elapsed());
+        assert_eq!(events(&ns, "CreatePodFailed"), [""; 0]);
+    }
+}
+
+#[test]
+fn without_the_controller_the_status_stays_within_the_workloads_size() {
+    let sandbox = Sandbox::start(Options::default());
+    let ns = Namespace::spreading(&sandbox, "Deployment", "50% 50%", 20, "10/10");
+    ns.expect_counted("10/10");
+    sandbox.product.stop_controller();
+    let await_new_pods = |old| {
+        eventually_eq("all pods are new", true, || {
+            ns.uids().is_disjoint(&old) && ns.pods().len() == 20
+        })
+    };
+    let await_few_records = || {
+        eventually("few records", || match ns.status().record_keys().count() {
+            ..=40 => Ok(()),
+            many => Err(format!("{many} records")),
+        })
+    };
+    for _ in 0..6 {
+        let old = ns.uids();
+        ns.api.delete(&ns.path("Pod", "")).unwrap();
+        await_new_pods(old);
+    }
+    await_few_records();
+
+    for release in 0..4 {
+        let (old, labels) = (ns.uids(), json!({"release": release.to_string()}));
+        let spec = json!({"strategy": {"rollingUpdate": {"maxSurge": "100%"}}, "template": {"metadata": {"labels": labels}}});
+        ns.patch("Deployment", json!({"spec": spec}));
+        await_new_pods(old);
+    }
+    await_few_records();
+    ns.expect_shape("10/10");
+}
