@@ -1,4 +1,4 @@
-.PHONY: demo test sandbox bench packages lint generate fixtures build binaries
+.PHONY: demo test test-upgrade sandbox bench packages lint generate fixtures build binaries
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 
@@ -11,6 +11,9 @@ sandbox: build ## Run that control plane until Ctrl-C, and print its kubeconfig
 # The end-to-end tests mostly wait, so more of them run at once than a small machine has cores.
 test: ## Every test
 	cargo test --workspace --locked -- --test-threads=4
+
+test-upgrade: build ## Upgrade the last release and roll it back; ARGS=--capture renews tests/released
+	release=$$(tests/build-release.sh) && $(TARGET)/debug/sandbox upgrade "$$release" $(ARGS)
 
 bench: ## Measure speed and memory; ARGS=--help lists the options
 	cargo build --workspace --locked --release --bin bench --bin spread-webhook --bin spread-controller

@@ -4,10 +4,13 @@
 // This is test code: a failed step should stop the test, and say why.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+pub mod churn;
 pub mod manifests;
 mod namespace;
+pub mod released;
 pub mod sandbox;
 pub mod servers;
+pub mod stored;
 
 use std::{
     path::{Path, PathBuf},

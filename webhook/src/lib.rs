@@ -1,7 +1,7 @@
 //! The admission webhook: it admits, injects and records.
 //!
 //! A request passes from [`server`] (TLS) through `routes` (HTTP) to `admission`, which finds the
-//! pod's spread with `targets` and has [`commit`] decide and record its place.
+//! pod's spread with [`targets`] and has [`commit`] decide and record its place.
 //!
 //! This crate serves its binary and the tests of this workspace. Its Rust API is not stable.
 
@@ -16,7 +16,7 @@ mod review;
 mod routes;
 pub mod server;
 mod source;
-mod targets;
+pub mod targets;
 pub mod tls;
 mod weight;
 

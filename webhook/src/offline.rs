@@ -25,7 +25,7 @@ use spread_shared::{
     },
 };
 
-use crate::source::Source;
+use crate::{source::Source, targets::Directory};
 
 pub struct Manifests {
     spreads: Mutex<BTreeMap<Id, Spread>>,
@@ -156,9 +156,7 @@ impl Cluster for Manifests {
     }
 }
 
-impl Source for Manifests {
-    const IS_INSTANT: bool = true;
-
+impl Directory for Manifests {
     async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>, Error> {
         Ok(self
             .spreads
@@ -168,6 +166,10 @@ impl Source for Manifests {
             .cloned()
             .collect())
     }
+}
+
+impl Source for Manifests {
+    const IS_INSTANT: bool = true;
 
     async fn pod(&self, id: &Id) -> Result<Option<Pod>, Error> {
         Ok(self.files.pods.get(id).cloned())

@@ -8,13 +8,12 @@ use spread_shared::{
     objects::{Id, Kind, Node, Pod, RuntimeClass, Spread, Target},
 };
 
+use crate::targets::Directory;
+
 /// What admission reads beyond the [`Cluster`] that the ledger needs.
-pub trait Source: Cluster {
+pub trait Source: Directory {
     /// Whether requests take no time, so that a deletion may as well be recorded before its answer.
     const IS_INSTANT: bool = false;
-
-    /// The spreads whose target has this name, and perhaps others of the namespace.
-    fn spreads_for(&self, target: &Id) -> impl Future<Output = Result<Vec<Spread>, Error>> + Send;
 
     fn pod(&self, id: &Id) -> impl Future<Output = Result<Option<Pod>, Error>> + Send;
 
@@ -56,11 +55,13 @@ pub trait Source: Cluster {
     ) -> impl Future<Output = Result<Vec<Pod>, Error>> + Send;
 }
 
-impl Source for Client {
+impl Directory for Client {
     async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>, Error> {
         Client::spreads_for(self, target).await
     }
+}
 
+impl Source for Client {
     async fn pod(&self, id: &Id) -> Result<Option<Pod>, Error> {
         self.get(&Client::pod_resource(), id).await
     }

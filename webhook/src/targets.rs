@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use quick_cache::sync::Cache;
 use spread_shared::{
-    cluster::{Error, Ledger},
+    cluster::{Cluster, Error, Ledger},
     objects::{AllowList, Id, Kind, Owner, Spread, Target, UNVERSIONED, Version},
 };
 
-use crate::source::Source;
-
 /// About 2 MiB when full. An owner that falls out costs two requests when it is next seen.
 const KNOWN_OWNERS: usize = 10_000;
+
+/// A cluster in which spreads can be looked up by their target.
+pub trait Directory: Cluster {
+    /// The spreads whose target has this name, and perhaps others of the namespace.
+    fn spreads_for(&self, target: &Id) -> impl Future<Output = Result<Vec<Spread>, Error>> + Send;
+}
 
 pub struct Targets<S> {
     ledger: Arc<Ledger<S>>,
@@ -29,7 +33,7 @@ struct Lineage {
     allow_list: Arc<AllowList>,
 }
 
-impl<S: Source> Targets<S> {
+impl<S: Directory> Targets<S> {
     pub fn new(ledger: Arc<Ledger<S>>) -> Self {
         Self { ledger, lineages: Cache::new(KNOWN_OWNERS) }
     }
@@ -78,8 +82,9 @@ impl<S: Source> Targets<S> {
         target: &Target,
     ) -> Result<Option<Arc<Spread>>, Error> {
         let Ledger { cluster, cache } = &*self.ledger;
+        let learn = cache.learner();
         let spreads = cluster.spreads_for(&Id::new(namespace, &target.name)).await?;
-        let spreads: Vec<_> = spreads.into_iter().map(|spread| cache.learn(spread)).collect();
+        let spreads: Vec<_> = spreads.into_iter().map(learn).collect();
         Ok(spreads
             .into_iter()
             .find(|spread| spread.in_force().is_some_and(|p| p.target == *target)))

@@ -169,10 +169,10 @@ impl<C: Actions> Pass<'_, C> {
             next.by(Instant::now() + INCOMPLETE_RECHECK);
         } else {
             // One that is yet to be applied will most likely have the usual ordinals.
-            let (name, usual) = (&spread.id.name, Workload::default());
+            let usual = Workload::default();
             let owner = view.target.as_deref().unwrap_or(&usual);
             plan.status.settled_ordinals =
-                ordinal::settled(name, self.policy, &plan.status, owner, &pods);
+                ordinal::settled(&spread, self.policy, &plan.status, owner, &pods);
         }
 
         let evidence = Evidence {

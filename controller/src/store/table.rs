@@ -66,7 +66,7 @@ impl<T: Row> Table<T> {
                 if known.is_some_and(|known| known.object.version() >= object.version()) {
                     return Vec::new();
                 }
-                self.insert(object).into_iter().collect()
+                self.insert(object, self.epoch).into_iter().collect()
             }
             Event::Deleted(object) => {
                 let old = self.remove(object.id());
@@ -84,10 +84,12 @@ impl<T: Row> Table<T> {
         }
     }
 
-    /// Takes the answer to a write of our own. It never brings back what the watch has removed.
+    /// Takes the answer to a write of our own. It never brings back what the watch has removed, nor
+    /// keeps what a list lacks.
     pub fn learn(&mut self, object: T) {
-        if self.get(object.id()).is_some_and(|known| known.version() < object.version()) {
-            self.insert(object);
+        let known = self.rows.get(object.id());
+        if let Some(known) = known.filter(|known| known.object.version() < object.version()) {
+            self.insert(object, known.epoch);
         }
     }
 
@@ -107,7 +109,7 @@ impl<T: Row> Table<T> {
         self.children.get(parent).into_iter().flatten().map(|row| &row.object)
     }
 
-    fn insert(&mut self, mut object: T) -> Option<Diff<T>> {
+    fn insert(&mut self, mut object: T, epoch: u32) -> Option<Diff<T>> {
         let old = self.remove(object.id());
         if !object.is_relevant() {
             return old.is_some().then_some(Diff { old, new: None });
@@ -117,7 +119,7 @@ impl<T: Row> Table<T> {
             object.share_with(sibling);
         }
         let new = Arc::new(object);
-        let entry = || Entry { object: new.clone(), epoch: self.epoch };
+        let entry = || Entry { object: new.clone(), epoch };
         if let Some(parent) = parent {
             self.children.entry(parent).or_default().insert(entry());
         }
@@ -228,6 +230,8 @@ mod tests {
             table.apply(event);
         }
         table.apply(Event::Applied(pod("p", "x", 1)));
+        // The late answer to a write, which the pod's deletion and the list have overtaken.
+        table.learn(pod("q", "x", 3));
         assert_eq!(table.apply(Event::ListEnded).len(), 1);
         assert_eq!(children(&table, "x"), [("p".into(), 1)]);
     }

@@ -1,5 +1,5 @@
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
@@ -20,8 +20,10 @@ struct State {
     namespaces: HashMap<String, Namespace>,
     /// The watch has told us of every change up to here.
     watched: Version,
-    /// While a list is under way, the spreads that are known to exist since it began.
-    relisted: Option<HashSet<Id>>,
+    /// While a list is under way, the spreads heard of since it began, and whether it has them.
+    relisted: Option<HashMap<Id, bool>>,
+    /// Changes when a list begins, and when it ends.
+    epoch: u64,
     synced: bool,
 }
 
@@ -40,7 +42,8 @@ impl SpreadCache {
         let mut state = self.0.write();
         match event {
             Event::ListStarted => {
-                state.relisted = Some(HashSet::new());
+                state.relisted = Some(HashMap::new());
+                state.epoch += 1;
                 state.watched = Version::default();
                 Vec::new()
             }
@@ -48,6 +51,9 @@ impl SpreadCache {
                 let id = spread.id.clone();
                 state.watched = state.watched.max(spread.version);
                 state.insert(Arc::new(spread));
+                if let Some(listed) = &mut state.relisted {
+                    listed.insert(id.clone(), true);
+                }
                 vec![id]
             }
             Event::Deleted(spread) => {
@@ -59,10 +65,14 @@ impl SpreadCache {
             }
             Event::ListEnded => {
                 let listed = state.relisted.take().unwrap_or_default();
-                let gone: Vec<_> =
-                    state.all().map(|s| s.id.clone()).filter(|id| !listed.contains(id)).collect();
+                let gone: Vec<_> = state
+                    .all()
+                    .map(|s| s.id.clone())
+                    .filter(|id| listed.get(id) != Some(&true))
+                    .collect();
                 gone.iter().for_each(|id| state.remove(id));
                 state.synced = true;
+                state.epoch += 1;
                 gone
             }
         }
@@ -70,12 +80,20 @@ impl SpreadCache {
 
     /// Takes the answer to a read or write of our own.
     pub fn learn(&self, spread: Spread) -> Arc<Spread> {
-        let spread = Arc::new(spread);
-        let mut state = self.0.write();
-        if spread.version > state.watched {
-            state.insert(spread.clone());
+        self.learner()(spread)
+    }
+
+    /// The same, for a request that is about to be sent. An answer that a list has overtaken is not
+    /// kept, since no watch would tell us if that spread was deleted meanwhile.
+    pub fn learner(&self) -> impl Fn(Spread) -> Arc<Spread> {
+        let epoch = self.0.read().epoch;
+        move |spread| {
+            let (spread, mut state) = (Arc::new(spread), self.0.write());
+            if spread.version > state.watched && state.epoch == epoch {
+                state.insert(spread.clone());
+            }
+            spread
         }
-        spread
     }
 
     pub fn is_synced(&self) -> bool {
@@ -139,8 +157,9 @@ impl State {
     fn insert(&mut self, spread: Arc<Spread>) {
         // A list overrules what was known before it, even if that was later: etcd may have been
         // restored from a backup.
-        let overrules =
-            self.relisted.as_mut().is_some_and(|listed| listed.insert(spread.id.clone()));
+        let overrules = self.relisted.as_mut().is_some_and(|heard| {
+            !heard.contains_key(&spread.id) && heard.insert(spread.id.clone(), false).is_none()
+        });
         if !overrules && self.get(&spread.id).is_some_and(|known| known.version >= spread.version) {
             return;
         }
@@ -224,6 +243,17 @@ mod tests {
 
         cache.apply(Event::ListStarted);
         assert_eq!((cache.apply(Event::ListEnded), version(&cache)), (vec![at(0).id], None));
+    }
+
+    #[test]
+    fn a_read_that_a_list_overtakes_does_not_revive_a_deleted_spread() {
+        let cache = SpreadCache::default();
+        cache.apply(Event::ListStarted);
+        let slow = cache.learner();
+        cache.learn(at(10));
+        cache.apply(Event::ListEnded);
+        slow(at(10));
+        assert_eq!(version(&cache), None);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod cache;
 mod client;
 mod connection;
+mod feed;
 mod kinds;
 mod page;
 mod watch;
@@ -15,7 +16,8 @@ use serde_json::Value;
 pub use cache::SpreadCache;
 pub use client::{Client, Error, request};
 pub use kinds::Served;
-pub use watch::Event;
+pub use page::Page;
+pub use watch::{Event, Feed, News, Term, follow};
 
 use crate::{
     api::WorkloadSpreadStatus,
@@ -99,7 +101,8 @@ impl<C: Cluster> Ledger<C> {
     }
 
     pub async fn reread(&self, id: &Id) -> Result<Option<Arc<Spread>>, Error> {
-        Ok(self.cluster.spread(id).await?.map(|spread| self.cache.learn(spread)))
+        let learn = self.cache.learner();
+        Ok(self.cluster.spread(id).await?.map(learn))
     }
 
     /// Writes the status, unless the spread has changed since `base`, and returns what was stored.
@@ -108,6 +111,7 @@ impl<C: Cluster> Ledger<C> {
         base: &Spread,
         status: &WorkloadSpreadStatus,
     ) -> Result<Arc<Spread>, Error> {
-        Ok(self.cache.learn(self.cluster.write_status(base, status).await?))
+        let learn = self.cache.learner();
+        Ok(learn(self.cluster.write_status(base, status).await?))
     }
 }

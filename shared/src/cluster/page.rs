@@ -9,7 +9,7 @@ use crate::objects::Version;
 /// Objects per page of a list. A page is the most that is ever held as JSON.
 pub(super) const PAGE: u32 = 250;
 
-pub(super) struct Page<T> {
+pub struct Page<T> {
     pub items: Vec<T>,
     pub version: Version,
     /// The token of the next page.
@@ -40,7 +40,7 @@ struct Metadata {
 }
 
 impl<T: DeserializeOwned> Page<T> {
-    pub fn parse(text: &str) -> Result<Self, Error> {
+    pub(super) fn parse(text: &str) -> Result<Self, Error> {
         let List { metadata, items } = serde_json::from_str(text).or_else(|_| readable(text))?;
         Ok(Self {
             items: items.unwrap_or_default(),

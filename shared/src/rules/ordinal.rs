@@ -77,7 +77,7 @@ pub fn is_settled(spread: &Spread, owner: &Workload) -> bool {
 
 /// What the controller writes for [`is_settled`] to read. `status` has the closures as they will be.
 pub fn settled(
-    spread: &str,
+    spread: &Spread,
     policy: &Policy,
     status: &WorkloadSpreadStatus,
     owner: &Workload,
@@ -86,10 +86,18 @@ pub fn settled(
     let is_at_home = |pod: &&Pod| {
         let index = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
         let home = index.and_then(|index| policy.sequence.subset_of(index + 1));
-        !pod.is_active() || policy.subset_of(spread, pod) == home
+        !pod.is_active() || policy.subset_of(&spread.id.name, pod) == home
     };
     let is_open = ledger::closures(policy, status).iter().all(Option::is_none);
-    (policy.target.kind.is_ordinal() && is_open && pods.iter().all(is_at_home))
+    // A pod that is missing may be on its way, to where an earlier spec or closure has sent it.
+    let is_wanted = |pod: &&&Pod| {
+        let index = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
+        index.is_some_and(|index| index < owner.size)
+    };
+    let is_sure = is_settled(spread, owner)
+        || (spread.generation <= 1 && spread.status.observed_generation.is_none())
+        || pods.iter().filter(is_wanted).count() as u64 == owner.size;
+    (policy.target.kind.is_ordinal() && is_open && is_sure && pods.iter().all(is_at_home))
         .then(|| layout(owner))
 }
 
@@ -123,7 +131,6 @@ impl Siblings {
             missing_before: sequence.shape(index),
         };
         for pod in pods.iter().filter(|pod| pod.is_active() && pod.is_owned_by(&owner.uid)) {
-            // One whose ordinal is no longer wanted holds its place until it is deleted.
             let other = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
             if other == Some(index) {
                 continue;
@@ -132,9 +139,14 @@ impl Siblings {
             // One that fell back takes no place from its subset's own ordinals.
             let has_fallen_back =
                 |subset: &usize| home.is_some_and(|home| policy.fallbacks(home).contains(subset));
-            if let Some(subset) =
-                policy.subset_of(&spread.id.name, pod).filter(|subset| !has_fallen_back(subset))
-            {
+            // One whose ordinal is no longer wanted holds its place under a count until it is
+            // deleted. A share is one of the pods that stay.
+            let is_leaving = other.is_none_or(|other| other >= size);
+            let holds_place = |subset: &usize| {
+                !has_fallen_back(subset)
+                    && !(is_leaving && matches!(sequence.limits()[*subset].cap, Cap::Percent(_)))
+            };
+            if let Some(subset) = policy.subset_of(&spread.id.name, pod).filter(holds_place) {
                 siblings.existing[subset] += 1;
             }
             if let Some((other, home)) = other.filter(|other| *other < size).zip(home) {
@@ -236,6 +248,12 @@ mod tests {
         assert_eq!(placed, [Some(0), Some(1)]);
         let leaving = [pod("db-0", "a"), pod("db-2", "b"), pod("db-7", "a")];
         assert_eq!(subsets(&spread("2 1"), &owner(3), &[1], &leaving), [None]);
+    }
+
+    #[test]
+    fn pods_that_a_scale_in_is_about_to_remove_take_no_share() {
+        let leaving = [pod("db-1", "b"), pod("db-2", "a"), pod("db-4", "a")];
+        assert_eq!(subsets(&spread("50% 50%"), &owner(2), &[0], &leaving), [Some(0)]);
     }
 
     #[test]

@@ -25,6 +25,9 @@ const GRACE: SignedDuration = SignedDuration::from_secs(1);
 /// A Deployment's default deadline. A pod that is not ready by then is not waited for.
 const LONGEST_START: SignedDuration = SignedDuration::from_mins(10);
 
+/// The smallest share, 1%, gains a slot once in this many pods.
+const FURTHEST_SLOT: u64 = 100;
+
 /// A pod that has waited for a node, since when, and where it cannot go.
 pub(super) type Waiting<'a, 'pod> = (&'pod Pod, Timestamp, &'a Barriers);
 
@@ -135,11 +138,16 @@ impl<'pod> Rollout<'_, 'pod> {
         let (shape, mut wider) = (self.policy.sequence.shape(self.size), openings.clone());
         let others: Vec<_> = self.others.iter().map(|pods| pods.len() as u64).collect();
         let beyond = outside(held, &shape) + outside(&others, &shape) + 1;
-        wider.leeway = Leeway { size: self.size, beyond: beyond.max(openings.leeway.beyond) };
-        if let Some(to) = elsewhere(&wider) {
-            *openings = wider;
-            return Some(to);
+        let beyond = beyond.max(openings.leeway.beyond);
+        // The next slot of a share can lie some way off.
+        for beyond in beyond..=beyond + FURTHEST_SLOT {
+            wider.leeway = Leeway { size: self.size, beyond };
+            if let Some(to) = elsewhere(&wider) {
+                *openings = wider;
+                return Some(to);
+            }
         }
+        wider.leeway.beyond = beyond;
 
         if self.policy.can_close(subset) {
             step.attended.retain(|other| *other != subset);
@@ -209,13 +217,15 @@ impl<'pod> Rollout<'_, 'pod> {
             self.others[i].iter().filter(|pod| pod.cost == Some(cost::HELD_BACK)).count()
         };
         let so_far = subsets.clone().find(|&i| already(i) > 0);
-        if attended.is_empty() && so_far.is_none() && openings.blocked.iter().all(Option::is_none) {
-            return Vec::new();
-        }
         let shape = self.policy.sequence.shape(self.size);
         let bound = |i: usize| self.own[i].iter().filter(|pod| pod.node.is_some()).count();
         let spare_room =
             |i: usize| (bound(i) + self.others[i].len()).saturating_sub(shape[i] as usize);
+        let has_served = self.own.iter().flatten().any(|pod| pod.is_ready());
+        let is_hindered = !attended.is_empty() || openings.blocked.iter().any(Option::is_some);
+        if !(is_hindered || so_far.is_some() || (has_served && self.may_end_stuck(spare_room))) {
+            return Vec::new();
+        }
         let has_old_pods = |i: &usize| !self.others[*i].is_empty();
         // New pods may be larger than old ones, so a subset in which they wait has proven less.
         let is_in_the_way = |i: usize| {
@@ -233,12 +243,25 @@ impl<'pod> Rollout<'_, 'pod> {
         let Some(spare) = spare else { return Vec::new() };
 
         // More at once make the rollout faster, and would cost the base more if it failed.
-        let has_served = self.own.iter().flatten().any(|pod| pod.is_ready());
         let count = if has_served { spare_room(spare).max(already(spare)).max(1) } else { 1 };
         let mut pods = self.others[spare].clone();
         pods.sort_by_key(|pod| (!pod.is_ready(), pod.cost != Some(cost::HELD_BACK), pod.cost));
         pods.truncate(count);
         pods
+    }
+
+    /// Whether the old pods are few, and the one that goes last is not where room is known to be.
+    ///
+    /// That takes a rollback or an edit. Otherwise the first new pod has tried its very subset.
+    fn may_end_stuck(&self, spare_room: impl Fn(usize) -> usize) -> bool {
+        let old = || {
+            self.others
+                .iter()
+                .enumerate()
+                .flat_map(|(i, pods)| pods.iter().map(move |pod| (pod.cost, i)))
+        };
+        let surge: usize = old().map(|(_, i)| spare_room(i)).max().unwrap_or(0);
+        old().count() <= 3 * surge && old().max().is_some_and(|(_, i)| spare_room(i) == 0)
     }
 
     /// If it has not, the step is due again when it has.

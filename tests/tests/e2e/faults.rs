@@ -1,9 +1,7 @@
 //! Faults under steady churn. Each test has a sandbox of its own.
 
 use serde_json::{Value, json};
-use spread_tests::{Sandbox, eventually_eq, sandbox::Options};
-
-use crate::churn::under_churn;
+use spread_tests::{Sandbox, churn::under_churn, eventually_eq, sandbox::Options};
 
 const SECRET: &str = "/api/v1/namespaces/workload-spread/secrets/workload-spread-webhook";
 const LEASE: &str =

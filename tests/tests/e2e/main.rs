@@ -4,7 +4,6 @@
 
 mod adaptive;
 mod adoption;
-mod churn;
 mod edits;
 mod exactness;
 mod extensions;
@@ -15,6 +14,7 @@ mod lifecycle;
 mod outage;
 mod placement;
 mod plugin;
+mod released;
 mod rollouts;
 mod status;
 mod stress;

@@ -1,8 +1,11 @@
 //! The Deployment controller's rolling update, between two ReplicaSets.
 
+use spread_shared::objects::Kind;
 use tokio::time::sleep;
 
-use crate::{replica_set::Kubernetes, world::World};
+use crate::{owners::Kubernetes, world::World};
+
+pub const APP: &str = "web";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Strategy {
@@ -23,7 +26,7 @@ impl Strategy {
     pub async fn roll(self, kubernetes: &Kubernetes, direction: Direction) {
         let changed = kubernetes.world.lock().changed.clone();
         let wants = Counts::of(&kubernetes.world.lock(), direction.new).wants;
-        kubernetes.scale(direction.new, wants, true);
+        kubernetes.scale_revision(APP, direction.new, wants, true);
         loop {
             let woken = changed.notified();
             let lag = kubernetes.world.lock().delay(100);
@@ -33,7 +36,7 @@ impl Strategy {
                 (
                     Counts::of(&world, direction.new),
                     Counts::of(&world, direction.old),
-                    world.pods.rows.len(),
+                    world.pods().count(),
                 )
             };
             if new.available == self.size && pods as u64 == self.size {
@@ -41,9 +44,9 @@ impl Strategy {
             }
             let (up, down) = (self.scale_up(new, old), self.scale_down(new, old));
             if up > 0 {
-                kubernetes.scale(direction.new, new.wants + up, false);
+                kubernetes.scale_revision(APP, direction.new, new.wants + up, false);
             } else if down > 0 {
-                kubernetes.scale(direction.old, old.wants - down, false);
+                kubernetes.scale_revision(APP, direction.old, old.wants - down, false);
             }
             woken.await;
         }
@@ -74,8 +77,9 @@ struct Counts {
 
 impl Counts {
     fn of(world: &World, number: u64) -> Self {
-        let wants =
-            world.replica_sets.rows.get(&format!("web-{number}")).map_or(0, |set| set.wants);
+        let wants = world
+            .workload(&Kind::ReplicaSet, &format!("{APP}-{number}"))
+            .map_or(0, |set| set.wants);
         let ready =
             world.active().filter(|pod| pod.is_ready() && pod.revision() == number.to_string());
         Self { wants, available: wants.min(ready.count() as u64) }

@@ -1,19 +1,25 @@
 //! A seeded, deterministic simulation of the real webhook and controller logic.
 //!
-//! The webhook's `Committer` and the `Controller` run unchanged on one thread with a virtual
-//! clock, against a small model of the API server, the scheduler and the workload controllers.
+//! The watches, the Lease, the lookup of owners, the committer and the controller run unchanged on
+//! one thread with a virtual clock, against a small model of the API server, the scheduler and the
+//! workload controllers.
 //!
 //! `SIM_SEED=7` runs one seed and prints what happened. `SIM_SEEDS=100000` runs more.
 
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod app;
 mod deployment;
+mod feed;
+mod owners;
 mod pools;
 mod port;
 mod processes;
-mod replica_set;
+mod promises;
+mod requests;
 mod rollout;
 mod scenario;
+mod table;
 mod world;
 
 use spread_tests::variable;
@@ -79,14 +85,6 @@ fn a_rollout_that_ends_without_a_spread_ends_with_one() {
 }
 
 #[test]
-fn with_slots_filled_strictly_in_order_a_rollout_hangs() {
-    assert!(
-        (0..100)
-            .any(|seed| roll_out(seed, Guard::Unrouted).0.is_err_and(|why| why.contains("hangs")))
-    );
-}
-
-#[test]
 fn a_seed_always_takes_the_same_course() {
     for seed in 0..20 {
         assert_eq!(run(seed, Guard::Kept), run(seed, Guard::Kept), "seed {seed}");
@@ -94,12 +92,34 @@ fn a_seed_always_takes_the_same_course() {
     }
 }
 
-/// The simulation can fail: it notices a status write that ignores the `resourceVersion`.
+/// The simulation can fail.
+#[track_caller]
+fn expect_fault(run: fn(u64, Guard) -> Run, guard: Guard, fault: &str) {
+    let seed = (0..1000).find(|seed| run(*seed, guard).0.is_err_and(|why| why.contains(fault)));
+    println!("found by seed {}", seed.expect(fault));
+}
+
+#[test]
+fn with_slots_filled_strictly_in_order_a_rollout_hangs() {
+    expect_fault(roll_out, Guard::Unrouted, "hangs");
+}
+
 #[test]
 fn without_the_conflict_guard_a_cap_is_exceeded() {
-    assert!(
-        (0..100).any(|seed| run(seed, Guard::Broken)
-            .0
-            .is_err_and(|why| why.contains("exceeds its cap")))
-    );
+    expect_fault(run, Guard::Broken, "exceeds its cap");
+}
+
+#[test]
+fn with_records_that_a_slow_create_outlives_a_cap_is_exceeded() {
+    expect_fault(run, Guard::ShortRecords, "exceeds its cap");
+}
+
+#[test]
+fn with_each_deletion_written_at_once_replacements_starve() {
+    expect_fault(run, Guard::EagerDeletions, "starves");
+}
+
+#[test]
+fn with_a_dead_watch_trusted_pods_pass_unplaced() {
+    expect_fault(run, Guard::TrustedWatches, "passes unplaced");
 }

@@ -39,7 +39,7 @@ impl Pools {
     /// The nodes that a pod could be bound to now.
     fn feasible(&self, pod: &Pod, world: &World) -> Vec<String> {
         let taken = |node| {
-            let there = world.pods.rows.values().filter(|pod| pod.node.as_ref() == Some(node));
+            let there = world.pods().filter(|pod| pod.node.as_ref() == Some(node));
             there.chain([pod]).map(|pod| self.cores[pod.revision()]).sum::<u64>()
         };
         let allows = |node| self.confined.get(&pod.id.name).is_none_or(|only| only == node);
@@ -67,7 +67,7 @@ pub async fn schedule(shared: Shared) {
                 let feasible = world.pools.as_ref().unwrap().feasible(&pod, &world);
                 if let Some(node) = world.rng.choice(feasible) {
                     world.log(format!("bound {} to {node}", pod.id.name));
-                    tokio::spawn(start(shared.clone(), pod.id.name.clone()));
+                    tokio::spawn(start(shared.clone(), pod.clone()));
                     world.put_pod(Pod { node: Some(node), unschedulable: None, ..pod });
                 } else if pod.unschedulable.is_none() {
                     world.log(format!("no node for {}", pod.id.name));
@@ -80,17 +80,17 @@ pub async fn schedule(shared: Shared) {
     }
 }
 
-async fn start(shared: Shared, name: String) {
+async fn start(shared: Shared, pod: Pod) {
     let (least, share) = {
         let mut world = shared.lock();
         (world.pools.as_ref().unwrap().start, world.rng.f64())
     };
     sleep(least.mul_f64(1.0 + share / 2.0)).await;
     let mut world = shared.lock();
-    if let Some(pod) = world.pods.rows.get(&name).filter(|pod| pod.is_active()).cloned() {
+    if let Some(pod) = world.latest(&pod).filter(Pod::is_active) {
         let is_good = world.pools.as_ref().unwrap().release(&pod) == Release::Good;
         let ready_since = is_good.then(|| world.now());
-        world.log(format!("{name} runs"));
+        world.log(format!("{} runs", pod.uid));
         world.put_pod(Pod { phase: Phase::Running, ready_since, ..pod });
     }
 }

@@ -1,29 +1,34 @@
 //! One process's unreliable connection to the [`World`], and its own wrong clock.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
-use futures::{
-    Stream, StreamExt,
-    stream::{self, BoxStream},
-};
+use futures::stream::BoxStream;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-use spread_controller::{Actions, Change, Note, PodChange};
+use spread_controller::{
+    Actions, Change, Note, PodChange,
+    lease::{Leases, Term},
+};
 use spread_shared::{
     api::{
         WorkloadSpreadStatus,
         marks::{self, Matched},
     },
-    cluster::{Cluster, Error, Event},
+    cluster::{Cluster, Error},
     objects::{Id, Kind, Phase, Pod, Spread, Target, Workload},
+    timers::REQUEST_TIMEOUT,
 };
-use tokio::time::sleep;
+use spread_webhook::targets::Directory;
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::world::{Shared, Table, World};
+use crate::world::{Guard, Shared, World, app_of};
 
 #[derive(Clone)]
 pub struct Port {
-    world: Shared,
+    pub world: Shared,
+    pub patience: Duration,
+    /// A controller writes only during its term.
+    pub term: Option<Term>,
     name: String,
     skew: SignedDuration,
 }
@@ -31,74 +36,46 @@ pub struct Port {
 impl Port {
     pub fn new(world: &Shared, name: String) -> Self {
         let mut locked = world.lock();
-        let skew = if locked.faults { locked.rng.i64(-3600..3600) } else { 0 };
-        Self { world: world.clone(), name, skew: SignedDuration::from_secs(skew) }
+        let is_off = locked.faults && locked.guard != Guard::ShortRecords;
+        let skew = SignedDuration::from_secs(if is_off { locked.rng.i64(-3600..3600) } else { 0 });
+        Self { world: world.clone(), patience: REQUEST_TIMEOUT, term: None, name, skew }
     }
 
-    /// A request can be lost on its way there or back, and takes effect even if its sender has
-    /// crashed meanwhile.
-    async fn request<T: Send + 'static>(
+    /// A request can be slow or lost on its way there or back, and takes effect even if its sender
+    /// has given up or crashed meanwhile.
+    pub async fn request<T: Send + 'static>(
         &self,
         handle: impl FnOnce(&mut World) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let world = self.world.clone();
-        let travel = move |world: &Shared| {
-            let mut world = world.lock();
-            let (delay, lost) = (world.delay(300), world.fault(25));
-            async move {
-                sleep(delay).await;
-                if lost { Err(Error::Unavailable("lost".into())) } else { Ok(()) }
-            }
+        let (world, sent) = (self.world.clone(), Instant::now());
+        let travel = async move |world: &Shared| {
+            let (delay, is_lost) = {
+                let mut world = world.lock();
+                let worst = if world.fault(12) { 25_000 } else { 300 };
+                (world.delay(worst) + world.round_trip / 2, world.fault(40))
+            };
+            sleep(delay).await;
+            let arrives = !is_lost && world.lock().is_up_since(sent);
+            arrives.then_some(()).ok_or_else(|| Error::Unavailable("lost".into()))
         };
         let served = tokio::spawn(async move {
             travel(&world).await?;
             let result = handle(&mut world.lock());
             travel(&world).await.and(result)
         });
-        served.await.unwrap()
+        let answer = timeout(self.patience, served).await;
+        answer.map_err(|_| Error::Unavailable("timed out".into()))?.unwrap()
     }
 
-    /// A watch whose events come late, and sometimes coalesced or as a new list.
-    pub fn watch<T: Clone + Send + 'static>(
+    async fn change<T: Send + 'static>(
         &self,
-        table: fn(&mut World) -> &mut Table<T>,
-    ) -> impl Stream<Item = Event<T>> + Send + use<T> {
-        let list = move |world: &mut World| {
-            let objects = table(world).rows.values().cloned().map(Event::Applied);
-            let events: Vec<_> =
-                [Event::ListStarted].into_iter().chain(objects).chain([Event::ListEnded]).collect();
-            (events, table(world).watch())
-        };
-        let (first, log) = list(&mut self.world.lock());
-        let later =
-            stream::unfold((self.world.clone(), log), move |(shared, mut log)| async move {
-                let mut batch = vec![log.recv().await?];
-                let lag = {
-                    let mut world = shared.lock();
-                    // Now and then for longer than a record lives.
-                    let worst = if world.fault(40) { 45_000 } else { 2_000 };
-                    world.delay(worst)
-                };
-                sleep(lag).await;
-                let mut world = shared.lock();
-                let events = if world.fault(25) {
-                    let events;
-                    (events, log) = list(&mut world);
-                    events
-                } else {
-                    batch.extend(std::iter::from_fn(|| log.try_recv().ok()));
-                    if world.fault(3) {
-                        let mut seen = BTreeSet::new();
-                        batch.reverse();
-                        batch.retain(|(name, _)| seen.insert(name.clone()));
-                        batch.reverse();
-                    }
-                    batch.into_iter().map(|(_, event)| event).collect()
-                };
-                drop(world);
-                Some((stream::iter(events), (shared, log)))
-            });
-        stream::iter(first).chain(later.flatten())
+        handle: impl FnOnce(&mut World) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        if self.term.as_ref().is_some_and(|term| !term.is_running()) {
+            return Err(Error::Refused("no longer the leader".into()));
+        }
+        self.world.lock().last_write = Instant::now();
+        self.request(handle).await
     }
 }
 
@@ -107,8 +84,9 @@ impl Cluster for Port {
         self.world.lock().now() + self.skew
     }
 
-    async fn spread(&self, _: &Id) -> Result<Option<Spread>, Error> {
-        self.request(|world| Ok(Some(world.spread().clone()))).await
+    async fn spread(&self, id: &Id) -> Result<Option<Spread>, Error> {
+        let app = id.name.clone();
+        self.request(move |world| Ok(world.spread(&app).cloned())).await
     }
 
     async fn write_status(
@@ -117,26 +95,48 @@ impl Cluster for Port {
         status: &WorkloadSpreadStatus,
     ) -> Result<Spread, Error> {
         let (name, base, status) = (self.name.clone(), base.clone(), status.clone());
-        self.request(move |world| world.write_status(&name, &base, status)).await
+        self.change(move |world| world.write_status(&name, &base, status)).await
     }
 
     async fn workload(&self, _: &str, target: &Target) -> Result<Option<Workload>, Error> {
         let Target { kind, name } = target.clone();
-        self.request(move |world| {
-            let table =
-                if kind == Kind::Deployment { &world.deployments } else { &world.replica_sets };
-            Ok(table.rows.get(&name).cloned())
-        })
-        .await
+        self.request(move |world| Ok(world.workload(&kind, &name).cloned())).await
     }
 
     async fn pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {
-        let revision = of.revision.clone();
+        let Workload { selector: app, revision, .. } = of.clone();
         let selected = move |pod: &&Pod| {
-            pod.phase != Phase::Finished && (revision.is_empty() || pod.revision() == revision)
+            pod.phase != Phase::Finished
+                && app_of(pod) == app
+                && (revision.is_empty() || pod.revision() == revision)
         };
-        self.request(move |world| Ok(world.pods.rows.values().filter(selected).cloned().collect()))
-            .await
+        self.request(move |world| Ok(world.pods().filter(selected).cloned().collect())).await
+    }
+}
+
+impl Directory for Port {
+    async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>, Error> {
+        Ok(self.spread(target).await?.into_iter().collect())
+    }
+}
+
+impl Leases for Port {
+    async fn read(&self, _: &Id) -> Result<Option<Value>, Error> {
+        self.request(|world| Ok(world.stored.lease.clone())).await
+    }
+
+    async fn write(&self, _: &Id, lease: &Value) -> Result<Value, Error> {
+        let mut lease = lease.clone();
+        self.request(move |world| {
+            let version = &mut lease["metadata"]["resourceVersion"];
+            let stored = world.stored.lease.as_ref().unwrap_or(&Value::Null);
+            if stored["metadata"]["resourceVersion"] != *version {
+                return Err(Error::Conflict);
+            }
+            *version = json!(world.next_version().to_string());
+            Ok(world.stored.lease.insert(lease).clone())
+        })
+        .await
     }
 }
 
@@ -154,11 +154,10 @@ impl Actions for Port {
     }
 
     async fn change_pod(&self, pod: &Pod, change: &PodChange) -> Result<Pod, Error> {
-        let (name, patch) = (pod.id.name.clone(), change.patch(pod)["metadata"].take());
-        self.request(move |world| {
-            world.writes += 1;
-            let mut pod = world.pods.rows.get(&name).ok_or(Error::NotFound)?.clone();
-            world.log(format!("patched {name}: {}", patch["annotations"]));
+        let (pod, patch) = (pod.clone(), change.patch(pod)["metadata"].take());
+        self.change(move |world| {
+            let mut pod = world.latest(&pod).ok_or(Error::NotFound)?;
+            world.log(format!("patched {}: {}", pod.uid, patch["annotations"]));
             let annotation = |key| patch["annotations"][key].as_str();
             pod.cost =
                 annotation(marks::DELETION_COST).map(|cost| cost.parse().unwrap()).or(pod.cost);
@@ -172,19 +171,16 @@ impl Actions for Port {
     }
 
     async fn delete_pod(&self, pod: &Pod) -> Result<(), Error> {
-        let (name, version) = (pod.id.name.clone(), pod.version);
-        self.request(move |world| {
-            let pod = world.pods.rows.get(&name).ok_or(Error::NotFound)?;
-            if pod.version != version {
+        let pod = pod.clone();
+        self.change(move |world| {
+            if world.latest(&pod).ok_or(Error::NotFound)?.version != pod.version {
                 return Err(Error::Conflict);
             }
             if pod.node.is_some() {
-                world
-                    .violation
-                    .get_or_insert(format!("the controller deleted {name}, which had a node"));
+                world.violate(format!("the controller deleted {}, which had a node", pod.uid));
             }
-            world.log(format!("the controller deleted {name}"));
-            world.remove_pod(&name);
+            world.log(format!("the controller deleted {}", pod.uid));
+            world.remove_pod(&pod);
             Ok(())
         })
         .await
@@ -195,8 +191,7 @@ impl Actions for Port {
     }
 
     async fn nudge(&self, _: &Kind, _: &Workload) -> Result<(), Error> {
-        self.request(|world| {
-            world.writes += 1;
+        self.change(|world| {
             world.changed.notify_waiters();
             Ok(())
         })
@@ -205,7 +200,7 @@ impl Actions for Port {
 
     fn publish(&self, _: &Spread, note: Note) {
         let mut world = self.world.lock();
-        world.writes += 1;
+        world.last_write = Instant::now();
         world.log(format!("event {}", note.reason));
     }
 }

@@ -1,6 +1,6 @@
-//! The webhook replicas and the controller, each of which can be killed at any await point.
+//! The webhook replicas and the controllers, each of which can be killed at any await point.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, future::ready, sync::Arc, time::Duration};
 
 use futures::{
     FutureExt, StreamExt,
@@ -8,135 +8,154 @@ use futures::{
     stream,
 };
 use parking_lot::Mutex;
-use spread_controller::{Change, Controller};
+use spread_controller::{Change, Controller, lease::Lease};
 use spread_shared::{
     cluster::{Event, Ledger},
     objects::{Id, Kind, Node},
+    timers::LEASE_TIMEOUT,
 };
-use spread_webhook::commit::Committer;
+use spread_webhook::{commit::Committer, targets::Targets};
 use tokio::{
     sync::oneshot,
     task::JoinSet,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
-use crate::{port::Port, world::Shared};
+use crate::{
+    port::Port,
+    world::{Shared, id},
+};
 
 pub const NODES: [&str; 5] = ["n0", "n1", "n2", "n3", "elsewhere"];
 
-/// Dropping it kills the replica.
-struct Webhook {
-    committer: Arc<Committer<Port>>,
+/// What the webhook allows itself of the API server's 10 s.
+const ALLOWANCE: Duration = Duration::from_millis(8500);
+
+pub struct Webhook {
+    pub ledger: Arc<Ledger<Port>>,
+    pub targets: Targets<Port>,
+    pub committer: Committer<Port>,
+}
+
+/// Dropping it kills the process.
+struct Process {
+    webhook: Option<Arc<Webhook>>,
     killed: SharedFuture<BoxFuture<'static, ()>>,
     _alive: oneshot::Sender<()>,
-    _watch: JoinSet<()>,
+    _task: JoinSet<()>,
 }
 
 pub struct Processes {
     world: Shared,
-    webhooks: Mutex<Vec<Option<Webhook>>>,
-    controller: Mutex<JoinSet<()>>,
+    webhooks: usize,
+    controllers: usize,
+    /// By number, the webhooks first.
+    running: Mutex<BTreeMap<usize, Process>>,
 }
 
 impl Processes {
-    pub fn start(world: &Shared, webhooks: usize) -> Arc<Self> {
-        let processes = Self {
-            world: world.clone(),
-            webhooks: Mutex::new((0..webhooks).map(|_| None).collect()),
-            controller: Mutex::default(),
-        };
+    pub fn start(world: &Shared, webhooks: usize, controllers: usize) -> Self {
+        let processes =
+            Self { world: world.clone(), webhooks, controllers, running: Mutex::default() };
         processes.revive();
-        Arc::new(processes)
+        processes
     }
 
-    /// Kills a webhook replica or the controller.
     pub fn kill_one(&self) {
-        let mut webhooks = self.webhooks.lock();
-        let victim = self.world.lock().rng.usize(..=webhooks.len());
+        let victim = self.world.lock().rng.usize(..self.webhooks + self.controllers);
         self.world.lock().log(format!("killed process {victim}"));
-        match webhooks.get_mut(victim) {
-            Some(webhook) => *webhook = None,
-            None => *self.controller.lock() = JoinSet::new(),
-        }
+        self.running.lock().remove(&victim);
     }
 
     pub fn revive(&self) {
-        for (i, webhook) in self.webhooks.lock().iter_mut().enumerate() {
-            webhook.get_or_insert_with(|| self.start_webhook(i));
-        }
-        let mut controller = self.controller.lock();
-        if controller.is_empty() {
-            controller.spawn(run_controller(Port::new(&self.world, "controller".into())));
+        for number in 0..self.webhooks + self.controllers {
+            self.running.lock().entry(number).or_insert_with(|| self.start_process(number));
         }
     }
 
-    fn start_webhook(&self, i: usize) -> Webhook {
-        let port = Port::new(&self.world, format!("webhook {i}"));
-        let events = port.watch(|world| &mut world.spreads);
-        let ledger = Arc::new(Ledger::new(port));
-        let committer = Committer::new(
-            ledger.clone(),
-            spread_webhook::Metrics::register(&mut Default::default()),
-        );
-        let mut watch = JoinSet::new();
-        watch.spawn(events.for_each(move |event| {
-            ledger.cache.apply(event);
-            std::future::ready(())
-        }));
+    fn start_process(&self, number: usize) -> Process {
+        let mut task = JoinSet::new();
+        let webhook = if number < self.webhooks {
+            Some(start_webhook(Port::new(&self.world, format!("webhook {number}")), &mut task))
+        } else {
+            task.spawn(run_controller(Port::new(&self.world, format!("controller {number}"))));
+            None
+        };
         let (alive, killed) = oneshot::channel();
-        Webhook {
-            committer: Arc::new(committer),
-            killed: killed.map(drop).boxed().shared(),
-            _alive: alive,
-            _watch: watch,
-        }
+        Process { webhook, killed: killed.map(drop).boxed().shared(), _alive: alive, _task: task }
     }
 
     /// Calls any replica, as the API server does. `None` if the call fails or times out.
     pub async fn call<T, F: Future<Output = T>>(
         &self,
-        admit: impl FnOnce(Arc<Committer<Port>>) -> F,
+        admit: impl FnOnce(Arc<Webhook>) -> F,
     ) -> Option<T> {
         let delay = self.world.lock().delay(100);
         sleep(delay).await;
-        let (committer, killed) = {
-            let webhooks = self.webhooks.lock();
-            let webhook = webhooks[self.world.lock().rng.usize(..webhooks.len())].as_ref()?;
-            (webhook.committer.clone(), webhook.killed.clone())
+        let (webhook, killed) = {
+            let (running, number) =
+                (self.running.lock(), self.world.lock().rng.choice(0..self.webhooks)?);
+            let process = running.get(&number)?;
+            // It opens its port after its first list.
+            let webhook = process.webhook.clone().filter(|one| one.ledger.cache.is_synced())?;
+            (webhook, process.killed.clone())
         };
         tokio::select! {
             biased;
             () = killed => None,
-            answer = timeout(Duration::from_millis(8500), admit(committer)) => answer.ok(),
+            answer = timeout(ALLOWANCE, admit(webhook)) => answer.ok(),
         }
     }
 }
 
-async fn run_controller(port: Port) {
-    fn listed<T>(objects: impl IntoIterator<Item = T>) -> impl Iterator<Item = Event<T>> {
-        [Event::ListStarted]
-            .into_iter()
-            .chain(objects.into_iter().map(Event::Applied))
-            .chain([Event::ListEnded])
+fn start_webhook(port: Port, task: &mut JoinSet<()>) -> Arc<Webhook> {
+    let events = port.follow(|world| &mut world.stored.spreads);
+    let ledger = Arc::new(Ledger::new(port));
+    let (watched, metrics) =
+        (ledger.clone(), spread_webhook::Metrics::register(&mut Default::default()));
+    task.spawn(events.for_each(move |event| ready(drop(watched.cache.apply(event)))));
+    Arc::new(Webhook {
+        targets: Targets::new(ledger.clone()),
+        committer: Committer::new(ledger.clone(), metrics),
+        ledger,
+    })
+}
+
+/// It exits when it loses the Lease, and is started again.
+async fn run_controller(mut port: Port) {
+    loop {
+        let (mut leases, holder) = (port.clone(), port.world.lock().uid());
+        (leases.patience, leases.term) = (LEASE_TIMEOUT, None);
+        let mut lease = Lease::new(leases, id("lease"), holder.clone());
+        port.term = Some(lease.term());
+        port.world.lock().promises.terms.push(lease.term());
+
+        lease.acquire(|| ()).await;
+        port.world.lock().log(format!("{holder} leads"));
+        port.world.lock().check_leaders();
+        // It has only now begun to age the records.
+        port.world.lock().last_write = Instant::now();
+        tokio::select! {
+            biased;
+            () = lease.hold() => port.world.lock().log(format!("{holder} lost the Lease")),
+            () = lead(port.clone()) => unreachable!("watches never end"),
+        }
     }
-    // A process takes a while to start, and the requests of the one before end meanwhile.
-    sleep(Duration::from_millis(500)).await;
-    let nodes =
-        listed(NODES.map(|name| Node { id: Id::new("", name), usable: true, ..Node::default() }))
-            .map(Change::Node);
-    let none = [Kind::StatefulSet, Kind::Job]
-        .into_iter()
-        .flat_map(|kind| listed([]).map(move |event| Change::Workload(kind.clone(), event)));
-    let changes = stream::select_all([
-        stream::iter(nodes.chain(none).collect::<Vec<_>>()).boxed(),
-        port.watch(|world| &mut world.spreads).map(Change::Spread).boxed(),
-        port.watch(|world| &mut world.pods).map(Change::Pod).boxed(),
-        port.watch(|world| &mut world.deployments)
-            .map(|event| Change::Workload(Kind::Deployment, event))
-            .boxed(),
-        port.watch(|world| &mut world.replica_sets)
-            .map(|event| Change::Workload(Kind::ReplicaSet, event))
-            .boxed(),
-    ]);
+}
+
+async fn lead(port: Port) {
+    let nodes = NODES.map(|name| Node { id: Id::new("", name), usable: true, ..Node::default() });
+    let nodes = [Event::ListStarted].into_iter().chain(nodes.map(Event::Applied));
+    let workloads = Kind::BUILT_IN.map(|kind| {
+        let watched = kind.clone();
+        let events = port.follow(move |world| world.workloads(&watched));
+        events.map(move |event| Change::Workload(kind.clone(), event)).boxed()
+    });
+    let others = [
+        stream::iter(nodes.chain([Event::ListEnded])).map(Change::Node).boxed(),
+        port.follow(|world| &mut world.stored.spreads).map(Change::Spread).boxed(),
+        port.follow(|world| &mut world.stored.pods).map(Change::Pod).boxed(),
+    ];
+    let changes = stream::select_all(others.into_iter().chain(workloads));
     Controller::new(port, spread_controller::Metrics::default(), true).run(changes).await;
 }

@@ -4,16 +4,16 @@ use std::{fmt, time::Duration};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use spread_shared::rules::Policy;
+use spread_shared::{objects::Kind, rules::Policy};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    deployment::{Direction, Strategy},
+    app::{self, spec},
+    deployment::{APP, Direction, Strategy},
+    owners::Kubernetes,
     pools::{Pools, Release, schedule},
-    processes::{NODES, Processes},
-    replica_set::Kubernetes,
-    scenario,
-    world::{Guard, World, spec},
+    processes::NODES,
+    world::{Guard, World},
 };
 
 /// A rollout that has not ended by then never will.
@@ -54,14 +54,14 @@ fn parse(spec: &Value) -> Policy {
 impl Case {
     pub fn draw(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let mut subsets = scenario::subsets(&mut rng);
+        let mut subsets = app::subsets(&mut rng, 1);
         let (is_adaptive, has_fallbacks) = (rng.bool(), rng.u8(..3) == 0);
         if is_adaptive && has_fallbacks {
             for i in 0..subsets.len() {
                 subsets[i]["fallback"] = json!([NODES[(i + 1) % subsets.len()]]);
             }
         }
-        let mut spec = spec(&subsets);
+        let mut spec = spec(&Kind::Deployment, APP, &subsets);
         if is_adaptive {
             let adaptive = json!({"rescheduleCriticalSeconds": rng.choice([2, 30])});
             spec["scheduleStrategy"] = json!({"type": "Adaptive", "adaptive": adaptive});
@@ -123,7 +123,6 @@ impl Case {
         {
             let mut world = shared.lock();
             let room = (0..self.shape.len()).map(|i| self.room(i));
-            world.faults = false;
             world.pools = Some(Pools {
                 room: NODES.into_iter().map(String::from).zip(room).collect(),
                 cores: [FORWARD.old, FORWARD.new]
@@ -136,19 +135,22 @@ impl Case {
                 start: self.start,
                 stop: self.stop,
             });
-            world.put_deployment(self.strategy.size);
-            guard.inspect(|_| world.apply_spec(&self.before.0, true));
+            guard.inspect(|_| world.apply_spread(APP, &self.before.0));
         }
-        let kubernetes =
-            Kubernetes { world: shared.clone(), processes: Processes::start(&shared, 2) };
+        let kubernetes = Kubernetes::start(
+            &shared,
+            2 * usize::from(guard.is_some()),
+            usize::from(guard.is_some()),
+        );
+        kubernetes.scale(&Kind::Deployment, APP, self.strategy.size);
         tokio::spawn(schedule(shared.clone()));
         self.strategy.roll(&kubernetes, BACK).await;
         if guard.is_some() && self.before.0 != self.spec {
-            shared.lock().apply_spec(&self.spec, false);
+            shared.lock().apply_spread(APP, &self.spec);
         }
         sleep(Duration::from_secs(60)).await;
 
-        shared.lock().least_available = self.strategy.least_available();
+        shared.lock().promises.least_available = self.strategy.least_available();
         let mut direction = FORWARD;
         if let Some(after) = self.rollback {
             let _ = timeout(after, self.strategy.roll(&kubernetes, FORWARD)).await;
@@ -164,7 +166,7 @@ impl Case {
         Outcome {
             took: ended.ok().map(|()| started.elapsed()),
             pods: NODES[..self.shape.len()].iter().map(on).collect(),
-            violation: world.violation.take(),
+            violation: world.promises.violation.take(),
             trace: std::mem::take(&mut world.trace),
         }
     }
@@ -174,7 +176,7 @@ impl Case {
             return Err(violation.clone());
         }
         let (Some(usual), pods) = (without.took, &with.pods) else { return Ok(()) };
-        if with.took.is_none() {
+        if with.took.is_none() && !self.may_wait_for_room() {
             return Err(format!(
                 "it hangs at {pods:?}, and takes {usual:.1?} without the spread: {self}"
             ));
@@ -193,13 +195,25 @@ impl Case {
             + self.spare[subset] * old.max(new)
     }
 
+    /// Whether the last old pod can be left where there is no room, while all room is under a count.
+    fn may_wait_for_room(&self) -> bool {
+        let is_counted = |i: usize| self.spec["subsets"][i]["maxReplicas"].is_u64();
+        self.strategy.unavailable == 0
+            && self.is_hard_to_steer()
+            && (0..self.spare.len()).all(|i| self.spare[i] == 0 || is_counted(i))
+    }
+
+    /// Whether its pods outrun the controller, or prove no room for those that follow.
+    fn is_hard_to_steer(&self) -> bool {
+        self.start < Duration::from_secs(1) || self.cores[1] > self.cores[0]
+    }
+
     /// How many pods may end outside the shape, by `docs/guarantees.md`.
     fn most_outside(&self) -> u64 {
         let Strategy { surge, unavailable, .. } = self.strategy;
         let has_room =
             self.shape.iter().zip(&self.spare).any(|(pods, spare)| *pods > 0 && *spare > 0);
-        let is_instant = self.start < Duration::from_secs(1);
-        if unavailable > 0 || (has_room && !is_instant) { 0 } else { surge }
+        if unavailable > 0 || (has_room && !self.is_hard_to_steer()) { 0 } else { surge }
     }
 }
 

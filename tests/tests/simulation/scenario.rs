@@ -1,183 +1,224 @@
-//! Scaling, edits and faults on roomy nodes, and what must be true afterwards.
+//! Spells of faults on roomy nodes, and what must be true when each has passed.
 
 use std::time::Duration;
 
 use fastrand::Rng;
-use serde_json::{Value, json};
 use spread_shared::objects::{Phase, Pod};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::{
-    processes::{NODES, Processes},
-    replica_set::Kubernetes,
-    world::{Guard, World, node_of},
+    Run,
+    app::App,
+    owners::Kubernetes,
+    requests::STRAY,
+    world::{Guard, Stored, World, app_of},
 };
 
-const MAX_SIZE: u64 = 14;
-const STEPS: usize = 20;
-/// Longer than the latest watch event, a record's lifetime and the longest backoff together.
-const CALM: Duration = Duration::from_secs(180);
+const SPELLS: usize = 2;
+const STEPS: usize = 14;
+/// Longer than a record lives.
+const QUIET: Duration = Duration::from_secs(40);
+/// Longer than the slowest create, a change of leader and a record's lifetime together.
+const RECOVERY: Duration = Duration::from_secs(180);
 
 struct Scenario {
     kubernetes: Kubernetes,
     rng: Rng,
-    subsets: Vec<Value>,
-    /// Whether the order or the caps may change, after which no one shape is the right one.
-    reshapes: bool,
-    /// The number of the newest ReplicaSet.
-    newest: u64,
+    apps: Vec<App>,
+    backup: Option<(Stored, Vec<App>)>,
 }
 
-pub async fn run(seed: u64, guard: Guard) -> (Result<(), String>, Vec<String>) {
+pub async fn run(seed: u64, guard: Guard) -> Run {
     let world = World::new(seed, guard);
     let mut rng = world.lock().rng.fork();
-    let subsets = subsets(&mut rng);
-    world.lock().apply_spread(&subsets, true);
-    let processes = Processes::start(&world, rng.usize(1..=3));
-    let kubernetes = Kubernetes { world: world.clone(), processes };
-    let result =
-        Scenario { kubernetes, reshapes: rng.u8(..4) == 0, rng, subsets, newest: 1 }.play().await;
+    let names = &["web", "api"][..rng.usize(1..=2)];
+    let apps: Vec<_> = names.iter().map(|name| App::draw(name, &mut rng)).collect();
+    world.lock().faults = true;
+    let kubernetes = Kubernetes::start(&world, rng.usize(1..=3), rng.usize(1..=2));
+    let result = Scenario { kubernetes, rng, apps, backup: None }.play().await;
     let mut world = world.lock();
-    (world.violation.take().map_or(result, Err), std::mem::take(&mut world.trace))
-}
-
-pub fn subsets(rng: &mut Rng) -> Vec<Value> {
-    let caps = match rng.u8(..6) {
-        0 => vec![json!("50%"), json!("50%")],
-        1 => vec![json!("34%"), json!("33%"), json!("33%")],
-        2 => vec![
-            json!(format!("{}%", rng.u8(..50))),
-            json!(format!("{}%", rng.u8(..50))),
-            Value::Null,
-        ],
-        3 => vec![json!(rng.u8(1..4)), json!(rng.u8(1..6))],
-        _ => vec![json!(rng.u8(1..5)), json!(rng.u8(1..5)), Value::Null],
-    };
-    let subset = |(cap, node): (Value, &str)| {
-        let term =
-            json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
-        json!({"name": node, "minReplicas": u8::from(rng.u8(..6) == 0), "maxReplicas": cap, "requiredNodeSelectorTerm": term})
-    };
-    caps.into_iter().zip(NODES).map(subset).collect()
+    (world.promises.violation.take().map_or(result, Err), std::mem::take(&mut world.trace))
 }
 
 impl Scenario {
     async fn play(mut self) -> Result<(), String> {
-        let size = self.rng.u64(1..=MAX_SIZE);
-        self.scale(self.newest, size);
-        for _ in 0..STEPS {
-            let longest = self.rng.choice([20, 200, 200, 2_000, 8_000]).unwrap();
-            sleep(Duration::from_millis(self.rng.u64(..longest))).await;
-            self.step();
+        for app in &mut self.apps {
+            app.apply(&mut self.kubernetes.world.lock());
+            app.scale(&self.kubernetes, app.any_size(&mut self.rng), false);
         }
-
-        let peak = {
-            let mut world = self.kubernetes.world.lock();
-            (world.faults, world.quota) = (false, None);
-            world.log("calm");
-            world.peak
-        };
-        self.kubernetes.processes.revive();
-        self.scale(self.newest % 2 + 1, 0);
-        // A scale-down amid faults is best effort, but every pod holds one of the first `peak` slots.
-        self.scale(self.newest, peak);
-        self.settle(peak).await?;
-        let size = self.rng.u64(..=peak);
-        self.scale(self.newest, size);
-        self.settle(size).await
+        for _ in 0..SPELLS {
+            self.kubernetes.world.lock().faults = true;
+            let shrinks = self.rng.bool();
+            for _ in 0..STEPS {
+                let longest = self.rng.choice([20, 200, 200, 2_000, 8_000, 30_000]).unwrap();
+                sleep(Duration::from_millis(self.rng.u64(..longest))).await;
+                if self.rng.u8(..3) == 0 { self.disturb() } else { self.operate(shrinks) }
+            }
+            self.calm().await?;
+            self.resize().await?;
+        }
+        self.drain().await
     }
 
-    fn step(&mut self) {
-        let (world, size) = (self.kubernetes.world.clone(), self.rng.u64(..=MAX_SIZE));
-        let victim = self.rng.choice(world.lock().active().cloned().collect::<Vec<_>>());
-        match (self.rng.u8(..20), victim) {
-            (0..4, _) => self.scale(self.newest, size),
-            (4..8, Some(pod)) => {
-                let kubernetes = self.kubernetes.clone();
-                tokio::spawn(async move { kubernetes.delete(pod).await });
+    /// Does something to an app, as its owner, a kubelet or an autoscaler would.
+    fn operate(&mut self, shrinks: bool) {
+        let (kubernetes, rng) = (&self.kubernetes, &mut self.rng);
+        let app = rng.choice(&mut self.apps).unwrap();
+        let mut world = kubernetes.world.lock();
+        if !world.is_up_since(Instant::now()) {
+            return;
+        }
+        let pods: Vec<_> = world.active().filter(|pod| app_of(pod) == app.name).collect();
+        match (rng.u8(..16), rng.choice(pods).cloned()) {
+            (0..3, Some(pod)) => self.evict(pod),
+            (3, Some(pod)) => {
+                world.log(format!("{} failed", pod.uid));
+                world.put_pod(Pod { phase: Phase::Finished, ..pod });
             }
-            (8..10, Some(pod)) => {
-                world.lock().log(format!("{} failed", pod.id.name));
-                world.lock().put_pod(Pod { phase: Phase::Finished, ..pod });
+            (4, Some(pod)) => {
+                world.log(format!("{} vanished", pod.uid));
+                world.remove_pod(&pod);
             }
-            (10, Some(pod)) => {
-                world.lock().log(format!("{} vanished", pod.id.name));
-                world.lock().remove_pod(&pod.id.name);
+            (5, _) => {
+                app.edit(rng);
+                app.apply(&mut world);
             }
-            (11..13, _) => self.kubernetes.processes.kill_one(),
-            (13, _) => world.lock().quota = self.rng.bool().then_some(size as usize),
-            // A rollout, or the rollback of one.
-            (14, _) => {
-                self.scale(self.newest, size / 2);
-                self.newest = self.newest % 2 + 1;
-                self.scale(self.newest, size);
-            }
-            (15, _) => self.edit(),
             // The ledger goes with the spread, so creates in flight would be beyond anyone's help.
-            (16, _) if world.lock().in_flight == 0 => {
-                world.lock().apply_spread(&self.subsets, true)
+            (6, _) if !world.promises.is_creating(app.name) => world.delete_spread(app.name),
+            (6..9, _) if world.spread(app.name).is_none() => app.apply(&mut world),
+            (9, _) if shrinks => {
+                drop(world);
+                app.roll(kubernetes);
             }
-            _ => self.kubernetes.processes.revive(),
-        }
-    }
-
-    fn edit(&mut self) {
-        let subset = self.rng.usize(..self.subsets.len());
-        match self.rng.u8(..3) {
-            0 if self.reshapes => self.subsets.swap(0, 1),
-            1 if self.reshapes && self.subsets[subset]["maxReplicas"].is_u64() => {
-                self.subsets[subset]["maxReplicas"] = json!(self.rng.u8(1..6));
+            _ => {
+                drop(world);
+                let size = app.any_size(rng);
+                app.scale(kubernetes, if shrinks { size } else { size.max(app.size) }, false);
             }
-            // A rename is recognised by its position, so it does not mix with a new order.
-            _ if self.reshapes => {}
-            _ => self.subsets[subset]["name"] = json!(format!("s{}", self.rng.u32(..))),
         }
-        self.kubernetes.world.lock().apply_spread(&self.subsets, false);
     }
 
-    fn scale(&self, number: u64, wants: u64) {
-        if number == self.newest {
-            self.kubernetes.world.lock().put_deployment(wants);
+    /// Does something to the cluster or to our processes.
+    fn disturb(&mut self) {
+        let (world, rng) = (&self.kubernetes.world, &mut self.rng);
+        match rng.u8(..6) {
+            0 => self.kubernetes.processes.kill_one(),
+            1 => self.kubernetes.processes.revive(),
+            2 => self.back_up_or_restore(),
+            3 => {
+                let mut world = world.lock();
+                let quota = world.quota.xor(Some(world.active().count() + rng.usize(..3)));
+                world.log(format!("the quota is {quota:?}"));
+                world.quota = quota;
+            }
+            4 => {
+                let delay = Duration::from_secs(rng.choice([0, 7, 7, 25]).unwrap());
+                world.lock().log(format!("another webhook takes {delay:?}"));
+                world.lock().neighbour = delay;
+            }
+            _ => {
+                world.lock().log("the open watches fall silent");
+                world.lock().silenced = Some(Instant::now());
+            }
         }
-        self.kubernetes.scale(number, wants, number == self.newest);
     }
 
-    async fn settle(&self, size: u64) -> Result<(), String> {
-        sleep(CALM).await;
-        let writes = self.kubernetes.world.lock().writes;
-        sleep(CALM).await;
-        let world = self.kubernetes.world.lock();
-        let expect = |holds: bool, what: String| if holds { Ok(()) } else { Err(what) };
-        expect(
-            world.writes == writes,
-            format!("{} writes after things had settled", world.writes - writes),
-        )?;
+    fn back_up_or_restore(&mut self) {
+        let mut world = self.kubernetes.world.lock();
+        if let Some((stored, apps)) = self.backup.take() {
+            world.restore(stored, Duration::from_secs(self.rng.u64(15..40)));
+            self.apps = apps;
+        } else {
+            world.log("etcd is backed up");
+            self.backup = Some((world.stored.clone(), self.apps.clone()));
+            // Much else happens in a cluster.
+            world.stored.version.0 += 1_000_000;
+        }
+    }
 
-        let spread = world.spread();
-        let policy = spread.in_force().unwrap();
-        let revision = self.newest.to_string();
-        let pods: Vec<_> = world.active().filter(|pod| pod.revision() == revision).collect();
-        expect(pods.len() as u64 == size, format!("{} pods instead of {size}", pods.len()))?;
-        let on_node = |subset| {
-            pods.iter().filter(|pod| pod.node == Some(node_of(policy, subset))).count() as u64
-        };
-        let shape: Vec<_> = (0..policy.subsets.len()).map(on_node).collect();
-        let declared = policy.sequence.shape(size);
-        expect(
-            self.reshapes || shape == declared,
-            format!("the shape is {shape:?} instead of {declared:?}"),
-        )?;
+    fn evict(&self, pod: Pod) {
+        let kubernetes = self.kubernetes.clone();
+        tokio::spawn(async move { kubernetes.delete(pod).await });
+    }
 
-        let entries =
-            spread.status.versioned_subset_statuses.get(&revision).map_or(&[][..], Vec::as_slice);
-        let counted: Vec<_> = entries
-            .iter()
-            .map(|entry| (entry.counted(), entry.creating_pods.len() + entry.deleting_pods.len()))
-            .collect();
-        let expected: Vec<_> = shape.iter().filter(|_| size > 0).map(|pods| (*pods, 0)).collect();
-        expect(
-            spread.is_counted() && counted == expected,
-            format!("the ledger has {counted:?} for {shape:?}"),
-        )
+    /// Ends the faults, and has the pods replaced that were made without a spread.
+    async fn calm(&mut self) -> Result<(), String> {
+        let world = self.kubernetes.world.clone();
+        let up_since = world.lock().up_since;
+        tokio::time::sleep_until(up_since).await;
+        {
+            let mut world = world.lock();
+            (world.faults, world.quota, world.neighbour) = (false, None, Duration::ZERO);
+            world.log("calm");
+            for app in &self.apps {
+                if world.spread(app.name).is_none() {
+                    app.apply(&mut world);
+                }
+            }
+        }
+        self.kubernetes.processes.revive();
+        self.apps.iter().for_each(|app| app.end_rollout(&self.kubernetes));
+        self.await_quiet().await?;
+        let is_stray = |pod: &&Pod| pod.labels.contains_key(STRAY);
+        let strays: Vec<_> = world.lock().active().filter(is_stray).cloned().collect();
+        if strays.is_empty() {
+            return self.check();
+        }
+        strays.into_iter().for_each(|pod| self.evict(pod));
+        self.settle().await
+    }
+
+    /// Brings each app to a size whose shape is known, and from there to any other.
+    async fn resize(&mut self) -> Result<(), String> {
+        if self.apps.iter().any(|app| app.reach != Some(app.size)) {
+            for app in &mut self.apps {
+                app.scale(&self.kubernetes, app.reach.unwrap_or(0), true);
+            }
+            self.settle().await?;
+        }
+        for app in &mut self.apps {
+            app.scale(&self.kubernetes, app.any_size(&mut self.rng), true);
+        }
+        self.settle().await
+    }
+
+    /// Evicts 15 pods a second, with the API server near or far. No replacement may starve.
+    async fn drain(&mut self) -> Result<(), String> {
+        let world = self.kubernetes.world.clone();
+        let round_trip = Duration::from_millis(self.rng.choice([0, 20, 100, 300]).unwrap());
+        world.lock().log(format!("drain at {round_trip:?}"));
+        world.lock().round_trip = round_trip;
+        world.lock().promises.longest_wait = Some(Duration::from_secs(1) + 20 * round_trip);
+        for _ in 0..self.rng.u8(15..=90) {
+            let victim = self.rng.choice(world.lock().active().collect::<Vec<_>>()).cloned();
+            victim.into_iter().for_each(|pod| self.evict(pod));
+            sleep(Duration::from_secs(1) / 15).await;
+        }
+        self.settle().await
+    }
+
+    async fn settle(&mut self) -> Result<(), String> {
+        self.await_quiet().await?;
+        self.check()
+    }
+
+    async fn await_quiet(&self) -> Result<(), String> {
+        let began = Instant::now();
+        loop {
+            let last = self.kubernetes.world.lock().last_write.max(began);
+            if last.elapsed() >= QUIET {
+                return Ok(());
+            }
+            if last > began + RECOVERY {
+                return Err(format!("it still writes after {RECOVERY:?}"));
+            }
+            tokio::time::sleep_until(last + QUIET).await;
+        }
+    }
+
+    fn check(&mut self) -> Result<(), String> {
+        let mut world = self.kubernetes.world.lock();
+        world.log("settled");
+        self.apps.iter_mut().try_for_each(|app| app.check(&world))
     }
 }

@@ -1,4 +1,4 @@
-//! The API server: the true state, its watches, and the check on every pod that is stored.
+//! The API server: the true state, and what can go wrong around it.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -8,21 +8,22 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spread_shared::{
     api::WorkloadSpreadStatus,
-    cluster::{Error, Event},
-    objects::{Id, Phase, Pod, Spread, Version, Workload},
-    rules::Policy,
+    cluster::Error,
+    objects::{Id, Kind, Pod, Spread, Version, Workload},
 };
-use tokio::{
-    sync::{Notify, mpsc},
-    time::Instant,
-};
+use tokio::{sync::Notify, time::Instant};
 
-use crate::pools::Pools;
+use crate::{pools::Pools, promises::Promises, table::Table};
 
 pub type Shared = Arc<Mutex<World>>;
 
 pub fn id(name: &str) -> Id {
     Id::new("ns", name)
+}
+
+/// An app is a target, its pods and its spread, which all have its name.
+pub fn app_of(pod: &Pod) -> &str {
+    &pod.labels["app"]
 }
 
 /// A way to break the product, which shows that the simulation can fail.
@@ -33,96 +34,70 @@ pub enum Guard {
     Broken,
     /// Admission never learns that a subset is blocked, so it fills the slots strictly in order.
     Unrouted,
+    /// The controller drops the records of a failing ReplicaSet after 5 s.
+    ShortRecords,
+    /// Each deletion is written at once.
+    EagerDeletions,
+    /// A watch that is silent or rewound seems to be merely quiet.
+    TrustedWatches,
 }
 
-pub fn spec(subsets: &[Value]) -> Value {
-    json!({"targetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"}, "subsets": subsets})
-}
-
-/// The objects of one kind, and whoever watches them.
-pub struct Table<T> {
-    pub rows: BTreeMap<String, T>,
-    watchers: Vec<mpsc::UnboundedSender<(String, Event<T>)>>,
-}
-
-impl<T: Clone> Table<T> {
-    fn new() -> Self {
-        Self { rows: BTreeMap::new(), watchers: Vec::new() }
-    }
-
-    pub fn watch(&mut self) -> mpsc::UnboundedReceiver<(String, Event<T>)> {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        self.watchers.push(sender);
-        receiver
-    }
-
-    fn put(&mut self, name: String, object: T) {
-        self.tell(&name, Event::Applied(object.clone()));
-        self.rows.insert(name, object);
-    }
-
-    fn remove(&mut self, name: &str, last: T) {
-        self.rows.remove(name);
-        self.tell(name, Event::Deleted(last));
-    }
-
-    fn tell(&mut self, name: &str, event: Event<T>) {
-        self.watchers.retain(|watcher| watcher.send((name.into(), event.clone())).is_ok());
-    }
+/// What etcd holds.
+#[derive(Clone, Default)]
+pub struct Stored {
+    pub spreads: Table<Spread>,
+    pub pods: Table<Pod>,
+    pub workloads: BTreeMap<Kind, Table<Workload>>,
+    pub lease: Option<Value>,
+    pub version: Version,
 }
 
 pub struct World {
+    pub stored: Stored,
     pub rng: Rng,
+    pub guard: Guard,
     /// While false, requests are merely slow and watches merely late.
     pub faults: bool,
     pub quota: Option<usize>,
+    /// Between our processes and the API server.
+    pub round_trip: Duration,
+    /// How long another webhook takes over each create.
+    pub neighbour: Duration,
+    /// The watches that were open at this time say no more.
+    pub silenced: Option<Instant>,
+    /// When the API server last started, or will. No request outlives that.
+    pub up_since: Instant,
     /// Without them, each pod runs from the moment that it is stored.
     pub pools: Option<Pools>,
-    /// How many pods must stay ready.
-    pub least_available: u64,
-    pub spreads: Table<Spread>,
-    pub pods: Table<Pod>,
-    pub deployments: Table<Workload>,
-    pub replica_sets: Table<Workload>,
-    /// Wakes the ReplicaSet controllers.
+    pub promises: Promises,
+    /// Wakes the workload controllers.
     pub changed: Arc<Notify>,
-    /// Creates between their admission and their end.
-    pub in_flight: usize,
-    /// Writes by the webhook or the controller.
-    pub writes: u64,
-    pub violation: Option<String>,
+    /// When the webhook or the controller last wrote anything but the Lease.
+    pub last_write: Instant,
     pub trace: Vec<String>,
-    /// The largest size that any ReplicaSet has had, which is what a percentage is taken of.
-    pub peak: u64,
-    /// Every spec so far. A pod in flight may have been placed under any of them.
-    policies: Vec<Arc<Policy>>,
-    guard: Guard,
-    version: u64,
-    pub started: Instant,
+    started: Instant,
+    serial: u64,
 }
 
 impl World {
     pub fn new(seed: u64, guard: Guard) -> Shared {
         Arc::new(Mutex::new(Self {
+            stored: Stored::default(),
             rng: Rng::with_seed(seed),
-            faults: true,
-            quota: None,
-            pools: None,
-            least_available: 0,
-            spreads: Table::new(),
-            pods: Table::new(),
-            deployments: Table::new(),
-            replica_sets: Table::new(),
-            changed: Arc::default(),
-            in_flight: 0,
-            writes: 0,
-            violation: None,
-            trace: Vec::new(),
-            peak: 0,
-            policies: Vec::new(),
             guard,
-            version: 0,
+            faults: false,
+            quota: None,
+            round_trip: Duration::ZERO,
+            neighbour: Duration::ZERO,
+            silenced: None,
+            up_since: Instant::now(),
+            pools: None,
+            promises: Promises::default(),
+            changed: Arc::default(),
+            last_write: Instant::now(),
+            trace: Vec::new(),
             started: Instant::now(),
+            serial: 0,
         }))
     }
 
@@ -132,6 +107,11 @@ impl World {
 
     pub fn log(&mut self, what: impl std::fmt::Display) {
         self.trace.push(format!("{:>7} ms  {what}", self.started.elapsed().as_millis()));
+    }
+
+    pub fn violate(&mut self, what: String) {
+        self.log(format!("VIOLATION: {what}"));
+        self.promises.violation.get_or_insert(what);
     }
 
     pub fn fault(&mut self, one_in: u32) -> bool {
@@ -144,38 +124,60 @@ impl World {
         Duration::from_millis(self.rng.u64(1..=bound))
     }
 
+    /// A name that was never used, not even before a restore.
+    pub fn uid(&mut self) -> String {
+        self.serial += 1;
+        format!("u{}", self.serial)
+    }
+
     pub fn next_version(&mut self) -> Version {
-        self.version += 1;
-        Version(self.version)
+        self.stored.version.0 += 1;
+        self.stored.version
     }
 
-    pub fn spread(&self) -> &Spread {
-        &self.spreads.rows["web"]
+    /// Whether the API server has been up from then until now.
+    pub fn is_up_since(&self, time: Instant) -> bool {
+        self.up_since <= time
     }
 
-    /// Edits the spread, or with `anew` deletes it and makes it again.
-    pub fn apply_spread(&mut self, subsets: &[Value], anew: bool) {
-        self.apply_spec(&spec(subsets), anew);
+    pub fn restore(&mut self, backup: Stored, outage: Duration) {
+        self.log(format!("etcd is restored, which takes {outage:?}"));
+        self.stored = backup;
+        self.up_since = Instant::now() + outage;
+        let pods = self.stored.pods.rows.values().filter(|pod| pod.terminating);
+        for pod in pods.cloned().collect::<Vec<_>>() {
+            self.remove_pod(&pod);
+        }
+        self.stored.spreads.changed.notify_waiters();
+        self.stored.pods.changed.notify_waiters();
+        self.stored.workloads.values().for_each(|table| table.changed.notify_waiters());
+        self.changed.notify_waiters();
     }
 
-    pub fn apply_spec(&mut self, spec: &Value, anew: bool) {
-        self.log(format!("spread {spec} anew={anew}"));
-        let metadata = json!({"namespace": "ns", "name": "web", "uid": self.version.to_string(), "generation": 1});
+    pub fn spread(&self, app: &str) -> Option<&Spread> {
+        self.stored.spreads.rows.get(app)
+    }
+
+    pub fn apply_spread(&mut self, app: &str, spec: &Value) {
+        self.log(format!("spread {app} {spec}"));
+        let metadata = json!({"namespace": "ns", "name": app, "uid": self.uid(), "generation": 1});
         let mut spread: Spread =
             serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
-        match self.spreads.rows.get("web").cloned() {
-            Some(old) if anew => {
-                let version = self.next_version();
-                self.spreads.remove("web", Spread { version, ..old });
-            }
-            Some(old) => {
-                spread = Spread { generation: old.generation + 1, policy: spread.policy, ..old }
-            }
-            None => {}
+        let is_new = self.spread(app).is_none();
+        if let Some(old) = self.spread(app).cloned() {
+            spread = Spread { generation: old.generation + 1, policy: spread.policy, ..old }
         }
-        self.policies.push(spread.policy.clone().unwrap());
+        self.promises.spread_applied(&spread, is_new);
         spread.version = self.next_version();
-        self.spreads.put("web".into(), spread);
+        self.stored.spreads.put(app, spread.version, spread);
+    }
+
+    pub fn delete_spread(&mut self, app: &str) {
+        if let Some(old) = self.spread(app).cloned() {
+            self.log(format!("spread {app} is deleted"));
+            let version = self.next_version();
+            self.stored.spreads.remove(app, version, Spread { version, ..old });
+        }
     }
 
     pub fn write_status(
@@ -184,110 +186,90 @@ impl World {
         base: &Spread,
         mut status: WorkloadSpreadStatus,
     ) -> Result<Spread, Error> {
-        self.writes += 1;
-        if self.guard != Guard::Broken && self.spread().version != base.version {
+        self.last_write = Instant::now();
+        let app = &base.id.name;
+        let spread = self.spread(app).ok_or(Error::NotFound)?.clone();
+        if self.guard != Guard::Broken && spread.version != base.version {
             return Err(Error::Conflict);
         }
-        if self.guard == Guard::Unrouted {
-            for entry in status.versioned_subset_statuses.values_mut().flatten() {
-                entry.conditions.retain(|condition| condition.type_ != "Blocked");
-            }
-        }
-        let entries = status.versioned_subset_statuses.iter().flat_map(|(revision, entries)| {
-            entries.iter().map(move |entry| {
-                let said = entry.conditions.iter().filter(|one| one.reason != "Sufficient");
-                let said: String =
-                    said.map(|one| format!(" <{}: {}>", one.type_, one.message)).collect();
-                format!(
-                    " {revision}/{}={}{:?}{said}",
-                    entry.name,
-                    entry.replicas,
-                    entry.creating_pods.keys()
-                )
-            })
-        });
-        self.log(format!("{writer} wrote{}", entries.collect::<String>()));
-        let spread = Spread { version: self.next_version(), status, ..self.spread().clone() };
-        self.spreads.put("web".into(), spread.clone());
+        self.sabotage(writer, app, &mut status);
+        self.log(format!("{writer} wrote {app}:{}", describe(&status)));
+        let spread = Spread { version: self.next_version(), status, ..spread };
+        self.stored.spreads.put(app, spread.version, spread.clone());
         Ok(spread)
     }
 
-    pub fn put_replica_set(&mut self, mut set: Workload) {
-        self.peak = self.peak.max(set.wants);
-        set.version = self.next_version();
-        self.replica_sets.put(set.id.name.clone(), set);
-        self.changed.notify_waiters();
+    fn sabotage(&mut self, writer: &str, app: &str, status: &mut WorkloadSpreadStatus) {
+        let long_ago = self.now() - Duration::from_secs(5);
+        for (revision, entries) in &mut status.versioned_subset_statuses {
+            let set = self.workload(&Kind::ReplicaSet, &format!("{app}-{revision}"));
+            let is_failing = set.is_some_and(|set| set.failing);
+            for entry in entries {
+                match self.guard {
+                    Guard::Unrouted => entry.conditions.retain(|one| one.type_ != "Blocked"),
+                    Guard::ShortRecords if is_failing && writer.starts_with("controller") => {
+                        entry.creating_pods.retain(|_, stamp| stamp.0 > long_ago);
+                    }
+                    _ => {}
+                }
+            }
+        }
     }
 
-    pub fn put_deployment(&mut self, size: u64) {
-        let deployment = Workload {
-            id: id("web"),
-            version: self.next_version(),
-            size,
-            wants: size,
-            ..Workload::default()
-        };
-        self.deployments.put("web".into(), deployment);
+    pub fn workloads(&mut self, kind: &Kind) -> &mut Table<Workload> {
+        self.stored.workloads.entry(kind.clone()).or_default()
+    }
+
+    pub fn workload(&self, kind: &Kind, name: &str) -> Option<&Workload> {
+        self.stored.workloads.get(kind)?.rows.get(name)
+    }
+
+    pub fn put_workload(&mut self, kind: &Kind, mut workload: Workload) {
+        self.promises.owner_resized(&workload);
+        workload.version = self.next_version();
+        self.workloads(kind).put(&workload.id.name.clone(), workload.version, workload);
+        self.changed.notify_waiters();
     }
 
     pub fn put_pod(&mut self, mut pod: Pod) -> Pod {
         pod.version = self.next_version();
-        self.pods.put(pod.id.name.clone(), pod.clone());
-        let available = self.active().filter(|pod| pod.is_ready()).count() as u64;
-        if available < self.least_available {
-            self.violation.get_or_insert(format!("only {available} pods are available"));
-        }
+        self.stored.pods.put(&pod.id.name, pod.version, pod.clone());
+        self.check_availability();
         self.changed.notify_waiters();
         pod
     }
 
-    pub fn remove_pod(&mut self, name: &str) {
-        if let Some(pod) = self.pods.rows.get(name).cloned() {
+    /// This very pod as it is now, and not a later one of its name.
+    pub fn latest(&self, pod: &Pod) -> Option<Pod> {
+        self.stored.pods.rows.get(&pod.id.name).filter(|now| now.uid == pod.uid).cloned()
+    }
+
+    pub fn remove_pod(&mut self, pod: &Pod) {
+        if let Some(pod) = self.latest(pod) {
             let version = self.next_version();
-            self.pods.remove(name, Pod { version, ..pod });
+            self.stored.pods.remove(&pod.id.name.clone(), version, Pod { version, ..pod });
             self.changed.notify_waiters();
         }
     }
 
-    pub fn active(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.rows.values().filter(|pod| pod.is_active())
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> + Clone {
+        self.stored.pods.rows.values()
     }
 
-    /// Stores a new pod, with the node that its subset allows.
-    pub fn create_pod(&mut self, pod: Pod, node: Option<String>) {
-        self.log(format!("pod {} of {} for {node:?}", pod.id.name, pod.revision()));
-        if let Some(pools) = &mut self.pools {
-            pools.confined.extend(node.map(|node| (pod.id.name.clone(), node)));
-            self.put_pod(Pod { created: self.now(), ..pod });
-            return;
-        }
-        // Caps are checked by node, which a rename does not change.
-        let node = node.or(Some("elsewhere".into()));
-        let pod = Pod { node, phase: Phase::Running, ..pod };
-        let there = 1 + self
-            .active()
-            .filter(|other| other.revision() == pod.revision() && other.node == pod.node)
-            .count() as u64;
-        let caps = self.policies.iter().filter_map(|policy| {
-            let subset = (0..policy.subsets.len())
-                .find(|&subset| Some(node_of(policy, subset)) == pod.node)?;
-            Some(policy.sequence.cap(subset, self.peak).unwrap_or(u64::MAX))
-        });
-        if let Some(cap) = caps.max().filter(|cap| there > *cap) {
-            self.violation.get_or_insert(format!(
-                "pod {} makes {there} on {:?}, which exceeds its cap of {cap}",
-                pod.id.name, pod.node
-            ));
-        }
-        self.put_pod(pod);
+    pub fn active(&self) -> impl Iterator<Item = &Pod> {
+        self.pods().filter(|pod| pod.is_active())
     }
 }
 
-/// Each subset has one node, whose name its required term holds.
-pub fn node_of(policy: &Policy, subset: usize) -> String {
-    policy.subsets[subset].required().unwrap().match_fields.as_ref().unwrap()[0]
-        .values
-        .as_ref()
-        .unwrap()[0]
-        .clone()
+fn describe(status: &WorkloadSpreadStatus) -> String {
+    let entries = status.versioned_subset_statuses.iter().flat_map(|(revision, entries)| {
+        entries.iter().map(move |entry| {
+            let said = entry.conditions.iter().filter(|one| one.reason != "Sufficient");
+            let said: String =
+                said.map(|one| format!(" <{}: {}>", one.type_, one.message)).collect();
+            let records: Vec<_> = entry.creating_pods.keys().take(20).collect();
+            format!(" {revision}/{}={}{records:?}{said}", entry.name, entry.replicas)
+        })
+    });
+    entries.collect()
 }

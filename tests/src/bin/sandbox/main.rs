@@ -5,6 +5,9 @@
 
 mod demo;
 mod fixtures;
+mod upgrade;
+
+use std::path::PathBuf;
 
 use clap::Parser;
 use spread_tests::{
@@ -25,6 +28,14 @@ enum Command {
     Demo,
     /// Capture the AdmissionReviews in tests/fixtures again
     Fixtures,
+    /// Upgrade a release to this checkout under churn, and roll it back
+    Upgrade {
+        /// A folder with the release's `chart` and `bin`
+        release: PathBuf,
+        /// Only capture tests/released from it again
+        #[arg(long)]
+        capture: bool,
+    },
 }
 
 fn main() {
@@ -33,6 +44,8 @@ fn main() {
         Command::Up { bare: true } => up(&Cluster::start(false)),
         Command::Demo => demo::run(&start()),
         Command::Fixtures => fixtures::capture(&start()),
+        Command::Upgrade { release, capture: false } => upgrade::run(&release),
+        Command::Upgrade { release, capture: true } => upgrade::capture(&release),
     }
 }
 

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use serde_json::json;
 use spread_shared::objects::Pod;
-use spread_tests::{
+
+use crate::{
     Namespace, Sandbox, eventually_eq,
     manifests::{named_workload, with},
 };

@@ -1,0 +1,170 @@
+//! The controllers of ReplicaSets, Jobs and StatefulSets.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use spread_shared::objects::{Kind, Labels, Owner, Phase, Pod, Target, Workload};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{
+    processes::Processes,
+    world::{Shared, id},
+};
+
+#[derive(Clone)]
+pub struct Kubernetes {
+    pub world: Shared,
+    pub processes: Arc<Processes>,
+    /// The owners that have a controller.
+    controlled: Arc<Mutex<BTreeSet<String>>>,
+}
+
+/// What one sync of an owner sets out to do.
+struct Plan {
+    /// With the name, where the owner chooses it.
+    creates: Vec<Option<String>>,
+    deletes: Vec<Pod>,
+}
+
+impl Kubernetes {
+    pub fn start(world: &Shared, webhooks: usize, controllers: usize) -> Self {
+        let processes = Arc::new(Processes::start(world, webhooks, controllers));
+        Self { world: world.clone(), processes, controlled: Arc::default() }
+    }
+
+    /// Sizes a target, which is made if need be. That does nothing to a Deployment's ReplicaSets.
+    pub fn scale(&self, kind: &Kind, app: &str, size: u64) {
+        let new =
+            Workload { id: id(app), uid: app.into(), selector: app.into(), ..Workload::default() };
+        self.resize(kind, new, size, None);
+    }
+
+    /// Sizes a Deployment's ReplicaSet. `is_newest` puts it first in the history.
+    pub fn scale_revision(&self, app: &str, number: u64, size: u64, is_newest: bool) {
+        let name = format!("{app}-{number}");
+        let target = Target { kind: Kind::Deployment, name: app.into() };
+        let new = Workload {
+            id: id(&name),
+            uid: name,
+            owner: Some(Owner { target, uid: app.into() }),
+            revision: number.to_string(),
+            selector: app.into(),
+            ..Workload::default()
+        };
+        let rollout = is_newest.then(|| self.world.lock().next_version().0);
+        self.resize(&Kind::ReplicaSet, new, size, rollout);
+    }
+
+    fn resize(&self, kind: &Kind, new: Workload, size: u64, rollout: Option<u64>) {
+        let (mut world, name) = (self.world.lock(), new.id.name.clone());
+        world.log(format!("scale {name} to {size}"));
+        let old = world.workload(kind, &name).cloned().unwrap_or(new);
+        let resized = Workload {
+            size,
+            wants: size,
+            rollout: rollout.unwrap_or(old.rollout),
+            settled: old.generation == 0,
+            generation: old.generation + 1,
+            ..old
+        };
+        world.put_workload(kind, resized);
+        if *kind != Kind::Deployment && self.controlled.lock().insert(name.clone()) {
+            tokio::spawn(self.clone().control(Target { kind: kind.clone(), name }));
+        }
+    }
+
+    async fn control(self, target: Target) {
+        let changed = self.world.lock().changed.clone();
+        let mut backoff = Duration::from_millis(5);
+        loop {
+            let woken = changed.notified();
+            let owner = self.world.lock().workload(&target.kind, &target.name).cloned();
+            if let Some(owner) = owner
+                && !self.sync(&target, owner).await
+            {
+                backoff = (backoff * 2).min(Duration::from_secs(10));
+                let _ = timeout(backoff, woken).await;
+            } else {
+                backoff = Duration::from_millis(5);
+                woken.await;
+            }
+        }
+    }
+
+    /// Creates in rounds of 1, 2, 4…, and gives up at the first failure. Returns whether none failed.
+    async fn sync(&self, target: &Target, owner: Workload) -> bool {
+        let (began, kind) = (Instant::now(), &target.kind);
+        let (Plan { creates, deletes }, counted) = self.plan(kind, &owner);
+        if !creates.is_empty() {
+            self.world.lock().begin_sync(&owner.selector, &owner);
+        }
+        // Its caches lag too, so it may act on a spec that has changed since.
+        let lag = self.world.lock().delay(100);
+        sleep(lag).await;
+
+        let (mut creates, mut round, mut failing) = (creates.into_iter(), 1, false);
+        while creates.len() > 0 && !failing {
+            let pods = creates.by_ref().take(round).map(|name| self.new_pod(target, &owner, name));
+            failing = join_all(pods.map(|pod| self.create(pod, began))).await.contains(&false);
+            round *= 2;
+        }
+        self.world.lock().end_sync(&owner);
+        failing |= join_all(deletes.into_iter().map(|pod| self.delete(pod))).await.contains(&false);
+
+        let mut world = self.world.lock();
+        let latest = world.workload(kind, &target.name).cloned();
+        let Some(latest) = latest.filter(|_| world.is_up_since(began)) else { return false };
+        let reported = Workload {
+            counted,
+            // A Job does not say which spec it has seen, and only a ReplicaSet that it is failing.
+            settled: latest.generation == if *kind == Kind::Job { 1 } else { owner.generation },
+            failing: failing && *kind == Kind::ReplicaSet,
+            ..latest.clone()
+        };
+        if reported != latest {
+            world.put_workload(kind, reported);
+        }
+        !failing
+    }
+
+    /// With how many active pods it counts.
+    fn plan(&self, kind: &Kind, owner: &Workload) -> (Plan, u64) {
+        let mut world = self.world.lock();
+        let own = || world.pods().filter(|pod| pod.is_owned_by(&owner.uid));
+        let active = own().filter(|pod| pod.is_active());
+        let counted = active.clone().count() as u64;
+        if *kind == Kind::StatefulSet {
+            let names = (0..owner.wants).map(|ordinal| format!("{}-{ordinal}", owner.id.name));
+            let missing = names.filter(|name| !world.stored.pods.rows.contains_key(name));
+            let is_unwanted =
+                |pod: &&Pod| pod.phase == Phase::Finished || pod.ordinal() >= Some(owner.wants);
+            let deletes = own().filter(|pod| !pod.terminating).filter(is_unwanted).cloned();
+            return (
+                Plan { creates: missing.map(Some).collect(), deletes: deletes.collect() },
+                counted,
+            );
+        }
+        let mut deletes: Vec<_> = active.filter(|_| counted > owner.wants).cloned().collect();
+        world.rng.shuffle(&mut deletes);
+        deletes.sort_by_key(|pod| {
+            let cost = pod.cost.filter(|_| *kind != Kind::Job).unwrap_or(0);
+            (pod.node.is_some(), pod.phase, pod.is_ready(), cost)
+        });
+        deletes.truncate(counted.saturating_sub(owner.wants) as usize);
+        (Plan { creates: (counted..owner.wants).map(|_| None).collect(), deletes }, counted)
+    }
+
+    fn new_pod(&self, target: &Target, owner: &Workload, name: Option<String>) -> Pod {
+        let uid = self.world.lock().uid();
+        let labels = [("app", &owner.selector), ("pod-template-hash", &owner.revision)];
+        Pod {
+            id: id(name.as_ref().unwrap_or(&uid)),
+            uid,
+            owned: true,
+            owner: Some(Arc::new(Owner { target: target.clone(), uid: owner.uid.clone() })),
+            labels: Arc::new(Labels::from(labels.map(|(key, value)| (key.into(), value.clone())))),
+            ..Pod::default()
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! What `docs/guarantees.md` promises of every moment, checked as it happens.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use spread_controller::lease::Term;
+use spread_shared::{
+    objects::{Kind, Pod, Spread, Workload},
+    rules::{Cap, Policy},
+};
+use tokio::time::Instant;
+
+use crate::world::{World, app_of};
+
+/// A dead watch is noticed within this time.
+const BLIND: Duration = Duration::from_secs(15);
+
+#[derive(Default)]
+pub struct Promises {
+    /// The first that was broken.
+    pub violation: Option<String>,
+    /// How many pods must stay ready.
+    pub least_available: u64,
+    /// While set, no create is refused or waits for longer.
+    pub longest_wait: Option<Duration>,
+    /// Of every controller that has been started.
+    pub terms: Vec<Term>,
+    /// By the owner's UID.
+    syncs: BTreeMap<String, Sync>,
+    /// By app, since when it has had its spread.
+    spread_since: BTreeMap<String, Instant>,
+}
+
+/// What has been in force since an owner began to make its missing pods.
+struct Sync {
+    app: String,
+    policies: Vec<Arc<Policy>>,
+    sizes: Vec<u64>,
+}
+
+impl Promises {
+    pub fn spread_applied(&mut self, spread: &Spread, is_new: bool) {
+        for sync in self.syncs.values_mut().filter(|sync| sync.app == spread.id.name) {
+            sync.policies.extend(spread.in_force().cloned());
+        }
+        if is_new {
+            self.spread_since.insert(spread.id.name.clone(), Instant::now());
+        }
+    }
+
+    pub fn owner_resized(&mut self, owner: &Workload) {
+        if let Some(sync) = self.syncs.get_mut(&owner.uid) {
+            sync.sizes.push(owner.size);
+        }
+    }
+
+    pub fn is_creating(&self, app: &str) -> bool {
+        self.syncs.values().any(|sync| sync.app == app)
+    }
+}
+
+impl World {
+    pub fn begin_sync(&mut self, app: &str, owner: &Workload) {
+        let policies = self.spread(app).and_then(Spread::in_force).cloned().into_iter().collect();
+        let sync = Sync { app: app.into(), policies, sizes: vec![owner.size] };
+        self.promises.syncs.insert(owner.uid.clone(), sync);
+    }
+
+    pub fn end_sync(&mut self, owner: &Workload) {
+        self.promises.syncs.remove(&owner.uid);
+    }
+
+    /// Of a pod that is about to be stored. It goes by the node, which a rename does not change.
+    pub fn check_cap(&mut self, pod: &Pod) {
+        let owner = &pod.owner.as_ref().unwrap().uid;
+        let is_beside = |other: &&Pod| other.node == pod.node && other.is_owned_by(owner);
+        let there = 1 + self.active().filter(is_beside).count() as u64;
+        let Sync { policies, sizes, .. } = &self.promises.syncs[owner];
+        let is_ordinal = pod.owner_kind() == Some(&Kind::StatefulSet);
+        // A StatefulSet has no ledger to tell of the creates that an edit overtakes.
+        if is_ordinal && policies.len() > 1 {
+            return;
+        }
+        // It also makes missing pods before it removes those beyond its size, which take no share.
+        let siblings =
+            self.active().chain([pod]).filter(|pod| is_ordinal && pod.is_owned_by(owner));
+        let is_shrinking = siblings.filter_map(Pod::ordinal).max() >= sizes.iter().min().copied();
+        let caps = policies.iter().filter_map(|policy| {
+            let subset = (0..policy.subsets.len())
+                .find(|&subset| Some(node_of(policy, subset)) == pod.node)?;
+            let is_share = matches!(policy.sequence.limits()[subset].cap, Cap::Percent(_));
+            let cap = policy.sequence.cap(subset, *sizes.iter().max()?);
+            Some(cap.filter(|_| !(is_share && is_shrinking)).unwrap_or(u64::MAX))
+        });
+        if let Some(cap) = caps.max().filter(|cap| there > *cap) {
+            let (name, node) = (&pod.uid, &pod.node);
+            self.violate(format!(
+                "{name} makes {there} on {node:?}, which exceeds its cap of {cap}"
+            ));
+        }
+    }
+
+    /// Of a pod that the webhook, asked at that time, marked as one without a spread.
+    pub fn check_unrelated(&mut self, pod: &Pod, asked: Instant) {
+        let app = app_of(pod);
+        let known_by = self.spread(app).map(|_| self.promises.spread_since[app].max(self.up_since));
+        if known_by.is_some_and(|since| since + BLIND < asked) {
+            self.violate(format!("{} passes unplaced although {app} has a spread", pod.uid));
+        }
+    }
+
+    pub fn check_wait(&mut self, pod: &Pod, asked: Instant, is_admitted: bool) {
+        let waited = asked.elapsed();
+        if self.promises.longest_wait.is_some_and(|longest| waited > longest || !is_admitted) {
+            self.violate(format!(
+                "{} starves: admitted is {is_admitted} after {waited:?}",
+                pod.uid
+            ));
+        }
+    }
+
+    pub fn check_availability(&mut self) {
+        let least = self.promises.least_available as usize;
+        let available =
+            self.active().take_while(|_| least > 0).filter(|pod| pod.is_ready()).count();
+        if available < least {
+            self.violate(format!("only {available} pods are available"));
+        }
+    }
+
+    pub fn check_leaders(&mut self) {
+        if self.promises.terms.iter().filter(|term| term.is_running()).count() > 1 {
+            self.violate("two controllers lead".into());
+        }
+    }
+}
+
+/// Each subset has one node, whose name its required term holds.
+pub fn node_of(policy: &Policy, subset: usize) -> String {
+    let fields = policy.subsets[subset].required().unwrap().match_fields.as_ref().unwrap();
+    fields[0].values.as_ref().unwrap()[0].clone()
+}
