@@ -34,7 +34,7 @@ pub fn flags(path_of: impl Fn(&str) -> std::path::PathBuf) -> BTreeSet<String> {
 fn flags_of(program: &Path, command: &[&str]) -> Vec<String> {
     let help = output(Command::new(program).args(&command[1..]).arg("-h")).unwrap();
     let lines = help.lines().map(str::trim).filter(|line| line.starts_with('-'));
-    let words = lines.flat_map(|line| line.split([' ', ',']).take(3));
+    let words = lines.flat_map(|line| line.split([' ', ',', '[']).take(3));
     let flags = words.filter(|word| word.starts_with('-'));
     let subcommands = help.lines().skip_while(|line| *line != "Commands:").skip(1);
     let subcommands = subcommands.map_while(|line| line.split_whitespace().next());

@@ -37,7 +37,8 @@ impl<'a> Stored<'a> {
         let [spread, rebalancer, grid, config] = &stored.namespaces;
         spread.expect_counted("2/6");
 
-        let drain = json!({"port": PORT, "steps": [{"method": "POST", "path": "/drain"}]});
+        let step = json!({"method": "POST", "path": "/drain", "expect": [{"matches": "empty"}]});
+        let drain = json!({"port": PORT, "steps": [step]});
         rebalancer.patch("WorkloadSpread", json!({"spec": {"subsets": subsets("1 -")}}));
         let spec = json!({"workloadSpread": "web", "minReadySeconds": 0, "drain": drain});
         rebalancer.create(&object("Rebalancer", spec));
@@ -73,9 +74,8 @@ impl<'a> Stored<'a> {
         let are_drains_over = Arc::new(AtomicBool::new(false));
         let hooks = [1, 2, 3].map(|i| {
             let is_over = are_drains_over.clone();
-            Servers::start(&namespaces[i], PORT, move |call| {
-                let is_busy = call.path == "/drain" && !is_over.load(Ordering::Relaxed);
-                reply(if is_busy { 409 } else { 200 }, "")
+            Servers::start(&namespaces[i], PORT, move |_| {
+                reply(200, if is_over.load(Ordering::Relaxed) { "empty" } else { "busy" })
             })
         });
         Self { namespaces, hooks, are_drains_over }

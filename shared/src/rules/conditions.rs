@@ -112,8 +112,10 @@ pub fn scheduling(
             format!("It is in {place}, and the scheduler says: {words}"),
         )
     });
-    let message =
-        format!("Pod {} has waited {node_wait:#} for a node. {}", oldest.id.name, why.message);
+    let message = format!(
+        "Pod {}, with any that it replaced, has waited {node_wait:#} for a node. {}",
+        oldest.id.name, why.message
+    );
     (Verdict::no(why.reason, message), None)
 }
 

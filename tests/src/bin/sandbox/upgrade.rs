@@ -11,6 +11,9 @@ use spread_tests::{
     stored::Stored,
 };
 
+const SECRET: &str = "/api/v1/namespaces/workload-spread/secrets/workload-spread-webhook";
+const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/00-workload-spread-webhook";
+
 /// `release` is a folder with its `chart` and `bin`.
 fn install(release: &Path) -> Sandbox {
     println!("Installing the release in {}", release.display());
@@ -70,12 +73,8 @@ fn burst(sandbox: &Sandbox) {
 
 /// The certificate with its key, and what the API server trusts.
 fn trust(sandbox: &Sandbox) -> [Value; 2] {
-    let get = |path: &str| sandbox.api.get(&format!("{path}/workload-spread-webhook")).unwrap();
-    let mut mutating = get("/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
-    [
-        get("/api/v1/namespaces/workload-spread/secrets")["data"].take(),
-        mutating["webhooks"][0]["clientConfig"]["caBundle"].take(),
-    ]
+    let get = |path: &str| sandbox.api.get(path).unwrap();
+    [get(SECRET)["data"].take(), get(MUTATING)["webhooks"][0]["clientConfig"]["caBundle"].take()]
 }
 
 fn failed_calls(sandbox: &Sandbox) -> [f64; 2] {
