@@ -56,7 +56,10 @@ fn check_seeds(run: fn(u64, Guard) -> Run) {
         let failed = move |seed| {
             let result = std::panic::catch_unwind(|| run(seed, Guard::Kept).0)
                 .unwrap_or(Err("panicked".into()));
-            result.err().map(|why| format!("SIM_SEED={seed}: {why}"))
+            result
+                .err()
+                .map(|why| format!("SIM_SEED={seed}: {why}"))
+                .inspect(|why| println!("{why}"))
         };
         let share = |first| {
             scope.spawn(move || {
@@ -66,12 +69,7 @@ fn check_seeds(run: fn(u64, Guard) -> Run) {
         let running: Vec<_> = (0..threads as u64).map(share).collect();
         running.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
-    assert!(
-        failures.is_empty(),
-        "{} of {seeds} seeds failed:\n{}",
-        failures.len(),
-        failures[..failures.len().min(40)].join("\n")
-    );
+    assert!(failures.is_empty(), "{} of {seeds} seeds failed", failures.len());
 }
 
 #[test]

@@ -103,6 +103,18 @@ fn a_rollback_half_way_ends_in_shape() {
 }
 
 #[test]
+fn a_rollout_after_a_cap_was_lowered_ends_in_the_new_shape() {
+    let pools = Pools::new(&[4, 3]);
+    let spec = with(rolling(1, 0), labelled(json!({START_SECONDS: "2"})));
+    pools.deploy(&pools.spread("Deployment", "4 -", None), 6, spec);
+    pools.patch("WorkloadSpread", pools.spread("Deployment", "3 -", None));
+    pools.expect_counted("4/2");
+    pools.release("app:2", "1", json!({}));
+    pools.await_rollout(6);
+    assert_eq!(pools.serving(), "3/3");
+}
+
+#[test]
 fn a_serving_revision_keeps_its_base_beside_a_release_that_never_serves() {
     for base_nodes in [3, 9] {
         let pools = Pools::new(&[base_nodes, 15]);
