@@ -109,6 +109,7 @@ impl<C: Actions> Controller<C> {
             if !*self.context.started.borrow() && self.context.is_synced() {
                 self.context.started.send_replace(true);
                 tracing::info!("caches are synced");
+                self.context.targets_changed.notify_one();
                 self.context
                     .ledger
                     .cache
@@ -124,6 +125,9 @@ impl<C: Actions> Controller<C> {
         match change {
             Change::Spread(event) => {
                 let cache = &context.ledger.cache;
+                if matches!(event, Event::ListStarted | Event::ListEnded) {
+                    context.targets_changed.notify_one();
+                }
                 for id in cache.apply(event) {
                     let kind = cache
                         .get(&id)

@@ -10,6 +10,7 @@ use kube::{
     api::{Patch, PatchParams, Preconditions},
     core::ApiResource,
 };
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use spread_shared::{
     cluster::{Client, Error, request},
@@ -33,8 +34,7 @@ pub async fn keep(context: Arc<Context<Live>>, client: Client, name: String) {
     )
     .ready_chunks(1024);
     let mut tables = [Table::default(), Table::default()];
-    context.synced().await;
-    let mut has_failed = false;
+    let mut has_failed = true;
     loop {
         tokio::select! {
             Some(events) = events.next() => {
@@ -45,10 +45,21 @@ pub async fn keep(context: Arc<Context<Live>>, client: Client, name: String) {
         }
         if tables.iter().all(Table::is_synced) {
             let [bindings, roles] = &tables;
-            has_failed = !reconcile(&context, &id.name, bindings.get(&id), roles).await;
+            let is_current = context.is_synced() && context.ledger.cache.is_current();
+            // The garbage collector cannot strike out an owner whose kind is gone.
+            let is_void = !is_current && is_uninstalled(&client).await;
+            let binding = bindings.get(&id).filter(|_| !is_void);
+            let may_write = is_current || binding.is_none();
+            let is_done = may_write && reconcile(&context, &id.name, binding, roles).await;
+            has_failed = !(is_done && is_current);
             sleep(PAUSES.0).await;
         }
     }
+}
+
+async fn is_uninstalled(client: &Client) -> bool {
+    let listed = client.list_metadata::<IgnoredAny>(&Client::spread_resource(), "default").await;
+    matches!(listed, Err(Error::NotFound))
 }
 
 fn roles() -> ApiResource {
@@ -94,7 +105,7 @@ async fn write(
             let params = PatchParams::apply("workloadspread-controller").force();
             let apply =
                 request(&roles(), &id.namespace).patch(&id.name, &params, &Patch::Apply(wanted));
-            live.leader()?.send::<serde::de::IgnoredAny>(apply).await.map(drop)
+            live.leader()?.send::<IgnoredAny>(apply).await.map(drop)
         }
         (Some(_), None) => {
             Error::optional(live.leader()?.delete(&roles(), id, Preconditions::default()).await)

@@ -70,6 +70,10 @@ webhooks:
         apiVersions: ["*"]
         resources: [workloadspreads]
         operations: [CREATE, UPDATE]
+    matchConditions:
+      # Its finalizers must go while the webhook is down.
+      - name: not-being-deleted
+        expression: oldObject == null || !has(oldObject.metadata.deletionTimestamp)
   {{- with include "spread.extensions" $ | fromJsonArray }}
   - name: extensions.workloadspread.io
     {{- include "spread.call" (list $ "/validate-extension" $ca) | nindent 4 }}

@@ -39,7 +39,7 @@ pub struct Context<C> {
     pub findings: Mutex<HashMap<Id, Findings>>,
     /// Signals that pods may be waiting under the rules of a spread that is gone.
     pub abandoned: Notify,
-    /// Signals that a spread has come, gone or been edited.
+    /// Signals that a spread may have come, gone or been edited.
     pub targets_changed: Notify,
     pub(super) renewals: Budget,
     pub(super) passes: Semaphore,

@@ -12,7 +12,7 @@ use spread_shared::{
     api::WorkloadSpreadStatus,
     cluster::Error,
     objects::Pod,
-    timers::{DELETION_LIFETIME, RECORD_LIFETIME},
+    timers::{DELETION_LIFETIME, RECORD_LIFETIME, WATCH_SILENCE},
 };
 use tokio::time::Instant;
 
@@ -21,8 +21,8 @@ use crate::{Actions, Note, store::View};
 
 #[derive(Default)]
 pub struct Expiry {
-    /// The record keys of pods that came and went.
-    pub departed: HashSet<String>,
+    /// The record keys of pods that came and went, and since when we know.
+    departed: HashMap<String, Instant>,
     first_seen: HashMap<String, Instant>,
 }
 
@@ -41,6 +41,10 @@ impl Expired {
 }
 
 impl Expiry {
+    pub fn note_departed(&mut self, keys: HashSet<String>) {
+        self.departed.extend(keys.into_iter().map(|key| (key, Instant::now())));
+    }
+
     /// The records whose time is up, less those whose pod our cache merely has not seen yet.
     pub async fn find<C: Actions>(
         &mut self,
@@ -76,7 +80,7 @@ impl Expiry {
                 .map(Pod::record_key)
                 .collect();
             for key in expired.creating.extract_if(.., |key| {
-                existing.contains(key.as_str()) || self.departed.contains(key)
+                existing.contains(key.as_str()) || self.departed.contains_key(key)
             }) {
                 self.first_seen.insert(key, Instant::now());
             }
@@ -85,7 +89,7 @@ impl Expiry {
     }
 
     pub fn void(&self, expired: &Expired) -> HashSet<String> {
-        self.departed.iter().chain(&expired.creating).chain(&expired.deleting).cloned().collect()
+        self.departed.keys().chain(&expired.creating).chain(&expired.deleting).cloned().collect()
     }
 
     /// Reports what has expired and forgets what has left the ledger, once `status` is written.
@@ -104,7 +108,9 @@ impl Expiry {
         }
         let keys: HashSet<_> = status.record_keys().collect();
         self.first_seen = self.first_seen.drain().filter(|(key, _)| keys.contains(key)).collect();
-        self.departed = HashSet::new();
+        // The watch of pods can be ahead of that of spreads, which has yet to bring their records.
+        let is_recent = |(_, since): &(String, Instant)| since.elapsed() < WATCH_SILENCE;
+        self.departed = self.departed.drain().filter(is_recent).collect();
         // Some may have been given more time. Those that arrived during this pass wake the next.
         for key in keys {
             self.is_over(key, RECORD_LIFETIME, next);

@@ -91,7 +91,7 @@ pub async fn run<C: Actions>(context: Arc<Context<C>>, id: Id, mailbox: Arc<Mail
         let permit = context.passes.acquire().await;
         nodes.mark_unchanged();
         coverage.mark_unchanged();
-        memory.expiry.departed.extend(std::mem::take(&mut *mailbox.departed.lock()));
+        memory.expiry.note_departed(std::mem::take(&mut *mailbox.departed.lock()));
         context.metrics.reconciles.inc();
         // Boxed, so that the many tasks that are waiting stay small.
         let result = Box::pin(pass::run(&context, &id, &mut memory)).await;

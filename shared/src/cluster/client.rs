@@ -20,7 +20,7 @@ use super::{
     Cluster,
     connection::{Connections, causes},
     kinds::Catalog,
-    page::{PAGE, Page},
+    page::{self, PAGE, Page},
 };
 use crate::{
     api::{WorkloadSpread, WorkloadSpreadStatus, marks::is_domain},
@@ -297,7 +297,7 @@ impl Client {
     }
 
     pub async fn send<T: DeserializeOwned>(&self, request: Built) -> Result<T, Error> {
-        serde_json::from_str(&self.text(request).await?).map_err(Error::unreadable)
+        page::object(&self.text(request).await?).map_err(Error::unreadable)
     }
 
     async fn text(&self, request: Built) -> Result<String, Error> {

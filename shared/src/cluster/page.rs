@@ -1,5 +1,7 @@
 //! Lists, of which no one object can fail the whole.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
@@ -57,9 +59,23 @@ fn readable<T: DeserializeOwned>(text: &str) -> Result<List<T>, Error> {
         let report = |error: &_| {
             serde_json::from_str::<Unreadable>(item.get()).iter().for_each(|one| one.report(error))
         };
-        serde_json::from_str(item.get()).inspect_err(report).ok()
+        object(item.get()).inspect_err(report).ok()
     };
     Ok(List { metadata, items: Some(items.into_iter().flatten().filter_map(read).collect()) })
+}
+
+/// The API server accepts `managedFields` that are nested deeper than we parse, so a second try is
+/// without them.
+pub(super) fn object<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    serde_json::from_str(text).or_else(|error| {
+        let mut object: BTreeMap<String, &RawValue> = serde_json::from_str(text)?;
+        let metadata = object.get("metadata").ok_or(error)?;
+        let mut metadata: BTreeMap<String, &RawValue> = serde_json::from_str(metadata.get())?;
+        metadata.remove("managedFields");
+        let metadata = serde_json::value::to_raw_value(&metadata)?;
+        object.insert("metadata".into(), &metadata);
+        serde_json::from_str(&serde_json::to_string(&object)?)
+    })
 }
 
 impl Unreadable {
@@ -84,6 +100,16 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
+
+    #[test]
+    fn no_depth_of_managed_fields_makes_an_object_unreadable() {
+        let deep = format!("{}{}", "[".repeat(200), "]".repeat(200));
+        let text = format!(r#"{{"metadata": {{"name": "web", "managedFields": {deep}}}}}"#);
+        assert_eq!(
+            object::<Value>(&text).unwrap(),
+            serde_json::json!({"metadata": {"name": "web"}})
+        );
+    }
 
     #[test]
     fn an_unreadable_object_costs_only_itself() {

@@ -169,6 +169,12 @@ impl Product {
         });
     }
 
+    /// Starts one more, which may never be ready.
+    pub fn spawn_controller(&self, cluster: &Cluster) -> Pod {
+        let spec = cluster.api.get(&deployment("controller")).unwrap()["spec"].take();
+        Pod::start(cluster, "unready-controller".into(), &spec["template"]["spec"], pod_ip())
+    }
+
     /// Starts one more, and returns once it is ready, be it as a standby.
     pub fn add_controller(&self, cluster: &Cluster) -> Arc<Pod> {
         let pod = start(cluster, "controller", |_| pod_ip()).remove(0);

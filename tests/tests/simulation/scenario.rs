@@ -131,8 +131,8 @@ impl Scenario {
         } else {
             world.log("etcd is backed up");
             self.backup = Some((world.stored.clone(), self.apps.clone()));
-            // Much else happens in a cluster.
-            world.stored.version.0 += 1_000_000;
+            // Much else happens in a cluster, so a restored one does not repeat these versions.
+            world.stored.version.0 += self.rng.u64(1 << 20..1 << 40);
         }
     }
 

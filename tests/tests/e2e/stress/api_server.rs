@@ -49,13 +49,33 @@ fn pods_are_held_from_the_api_servers_start_until_their_spread_or_the_binding_is
     ns.await_ready("web-canary", 1);
     ns.expect_event("FailedCreate", "WorkloadSpread web places this pod");
 
-    ns.delete("WorkloadSpread", "gone");
+    ns.kubectl(&["delete", "ws", "gone", "--cascade=foreground", "--timeout=120s"]).unwrap();
     eventually_eq("which are held", [false, true], || ["gone", "job"].map(is_held));
     api.delete(&format!("{ADMISSION}/validatingadmissionpolicybindings/workload-spread-hold"))
         .unwrap();
     eventually_eq("it is held", false, || is_held("job"));
     sandbox.product.start_controller(&sandbox);
     eventually_eq("the Role is there", false, || api.get(&role).is_ok());
+}
+
+#[test]
+fn a_role_that_outlives_the_crd_holds_no_pod() {
+    let sandbox = Sandbox::start(Options::default());
+    let (api, ns) = (&sandbox.api, Namespace::new(&sandbox));
+    ns.create(&named_spread("job", "Job", "-"));
+    let roles = ns.path_in("rbac.authorization.k8s.io/v1", "Role", "");
+    let role = format!("{roles}/workload-spread-hold");
+    let listed = eventually("the Role", || api.get(&role).map_err(|no| no.message));
+    sandbox.product.stop_controller();
+    ns.kubectl(&["delete", "crd", "workloadspreads.apps.kruise.io"]).unwrap();
+
+    // As a garbage collector leaves it that can no longer look up the spread.
+    let mut owners = listed["metadata"]["ownerReferences"].clone();
+    owners[1]["apiVersion"] = json!("apps.kruise.io/unserved");
+    api.patch(&role, &json!({"metadata": {"ownerReferences": owners}})).unwrap();
+    eventually_eq("the pod is held", true, || try_pod_of(&ns, "job").is_err());
+    let _controller = sandbox.product.spawn_controller(&sandbox);
+    eventually_eq("the pod is held", false, || try_pod_of(&ns, "job").is_err());
 }
 
 /// `OPERATOR_PODS=500` runs it at full size, with all of the API server's seats.
