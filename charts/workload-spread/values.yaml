@@ -38,7 +38,8 @@ customWorkloads: []
 #      - {group: example.io, version: v1, kind: Shard, resource: shards}
 
 # Our own three kinds. Each adds its CRD, its watches and its rights only while it is enabled, and
-# any of them lets the controller read Secrets by name. docs/hooks.md says what that entails.
+# lets its process read Secrets by name. docs/hooks.md says what that entails. The last two run in a
+# Deployment of their own, RELEASE-operator, which takes the values of the controller.
 rebalancer:
   enabled: false
 statefulGrid:

@@ -1,13 +1,19 @@
-//! `clean`: taking our marks and costs off pods. What a subset injected stays.
+//! `clean`: taking our marks and costs off pods, and our finalizer off what is deleted.
+//!
+//! What a subset injected stays.
 
 use std::{fmt, process::ExitCode};
 
 use anyhow::Context;
 use futures::{StreamExt, stream};
+use kube::core::ApiResource;
 use serde::{Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use spread_shared::{
-    api::marks::{self, Matched},
+    api::{
+        extensions::{Rebalancer, StatefulGrid},
+        marks::{self, Matched},
+    },
     cluster::{Client, Error},
     objects::Id,
 };
@@ -57,6 +63,9 @@ struct Report {
     pods: Vec<Cleaning>,
     /// Pods that were left alone because their spread still exists.
     kept: usize,
+    /// Deleted objects that were still waiting for a drain to be undone.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    released: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -100,9 +109,43 @@ impl Args {
             stream::iter(&mut pods).for_each_concurrent(8, |pod| pod.apply(&client)).await;
         }
         let has_failed = pods.iter().any(|pod| pod.error.is_some());
-        printer.print(&Report { dry_run, pods, kept: kept.len() })?;
+        let released = match (&self.name, &*self.selector) {
+            (None, "") => {
+                release(&client, &namespace, dry_run).await.context("cannot remove finalizers")?
+            }
+            _ => Vec::new(),
+        };
+        printer.print(&Report { dry_run, pods, kept: kept.len(), released })?;
         Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
+}
+
+/// Takes our finalizer off what is being deleted. No controller does, once its kind is disabled.
+async fn release(client: &Client, namespace: &str, dry_run: bool) -> Result<Vec<String>, Error> {
+    let mut released = Vec::new();
+    for resource in [ApiResource::erase::<Rebalancer>(&()), ApiResource::erase::<StatefulGrid>(&())]
+    {
+        let objects: Vec<Value> = match client.list(&resource, namespace, "").await {
+            Err(Error::NotFound | Error::Refused(_)) => continue,
+            listed => listed?,
+        };
+        for metadata in objects.iter().map(|object| &object["metadata"]) {
+            let finalizers = metadata["finalizers"].as_array().into_iter().flatten();
+            let (ours, others): (Vec<_>, Vec<_>) =
+                finalizers.partition(|name| *name == marks::DRAIN_FINALIZER);
+            if ours.is_empty() || metadata["deletionTimestamp"].is_null() {
+                continue;
+            }
+            let text = |field: &str| metadata[field].as_str().unwrap_or_default();
+            let id = Id::new(text("namespace"), text("name"));
+            let patch = json!({"metadata": {"resourceVersion": text("resourceVersion"), "finalizers": others}});
+            if !dry_run {
+                Error::optional(client.patch::<IgnoredAny>(&resource, &id, &patch).await)?;
+            }
+            released.push(format!("{} {id}", resource.kind));
+        }
+    }
+    Ok(released)
 }
 
 impl Cleaning {
@@ -150,6 +193,9 @@ impl fmt::Display for Report {
                 None => writeln!(f, "{namespace}/{name} cleaned{dry_run}")?,
                 Some(error) => writeln!(f, "{namespace}/{name} not cleaned: {error}")?,
             }
+        }
+        for object in &self.released {
+            writeln!(f, "{object} released; its drain is not undone{dry_run}")?;
         }
         match self.kept {
             0 if self.pods.is_empty() => writeln!(f, "No pod has our marks."),

@@ -103,6 +103,37 @@ impl<L: Leases> Lease<L> {
         }
     }
 
+    /// Returns once its holder is known to serve none of these kinds, or it is abandoned.
+    pub(crate) async fn await_free_of(&mut self, kinds: &[&str]) {
+        loop {
+            match self.read().await {
+                Ok(_) if self.is_abandoned() => return,
+                Ok(lease) if !holder(&lease).is_empty() && !may_serve(holder(&lease), kinds) => {
+                    return;
+                }
+                Ok(_) => {}
+                Err(error) => tracing::warn!(lease = %self.id, %error, "cannot read the Lease"),
+            }
+            sleep(LEASE_POLL).await;
+        }
+    }
+
+    /// Returns once a process holds it that may serve any of these kinds.
+    pub(crate) async fn await_rival(&mut self, kinds: &[&str]) {
+        loop {
+            sleep(LEASE_RENEWAL).await;
+            let is_rival =
+                |lease: Value| !holder(&lease).is_empty() && may_serve(holder(&lease), kinds);
+            if self.read().await.is_ok_and(is_rival) && !self.is_abandoned() {
+                return;
+            }
+        }
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.seen.as_ref().is_some_and(|(_, since)| since.elapsed() >= LEASE_DURATION)
+    }
+
     /// Lets a standby take over without waiting.
     pub async fn release(mut self) -> Result<(), Error> {
         *self.term.0.lock() = None;
@@ -119,9 +150,7 @@ impl<L: Leases> Lease<L> {
         let started = Instant::now();
         let mut lease = self.read().await?;
         let is_ours = holder(&lease) == self.holder;
-        let is_abandoned =
-            self.seen.as_ref().is_some_and(|(_, since)| since.elapsed() >= LEASE_DURATION);
-        if !(is_ours || is_abandoned || holder(&lease).is_empty()) {
+        if !(is_ours || self.is_abandoned() || holder(&lease).is_empty()) {
             return Ok(false);
         }
         let (previous, now) = (&lease["spec"], json!(MicroTime(Timestamp::now())));
@@ -154,6 +183,19 @@ impl<L: Leases> Lease<L> {
         self.seen = Some((self.leases.write(&self.id, lease).await?, Instant::now()));
         Ok(())
     }
+}
+
+/// A name for this process, which ends with the further kinds that it serves.
+pub(crate) fn identity(kinds: &[&str]) -> String {
+    let host = std::env::var("HOSTNAME").unwrap_or_default();
+    format!("{host}_{}/{}", uuid::Uuid::new_v4(), kinds.join(","))
+}
+
+/// The first release does not say which kinds it serves.
+fn may_serve(holder: &str, kinds: &[&str]) -> bool {
+    holder
+        .rsplit_once('/')
+        .is_none_or(|(_, served)| served.split(',').any(|one| kinds.contains(&one)))
 }
 
 fn holder(lease: &Value) -> &str {

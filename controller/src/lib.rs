@@ -71,6 +71,12 @@ pub struct Args {
     #[arg(long, value_name = "NAME", default_value = "workload-spread-hold")]
     pub hold_binding: String,
 
+    /// Serve only the kinds of --enable, beside the controller of spreads that has this Lease
+    ///
+    /// It waits while that one serves any of them too, as it may during an upgrade.
+    #[arg(long, value_name = "LEASE", requires = "enable")]
+    pub beside: Option<String>,
+
     #[command(flatten)]
     pub extensions: extensions::ExtensionArgs,
 
@@ -80,17 +86,29 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut shutdown = pin!(process::shutdown_signal()?);
+    let (kinds, serves_spreads) = (args.extensions.kinds(), args.beside.is_none());
+    anyhow::ensure!(
+        serves_spreads || !kinds.contains(&"Rebalancer"),
+        "a Rebalancer needs the controller of spreads; enable it there, without --beside"
+    );
+    let needs_nodes = kinds.contains(&"StatefulGrid");
     let client = Client::connect().await.context("cannot reach a cluster; set KUBECONFIG")?;
-    let holder =
-        format!("{}_{}", std::env::var("HOSTNAME").unwrap_or_default(), uuid::Uuid::new_v4());
     // With a thread and connections of its own, so that no reconcile can keep it waiting.
     let aside = process::aside()?;
     let leases = aside.spawn(Client::connect_with_patience(LEASE_TIMEOUT)).await??;
-    let mut lease = lease::Lease::new(leases, Id::new(client.namespace(), &args.lease), holder);
+    let named = |name| {
+        lease::Lease::new(
+            leases.clone(),
+            Id::new(client.namespace(), name),
+            lease::identity(&kinds),
+        )
+    };
+    let (mut lease, mut neighbour) = (named(&args.lease), args.beside.as_ref().map(named));
 
     let mut registry = process::registry();
     let live = live::Live::new(client.clone(), lease.term());
-    let mut context = Context::new(live, Metrics::register(&mut registry), args.retry_after_outage);
+    let register = if serves_spreads { Metrics::register } else { Metrics::register_writes };
+    let mut context = Context::new(live, register(&mut registry), args.retry_after_outage);
     context.node_wait = SignedDuration::from_secs(args.node_wait.into());
     let controller = Controller::with_context(context);
     let (context, mut gauges) = (controller.context(), controller.gauges());
@@ -111,13 +129,26 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         (oneshot::channel(), oneshot::channel::<()>());
     let mut office = aside.spawn(async move {
         let serve = async {
+            if let Some(neighbour) = &mut neighbour {
+                standby.store(true, Ordering::Relaxed);
+                neighbour.await_free_of(&kinds).await;
+            }
             lease.acquire(|| standby.store(true, Ordering::Relaxed)).await;
             standby.store(false, Ordering::Relaxed);
             let _ = elected.send(());
-            lease.hold().await;
+            let rival = async {
+                match &mut neighbour {
+                    Some(neighbour) => neighbour.await_rival(&kinds).await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                () = lease.hold() => format!("lost the Lease {}", args.lease),
+                () = rival => "the controller of spreads serves the same kinds now".into(),
+            }
         };
         tokio::select! {
-            () = serve => anyhow::bail!("lost the Lease {}", args.lease),
+            why = serve => anyhow::bail!(why),
             _ = must_resign => lease.release().await.context("cannot give up the Lease"),
         }
     });
@@ -127,6 +158,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     // The watches start only now, so our caches are no older than the last leader's.
     let lead = async {
+        if !serves_spreads {
+            return controller.run(watches::without_spreads(&client, needs_nodes)).await;
+        }
         let mut tasks = coverage::start(context.clone(), &client).await;
         if !args.hold_binding.is_empty() {
             tasks.spawn(hold::keep(context, client.clone(), args.hold_binding));

@@ -14,9 +14,15 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn register(registry: &mut Registry) -> Self {
+        let metrics = Self::register_writes(registry);
+        registry.register("reconciles", "Passes over a WorkloadSpread", metrics.reconciles.clone());
+        metrics
+    }
+
+    /// For a process that serves no spreads, and must not pass for one that does.
+    pub(crate) fn register_writes(registry: &mut Registry) -> Self {
         let metrics = Self::default();
         registry.register("controller_writes", "Writes to the cluster", metrics.writes.clone());
-        registry.register("reconciles", "Passes over a WorkloadSpread", metrics.reconciles.clone());
         metrics
     }
 

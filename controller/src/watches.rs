@@ -41,6 +41,17 @@ pub async fn permanent(client: &Client) -> impl Stream<Item = Change> + Send + u
     stream::select_all(workloads.chain(others))
 }
 
+/// For a process that serves no spreads: the nodes if it needs them, and nothing of any other kind.
+pub fn without_spreads(client: &Client, needs_nodes: bool) -> BoxStream<'static, Change> {
+    let nodes = match needs_nodes {
+        true => client.watch(&Client::node_resource()).boxed(),
+        false => stream::iter([Event::ListEnded]).chain(stream::pending()).boxed(),
+    };
+    let workloads = Kind::BUILT_IN.map(|kind| Change::Workload(kind, Event::ListEnded));
+    let others = [Change::Spread(Event::ListEnded), Change::Pod(Event::ListEnded)];
+    stream::iter(workloads.into_iter().chain(others)).chain(nodes.map(Change::Node)).boxed()
+}
+
 /// A kind whose CRD may come and go. After any failure it is discovered and listed again.
 pub fn on_demand(client: Client, kind: Kind) -> BoxStream<'static, Change> {
     let attempts = stream::unfold(Duration::ZERO, move |pause| {

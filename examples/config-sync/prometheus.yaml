@@ -13,8 +13,9 @@ spec:
     port: 9090
     steps:
       - {method: POST, path: /-/reload}
+      # The reply has the YAML as a JSON string, in which a number is in quotes.
       - path: /api/v1/status/config
-        expect: [{status: 200, matches: 'revision: ${config.revision}\b'}]
+        expect: [{status: 200, matches: ' revision: (\\")?${config.revision}(\\")?\\n'}]
 ---
 apiVersion: v1
 kind: ConfigMap

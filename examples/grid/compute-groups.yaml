@@ -28,15 +28,16 @@ spec:
     service: frontend
     port: 8030
     member: ${pod.fqdn}:9050
-    # Each attempt starts from the first step, so each also accepts a back end that is gone.
+    # Each attempt starts from the first step, so each also accepts a back end that is gone. It
+    # goes by the words, since a wrong path gets a 404 too.
     steps:
       - method: POST
         path: /backends/${member}/decommission
-        expect: [{status: 200}, {status: 404}]
+        expect: [{status: 200}, {status: 404, matches: unknown backend}]
       - path: /backends/${member}
-        expect: [{status: 200, matches: '"tablets":\s*0\b'}, {status: 404}]
+        expect: [{status: 200, matches: '"tablets":\s*0\b'}, {status: 404, matches: unknown backend}]
       - method: DELETE
         path: /backends/${member}
-        expect: [{status: 200}, {status: 404}]
+        expect: [{status: 200}, {status: 404, matches: unknown backend}]
     undo:
       - {method: POST, path: "/backends/${member}/commission", body: '{"group": "${unit}"}'}

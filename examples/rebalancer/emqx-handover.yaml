@@ -12,7 +12,8 @@ spec:
   drain:
     port: 18083
     authSecret: broker-api
-    member: emqx@${pod.ip}
+    # As EMQX's chart names its nodes.
+    member: emqx@${pod.fqdn}
     steps:
       - method: POST
         path: /api/v5/load_rebalance/${member}/evacuation/start

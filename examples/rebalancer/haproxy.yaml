@@ -8,6 +8,8 @@ spec:
   workloadSpread: web
   drain:
     service: haproxy
+    # Each HAProxy has connections and states of its own.
+    everyPod: true
     port: 8404
     steps:
       - method: POST

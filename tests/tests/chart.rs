@@ -189,13 +189,18 @@ fn an_extension_brings_its_own_crd_flag_and_rights_and_no_others() {
 
 #[test]
 fn each_alert_fires_on_its_outage_and_none_in_normal_operation() {
-    let cases = repository("tests/alerts/cases.yaml");
-    let printed = output(installed("promtool").args(["test", "rules"]).arg(&cases)).unwrap();
-    assert!(printed.contains("SUCCESS"), "{printed}");
-    let cases = fs::read_to_string(cases).unwrap();
-    let rules = fs::read_to_string(repository("charts/workload-spread/files/alerts.yaml")).unwrap();
-    for (_, alert) in rules.lines().filter_map(|line| line.split_once("- alert: ")) {
-        assert!(cases.contains(&format!("alertname=\"{alert}\"")), "{alert} has no case");
+    for (prefix, has_operator) in [("", false), ("operator-", true)] {
+        let cases = repository(&format!("tests/alerts/{prefix}cases.yaml"));
+        let printed = output(installed("promtool").args(["test", "rules"]).arg(&cases)).unwrap();
+        assert!(printed.contains("SUCCESS"), "{printed}");
+        let cases = fs::read_to_string(cases).unwrap();
+        let objects =
+            render(&["monitoring.alerts=true", &format!("configSync.enabled={has_operator}")]);
+        let rules = objects.iter().find(|object| object["kind"] == "PrometheusRule").unwrap();
+        let last_group = rules["spec"]["groups"].as_array().unwrap().last().unwrap();
+        for alert in last_group["rules"].as_array().unwrap().iter().map(|rule| &rule["alert"]) {
+            assert!(cases.contains(&format!("alertname={alert}")), "{alert} has no case");
+        }
     }
 }
 

@@ -50,6 +50,9 @@ spec:
                     description: "A Secret with username and password, or token, labelled workloadspread.io/hook-auth: \"true\"."
                     nullable: true
                     type: string
+                  everyPod:
+                    description: With service, call every ready pod that it selects. All of them must pass.
+                    type: boolean
                   member:
                     description: >-
                       The application's name for a pod, such as "emqx@${pod.ip}". Defaults to the
@@ -266,6 +269,12 @@ spec:
                   - pod
                   type: object
                 type: array
+              halted:
+                description: >-
+                  The last one that was halted because pods turned unready. Those pods are still
+                  called.
+                nullable: true
+                type: string
               matched:
                 default: 0
                 description: Selected pods that are neither terminating nor finished.
@@ -281,6 +290,12 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              proven:
+                description: >-
+                  The last version, with its hook, that pods took and stayed ready with. It goes
+                  to all at once.
+                nullable: true
+                type: string
               updated:
                 default: 0
                 description: Those that have the version.

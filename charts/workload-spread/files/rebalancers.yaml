@@ -48,6 +48,9 @@ spec:
                     description: "A Secret with username and password, or token, labelled workloadspread.io/hook-auth: \"true\"."
                     nullable: true
                     type: string
+                  everyPod:
+                    description: With service, call every ready pod that it selects. All of them must pass.
+                    type: boolean
                   member:
                     description: >-
                       The application's name for a pod, such as "emqx@${pod.ip}". Defaults to the
@@ -291,7 +294,7 @@ spec:
                 nullable: true
                 properties:
                   cause:
-                    description: In a grid, why the pod goes.
+                    description: Why the pod of a StatefulSet goes.
                     enum:
                     - ScaleDown
                     - Update
@@ -350,6 +353,13 @@ spec:
                 - startedAt
                 - uid
                 type: object
+              drainedPods:
+                description: >-
+                  A StatefulSet's pods that went drained. If one of the same name starts, undo is
+                  run on it.
+                items:
+                  type: string
+                type: array
               moved:
                 default: 0
                 description: Pods that have been moved.

@@ -52,6 +52,9 @@ spec:
                     description: "A Secret with username and password, or token, labelled workloadspread.io/hook-auth: \"true\"."
                     nullable: true
                     type: string
+                  everyPod:
+                    description: With service, call every ready pod that it selects. All of them must pass.
+                    type: boolean
                   member:
                     description: >-
                       The application's name for a pod, such as "emqx@${pod.ip}". Defaults to the
@@ -318,7 +321,7 @@ spec:
                       nullable: true
                       properties:
                         cause:
-                          description: In a grid, why the pod goes.
+                          description: Why the pod of a StatefulSet goes.
                           enum:
                           - ScaleDown
                           - Update
@@ -384,6 +387,14 @@ spec:
                     name:
                       description: The unit.
                       type: string
+                    neverStarted:
+                      description: >-
+                        The ordinals, counted from the first, of which no pod has ever run. They need
+                        no drain.
+                      items:
+                        format: int32
+                        type: integer
+                      type: array
                     phase:
                       description: Waiting, Scaling, Updating, Unready, Ready, Removing or Failed.
                       enum:

@@ -48,9 +48,42 @@ subjects:
     name: {{ include "spread.name" . }}
 {{- end }}
 
+{{/* The operator is the controller's program, and has its values. */}}
+{{- define "spread.program" -}}
+{{ last . | replace "operator" "controller" }}
+{{- end }}
+
+{{/* The components that run, as a JSON list; takes $. */}}
+{{- define "spread.components" -}}
+{{- $hasOperator := or .Values.statefulGrid.enabled .Values.configSync.enabled }}
+{{- list "webhook" "controller" (ternary "operator" "" $hasOperator) | compact | toJson }}
+{{- end }}
+
+{{/* The flags of a component that runs hooks; takes $. */}}
+{{- define "spread.hookArgs" -}}
+- --cluster-domain={{ .Values.hooks.clusterDomain }}
+{{- if .Values.hooks.allowLoopback }}
+- --allow-loopback-hooks
+{{- end }}
+{{- end }}
+
+{{/* The rules for serving a kind of our own; takes its resource. */}}
+{{- define "spread.kindRules" -}}
+- apiGroups: [workloadspread.io]
+  resources: [{{ . }}]
+  verbs: [list, watch, patch]
+- apiGroups: [workloadspread.io]
+  resources: [{{ . }}/status]
+  verbs: [update]
+# What hooks name. Secrets are never listed or watched.
+- apiGroups: [""]
+  resources: [secrets, configmaps, services]
+  verbs: [get]
+{{- end }}
+
 {{- define "spread.pod" -}}
 serviceAccountName: {{ include "spread.name" . }}
-{{- $values := get (first .).Values (last .) }}
+{{- $values := get (first .).Values (include "spread.program" .) }}
 {{- with (first .).Values.image.pullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
@@ -67,14 +100,14 @@ securityContext:
     type: RuntimeDefault
 {{- end }}
 
-{{/* What both containers share. It ends with the arguments, so that more can follow. */}}
+{{/* What all containers share. It ends with the arguments, so that more can follow. */}}
 {{- define "spread.container" -}}
 {{- $root := first . }}
-{{- $values := get $root.Values (last .) -}}
+{{- $values := get $root.Values (include "spread.program" .) -}}
 name: {{ last . }}
 image: {{ $root.Values.image.repository }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
 imagePullPolicy: {{ $root.Values.image.pullPolicy }}
-command: [spread-{{ last . }}]
+command: [spread-{{ include "spread.program" . }}]
 env:
   - name: POD_NAMESPACE
     valueFrom: {fieldRef: {fieldPath: metadata.namespace}}

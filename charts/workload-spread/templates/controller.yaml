@@ -97,14 +97,9 @@ spec:
             {{- end }}
             - --retry-after-outage={{ .Values.strict }}
             - --hold-binding={{ if .Values.strict }}{{ include "spread.name" (list $ "hold") }}{{ end }}
-            {{- with include "spread.extensions" $ | fromJsonArray }}
-            {{- range . }}
-            - --enable={{ .flag }}
-            {{- end }}
-            - --cluster-domain={{ $.Values.hooks.clusterDomain }}
-            {{- if $.Values.hooks.allowLoopback }}
-            - --allow-loopback-hooks
-            {{- end }}
+            {{- if .Values.rebalancer.enabled }}
+            - --enable=rebalancer
+            {{- include "spread.hookArgs" $ | nindent 12 }}
             {{- end }}
           ports:
             - {name: admin, containerPort: {{ .Values.controller.adminPort }}}

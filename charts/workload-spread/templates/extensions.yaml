@@ -3,7 +3,7 @@
 ---
 {{ $.Files.Get (printf "files/%s.yaml" .resource) }}
 {{- end }}
-{{- if $enabled }}
+{{- if .Values.rebalancer.enabled }}
 {{- $role := list $ "extensions" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -24,19 +24,7 @@ kind: ClusterRole
 metadata:
   {{- include "spread.clusterMetadata" $role | nindent 2 }}
 rules:
-  # What hooks name. Secrets are never listed or watched.
-  - apiGroups: [""]
-    resources: [secrets, configmaps, services]
-    verbs: [get]
-  {{- range $enabled }}
-  - apiGroups: [workloadspread.io]
-    resources: [{{ .resource }}]
-    verbs: [list, watch, patch]
-  - apiGroups: [workloadspread.io]
-    resources: [{{ .resource }}/status]
-    verbs: [update]
-  {{- end }}
-  {{- if .Values.rebalancer.enabled }}
+  {{- include "spread.kindRules" "rebalancers" | nindent 2 }}
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
@@ -46,21 +34,4 @@ rules:
   - apiGroups: [autoscaling]
     resources: [horizontalpodautoscalers]
     verbs: [list]
-  {{- end }}
-  {{- if .Values.statefulGrid.enabled }}
-  - apiGroups: [apps]
-    resources: [statefulsets]
-    verbs: [create, patch, delete]
-  - apiGroups: [""]
-    resources: [services]
-    verbs: [list, watch, create, patch, delete]
-  {{- end }}
-  {{- if .Values.configSync.enabled }}
-  - apiGroups: [""]
-    resources: [configmaps]
-    verbs: [list, watch]
-  - apiGroups: [apps]
-    resources: [controllerrevisions]
-    verbs: [list, create, delete]
-  {{- end }}
 {{- end }}

@@ -53,6 +53,8 @@ spec:
     - subjects:
         - kind: ServiceAccount
           serviceAccount: {namespace: {{ .Release.Namespace | quote }}, name: {{ $controller }}}
+        - kind: ServiceAccount
+          serviceAccount: {namespace: {{ .Release.Namespace | quote }}, name: {{ include "spread.name" (list $ "operator") }}}
       resourceRules:
         - verbs: [get, update]
           apiGroups: [coordination.k8s.io]

@@ -37,7 +37,10 @@ metadata:
     {{ $key }}: {{ quote $value }}
   {{- end }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+  {{- if has "operator" (include "spread.components" $ | fromJsonArray) }}
+  {{- .Files.Get "files/operator-alerts.yaml" | trimPrefix "groups:\n" | nindent 2 }}
+  {{- end }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
 ---

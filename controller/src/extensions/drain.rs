@@ -29,9 +29,14 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(500), Duration::from
 /// Between looks at a pod that is awaited. No watch tells of one that starts and stays unready.
 pub const AWAIT: Duration = Duration::from_secs(1);
 
+/// How long a pod may stay drained while its eviction is refused. Its work is needed then.
+const PATIENCE: Duration = Duration::from_secs(30);
+
 /// What the remover of a pod says about its drain.
 pub struct Order<'a> {
     pub hook: Option<&'a DrainHook>,
+    /// Takes the pod's place while there is none.
+    pub stand_in: Option<&'a Endpoint>,
     pub unit: &'a str,
     pub peers: Peers,
     pub is_wanted: bool,
@@ -61,6 +66,8 @@ pub struct Drainer {
     running: Option<Attempt>,
     /// The last attempt, if it failed.
     failed: Option<Setback>,
+    /// Since when a budget has kept the drained pod from going.
+    refused_since: Option<Instant>,
 }
 
 struct Attempt {
@@ -95,15 +102,21 @@ impl Drainer {
         };
         let pod: Option<Endpoint> =
             turn.client()?.get(&Client::pod_resource(), &turn.sibling(&drain.pod)).await?;
-        let (is_wanted, is_replaced) =
-            (order.is_wanted && !turn.is_deleting(), order.is_replaced || turn.is_deleting());
+        let stand_in = order.stand_in.filter(|stand_in| stand_in.uid == drain.uid);
+        let pod = match pod {
+            Some(pod) if pod.is_active() => Some(pod),
+            gone => stand_in.cloned().or(gone),
+        };
+        let hook = drain.hook(order.hook, turn.used_hook.as_ref());
+        let is_wanted = order.is_wanted && !turn.is_deleting() && !self.is_refused(order.hook);
+        let is_replaced = order.is_replaced || turn.is_deleting();
         let next =
-            drain.next(Facts { hook: order.hook, pod: pod.as_ref(), is_wanted, is_replaced });
+            drain.next(Facts { hook: hook.as_deref(), pod: pod.as_ref(), is_wanted, is_replaced });
         if !matches!(next, Next::Call(_)) {
             self.failed = None;
         }
         turn.again_in(if next == Next::Wait { AWAIT } else { PAUSES.1 });
-        Ok(match (next, pod, order.hook) {
+        Ok(match (next, pod, hook.as_deref()) {
             (Next::Enter(phase), pod, _) => {
                 drain.enter(phase, pod.as_ref(), turn.now);
                 turn.again_in(Duration::ZERO);
@@ -125,10 +138,27 @@ impl Drainer {
                 tracing::info!(pod = %turn.sibling(&drain.pod), outcome, "a pod's drain has ended");
                 turn.env.metrics.drains.get_or_create(&[("outcome", outcome)]).inc();
                 turn.again_in(Duration::ZERO);
+                self.refused_since = None;
                 Progress::Finished
             }
             _ => Progress::Nothing,
         })
+    }
+
+    /// Takes note of a budget's answer about the drained pod, and returns whether it may go.
+    pub fn heed(&mut self, turn: &Turn, drain: &mut Drain, answer: Result<(), String>) -> bool {
+        drain.message = answer.err();
+        let since = self.refused_since.unwrap_or_else(Instant::now);
+        self.refused_since = drain.message.as_ref().map(|_| since);
+        turn.again_in(if drain.message.is_some() { AWAIT } else { Duration::ZERO });
+        drain.message.is_none()
+    }
+
+    /// Whether a budget has refused for so long that the pod is put back to work.
+    pub fn is_refused(&self, hook: Option<&DrainHook>) -> bool {
+        let timeout = hook.and_then(|hook| hook.timeout_seconds?.try_into().ok());
+        let patience = timeout.map_or(PATIENCE, Duration::from_secs).min(PATIENCE);
+        self.refused_since.is_some_and(|since| since.elapsed() >= patience)
     }
 
     /// What is wrong with the drain, if it does more than take its time.
@@ -136,7 +166,7 @@ impl Drainer {
         let failure = self.failed.as_ref().map(|setback| &setback.failure)?;
         let message =
             format!("Pod {}: {}", drain.pod, drain.message.as_deref().unwrap_or(&failure.message));
-        match drain.has_timed_out(hook?, turn.now) {
+        match hook.is_some_and(|hook| drain.has_timed_out(hook, turn.now)) {
             true => Some(Verdict::no("DrainTimedOut", message)),
             false => (!failure.is_pending).then(|| Verdict::no("HookFailed", message)),
         }
@@ -217,6 +247,11 @@ async fn call(
     peers: &Peers,
 ) -> Result<(), Failure> {
     let steps = if work == Work::Undo { &hook.undo } else { &hook.hook.steps };
+    if hook.hook.service.is_none() && !pod.has_started {
+        let why =
+            "it may hold data, and has no running pod to drain; wait for one, or set onTimeout";
+        return Err(Failure { is_pending: true, ..why.to_owned().into() });
+    }
     let mut staying: Vec<Endpoint> = Vec::new();
     if uses_peers(steps) {
         staying =

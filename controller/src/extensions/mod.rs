@@ -8,7 +8,9 @@ mod drain;
 mod gauges;
 mod grid;
 mod hook;
+mod hub;
 mod rebalancer;
+mod removal;
 mod supervisor;
 mod turn;
 
@@ -37,6 +39,17 @@ pub struct ExtensionArgs {
     cluster_domain: String,
 }
 
+impl ExtensionArgs {
+    pub(crate) fn kinds(&self) -> Vec<&'static str> {
+        let kind = |feature: &Feature| match feature {
+            Feature::Rebalancer => rebalancer::Mover::KIND,
+            Feature::StatefulGrid => grid::Keeper::KIND,
+            Feature::ConfigSync => config_sync::Syncer::KIND,
+        };
+        self.enable.iter().map(kind).collect()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 enum Feature {
     Rebalancer,
@@ -48,6 +61,7 @@ enum Feature {
 struct Env {
     core: Arc<Context<Live>>,
     hooks: hook::Caller,
+    hubs: config_sync::Hubs,
     metrics: gauges::Counters,
 }
 
@@ -83,7 +97,12 @@ pub fn start(
         return tasks;
     }
     let hooks = hook::Caller::new(args.allow_loopback_hooks, args.cluster_domain);
-    let env = Arc::new(Env { core, hooks, metrics: gauges::Counters::register(registry) });
+    let env = Arc::new(Env {
+        core,
+        hooks,
+        hubs: Default::default(),
+        metrics: gauges::Counters::register(registry),
+    });
     if args.enable.contains(&Feature::Rebalancer) {
         conditions.push(spawn::<rebalancer::Mover>(&env, registry, &mut tasks));
     }

@@ -20,7 +20,7 @@ use spread_shared::{
     },
 };
 use tokio::{
-    sync::Notify,
+    sync::{Notify, Semaphore},
     task::{AbortHandle, JoinSet},
     time::{sleep, timeout_at},
 };
@@ -34,6 +34,8 @@ use crate::store::{Row, Table};
 
 /// The pause after a turn, in which changes gather.
 const PAUSE: Duration = Duration::from_millis(100);
+/// Of one kind, which bounds the connections when every object wakes together.
+const CONCURRENT_TURNS: usize = 16;
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
 /// What looks after one object. Losing it, as a restart does, only ever delays something.
@@ -83,12 +85,15 @@ impl<O: Operator> Supervisor<O> {
 
     pub async fn run(self) {
         self.env.core.synced().await;
+        // At zero too, since an alert takes its absence for a process that is down.
+        drop(self.env.metrics.turns.get_or_create(&[("kind", O::KIND)]));
         let Ok(client) = self.env.client() else { return };
         let events =
             client.watch::<Stored>(&ApiResource::erase::<O::Kind>(&())).map(Either::Left).boxed();
         let mut inputs = stream::select(events, O::triggers(client).map(Either::Right));
         let (mut tasks, mut workers) =
             (JoinSet::new(), BTreeMap::<Id, (AbortHandle, Arc<Notify>)>::new());
+        let turns = Arc::new(Semaphore::new(CONCURRENT_TURNS));
         while let Some(input) = inputs.next().await {
             let event = match input {
                 Either::Left(event) => event,
@@ -120,6 +125,7 @@ impl<O: Operator> Supervisor<O> {
                                 self.objects.clone(),
                                 new.id.clone(),
                                 wake.clone(),
+                                turns.clone(),
                             )),
                             wake,
                         )
@@ -134,12 +140,19 @@ impl<O: Operator> Supervisor<O> {
     }
 }
 
-async fn work<O: Operator>(env: Arc<Env>, objects: Arc<Objects>, id: Id, wake: Arc<Notify>) {
+async fn work<O: Operator>(
+    env: Arc<Env>,
+    objects: Arc<Objects>,
+    id: Id,
+    wake: Arc<Notify>,
+    turns: Arc<Semaphore>,
+) {
     let (mut operator, mut backoff) = (O::default(), PAUSE);
     while !objects.read().is_synced() {
         wake.notified().await;
     }
     loop {
+        let permit = turns.acquire().await;
         let Some(stored) = objects.read().get(&id).cloned() else { return };
         env.metrics.turns.get_or_create(&[("kind", O::KIND)]).inc();
         let turn = Turn::new(
@@ -152,17 +165,21 @@ async fn work<O: Operator>(env: Arc<Env>, objects: Arc<Objects>, id: Id, wake: A
         );
         let result = match valid(&stored.manifest) {
             Ok(object) => Box::pin(operator.take(&turn, &object)).await,
-            Err(why) => turn.fail(&Verdict::no("InvalidSpec", why), !turn.is_deleting()).await,
+            Err(why) => {
+                Box::pin(turn.fail(&Verdict::no("InvalidSpec", why), !turn.is_deleting())).await
+            }
         };
         // A hiccup is not worth a word, but no status may go on saying that all is well.
         if let Err(error) = &result
             && (matches!(error, Error::Refused(_))
                 || matches!(error, Error::Unavailable(_)) && backoff > PAUSE)
         {
-            drop(turn.fail(&Verdict::no("ReconcileFailed", error.to_string()), true).await);
+            drop(
+                Box::pin(turn.fail(&Verdict::no("ReconcileFailed", error.to_string()), true)).await,
+            );
         }
         let due = turn.due();
-        drop((turn, stored));
+        drop((turn, stored, permit));
         match result {
             Ok(()) => {
                 backoff = PAUSE;

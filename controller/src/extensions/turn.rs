@@ -9,7 +9,10 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_shared::{
-    api::marks::DRAIN_FINALIZER,
+    api::{
+        extensions::DrainHook,
+        marks::{DRAIN_FINALIZER, DRAINED_WITH},
+    },
     cluster::{Client, Error, request},
     objects::Id,
     rules::{
@@ -33,6 +36,10 @@ pub struct Turn {
     /// Asks for another turn.
     pub wake: Arc<Notify>,
     pub now: Timestamp,
+    /// The hook that last drained a pod, if anything may be left to undo.
+    pub used_hook: Option<DrainHook>,
+    /// What that is to be after this turn.
+    next_hook: Mutex<Option<DrainHook>>,
     resource: ApiResource,
     routine: &'static [&'static str],
     due: Mutex<Option<Instant>>,
@@ -48,7 +55,11 @@ impl Turn {
         wake: Arc<Notify>,
         routine: &'static [&'static str],
     ) -> Self {
+        let noted = stored.manifest["metadata"]["annotations"][DRAINED_WITH].as_str();
+        let used_hook: Option<DrainHook> = noted.and_then(|text| serde_json::from_str(text).ok());
         Self {
+            next_hook: Mutex::new(used_hook.clone()),
+            used_hook,
             env,
             objects,
             stored,
@@ -104,6 +115,10 @@ impl Turn {
         self.notes.lock().push(note);
     }
 
+    pub fn keep_hook(&self, hook: Option<DrainHook>) {
+        *self.next_hook.lock() = hook;
+    }
+
     /// Writes the status if it has changed, and only if the object has not.
     ///
     /// The object has our finalizer just while it `holds_drain`, so that no other deletion depends
@@ -128,6 +143,10 @@ impl Turn {
             ("conditions".into(), json!(Vec::from_iter(conditions))),
         ]);
 
+        let hook = self.next_hook.lock().clone();
+        if hook.is_some() && hook != self.used_hook {
+            object = self.set_hook(&object, hook.as_ref()).await?;
+        }
         if holds_drain && !self.holds_drain() && !self.is_deleting() {
             object = self.set_finalizer(&object, true).await?;
         }
@@ -160,6 +179,9 @@ impl Turn {
                 note,
             );
         }
+        if hook.is_none() && self.used_hook.is_some() {
+            object = self.set_hook(&object, None).await?;
+        }
         if !holds_drain && self.holds_drain() {
             self.set_finalizer(&object, false).await?;
         }
@@ -175,6 +197,14 @@ impl Turn {
             keeps_drain && self.holds_drain(),
         )
         .await
+    }
+
+    /// Not in the status, which never shows a hook's paths and bodies.
+    async fn set_hook(&self, object: &Value, hook: Option<&DrainHook>) -> Result<Value, Error> {
+        let annotations = json!({DRAINED_WITH: hook.map(|hook| json!(hook).to_string())});
+        let version = &object["metadata"]["resourceVersion"];
+        let patch = json!({"metadata": {"resourceVersion": version, "annotations": annotations}});
+        self.learn("hook", self.client()?.patch(&self.resource, self.id(), &patch).await)
     }
 
     async fn set_finalizer(&self, object: &Value, is_wanted: bool) -> Result<Value, Error> {

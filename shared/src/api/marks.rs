@@ -26,6 +26,8 @@ pub const RETIRING: &str = "workloadspread.io/retiring";
 pub const GRID: &str = "workloadspread.io/grid";
 /// Label on what a StatefulGrid makes: the unit's name.
 pub const UNIT: &str = "workloadspread.io/unit";
+/// Label on a unit's StatefulSet: scaling it by hand could lose data, so the chart refuses that.
+pub const GUARDED: &str = "workloadspread.io/guarded";
 /// Before a ConfigSync's name, in a pod's label for its version and annotation for its history.
 pub const CONFIG_PREFIX: &str = "config.workloadspread.io/";
 /// ControllerRevision label: the ConfigSync that it is a snapshot of.
@@ -34,6 +36,8 @@ pub const CONFIG_SYNC: &str = "workloadspread.io/config-sync";
 pub const HOOK_AUTH: &str = "workloadspread.io/hook-auth";
 /// Finalizer: a drain is under way, and must be undone first.
 pub const DRAIN_FINALIZER: &str = "workloadspread.io/drain";
+/// Annotation of a Rebalancer or grid: the hook that last drained a pod, and so undoes that.
+pub const DRAINED_WITH: &str = "workloadspread.io/drained-with";
 /// Pod label: the subset, when its name is a valid label value.
 pub const SUBSET: &str = "workloadspread.io/subset";
 /// Pod label: the webhook saw this pod, so the admission policy skips it.

@@ -48,7 +48,21 @@ impl Client {
         namespace: &str,
         config: watcher::Config,
     ) -> impl Stream<Item = Result<Event<T>, Error>> + Send + use<T> {
-        follow(Resource {
+        follow(self.feed(resource, namespace, config))
+    }
+
+    /// As [`watch`](Self::watch), but the objects have only their metadata.
+    pub fn watch_metadata<T: Object>(
+        &self,
+        resource: &ApiResource,
+    ) -> impl Stream<Item = Event<T>> + Send + use<T> {
+        let feed = self.feed(resource, "", watcher::Config::default());
+        logged(resource, follow(Resource { is_metadata: true, ..feed }))
+    }
+
+    fn feed(&self, resource: &ApiResource, namespace: &str, config: watcher::Config) -> Resource {
+        Resource {
+            is_metadata: false,
             client: self.clone(),
             request: request(resource, namespace),
             scope: ListParams {
@@ -59,7 +73,7 @@ impl Client {
             // The version is etcd's, so one watch can ask on behalf of all.
             checks_version: *resource == Self::spread_resource(),
             rewinds: 0,
-        })
+        }
     }
 }
 
@@ -79,6 +93,7 @@ struct Resource {
     client: Client,
     request: Request,
     scope: ListParams,
+    is_metadata: bool,
     checks_version: bool,
     /// How often the client had found the cluster rewound when we listed.
     rewinds: u64,
@@ -90,7 +105,8 @@ impl<T: Object> Feed<T> for Resource {
             self.rewinds = self.client.rewinds.load(Ordering::Relaxed);
         }
         let params = ListParams { continue_token, ..self.scope.clone().limit(PAGE) };
-        self.client.page(self.request.list(&params)).await
+        let list = if self.is_metadata { Request::list_metadata } else { Request::list };
+        self.client.page(list(&self.request, &params)).await
     }
 
     async fn open(&mut self, after: Version) -> Result<Option<Term<T>>, Error> {
@@ -102,7 +118,8 @@ impl<T: Object> Feed<T> for Resource {
             field_selector: self.scope.field_selector.clone(),
             ..WatchParams::default().timeout(WATCH_TERM.as_secs() as u32)
         };
-        let request = self.request.watch(&params, &after.to_string());
+        let watch = if self.is_metadata { Request::watch_metadata } else { Request::watch };
+        let request = watch(&self.request, &params, &after.to_string());
         let request = request.map_err(|error| Error::Refused(error.to_string()))?;
         let read = |line: std::io::Result<String>| news(&line.map_err(kube::Error::ReadEvents)?);
         match self.client.kube().request_stream(request).await {

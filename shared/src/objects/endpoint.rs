@@ -22,6 +22,9 @@ pub struct Endpoint {
     pub has_started: bool,
     /// Whether it has been unready ever since its kubelet took it on.
     pub was_never_ready: bool,
+    pub unready_since: Option<Timestamp>,
+    /// How long its slowest readiness probe takes to notice a failure.
+    pub probe_seconds: u32,
     /// The restarts of all its containers together, sidecars included.
     pub all_restarts: i32,
     /// The restarts of the container that has had the fewest, sidecars aside.
@@ -88,6 +91,8 @@ impl TryFrom<Value> for Endpoint {
             was_never_ready: unready_since
                 .zip(time(&status["startTime"]))
                 .is_some_and(|(since, start)| since.duration_since(start).as_secs() <= 1),
+            unready_since,
+            probe_seconds: items(&spec["containers"]).filter_map(probe_seconds).max().unwrap_or(0),
             ip: status["podIP"].as_str().and_then(|ip| ip.parse().ok()),
             host_network: spec["hostNetwork"] == true,
             ports: ports.filter_map(port).collect(),
@@ -110,6 +115,13 @@ impl TryFrom<Value> for Endpoint {
             pod,
         })
     }
+}
+
+fn probe_seconds(container: &Value) -> Option<u32> {
+    let probe = container.get("readinessProbe")?;
+    let field = |name: &str, default| probe[name].as_u64().unwrap_or(default);
+    let all = field("periodSeconds", 10).saturating_mul(field("failureThreshold", 3));
+    Some(all.saturating_add(field("timeoutSeconds", 1)).try_into().unwrap_or(u32::MAX))
 }
 
 #[cfg(test)]

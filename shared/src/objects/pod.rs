@@ -12,6 +12,9 @@ use crate::api::marks::{self, Matched};
 /// The revision of pods whose owner does not roll out by making new pods beside old ones.
 pub const UNVERSIONED: &str = "versionIgnored";
 
+const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(from = "Wire<Spec, Status>")]
 pub struct Pod {
@@ -33,6 +36,8 @@ pub struct Pod {
     pub moving: bool,
     /// See [`marks::RETIRING`].
     pub retiring: bool,
+    /// Whether it asks autoscalers, and so us, not to evict it.
+    pub protected: bool,
     /// Whether it is bound to a PersistentVolumeClaim.
     pub has_claim: bool,
     pub node: Option<String>,
@@ -158,6 +163,8 @@ impl From<Wire<Spec, Status>> for Pod {
             cost: metadata.annotation(marks::DELETION_COST).and_then(|cost| cost.parse().ok()),
             moving: metadata.annotation(marks::MOVING) == Some(&metadata.uid),
             retiring: metadata.annotation(marks::RETIRING).is_some(),
+            protected: metadata.annotation(DO_NOT_DISRUPT).is_some_and(|value| value != "false")
+                || metadata.annotation(SAFE_TO_EVICT) == Some("false"),
             has_claim: spec
                 .volumes
                 .iter()

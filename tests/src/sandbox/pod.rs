@@ -85,6 +85,14 @@ impl Pod {
         if answer.split(' ').nth(1) == Some("200") { Ok(answer) } else { Err(answer) }
     }
 
+    pub fn leads(&self) -> bool {
+        self.process.log().contains("caches are synced")
+    }
+
+    pub fn await_lead(&self) {
+        eventually("it to lead", || self.leads().then_some(()).ok_or_else(|| self.process.tail()));
+    }
+
     pub(super) fn await_ready(&self) {
         for probe in ["livenessProbe", "readinessProbe"] {
             let probe = &self.container[probe]["httpGet"];

@@ -1,4 +1,4 @@
-//! Installing the chart with Helm, and running its two Deployments.
+//! Installing the chart with Helm, and running its Deployments.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -24,6 +24,8 @@ pub struct Product {
     forwarder: Mutex<Option<Forwarder>>,
     webhooks: Mutex<Vec<Arc<Pod>>>,
     controllers: Mutex<Vec<Arc<Pod>>>,
+    /// It is started and stopped together with the controller, if the chart has one.
+    operator: Mutex<Option<Arc<Pod>>>,
 }
 
 impl Product {
@@ -54,6 +56,7 @@ impl Product {
             forwarder: Mutex::default(),
             webhooks: Mutex::default(),
             controllers: Mutex::default(),
+            operator: Mutex::default(),
         };
         for crd in cluster.api.list("/apis/apiextensions.k8s.io/v1/customresourcedefinitions") {
             let path = format!(
@@ -105,7 +108,11 @@ impl Product {
     }
 
     pub fn pods(&self) -> Vec<Arc<Pod>> {
-        [self.webhooks(), self.controllers()].concat()
+        [self.webhooks(), self.controllers(), Vec::from_iter(self.operator.lock().clone())].concat()
+    }
+
+    pub fn operator(&self) -> Arc<Pod> {
+        self.operator.lock().clone().unwrap()
     }
 
     /// Starts every replica anew, and returns once they are ready and behind the Service.
@@ -159,14 +166,16 @@ impl Product {
     /// Starts a controller in place of any that runs, and returns once it leads and is synced.
     pub fn start_controller(&self, cluster: &Cluster) {
         self.stop_controller();
-        let pod = self.add_controller(cluster);
-        eventually("the controller to lead", || {
-            pod.process
-                .log()
-                .contains("caches are synced")
-                .then_some(())
-                .ok_or_else(|| pod.process.tail())
-        });
+        self.add_controller(cluster).await_lead();
+        self.add_operator(cluster).inspect(|pod| pod.await_lead());
+    }
+
+    /// Returns once it is ready, be it as a standby.
+    pub fn add_operator(&self, cluster: &Cluster) -> Option<Arc<Pod>> {
+        cluster.api.get(&deployment("operator")).ok()?;
+        Some(
+            self.operator.lock().insert(start(cluster, "operator", |_| pod_ip()).remove(0)).clone(),
+        )
     }
 
     /// Starts one more, which may never be ready.
@@ -184,16 +193,21 @@ impl Product {
 
     /// With SIGKILL. The Lease is then freed for it, which spares its successor the wait.
     pub fn kill_controller(&self, cluster: &Cluster) {
-        self.controllers.lock().drain(..).for_each(|pod| pod.process.kill());
-        let lease = format!(
-            "/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/{RELEASE}-controller"
-        );
-        cluster.api.patch(&lease, &json!({"spec": {"holderIdentity": null}})).unwrap();
+        self.take_controllers().for_each(|pod| pod.process.kill());
+        let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases");
+        for lease in cluster.api.list(&leases) {
+            let path = format!("{leases}/{}", text(&lease["metadata"]["name"]));
+            cluster.api.patch(&path, &json!({"spec": {"holderIdentity": null}})).unwrap();
+        }
+    }
+
+    fn take_controllers(&self) -> impl Iterator<Item = Arc<Pod>> {
+        self.operator.lock().take().into_iter().chain(std::mem::take(&mut *self.controllers.lock()))
     }
 
     /// With SIGTERM, so that the next need not wait for the Lease.
     pub fn stop_controller(&self) {
-        for pod in self.controllers.lock().drain(..).filter(|pod| pod.process.is_running()) {
+        for pod in self.take_controllers().filter(|pod| pod.process.is_running()) {
             pod.process.signal("TERM");
             pod.process.await_exit();
         }

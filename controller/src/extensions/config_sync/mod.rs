@@ -1,7 +1,8 @@
-//! The ConfigSync: watching its ConfigMap and its pods, and counting who has what.
+//! The ConfigSync: counting who has what, and who is called next.
 
 mod push;
 mod snapshots;
+mod sources;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -9,39 +10,26 @@ use std::{
     time::Duration,
 };
 
-use futures::StreamExt;
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{
-    core::{ApiResource, Selector},
-    runtime::watcher,
-};
-use parking_lot::RwLock;
-use serde::Deserialize;
+use jiff::Timestamp;
 use spread_shared::{
     api::extensions::{ConfigSync, ConfigSyncSpec, ConfigSyncStatus, PodFailure},
-    cluster::{Client, Error},
+    cluster::Error,
     objects::{Endpoint, Id},
     rules::{
-        extensions::config::{self, Config, Parameters},
+        extensions::config::{Calls, Config},
         health::{self, READY, Verdict},
         to_i32,
     },
 };
-use tokio::task::JoinSet;
 
+pub use self::sources::Hubs;
 use self::{
     push::{Plan, Pusher},
     snapshots::Snapshots,
+    sources::Sources,
 };
-use super::{
-    gauges::Gauge,
-    supervisor::{Operator, Stored},
-    turn::Turn,
-};
-use crate::{
-    Note,
-    store::{Row, Table},
-};
+use super::{gauges::Gauge, supervisor::Operator, turn::Turn};
+use crate::{Note, store::Row};
 
 const RESTART_REQUIRED: &str = "RestartRequired";
 const MAX_FAILURES: usize = 10;
@@ -50,18 +38,9 @@ const TALLY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Syncer {
-    watches: Option<Watches>,
+    sources: Option<Sources>,
     snapshots: Snapshots,
     pusher: Pusher,
-}
-
-/// Only this ConfigMap and the selected pods are watched, and only they are kept.
-struct Watches {
-    /// The ConfigMap's name and the selector.
-    of: (String, String),
-    config_map: Arc<RwLock<Table<Stored>>>,
-    pods: Arc<RwLock<Table<Endpoint>>>,
-    tasks: JoinSet<()>,
 }
 
 impl Operator for Syncer {
@@ -76,23 +55,19 @@ impl Operator for Syncer {
 
     async fn take(&mut self, turn: &Turn, sync: &ConfigSync) -> Result<(), Error> {
         let (spec, previous) = (&sync.spec, sync.status.clone().unwrap_or_default());
-        let of = (
-            spec.config_map.clone(),
-            Selector::try_from(spec.selector.clone()).unwrap_or_default().to_string(),
-        );
-        if self.watches.take_if(|watches| watches.of != of).is_some() || turn.is_deleting() {
+        if self.sources.take_if(|sources| !sources.are_for(spec)).is_some() || turn.is_deleting() {
             self.pusher.halt();
         }
-        let client = turn.client()?;
-        let watches = self.watches.get_or_insert_with(|| Watches::start(turn, client, of));
-        if turn.is_deleting()
-            || !(watches.pods.read().is_synced() && watches.config_map.read().is_synced())
-        {
-            return Ok(());
-        }
+        let sources = match &mut self.sources {
+            _ if turn.is_deleting() => return Ok(()),
+            Some(sources) => sources,
+            none => none.insert(Sources::follow(turn, spec).await?),
+        };
+        // Before the pods, so that a call which ends in between is not missed on both sides.
+        let under_way = self.pusher.under_way();
         let pods: Vec<_> =
-            watches.pods.read().all().filter(|pod| pod.is_active()).cloned().collect();
-        let Some(config_map) = watches.config_map.read().all().next().cloned() else {
+            sources.pods.table.read().all().filter(|pod| pod.is_active()).cloned().collect();
+        let Some((parameters, config_map_version)) = sources.config_map(turn).await? else {
             self.pusher.halt();
             let missing = Verdict::no(
                 "ConfigMapNotFound",
@@ -103,14 +78,19 @@ impl Operator for Syncer {
             );
             return turn
                 .commit(
-                    &ConfigSyncStatus { matched: to_i32(pods.len() as u64), ..Default::default() },
+                    &ConfigSyncStatus {
+                        matched: to_i32(pods.len() as u64),
+                        proven: previous.proven,
+                        halted: previous.halted,
+                        ..Default::default()
+                    },
                     &[(READY, &missing)],
                     false,
                 )
                 .await;
         };
-        let parameters = Parameters::deserialize(&config_map.manifest["data"]).unwrap_or_default();
-        let config = Config::new(&turn.id().name, parameters, &spec.restart_keys);
+        let config =
+            Config::new(&turn.id().name, parameters, &spec.restart_keys).sent_by(&spec.hook);
         if !self.pusher.is_for(&config, spec) {
             self.pusher.halt();
         }
@@ -120,10 +100,14 @@ impl Operator for Syncer {
         let mut status = tally(&config, &pods, &failures);
         status.config_map_version =
             previous.config_map_version.clone().filter(|_| previous.version == status.version);
-        status.config_map_version.get_or_insert_with(|| {
-            config_map.manifest["metadata"]["resourceVersion"].as_str().unwrap_or_default().into()
-        });
-        let (ready, restart) = (config::ready(&status), restart_required(&config, &pods));
+        status.config_map_version.get_or_insert_with(|| config_map_version.to_string());
+        (status.proven, status.halted) = (previous.proven.clone(), previous.halted.clone());
+        let mut calls = Calls::default();
+        (calls.under_way, calls.failed) = (under_way, failures.into_keys().collect());
+        let all: Vec<_> = pods.iter().map(|pod| &**pod).collect();
+        let wave = config.wave(&all, &calls, &mut status, Timestamp::now());
+        wave.until.inspect(|until| turn.again_by(*until));
+        let (ready, restart) = (wave.ready(&status), restart_required(&config, &pods));
         let was = |type_: &str| {
             previous
                 .conditions
@@ -145,9 +129,9 @@ impl Operator for Syncer {
             spec: ConfigSyncSpec::clone(spec),
             config: config.clone(),
             snapshots,
-            pods: watches.pods.clone(),
+            pods: sources.pods.clone(),
         };
-        if self.pusher.start(turn, &config, &pods, plan) > MAX_FAILURES {
+        if self.pusher.start(turn, &config, (&pods, &wave), plan) > MAX_FAILURES {
             tokio::time::sleep(TALLY).await;
         }
         Ok(())
@@ -187,54 +171,6 @@ fn restart_required(config: &Config, pods: &[Arc<Endpoint>]) -> Verdict {
     let (keys, pods) =
         (health::list(keys.into_iter()), health::list(stale.iter().map(|(pod, _)| *pod)));
     Verdict::yes("RestartKeysChanged", format!("A change of {keys} takes a restart of {pods}"))
-}
-
-impl Watches {
-    fn start(turn: &Turn, client: &Client, of: (String, String)) -> Self {
-        let mut watches =
-            Self { of, config_map: Arc::default(), pods: Arc::default(), tasks: JoinSet::new() };
-        let (by_name, by_labels) = (format!("metadata.name={}", watches.of.0), &watches.of.1);
-        let config_map = follow(
-            turn,
-            client,
-            &ApiResource::erase::<ConfigMap>(&()),
-            watcher::Config::default().fields(&by_name),
-            watches.config_map.clone(),
-        );
-        let pods = follow(
-            turn,
-            client,
-            &Client::pod_resource(),
-            watcher::Config::default().labels(by_labels),
-            watches.pods.clone(),
-        );
-        watches.tasks.spawn(config_map);
-        watches.tasks.spawn(pods);
-        watches
-    }
-}
-
-fn follow<T: Row + Sync>(
-    turn: &Turn,
-    client: &Client,
-    resource: &ApiResource,
-    scope: watcher::Config,
-    table: Arc<RwLock<Table<T>>>,
-) -> impl Future<Output = ()> + Send + use<T> {
-    let (wake, sync) = (turn.wake.clone(), turn.id().clone());
-    client.try_watch(resource, &sync.namespace, scope).for_each(move |event| {
-        match event {
-            Ok(event) => {
-                let mut table = table.write();
-                let was_synced = table.is_synced();
-                if !table.apply(event).is_empty() || was_synced != table.is_synced() {
-                    wake.notify_one();
-                }
-            }
-            Err(error) => tracing::warn!(%sync, %error, "watch failed; retrying"),
-        }
-        std::future::ready(())
-    })
 }
 
 impl Row for Endpoint {

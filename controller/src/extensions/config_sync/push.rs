@@ -2,11 +2,15 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
-use parking_lot::{Mutex, RwLock};
+use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spread_shared::{
     api::{
@@ -16,19 +20,17 @@ use spread_shared::{
     cluster::{Client, Error},
     objects::Endpoint,
     rules::extensions::{
-        config::{Config, Parameters},
+        config::{Config, Parameters, Wave},
         hook::uses_peers,
     },
 };
 use tokio::{sync::Semaphore, task::JoinSet, time::Instant};
 
-use crate::{
-    extensions::{
-        Env,
-        hook::{Call, Failure},
-        turn::Turn,
-    },
-    store::Table,
+use crate::extensions::{
+    Env,
+    hook::{Call, Failure},
+    hub::View,
+    turn::Turn,
 };
 
 /// Pods that have failed wait for places of their own, so they take none from the others.
@@ -41,7 +43,7 @@ pub struct Plan {
     pub spec: ConfigSyncSpec,
     pub config: Config,
     pub snapshots: Arc<BTreeMap<String, Parameters>>,
-    pub pods: Arc<RwLock<Table<Endpoint>>>,
+    pub pods: Arc<View<Endpoint>>,
 }
 
 /// The pushes of one plan. Closing its semaphores calls off those that have not begun.
@@ -49,8 +51,17 @@ struct Round {
     plan: Plan,
     first_calls: Semaphore,
     retries: Semaphore,
+    /// Calls off the first calls that have not begun, for now.
+    is_halted: AtomicBool,
     /// By pod UID.
     failures: Mutex<HashMap<String, Setback>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Errand {
+    Record,
+    FirstCall,
+    Retry,
 }
 
 struct Setback {
@@ -62,8 +73,8 @@ struct Setback {
 #[derive(Default)]
 pub struct Pusher {
     round: Option<Arc<Round>>,
-    /// By pod UID. A call of an earlier round ends before the pod gets another.
-    busy: Arc<Mutex<HashSet<String>>>,
+    /// By pod UID, whether it is called or only marked. That ends before the pod gets another.
+    busy: Arc<Mutex<HashMap<String, bool>>>,
     tasks: JoinSet<()>,
 }
 
@@ -92,7 +103,7 @@ impl Pusher {
         let Some(round) = &self.round else { return HashMap::new() };
         let due: HashMap<_, _> = pods
             .iter()
-            .filter(|pod| config.is_due(pod))
+            .filter(|pod| !config.is_current(pod) || config.is_due(pod))
             .map(|pod| (&pod.uid, &pod.id.name))
             .collect();
         let mut failures = round.failures.lock();
@@ -113,12 +124,22 @@ impl Pusher {
         failures.iter().map(report).collect()
     }
 
-    /// Starts a push to each pod that is due one, and returns how many are under way.
+    /// The UIDs of the pods that are being called.
+    pub fn under_way(&self) -> HashSet<String> {
+        self.busy
+            .lock()
+            .iter()
+            .filter(|(_, is_called)| **is_called)
+            .map(|(uid, _)| uid.clone())
+            .collect()
+    }
+
+    /// Starts the wave's pushes and any other pod's record, and returns how many are under way.
     pub fn start(
         &mut self,
         turn: &Turn,
         config: &Config,
-        pods: &[Arc<Endpoint>],
+        (pods, wave): (&[Arc<Endpoint>], &Wave<'_>),
         plan: impl FnOnce() -> Plan,
     ) -> usize {
         let new = || {
@@ -126,15 +147,28 @@ impl Pusher {
                 plan: plan(),
                 first_calls: Semaphore::new(FIRST_CALLS),
                 retries: Semaphore::new(RETRIES),
+                is_halted: AtomicBool::default(),
                 failures: Mutex::default(),
             })
         };
         let round = self.round.get_or_insert_with(new);
-        for pod in pods.iter().filter(|pod| config.is_due(pod)) {
+        round.is_halted.store(wave.is_halted, Ordering::Relaxed);
+        let called: HashSet<_> = wave.pods.iter().map(|pod| &pod.uid).collect();
+        for pod in
+            pods.iter().filter(|pod| called.contains(&pod.uid) || config.record(pod).is_some())
+        {
+            let is_called = called.contains(&pod.uid);
             let until = round.failures.lock().get(&pod.uid).map(|setback| setback.until);
             if let Some(until) = until.filter(|until| Instant::now() < *until) {
                 turn.again_at(until);
-            } else if self.busy.lock().insert(pod.uid.clone()) {
+            } else if !self.busy.lock().contains_key(&pod.uid) {
+                self.busy.lock().insert(pod.uid.clone(), is_called);
+                let errand = match until {
+                    _ if !is_called => Errand::Record,
+                    Some(_) => Errand::Retry,
+                    None if wave.is_halted => Errand::Retry,
+                    None => Errand::FirstCall,
+                };
                 let (round, env, wake, busy, pod) = (
                     round.clone(),
                     turn.env.clone(),
@@ -142,8 +176,9 @@ impl Pusher {
                     self.busy.clone(),
                     pod.clone(),
                 );
+                let is_change = wave.is_change;
                 self.tasks.spawn(async move {
-                    round.run(&env, &pod, until.is_some()).await;
+                    round.run(&env, &pod, errand, is_change).await;
                     busy.lock().remove(&pod.uid);
                     wake.notify_one();
                 });
@@ -154,13 +189,14 @@ impl Pusher {
 }
 
 impl Round {
-    async fn run(&self, env: &Env, pod: &Endpoint, is_retry: bool) {
-        let Ok(_permit) = if is_retry { &self.retries } else { &self.first_calls }.acquire().await
-        else {
+    async fn run(&self, env: &Env, pod: &Endpoint, errand: Errand, is_change: bool) {
+        let places = if errand == Errand::Retry { &self.retries } else { &self.first_calls };
+        let Ok(_permit) = places.acquire().await else { return };
+        if errand == Errand::FirstCall && self.is_halted.load(Ordering::Relaxed) {
             return;
-        };
+        }
         // Boxed, so that the many pods that are waiting stay small.
-        let result = Box::pin(self.plan.push(env, pod)).await;
+        let result = Box::pin(self.plan.push(env, pod, errand, is_change)).await;
         let mut failures = self.failures.lock();
         let pause = failures
             .remove(&pod.uid)
@@ -172,22 +208,32 @@ impl Round {
 }
 
 impl Plan {
-    async fn push(&self, env: &Env, queued: &Endpoint) -> Result<(), Failure> {
+    async fn push(
+        &self,
+        env: &Env,
+        queued: &Endpoint,
+        errand: Errand,
+        is_change: bool,
+    ) -> Result<(), Failure> {
         let Self { spec, config, .. } = self;
-        let known = self.pods.read().get(&queued.id).cloned();
+        let known = self.pods.table.read().get(&queued.id).cloned();
         let Some(known) = known.filter(|pod| pod.uid == queued.uid) else { return Ok(()) };
-        if !known.is_ready() || config.is_current(&known) {
+        // One that was chosen although it is unready is called to cure it.
+        let is_as_chosen =
+            |pod: &Endpoint| pod.is_ready() || (pod.is_active() && !queued.is_ready());
+        if errand == Errand::Record || !is_as_chosen(&known) || config.is_current(&known) {
             if let Some(record) = config.record(&known) {
                 self.mark(env, &known, record).await?;
             }
             return Ok(());
         }
-        let push = config.push(&known, &self.snapshots);
+        let prepare = || config.push_at(&known, &self.snapshots, Some(Timestamp::now()), is_change);
+        let push = prepare();
         // Either way the pod is read afresh. If it has changed, the watch will bring it back here.
         let Some(pod) = self
             .mark(env, &known, push.before)
             .await?
-            .filter(|pod| pod.is_ready() && pod.all_restarts == known.all_restarts)
+            .filter(|pod| is_as_chosen(pod) && pod.all_restarts == known.all_restarts)
         else {
             return Ok(());
         };
@@ -195,6 +241,7 @@ impl Plan {
         if uses_peers(&spec.hook.steps) {
             peers.extend(
                 self.pods
+                    .table
                     .read()
                     .all()
                     .filter(|peer| peer.is_ready() && peer.uid != pod.uid)
@@ -209,7 +256,7 @@ impl Plan {
         Call { hook: &spec.hook, steps: &spec.hook.steps, pod: &pod, unit, peers: &peers, more }
             .run(env)
             .await?;
-        self.mark(env, &pod, push.after).await?;
+        self.mark(env, &pod, prepare().after).await?;
         Ok(())
     }
 
@@ -230,7 +277,7 @@ impl Plan {
             env.core.metrics.wrote("configure", &patched);
             Error::optional(patched)?
         };
-        fresh.as_ref().inspect(|fresh| self.pods.write().learn(Endpoint::clone(fresh)));
+        fresh.as_ref().inspect(|fresh| self.pods.table.write().learn(Endpoint::clone(fresh)));
         Ok(fresh.filter(|fresh| fresh.uid == pod.uid))
     }
 }

@@ -9,7 +9,7 @@ use kube::{
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use spread_shared::{
-    api::extensions::StatefulGrid,
+    api::{extensions::StatefulGrid, marks},
     cluster::{Error, request},
     rules::stable_hash,
 };
@@ -25,6 +25,25 @@ pub struct Applied(HashMap<String, u64>);
 pub fn is_owned(object: &Value, grid: &StatefulGrid) -> bool {
     let mut owners = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
     owners.any(|owner| owner["uid"].as_str() == grid.metadata.uid.as_deref())
+}
+
+/// Whether it has the grid's label and no controller, as after a deletion with `--cascade=orphan`.
+pub fn is_orphan(object: &Value, grid: &StatefulGrid) -> bool {
+    let metadata = &object["metadata"];
+    let mut owners = metadata["ownerReferences"].as_array().into_iter().flatten();
+    metadata["labels"][marks::GRID].as_str() == grid.metadata.name.as_deref()
+        && metadata["deletionTimestamp"].is_null()
+        && !owners.any(|owner| owner["controller"] == true)
+}
+
+/// Whether applying this StatefulSet would change its pods.
+pub async fn changes_pods(turn: &Turn, wanted: Value, live: &Value) -> Result<bool, Error> {
+    let ((resource, name), params) =
+        (identify(&wanted), PatchParams::apply(MANAGER).force().dry_run());
+    let apply =
+        request(&resource, &turn.id().namespace).patch(&name, &params, &Patch::Apply(wanted));
+    let applied: Value = turn.client()?.send(apply).await?;
+    Ok(applied["spec"]["template"] != live["spec"]["template"])
 }
 
 impl Applied {
@@ -50,7 +69,7 @@ impl Applied {
             None => turn.client()?.get(&resource, &turn.sibling(&name)).await?,
         };
         if let Some(live) = live {
-            if !is_owned(&live, grid) {
+            if !(is_owned(&live, grid) || is_orphan(&live, grid)) {
                 return Err(Error::Refused(format!(
                     "{} {name} exists and is not this grid's; remove or rename it",
                     resource.kind

@@ -1,14 +1,21 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use kube::{api::GetParams, core::ApiResource};
-use serde::de::IgnoredAny;
+use k8s_openapi::api::{
+    core::v1::{ConfigMap, Secret},
+    policy::v1::PodDisruptionBudget,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::{
+    api::GetParams,
+    core::{ApiResource, Selector, SelectorExt},
+};
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 use spread_shared::{
     api::{extensions::StatefulGrid, marks},
     cluster::{Client, Error, request},
-    objects::{Endpoint, Id},
-    rules::extensions::grid::{self, Blueprint, Fate},
+    objects::{Endpoint, Id, Labels},
+    rules::extensions::grid::{self, Blueprint, Fate, Set},
 };
 
 use super::{RECHECK, apply, services, sets};
@@ -19,10 +26,14 @@ use crate::extensions::{hook::ready_behind, turn::Turn};
 pub struct Inventory {
     /// The StatefulSets and Services that the grid owns, by unit.
     pub objects: BTreeMap<String, Vec<Value>>,
-    /// By unit. Only a grid with a hook needs them.
+    /// Those that it adopts if their unit is wanted.
+    orphans: BTreeMap<String, Vec<Value>>,
+    /// By unit. Only a grid that has or had a hook needs them.
     pub pods: BTreeMap<String, Vec<Endpoint>>,
     /// The UIDs of the pods that no unit means to remove.
     pub staying: HashSet<String>,
+    /// Why the wanted units cannot take over the work of another.
+    pub no_heir: Option<String>,
     /// Why nothing may be created yet.
     pub awaited: Option<String>,
     /// The Secrets and ConfigMaps that templates need and the namespace lacks.
@@ -47,15 +58,18 @@ impl Inventory {
                     .iter()
                     .filter_map(|labels| object.pointer(labels)?[marks::UNIT].as_str())
                     .find(is_its_unit);
-                if let Some(unit) =
-                    unit.filter(|_| apply::is_owned(&object, grid)).map(String::from)
-                {
-                    object["kind"] = resource.kind.clone().into();
+                let Some(unit) = unit.map(String::from) else { continue };
+                object["kind"] = resource.kind.clone().into();
+                if apply::is_owned(&object, grid) {
                     inventory.objects.entry(unit).or_default().push(object);
+                } else if apply::is_orphan(&object, grid) {
+                    inventory.orphans.entry(unit).or_default().push(object);
                 }
             }
         }
-        if grid.spec.drain.is_some() {
+        let mut units = grid.status.iter().flat_map(|status| &status.units);
+        let had_hook = turn.used_hook.is_some() || units.any(|unit| unit.drain.is_some());
+        if grid.spec.drain.is_some() || had_hook {
             for pod in
                 client.list::<Endpoint>(&Client::pod_resource(), namespace, &labelled).await?
             {
@@ -98,7 +112,13 @@ impl Inventory {
             .iter()
             .filter(|(_, fate)| **fate == Fate::Wanted)
             .map(|(unit, _)| Blueprint { grid, unit });
+        let mut sizes = Vec::new();
         for unit in wanted.clone() {
+            if let Some(orphans) = self.orphans.remove(unit.unit) {
+                self.objects.entry(unit.unit.into()).or_default().splice(..0, orphans);
+            }
+            let set = self.object(unit.unit, "StatefulSet", &unit.name()).map(Set::of);
+            sizes.push((unit.unit, set.map_or(0, |set| set.ready), unit.replicas()));
             let end = unit.first_ordinal() + unit.replicas();
             let pods = self
                 .pods
@@ -108,6 +128,7 @@ impl Inventory {
                 .filter(|pod| pod.ordinal().is_some_and(|ordinal| ordinal < end));
             self.staying.extend(pods.map(|pod| pod.uid.clone()));
         }
+        self.no_heir = grid::no_heir(&grid.spec, &sizes);
         let lacks_a_set = wanted
             .clone()
             .any(|unit| self.object(unit.unit, "StatefulSet", &unit.name()).is_none());
@@ -138,4 +159,24 @@ impl Inventory {
         }
         Ok(())
     }
+}
+
+/// Whether a disruption budget selects the pods of any of these units.
+pub async fn is_budgeted<'a>(
+    turn: &Turn,
+    grid: &StatefulGrid,
+    units: impl Iterator<Item = &'a String>,
+) -> Result<bool, Error> {
+    let resource = ApiResource::erase::<PodDisruptionBudget>(&());
+    let budgets: Vec<Value> = turn.client()?.list(&resource, &turn.id().namespace, "").await?;
+    let selector = |budget: &Value| {
+        Selector::try_from(LabelSelector::deserialize(&budget["spec"]["selector"]).ok()?).ok()
+    };
+    let selectors: Vec<_> = budgets.iter().filter_map(selector).collect();
+    let labels = |unit: &String| {
+        let set = Blueprint { grid, unit }.stateful_set(0).ok()?;
+        Labels::deserialize(&set["spec"]["template"]["metadata"]["labels"]).ok()
+    };
+    let mut labels = units.filter(|_| !selectors.is_empty()).filter_map(labels);
+    Ok(labels.any(|labels| selectors.iter().any(|selector| selector.matches(&labels))))
 }

@@ -2,10 +2,12 @@
 
 mod apply;
 mod inventory;
+mod members;
 mod unit;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::atomic::AtomicBool,
     time::Duration,
 };
 
@@ -18,20 +20,23 @@ use kube::{core::ApiResource, runtime::watcher};
 use serde_json::Value;
 use spread_shared::{
     api::{
-        extensions::{StatefulGrid, StatefulGridStatus},
+        extensions::{Drain, StatefulGrid, StatefulGridStatus},
         marks,
     },
     cluster::{Client, Error, Event},
     objects::Id,
     rules::{
-        extensions::grid::{self, Blueprint, Fate},
+        extensions::{
+            drain::used_hook,
+            grid::{self, Blueprint, Fate},
+        },
         health::READY,
     },
 };
 
 use self::{
     inventory::Inventory,
-    unit::{Memory, Tending},
+    unit::{Memory, Round, Tending},
 };
 use super::{gauges::Gauge, supervisor::Operator, turn::Turn};
 use crate::reconcile::Subscription;
@@ -39,8 +44,6 @@ use crate::reconcile::Subscription;
 const CONCURRENT_UNITS: usize = 16;
 /// How soon to look again for what is not watched: a dependency, a Secret, a foreign object.
 const RECHECK: Duration = Duration::from_secs(3);
-/// The most drained pods that are remembered, the latest ones.
-const MAX_DRAINED: usize = 1000;
 
 #[derive(Default)]
 pub struct Keeper {
@@ -99,7 +102,12 @@ impl Operator for Keeper {
                     .cloned(),
             );
         }
-        let previous = grid.status.clone().unwrap_or_default();
+        let (previous, declared) = (grid.status.clone().unwrap_or_default(), &grid.spec);
+        let units = declared.units.iter().map(|unit| &unit.name).chain(&discovered);
+        let is_budgeted =
+            inventory::is_budgeted(turn, grid, Vec::from_iter(units).into_iter()).await?;
+        let evicting = is_budgeted.then(|| grid::evicting_updates(grid)).flatten();
+        let grid = evicting.as_ref().unwrap_or(grid);
         let mut inventory = Inventory::read(turn, grid).await?;
         let draining =
             previous.units.iter().filter(|unit| unit.drain.is_some()).map(|unit| &unit.name);
@@ -111,33 +119,38 @@ impl Operator for Keeper {
         for name in fates.keys() {
             self.units.entry(name.clone()).or_default();
         }
+        let is_taken = previous.units.iter().flat_map(|unit| &unit.drain).any(Drain::is_under_way);
+        let round = Round {
+            turn,
+            declared,
+            inventory: &inventory,
+            previous: &previous,
+            has_leave: is_budgeted.then(|| AtomicBool::new(!is_taken)),
+        };
         let mut tendings = Vec::new();
         for ((unit, memory), fate) in self.units.iter_mut().zip(fates.values()) {
             let blueprint = Blueprint { grid, unit };
-            tendings.push(Box::pin(
-                Tending::new(turn, blueprint, *fate, &inventory, &previous, memory).run(),
-            ));
+            tendings.push(Box::pin(Tending::new(&round, blueprint, *fate, memory).run()));
         }
         let mut status = StatefulGridStatus {
             drained_pods: previous.drained_pods.clone(),
             ..StatefulGridStatus::default()
         };
-        let (mut results, mut trouble) =
-            (stream::iter(tendings).buffer_unordered(CONCURRENT_UNITS), None);
+        let (mut results, mut trouble, mut is_calling) =
+            (stream::iter(tendings).buffer_unordered(CONCURRENT_UNITS), None, false);
+        let hooks = (declared.drain.as_ref(), turn.used_hook.as_ref());
         while let Some(tended) = results.next().await {
             if let Some(drain) = tended.ended {
-                status.drained_pods.retain(|name| *name != drain.pod);
-                // Whatever comes next under this name may remember the drain.
-                let may_linger = !drain.undone
-                    && grid.spec.drain.as_ref().is_some_and(|hook| !hook.undo.is_empty());
-                status.drained_pods.extend(may_linger.then_some(drain.pod));
+                drain.remember(&mut status.drained_pods, hooks.1.or(hooks.0));
             }
+            is_calling |= tended.is_calling;
             trouble =
                 trouble.into_iter().chain(tended.trouble).min_by(|a, b| a.message.cmp(&b.message));
             status.units.extend(tended.status);
         }
         status.units.sort_by(|a, b| a.name.cmp(&b.name));
-        status.drained_pods.drain(..status.drained_pods.len().saturating_sub(MAX_DRAINED));
+        let drains = status.units.iter().flat_map(|unit| &unit.drain);
+        turn.keep_hook(used_hook(hooks, drains, is_calling, &status.drained_pods));
         let ready = grid::total(&mut status, fates.values().any(|fate| *fate == Fate::Wanted));
         let holds_drain = status.units.iter().any(|unit| unit.drain.is_some());
         turn.commit(&status, &[(READY, &trouble.unwrap_or(ready))], holds_drain).await

@@ -1,23 +1,20 @@
-//! One turn for one unit: its objects, its drain, and its line of the status.
+//! One turn for one unit: its objects, and its line of the status.
 
-use std::time::Duration;
+use std::sync::atomic::AtomicBool;
 
-use kube::api::Preconditions;
 use serde_json::{Value, json};
 use spread_shared::{
-    api::{
-        extensions::{Drain, DrainCause, DrainPhase, StatefulGridStatus, UnitPhase, UnitStatus},
-        marks,
+    api::extensions::{
+        Drain, DrainCause, StatefulGridSpec, StatefulGridStatus, UnitPhase, UnitStatus,
     },
-    cluster::{Client, Error},
+    cluster::Error,
     objects::Endpoint,
     rules::{
-        extensions::grid::{self, Blueprint, Fate, Set, Situation},
+        extensions::grid::{self, Blueprint, Fate, Set},
         health::{self, Verdict},
         to_i32,
     },
 };
-use tokio::time::Instant;
 
 use super::{
     Inventory, RECHECK,
@@ -25,51 +22,60 @@ use super::{
 };
 use crate::{
     Note,
-    extensions::{
-        drain::{AWAIT, Drainer, Order, Peers, Progress},
-        turn::Turn,
-    },
+    extensions::{drain::Drainer, turn::Turn},
 };
-
-/// A pod that is missing for longer is not about to be made again, and has nothing to drain.
-const ABSENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Memory {
     applied: Applied,
-    drainer: Drainer,
-    /// Since when the pod that is to go next has been missing.
-    absent_since: Option<Instant>,
+    pub(super) drainer: Drainer,
+    /// Whether a unit that is left alone has an old template, as of these generations of the grid
+    /// and of its StatefulSet.
+    is_stale: Option<([Value; 2], bool)>,
+}
+
+/// What the units share in one turn.
+pub struct Round<'a> {
+    pub turn: &'a Turn,
+    /// The spec as it was applied, whose hook is no placeholder.
+    pub declared: &'a StatefulGridSpec,
+    pub inventory: &'a Inventory,
+    pub previous: &'a StatefulGridStatus,
+    /// Under a disruption budget, whether a ready pod may begin to drain. It knows only of pods
+    /// that are gone, so it would let every unit drain one.
+    pub has_leave: Option<AtomicBool>,
 }
 
 pub struct Tending<'a> {
+    pub(super) round: &'a Round<'a>,
     turn: &'a Turn,
-    blueprint: Blueprint<'a>,
-    fate: Fate,
+    pub(super) blueprint: Blueprint<'a>,
+    pub(super) fate: Fate,
     inventory: &'a Inventory,
-    drained: &'a [String],
-    memory: &'a mut Memory,
-    pods: Vec<&'a Endpoint>,
-    status: UnitStatus,
-    ended: Option<Drain>,
+    pub(super) memory: &'a mut Memory,
+    pub(super) pods: Vec<&'a Endpoint>,
+    pub(super) status: UnitStatus,
+    pub(super) ended: Option<Drain>,
+    pub(super) is_calling: bool,
 }
 
 pub struct Tended {
     /// `None` once the unit is gone.
     pub status: Option<UnitStatus>,
     pub ended: Option<Drain>,
+    /// Whether a drain that is still wanted runs the spec's steps.
+    pub is_calling: bool,
     pub trouble: Option<Verdict>,
 }
 
 impl<'a> Tending<'a> {
     pub fn new(
-        turn: &'a Turn,
+        round: &'a Round<'a>,
         blueprint: Blueprint<'a>,
         fate: Fate,
-        inventory: &'a Inventory,
-        previous: &'a StatefulGridStatus,
         memory: &'a mut Memory,
     ) -> Self {
+        let Round { turn, inventory, previous, .. } = *round;
         let (name, previous_unit) =
             (blueprint.name(), previous.units.iter().find(|unit| unit.name == blueprint.unit));
         let status = UnitStatus {
@@ -87,6 +93,7 @@ impl<'a> Tending<'a> {
                 Fate::Wanted | Fate::Frozen => None,
             },
             drain: previous_unit.and_then(|unit| unit.drain.clone()),
+            never_started: previous_unit.map(|unit| unit.never_started.clone()).unwrap_or_default(),
             ..UnitStatus::default()
         };
         let pods = inventory.pods.get(blueprint.unit).into_iter().flatten();
@@ -102,15 +109,16 @@ impl<'a> Tending<'a> {
             .filter(|pod| set.is_some_and(|uid| pod.is_owned_by(uid)) || is_orphan(pod))
             .collect();
         Self {
+            round,
             turn,
             blueprint,
             fate,
             inventory,
-            drained: &previous.drained_pods,
             memory,
             pods,
             status,
             ended: None,
+            is_calling: false,
         }
     }
 
@@ -121,7 +129,7 @@ impl<'a> Tending<'a> {
             self.turn.again_in(RECHECK);
             true
         });
-        let hook = self.blueprint.grid.spec.drain.as_ref();
+        let hook = self.round.declared.drain.as_ref();
         let trouble = self
             .status
             .drain
@@ -130,6 +138,7 @@ impl<'a> Tending<'a> {
         Tended {
             status: (exists || self.status.drain.is_some()).then_some(self.status),
             ended: self.ended,
+            is_calling: self.is_calling,
             trouble,
         }
     }
@@ -151,7 +160,7 @@ impl<'a> Tending<'a> {
         };
         self.status.replicas = to_i32(wanted);
         self.report(&before, wanted);
-        let replicas = self.next_size(&before, wanted);
+        let replicas = self.resize(&before, wanted);
         let written = match (self.fate, live) {
             _ if is_left_alone => Ok(live.cloned()),
             (Fate::Removed, Some(live)) => {
@@ -162,6 +171,10 @@ impl<'a> Tending<'a> {
             (Fate::Wanted, _) => self.build(replicas, live).await.map(Some),
             _ => Ok(None),
         };
+
+        if !matches!(written, Ok(Some(_))) {
+            self.status.never_started.retain(|index| *index < to_i32(before.replicas));
+        }
 
         // A drain is withdrawn or finished even if the StatefulSet cannot be written.
         let set = written
@@ -184,6 +197,9 @@ impl<'a> Tending<'a> {
             };
         };
         self.report(&set, wanted);
+        if is_left_alone && !self.turn.is_deleting() && self.round.declared.node_label.is_some() {
+            self.report_staleness(&written, wanted).await?;
+        }
         if self.fate == Fate::Removed && !is_left_alone {
             let is_empty = set.phase(0) == UnitPhase::Ready
                 && self.pods.is_empty()
@@ -222,22 +238,23 @@ impl<'a> Tending<'a> {
         };
     }
 
-    fn next_size(&mut self, set: &Set, wanted: u64) -> u64 {
-        let situation = Situation {
-            spec: &self.blueprint.grid.spec,
-            set,
-            wanted,
-            is_updating: false,
-            pods: &self.pods,
-        };
-        let replicas = situation.replicas(self.status.drain.as_ref());
-        if replicas == wanted || !situation.lacks_top() {
-            self.memory.absent_since = None;
-            return replicas;
+    /// A unit without nodes keeps its pods, since new ones could not run. So it may fall behind.
+    async fn report_staleness(&mut self, live: &Value, replicas: u64) -> Result<(), Error> {
+        let as_of =
+            [&self.turn.stored.manifest, live].map(|one| one["metadata"]["generation"].clone());
+        self.memory.is_stale.take_if(|(known, _)| *known != as_of);
+        if self.memory.is_stale.is_none()
+            && let Ok(wanted) = self.blueprint.stateful_set(replicas)
+        {
+            self.memory.is_stale =
+                Some((as_of, apply::changes_pods(self.turn, wanted, live).await?));
         }
-        let due = *self.memory.absent_since.get_or_insert_with(Instant::now) + ABSENCE;
-        self.turn.again_at(due);
-        replicas - u64::from(due <= Instant::now())
+        if self.memory.is_stale.as_ref().is_some_and(|(_, is_stale)| *is_stale) {
+            (self.status.phase, self.status.updated_replicas) = (UnitPhase::Updating, 0);
+            self.status.message =
+                Some("it keeps an old template, since no node has its label".into());
+        }
+        Ok(())
     }
 
     async fn build(&mut self, replicas: u64, live: Option<&Value>) -> Result<Value, Error> {
@@ -277,63 +294,5 @@ impl<'a> Tending<'a> {
         self.turn
             .note(Note::normal("UnitRemoved", format!("Removed unit {}", self.blueprint.unit)));
         Ok(false)
-    }
-
-    async fn drain(&mut self, set: &Set, wanted: u64, is_written: bool) -> Result<(), Error> {
-        let is_updating = is_written && self.fate == Fate::Wanted;
-        let (turn, spec) = (self.turn, &self.blueprint.grid.spec);
-        let situation = Situation { spec, set, wanted, is_updating, pods: &self.pods };
-        let Some(drain) = &mut self.status.drain else {
-            self.status.drain = situation.start(self.drained, turn.now).filter(|_| is_written);
-            if let Some(Drain { pod, cause, .. }) = &self.status.drain {
-                cause.inspect(|cause| {
-                    turn.note(Note::normal("DrainStarted", format!("Draining {pod} for {cause:?}")))
-                });
-                turn.again_in(Duration::ZERO);
-            } else if situation.staying().any(|pod| self.drained.contains(&pod.id.name)) {
-                turn.again_in(AWAIT);
-            }
-            return Ok(());
-        };
-        if let Some(successor) = situation.successor(drain, turn.now) {
-            *drain = successor;
-            turn.again_in(Duration::ZERO);
-            return Ok(());
-        }
-
-        // The pods of a unit that is removed go to the other units.
-        let uids = if wanted == 0 {
-            self.inventory.staying.clone()
-        } else {
-            situation.staying().map(|pod| pod.uid.clone()).collect()
-        };
-        let peers = Peers { selector: format!("{}={}", marks::GRID, turn.id().name), uids };
-        let order = Order {
-            hook: spec.drain.as_ref(),
-            unit: self.blueprint.unit,
-            peers,
-            is_wanted: situation.is_wanted(drain),
-            is_replaced: situation.is_replaced(drain),
-        };
-        match self.memory.drainer.advance(turn, drain, order).await? {
-            Progress::Prepare(_) => {
-                drain.phase = DrainPhase::Removing;
-                turn.again_in(Duration::ZERO);
-            }
-            Progress::Remove(pod) if drain.cause == Some(DrainCause::Update) && set.is_observed => {
-                let this_one = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
-                let deleted =
-                    turn.client()?.delete(&Client::pod_resource(), &pod.id, this_one).await;
-                turn.env.core.metrics.wrote("delete", &deleted);
-                if Error::optional(deleted)?.is_some() {
-                    tracing::info!(pod = %pod.id, why = "its grid is being updated", "deleted a pod");
-                }
-                turn.again_in(Duration::ZERO);
-            }
-            // A scale-down removes its pod by the size that the next turn gives the StatefulSet.
-            Progress::Remove(_) | Progress::Nothing => {}
-            Progress::Finished => self.ended = self.status.drain.take(),
-        }
-        Ok(())
     }
 }

@@ -27,6 +27,7 @@ pub struct Line {
     pub authorization: Option<HeaderValue>,
 }
 
+#[derive(Clone)]
 pub struct Tls {
     connector: TlsConnector,
     name: Option<String>,

@@ -5,6 +5,7 @@ mod http;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
 use kube::{Resource, core::ApiResource};
 use serde_json::Value;
@@ -24,6 +25,9 @@ use super::Env;
 
 /// Calls at once in the whole process, which also bounds the memory that replies take.
 const CONCURRENT_CALLS: usize = 128;
+
+/// Of a Service's pods, in one call to every one.
+const CONCURRENT_PODS: usize = 4;
 
 pub struct Caller {
     allow_loopback: bool,
@@ -93,7 +97,16 @@ impl Call<'_> {
         let _permit = env.hooks.calls.acquire().await;
         let Self { hook, pod, unit, peers, .. } = *self;
         let about = About { hook, pod, unit, peers, cluster_domain: &env.hooks.cluster_domain };
-        let line = self.line(env).await?;
+        let mut runs = Vec::new();
+        for line in self.lines(env).await? {
+            runs.push(self.run_steps(env, about, line));
+        }
+        // One that fails keeps no other from being told.
+        let results: Vec<_> = stream::iter(runs).buffered(CONCURRENT_PODS).collect().await;
+        results.into_iter().collect()
+    }
+
+    async fn run_steps(&self, env: &Env, about: About<'_>, line: Line) -> Result<(), Failure> {
         for (i, step) in self.steps.iter().enumerate() {
             let failure = |status, why: String| Failure {
                 step: Some(i),
@@ -123,27 +136,23 @@ impl Call<'_> {
         Ok(())
     }
 
-    async fn line(&self, env: &Env) -> Result<Line, Failure> {
+    /// One to each pod that is called.
+    async fn lines(&self, env: &Env) -> Result<Vec<Line>, Failure> {
         let (client, namespace) = (env.client()?, &self.pod.id.namespace);
-        let behind = match &self.hook.service {
-            Some(service) => {
-                let mut ready = ready_behind(client, &Id::new(namespace, service)).await?;
-                // The pod that is being drained may stop answering.
-                if ready.len() > 1 {
-                    ready.retain(|other| other.uid != self.pod.uid);
-                }
-                Some(
-                    ready.swap_remove(env.hooks.turn.fetch_add(1, Ordering::Relaxed) % ready.len()),
-                )
-            }
-            None => None,
+        let mut called = match &self.hook.service {
+            Some(service) => ready_behind(client, &Id::new(namespace, service)).await?,
+            None => vec![self.pod.clone()],
         };
-        let address = address(
-            behind.as_ref().unwrap_or(self.pod),
-            &self.hook.port,
-            env.hooks.allow_loopback,
-        )?;
-        let mut line = Line { address, tls: None, authorization: None };
+        if !self.hook.every_pod && called.len() > 1 {
+            // The pod that is being drained may stop answering.
+            called.retain(|other| other.uid != self.pod.uid);
+            let turn = env.hooks.turn.fetch_add(1, Ordering::Relaxed) % called.len();
+            called = vec![called.swap_remove(turn)];
+        }
+        let addresses =
+            called.iter().map(|pod| address(pod, &self.hook.port, env.hooks.allow_loopback));
+        let addresses: Vec<_> = addresses.collect::<Result<_, _>>()?;
+        let (mut trust, mut credentials) = (None, None);
         if let Some(tls) = &self.hook.tls {
             let trusted =
                 named::<ConfigMap>(client, &Id::new(namespace, &tls.ca_config_map)).await?;
@@ -151,16 +160,18 @@ impl Call<'_> {
                 trusted["data"]["ca.crt"].as_str().unwrap_or_default(),
                 tls.server_name.clone(),
             );
-            line.tls = Some(found.ok_or_else(|| {
+            trust = Some(found.ok_or_else(|| {
                 format!("ConfigMap {} has no certificate in ca.crt", tls.ca_config_map)
             })?);
         }
         if let Some(name) = &self.hook.auth_secret {
             let secret = named::<Secret>(client, &Id::new(namespace, name)).await?;
-            line.authorization =
+            credentials =
                 Some(authorization(&secret).map_err(|why| format!("Secret {name} {why}"))?);
         }
-        Ok(line)
+        let line =
+            |address| Line { address, tls: trust.clone(), authorization: credentials.clone() };
+        Ok(addresses.into_iter().map(line).collect())
     }
 }
 

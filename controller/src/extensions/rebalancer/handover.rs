@@ -11,11 +11,11 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use spread_shared::{
     api::{
-        extensions::{Drain, DrainPhase, Handover, RebalancerPhase},
+        extensions::{Drain, DrainCause, DrainPhase, Handover, RebalancerPhase},
         marks,
     },
     cluster::{Client, Error, request},
-    objects::{Endpoint, Pod, Target, Workload},
+    objects::{Endpoint, Phase, Pod, Target, Workload},
     rules::{
         cost,
         extensions::handover::{self, Side},
@@ -28,7 +28,10 @@ use tokio::time::Instant;
 use super::{RECHECK, Shift, moving};
 use crate::{
     PodChange,
-    extensions::drain::{Order, Peers, Progress},
+    extensions::{
+        drain::{Order, Peers, Progress},
+        removal,
+    },
     store::View,
 };
 
@@ -38,10 +41,6 @@ const COST_DELAY: Duration = Duration::from_secs(1);
 impl Shift<'_> {
     pub(super) async fn hand_over(&mut self, handover: &Handover) -> Result<Verdict, Error> {
         let (from, to) = (&handover.from.target(), &handover.to.target());
-        // Scaling it up again afterwards is a rollback, and none of our business.
-        if self.status.phase == Some(RebalancerPhase::Completed) {
-            return Ok(Verdict::yes("Completed", format!("{from} has no pod left")));
-        }
         let views = [from, to].map(|target| {
             self.turn.env.core.store.read().view(
                 &self.turn.id().namespace,
@@ -53,6 +52,29 @@ impl Shift<'_> {
         let pods =
             views.each_ref().map(|view| view.pods.iter().map(|pod| &**pod).collect::<Vec<_>>());
         let (old, new) = (side(from, &views[0], &pods[0]), side(to, &views[1], &pods[1]));
+        let is_completed = self.status.phase == Some(RebalancerPhase::Completed);
+        if let Some(drain) = self.status.drain.take_if(|drain| drain.to.is_none()) {
+            self.welcome(drain, old.as_ref().ok().copied()).await?;
+        } else if self.status.drain.is_none() {
+            let is_back = |pod: &&&Pod| {
+                pod.is_active()
+                    && pod.phase != Phase::Pending
+                    && self.status.drained_pods.contains(&pod.id.name)
+            };
+            let back = pods[0].iter().find(is_back).filter(|_| !self.turn.is_deleting());
+            self.status.drain = back.map(|pod| Drain::new(pod, DrainPhase::Undoing, self.turn.now));
+            back.inspect(|_| self.turn.again_in(Duration::ZERO));
+        }
+        // Scaling it up again afterwards is a rollback, and no move.
+        if is_completed {
+            return Ok(Verdict::yes("Completed", format!("{from} has no pod left")));
+        }
+        if let Some(drain) = self.status.drain.as_ref().filter(|drain| drain.to.is_none()) {
+            return Ok(Verdict::yes(
+                "WorkloadChanging",
+                format!("Undoing the drain of {}", drain.pod),
+            ));
+        }
         self.status.remaining = old.as_ref().map_or(0, |old| to_i32(old.active().count() as u64));
         let draining = self.status.drain.take();
         let chosen = match self.halt.clone() {
@@ -73,11 +95,35 @@ impl Shift<'_> {
             self.turn.again_in(RECHECK);
             return Ok(why);
         }
+        if let Err(why) = removal::may_evict(self.turn, pod).await {
+            self.turn.again_in(RECHECK);
+            return Ok(Verdict::yes("DisruptionBudget", format!("Pod {}: {why}", pod.id.name)));
+        }
         Ok(self.begin(Drain {
+            cause: from.kind.is_ordinal().then_some(DrainCause::ScaleDown),
             from: Some(from.name.clone()),
             to: Some(to.name.clone()),
             ..Drain::new(pod, DrainPhase::Draining, self.turn.now)
         }))
+    }
+
+    /// Undoes the drain of a pod that came back under its old name.
+    async fn welcome(&mut self, mut drain: Drain, old: Option<Side<'_>>) -> Result<(), Error> {
+        let order = Order {
+            hook: self.spec.drain.as_ref(),
+            stand_in: None,
+            unit: "",
+            peers: old.map(peers).unwrap_or_default(),
+            is_wanted: false,
+            is_replaced: true,
+        };
+        match self.mover.drainer.advance(self.turn, &mut drain, order).await? {
+            Progress::Finished => {
+                drain.remember(&mut self.status.drained_pods, self.turn.used_hook.as_ref())
+            }
+            _ => self.status.drain = Some(drain),
+        }
+        Ok(())
     }
 
     async fn retire(
@@ -103,20 +149,26 @@ impl Shift<'_> {
             && chosen.is_some_and(|pod| pod.uid == drain.uid);
         let order = Order {
             hook: self.spec.drain.as_ref(),
+            stand_in: None,
             unit: "",
-            peers: new
-                .map(|new| Peers {
-                    selector: new.workload.selector.clone(),
-                    uids: new.active().map(|pod| pod.uid.clone()).collect(),
-                })
-                .unwrap_or_default(),
+            peers: new.map(peers).unwrap_or_default(),
             is_wanted: if lowered.is_some() { !is_spared } else { is_chosen },
             is_replaced: old.is_none_or(|old| old.pods.iter().all(|pod| pod.uid != drain.uid)),
         };
+        self.is_calling = order.is_wanted && drain.phase == DrainPhase::Draining;
+        let is_refused = self.mover.drainer.is_refused(order.hook);
         match (self.mover.drainer.advance(self.turn, &mut drain, order).await?, &source) {
             (Progress::Prepare(pod), Some((_, live))) if self.cheapen(&pod).await? => {
-                (drain.phase, drain.replicas) = (DrainPhase::Removing, Some(to_i32(live.size)));
-                self.turn.again_in(Duration::ZERO);
+                let answer = removal::may_evict(self.turn, &pod).await;
+                if self.mover.drainer.heed(self.turn, &mut drain, answer) {
+                    (drain.phase, drain.replicas) = (DrainPhase::Removing, Some(to_i32(live.size)));
+                }
+            }
+            // A StatefulSet leaves it there while a lower pod is not ready.
+            (Progress::Remove(pod), Some((old, live)))
+                if lowered.is_some() && old.target.kind.is_ordinal() && live.settled =>
+            {
+                removal::delete(self.turn, &pod, "a handover has scaled it away").await?;
             }
             (Progress::Remove(_), Some((old, live))) if lowered.is_none() => {
                 // Someone may have raised the size since. It is recorded before it is lowered.
@@ -130,13 +182,18 @@ impl Shift<'_> {
             }
             (Progress::Finished, _) => {
                 self.restore_cost(&drain).await?;
+                if drain.cause.is_some() {
+                    drain.remember(&mut self.status.drained_pods, self.turn.used_hook.as_ref());
+                }
                 // If the size is as it was, someone else removed the pod.
                 if lowered.is_none() {
                     drain.phase = DrainPhase::Undoing;
                 }
                 return Ok(self.finish(
                     &drain,
-                    is_spared.then_some("its owner removed another pod, undrained"),
+                    is_spared
+                        .then_some("its owner removed another pod, undrained")
+                        .or(is_refused.then_some("its budget would not let it go")),
                 ));
             }
             _ => {}
@@ -216,6 +273,11 @@ impl Shift<'_> {
         self.turn.env.core.metrics.wrote("scale", &lowered);
         lowered.map(drop)
     }
+}
+
+fn peers(side: Side<'_>) -> Peers {
+    let uids = side.active().map(|pod| pod.uid.clone()).collect();
+    Peers { selector: side.workload.selector.clone(), uids }
 }
 
 fn side<'a>(target: &'a Target, view: &'a View, pods: &'a [&'a Pod]) -> Result<Side<'a>, Verdict> {

@@ -14,7 +14,7 @@ use spread_shared::{
     cluster::Error,
     objects::{Pod, Target},
     rules::{
-        extensions::rebalance::backoff,
+        extensions::{drain::used_hook, rebalance::backoff},
         health::{self, READY, Verdict},
     },
 };
@@ -40,8 +40,8 @@ pub struct Mover {
     calm: Option<(BTreeSet<String>, Instant)>,
     /// The nodes that fitted the subsets during a backoff.
     known_nodes: Option<BTreeSet<String>>,
-    /// Since when the eviction of a drained pod has been refused.
-    refused_since: Option<Instant>,
+    /// The moves so far and the present one's phase, and since when they have been so.
+    progress: Option<((i32, Option<DrainPhase>), Instant)>,
     /// The pod that a handover has given the lowest cost, and when.
     cheapened: Option<(String, Instant)>,
 }
@@ -54,6 +54,8 @@ struct Shift<'a> {
     status: RebalancerStatus,
     /// Why no move may start or go on, whatever the workload's state.
     halt: Option<Verdict>,
+    /// Whether a drain that is still wanted runs the spec's steps.
+    is_calling: bool,
 }
 
 impl Operator for Mover {
@@ -80,13 +82,16 @@ impl Operator for Mover {
             spec,
             status: status.clone().unwrap_or_default(),
             halt: rival(turn).or(paused),
+            is_calling: false,
         };
         let verdict = match (&spec.workload_spread, &spec.handover) {
             (Some(spread), _) => shift.restore(spread).await?,
             (None, Some(handover)) => shift.hand_over(handover).await?,
             (None, None) => return Ok(()),
         };
-        let mut status = shift.status;
+        let (mut status, is_calling) = (shift.status, shift.is_calling);
+        let hooks = (spec.drain.as_ref(), turn.used_hook.as_ref());
+        turn.keep_hook(used_hook(hooks, status.drain.iter(), is_calling, &status.drained_pods));
         if verdict.reason != "AwaitingCalm" && verdict.reason != "DisruptionBudget" {
             self.calm = None;
         }
@@ -94,16 +99,49 @@ impl Operator for Mover {
             .drain
             .as_ref()
             .and_then(|drain| self.drainer.trouble(turn, drain, spec.drain.as_ref()));
-        let verdict = trouble.unwrap_or(verdict);
+        let verdict = self.unless_stalled(turn, spec, &status, trouble.unwrap_or(verdict));
         status.phase = Some(match verdict.reason {
+            // It is final, also while a pod that came back is undone.
+            reason if reason == "Completed" || status.phase == Some(RebalancerPhase::Completed) => {
+                RebalancerPhase::Completed
+            }
             _ if !verdict.holds => RebalancerPhase::Blocked,
             _ if status.drain.is_some() => RebalancerPhase::Moving,
             "InShape" => RebalancerPhase::Idle,
             "Paused" => RebalancerPhase::Paused,
-            "Completed" => RebalancerPhase::Completed,
             _ => RebalancerPhase::Waiting,
         });
         turn.commit(&status, &[(READY, &verdict)], status.drain.is_some()).await
+    }
+}
+
+impl Mover {
+    /// Any wait is a stall once it has taken longer than an autoscaler would. A drain has its own
+    /// timeout, and a backoff has been reported as a failed move.
+    fn unless_stalled(
+        &mut self,
+        turn: &Turn,
+        spec: &RebalancerSpec,
+        status: &RebalancerStatus,
+        verdict: Verdict,
+    ) -> Verdict {
+        let phase = status.drain.as_ref().map(|drain| drain.phase);
+        let has_work = phase.is_some() || (status.remaining > 0 && verdict.holds);
+        let is_excused = ["Paused", "Completed", "BackingOff"].contains(&verdict.reason);
+        if !has_work || !verdict.holds || is_excused || phase == Some(DrainPhase::Draining) {
+            self.progress = None;
+            return verdict;
+        }
+        self.progress.take_if(|(known, _)| *known != (status.moved, phase));
+        let since = self.progress.get_or_insert(((status.moved, phase), Instant::now())).1;
+        let calm = spec.min_ready_seconds.unwrap_or(DEFAULT_MIN_READY_SECONDS).unsigned_abs();
+        let patience = turn.env.core.node_wait.unsigned_abs() + Duration::from_secs(calm.into());
+        if since.elapsed() < patience {
+            turn.again_at(since + patience);
+            return verdict;
+        }
+        let Verdict { reason, message, .. } = verdict;
+        Verdict::no("Stalled", format!("No progress for {patience:?}. {reason}: {message}"))
     }
 }
 
@@ -143,6 +181,7 @@ impl Shift<'_> {
     fn begin(&mut self, drain: Drain) -> Verdict {
         self.turn.note(Note::normal("MoveStarted", format!("Moving {}", describe(&drain))));
         self.turn.again_in(Duration::ZERO);
+        self.is_calling = true;
         moving(self.status.drain.insert(drain))
     }
 

@@ -2,13 +2,10 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use kube::api::PostParams;
-use serde::de::IgnoredAny;
-use serde_json::json;
 use spread_shared::{
     api::extensions::{Drain, DrainPhase},
-    cluster::{Client, Error, request},
-    objects::{Pod, Spread},
+    cluster::Error,
+    objects::Spread,
     rules::{
         Policy, conditions,
         extensions::rebalance::{Move, Scene},
@@ -19,19 +16,14 @@ use spread_shared::{
     },
 };
 
-use tokio::time::Instant;
-
 use super::{RECHECK, Shift, moving};
 use crate::{
     extensions::{
         drain::{Order, Peers, Progress},
-        turn::Turn,
+        removal,
     },
     reconcile::Fitting,
 };
-
-/// How long a pod may stay drained while its eviction is refused. Its work is needed then.
-const PATIENCE: Duration = Duration::from_secs(30);
 
 impl Shift<'_> {
     pub(super) async fn restore(&mut self, name: &str) -> Result<Verdict, Error> {
@@ -98,7 +90,7 @@ impl Shift<'_> {
             }
             Err(why) => return Ok(why),
         };
-        if let Err(why) = evict(self.turn, pod, true).await {
+        if let Err(why) = removal::may_evict(self.turn, pod).await {
             self.turn.again_in(RECHECK);
             return Ok(Verdict::yes("DisruptionBudget", format!("Pod {}: {why}", pod.id.name)));
         }
@@ -129,26 +121,18 @@ impl Shift<'_> {
             uids: scene.pods.iter().map(|pod| pod.uid.clone()).collect(),
         };
         let unit = drain.from.clone().unwrap_or_default();
-        let timeout = self
-            .spec
-            .drain
-            .as_ref()
-            .and_then(|hook| hook.timeout_seconds)
-            .map(|seconds| Duration::from_secs(seconds.unsigned_abs().into()));
-        let is_refused = self
-            .mover
-            .refused_since
-            .is_some_and(|since| since.elapsed() >= timeout.unwrap_or(PATIENCE).min(PATIENCE));
+        let is_refused = self.mover.drainer.is_refused(self.spec.drain.as_ref());
         let order = Order {
             hook: self.spec.drain.as_ref(),
+            stand_in: None,
             unit: &unit,
             peers: scene.map(peers).unwrap_or_default(),
             is_wanted: self.halt.is_none()
-                && !is_refused
                 && scene.is_some_and(|scene| scene.choose(Some(&drain.uid)).is_ok()),
             is_replaced: (unrest.is_none() || self.halt.is_some())
                 && scene.is_none_or(|scene| scene.pods.iter().all(|pod| pod.uid != drain.uid)),
         };
+        self.is_calling = order.is_wanted && drain.phase == DrainPhase::Draining;
         match self.mover.drainer.advance(self.turn, &mut drain, order).await? {
             Progress::Nothing if drain.phase == DrainPhase::AwaitingReplacement => {
                 drain.message = unrest.map(|why| why.message)
@@ -159,19 +143,14 @@ impl Shift<'_> {
                 self.turn.again_in(Duration::ZERO);
             }
             Progress::Remove(pod) => {
-                drain.message = evict(self.turn, &pod, false).await.err();
-                self.mover.refused_since = drain
-                    .message
-                    .as_ref()
-                    .map(|_| self.mover.refused_since.unwrap_or_else(Instant::now));
-                self.turn.again_in(if drain.message.is_some() { RECHECK } else { Duration::ZERO });
+                let answer = removal::evict(self.turn, &pod, "a Rebalancer moves it").await;
+                self.mover.drainer.heed(self.turn, &mut drain, answer);
             }
             Progress::Finished => {
                 let (before, after) =
                     (self.status.remaining, scene.map(|scene| to_i32(scene.remaining())));
                 let is_setback =
                     drain.phase != DrainPhase::Undoing && unrest.is_none() && after >= Some(before);
-                self.mover.refused_since = None;
                 if drain.phase != DrainPhase::Undoing
                     && let Some(why) = unrest
                 {
@@ -228,30 +207,4 @@ fn never_fits(policy: &Policy, survey: &Survey<'_>, fits: &[Fit]) -> Option<Verd
     let never =
         (0..fits.len()).find(|&i| is_short(survey, i) && matches!(fits[i], Fit::Never(_)))?;
     conditions::unfit(policy, never, &fits[never])
-}
-
-/// Through the Eviction API, so that disruption budgets hold. One that is already gone counts.
-async fn evict(turn: &Turn, pod: &Pod, dry_run: bool) -> Result<(), String> {
-    let options = json!({"preconditions": {"uid": pod.uid}});
-    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.id.name}, "deleteOptions": options});
-    let params = PostParams { dry_run, ..PostParams::default() };
-    let create = request(&Client::pod_resource(), &pod.id.namespace).create_subresource(
-        "eviction",
-        &pod.id.name,
-        &params,
-        eviction.to_string().into(),
-    );
-    let evicted = async { turn.client()?.send::<IgnoredAny>(create).await }.await;
-    if !dry_run {
-        turn.env.core.metrics.wrote("evict", &evicted);
-        if evicted.is_ok() {
-            tracing::info!(pod = %pod.id, why = "a Rebalancer moves it", "evicted a pod");
-        }
-    }
-    match evicted {
-        Ok(_) | Err(Error::NotFound | Error::Conflict) => Ok(()),
-        Err(Error::Unavailable(why) | Error::Refused(why)) => {
-            Err(format!("the eviction was refused: {why}"))
-        }
-    }
 }

@@ -50,6 +50,12 @@ pub struct ConfigSyncStatus {
     /// The ConfigMap's resourceVersion when it got those parameters.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub config_map_version: Option<String>,
+    /// The last version, with its hook, that pods took and stayed ready with. It goes to all at once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proven: Option<String>,
+    /// The last one that was halted because pods turned unready. Those pods are still called.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub halted: Option<String>,
     /// Selected pods that are neither terminating nor finished.
     #[serde(default)]
     pub matched: i32,

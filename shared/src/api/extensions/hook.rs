@@ -11,6 +11,9 @@ pub struct Hook {
     /// Call a ready pod that this Service selects, instead of the pod itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service: Option<String>,
+    /// With service, call every ready pod that it selects. All of them must pass.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub every_pod: bool,
     /// Use HTTPS.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tls: Option<HookTls>,
@@ -108,7 +111,7 @@ pub struct Drain {
     /// The subset or workload that takes over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub to: Option<String>,
-    /// In a grid, why the pod goes.
+    /// Why the pod of a StatefulSet goes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<DrainCause>,
     /// In a handover, the size that is lowered by one.

@@ -100,6 +100,9 @@ pub struct RebalancerStatus {
     /// The present move.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain: Option<Drain>,
+    /// A StatefulSet's pods that went drained. If one of the same name starts, undo is run on it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drained_pods: Vec<String>,
     /// Moves in a row that did no good.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub setbacks: Option<i32>,

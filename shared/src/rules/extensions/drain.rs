@@ -1,14 +1,20 @@
 //! The phases of a drain. Whoever removes the pod says only whether it still wants to.
 
+use std::borrow::Cow;
+
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    api::extensions::{Drain, DrainHook, DrainPhase, OnTimeout},
+    api::extensions::{Drain, DrainCause, DrainHook, DrainPhase, OnTimeout},
     objects::{Endpoint, Pod},
     rules::health::stored,
 };
 
 const DEFAULT_TIMEOUT_SECONDS: i32 = 900;
+/// How long a hook that the spec no longer has is tried. It may have gone because it never worked.
+const RETIRED_TIMEOUT_SECONDS: i32 = 120;
+/// The most drained pods that are remembered, the latest ones.
+const MAX_DRAINED: usize = 1000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Facts<'a> {
@@ -71,17 +77,60 @@ impl Drain {
             (_, None) => Next::Enter(AwaitingReplacement),
             (AwaitingReplacement, Some(_)) => Next::Enter(Undoing),
             _ if !facts.is_wanted => Next::Enter(Undoing),
-            (Draining, Some(pod)) if facts.hook.is_some() && pod.has_started => {
+            (Draining, Some(pod)) if facts.hook.is_some() && self.may_hold_data(pod) => {
                 Next::Call(Work::Steps)
             }
             (Draining, Some(_)) => Next::Enter(Drained),
-            // A new process may have forgotten the drain, and taken work again.
-            (_, Some(pod)) if facts.hook.is_some() && self.restarts != restarts(pod) => {
-                Next::Enter(Draining)
-            }
+            (_, Some(pod)) if facts.hook.is_some() && !self.is_of_run(pod) => Next::Enter(Draining),
             (Drained, Some(_)) => Next::Prepare,
             (Removing, Some(_)) => Next::Remove,
         }
+    }
+
+    /// Whether no process has started since it passed. A new one may have taken work again.
+    pub(super) fn is_of_run(&self, pod: &Endpoint) -> bool {
+        self.restarts == restarts(pod)
+    }
+
+    /// A scale-down ends a member for good, and a namesake of this pod may have run.
+    fn may_hold_data(&self, pod: &Endpoint) -> bool {
+        pod.has_started || self.cause == Some(DrainCause::ScaleDown)
+    }
+
+    /// Whether the pod is being emptied, or is empty and still there.
+    pub fn is_under_way(&self) -> bool {
+        !matches!(self.phase, DrainPhase::AwaitingReplacement | DrainPhase::Undoing)
+    }
+
+    /// The spec's hook, unless there is something to undo that another was `used` for.
+    pub fn hook<'a>(
+        &self,
+        present: Option<&'a DrainHook>,
+        used: Option<&DrainHook>,
+    ) -> Option<Cow<'a, DrainHook>> {
+        let can_undo = |used: &DrainHook| {
+            present.is_some_and(|DrainHook { hook, undo, .. }| {
+                (&hook.steps, &hook.member) == (&used.hook.steps, &used.hook.member)
+                    && !undo.is_empty()
+            })
+        };
+        match used.filter(|used| !(self.is_under_way() || used.undo.is_empty() || can_undo(used))) {
+            Some(used) => Some(Cow::Owned(DrainHook {
+                timeout_seconds: Some(RETIRED_TIMEOUT_SECONDS),
+                on_timeout: Some(OnTimeout::Proceed),
+                ..used.clone()
+            })),
+            None => present.map(Cow::Borrowed),
+        }
+    }
+
+    /// Notes, once it has ended, whether whatever comes next under its name may remember it.
+    pub fn remember(&self, drained: &mut Vec<String>, used: Option<&DrainHook>) {
+        drained.retain(|name| *name != self.pod);
+        if !self.undone && used.is_some_and(|hook| !hook.undo.is_empty()) {
+            drained.push(self.pod.clone());
+        }
+        drained.drain(..drained.len().saturating_sub(MAX_DRAINED));
     }
 
     pub fn enter(&mut self, phase: DrainPhase, pod: Option<&Endpoint>, now: Timestamp) {
@@ -104,6 +153,21 @@ impl Drain {
         self.has_timed_out(hook, now)
             && (is_deleting || hook.on_timeout == Some(OnTimeout::Proceed))
     }
+}
+
+/// The hook to keep for an object that has these drains, and remembers these `drained` pods.
+///
+/// `is_calling` says that a drain which is still wanted is about to run the spec's steps.
+pub fn used_hook<'a>(
+    (present, used): (Option<&DrainHook>, Option<&DrainHook>),
+    mut drains: impl Iterator<Item = &'a Drain> + Clone,
+    is_calling: bool,
+    drained: &[String],
+) -> Option<DrainHook> {
+    let is_needed = drains.clone().next().is_some() || !drained.is_empty();
+    let is_replaced = is_calling && drains.all(|drain| drain.phase != DrainPhase::Undoing);
+    let hook = if is_replaced { present.or(used) } else { used.or(present) };
+    hook.filter(|_| is_needed).cloned()
 }
 
 /// `None` until it has started, so that a pod which starts after all is drained after all.

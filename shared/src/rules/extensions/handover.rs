@@ -62,6 +62,15 @@ pub fn choose<'a>(
     };
     let next =
         next.ok_or_else(|| Verdict::yes("Completed", format!("{} has no pod left", from.target)))?;
+    if next.protected {
+        let why = format!("Pod {} goes next, and asks not to be evicted", next.id.name);
+        return Err(Verdict::no("PodsLeftAlone", why));
+    }
+    let mut others = from.active().filter(|pod| from.workload.ordered && pod.uid != next.uid);
+    if let Some(down) = others.find(|pod| !pod.is_ready()) {
+        let why = format!("{} removes no pod while {} is not ready", from.target, down.id.name);
+        return Err(Verdict::yes("PodsUnavailable", why));
+    }
     if !to.is_available() {
         return Err(Verdict::yes(
             "DestinationUnavailable",

@@ -88,6 +88,10 @@ impl<'pod> Scene<'_, 'pod> {
         if let Some(unrest) = self.unrest(only) {
             return Err(unrest);
         }
+        if revision.pods().count() == 1 {
+            let why = "A workload's only pod is never moved; run two, or restart its rollout";
+            return Err(Verdict::no("PodsLeftAlone", why));
+        }
         for (pod, from) in strays {
             match self.destination(revision, from) {
                 Ok(to) => return Ok(Move { pod, from, to }),
@@ -174,6 +178,7 @@ fn fixture(pod: &Pod) -> Option<&'static str> {
     match pod.owner_kind() {
         Some(Kind::Job) => Some("belong to a Job"),
         Some(kind) if kind.is_ordinal() => Some("belong to a StatefulSet"),
+        _ if pod.protected => Some("ask not to be evicted"),
         _ => pod.has_claim.then_some("are bound to a volume"),
     }
 }
@@ -246,6 +251,7 @@ mod tests {
         assert_eq!(reason("bb", |pod| Pod { ready_since: None, ..pod }), "PodsUnavailable");
         assert_eq!(reason("bb", |pod| Pod { terminating: true, ..pod }), "WorkloadChanging");
         assert_eq!(reason("b", |pod| Pod { has_claim: true, ..pod }), "PodsLeftAlone");
+        assert_eq!(reason("b", |pod| pod), "PodsLeftAlone");
         assert_eq!(reason("bb", |pod| Pod { has_claim: true, ..pod }), "Some(1) to 0");
     }
 

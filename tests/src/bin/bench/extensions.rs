@@ -28,7 +28,7 @@ pub fn grid(report: &mut Report) {
             json!([]),
         );
     }
-    let (ns, controller) = (Namespace::new(&sandbox), &sandbox.product.controllers()[0]);
+    let (ns, controller) = (Namespace::new(&sandbox), sandbox.product.operator());
     let template =
         json!({"replicas": 2, "template": workload("StatefulSet", 0)["spec"]["template"]});
     let started = Instant::now();
@@ -93,4 +93,39 @@ pub fn config(report: &mut Report, runs: u32) {
     let times: Vec<_> = (0..runs).map(change).collect();
     println!("\nOne change reaches {PODS} pods, in seconds: {times:.1?}");
     report.at_most("Seconds for one change to reach 1,000 pods", median(times), 10.0);
+}
+
+/// Each has a ConfigMap and a selector of its own, in one of a hundred namespaces.
+pub fn idle_configs(report: &mut Report) {
+    let sandbox = Sandbox::start(Options::extended());
+    for _ in 0..100 {
+        let ns = Namespace::new(&sandbox);
+        for name in (0..10).map(|i| format!("app-{i}")) {
+            let named = json!({"metadata": {"name": name}});
+            let hook = json!({"port": 8080, "steps": [{"method": "POST", "path": "/", "body": "${changes}"}]});
+            let spec = json!({"configMap": name, "selector": {"matchLabels": {"app": name}}, "hook": hook});
+            let data = with(named.clone(), json!({"data": {"level": "info"}}));
+            ns.create(&with(object("ConfigMap", json!(null)), data));
+            ns.create(&with(object("ConfigSync", spec), named));
+        }
+    }
+    let mut peaks = Vec::new();
+    for is_restart in [false, true] {
+        if is_restart {
+            sandbox.product.start_controller(&sandbox);
+        }
+        let (operator, mut sockets) = (sandbox.product.operator(), 0);
+        eventually_eq("each has had a turn", true, || {
+            sockets = operator.process.sockets().max(sockets);
+            operator.metric("extension_reconciles_total", &[]) >= 1000.0
+        });
+        await_quiet(|| operator.metric("extension_reconciles_total", &[]));
+        peaks.push((operator.process.sockets().max(sockets), operator.process.peak_memory()));
+    }
+    println!(
+        "\n1,000 idle ConfigSyncs, as they are made and in a restart (sockets, MiB): {peaks:?}"
+    );
+    let most = |of: fn(&(usize, u64)) -> f64| peaks.iter().map(of).fold(0.0, f64::max);
+    report.at_most("Sockets for 1,000 idle ConfigSyncs", most(|peak| peak.0 as f64), 100.0);
+    report.at_most("MiB for 1,000 idle ConfigSyncs", most(|peak| peak.1 as f64), 40.0);
 }

@@ -50,6 +50,8 @@ enum Part {
     Grid,
     /// One change of a configuration to 1,000 pods
     Config,
+    /// 1,000 ConfigSyncs with nothing to do
+    IdleConfigs,
 }
 
 fn main() -> std::process::ExitCode {
@@ -70,6 +72,7 @@ fn main() -> std::process::ExitCode {
             Part::Footprint => footprint::measure(&mut report),
             Part::Grid => extensions::grid(&mut report),
             Part::Config => extensions::config(&mut report, args.runs),
+            Part::IdleConfigs => extensions::idle_configs(&mut report),
         }
     }
     report.finish()

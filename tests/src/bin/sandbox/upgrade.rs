@@ -43,8 +43,10 @@ fn change(sandbox: &Sandbox, release: Option<&Path>, command: &str, args: &[&str
         *sandbox.release.lock() = release.map(Into::into);
         // Both webhooks answer together beside each of the two controllers.
         product.roll_webhooks_and(sandbox, || {
+            let operator = product.add_operator(sandbox);
             burst(sandbox);
             some_rounds();
+            assert!(operator.is_none_or(|pod| !pod.leads()), "the old controller serves its kinds");
             product.start_controller(sandbox);
             burst(sandbox);
         });

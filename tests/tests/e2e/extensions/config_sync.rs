@@ -14,9 +14,9 @@ use spread_tests::{
 
 use super::{EXTENDED, assert_settled};
 
-const KIND: &str = "ConfigSync";
+pub const KIND: &str = "ConfigSync";
 
-fn sync(spec: Value) -> Value {
+pub fn sync(spec: Value) -> Value {
     let hook = json!({"port": 8080, "steps": [{"method": "PATCH", "path": "/config", "body": "${changes}"}]});
     object(
         KIND,
@@ -27,19 +27,19 @@ fn sync(spec: Value) -> Value {
     )
 }
 
-fn config_map(data: Value) -> Value {
+pub fn config_map(data: Value) -> Value {
     with(object("ConfigMap", Value::Null), json!({"data": data}))
 }
 
 /// Changes the ConfigMap, and waits until the status is about the change.
-fn change(ns: &Namespace<'_>, data: Value) {
+pub fn change(ns: &Namespace<'_>, data: Value) {
     let version =
         ns.patch("ConfigMap", json!({"data": data}))["metadata"]["resourceVersion"].take();
     ns.expect(KIND, "/status/configMapVersion", version);
 }
 
 #[track_caller]
-fn expect_counts(ns: &Namespace<'_>, expected: [u64; 4]) {
+pub fn expect_counts(ns: &Namespace<'_>, expected: [u64; 4]) {
     eventually_eq("matched, updated, notReady and failed", expected.map(Some), || {
         let status = ns.get(KIND, "web")["status"].take();
         ["matched", "updated", "notReady", "failed"].map(|count| status[count].as_u64())

@@ -143,7 +143,7 @@ fn updates_go_pod_by_pod_and_a_broken_revision_can_be_rolled_back() {
     }
 }
 
-fn draining(spec: Value) -> Value {
+pub fn draining(spec: Value) -> Value {
     let hook = json!({"port": 8080, "steps": [{"method": "POST", "path": "/drain", "body": "${peers}"}], "undo": [{"path": "/undo"}]});
     grid(with(json!({"units": units(&["a"]), "drain": hook}), spec))
 }
@@ -222,4 +222,20 @@ fn a_scale_down_does_not_wait_for_an_update_that_is_stuck() {
         servers.calls("/drain").into_iter().map(|call| call.pod).collect::<Vec<_>>(),
         ["web-a-0", "web-a-2"]
     );
+}
+
+#[test]
+fn the_example_takes_no_404_of_a_wrong_path_for_a_finished_drain() {
+    let ns = Namespace::new(&EXTENDED);
+    front_end(&ns, "frontend");
+    let words = Arc::new(Mutex::new("page not found"));
+    let said = words.clone();
+    let _servers = Servers::start(&ns, 8030, move |_| reply(404, said.lock()));
+    let one = json!({"metadata": {"name": "web"}, "spec": {"units": [{"name": "a"}]}});
+    ns.create(&with(example("grid/compute-groups").remove(0), one));
+    expect_units(&ns, "a Ready 2/2; 1 1 1");
+    ns.patch(KIND, json!({"spec": {"template": {"replicas": 1}}}));
+    ns.expect_condition(KIND, "Ready", "HookFailed", "step 0: the answer was HTTP 404");
+    *words.lock() = "unknown backend";
+    expect_units(&ns, "a Ready 1/1; 1 1 1");
 }

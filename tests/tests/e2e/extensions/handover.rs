@@ -26,11 +26,15 @@ struct Node {
 
 /// The nodes by name. An evacuation takes one step each time that its status is asked for.
 fn emqx(nodes: &mut HashMap<String, Node>, call: &Call) -> Reply {
-    let name = format!("emqx@{}", call.ip);
+    let name = nodes
+        .keys()
+        .find(|name| name.starts_with(&format!("emqx@{}.", call.ip.to_string().replace('.', "-"))))?
+        .clone();
     if call.headers.get("authorization").is_none_or(|header| header != "Basic a2V5OnNlY3JldA==") {
         return reply(401, "");
     }
-    if call.path == format!("/api/v5/load_rebalance/emqx%40{}/evacuation/start", call.ip) {
+    if call.path == format!("/api/v5/load_rebalance/{}/evacuation/start", name.replace('@', "%40"))
+    {
         let recipients: Vec<String> =
             serde_json::from_value(call.json()["migrate_to"].take()).unwrap();
         let is_available =
@@ -78,7 +82,9 @@ fn retire(kind: &str) -> Vec<String> {
     ns.create(&named_workload("green", kind, 0));
     let labels = json!({marks::HOOK_AUTH: "true"});
     ns.create(&json!({"kind": "Secret", "metadata": {"name": "broker-api", "labels": labels}, "stringData": {"username": "key", "password": "secret\n"}}));
-    let name = |pod: &spread_shared::objects::Endpoint| format!("emqx@{}", pod.ip.unwrap());
+    let name = |pod: &spread_shared::objects::Endpoint| {
+        format!("emqx@{}", pod.fqdn("cluster.local").unwrap())
+    };
     let nodes: HashMap<_, _> = ns
         .await_ready("blue", 3)
         .iter()
@@ -191,4 +197,44 @@ fn a_pod_that_someone_else_deletes_is_no_move_and_an_opposite_handover_waits() {
     ns.delete("Pod", &ns.pods_of("blue")[0].id.name);
     ns.expect_event("MoveWithdrawn", "from blue to green");
     assert_eq!(ns.get(KIND, "web")["status"]["moved"], 0);
+}
+
+#[test]
+fn a_stateful_set_is_drained_only_while_it_can_shrink_and_undone_when_it_comes_back() {
+    let ns = Namespace::new(&EXTENDED);
+    ns.create(&named_workload("blue", "StatefulSet", 3));
+    ns.create(&named_workload("green", "StatefulSet", 1));
+    ns.await_ready("blue", 3);
+    let is_empty = Arc::new(Mutex::new(false));
+    let empty = is_empty.clone();
+    let servers = Servers::start(&ns, 8080, move |call| {
+        reply(if call.path == "/undo" || *empty.lock() { 200 } else { 503 }, "")
+    });
+    let drain = json!({"port": 8080, "steps": [{"path": "/drain"}], "undo": [{"path": "/undo"}]});
+    ns.create(&with(
+        with(handover("StatefulSet"), json!({"spec": {"drain": null}})),
+        json!({"spec": {"drain": drain}}),
+    ));
+    servers.await_calls("/drain", 1);
+    ns.set_ready("blue-0", false);
+    ns.expect_condition(KIND, "Ready", "PodsUnavailable", "while blue-0 is not ready");
+    let undone = || Vec::from_iter(servers.calls("/undo").into_iter().map(|call| call.pod));
+    assert_eq!(undone(), ["blue-2"]);
+
+    let budget = json!({"minAvailable": 3, "selector": {"matchLabels": {"app": "blue"}}});
+    ns.create(&object("PodDisruptionBudget", budget));
+    *is_empty.lock() = true;
+    ns.set_ready("blue-0", true);
+    ns.expect_condition(KIND, "Ready", "DisruptionBudget", "Pod blue-2");
+    ns.delete("PodDisruptionBudget", "web");
+    ns.expect(KIND, "/status/phase", json!("Completed"));
+
+    ns.patch(KIND, json!({"spec": {"drain": null}}));
+    ns.api.patch(&ns.path("StatefulSet", "blue"), &json!({"spec": {"replicas": 2}})).unwrap();
+    eventually_eq("the pods that were undone", ["blue-2", "blue-0", "blue-1"], undone);
+    ns.expect(KIND, "/status/drainedPods", json!(["blue-2"]));
+    assert_eq!(
+        (ns.get(KIND, "web")["status"]["phase"].take(), ns.pods_of("blue").len()),
+        (json!("Completed"), 2)
+    );
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use spread_shared::api::marks;
 use spread_tests::{
     Namespace, RUNTIME, Sandbox, eventually_eq,
-    manifests::{object, with, workload},
+    manifests::{named_workload, object, with, workload},
     sandbox::Options,
     servers::{Servers, reply},
 };
@@ -26,12 +26,12 @@ fn hook(path: &str) -> Value {
 fn expect_blocked(ns: &Namespace<'_>, change: Value, why: &str) {
     ns.patch(KIND, json!({"spec": {"drain": change}}));
     ns.expect_condition(KIND, "Ready", "HookFailed", why);
-    assert_eq!(ns.shape(), "0/1");
+    assert_eq!(ns.shape(), "0/2");
 }
 
 #[test]
 fn a_hook_that_hangs_fails_or_floods_blocks_its_own_move_and_says_why() {
-    let (ns, other) = (out_of_shape(&EXTENDED, 1, 1), out_of_shape(&EXTENDED, 1, 1));
+    let (ns, other) = (out_of_shape(&EXTENDED, 2, 1), out_of_shape(&EXTENDED, 2, 1));
     let servers = Servers::start(&ns, 8080, |call| match &*call.path {
         "/hang" => None,
         "/flood" => reply(200, "x".repeat(8 << 20)),
@@ -43,7 +43,7 @@ fn a_hook_that_hangs_fails_or_floods_blocks_its_own_move_and_says_why() {
     eventually_eq("the call that hangs", 1, || servers.calls("/hang").len().min(1));
     let _others = Servers::start(&other, 8080, |_| reply(200, ""));
     other.create(&rebalancer(hook("/")));
-    other.expect_shape("1/0");
+    other.expect_shape("1/1");
 
     expect_blocked(&ns, json!({}), "step 0: no answer within 10 s");
     expect_blocked(&ns, hook("/flood"), "step 0: the reply is larger than 1 MiB");
@@ -55,15 +55,15 @@ fn a_hook_that_hangs_fails_or_floods_blocks_its_own_move_and_says_why() {
     // Unreachable is not drained, even after the timeout, unless it is told to proceed.
     ns.patch(KIND, json!({"spec": {"drain": {"port": 8081, "timeoutSeconds": 1}}}));
     ns.expect_condition(KIND, "Ready", "DrainTimedOut", "cannot connect: connection refused");
-    assert_eq!(ns.shape(), "0/1");
+    assert_eq!(ns.shape(), "0/2");
     ns.patch(KIND, json!({"spec": {"drain": {"onTimeout": "Proceed"}}}));
-    ns.expect_shape("1/0");
+    ns.expect_shape("1/1");
     ns.expect_event("DrainTimedOut", "Going on without the hook");
 }
 
 #[test]
 fn only_a_labelled_secret_is_sent_and_nothing_confidential_is_shown() {
-    let ns = out_of_shape(&EXTENDED, 1, 1);
+    let ns = out_of_shape(&EXTENDED, 2, 1);
     let servers = Servers::start(&ns, 8080, |_| reply(500, "confidential reply"));
     ns.create(&rebalancer(json!({"port": 8080, "steps": [{"method": "PUT", "path": "/confidential", "body": "\"confidential\""}]})));
     ns.expect_condition(KIND, "Ready", "HookFailed", "HTTP 500");
@@ -91,7 +91,7 @@ fn only_a_labelled_secret_is_sent_and_nothing_confidential_is_shown() {
 
 #[test]
 fn only_a_pod_of_the_namespace_with_a_network_of_its_own_is_called() {
-    let (ns, other) = (out_of_shape(&EXTENDED, 1, 1), Namespace::new(&EXTENDED));
+    let (ns, other) = (out_of_shape(&EXTENDED, 2, 1), Namespace::new(&EXTENDED));
     let elsewhere = json!({"kind": "Pod", "metadata": {"name": "p", "labels": {"app": "front"}}, "spec": workload("Deployment", 0)["spec"]["template"]["spec"]});
     other.create(&elsewhere);
     let ip = other.await_ready("front", 1)[0].ip.unwrap();
@@ -120,7 +120,7 @@ fn only_a_pod_of_the_namespace_with_a_network_of_its_own_is_called() {
 #[test]
 fn loopback_is_refused_by_default_and_proxy_variables_are_ignored() {
     let sandbox = Sandbox::start(Options::default().set("rebalancer.enabled=true"));
-    let ns = out_of_shape(&sandbox, 1, 1);
+    let ns = out_of_shape(&sandbox, 2, 1);
     let (servers, proxies) = (
         Servers::start(&ns, 8080, |_| reply(200, "")),
         Servers::start(&ns, 3128, |_| reply(200, "")),
@@ -145,7 +145,7 @@ fn loopback_is_refused_by_default_and_proxy_variables_are_ignored() {
     let mut containers =
         sandbox.api.get(path).unwrap()["spec"]["template"]["spec"]["containers"].take();
     containers[0]["args"].as_array_mut().unwrap().push(json!("--allow-loopback-hooks"));
-    let proxy = format!("http://{}:3128", ns.await_ready("web", 1)[0].ip.unwrap());
+    let proxy = format!("http://{}:3128", ns.await_ready("web", 2)[0].ip.unwrap());
     containers[0]["env"].as_array_mut().unwrap().extend(
         ["HTTP_PROXY", "http_proxy", "ALL_PROXY"].map(|name| json!({"name": name, "value": proxy})),
     );
@@ -154,26 +154,24 @@ fn loopback_is_refused_by_default_and_proxy_variables_are_ignored() {
         .patch(path, &json!({"spec": {"template": {"spec": {"containers": containers}}}}))
         .unwrap();
     sandbox.product.start_controller(&sandbox);
-    ns.expect_shape("1/0");
+    ns.expect_shape("1/1");
     assert_eq!([servers.calls("").len(), proxies.calls("").len()], [1, 0]);
 }
 
 #[test]
 fn tls_trusts_only_the_named_authority_and_name() {
-    let ns = out_of_shape(&EXTENDED, 1, 1);
+    let ns = out_of_shape(&EXTENDED, 2, 1);
     let read = |file: &str| fs::read_to_string(EXTENDED.processes.folder().join(file)).unwrap();
     let identity = Arc::new(Identity::default());
     identity.set(&Pair { cert: read("server.crt"), key: read("server.key") }).unwrap();
-    let listener = RUNTIME
-        .block_on(tokio::net::TcpListener::bind((ns.await_ready("web", 1)[0].ip.unwrap(), 8080)))
-        .unwrap();
-    let serve = spread_webhook::server::serve(
-        listener,
-        identity.acceptor(None).unwrap(),
-        Router::new().route("/", get("")),
-        std::future::pending(),
-    );
-    let server = RUNTIME.spawn(serve);
+    let serve = |pod: spread_shared::objects::Endpoint| {
+        let listener =
+            RUNTIME.block_on(tokio::net::TcpListener::bind((pod.ip.unwrap(), 8080))).unwrap();
+        let (tls, router) =
+            (identity.clone().acceptor(None).unwrap(), Router::new().route("/", get("")));
+        RUNTIME.spawn(spread_webhook::server::serve(listener, tls, router, std::future::pending()))
+    };
+    let servers: Vec<_> = ns.await_ready("web", 2).into_iter().map(serve).collect();
 
     ns.create(&with(
         object("ConfigMap", Value::Null),
@@ -192,23 +190,46 @@ fn tls_trusts_only_the_named_authority_and_name() {
     ns.patch("ConfigMap", json!({"data": {"ca.crt": read("ca.crt")}}));
     expect_blocked(&ns, json!({}), "not valid for name \"other\"");
     ns.patch(KIND, json!({"spec": {"drain": {"tls": {"serverName": "stub.default.svc"}}}}));
-    ns.expect_shape("1/0");
-    server.abort();
+    ns.expect_shape("1/1");
+    servers.iter().for_each(|server| server.abort());
 }
 
 #[test]
 fn no_more_than_a_bounded_number_of_calls_hang_at_once() {
     let ns = Namespace::new(&EXTENDED);
-    ns.create(&workload("Deployment", 30));
-    ns.await_ready("web", 30);
-    let servers = Servers::start(&ns, 8080, |_| None);
+    ns.create(&workload("StatefulSet", 1));
+    let servers = Servers::start(&ns, 8080, |call| reply(200, "").filter(|_| call.pod == "web-0"));
     ns.create(&object("ConfigMap", Value::Null));
-    let started = std::time::Instant::now();
     ns.create(&object(
         "ConfigSync",
         json!({"configMap": "web", "selector": {"matchLabels": {"app": "web"}}, "hook": hook("/")}),
     ));
-    eventually_eq("the 25th call", true, || servers.calls("").len() > 24);
+    // A version that is proven goes to every new pod at once.
+    ns.expect_condition("ConfigSync", "Ready", "Synced", "");
+    let started = std::time::Instant::now();
+    ns.create(&with(workload("Deployment", 30), json!({"metadata": {"name": "more"}})));
+    eventually_eq("the 25th call that hangs", true, || servers.calls("").len() > 25);
     assert!(started.elapsed().as_secs() >= 10, "it waits for an earlier one to time out");
     ns.delete("ConfigSync", "web");
+}
+
+#[test]
+fn a_service_hook_can_call_every_pod_and_waits_for_the_last() {
+    let ns = out_of_shape(&EXTENDED, 2, 1);
+    ns.create(&service("front", json!({})));
+    ns.create(&named_workload("front", "StatefulSet", 2));
+    ns.await_ready("front", 2);
+    let servers = Servers::start(&ns, 8080, |call| {
+        reply(if call.pod == "front-0" && call.path == "/busy" { 503 } else { 200 }, "")
+    });
+    ns.create(&rebalancer(with(hook("/busy"), json!({"service": "front", "everyPod": true}))));
+    ns.expect_condition(KIND, "Ready", "HookFailed", "HTTP 503");
+    assert!(servers.calls("").iter().any(|call| call.pod == "front-1") && ns.shape() == "0/2");
+    ns.patch(KIND, json!({"spec": {"drain": hook("/idle")}}));
+    ns.expect_shape("1/1");
+    assert_eq!(servers.calls("/idle").len(), 2);
+
+    let yaml = json!({"steps": [{"path": "/", "contentType": "application/yaml", "body": "pod: ${member}"}]});
+    let warning = ns.apply(&rebalancer(with(hook("/"), yaml))).unwrap();
+    assert!(warning.contains("steps[0].body: has a variable in YAML"), "{warning}");
 }

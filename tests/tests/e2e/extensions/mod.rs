@@ -4,10 +4,13 @@ mod config_sync;
 mod grid;
 mod grid_data;
 mod grid_drains;
+mod grid_members;
 mod handover;
 mod hooks;
+mod operator;
 mod rebalancer;
 mod reloads;
+mod waves;
 
 use std::{net::IpAddr, process::Command, sync::LazyLock};
 
@@ -54,7 +57,9 @@ fn http_get(url: &str) -> Result<String, String> {
 /// nothing. The sandbox must be the test's own.
 #[track_caller]
 fn assert_settled(ns: &Namespace<'_>, kind: &str) {
-    let controller = &ns.sandbox().product.controllers()[0];
+    let product = &ns.sandbox().product;
+    let controller =
+        if kind == "Rebalancer" { product.controllers().remove(0) } else { product.operator() };
     let turns = || controller.metric("extension_reconciles_total", &[kind]);
     let poke = || {
         let before = turns();

@@ -125,6 +125,29 @@ fn the_pods_of_a_stateful_set_are_left_alone() {
 }
 
 #[test]
+fn an_only_pod_and_those_that_ask_not_to_be_evicted_are_left_alone() {
+    let only = out_of_shape(&EXTENDED, 1, 1);
+    only.create(&rebalancer(Value::Null));
+    only.expect_condition(KIND, "Ready", "PodsLeftAlone", "only pod is never moved");
+
+    let ns = out_of_shape(&EXTENDED, 3, 3);
+    let marks = [
+        json!({"karpenter.sh/do-not-disrupt": "true"}),
+        json!({"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}),
+    ];
+    for (pod, mark) in ns.pods().iter().zip(marks) {
+        ns.api
+            .patch(&ns.path("Pod", &pod.id.name), &json!({"metadata": {"annotations": mark}}))
+            .unwrap();
+    }
+    ns.create(&rebalancer(Value::Null));
+    ns.expect(KIND, "/status/moved", json!(1));
+    ns.expect_condition(KIND, "Ready", "PodsLeftAlone", "ask not to be evicted");
+    assert_eq!([only.shape(), ns.shape()], ["0/1", "1/2"]);
+    assert!(ns.pods_in("b").iter().all(|pod| pod.protected));
+}
+
+#[test]
 fn haproxy_keeps_a_pod_until_its_connection_ends() {
     let ns = out_of_shape(&EXTENDED, 2, 1);
     let (proxy, pods) = (front_end(&ns, "haproxy"), ns.await_ready("web", 2));
@@ -262,7 +285,7 @@ fn a_drained_pod_whose_eviction_stays_refused_is_put_back_to_work() {
 
 #[test]
 fn a_pause_ends_the_wait_for_a_replacement() {
-    let ns = out_of_shape(&EXTENDED, 1, 1);
+    let ns = out_of_shape(&EXTENDED, 2, 1);
     let mut never_ready = subsets("1 -");
     never_ready[0]["patch"] = json!({"metadata": {"labels": {UNREADY: "true"}}});
     ns.patch("WorkloadSpread", json!({"spec": {"subsets": never_ready}}));

@@ -64,7 +64,7 @@ fn caddy_serves_a_new_configuration_and_keeps_it_when_the_next_is_rejected() {
 
     change("static_response", "no_such_handler");
     ns.expect_condition(KIND, "Ready", "HookFailed", "step 0: the answer was HTTP 400");
-    ns.expect(KIND, "/status/failed", json!(3));
+    ns.expect_condition(KIND, "Ready", "HookFailed", "; 1 more pod(s) are not called");
     assert_eq!(ns.get(KIND, "web")["status"]["failures"][0]["httpStatus"], 400);
     assert_eq!(served(), ["Goodbye"; 3]);
     assert!(processes.iter().all(|caddy| caddy.is_running()));
@@ -94,22 +94,18 @@ fn prometheus_is_current_only_once_it_has_loaded_the_new_file() {
     ns.create(&with(sync, json!({"metadata": {"name": "web"}})));
     ns.expect_condition(KIND, "Ready", "Synced", "");
 
-    let second = first.replace("r1", "r2");
-    ns.api
-        .patch(
-            &ns.path("ConfigMap", "prometheus"),
-            &json!({"data": {"revision": "r2", "prometheus.yml": second}}),
-        )
-        .unwrap();
-    ns.expect_condition(KIND, "Ready", "HookFailed", "step 1: the reply does not match yet");
-    let label = || json!(ns.pods_of("prometheus")[0].labels.get("config.workloadspread.io/web"));
-    assert_eq!(label(), json!(null));
-    mount(&second);
-    ns.expect_condition(KIND, "Ready", "Synced", "");
-    eventually_eq("the label", ns.get(KIND, "web")["status"]["version"].take(), label);
-    assert!(
-        http_get(&format!("http://{address}/api/v1/status/config"))
-            .unwrap()
-            .contains("revision: r2")
-    );
+    // A revision that is the start of the loaded one, and a number.
+    for revision in ["r1.1", "r1", "7"] {
+        let file = first.replace("r1", revision);
+        let data = json!({"data": {"revision": revision, "prometheus.yml": file}});
+        let mut changed = ns.api.patch(&ns.path("ConfigMap", "prometheus"), &data).unwrap();
+        ns.expect(KIND, "/status/configMapVersion", changed["metadata"]["resourceVersion"].take());
+        ns.expect_condition(KIND, "Ready", "HookFailed", "step 1: the reply does not match yet");
+        let label =
+            || json!(ns.pods_of("prometheus")[0].labels.get("config.workloadspread.io/web"));
+        assert_eq!(label(), json!(null));
+        mount(&file);
+        ns.expect_condition(KIND, "Ready", "Synced", "");
+        eventually_eq("the label", ns.get(KIND, "web")["status"]["version"].take(), label);
+    }
 }

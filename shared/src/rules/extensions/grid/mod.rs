@@ -1,5 +1,6 @@
 //! Which units a grid has, what each is made of, and how it shrinks and updates.
 
+mod course;
 mod render;
 mod unit;
 
@@ -8,11 +9,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::{SignedDuration, Timestamp};
 
 pub use self::{
+    course::{Course, never_started, no_heir, stand_in},
     render::{Blueprint, headless_name, references, set_name},
     unit::{Set, Situation},
 };
 use crate::{
-    api::extensions::{StatefulGridSpec, StatefulGridStatus, UnitPhase, UnitStatus},
+    api::extensions::{
+        DrainCause, StatefulGrid, StatefulGridSpec, StatefulGridStatus, UnitPhase, UnitStatus,
+    },
     rules::{
         health::{self, Verdict},
         to_i32,
@@ -66,6 +70,23 @@ pub fn fates(
     wanted.iter().copied().chain(existing).map(|name| (name.clone(), fate(name))).collect()
 }
 
+/// The grid as one that replaces its pods itself, if its StatefulSets would do that past a budget.
+///
+/// Its hook is a placeholder.
+pub fn evicting_updates(grid: &StatefulGrid) -> Option<StatefulGrid> {
+    let (spec, strategy) = (&grid.spec, &grid.spec.template["updateStrategy"]);
+    let is_by_hand =
+        strategy["type"] == "OnDelete" || strategy["rollingUpdate"]["partition"].as_u64() > Some(0);
+    if is_by_hand || spec.drains_on(DrainCause::Update) {
+        return None;
+    }
+    let shrinks = spec.drains_on(DrainCause::ScaleDown).then_some(DrainCause::ScaleDown);
+    let mut grid = grid.clone();
+    grid.spec.drain_on = Some(shrinks.into_iter().chain([DrainCause::Update]).collect());
+    grid.spec.drain.get_or_insert_default();
+    Some(grid)
+}
+
 /// Fills in the totals, and says whether the grid is ready.
 pub fn total(status: &mut StatefulGridStatus, has_wanted_units: bool) -> Verdict {
     let count = |counts: fn(&&UnitStatus) -> bool| {
@@ -88,6 +109,8 @@ pub fn total(status: &mut StatefulGridStatus, has_wanted_units: bool) -> Verdict
         )
     } else if let Some(unit) = first(UnitPhase::Waiting) {
         Verdict::no("WaitingForDependency", message(unit))
+    } else if let Some(unit) = unready.clone().find(|unit| unit.message.is_some()) {
+        Verdict::no("UnitBlocked", format!("Unit {}: {}", unit.name, message(unit)))
     } else if status.ready_units < status.unit_count {
         Verdict::no(
             "Progressing",

@@ -91,7 +91,12 @@ impl Blueprint<'_> {
                 .entry("partition")
                 .or_insert(json!(0));
         }
-        Ok(self.object("apps/v1", "StatefulSet", &self.name(), spec))
+        let deletes_claims = spec["persistentVolumeClaimRetentionPolicy"]["whenScaled"] == "Delete";
+        let mut set = self.object("apps/v1", "StatefulSet", &self.name(), spec);
+        if deletes_claims || grid.drains_on(DrainCause::ScaleDown) {
+            set["metadata"]["labels"][marks::GUARDED] = json!("true");
+        }
+        Ok(set)
     }
 
     /// The headless Service, and then the client Service if there is one.

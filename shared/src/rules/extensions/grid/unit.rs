@@ -22,6 +22,8 @@ pub struct Set {
     pub available: u64,
     pub updated: u64,
     pub update_revision: String,
+    /// Whether it leaves each pod alone while a lower one is not ready.
+    pub is_ordered: bool,
 }
 
 impl Set {
@@ -35,6 +37,7 @@ impl Set {
             ready: count("/status/readyReplicas"),
             available: count("/status/availableReplicas"),
             updated: count("/status/updatedReplicas"),
+            is_ordered: manifest["spec"]["podManagementPolicy"] != "Parallel",
             update_revision: manifest["status"]["updateRevision"]
                 .as_str()
                 .unwrap_or_default()
@@ -76,9 +79,10 @@ impl<'a> Situation<'a> {
         }
         let is_drained = |pod: &Endpoint| {
             drain.is_some_and(|drain| {
-                drain.uid == pod.uid
-                    && drain.phase == DrainPhase::Removing
-                    && drain.restarts.unwrap_or(0) == pod.all_restarts
+                // An update spares a pod that never came up its drain.
+                (drain.cause, drain.phase) == (Some(DrainCause::ScaleDown), DrainPhase::Removing)
+                    && drain.uid == pod.uid
+                    && drain.is_of_run(pod)
             })
         };
         self.set.replicas - u64::from(self.top().is_some_and(is_drained))
@@ -159,21 +163,24 @@ impl<'a> Situation<'a> {
 
     /// An old pod that is unready can always go. A ready one only while all are available.
     fn may_update(&self, pod: &Endpoint) -> bool {
-        let is_old = pod.labels.get("controller-revision-hash") != Some(&self.set.update_revision);
         let is_whole = [self.pods.len() as u64, self.set.available] == [self.set.replicas; 2]
             && self.pods.iter().all(|pod| pod.is_ready());
         self.is_updating
             && self.spec.drains_on(DrainCause::Update)
             && pod.is_active()
-            && is_old
+            && self.is_old(pod)
             && (is_whole || !pod.is_ready())
     }
 
-    fn top(&self) -> Option<&'a Endpoint> {
+    pub(super) fn is_old(&self, pod: &Endpoint) -> bool {
+        pod.labels.get("controller-revision-hash") != Some(&self.set.update_revision)
+    }
+
+    pub(super) fn top(&self) -> Option<&'a Endpoint> {
         self.pods.iter().copied().find(|pod| self.index(pod) + 1 == self.set.replicas)
     }
 
-    fn index(&self, pod: &Endpoint) -> u64 {
+    pub(super) fn index(&self, pod: &Endpoint) -> u64 {
         pod.ordinal().unwrap_or(0).saturating_sub(self.set.first_ordinal)
     }
 }

@@ -67,6 +67,14 @@ pub fn uses_peers(steps: &[Step]) -> bool {
     json!(steps).to_string().contains("${peers}")
 }
 
+/// Whether a value would land in YAML unescaped.
+pub(super) fn is_raw_yaml(step: &Step) -> bool {
+    let (Some(content_type), Some(body)) = (&step.content_type, &step.body) else { return false };
+    content_type.to_ascii_lowercase().contains("yaml")
+        && body.replace("$${", "").contains("${")
+        && !template::is_whole(body)
+}
+
 /// A step with its variables filled in.
 #[derive(Clone, Debug)]
 pub struct Request {

@@ -22,17 +22,18 @@ impl Landing {
     pub fn of_body(content_type: &str, body: &str) -> Self {
         let media_type =
             content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
-        let is_whole = body
-            .trim()
-            .strip_prefix("${")
-            .is_some_and(|rest| rest.find('}') == Some(rest.len().saturating_sub(1)));
         match media_type.as_str() {
-            _ if is_whole => Self::Text,
+            _ if is_whole(body) => Self::Text,
             "application/x-www-form-urlencoded" => Self::Url,
             json if json.ends_with("/json") || json.ends_with("+json") => Self::Json,
             _ => Self::Text,
         }
     }
+}
+
+pub fn is_whole(body: &str) -> bool {
+    let rest = body.trim().strip_prefix("${");
+    rest.is_some_and(|rest| rest.find('}') == Some(rest.len().saturating_sub(1)))
 }
 
 /// One pass, so nothing in a value is taken for a variable. `$${` stands for `${`.

@@ -33,6 +33,7 @@ impl Extension for StatefulGrid {
                 found,
             );
         }
+        spec.drain.iter().for_each(|drain| hook::check_drain(drain, found));
         let Findings { errors: wrong, warnings } = found;
         if name.len() > MAX_NAME
             || !name.starts_with(|first: char| first.is_ascii_lowercase())
@@ -71,10 +72,8 @@ impl Extension for StatefulGrid {
             wrong,
         );
         spec.depends_on.iter().for_each(|name| check_name("spec.dependsOn", name, wrong));
-        match &spec.drain {
-            Some(drain) => hook::check_drain(drain, wrong),
-            None if spec.drain_on.is_some() => wrong.add("spec.drainOn", "needs spec.drain"),
-            None => {}
+        if spec.drain.is_none() && spec.drain_on.is_some() {
+            wrong.add("spec.drainOn", "needs spec.drain");
         }
         if spec.drains_on(DrainCause::Update) && !spec.template["updateStrategy"].is_null() {
             warnings.add("spec.template.updateStrategy", "has no effect while updates are drained");

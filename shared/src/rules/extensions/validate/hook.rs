@@ -5,25 +5,22 @@ use std::net::Ipv4Addr;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::Value;
 
-use super::check_name;
+use super::{Findings, check_name};
 use crate::{
     api::{
         extensions::{DrainHook, Hook, Step},
         marks,
     },
     objects::Endpoint,
-    rules::{
-        Violations,
-        extensions::hook::{About, Request},
-    },
+    rules::extensions::hook::{About, Request, is_raw_yaml},
 };
 
 const MAX_STEPS: usize = 16;
 
-pub fn check_drain(drain: &DrainHook, wrong: &mut Violations) {
-    check(&drain.hook, &drain.undo, "spec.drain", &|_| None, wrong);
+pub fn check_drain(drain: &DrainHook, found: &mut Findings) {
+    check(&drain.hook, &drain.undo, "spec.drain", &|_| None, found);
     if drain.timeout_seconds.is_some_and(|seconds| seconds <= 0) {
-        wrong.add("spec.drain.timeoutSeconds", "must be above 0");
+        found.errors.add("spec.drain.timeoutSeconds", "must be above 0");
     }
 }
 
@@ -33,8 +30,11 @@ pub fn check(
     undo: &[Step],
     field: &str,
     more: &dyn Fn(&str) -> Option<Result<Value, String>>,
-    wrong: &mut Violations,
+    Findings { errors: wrong, warnings }: &mut Findings,
 ) {
+    if hook.every_pod && hook.service.is_none() {
+        wrong.add(format!("{field}.everyPod"), "needs service, whose pods it calls");
+    }
     let is_port = match &hook.port {
         IntOrString::Int(number) => (1..=65_535).contains(number),
         IntOrString::String(name) => marks::is_domain(name) && name.parse::<u64>().is_err(),
@@ -75,6 +75,12 @@ pub fn check(
     }
     for (list, steps) in [("steps", &hook.steps[..]), ("undo", undo)] {
         for (i, step) in steps.iter().enumerate() {
+            if is_raw_yaml(step) {
+                warnings.add(
+                    format!("{field}.{list}[{i}].body"),
+                    "has a variable in YAML, where a value is not escaped and can add keys; send JSON, which YAML readers accept",
+                );
+            }
             if let Err((part, why)) =
                 Request::new(step, &|name| more(name).unwrap_or_else(|| about.variable(name)))
             {

@@ -101,7 +101,8 @@ impl RebalancerSpec {
 }
 
 impl Extension for Rebalancer {
-    fn check(&self, Findings { errors: wrong, .. }: &mut Findings) {
+    fn check(&self, found: &mut Findings) {
+        let wrong = &mut found.errors;
         match (&self.spec.workload_spread, &self.spec.handover) {
             (Some(name), None) => check_name("spec.workloadSpread", name, wrong),
             (None, Some(handover)) if handover.from == handover.to => {
@@ -114,7 +115,7 @@ impl Extension for Rebalancer {
             _ => wrong.add("spec", "must have exactly one of workloadSpread and handover"),
         }
         check_count("spec.minReadySeconds", self.spec.min_ready_seconds, wrong);
-        self.spec.drain.iter().for_each(|drain| hook::check_drain(drain, wrong));
+        self.spec.drain.iter().for_each(|drain| hook::check_drain(drain, found));
     }
 
     fn check_update(&self, previous: &Self, wrong: &mut Violations) {
@@ -130,8 +131,8 @@ impl Extension for Rebalancer {
 }
 
 impl Extension for ConfigSync {
-    fn check(&self, Findings { errors: wrong, .. }: &mut Findings) {
-        let spec = &self.spec;
+    fn check(&self, found: &mut Findings) {
+        let (spec, wrong) = (&self.spec, &mut found.errors);
         if !self.metadata.name.as_deref().is_none_or(marks::is_label_value) {
             wrong.add(
                 "metadata.name",
@@ -158,7 +159,7 @@ impl Extension for ConfigSync {
             Config::new("", sample.into_iter().collect(), &spec.restart_keys)
                 .variable(name, &json!({}))
         };
-        hook::check(&spec.hook, &[], "spec.hook", &variables, wrong);
+        hook::check(&spec.hook, &[], "spec.hook", &variables, found);
     }
 }
 

@@ -1,12 +1,19 @@
 //! Versions of a configuration, and what each pod needs to get the present one.
 
+mod wave;
+
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use self::wave::{Calls, Wave};
 use crate::{
-    api::{extensions::ConfigSyncStatus, marks},
+    api::{
+        extensions::{ConfigSyncStatus, Hook},
+        marks,
+    },
     objects::Endpoint,
     rules::{health::Verdict, stable_hash},
 };
@@ -26,6 +33,8 @@ pub struct Config {
     pub parameters: Parameters,
     /// A hash of the value of each restart key.
     restart: Parameters,
+    /// A hash of what the hook sends.
+    hook: String,
 }
 
 /// A pod's annotation. Its label says which version it has; this says what else may be true.
@@ -42,6 +51,18 @@ struct History {
     started_with: Parameters,
     /// Its `fewest_restarts` then. Any container may be the one that reads those keys.
     start: i32,
+    /// The [`Config::stamp`] of the last call.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    sent: String,
+    /// When it was last called while it was ready, in milliseconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    at: Option<i64>,
+    /// Whether that one took the place of another, in this pod or in the rest.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    changed: bool,
+    /// Whether it was unready or failing before it was first sent that one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    was_broken: bool,
 }
 
 /// A call to one pod.
@@ -55,10 +76,6 @@ pub struct Push {
 
 impl Config {
     pub fn new(sync: &str, mut parameters: Parameters, restart_keys: &[String]) -> Self {
-        let hash = |value: Value| {
-            let hash = stable_hash(&value.to_string());
-            format!("{:010x}", (hash ^ (hash >> 40)) & 0xff_ffff_ffff)
-        };
         let restart = restart_keys
             .iter()
             .map(|key| (key.clone(), hash(json!(parameters.remove(key)))))
@@ -68,7 +85,18 @@ impl Config {
             version: hash(json!(parameters)),
             parameters,
             restart,
+            hook: String::new(),
         }
+    }
+
+    /// A pod that other steps have configured may lack what these send.
+    pub fn sent_by(self, hook: &Hook) -> Self {
+        Self { hook: hash(json!([hook.steps, hook.member])), ..self }
+    }
+
+    /// The version together with the hook.
+    pub fn stamp(&self) -> String {
+        format!("{}-{}", self.version, self.hook)
     }
 
     pub fn is_current(&self, pod: &Endpoint) -> bool {
@@ -97,20 +125,31 @@ impl Config {
 
     /// A patch that notes what a pod has started with, if its annotation does not yet.
     pub fn record(&self, pod: &Endpoint) -> Option<Value> {
-        if self.restart.is_empty() || !pod.has_started {
-            return None;
-        }
         let known = self.history(pod);
-        let history = History {
-            started_with: self.started_with(pod),
-            start: pod.fewest_restarts,
-            ..known.clone()
-        };
+        let mut history = known.clone();
+        if !self.restart.is_empty() && pod.has_started {
+            (history.started_with, history.start) = (self.started_with(pod), pod.fewest_restarts);
+        }
+        // Without a note of its hook, it is taken to have had the present one.
+        if let Some(version) = self.known_version(pod).filter(|_| known.sent.is_empty()) {
+            history.sent = format!("{version}-{}", self.hook);
+        }
         (history != known)
             .then(|| self.patch(pod.labels.get(&self.mark).map(String::as_str), &history))
     }
 
     pub fn push(&self, pod: &Endpoint, snapshots: &BTreeMap<String, Parameters>) -> Push {
+        self.push_at(pod, snapshots, None, false)
+    }
+
+    /// The same, noting when it is made, and whether its wave [is a change](Wave::is_change).
+    pub fn push_at(
+        &self,
+        pod: &Endpoint,
+        snapshots: &BTreeMap<String, Parameters>,
+        now: Option<Timestamp>,
+        is_change: bool,
+    ) -> Push {
         let mut tried = self.referred_to(pod);
         let had = self.known_version(pod).and_then(|version| snapshots.get(version));
         let set = self
@@ -135,7 +174,14 @@ impl Config {
         }
         // The first is the one that it surely had.
         tried.drain(1..1 + tried.len().saturating_sub(MAX_TRIED));
+        let known = self.history(pod);
+        let is_new = known.sent != self.stamp();
+        let is_broken = !pod.is_ready() || !known.tried.is_empty();
         let history = |tried| History {
+            sent: self.stamp(),
+            at: now.filter(|_| pod.is_ready()).map(Timestamp::as_millisecond).or(known.at),
+            changed: known.changed || is_change || (is_new && !known.sent.is_empty()),
+            was_broken: if is_new { is_broken } else { known.was_broken },
             restarts: pod.all_restarts,
             tried,
             started_with: self.started_with(pod),
@@ -166,9 +212,10 @@ impl Config {
 
     /// A container that restarted may have lost what it was told.
     fn known_version<'a>(&self, pod: &'a Endpoint) -> Option<&'a String> {
-        let is_same_run = pod.annotations.contains_key(&self.mark)
-            && self.history(pod).restarts == pod.all_restarts;
-        pod.labels.get(&self.mark).filter(|_| is_same_run)
+        let History { restarts, sent, .. } = self.history(pod);
+        let is_same_run = pod.annotations.contains_key(&self.mark) && restarts == pod.all_restarts;
+        let is_same_hook = sent.split_once('-').is_none_or(|(_, hook)| hook == self.hook);
+        pod.labels.get(&self.mark).filter(|_| is_same_run && is_same_hook)
     }
 
     /// A key that was not noted is taken to have had its present value.
@@ -193,6 +240,11 @@ impl Config {
             .and_then(|text| serde_json::from_str(text).ok())
             .unwrap_or_default()
     }
+}
+
+fn hash(value: Value) -> String {
+    let hash = stable_hash(&value.to_string());
+    format!("{:010x}", (hash ^ (hash >> 40)) & 0xff_ffff_ffff)
 }
 
 /// Ready when at least one pod matches, and all are current.

@@ -1,0 +1,94 @@
+{{- if has "operator" (include "spread.components" $ | fromJsonArray) }}
+{{- $operator := list $ "operator" }}
+{{- $controller := include "spread.name" (list $ "controller") -}}
+# StatefulGrids and ConfigSyncs have a process of their own, so that no fault of theirs stops a spread.
+{{ include "spread.account" $operator }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "spread.clusterMetadata" $operator | nindent 2 }}
+rules:
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  {{- if .Values.statefulGrid.enabled }}
+  {{- include "spread.kindRules" "statefulgrids" | nindent 2 }}
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, delete]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list]
+  {{- end }}
+  {{- if .Values.configSync.enabled }}
+  {{- include "spread.kindRules" "configsyncs" | nindent 2 }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch]
+  - apiGroups: [apps]
+    resources: [controllerrevisions]
+    verbs: [list, create, delete]
+  {{- end }}
+---
+{{ include "spread.role" $operator }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ include "spread.name" $operator }}]
+    verbs: [get, update]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $controller }}]
+    verbs: [get]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "spread.metadata" $operator | nindent 2 }}
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  selector:
+    matchLabels:
+      {{- include "spread.selector" $operator | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "spread.labels" $operator | nindent 8 }}
+    spec:
+      {{- include "spread.pod" $operator | nindent 6 }}
+      containers:
+        - {{ include "spread.container" $operator | indent 10 | trim }}
+            - --lease={{ include "spread.name" $operator }}
+            - --beside={{ $controller }}
+            {{- with .Values.controller.nodeWaitSeconds }}
+            - --node-wait={{ int . }}
+            {{- end }}
+            {{- if .Values.statefulGrid.enabled }}
+            - --enable=stateful-grid
+            {{- end }}
+            {{- if .Values.configSync.enabled }}
+            - --enable=config-sync
+            {{- end }}
+            {{- include "spread.hookArgs" $ | nindent 12 }}
+          ports:
+            - {name: admin, containerPort: {{ .Values.controller.adminPort }}}
+{{- end }}
