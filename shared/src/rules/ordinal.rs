@@ -143,8 +143,8 @@ impl Siblings {
             // deleted. A share is one of the pods that stay.
             let is_leaving = other.is_none_or(|other| other >= size);
             let holds_place = |subset: &usize| {
-                !has_fallen_back(subset)
-                    && !(is_leaving && matches!(sequence.limits()[*subset].cap, Cap::Percent(_)))
+                let is_share = matches!(sequence.limits()[*subset].cap, Cap::Percent(_));
+                !(has_fallen_back(subset) || (is_leaving && is_share))
             };
             if let Some(subset) = policy.subset_of(&spread.id.name, pod).filter(holds_place) {
                 siblings.existing[subset] += 1;

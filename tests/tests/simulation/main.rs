@@ -94,7 +94,8 @@ fn a_seed_always_takes_the_same_course() {
 #[track_caller]
 fn expect_fault(run: fn(u64, Guard) -> Run, guard: Guard, fault: &str) {
     let seed = (0..1000).find(|seed| run(*seed, guard).0.is_err_and(|why| why.contains(fault)));
-    println!("found by seed {}", seed.expect(fault));
+    assert!(seed.is_some(), "no seed finds that {fault}");
+    println!("found by seed {}", seed.unwrap());
 }
 
 #[test]

@@ -113,7 +113,10 @@ fn start_webhook(port: Port, task: &mut JoinSet<()>) -> Arc<Webhook> {
     let ledger = Arc::new(Ledger::new(port));
     let (watched, metrics) =
         (ledger.clone(), spread_webhook::Metrics::register(&mut Default::default()));
-    task.spawn(events.for_each(move |event| ready(drop(watched.cache.apply(event)))));
+    task.spawn(events.for_each(move |event| {
+        watched.cache.apply(event);
+        ready(())
+    }));
     Arc::new(Webhook {
         targets: Targets::new(ledger.clone()),
         committer: Committer::new(ledger.clone(), metrics),
