@@ -61,6 +61,16 @@ fn patches_at_the_limit_cost_neither_the_lease_nor_another_spread() {
         ns.status().subset_statuses.iter().map(|entry| entry.replicas).collect::<Vec<_>>()
     });
     println!("counted after {:.1?}", started.elapsed());
+
+    // The controller tries each patch on the template, so a long one multiplies its work.
+    let own: Value = (0..8000).map(|i| json!({"name": format!("T{i}"), "value": ""})).collect();
+    let (idle, mut long) = (Namespace::new(&sandbox), workload("Deployment", 0));
+    long["spec"]["template"]["spec"]["containers"][0]["env"] = own;
+    idle.create(&with(spread("Deployment", "-"), json!({"spec": {"subsets": large}})));
+    idle.create(&long);
+    idle.expect_condition("WorkloadSpread", "Ready", "Placing", "");
+    other.scale("Deployment", 4);
+    other.expect_counted("1/3");
     for pod in sandbox.product.pods() {
         pod.process.assert_running();
         println!("{} peaked at {} MiB", pod.name, pod.process.peak_memory());
