@@ -270,9 +270,7 @@ spec:
                   type: object
                 type: array
               halted:
-                description: >-
-                  The last one that was halted because pods turned unready. Those pods are still
-                  called.
+                description: The one that was halted because pods turned unready, until they are well.
                 nullable: true
                 type: string
               matched:
@@ -294,6 +292,11 @@ spec:
                 description: >-
                   The last version, with its hook, that pods took and stayed ready with. It goes
                   to all at once.
+                nullable: true
+                type: string
+              resumeAt:
+                description: When that one goes on, unless a pod turns unready again.
+                format: date-time
                 nullable: true
                 type: string
               updated:

@@ -380,6 +380,13 @@ spec:
                       - startedAt
                       - uid
                       type: object
+                    members:
+                      description: >-
+                        With a hook, the size that its StatefulSet was last given, and gets again if it
+                        is deleted.
+                      format: int32
+                      nullable: true
+                      type: integer
                     message:
                       description: What it waits for, or what is wrong.
                       nullable: true

@@ -29,6 +29,8 @@ enum Step {
     /// Only the calls that failed are forgotten.
     RestartController,
     Evict(usize),
+    /// A pod that was harmed is ready for a second.
+    Flap(usize),
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -40,6 +42,7 @@ fn step() -> impl Strategy<Value = Step> {
         2 => change.prop_map(Step::Edit),
         1 => Just(Step::RestartController),
         1 => (0..30usize).prop_map(Step::Evict),
+        2 => (0..2usize).prop_map(Step::Flap),
     ]
 }
 
@@ -95,7 +98,7 @@ impl Server {
         if is_harmed && self.pod.is_ready() {
             (self.pod.pod.ready_since, self.pod.unready_since) = (None, Some(at(now)));
         } else if matches!(self.runs, Some((Change::Good(_), _))) {
-            self.pod.pod.ready_since = Some(at(now));
+            self.pod.pod.ready_since.get_or_insert(at(now));
         }
     }
 }
@@ -110,6 +113,13 @@ impl World {
             }
             Step::Edit(_) => {}
             Step::RestartController => self.calls = Calls::default(),
+            Step::Flap(i) => {
+                let mut down = self.servers.iter_mut().filter(|server| !server.pod.is_ready());
+                if let Some(server) = down.nth(i) {
+                    server.pod.pod.ready_since = Some(at(self.now));
+                    self.decide();
+                }
+            }
             Step::Evict(i) => {
                 let i = i % self.servers.len();
                 self.now += 1;
@@ -123,6 +133,10 @@ impl World {
     fn turn(&mut self) -> bool {
         self.now += 1;
         self.servers.iter_mut().for_each(|server| server.probe(self.now));
+        self.decide()
+    }
+
+    fn decide(&mut self) -> bool {
         let parameters =
             serde_json::from_value(json!({"key": format!("{:?}", self.change)})).unwrap();
         let config = Config::new("app", parameters, &[]).sent_by(&Hook::default());
@@ -174,7 +188,7 @@ proptest! {
             victims: BTreeSet::new(),
         };
         steps.into_iter().chain([Step::Edit(Change::Good(last))]).for_each(|step| world.take(step));
-        (0..30).for_each(|_| world.take(Step::Second));
+        (0..60).for_each(|_| world.take(Step::Second));
         prop_assert_eq!(world.turn(), !has_broken);
         for server in &world.servers[usize::from(has_broken)..] {
             prop_assert!(server.pod.is_ready() && server.runs.is_some_and(|(change, _)| change == world.change));

@@ -102,6 +102,7 @@ impl Operator for Syncer {
             previous.config_map_version.clone().filter(|_| previous.version == status.version);
         status.config_map_version.get_or_insert_with(|| config_map_version.to_string());
         (status.proven, status.halted) = (previous.proven.clone(), previous.halted.clone());
+        status.resume_at = previous.resume_at.clone();
         let mut calls = Calls::default();
         (calls.under_way, calls.failed) = (under_way, failures.into_keys().collect());
         let all: Vec<_> = pods.iter().map(|pod| &**pod).collect();

@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use k8s_openapi::api::{
-    core::v1::{ConfigMap, Secret},
+    core::v1::{ConfigMap, PersistentVolumeClaim, Secret},
     policy::v1::PodDisruptionBudget,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
@@ -14,12 +14,12 @@ use serde_json::Value;
 use spread_shared::{
     api::{extensions::StatefulGrid, marks},
     cluster::{Client, Error, request},
-    objects::{Endpoint, Id, Labels},
+    objects::{Claim, Endpoint, Id, Labels},
     rules::extensions::grid::{self, Blueprint, Fate, Set},
 };
 
 use super::{RECHECK, apply, services, sets};
-use crate::extensions::{hook::ready_behind, turn::Turn};
+use crate::extensions::{hook::behind, turn::Turn};
 
 /// What the namespace holds for a grid, read afresh for each turn.
 #[derive(Default)]
@@ -28,9 +28,11 @@ pub struct Inventory {
     pub objects: BTreeMap<String, Vec<Value>>,
     /// Those that it adopts if their unit is wanted.
     orphans: BTreeMap<String, Vec<Value>>,
-    /// By unit. Only a grid that has or had a hook needs them.
+    /// By unit. Only a grid that has or had a hook, or whose update may be stuck, needs them.
     pub pods: BTreeMap<String, Vec<Endpoint>>,
-    /// The UIDs of the pods that no unit means to remove.
+    /// The names of the bound claims, if a unit with a hook is about to grow.
+    disks: HashSet<String>,
+    /// The UIDs of the pods that no unit means to remove, and that are not drained.
     pub staying: HashSet<String>,
     /// Why the wanted units cannot take over the work of another.
     pub no_heir: Option<String>,
@@ -69,7 +71,9 @@ impl Inventory {
         }
         let mut units = grid.status.iter().flat_map(|status| &status.units);
         let had_hook = turn.used_hook.is_some() || units.any(|unit| unit.drain.is_some());
-        if grid.spec.drain.is_some() || had_hook {
+        let mut counts = inventory.objects.values().flatten().map(Set::of);
+        let may_be_stuck = counts.any(|set| set.ready.max(set.updated) < set.pods);
+        if grid.spec.drain.is_some() || had_hook || may_be_stuck {
             for pod in
                 client.list::<Endpoint>(&Client::pod_resource(), namespace, &labelled).await?
             {
@@ -102,6 +106,14 @@ impl Inventory {
             .find(|object| object["kind"] == kind && object["metadata"]["name"] == name)
     }
 
+    pub fn has_disk(&self, unit: Blueprint<'_>, index: u64) -> bool {
+        let pod = format!("{}-{}", unit.name(), unit.first_ordinal() + index);
+        let templates =
+            unit.grid.spec.template["volumeClaimTemplates"].as_array().into_iter().flatten();
+        let mut names = templates.filter_map(|template| template["metadata"]["name"].as_str());
+        names.any(|name| self.disks.contains(&format!("{name}-{pod}")))
+    }
+
     pub async fn check_needs(
         &mut self,
         turn: &Turn,
@@ -112,13 +124,20 @@ impl Inventory {
             .iter()
             .filter(|(_, fate)| **fate == Fate::Wanted)
             .map(|(unit, _)| Blueprint { grid, unit });
-        let mut sizes = Vec::new();
+        let status = grid.status.iter();
+        let drains = status.clone().flat_map(|status| &status.units).flat_map(|unit| &unit.drain);
+        let drained: HashSet<_> = status
+            .flat_map(|status| &status.drained_pods)
+            .chain(drains.filter(|drain| !drain.undone).map(|drain| &drain.pod))
+            .collect();
+        let (mut sizes, mut is_growing) = (Vec::new(), false);
         for unit in wanted.clone() {
             if let Some(orphans) = self.orphans.remove(unit.unit) {
                 self.objects.entry(unit.unit.into()).or_default().splice(..0, orphans);
             }
             let set = self.object(unit.unit, "StatefulSet", &unit.name()).map(Set::of);
-            sizes.push((unit.unit, set.map_or(0, |set| set.ready), unit.replicas()));
+            let Set { ready, replicas, .. } = set.unwrap_or_default();
+            is_growing |= replicas < unit.replicas();
             let end = unit.first_ordinal() + unit.replicas();
             let pods = self
                 .pods
@@ -126,14 +145,28 @@ impl Inventory {
                 .into_iter()
                 .flatten()
                 .filter(|pod| pod.ordinal().is_some_and(|ordinal| ordinal < end));
-            self.staying.extend(pods.map(|pod| pod.uid.clone()));
+            let (idle, staying): (Vec<_>, Vec<_>) =
+                pods.partition(|pod| drained.contains(&pod.id.name));
+            let idle = idle.iter().filter(|pod| pod.is_ready()).count() as u64;
+            sizes.push((unit.unit, ready.saturating_sub(idle), unit.replicas()));
+            self.staying.extend(staying.iter().map(|pod| pod.uid.clone()));
+        }
+        let has_claims = grid.spec.template["volumeClaimTemplates"].is_array();
+        if is_growing && has_claims && grid.spec.drain.is_some() {
+            let resource = ApiResource::erase::<PersistentVolumeClaim>(&());
+            let claims: Vec<Value> =
+                turn.client()?.list(&resource, &turn.id().namespace, "").await?;
+            let bound = claims.iter().filter(|claim| Claim::volume_name(claim).is_some());
+            self.disks = bound
+                .filter_map(|claim| Some(claim["metadata"]["name"].as_str()?.into()))
+                .collect();
         }
         self.no_heir = grid::no_heir(&grid.spec, &sizes);
         let lacks_a_set = wanted
             .clone()
             .any(|unit| self.object(unit.unit, "StatefulSet", &unit.name()).is_none());
         for service in grid.spec.depends_on.iter().filter(|_| lacks_a_set) {
-            if let Err(failure) = ready_behind(turn.client()?, &turn.sibling(service)).await {
+            if let Err(failure) = behind(turn.client()?, &turn.sibling(service)).await {
                 self.awaited = Some(failure.message);
                 break;
             }

@@ -9,7 +9,10 @@ use spread_shared::{
     },
     cluster::Error,
     objects::Endpoint,
-    rules::extensions::grid::{self, Course, Fate, Set, Situation},
+    rules::{
+        extensions::grid::{self, Course, Fate, Set, Situation},
+        to_i32,
+    },
 };
 
 use super::{RECHECK, unit::Tending};
@@ -38,6 +41,11 @@ impl<'a> Tending<'a> {
         if has_hook {
             let known = &self.status.never_started;
             self.status.never_started = grid::never_started(known, set, &self.pods, replicas);
+            // A disk from before is a sign that a namesake ran.
+            let has_disk = |index: u64| self.round.inventory.has_disk(self.blueprint, index);
+            let disks: Vec<_> =
+                (set.replicas..replicas).filter(|i| has_disk(*i)).map(to_i32).collect();
+            self.status.never_started.retain(|index| !disks.contains(index));
         }
         replicas
     }
@@ -53,6 +61,9 @@ impl<'a> Tending<'a> {
         let mut course = self.course(set, wanted, &pods);
         course.unit.is_updating = is_written && self.fate == Fate::Wanted;
         let Some(mut drain) = self.status.drain.clone() else {
+            if let Some(pod) = course.in_the_way() {
+                removal::delete(self.round.turn, pod, "its template was withdrawn").await?;
+            }
             if is_written && let Err(why) = self.start(course).await {
                 self.status.message = Some(why);
                 self.round.turn.again_in(RECHECK);

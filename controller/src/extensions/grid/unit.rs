@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use spread_shared::{
     api::extensions::{
@@ -32,6 +33,8 @@ pub struct Memory {
     /// Whether a unit that is left alone has an old template, as of these generations of the grid
     /// and of its StatefulSet.
     is_stale: Option<([Value; 2], bool)>,
+    /// The grid's generation with the unit's ready and updated pods, and since when they are so.
+    progress: Option<((Value, i32, i32), Timestamp)>,
 }
 
 /// What the units share in one turn.
@@ -93,6 +96,7 @@ impl<'a> Tending<'a> {
                 Fate::Wanted | Fate::Frozen => None,
             },
             drain: previous_unit.and_then(|unit| unit.drain.clone()),
+            members: previous_unit.and_then(|unit| unit.members),
             never_started: previous_unit.map(|unit| unit.never_started.clone()).unwrap_or_default(),
             ..UnitStatus::default()
         };
@@ -129,6 +133,7 @@ impl<'a> Tending<'a> {
             self.turn.again_in(RECHECK);
             true
         });
+        self.report_stall();
         let hook = self.round.declared.drain.as_ref();
         let trouble = self
             .status
@@ -147,7 +152,7 @@ impl<'a> Tending<'a> {
     async fn tend(&mut self) -> Result<bool, Error> {
         let live =
             self.inventory.object(self.blueprint.unit, "StatefulSet", &self.status.stateful_set);
-        let before = live.map_or_else(|| self.set_of_orphans(), Set::of);
+        let before = live.map_or_else(|| self.lost_set(), Set::of);
         if let Fate::Vanished { until: Some(until), .. } = self.fate {
             self.turn.again_by(until);
         }
@@ -172,7 +177,10 @@ impl<'a> Tending<'a> {
             _ => Ok(None),
         };
 
-        if !matches!(written, Ok(Some(_))) {
+        if let Ok(Some(written)) = &written {
+            let has_hook = self.round.declared.drains_on(DrainCause::ScaleDown);
+            self.status.members = has_hook.then(|| to_i32(Set::of(written).replicas));
+        } else {
             self.status.never_started.retain(|index| *index < to_i32(before.replicas));
         }
 
@@ -218,11 +226,13 @@ impl<'a> Tending<'a> {
         }
     }
 
-    /// Large enough for the pods that a deleted StatefulSet has left, so that they are drained too.
-    fn set_of_orphans(&self) -> Set {
+    /// Large enough for the members of a StatefulSet that was deleted, so that they are drained too.
+    fn lost_set(&self) -> Set {
         let first_ordinal = self.blueprint.first_ordinal();
         let end = self.pods.iter().filter_map(|pod| Some(pod.ordinal()? + 1)).max().unwrap_or(0);
-        Set { replicas: end.saturating_sub(first_ordinal), first_ordinal, ..Set::default() }
+        let members = self.status.members.filter(|_| self.fate == Fate::Wanted).unwrap_or(0);
+        let replicas = end.saturating_sub(first_ordinal).max(members.unsigned_abs().into());
+        Set { replicas, first_ordinal, ..Set::default() }
     }
 
     fn report(&mut self, set: &Set, wanted: u64) {
@@ -236,6 +246,29 @@ impl<'a> Tending<'a> {
             (UnitPhase::Ready, Some(_)) => UnitPhase::Updating,
             (phase, _) => phase,
         };
+    }
+
+    /// Any wait is a stall once it has taken longer than an autoscaler would.
+    fn report_stall(&mut self) {
+        let (turn, status) = (self.turn, &mut self.status);
+        let generation = turn.stored.manifest["metadata"]["generation"].clone();
+        let state = (generation, status.ready_replicas, status.updated_replicas);
+        if status.phase == UnitPhase::Ready || status.message.is_some() || status.drain.is_some() {
+            self.memory.progress = None;
+            return;
+        }
+        self.memory.progress.take_if(|(known, _)| *known != state);
+        let (since, patience) =
+            (self.memory.progress.get_or_insert((state, turn.now)).1, turn.env.core.node_wait);
+        match since.checked_add(patience) {
+            Ok(end) if turn.now < end => turn.again_by(end),
+            _ => {
+                let UnitStatus { ready_replicas, updated_replicas, replicas, .. } = *status;
+                status.message = Some(format!(
+                    "no progress for {patience:#}; of {replicas} pods {ready_replicas} are ready and {updated_replicas} updated"
+                ));
+            }
+        }
     }
 
     /// A unit without nodes keeps its pods, since new ones could not run. So it may fall behind.

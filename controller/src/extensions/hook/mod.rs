@@ -140,9 +140,13 @@ impl Call<'_> {
     async fn lines(&self, env: &Env) -> Result<Vec<Line>, Failure> {
         let (client, namespace) = (env.client()?, &self.pod.id.namespace);
         let mut called = match &self.hook.service {
-            Some(service) => ready_behind(client, &Id::new(namespace, service)).await?,
+            Some(service) => behind(client, &Id::new(namespace, service)).await?,
             None => vec![self.pod.clone()],
         };
+        if self.hook.service.is_some() {
+            // One that is unready for a moment would come back without having been told.
+            called.retain(|pod| pod.is_ready() || self.hook.every_pod);
+        }
         if !self.hook.every_pod && called.len() > 1 {
             // The pod that is being drained may stop answering.
             called.retain(|other| other.uid != self.pod.uid);
@@ -175,8 +179,8 @@ impl Call<'_> {
     }
 }
 
-/// The ready pods that a Service selects, at least one. Its own addresses could lead anywhere.
-pub async fn ready_behind(client: &Client, service: &Id) -> Result<Vec<Endpoint>, Failure> {
+/// The running pods that a Service selects, if any is ready. Its own addresses could lead anywhere.
+pub async fn behind(client: &Client, service: &Id) -> Result<Vec<Endpoint>, Failure> {
     let manifest = named::<Service>(client, service).await?;
     let selector = manifest["spec"]["selector"].as_object().into_iter().flatten();
     let selector: Vec<_> =
@@ -186,8 +190,8 @@ pub async fn ready_behind(client: &Client, service: &Id) -> Result<Vec<Endpoint>
     }
     let mut pods: Vec<Endpoint> =
         client.list(&Client::pod_resource(), &service.namespace, &selector.join(",")).await?;
-    pods.retain(|pod| pod.is_ready());
-    if pods.is_empty() {
+    pods.retain(|pod| pod.is_ready() || (pod.is_active() && pod.has_started));
+    if !pods.iter().any(|pod| pod.is_ready()) {
         Err(format!("Service {} selects no ready pod", service.name).into())
     } else {
         Ok(pods)

@@ -1,6 +1,6 @@
 //! Retiring one workload in favour of another, by lowering its size one drained pod at a time.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use k8s_openapi::api::autoscaling::v2::HorizontalPodAutoscaler;
 use kube::{
@@ -79,6 +79,10 @@ impl Shift<'_> {
         let draining = self.status.drain.take();
         let chosen = match self.halt.clone() {
             Some(halt) => Err(halt),
+            None if let Some(pod) = self.awaiting_undo(&pods[1]) => Err(Verdict::yes(
+                "DestinationUnavailable",
+                format!("Waiting for the drain of {pod} to be undone"),
+            )),
             None => old.clone().and_then(|old| {
                 handover::choose(old, new.clone()?, draining.as_ref().map(|drain| &*drain.uid))
             }),
@@ -105,6 +109,19 @@ impl Shift<'_> {
             to: Some(to.name.clone()),
             ..Drain::new(pod, DrainPhase::Draining, self.turn.now)
         }))
+    }
+
+    /// One of these pods that an earlier handover drained, and that takes no work yet.
+    fn awaiting_undo<'p>(&self, pods: &[&'p Pod]) -> Option<&'p str> {
+        let objects = self.turn.objects.read();
+        let all = objects.children(&self.turn.id().namespace);
+        let drained: HashSet<_> = all
+            .filter_map(|one| one.manifest["status"]["drainedPods"].as_array())
+            .flatten()
+            .filter_map(Value::as_str)
+            .collect();
+        let pod = pods.iter().map(|pod| &*pod.id.name).find(|name| drained.contains(name));
+        pod.inspect(|_| self.turn.again_in(RECHECK))
     }
 
     /// Undoes the drain of a pod that came back under its old name.

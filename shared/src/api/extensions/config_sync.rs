@@ -1,4 +1,4 @@
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -53,9 +53,12 @@ pub struct ConfigSyncStatus {
     /// The last version, with its hook, that pods took and stayed ready with. It goes to all at once.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proven: Option<String>,
-    /// The last one that was halted because pods turned unready. Those pods are still called.
+    /// The one that was halted because pods turned unready, until they are well.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub halted: Option<String>,
+    /// When that one goes on, unless a pod turns unready again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resume_at: Option<Time>,
     /// Selected pods that are neither terminating nor finished.
     #[serde(default)]
     pub matched: i32,

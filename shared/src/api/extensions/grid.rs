@@ -121,6 +121,9 @@ pub struct UnitStatus {
     /// Since when no node has had its label.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vanished_since: Option<Time>,
+    /// With a hook, the size that its StatefulSet was last given, and gets again if it is deleted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub members: Option<i32>,
     /// The ordinals, counted from the first, of which no pod has ever run. They need no drain.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub never_started: Vec<i32>,

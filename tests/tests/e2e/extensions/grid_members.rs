@@ -19,7 +19,7 @@ use super::{
 };
 
 /// Servers whose drains pass once the flag is set.
-fn gated(ns: &Namespace<'_>) -> (Servers, Arc<AtomicBool>) {
+pub fn gated(ns: &Namespace<'_>) -> (Servers, Arc<AtomicBool>) {
     let is_open = Arc::new(AtomicBool::new(false));
     let open = is_open.clone();
     let passes = move |path: &str| path.starts_with("/undo") || open.load(Ordering::Relaxed);
@@ -29,15 +29,15 @@ fn gated(ns: &Namespace<'_>) -> (Servers, Arc<AtomicBool>) {
     )
 }
 
-fn nowhere() -> Value {
+pub fn nowhere() -> Value {
     json!({"spec": {"nodeSelector": {"no": "node"}}})
 }
 
-fn size(ns: &Namespace<'_>, set: &str) -> Value {
+pub fn size(ns: &Namespace<'_>, set: &str) -> Value {
     ns.get("StatefulSet", set)["spec"]["replicas"].take()
 }
 
-fn pods(servers: &Servers, path: &str) -> Vec<String> {
+pub fn pods(servers: &Servers, path: &str) -> Vec<String> {
     let mut pods: Vec<_> = servers.calls(path).into_iter().map(|call| call.pod).collect();
     pods.dedup();
     pods

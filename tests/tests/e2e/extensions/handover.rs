@@ -210,11 +210,7 @@ fn a_stateful_set_is_drained_only_while_it_can_shrink_and_undone_when_it_comes_b
     let servers = Servers::start(&ns, 8080, move |call| {
         reply(if call.path == "/undo" || *empty.lock() { 200 } else { 503 }, "")
     });
-    let drain = json!({"port": 8080, "steps": [{"path": "/drain"}], "undo": [{"path": "/undo"}]});
-    ns.create(&with(
-        with(handover("StatefulSet"), json!({"spec": {"drain": null}})),
-        json!({"spec": {"drain": drain}}),
-    ));
+    ns.create(&with_undo(handover("StatefulSet")));
     servers.await_calls("/drain", 1);
     ns.set_ready("blue-0", false);
     ns.expect_condition(KIND, "Ready", "PodsUnavailable", "while blue-0 is not ready");
@@ -237,4 +233,31 @@ fn a_stateful_set_is_drained_only_while_it_can_shrink_and_undone_when_it_comes_b
         (ns.get(KIND, "web")["status"]["phase"].take(), ns.pods_of("blue").len()),
         (json!("Completed"), 2)
     );
+}
+
+fn with_undo(handover: Value) -> Value {
+    let drain = json!({"port": 8080, "steps": [{"path": "/drain"}], "undo": [{"path": "/undo"}]});
+    with(with(handover, json!({"spec": {"drain": null}})), json!({"spec": {"drain": drain}}))
+}
+
+#[test]
+fn a_handover_back_waits_until_its_destination_is_undone() {
+    let ns = Namespace::new(&EXTENDED);
+    ns.create(&named_workload("blue", "StatefulSet", 1));
+    ns.create(&named_workload("green", "StatefulSet", 1));
+    let servers =
+        Servers::start(&ns, 8080, |call| reply(if call.path == "/undo" { 500 } else { 200 }, ""));
+    let mut forth = with_undo(handover("StatefulSet"));
+    ns.create(&with(forth.clone(), json!({"metadata": {"name": "forth"}})));
+    eventually_eq("the first is over", json!("Completed"), || {
+        ns.get(KIND, "forth")["status"]["phase"].take()
+    });
+    ns.api.patch(&ns.path("StatefulSet", "blue"), &json!({"spec": {"replicas": 1}})).unwrap();
+    ns.await_ready("blue", 1);
+
+    let sides = forth["spec"]["handover"].take();
+    forth["spec"]["handover"] = json!({"from": sides["to"], "to": sides["from"]});
+    ns.create(&forth);
+    ns.expect_condition(KIND, "Ready", "DestinationUnavailable", "blue-0 to be undone");
+    assert!(servers.calls("/drain").iter().all(|call| call.pod == "blue-0"));
 }

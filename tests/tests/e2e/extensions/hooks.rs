@@ -225,6 +225,7 @@ fn a_service_hook_can_call_every_pod_and_waits_for_the_last() {
     ns.create(&rebalancer(with(hook("/busy"), json!({"service": "front", "everyPod": true}))));
     ns.expect_condition(KIND, "Ready", "HookFailed", "HTTP 503");
     assert!(servers.calls("").iter().any(|call| call.pod == "front-1") && ns.shape() == "0/2");
+    ns.set_ready("front-1", false);
     ns.patch(KIND, json!({"spec": {"drain": hook("/idle")}}));
     ns.expect_shape("1/1");
     assert_eq!(servers.calls("/idle").len(), 2);

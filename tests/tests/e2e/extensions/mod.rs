@@ -5,6 +5,7 @@ mod grid;
 mod grid_data;
 mod grid_drains;
 mod grid_members;
+mod grid_repairs;
 mod handover;
 mod hooks;
 mod operator;

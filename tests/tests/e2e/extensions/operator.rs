@@ -10,8 +10,9 @@ use spread_tests::{
 
 use super::{
     config_sync::{config_map, sync},
-    grid::{KIND, expect_units},
+    grid::{KIND, expect_units, grid, units},
     grid_drains::draining,
+    grid_members::nowhere,
     out_of_shape, rebalancer,
 };
 
@@ -92,8 +93,7 @@ fn a_stall_says_so_and_clean_releases_a_kind_that_was_disabled_in_mid_drain() {
     ns.create(&draining(json!({})));
     expect_units(&ns, "a Ready 2/2; 1 1 1");
     let servers = Servers::start(&ns, 8080, |_| reply(200, ""));
-    let nowhere = json!({"template": {"spec": {"nodeSelector": {"no": "node"}}}});
-    ns.patch(KIND, json!({"spec": {"template": nowhere}}));
+    ns.patch(KIND, json!({"spec": {"template": {"template": nowhere()}}}));
     ns.expect_condition(
         KIND,
         "Ready",
@@ -101,6 +101,9 @@ fn a_stall_says_so_and_clean_releases_a_kind_that_was_disabled_in_mid_drain() {
         "it waits for pod web-a-1: 0/4 nodes are available",
     );
     drop(servers);
+    let plain = Namespace::new(&sandbox);
+    plain.create(&grid(json!({"units": units(&["a"]), "template": {"template": nowhere()}})));
+    plain.expect_condition(KIND, "Ready", "UnitBlocked", "no progress for 3s; of 2 pods 0 are");
 
     Product::helm(
         &sandbox,

@@ -67,6 +67,12 @@ fn a_setting_that_turns_a_pod_unready_stops_there_and_that_pod_gets_the_next() {
         ns.set_ready(&harmed, false);
         ns.expect_condition(KIND, "Ready", "PodsTurnedUnready", "; 3 more pod(s) are not called");
 
+        // A moment of readiness proves nothing.
+        ns.set_ready(&harmed, true);
+        ns.expect_condition(KIND, "Ready", "PodsTurnedUnready", "A pod was unready; it goes on at");
+        ns.set_ready(&harmed, false);
+        ns.expect(KIND, "/status/resumeAt", json!(null));
+
         change(&ns, json!({"a": cure}));
         expect_counts(&ns, [4, 4, 0, 0]);
         ns.expect_condition(

@@ -60,9 +60,12 @@ struct History {
     /// Whether that one took the place of another, in this pod or in the rest.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     changed: bool,
-    /// Whether it was unready or failing before it was first sent that one.
+    /// Whether it was unready when it was first sent that one.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
-    was_broken: bool,
+    was_unready: bool,
+    /// Whether its last call had failed then.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    was_failing: bool,
 }
 
 /// A call to one pod.
@@ -176,12 +179,12 @@ impl Config {
         tried.drain(1..1 + tried.len().saturating_sub(MAX_TRIED));
         let known = self.history(pod);
         let is_new = known.sent != self.stamp();
-        let is_broken = !pod.is_ready() || !known.tried.is_empty();
         let history = |tried| History {
             sent: self.stamp(),
             at: now.filter(|_| pod.is_ready()).map(Timestamp::as_millisecond).or(known.at),
             changed: known.changed || is_change || (is_new && !known.sent.is_empty()),
-            was_broken: if is_new { is_broken } else { known.was_broken },
+            was_unready: if is_new { !pod.is_ready() } else { known.was_unready },
+            was_failing: if is_new { !known.tried.is_empty() } else { known.was_failing },
             restarts: pod.all_restarts,
             tried,
             started_with: self.started_with(pod),

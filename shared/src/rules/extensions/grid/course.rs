@@ -86,6 +86,23 @@ impl<'a> Course<'a> {
             && pod.is_none_or(|pod| pod.gone_by.is_some_and(|time| time < self.now))
     }
 
+    /// A broken pod of a template that was withdrawn, on which a rolling update would wait for ever.
+    pub fn in_the_way(&self) -> Option<&'a Endpoint> {
+        let Situation { spec, set, pods, is_updating, .. } = self.unit;
+        let strategy = &spec.template["updateStrategy"];
+        let is_rolling = !(spec.drains_on(DrainCause::Update) || strategy["type"] == "OnDelete");
+        let partition = strategy["rollingUpdate"]["partition"].as_u64().unwrap_or(0);
+        let is_proven = |pod: &Endpoint| {
+            pod.labels.get("controller-revision-hash") == Some(&set.current_revision)
+                && (set.ready > 0 || (pod.has_started && !pod.was_never_ready))
+        };
+        let pods = pods.iter().copied().filter(|_| is_rolling && is_updating && set.is_observed);
+        let mut broken = pods.filter(|pod| pod.is_active() && !pod.is_ready() && !is_proven(pod));
+        broken.find(|pod| {
+            self.unit.is_old(pod) && (partition..set.replicas).contains(&self.unit.index(pod))
+        })
+    }
+
     /// Without a hook, a unit that serves stays as it is until others can take over.
     fn is_kept_whole(&self) -> bool {
         let Situation { spec, set, wanted, .. } = self.unit;

@@ -22,6 +22,8 @@ pub struct Set {
     pub available: u64,
     pub updated: u64,
     pub update_revision: String,
+    /// The one that a rolling update started from.
+    pub current_revision: String,
     /// Whether it leaves each pod alone while a lower one is not ready.
     pub is_ordered: bool,
 }
@@ -29,6 +31,7 @@ pub struct Set {
 impl Set {
     pub fn of(manifest: &Value) -> Self {
         let count = |pointer| manifest.pointer(pointer).and_then(Value::as_u64).unwrap_or(0);
+        let revision = |field: &str| manifest["status"][field].as_str().unwrap_or_default().into();
         Self {
             replicas: count("/spec/replicas"),
             first_ordinal: count("/spec/ordinals/start"),
@@ -38,10 +41,8 @@ impl Set {
             available: count("/status/availableReplicas"),
             updated: count("/status/updatedReplicas"),
             is_ordered: manifest["spec"]["podManagementPolicy"] != "Parallel",
-            update_revision: manifest["status"]["updateRevision"]
-                .as_str()
-                .unwrap_or_default()
-                .into(),
+            update_revision: revision("updateRevision"),
+            current_revision: revision("currentRevision"),
         }
     }
 
