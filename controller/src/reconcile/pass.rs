@@ -124,6 +124,7 @@ impl<C: Actions> Pass<'_, C> {
         }
 
         let is_complete = self.spread.is_counted() || self.has_every_pod().await?;
+        let may_settle = self.may_settle().await?;
 
         // From here to the write nothing waits, so the webhook has little time to get in between.
         let spread = self.latest()?;
@@ -172,7 +173,8 @@ impl<C: Actions> Pass<'_, C> {
             let usual = Workload::default();
             let owner = view.target.as_deref().unwrap_or(&usual);
             plan.status.settled_ordinals =
-                ordinal::settled(&spread, self.policy, &plan.status, owner, &pods);
+                ordinal::settled(&spread, self.policy, &plan.status, owner, &pods)
+                    .filter(|_| may_settle);
         }
 
         let evidence = Evidence {
@@ -259,6 +261,32 @@ impl<C: Actions> Pass<'_, C> {
             .filter(is_ours)
             .any(|pod| !cached.contains(&pod.uid) && !recorded.contains(pod.record_key()));
         Ok(!lost)
+    }
+
+    /// `settledOrdinals` tells the webhook that no pod is on its way to where an earlier spec sent
+    /// it. Our caches may lack the very scale-up or deletion that such a pod was made for.
+    async fn may_settle(&self) -> Result<bool, Error> {
+        let (spread, cluster) = (self.spread, &self.context.ledger.cluster);
+        if !self.policy.target.kind.is_ordinal() {
+            return Ok(false);
+        }
+        let (view, usual) = (self.view(), Workload::default());
+        let owner = view.target.as_deref().unwrap_or(&usual);
+        if ordinal::is_settled(spread, owner) {
+            return Ok(true);
+        }
+        let settles = |owner: &Workload, pods: Vec<&Pod>| {
+            ordinal::settled(spread, self.policy, &spread.status, owner, &pods).is_some()
+        };
+        if !settles(owner, view.pods.iter().map(|pod| &**pod).collect()) {
+            return Ok(false);
+        }
+        let Some(live) = cluster.workload(&spread.id.namespace, &self.policy.target).await? else {
+            return Ok(true);
+        };
+        let pods = cluster.pods(&live).await?;
+        let is_ours = |pod: &&Pod| pod.is_owned_by(&live.uid) && self.policy.covers(pod);
+        Ok(settles(&live, pods.iter().filter(is_ours).collect()))
     }
 
     fn report_closures(&self, before: &WorkloadSpreadStatus, after: &WorkloadSpreadStatus) {
