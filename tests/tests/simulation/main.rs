@@ -50,7 +50,8 @@ fn check_seeds(run: fn(u64, Guard) -> Run) {
         println!("{}", trace.join("\n"));
         return result.unwrap();
     }
-    let seeds = variable("SIM_SEEDS").unwrap_or(1000);
+    let (start, seeds) =
+        (variable("SIM_START").unwrap_or(0), variable("SIM_SEEDS").unwrap_or(1000));
     let threads = std::thread::available_parallelism().unwrap().get();
     let failures: Vec<_> = std::thread::scope(|scope| {
         let failed = move |seed| {
@@ -63,7 +64,10 @@ fn check_seeds(run: fn(u64, Guard) -> Run) {
         };
         let share = |first| {
             scope.spawn(move || {
-                (first..seeds).step_by(threads).filter_map(failed).collect::<Vec<_>>()
+                (start + first..start + seeds)
+                    .step_by(threads)
+                    .filter_map(failed)
+                    .collect::<Vec<_>>()
             })
         };
         let running: Vec<_> = (0..threads as u64).map(share).collect();
