@@ -107,7 +107,7 @@ impl Drainer {
             Some(pod) if pod.is_active() => Some(pod),
             gone => stand_in.cloned().or(gone),
         };
-        let hook = drain.hook(order.hook, turn.used_hook.as_ref());
+        let hook = drain.hook(order.hook, turn.used_hooks.of(&drain.pod));
         let is_wanted = order.is_wanted && !turn.is_deleting() && !self.is_refused(order.hook);
         let is_replaced = order.is_replaced || turn.is_deleting();
         let next =

@@ -9,13 +9,11 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_shared::{
-    api::{
-        extensions::DrainHook,
-        marks::{DRAIN_FINALIZER, DRAINED_WITH},
-    },
+    api::marks::{DRAIN_FINALIZER, DRAINED_WITH},
     cluster::{Client, Error, request},
     objects::Id,
     rules::{
+        extensions::used_hooks::UsedHooks,
         health::{READY, Verdict},
         inject::object_at,
     },
@@ -36,10 +34,9 @@ pub struct Turn {
     /// Asks for another turn.
     pub wake: Arc<Notify>,
     pub now: Timestamp,
-    /// The hook that last drained a pod, if anything may be left to undo.
-    pub used_hook: Option<DrainHook>,
-    /// What that is to be after this turn.
-    next_hook: Mutex<Option<DrainHook>>,
+    pub used_hooks: UsedHooks,
+    /// What those are to be after this turn.
+    next_hooks: Mutex<UsedHooks>,
     resource: ApiResource,
     routine: &'static [&'static str],
     due: Mutex<Option<Instant>>,
@@ -56,10 +53,11 @@ impl Turn {
         routine: &'static [&'static str],
     ) -> Self {
         let noted = stored.manifest["metadata"]["annotations"][DRAINED_WITH].as_str();
-        let used_hook: Option<DrainHook> = noted.and_then(|text| serde_json::from_str(text).ok());
+        let used_hooks: UsedHooks =
+            noted.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
         Self {
-            next_hook: Mutex::new(used_hook.clone()),
-            used_hook,
+            next_hooks: Mutex::new(used_hooks.clone()),
+            used_hooks,
             env,
             objects,
             stored,
@@ -115,8 +113,8 @@ impl Turn {
         self.notes.lock().push(note);
     }
 
-    pub fn keep_hook(&self, hook: Option<DrainHook>) {
-        *self.next_hook.lock() = hook;
+    pub fn keep_hooks(&self, hooks: UsedHooks) {
+        *self.next_hooks.lock() = hooks;
     }
 
     /// Writes the status if it has changed, and only if the object has not.
@@ -143,9 +141,9 @@ impl Turn {
             ("conditions".into(), json!(Vec::from_iter(conditions))),
         ]);
 
-        let hook = self.next_hook.lock().clone();
-        if hook.is_some() && hook != self.used_hook {
-            object = self.set_hook(&object, hook.as_ref()).await?;
+        let hooks = self.next_hooks.lock().clone();
+        if !hooks.is_empty() && hooks != self.used_hooks {
+            object = self.set_hooks(&object, Some(&hooks)).await?;
         }
         if holds_drain && !self.holds_drain() && !self.is_deleting() {
             object = self.set_finalizer(&object, true).await?;
@@ -179,8 +177,8 @@ impl Turn {
                 note,
             );
         }
-        if hook.is_none() && self.used_hook.is_some() {
-            object = self.set_hook(&object, None).await?;
+        if hooks.is_empty() && !self.used_hooks.is_empty() {
+            object = self.set_hooks(&object, None).await?;
         }
         if !holds_drain && self.holds_drain() {
             self.set_finalizer(&object, false).await?;
@@ -200,8 +198,8 @@ impl Turn {
     }
 
     /// Not in the status, which never shows a hook's paths and bodies.
-    async fn set_hook(&self, object: &Value, hook: Option<&DrainHook>) -> Result<Value, Error> {
-        let annotations = json!({DRAINED_WITH: hook.map(|hook| json!(hook).to_string())});
+    async fn set_hooks(&self, object: &Value, hooks: Option<&UsedHooks>) -> Result<Value, Error> {
+        let annotations = json!({DRAINED_WITH: hooks.map(|hooks| json!(hooks).to_string())});
         let version = &object["metadata"]["resourceVersion"];
         let patch = json!({"metadata": {"resourceVersion": version, "annotations": annotations}});
         self.learn("hook", self.client()?.patch(&self.resource, self.id(), &patch).await)

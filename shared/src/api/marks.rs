@@ -36,7 +36,7 @@ pub const CONFIG_SYNC: &str = "workloadspread.io/config-sync";
 pub const HOOK_AUTH: &str = "workloadspread.io/hook-auth";
 /// Finalizer: a drain is under way, and must be undone first.
 pub const DRAIN_FINALIZER: &str = "workloadspread.io/drain";
-/// Annotation of a Rebalancer or grid: the hook that last drained a pod, and so undoes that.
+/// Annotation of a Rebalancer or grid: the hooks that drained its pods, and so undo that.
 pub const DRAINED_WITH: &str = "workloadspread.io/drained-with";
 /// Pod label: the subset, when its name is a valid label value.
 pub const SUBSET: &str = "workloadspread.io/subset";

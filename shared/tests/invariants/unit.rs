@@ -11,8 +11,9 @@ use spread_shared::{
     api::extensions::{Drain, DrainCause, DrainHook, DrainPhase, StatefulGridSpec, UnitPhase},
     objects::{Endpoint, Id, Phase, Pod},
     rules::extensions::{
-        drain::{Facts, Next, Work, used_hook},
+        drain::{Facts, Next, Work},
         grid::{self, Course, Set, Situation},
+        used_hooks::UsedHooks,
     },
 };
 
@@ -55,11 +56,13 @@ struct World {
     /// The members that hold data, and those that the store has been told to empty.
     has_data: BTreeSet<u64>,
     is_leaving: BTreeSet<u64>,
+    /// Whether pods of an old revision that are down stay so.
+    is_old_broken: bool,
     // What the controller keeps.
     drain: Option<Drain>,
     never_started: Vec<i32>,
     drained: Vec<String>,
-    used: Option<DrainHook>,
+    used: UsedHooks,
 }
 
 fn hook() -> Option<DrainHook> {
@@ -86,11 +89,15 @@ impl World {
                 let Some(pod) = self.pods.get_mut(&i).filter(|_| i < self.set.replicas) else {
                     return;
                 };
+                let is_old = !pod.labels.values().any(|hash| *hash == self.set.update_revision);
+                if is_old && self.is_old_broken && pod.has_started {
+                    return;
+                }
                 (pod.pod.phase, pod.pod.ready_since) = (Phase::Running, Some(at(0)));
                 if !std::mem::replace(&mut pod.has_started, true) {
                     self.has_data.insert(i);
                     // The StatefulSet's status changes with it, which wakes the grid.
-                    self.resize();
+                    self.take(Step::Turn(false));
                 }
             }
             Step::Restart(i) => {
@@ -162,6 +169,9 @@ impl World {
         match self.drain.clone() {
             None => self.drain = course.start(&self.drained).unwrap_or_default(),
             Some(drain) if let Some(successor) = course.successor(&drain) => {
+                if drain.is_ended_by(&successor) {
+                    drain.remember(&mut self.drained, self.used.of(&drain.pod));
+                }
                 self.drain = Some(successor)
             }
             Some(drain) => {
@@ -169,15 +179,16 @@ impl World {
                     (course.is_wanted(&drain), course.is_replaced(&drain));
                 let may_remove = self.set.is_observed
                     && (drain.cause == Some(DrainCause::Update) || course.is_scaled_away(&drain));
-                let hook = drain.hook(self.spec.drain.as_ref(), self.used.as_ref());
+                let hook = drain.hook(self.spec.drain.as_ref(), self.used.of(&drain.pod));
+                let hook = hook.map(|hook| hook.into_owned());
                 let pod = members.iter().find(|pod| pod.id.name == drain.pod);
-                let next = drain.next(Facts { hook: hook.as_deref(), pod, is_wanted, is_replaced });
+                let next = drain.next(Facts { hook: hook.as_ref(), pod, is_wanted, is_replaced });
                 is_calling = is_wanted && drain.phase == DrainPhase::Draining;
                 self.drain = self.carry_out(drain, next, pod, (passes, may_remove));
             }
         }
-        let hooks = (self.spec.drain.as_ref(), self.used.as_ref());
-        self.used = used_hook(hooks, self.drain.iter(), is_calling, &self.drained);
+        let (hook, drains) = (self.spec.drain.as_ref(), Vec::from_iter(&self.drain));
+        self.used = self.used.next(hook, &drains, &self.drained, is_calling);
     }
 
     fn carry_out(
@@ -206,7 +217,7 @@ impl World {
             Next::Prepare => drain.phase = DrainPhase::Removing,
             Next::Remove if may_remove => drop(self.pods.remove(&member)),
             Next::Finish => {
-                drain.remember(&mut self.drained, self.used.as_ref());
+                drain.remember(&mut self.drained, self.used.of(&drain.pod));
                 return None;
             }
             Next::Call(Work::Undo) | Next::Remove | Next::Wait => {}
@@ -233,13 +244,14 @@ proptest! {
     #![proptest_config(config())]
 
     #[test]
-    fn no_member_goes_with_its_data_and_none_stays_drained(is_ordered: bool, steps in vec(step(), 0..300)) {
+    fn no_member_goes_with_its_data_and_none_stays_drained(is_ordered: bool, is_old_broken: bool, steps in vec(step(), 0..300)) {
         let (spec, set) = (StatefulGridSpec { drain: hook(), ..Default::default() }, Set { is_ordered, ..Set::default() });
         let mut world = World { spec, set, wanted: 3, ..World::default() };
         steps.into_iter().for_each(|step| world.take(step));
         // Without a hook the StatefulSet updates its pods itself.
         let (is_reverted, revision) = (world.spec.drain.is_none(), world.set.update_revision.clone());
         world.pods.retain(|_, pod| !is_reverted || pod.labels.values().any(|hash| *hash == revision));
+        world.is_old_broken = is_old_broken;
         for _ in 0..200 {
             [Step::Sync].into_iter().chain((0..4).map(Step::Start)).for_each(|step| world.take(step));
             [Step::Sync, Step::Turn(true)].into_iter().for_each(|step| world.take(step));

@@ -70,7 +70,7 @@ impl Inventory {
             }
         }
         let mut units = grid.status.iter().flat_map(|status| &status.units);
-        let had_hook = turn.used_hook.is_some() || units.any(|unit| unit.drain.is_some());
+        let had_hook = !turn.used_hooks.is_empty() || units.any(|unit| unit.drain.is_some());
         let mut counts = inventory.objects.values().flatten().map(Set::of);
         let may_be_stuck = counts.any(|set| set.ready.max(set.updated) < set.pods);
         if grid.spec.drain.is_some() || had_hook || may_be_stuck {

@@ -60,10 +60,12 @@ impl<'a> Tending<'a> {
         let pods = with(&self.pods, stand_in.as_ref());
         let mut course = self.course(set, wanted, &pods);
         course.unit.is_updating = is_written && self.fate == Fate::Wanted;
+        if let Some(pod) = course.in_the_way() {
+            removal::delete(self.round.turn, pod, "it is down, and blocks an update").await?;
+        } else if course.is_waiting_for_recovery() {
+            self.round.turn.again_in(RECHECK);
+        }
         let Some(mut drain) = self.status.drain.clone() else {
-            if let Some(pod) = course.in_the_way() {
-                removal::delete(self.round.turn, pod, "its template was withdrawn").await?;
-            }
             if is_written && let Err(why) = self.start(course).await {
                 self.status.message = Some(why);
                 self.round.turn.again_in(RECHECK);
@@ -71,6 +73,7 @@ impl<'a> Tending<'a> {
             return Ok(());
         };
         if let Some(successor) = course.successor(&drain) {
+            self.ended = drain.is_ended_by(&successor).then_some(drain);
             self.status.drain = Some(successor);
             self.round.turn.again_in(Duration::ZERO);
             return Ok(());

@@ -26,10 +26,7 @@ use spread_shared::{
     cluster::{Client, Error, Event},
     objects::Id,
     rules::{
-        extensions::{
-            drain::used_hook,
-            grid::{self, Blueprint, Fate},
-        },
+        extensions::grid::{self, Blueprint, Fate},
         health::READY,
     },
 };
@@ -138,10 +135,10 @@ impl Operator for Keeper {
         };
         let (mut results, mut trouble, mut is_calling) =
             (stream::iter(tendings).buffer_unordered(CONCURRENT_UNITS), None, false);
-        let hooks = (declared.drain.as_ref(), turn.used_hook.as_ref());
+        let (hook, used) = (declared.drain.as_ref(), &turn.used_hooks);
         while let Some(tended) = results.next().await {
             if let Some(drain) = tended.ended {
-                drain.remember(&mut status.drained_pods, hooks.1.or(hooks.0));
+                drain.remember(&mut status.drained_pods, used.of(&drain.pod).or(hook));
             }
             is_calling |= tended.is_calling;
             trouble =
@@ -149,8 +146,8 @@ impl Operator for Keeper {
             status.units.extend(tended.status);
         }
         status.units.sort_by(|a, b| a.name.cmp(&b.name));
-        let drains = status.units.iter().flat_map(|unit| &unit.drain);
-        turn.keep_hook(used_hook(hooks, drains, is_calling, &status.drained_pods));
+        let drains: Vec<_> = status.units.iter().flat_map(|unit| &unit.drain).collect();
+        turn.keep_hooks(used.next(hook, &drains, &status.drained_pods, is_calling));
         let ready = grid::total(&mut status, fates.values().any(|fate| *fate == Fate::Wanted));
         let holds_drain = status.units.iter().any(|unit| unit.drain.is_some());
         turn.commit(&status, &[(READY, &trouble.unwrap_or(ready))], holds_drain).await

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use spread_shared::{
     api::extensions::{
-        Drain, DrainCause, StatefulGridSpec, StatefulGridStatus, UnitPhase, UnitStatus,
+        Drain, DrainCause, DrainPhase, StatefulGridSpec, StatefulGridStatus, UnitPhase, UnitStatus,
     },
     cluster::Error,
     objects::Endpoint,
@@ -236,6 +236,8 @@ impl<'a> Tending<'a> {
     }
 
     fn report(&mut self, set: &Set, wanted: u64) {
+        let is_drained = |pod: &&Endpoint| self.round.previous.drained_pods.contains(&pod.id.name);
+        let awaits_undo = self.fate == Fate::Wanted && self.pods.iter().any(is_drained);
         let status = &mut self.status;
         (status.ready_replicas, status.updated_replicas) =
             (to_i32(set.ready), if set.is_observed { to_i32(set.updated) } else { 0 });
@@ -244,6 +246,7 @@ impl<'a> Tending<'a> {
                 UnitPhase::Scaling
             }
             (UnitPhase::Ready, Some(_)) => UnitPhase::Updating,
+            (UnitPhase::Ready, None) if awaits_undo => UnitPhase::Scaling,
             (phase, _) => phase,
         };
     }
@@ -253,7 +256,10 @@ impl<'a> Tending<'a> {
         let (turn, status) = (self.turn, &mut self.status);
         let generation = turn.stored.manifest["metadata"]["generation"].clone();
         let state = (generation, status.ready_replicas, status.updated_replicas);
-        if status.phase == UnitPhase::Ready || status.message.is_some() || status.drain.is_some() {
+        // A hook has a timeout of its own.
+        let is_calling =
+            status.drain.as_ref().is_some_and(|drain| drain.phase == DrainPhase::Draining);
+        if status.phase == UnitPhase::Ready || status.message.is_some() || is_calling {
             self.memory.progress = None;
             return;
         }

@@ -136,7 +136,7 @@ impl Shift<'_> {
         };
         match self.mover.drainer.advance(self.turn, &mut drain, order).await? {
             Progress::Finished => {
-                drain.remember(&mut self.status.drained_pods, self.turn.used_hook.as_ref())
+                drain.remember(&mut self.status.drained_pods, self.turn.used_hooks.of(&drain.pod))
             }
             _ => self.status.drain = Some(drain),
         }
@@ -200,7 +200,10 @@ impl Shift<'_> {
             (Progress::Finished, _) => {
                 self.restore_cost(&drain).await?;
                 if drain.cause.is_some() {
-                    drain.remember(&mut self.status.drained_pods, self.turn.used_hook.as_ref());
+                    drain.remember(
+                        &mut self.status.drained_pods,
+                        self.turn.used_hooks.of(&drain.pod),
+                    );
                 }
                 // If the size is as it was, someone else removed the pod.
                 if lowered.is_none() {

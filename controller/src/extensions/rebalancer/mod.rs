@@ -14,7 +14,7 @@ use spread_shared::{
     cluster::Error,
     objects::{Pod, Target},
     rules::{
-        extensions::{drain::used_hook, rebalance::backoff},
+        extensions::rebalance::backoff,
         health::{self, READY, Verdict},
     },
 };
@@ -90,8 +90,8 @@ impl Operator for Mover {
             (None, None) => return Ok(()),
         };
         let (mut status, is_calling) = (shift.status, shift.is_calling);
-        let hooks = (spec.drain.as_ref(), turn.used_hook.as_ref());
-        turn.keep_hook(used_hook(hooks, status.drain.iter(), is_calling, &status.drained_pods));
+        let (hook, drains) = (spec.drain.as_ref(), Vec::from_iter(&status.drain));
+        turn.keep_hooks(turn.used_hooks.next(hook, &drains, &status.drained_pods, is_calling));
         if verdict.reason != "AwaitingCalm" && verdict.reason != "DisruptionBudget" {
             self.calm = None;
         }

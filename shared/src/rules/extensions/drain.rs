@@ -124,6 +124,11 @@ impl Drain {
         }
     }
 
+    /// Whether it must be remembered, since the drain that takes its place does not carry it on.
+    pub fn is_ended_by(&self, successor: &Self) -> bool {
+        (&self.pod, self.cause) != (&successor.pod, successor.cause)
+    }
+
     /// Notes, once it has ended, whether whatever comes next under its name may remember it.
     pub fn remember(&self, drained: &mut Vec<String>, used: Option<&DrainHook>) {
         drained.retain(|name| *name != self.pod);
@@ -153,21 +158,6 @@ impl Drain {
         self.has_timed_out(hook, now)
             && (is_deleting || hook.on_timeout == Some(OnTimeout::Proceed))
     }
-}
-
-/// The hook to keep for an object that has these drains, and remembers these `drained` pods.
-///
-/// `is_calling` says that a drain which is still wanted is about to run the spec's steps.
-pub fn used_hook<'a>(
-    (present, used): (Option<&DrainHook>, Option<&DrainHook>),
-    mut drains: impl Iterator<Item = &'a Drain> + Clone,
-    is_calling: bool,
-    drained: &[String],
-) -> Option<DrainHook> {
-    let is_needed = drains.clone().next().is_some() || !drained.is_empty();
-    let is_replaced = is_calling && drains.all(|drain| drain.phase != DrainPhase::Undoing);
-    let hook = if is_replaced { present.or(used) } else { used.or(present) };
-    hook.filter(|_| is_needed).cloned()
 }
 
 /// `None` until it has started, so that a pod which starts after all is drained after all.

@@ -7,4 +7,5 @@ pub mod grid;
 pub mod handover;
 pub mod hook;
 pub mod rebalance;
+pub mod used_hooks;
 pub mod validate;

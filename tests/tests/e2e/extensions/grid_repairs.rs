@@ -86,3 +86,35 @@ fn without_a_hook_a_broken_template_is_reverted_too_and_so_is_a_first_one() {
     expect_units(&ns, "a Ready 2/2; 1 1 1");
     assert_eq!(ns.get("Pod", "web-a-0")["metadata"]["uid"], first);
 }
+
+#[test]
+fn a_revert_gets_through_to_a_unit_whose_pods_are_all_down() {
+    for (make, size_before) in [(draining as fn(_) -> _, 3), (draining, 2), (grid, 3)] {
+        let ns = Namespace::new(&EXTENDED);
+        let release = |name: &str, replicas: u64| {
+            let template = json!({"metadata": {"labels": {"release": name}}});
+            json!({"units": units(&["a"]), "template": {"replicas": replicas, "template": template}})
+        };
+        ns.create(&make(release("bad", 3)));
+        expect_units(&ns, "a Ready 3/3; 1 1 1");
+        let _servers = Servers::start(&ns, 8080, |_| reply(200, ""));
+        ns.pods().iter().for_each(|pod| ns.set_ready(&pod.id.name, false));
+        expect_units(&ns, "a Unready 0/3; 1 0 0");
+        ns.patch(KIND, json!({"spec": release("good", size_before)}));
+        expect_units(&ns, &format!("a Ready {size_before}/{size_before}; 1 1 1"));
+    }
+}
+
+#[test]
+fn each_pod_that_comes_back_is_undone_by_the_hook_that_drained_it() {
+    let ns = Namespace::new(&EXTENDED);
+    ns.create(&draining(json!({"template": {"replicas": 3}})));
+    expect_units(&ns, "a Ready 3/3; 1 1 1");
+    let servers = Servers::start(&ns, 8080, |_| reply(200, ""));
+    let other = json!({"steps": [{"path": "/leave"}], "undo": [{"path": "/join"}]});
+    for (size, drain) in [(2, json!({})), (1, other), (3, json!({}))] {
+        ns.patch(KIND, json!({"spec": {"template": {"replicas": size}, "drain": drain}}));
+        expect_units(&ns, &format!("a Ready {size}/{size}; 1 1 1"));
+    }
+    assert_eq!([pods(&servers, "/join"), pods(&servers, "/undo")], [["web-a-1"], ["web-a-2"]]);
+}

@@ -183,7 +183,9 @@ impl Wave<'_> {
     pub fn ready(&self, status: &ConfigSyncStatus) -> Verdict {
         let verdict = ready(status);
         let halt = match self.spared {
-            spared @ 1.. if self.is_halted => format!("; {spared} more pod(s) are not called"),
+            spared @ 1.. if self.is_halted => {
+                format!("; {spared} more pod(s) are not called until these are mended or deleted")
+            }
             _ => String::new(),
         };
         if !self.harmed.is_empty() && (self.is_halted || verdict.holds) {

@@ -2,14 +2,19 @@
 //!
 //! A member is an ordinal. It outlives its pods, and so does its data.
 
-use jiff::Timestamp;
+use std::sync::Arc;
 
-use super::{Set, Situation, headless_name};
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Set, Situation, headless_name, unit::update};
 use crate::{
     api::extensions::{Drain, DrainCause, DrainPhase, StatefulGridSpec},
     objects::{Endpoint, Id, Pod},
     rules::{health, to_i32},
 };
+
+/// How long a pod of the template that works may be down before it is updated out of turn.
+const RECOVERY: SignedDuration = SignedDuration::from_secs(30);
 
 /// A unit, with what the rest of its grid and its past say.
 #[derive(Clone, Copy)]
@@ -46,12 +51,42 @@ impl<'a> Course<'a> {
         if let Some(why) = self.no_heir.filter(|_| self.is_kept_whole()) {
             return Err(why.into());
         }
+        if let Some(repair) = self.repair() {
+            return Ok(Some(repair));
+        }
         let drain = self.unit.start(drained, self.now);
         drain.as_ref().and_then(|drain| self.obstacle(drain)).map_or(Ok(drain), Err)
     }
 
+    /// The update of an old pod that stays and is down. All else may be waiting for that pod.
+    fn repair(&self) -> Option<Drain> {
+        let unit = &self.unit;
+        let down = unit.staying().filter(|pod| !pod.is_ready() && unit.may_update(pod));
+        let down = down.filter(|_| unit.set.is_observed);
+        // An ordered StatefulSet makes no pod above one that is down.
+        let next = match unit.set.is_ordered {
+            true => down.min_by_key(|pod| pod.ordinal()),
+            false => down.max_by_key(|pod| pod.ordinal()),
+        };
+        next.map(|pod| update(pod, self.now))
+    }
+
     /// The drain that takes this one's place, since its member has another pod by now, or none.
     pub fn successor(&self, drain: &Drain) -> Option<Drain> {
+        let pod = self.unit.pods.iter().find(|pod| pod.id.name == drain.pod);
+        let is_blocked = match (drain.phase, drain.cause) {
+            _ if self.is_scaled_away(drain) => false,
+            (DrainPhase::Undoing, _) | (DrainPhase::Draining, Some(DrainCause::ScaleDown)) => {
+                pod.is_none_or(|pod| !pod.is_ready())
+            }
+            (DrainPhase::AwaitingReplacement, _) => pod.map_or(self.unit.set.is_ordered, |pod| {
+                pod.uid != drain.uid && !pod.is_ready() && self.unit.is_old(pod)
+            }),
+            _ => false,
+        };
+        if let Some(repair) = self.repair().filter(|_| is_blocked) {
+            return Some(repair);
+        }
         let is_shrinking = drain.cause == Some(DrainCause::ScaleDown)
             && drain.is_under_way()
             && self.unit.wanted < self.unit.set.replicas;
@@ -81,26 +116,40 @@ impl<'a> Course<'a> {
         if !self.is_scaled_away(drain) {
             return self.unit.is_replaced(drain);
         }
-        let pod = self.unit.pods.iter().find(|pod| pod.id.name == drain.pod);
+        let pod = self.unit.pods.iter().find(|pod| pod.uid == drain.uid);
         self.unit.set.is_observed
             && pod.is_none_or(|pod| pod.gone_by.is_some_and(|time| time < self.now))
     }
 
-    /// A broken pod of a template that was withdrawn, on which a rolling update would wait for ever.
+    /// An old pod that is down, on which a rolling update would wait for ever.
     pub fn in_the_way(&self) -> Option<&'a Endpoint> {
+        self.blockers().filter(|pod| !self.may_recover(pod)).min_by_key(|pod| pod.ordinal())
+    }
+
+    /// Whether one will be [in the way](Self::in_the_way) unless it recovers.
+    pub fn is_waiting_for_recovery(&self) -> bool {
+        self.blockers().next().is_some()
+    }
+
+    fn blockers(&self) -> impl Iterator<Item = &'a Endpoint> {
         let Situation { spec, set, pods, is_updating, .. } = self.unit;
         let strategy = &spec.template["updateStrategy"];
         let is_rolling = !(spec.drains_on(DrainCause::Update) || strategy["type"] == "OnDelete");
+        // The pods of a site that is cut off look down, and may be serving. One that is deleted
+        // terminates for as long as that lasts, which spares the rest.
+        let is_still = set.is_observed && pods.iter().all(|pod| pod.is_active());
         let partition = strategy["rollingUpdate"]["partition"].as_u64().unwrap_or(0);
-        let is_proven = |pod: &Endpoint| {
-            pod.labels.get("controller-revision-hash") == Some(&set.current_revision)
-                && (set.ready > 0 || (pod.has_started && !pod.was_never_ready))
-        };
-        let pods = pods.iter().copied().filter(|_| is_rolling && is_updating && set.is_observed);
-        let mut broken = pods.filter(|pod| pod.is_active() && !pod.is_ready() && !is_proven(pod));
-        broken.find(|pod| {
-            self.unit.is_old(pod) && (partition..set.replicas).contains(&self.unit.index(pod))
+        let due =
+            if is_rolling && is_updating && is_still { partition..set.replicas } else { 0..0 };
+        pods.iter().copied().filter(move |pod| {
+            !pod.is_ready() && self.unit.is_old(pod) && due.contains(&self.unit.index(pod))
         })
+    }
+
+    fn may_recover(&self, pod: &Endpoint) -> bool {
+        pod.labels.get("controller-revision-hash") == Some(&self.unit.set.current_revision)
+            && self.unit.set.ready > 0
+            && pod.unready_since.is_some_and(|since| self.now.duration_since(since) < RECOVERY)
     }
 
     /// Without a hook, a unit that serves stays as it is until others can take over.
@@ -148,8 +197,14 @@ pub fn stand_in(unit: Situation<'_>, id: &Id) -> Option<Endpoint> {
         return None;
     }
     let name = format!("{}-{}", id.name, unit.set.first_ordinal + unit.set.replicas - 1);
-    let pod =
-        Pod { id: Id::new(&id.namespace, &name), uid: format!("no-{name}"), ..Pod::default() };
+    // There is nothing to update in it.
+    let labels = [("controller-revision-hash".into(), unit.set.update_revision.clone())];
+    let pod = Pod {
+        id: Id::new(&id.namespace, &name),
+        uid: format!("no-{name}"),
+        labels: Arc::new(labels.into()),
+        ..Pod::default()
+    };
     Some(Endpoint {
         pod,
         ip: unit.top().and_then(|pod| pod.ip),

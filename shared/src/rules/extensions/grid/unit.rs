@@ -163,7 +163,7 @@ impl<'a> Situation<'a> {
     }
 
     /// An old pod that is unready can always go. A ready one only while all are available.
-    fn may_update(&self, pod: &Endpoint) -> bool {
+    pub(super) fn may_update(&self, pod: &Endpoint) -> bool {
         let is_whole = [self.pods.len() as u64, self.set.available] == [self.set.replicas; 2]
             && self.pods.iter().all(|pod| pod.is_ready());
         self.is_updating
@@ -188,7 +188,7 @@ impl<'a> Situation<'a> {
 
 /// A pod that never came up has taken no work, and could not answer a drain. Its name and its
 /// claims stay, so nothing is lost with it.
-fn update(pod: &Endpoint, now: Timestamp) -> Drain {
+pub(super) fn update(pod: &Endpoint, now: Timestamp) -> Drain {
     let mut drain =
         Drain { cause: Some(DrainCause::Update), ..Drain::new(pod, DrainPhase::Draining, now) };
     if pod.was_never_ready {
