@@ -95,6 +95,14 @@ impl Cluster for Port {
         status: &WorkloadSpreadStatus,
     ) -> Result<Spread, Error> {
         let (name, base, status) = (self.name.clone(), base.clone(), status.clone());
+        let creates = |status: &WorkloadSpreadStatus| -> usize {
+            let entries = status.versioned_subset_statuses.values().flatten();
+            entries.map(|entry| entry.creating_pods.len()).sum()
+        };
+        let is_eager = self.world.lock().guard == Guard::EagerDeletions;
+        if is_eager && creates(&status) > creates(&base.status) {
+            self.pods(&Workload::default()).await?;
+        }
         self.change(move |world| world.write_status(&name, &base, status)).await
     }
 

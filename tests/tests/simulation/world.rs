@@ -36,7 +36,7 @@ pub enum Guard {
     Unrouted,
     /// The controller drops the records of a failing ReplicaSet after 5 s.
     ShortRecords,
-    /// Each deletion is written at once.
+    /// Each deletion is written at once, while a create lists pods between its read and its write.
     EagerDeletions,
     /// A watch that is silent or rewound seems to be merely quiet.
     TrustedWatches,

@@ -9,6 +9,7 @@ use std::{
 };
 
 use serde_json::json;
+use spread_shared::api::marks;
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{object, spread, workload},
@@ -62,7 +63,7 @@ fn no_cap_is_exceeded_when_a_failing_owner_recovers_beside_a_slow_webhook() {
 
 #[test]
 fn recovery_from_a_quota_waits_for_no_record_to_expire() {
-    for (limits, shape) in [("2 -", "2/4"), ("2 2", "2/2 and 2 elsewhere")] {
+    for (limits, shape) in [("2 -", [2, 4, 0]), ("2 2", [2, 2, 2])] {
         let ns = over_quota(&SANDBOX, limits, 6, 1);
         eventually_eq("refused creates seem to hold the slots", true, || {
             let entries = ns.status().versioned_subset_statuses.into_values().flatten();
@@ -70,15 +71,15 @@ fn recovery_from_a_quota_waits_for_no_record_to_expire() {
         });
         let lifted = Instant::now();
         lift_quota(&ns);
-        eventually_eq("the pods of each subset", shape, || {
-            let count = |subset| ns.pods_in(subset).len();
-            let rest = ns
-                .pods()
-                .iter()
-                .filter(|pod| pod.record.is_some() || pod.matched.is_none())
-                .count();
-            let rest = if rest > 0 { format!(" and {rest} elsewhere") } else { String::new() };
-            format!("{}/{}{rest}", count("a"), count("b"))
+        // A pod that was sent nowhere may be adopted later, and then still has no affinity.
+        eventually_eq("the pods that were sent to a, to b and nowhere", shape, || {
+            let pods = ns.list("Pod");
+            let (sent, rest): (Vec<_>, Vec<_>) =
+                pods.iter().partition(|pod| !pod["spec"]["affinity"].is_null());
+            let count = |subset| {
+                sent.iter().filter(|pod| pod["metadata"]["labels"][marks::SUBSET] == subset).count()
+            };
+            [count("a"), count("b"), rest.len()]
         });
         println!("{limits} was in shape {:.1?} after the quota's end", lifted.elapsed());
         assert_eq!(events(&ns, "CreatePodFailed"), [""; 0]);
