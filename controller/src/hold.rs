@@ -17,12 +17,12 @@ use spread_shared::{
     objects::Id,
     rules::hold,
 };
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep_until};
 
 use crate::{extensions::Stored, live::Live, reconcile::Context, store::Table};
 
-/// The pause after a pass, in which changes gather, and after one that failed somewhere.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
+/// When a pass that failed somewhere is tried again, if nothing changes.
+const RETRY: Duration = Duration::from_secs(10);
 
 /// `name` is that of the first policy's binding, and of each Role.
 pub async fn keep(context: Arc<Context<Live>>, client: Client, name: String) {
@@ -34,27 +34,48 @@ pub async fn keep(context: Arc<Context<Live>>, client: Client, name: String) {
     )
     .ready_chunks(1024);
     let mut tables = [Table::default(), Table::default()];
-    let mut has_failed = true;
+    let (mut due, mut earliest) = (None, Instant::now());
     loop {
         tokio::select! {
             Some(events) = events.next() => {
                 events.into_iter().for_each(|(table, event)| drop(tables[table].apply(event)));
+                due = Some(earliest);
             }
-            () = context.targets_changed.notified() => {}
-            () = sleep(PAUSES.1), if has_failed => {}
-        }
-        if tables.iter().all(Table::is_synced) {
-            let [bindings, roles] = &tables;
-            let is_current = context.is_synced() && context.ledger.cache.is_current();
-            // The garbage collector cannot strike out an owner whose kind is gone.
-            let is_void = !is_current && is_uninstalled(&client).await;
-            let binding = bindings.get(&id).filter(|_| !is_void);
-            let may_write = is_current || binding.is_none();
-            let is_done = may_write && reconcile(&context, &id.name, binding, roles).await;
-            has_failed = !(is_done && is_current);
-            sleep(PAUSES.0).await;
+            () = context.targets_changed.notified() => due = Some(earliest),
+            () = sleep_until(due.unwrap_or(earliest)),
+                if due.is_some() && tables.iter().all(Table::is_synced) =>
+            {
+                let pass = pass(&context, &client, &id, &tables).await;
+                earliest = Instant::now() + hold::pause(pass.most_owners);
+                due = (!pass.is_done).then(|| Instant::now() + RETRY);
+            }
         }
     }
+}
+
+#[derive(Default)]
+struct Pass {
+    /// Whether every Role is known to be right.
+    is_done: bool,
+    /// Of the largest Role that was written.
+    most_owners: usize,
+}
+
+async fn pass(
+    context: &Context<Live>,
+    client: &Client,
+    id: &Id,
+    [bindings, roles]: &[Table<Stored>; 2],
+) -> Pass {
+    let is_current = context.is_synced() && context.ledger.cache.is_current();
+    // The garbage collector cannot strike out an owner whose kind is gone.
+    let is_void = !is_current && is_uninstalled(client).await;
+    let binding = bindings.get(id).filter(|_| !is_void);
+    if !is_current && binding.is_some() {
+        return Pass::default();
+    }
+    let pass = reconcile(context, &id.name, binding, roles).await;
+    Pass { is_done: pass.is_done && is_current, ..pass }
 }
 
 async fn is_uninstalled(client: &Client) -> bool {
@@ -66,51 +87,43 @@ fn roles() -> ApiResource {
     ApiResource::erase::<Role>(&())
 }
 
-/// Returns whether every write succeeded.
 async fn reconcile(
     context: &Context<Live>,
     name: &str,
     binding: Option<&Arc<Stored>>,
     present: &Table<Stored>,
-) -> bool {
+) -> Pass {
     let mut namespaces: BTreeMap<_, _> =
         present.all().map(|role| (role.id.namespace.clone(), Vec::new())).collect();
     for spread in context.ledger.cache.all() {
         namespaces.entry(spread.id.namespace.clone()).or_default().push(spread);
     }
-    let mut is_done = true;
+    let mut pass = Pass { is_done: true, most_owners: 0 };
     for (namespace, spreads) in namespaces {
         let id = Id::new(namespace, name);
         let spreads = spreads.iter().map(|spread| &**spread);
         let wanted = binding.and_then(|binding| hold::role(&binding.manifest, spreads));
         let found = present.get(&id).map(|role| &role.manifest);
-        if let Err(error) = write(&context.ledger.cluster, &id, found, wanted).await {
+        if hold::is_same(found, wanted.as_ref()) {
+            continue;
+        }
+        pass.most_owners = pass.most_owners.max(wanted.iter().flat_map(hold::owners).count());
+        if let Err(error) = write(&context.ledger.cluster, &id, wanted).await {
             tracing::warn!(role = %id, %error, "cannot list the targets for the admission policy");
-            is_done = false;
+            pass.is_done = false;
         }
     }
-    is_done
+    pass
 }
 
-async fn write(
-    live: &Live,
-    id: &Id,
-    found: Option<&Value>,
-    wanted: Option<Value>,
-) -> Result<(), Error> {
-    match (found, wanted) {
-        (Some(found), Some(wanted)) if hold::is_same(found, &wanted) => Ok(()),
-        (_, Some(wanted)) => {
-            // Unlike a plain create, an apply can be granted for one name.
-            let params = PatchParams::apply("workloadspread-controller").force();
-            let apply =
-                request(&roles(), &id.namespace).patch(&id.name, &params, &Patch::Apply(wanted));
-            live.leader()?.send::<IgnoredAny>(apply).await.map(drop)
-        }
-        (Some(_), None) => {
-            Error::optional(live.leader()?.delete(&roles(), id, Preconditions::default()).await)
-                .map(drop)
-        }
-        (None, None) => Ok(()),
-    }
+async fn write(live: &Live, id: &Id, wanted: Option<Value>) -> Result<(), Error> {
+    let leader = live.leader()?;
+    let Some(wanted) = wanted else {
+        let deleted = leader.delete(&roles(), id, Preconditions::default()).await;
+        return Error::optional(deleted).map(drop);
+    };
+    // Unlike a plain create, an apply can be granted for one name.
+    let params = PatchParams::apply("workloadspread-controller").force();
+    let apply = request(&roles(), &id.namespace).patch(&id.name, &params, &Patch::Apply(wanted));
+    leader.send::<IgnoredAny>(apply).await.map(drop)
 }

@@ -7,7 +7,7 @@
 //! The Role's owners are those spreads and the first policy's binding. The garbage collector
 //! strikes out any that is deleted, which lets the pods go even while none of our processes runs.
 
-use std::{collections::BTreeSet, fmt::Write};
+use std::{collections::BTreeSet, fmt::Write, time::Duration};
 
 use serde_json::{Value, json};
 
@@ -15,6 +15,9 @@ use crate::{api::marks, json::items, objects::Spread};
 
 /// The API server allows 256 KiB of annotations. That is some 4,000 spreads.
 const LONGEST: usize = 250 << 10;
+/// With Kubernetes' default rate limit, the garbage collector reads 40 objects a second.
+const PAUSE_PER_OWNER: Duration = Duration::from_millis(25);
+const PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
 
 /// The Role for these spreads, of one namespace. `None` if none of them is in force.
 pub fn role<'a>(binding: &Value, spreads: impl Iterator<Item = &'a Spread>) -> Option<Value> {
@@ -38,16 +41,24 @@ pub fn role<'a>(binding: &Value, spreads: impl Iterator<Item = &'a Spread>) -> O
     })
 }
 
-/// Whether the policy would make the same of both Roles.
-pub fn is_same(one: &Value, other: &Value) -> bool {
-    fn read(role: &Value) -> (&Value, BTreeSet<Option<&str>>) {
-        let owners = items(&role["metadata"]["ownerReferences"]);
-        (
-            &role["metadata"]["annotations"][marks::TARGETS],
-            owners.map(|owner| owner["uid"].as_str()).collect(),
-        )
+/// The UIDs of a Role's owners.
+pub fn owners(role: &Value) -> impl Iterator<Item = &str> {
+    items(&role["metadata"]["ownerReferences"]).filter_map(|owner| owner["uid"].as_str())
+}
+
+/// Whether the policy would make the same of both Roles, either of which may be missing.
+pub fn is_same(one: Option<&Value>, other: Option<&Value>) -> bool {
+    fn read(role: &Value) -> (&Value, BTreeSet<&str>) {
+        (&role["metadata"]["annotations"][marks::TARGETS], owners(role).collect())
     }
-    read(one) == read(other)
+    one.map(read) == other.map(read)
+}
+
+/// How long changes gather after a write of a Role with this many owners. Such a write can make the
+/// garbage collector read every one of them.
+pub fn pause(owners: usize) -> Duration {
+    let owners = u32::try_from(owners).unwrap_or(u32::MAX);
+    PAUSE_PER_OWNER.saturating_mul(owners).clamp(PAUSES.0, PAUSES.1)
 }
 
 #[cfg(test)]
@@ -68,6 +79,13 @@ mod tests {
         );
         let mut struck_out = listed.clone();
         struck_out["metadata"]["ownerReferences"].as_array_mut().unwrap().remove(0);
-        assert!(is_same(&listed, &listed) && !is_same(&listed, &struck_out));
+        let same = [Some(&listed), Some(&struck_out), None].map(|it| is_same(Some(&listed), it));
+        assert_eq!(same, [true, false, false]);
+    }
+
+    #[test]
+    fn a_role_of_many_owners_is_written_seldom_but_not_late() {
+        let millis = [0, 2, 100, 1000, usize::MAX].map(|owners| pause(owners).as_millis());
+        assert_eq!(millis, [100, 100, 2500, 10_000, 10_000]);
     }
 }

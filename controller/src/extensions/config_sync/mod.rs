@@ -33,8 +33,10 @@ use crate::{Note, store::Row};
 
 const RESTART_REQUIRED: &str = "RestartRequired";
 const MAX_FAILURES: usize = 10;
-/// While many pods are being called, the status is written no more often.
+/// While more than [`CROWD`] pods are being called, the status is written no more often.
 const TALLY: Duration = Duration::from_millis(250);
+/// Fewer can be done before that pause is, and the next wave would wait for nothing.
+const CROWD: usize = 50;
 
 #[derive(Default)]
 pub struct Syncer {
@@ -132,7 +134,7 @@ impl Operator for Syncer {
             snapshots,
             pods: sources.pods.clone(),
         };
-        if self.pusher.start(turn, &config, (&pods, &wave), plan) > MAX_FAILURES {
+        if self.pusher.start(turn, &config, (&pods, &wave), plan) > CROWD {
             tokio::time::sleep(TALLY).await;
         }
         Ok(())

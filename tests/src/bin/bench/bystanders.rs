@@ -4,13 +4,14 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 use spread_tests::{
-    Namespace,
+    Namespace, eventually_eq,
     manifests::{named_spread, named_workload, spread, with},
+    sandbox::Api,
 };
 
 use crate::{
     report::{Report, median},
-    rig::{Rig, requests, scale_up},
+    rig::{Rig, await_quiet, requests, scale_up},
 };
 
 const BLOCKS: usize = 10;
@@ -33,8 +34,16 @@ fn own_pod(ns: &Namespace<'_>, job: &str) -> Value {
     )
 }
 
+fn namespaced_reads(api: &Api, resource: &str) -> f64 {
+    let resource = format!(",resource=\"{resource}\"");
+    let count = |labels: &[&str]| api.metric("apiserver_request_total", labels);
+    count(&[&resource, "verb=\"GET\""])
+        + count(&[&resource, "verb=\"LIST\"", "scope=\"namespace\""])
+}
+
 fn untargeted(rig: &Rig, report: &mut Report) {
     let (api, product) = (&rig.sandbox.api, &rig.sandbox.product);
+    let before = (requests(api, "roles", &["APPLY"]), requests(api, "workloadspreads", &["GET"]));
     let namespaces = [1, 1000].map(|spreads| {
         let ns = rig.namespace();
         (0..spreads)
@@ -42,15 +51,24 @@ fn untargeted(rig: &Rig, report: &mut Report) {
         let pod = own_pod(&ns, "untargeted");
         (ns, pod)
     });
+    let role =
+        namespaces[1].0.path_in("rbac.authorization.k8s.io/v1", "Role", "workload-spread-hold");
+    eventually_eq("the Role's owners", Some(1001), || {
+        Some(api.get(&role).ok()?["metadata"]["ownerReferences"].as_array()?.len())
+    });
+    println!(
+        "\nMaking 1,000 spreads in one namespace took {} writes of its Role and {} reads of a spread.",
+        requests(api, "roles", &["APPLY"]) - before.0,
+        await_quiet(|| requests(api, "workloadspreads", &["GET"])) - before.1,
+    );
     // A new process has an empty histogram.
     product.start_webhooks(&rig.sandbox);
     namespaces.iter().for_each(|(ns, pod)| drop(ns.create(pod)));
 
+    // A pod's admission reads nothing outside its namespace. Each process's watches do, by the clock.
     let reads = || {
-        ["workloadspreads", "jobs", "replicasets"]
-            .map(|resource| requests(api, resource, &["GET", "LIST"]))
-            .iter()
-            .sum::<f64>()
+        let resources = ["workloadspreads", "jobs", "replicasets"];
+        resources.map(|resource| namespaced_reads(api, resource)).iter().sum::<f64>()
     };
     let spent = || {
         api.metric(
@@ -58,7 +76,7 @@ fn untargeted(rig: &Rig, report: &mut Report) {
             &["resource=\"pods\"", "verb=\"POST\""],
         )
     };
-    let before = reads();
+    let before = await_quiet(reads);
     let mut millis = [Vec::new(), Vec::new()];
     for _ in 0..BLOCKS {
         for ((ns, pod), millis) in namespaces.iter().zip(&mut millis) {
