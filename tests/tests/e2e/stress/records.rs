@@ -8,24 +8,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::json;
-use spread_shared::api::marks;
+use serde_json::{Value, json};
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
-    manifests::{object, spread, workload},
+    manifests::{object, spread, with, workload},
     sandbox::{Options, Stub},
 };
 
 use super::{events, try_pod_of};
 use crate::SANDBOX;
 
-/// A Deployment whose ReplicaSet reports that a quota refuses its pods.
-fn over_quota<'a>(sandbox: &'a Sandbox, limits: &str, size: u64, quota: u64) -> Namespace<'a> {
+/// A Deployment whose ReplicaSet reports that a quota refuses all but one of its pods.
+fn over_quota<'a>(sandbox: &'a Sandbox, limits: &str, deployment: &Value) -> Namespace<'a> {
     let ns = Namespace::new(sandbox);
-    ns.create(&object("ResourceQuota", json!({"hard": {"pods": quota.to_string()}})));
-    ns.expect("ResourceQuota", "/status/hard/pods", json!(quota.to_string()));
+    ns.create(&object("ResourceQuota", json!({"hard": {"pods": "1"}})));
+    ns.expect("ResourceQuota", "/status/hard/pods", json!("1"));
     ns.create(&spread("Deployment", limits));
-    ns.create(&workload("Deployment", size));
+    ns.create(deployment);
     ns.expect_event("FailedCreate", "exceeded quota");
     ns
 }
@@ -40,7 +39,7 @@ fn lift_quota(ns: &Namespace<'_>) {
 #[test]
 fn no_cap_is_exceeded_when_a_failing_owner_recovers_beside_a_slow_webhook() {
     let sandbox = Sandbox::start(Options::default());
-    let ns = over_quota(&sandbox, "3 4 -", 8, 1);
+    let ns = over_quota(&sandbox, "3 4 -", &workload("Deployment", 8));
     let is_called = Arc::new(AtomicBool::new(false));
     let called = is_called.clone();
     let linger = move |review: &str| {
@@ -63,23 +62,21 @@ fn no_cap_is_exceeded_when_a_failing_owner_recovers_beside_a_slow_webhook() {
 
 #[test]
 fn recovery_from_a_quota_waits_for_no_record_to_expire() {
+    // A pod that was sent nowhere would be adopted into the subset of whichever node it got.
+    let unscheduled = json!({"spec": {"template": {"spec": {"schedulerName": "none"}}}});
+    let deployment = with(workload("Deployment", 6), unscheduled);
     for (limits, shape) in [("2 -", [2, 4, 0]), ("2 2", [2, 2, 2])] {
-        let ns = over_quota(&SANDBOX, limits, 6, 1);
+        let ns = over_quota(&SANDBOX, limits, &deployment);
         eventually_eq("refused creates seem to hold the slots", true, || {
             let entries = ns.status().versioned_subset_statuses.into_values().flatten();
             entries.map(|entry| entry.occupancy()).sum::<u64>() >= 4
         });
         let lifted = Instant::now();
         lift_quota(&ns);
-        // A pod that was sent nowhere may be adopted later, and then still has no affinity.
         eventually_eq("the pods that were sent to a, to b and nowhere", shape, || {
-            let pods = ns.list("Pod");
-            let (sent, rest): (Vec<_>, Vec<_>) =
-                pods.iter().partition(|pod| !pod["spec"]["affinity"].is_null());
-            let count = |subset| {
-                sent.iter().filter(|pod| pod["metadata"]["labels"][marks::SUBSET] == subset).count()
-            };
-            [count("a"), count("b"), rest.len()]
+            let pods = ns.pods();
+            [Some("a"), Some("b"), None]
+                .map(|subset| pods.iter().filter(|pod| pod.subset_in("web") == subset).count())
         });
         println!("{limits} was in shape {:.1?} after the quota's end", lifted.elapsed());
         assert_eq!(events(&ns, "CreatePodFailed"), [""; 0]);
