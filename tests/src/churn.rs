@@ -32,12 +32,16 @@ pub fn under_churn(sandbox: &Sandbox, fault: impl FnOnce(&Namespace<'_>, &dyn Fn
     std::thread::scope(|scope| {
         let churn = scope.spawn(|| {
             let mut rng = fastrand::Rng::with_seed(1);
+            // After an outage the ReplicaSet's watch is late. If a pod of its making comes and goes
+            // before that is back, Kubernetes waits five minutes for it.
+            let mut is_owner_behind = false;
             while !stop.load(Ordering::Relaxed) {
                 std::thread::sleep(std::time::Duration::from_millis(100));
                 // The API server itself may be away.
                 let Ok(mut list) =
                     ns.api.get(&format!("{}?labelSelector=app%3Dweb", ns.path("Pod", "")))
                 else {
+                    is_owner_behind = true;
                     continue;
                 };
                 let mut pods: Vec<Pod> = serde_json::from_value(list["items"].take()).unwrap();
@@ -45,7 +49,9 @@ pub fn under_churn(sandbox: &Sandbox, fault: impl FnOnce(&Namespace<'_>, &dyn Fn
                 let count =
                     |subset| pods.iter().filter(|pod| pod.subset_in("web") == Some(subset)).count();
                 assert!(count("a") <= 2 && count("b") <= 3, "a cap is exceeded: {}", ns.shape());
-                if let Some(pod) = rng.choice(&pods).filter(|_| pods.len() > 4) {
+                is_owner_behind = is_owner_behind && !has_seen_all(&ns, &pods);
+                let may_delete = pods.len() > 4 && !is_owner_behind;
+                if let Some(pod) = rng.choice(&pods).filter(|_| may_delete) {
                     let _ = ns.api.delete(&ns.path("Pod", &pod.id.name));
                     rounds.fetch_add(1, Ordering::Relaxed);
                 }
@@ -70,6 +76,15 @@ pub fn under_churn(sandbox: &Sandbox, fault: impl FnOnce(&Namespace<'_>, &dyn Fn
     });
     ns.expect_shape("2/3/2");
     ns.expect_counted("2/3/2");
+}
+
+/// Whether the ReplicaSet has all of its pods, and has seen each turn ready.
+fn has_seen_all(ns: &Namespace<'_>, pods: &[Pod]) -> bool {
+    let ready = pods.iter().filter(|pod| pod.is_ready()).count();
+    ns.api.get(&ns.path("ReplicaSet", "")).is_ok_and(|sets| {
+        let set = &sets["items"][0];
+        set["spec"]["replicas"] == ready && set["status"]["readyReplicas"] == ready
+    })
 }
 
 /// Ends the churn also when the test panics.

@@ -97,7 +97,17 @@ fn a_rollback_half_way_ends_in_shape() {
     eventually_eq("an old pod has left the full pool", true, || {
         pools.pods_in("a").iter().filter(|pod| old.contains(&pod.uid)).count() < 3
     });
+    // Kubernetes removes a pod too many if it turns back while a ReplicaSet's status is behind.
+    pools.patch("Deployment", json!({"spec": {"paused": true}}));
+    eventually_eq("the Deployment has seen every pod", true, || {
+        let (web, sets) = (pools.get("Deployment", "web"), pools.list("ReplicaSet"));
+        let ready = pools.pods().iter().filter(|pod| pod.is_ready()).count();
+        web["status"]["observedGeneration"] == web["metadata"]["generation"]
+            && sets.iter().all(|set| set["status"]["replicas"] == set["spec"]["replicas"])
+            && web["status"]["availableReplicas"] == ready
+    });
     pools.release("app:1", "1", json!({}));
+    pools.patch("Deployment", json!({"spec": {"paused": false}}));
     pools.await_rollout(5);
     assert_eq!(pools.serving(), "3/2");
 }
