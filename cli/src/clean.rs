@@ -9,14 +9,13 @@ use futures::{StreamExt, stream};
 use kube::core::ApiResource;
 use serde::{Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
-use spread_shared::{
-    api::{
-        extensions::{Rebalancer, StatefulGrid},
-        marks::{self, Matched},
-    },
-    cluster::{Client, Error},
+use spread_core::{
+    api::marks::{self, Matched},
+    grid::StatefulGrid,
     objects::Id,
+    rebalancer::Rebalancer,
 };
+use spread_shared::cluster::{Client, Error};
 
 use crate::{
     cluster::{self, Metadata, Named, Scope},

@@ -4,14 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use spread_shared::{
-    cluster::{Client, Cluster, Error},
-    objects::{Id, Kind, Labels, Node, Pod, Spread, Workload},
-    rules::{
-        Policy,
-        survey::{Subject, Survey},
-    },
+use spread_core::{
+    objects::{Id, Kind, Labels, Node, Pod, Workload},
+    placement::survey::{Subject, Survey},
+    spread::{Policy, Spread},
 };
+use spread_shared::cluster::{Client, Cluster, Error};
 
 #[derive(Default, clap::Args)]
 pub struct Scope {

@@ -5,12 +5,12 @@ use std::fmt;
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use spread_shared::{
+use spread_core::{
     api::{Subset, marks},
-    cluster::{Client, Cluster},
-    objects::{Id, Kind, Pod, Spread},
-    rules::Policy,
+    objects::{Id, Kind, Pod},
+    spread::{Policy, Spread},
 };
+use spread_shared::cluster::{Client, Cluster};
 
 use crate::{
     cluster::{self, Family, Scope},

@@ -3,16 +3,14 @@
 use std::{fmt, path::PathBuf};
 
 use serde::Serialize;
-use spread_shared::{
+use spread_core::{
     api::WorkloadSpreadSpec,
-    manifests::{self, Bundle, Manifest},
+    kinds,
     objects::Id,
-    rules::{
-        Violation, Violations,
-        extensions::{self, validate::Findings},
-        validate,
-    },
+    spread::{Violation, Violations},
+    validation::{self, extension::Findings},
 };
+use spread_shared::manifests::{self, Bundle, Manifest};
 
 use crate::{
     cluster::Scope,
@@ -80,7 +78,7 @@ pub fn findings(bundle: &Bundle, id: &Id, manifest: &Manifest) -> Vec<Finding> {
             |errors| Findings { errors, ..Findings::default() },
             |spec| judge(bundle, id, manifest, &spec),
         ),
-        _ => extensions::validate::check(&manifest.object, None),
+        _ => kinds::check(&manifest.object, None),
     };
     let finding = |(Violation { field, message }, severity)| {
         let source = manifest.source.clone();
@@ -117,7 +115,7 @@ fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpe
         .any(|(kind, _)| target.as_ref().is_some_and(|target| target.kind == *kind));
     let limit_ranges = &bundle.limit_ranges(&id.namespace);
     let claims = &bundle.claims(&id.namespace);
-    let context = validate::Context {
+    let context = validation::Context {
         rival: rival.map(|(rival, _)| rival.name.as_str()),
         workload: workload.map(|workload| &workload.object),
         is_target_missing: workload.is_none() && has_kind,
@@ -126,17 +124,17 @@ fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpe
         limit_ranges,
         runtime_classes: &bundle.runtime_classes,
         claims,
-        ..validate::Context::default()
+        ..validation::Context::default()
     };
-    let mut errors = validate::check(ours, context);
+    let mut errors = validation::check(ours, context);
     // In a cluster, kubectl's field validation refuses these.
-    for field in validate::unknown_fields::<WorkloadSpreadSpec>(&manifest.object["spec"]) {
+    for field in validation::unknown_fields::<WorkloadSpreadSpec>(&manifest.object["spec"]) {
         errors.add(
             format!("spec.{field}"),
             "is no field of a WorkloadSpread; check its spelling and indentation",
         );
     }
-    let mut warnings = validate::warnings(ours, context);
-    warnings.0.extend(validate::fragile_nulls(&manifest.object).0);
+    let mut warnings = validation::warnings(ours, context);
+    warnings.0.extend(validation::fragile_nulls(&manifest.object).0);
     Findings { errors, warnings }
 }

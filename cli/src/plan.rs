@@ -5,17 +5,19 @@ use std::{collections::HashMap, fmt, ops::RangeInclusive};
 use anyhow::{Context, anyhow, bail, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
-use spread_shared::{
+use spread_core::{
     api::WorkloadSpreadStatus,
-    manifests::{Bundle, Manifest},
-    objects::{AllowList, Kind, Spread, UNVERSIONED, Workload},
-    rules::{
-        Placement, Policy,
-        admit::{Batch, Create, Details, Look},
+    ledger::admit::{Batch, Create, Details, Look},
+    objects::{AllowList, Kind, UNVERSIONED, Workload},
+    placement::{
+        Placement,
         fit::{Barriers, Newcomer},
-        inject, ordinal, replicas_path, validate,
+        inject, ordinal,
     },
+    spread::{Policy, Spread, replicas_path},
+    validation,
 };
+use spread_shared::manifests::{Bundle, Manifest};
 
 use crate::{
     cluster::Scope,
@@ -186,7 +188,7 @@ fn barriers(
     policy: &Policy,
     target: Option<&Manifest>,
 ) -> Barriers {
-    let template = target.and_then(|target| validate::template_of(&target.object));
+    let template = target.and_then(|target| validation::template_of(&target.object));
     let pod = Newcomer::new(template.unwrap_or(&Value::Null))
         .with_runtime_classes(bundle.runtime_classes.clone());
     pod.barriers(policy, &bundle.claims(namespace), bundle.nodes.iter())

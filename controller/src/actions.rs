@@ -1,11 +1,12 @@
 use futures::stream::BoxStream;
 use serde_json::{Value, json};
-use spread_shared::{
+use spread_core::{
     api::marks,
-    cluster::{Cluster, Error},
-    objects::{Kind, Pod, Spread, Target, Workload},
-    rules::cost,
+    objects::{Kind, Pod, Target, Workload},
+    placement::cost,
+    spread::Spread,
 };
+use spread_shared::cluster::{Cluster, Error};
 
 use crate::{Change, notes::Note};
 

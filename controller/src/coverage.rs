@@ -10,12 +10,12 @@ use k8s_openapi::api::{
 use kube::{api::PostParams, core::ApiResource};
 use serde::de::IgnoredAny;
 use serde_json::json;
-use spread_shared::{
+use spread_core::{
     api::marks,
-    cluster::{Client, Error, Event, request},
     objects::{Namespace, Registration},
-    rules::coverage::Coverage,
+    outage::coverage::Coverage,
 };
+use spread_shared::cluster::{Client, Error, Event, request};
 use tokio::{
     sync::oneshot,
     task::JoinSet,

@@ -10,10 +10,11 @@ use futures::{
     Stream, StreamExt,
     stream::{self, Abortable, BoxStream, SelectAll},
 };
-use spread_shared::{
-    cluster::Event,
-    objects::{Id, Kind, Node, Pod, Spread, Target, Workload},
+use spread_core::{
+    objects::{Id, Kind, Node, Pod, Target, Workload},
+    spread::Spread,
 };
+use spread_shared::cluster::Event;
 use tokio::task::{AbortHandle, JoinSet};
 
 use crate::{

@@ -9,10 +9,11 @@ use prometheus_client::{
     encoding::{DescriptorEncoder, EncodeMetric},
     metrics::{MetricType, gauge::ConstGauge},
 };
-use spread_shared::{
+use spread_core::{
     api::WorkloadSpreadStatus,
-    objects::{Id, Phase, Spread},
-    rules::{Policy, survey::Survey},
+    objects::{Id, Phase},
+    placement::survey::Survey,
+    spread::{Policy, Spread},
 };
 
 /// The name and help of each of [`Reading::subsets`].

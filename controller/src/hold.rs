@@ -12,11 +12,8 @@ use kube::{
 };
 use serde::de::IgnoredAny;
 use serde_json::Value;
-use spread_shared::{
-    cluster::{Client, Error, request},
-    objects::Id,
-    rules::hold,
-};
+use spread_core::{objects::Id, outage::hold};
+use spread_shared::cluster::{Client, Error, request};
 use tokio::time::{Instant, sleep_until};
 
 use crate::{extensions::Stored, live::Live, reconcile::Context, store::Table};

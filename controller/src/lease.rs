@@ -12,11 +12,11 @@ use k8s_openapi::{
 use kube::core::ApiResource;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use spread_shared::{
-    cluster::{Client, Error},
+use spread_core::{
     objects::Id,
     timers::{LEASE_DURATION, LEASE_POLL, LEASE_RENEWAL, LEASE_TERM},
 };
+use spread_shared::cluster::{Client, Error};
 use tokio::time::{Instant, sleep, timeout_at};
 
 /// Where Leases are kept. They are plain JSON, so that no time in one can make it unreadable.

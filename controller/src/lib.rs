@@ -30,21 +30,22 @@ use std::{
 
 use anyhow::Context as _;
 use jiff::SignedDuration;
+use spread_core::{
+    objects::Id,
+    timers::{LEASE_TIMEOUT, NODE_WAIT},
+};
 use spread_shared::{
     cluster::Client,
-    objects::Id,
     process::{self, CommonArgs},
-    rules::conditions::NODE_WAIT,
-    timers::LEASE_TIMEOUT,
 };
 use tokio::sync::oneshot;
+
+use crate::reconcile::Context;
 
 pub use actions::{Actions, PodChange};
 pub use dispatch::{Change, Controller};
 pub use metrics::Metrics;
 pub use notes::Note;
-
-use crate::reconcile::Context;
 
 /// Controller that counts, adopts, ranks and reschedules the pods of each WorkloadSpread.
 ///

@@ -11,11 +11,12 @@ use kube::{
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use spread_shared::{
+use spread_core::{
     api::{WorkloadSpreadStatus, marks},
-    cluster::{Client, Cluster, Error},
-    objects::{AllowList, Claim, Id, Kind, Pod, RuntimeClass, Spread, Target, Workload},
+    objects::{AllowList, Claim, Id, Kind, Pod, RuntimeClass, Target, Workload},
+    spread::Spread,
 };
+use spread_shared::cluster::{Client, Cluster, Error};
 use tokio::sync::mpsc;
 
 use crate::{Actions, Change, Note, PodChange, lease::Term, watches};

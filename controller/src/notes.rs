@@ -1,11 +1,11 @@
 //! The events that the controller records on a WorkloadSpread.
 
 use jiff::Timestamp;
-use spread_shared::{
-    cluster::Error,
+use spread_core::{
+    condition::{Verdict, name_list},
     objects::{Pod, Target},
-    rules::health::{Verdict, list},
 };
+use spread_shared::cluster::Error;
 
 const COST_OVERWRITTEN: &str = "DeletionCostOverwritten";
 
@@ -41,7 +41,7 @@ impl Note {
     }
 
     pub(crate) fn deletes_expired(names: &[String]) -> Self {
-        let names = list(names.iter().map(String::as_str));
+        let names = name_list(names.iter().map(String::as_str));
         Self::warning(
             "DeletePodFailed",
             format!("Still active after a deletion or eviction was admitted: {names}"),
@@ -93,16 +93,21 @@ impl Note {
         pods: &[&Pod],
         reasons: impl Iterator<Item = &'a str>,
     ) -> Self {
-        let message =
-            format!("Deleted unschedulable {}, to be made again: {}", names(pods), list(reasons));
+        let message = format!(
+            "Deleted unschedulable {}, to be made again: {}",
+            names(pods),
+            name_list(reasons)
+        );
         Self::normal(reason, message)
     }
 
     pub(crate) fn costs_overwritten(pods: &[&Pod]) -> Self {
         let costs = pods.iter().map(|pod| format!("{} ({})", pod.id.name, pod.cost.unwrap_or(0)));
         let costs: Vec<_> = costs.collect();
-        let message =
-            format!("Overwrote the deletion cost of {}", list(costs.iter().map(String::as_str)));
+        let message = format!(
+            "Overwrote the deletion cost of {}",
+            name_list(costs.iter().map(String::as_str))
+        );
         Self::warning(COST_OVERWRITTEN, message)
     }
 
@@ -118,5 +123,5 @@ impl Note {
 }
 
 fn names(pods: &[&Pod]) -> String {
-    list(pods.iter().map(|pod| pod.id.name.as_str()))
+    name_list(pods.iter().map(|pod| pod.id.name.as_str()))
 }

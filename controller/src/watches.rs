@@ -9,10 +9,8 @@ use futures::{
 use kube::runtime::watcher;
 use serde::Deserialize;
 use serde_json::Value;
-use spread_shared::{
-    cluster::{Client, Error, Event},
-    objects::{Kind, Workload},
-};
+use spread_core::objects::{Kind, Workload};
+use spread_shared::cluster::{Client, Error, Event};
 use tokio::time::sleep;
 
 use crate::Change;

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use serde_json::json;
-use spread_shared::objects::Pod;
+use spread_core::objects::Pod;
 
 use crate::{
     Namespace, Sandbox, eventually_eq,

@@ -10,10 +10,8 @@ use futures::StreamExt;
 use kube::runtime::watcher;
 use parking_lot::Mutex;
 use serde_json::Value;
-use spread_shared::{
-    cluster::{Client, Event},
-    objects::Endpoint,
-};
+use spread_core::objects::Endpoint;
+use spread_shared::cluster::{Client, Event};
 use tokio::{
     net::TcpListener,
     task::{AbortHandle, JoinSet},

@@ -6,7 +6,7 @@ use std::{fs, process::Command};
 
 use kube::CustomResourceExt;
 use serde_json::Value;
-use spread_shared::api::extensions::{ConfigSync, Rebalancer, StatefulGrid};
+use spread_core::{config_sync::ConfigSync, grid::StatefulGrid, rebalancer::Rebalancer};
 use spread_tests::{
     repository,
     sandbox::{installed, output, tools},
@@ -15,7 +15,7 @@ use spread_tests::{
 #[test]
 fn the_crds_are_those_that_the_types_generate() {
     for mut crd in
-        [spread_shared::api::crd(), Rebalancer::crd(), StatefulGrid::crd(), ConfigSync::crd()]
+        [spread_core::api::crd(), Rebalancer::crd(), StatefulGrid::crd(), ConfigSync::crd()]
     {
         // Removing a CRD would delete every object of its kind with it.
         crd.metadata.annotations = Some([("helm.sh/resource-policy".into(), "keep".into())].into());

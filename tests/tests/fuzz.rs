@@ -15,14 +15,10 @@ use fastrand::Rng;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use serde_json::{Value, json};
-use spread_shared::{
-    api::extensions::GROUP,
-    manifests, merge,
-    rules::{
-        extensions::{grid::Blueprint, validate},
-        replicas_path,
-    },
+use spread_core::{
+    api::GROUP, grid::Blueprint, kinds, merge, spread::replicas_path, validation::extension,
 };
+use spread_shared::manifests;
 use spread_tests::repository;
 
 const QUICK_CASES: u64 = 3000;
@@ -245,8 +241,8 @@ fn our_own_kinds() {
             let before = rng.choice(&examples).unwrap();
             let mut after = before.clone();
             mutate(rng, &mut after["spec"]);
-            if validate::check(&after, Some(before)).errors.is_empty()
-                && let Ok(grid) = validate::parse(&after)
+            if kinds::check(&after, Some(before)).errors.is_empty()
+                && let Ok(grid) = extension::parse(&after)
             {
                 let unit = Blueprint {
                     grid: &grid,

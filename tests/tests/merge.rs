@@ -29,7 +29,7 @@ fn assert_same_as_kubectl(case: &str, pod: &Value, patch: &Value) -> bool {
     let theirs = theirs.map(|text| serde_json::from_str::<Value>(&text).unwrap());
 
     let mut patched = pod.clone();
-    let ours = spread_shared::merge::apply(&mut patched, patch).map(|()| patched);
+    let ours = spread_core::merge::apply(&mut patched, patch).map(|()| patched);
     let show = |result: Result<&Value, String>| result.map_or_else(|error| error, Value::to_string);
     assert!(
         ours.as_ref().ok() == theirs.as_ref().ok(),

@@ -32,14 +32,11 @@ use std::{
 
 use anyhow::Context;
 use futures::StreamExt;
+use spread_core::objects::Id;
 use spread_shared::{
     cluster::{Client, Ledger},
-    objects::Id,
     process,
 };
-
-pub use args::Args;
-pub use metrics::Metrics;
 
 use crate::{
     admission::Admission,
@@ -47,6 +44,9 @@ use crate::{
     source::Source,
     tls::{Identity, Pair, files::Files, managed::Managed},
 };
+
+pub use args::Args;
+pub use metrics::Metrics;
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let identity = Arc::new(Identity::default());

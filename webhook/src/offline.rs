@@ -15,14 +15,18 @@ use futures::{
 };
 use parking_lot::Mutex;
 use serde_json::Value;
+use spread_core::{
+    api::{WorkloadSpreadStatus, marks::Matched},
+    objects::{
+        AllowList, Claim, Id, Kind, Labels, Node, Owner, Pod, RuntimeClass, Target, Version,
+        Workload,
+    },
+    rebalancer::Rebalancer,
+    spread::Spread,
+};
 use spread_shared::{
-    api::{WorkloadSpreadStatus, extensions::Rebalancer, marks::Matched},
     cluster::{Cluster, Error, Event, Ledger},
     manifests::{self, Bundle, Manifest},
-    objects::{
-        AllowList, Claim, Id, Kind, Labels, Node, Owner, Pod, RuntimeClass, Spread, Target,
-        Version, Workload,
-    },
 };
 
 use crate::{source::Source, targets::Directory};

@@ -2,11 +2,12 @@ use futures::{StreamExt, stream::BoxStream};
 use k8s_openapi::api::core::v1::LimitRange;
 use kube::core::ApiResource;
 use serde_json::Value;
-use spread_shared::{
-    api::extensions::Rebalancer,
-    cluster::{Client, Cluster, Error, Event},
-    objects::{Id, Kind, Node, Pod, RuntimeClass, Spread, Target},
+use spread_core::{
+    objects::{Id, Kind, Node, Pod, RuntimeClass, Target},
+    rebalancer::Rebalancer,
+    spread::Spread,
 };
+use spread_shared::cluster::{Client, Cluster, Error, Event};
 
 use crate::targets::Directory;
 

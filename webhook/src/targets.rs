@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use quick_cache::sync::Cache;
-use spread_shared::{
-    cluster::{Cluster, Error, Ledger},
-    objects::{AllowList, Id, Kind, Owner, Spread, Target, UNVERSIONED, Version},
+use spread_core::{
+    objects::{AllowList, Id, Kind, Owner, Target, UNVERSIONED, Version},
+    spread::Spread,
 };
+use spread_shared::cluster::{Cluster, Error, Ledger};
 
 /// About 2 MiB when full. An owner that falls out costs two requests when it is next seen.
 const KNOWN_OWNERS: usize = 10_000;

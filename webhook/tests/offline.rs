@@ -8,7 +8,7 @@ use std::{fs, io::Write, path::Path, process::Command};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use support::{Server, fixture, webhook};
 
 fn review(case: &str) -> Value {

@@ -5,11 +5,10 @@ use std::fmt;
 use kube::core::ApiResource;
 use serde::Serialize;
 use serde_json::Value;
-use spread_shared::{
-    api::extensions::{ConfigSync, Drain, Rebalancer, StatefulGrid},
-    cluster::{Client, Error},
-    objects::Id,
+use spread_core::{
+    config_sync::ConfigSync, drain::Drain, grid::StatefulGrid, objects::Id, rebalancer::Rebalancer,
 };
+use spread_shared::cluster::{Client, Error};
 
 use super::{bar, heading};
 use crate::output::{self, BAD, ODD};

@@ -142,10 +142,8 @@ fn heading(
 ) -> fmt::Result {
     let holds = |condition: &&Condition| condition.status == "True";
     write!(f, "{STRONG}{id}{STRONG:#}  {what}")?;
-    for Condition { type_, .. } in conditions
-        .iter()
-        .filter(holds)
-        .filter(|c| c.type_ != spread_shared::rules::health::NODES_MATCHED)
+    for Condition { type_, .. } in
+        conditions.iter().filter(holds).filter(|c| c.type_ != spread_core::condition::NODES_MATCHED)
     {
         write!(f, "  {GOOD}{type_}{GOOD:#}")?;
     }

@@ -4,11 +4,17 @@ use std::fmt;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::Serialize;
-use spread_shared::{
-    cluster::Client,
-    objects::{Node, Phase, Pod, Spread, UNVERSIONED},
-    rules::{Policy, adaptive, conditions, health, openings::Openings, survey},
+use spread_core::{
+    condition::name_list,
+    objects::{Node, Phase, Pod, UNVERSIONED},
+    placement::{
+        openings::{self, Openings},
+        survey,
+    },
+    spread::{Policy, Spread},
+    status::conditions,
 };
+use spread_shared::cluster::Client;
 
 use super::{bar, heading};
 use crate::{
@@ -110,7 +116,7 @@ impl Revision {
                     .count(),
                 closed_until: openings
                     .closed_since(i)
-                    .map(|since| adaptive::reopens_at(policy, i, since)),
+                    .map(|since| openings::reopens_at(policy, i, since)),
                 blocked: openings.is_blocked(i),
                 fallen_back: fallen_back
                     .iter()
@@ -181,7 +187,7 @@ impl fmt::Display for Revision {
                 closed_until
                     .map(|until| format!("closed until {} UTC", until.strftime("%H:%M:%S"))),
             ];
-            let remarks = health::list(remarks.iter().flatten().map(String::as_str));
+            let remarks = name_list(remarks.iter().flatten().map(String::as_str));
             let remarks = (!remarks.is_empty()).then(|| format!("{ODD}{remarks}{ODD:#}"));
             [name.clone(), format!("{pods}/{wanted}"), bar(*pods, *wanted, largest)]
                 .into_iter()

@@ -2,18 +2,13 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use spread_shared::{
-    api::extensions::{Drain, DrainHook, DrainPhase},
-    cluster::{Client, Error},
+use spread_core::{
+    condition::Verdict,
+    drain::{Drain, DrainHook, DrainPhase, Facts, Next, Work},
+    hook::uses_peers,
     objects::Endpoint,
-    rules::{
-        extensions::{
-            drain::{Facts, Next, Work},
-            hook::uses_peers,
-        },
-        health::Verdict,
-    },
 };
+use spread_shared::cluster::{Client, Error};
 use tokio::{sync::oneshot, task::JoinSet, time::Instant};
 
 use super::{

@@ -9,7 +9,7 @@ use prometheus_client::{
     registry::Registry,
 };
 use serde_json::Value;
-use spread_shared::objects::Id;
+use spread_core::objects::Id;
 
 use super::supervisor::{Objects, Stored};
 use crate::gauges::{self, Condition, Source};

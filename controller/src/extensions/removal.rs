@@ -3,10 +3,8 @@
 use kube::api::{PostParams, Preconditions};
 use serde::de::IgnoredAny;
 use serde_json::json;
-use spread_shared::{
-    cluster::{Client, Error, request},
-    objects::Pod,
-};
+use spread_core::objects::Pod;
+use spread_shared::cluster::{Client, Error, request};
 
 use super::turn::Turn;
 

@@ -11,14 +11,12 @@ use kube::core::ApiResource;
 use parking_lot::RwLock;
 use serde::Deserialize;
 use serde_json::Value;
-use spread_shared::{
-    cluster::{Client, Error},
+use spread_core::{
+    condition::Verdict,
     objects::{Id, Object, Version},
-    rules::{
-        extensions::validate::{self, Extension, Findings},
-        health::Verdict,
-    },
+    validation::extension::{self, Extension, Findings},
 };
+use spread_shared::cluster::{Client, Error};
 use tokio::{
     sync::{Notify, Semaphore},
     task::{AbortHandle, JoinSet},
@@ -201,7 +199,7 @@ async fn work<O: Operator>(
 
 /// The webhook has checked it, unless that was down or of another release.
 fn valid<K: Extension>(manifest: &Value) -> Result<K, String> {
-    let object: K = validate::parse(manifest).map_err(|wrong| wrong.to_string())?;
+    let object: K = extension::parse(manifest).map_err(|wrong| wrong.to_string())?;
     let mut found = Findings::default();
     object.check(&mut found);
     if found.errors.is_empty() { Ok(object) } else { Err(found.errors.to_string()) }

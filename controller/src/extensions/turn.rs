@@ -8,16 +8,14 @@ use kube::{api::PostParams, core::ApiResource};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use spread_shared::{
+use spread_core::{
     api::marks::{DRAIN_FINALIZER, DRAINED_WITH},
-    cluster::{Client, Error, request},
+    condition::{READY, Verdict},
+    drain::UsedHooks,
+    json::object_at,
     objects::Id,
-    rules::{
-        extensions::used_hooks::UsedHooks,
-        health::{READY, Verdict},
-        inject::object_at,
-    },
 };
+use spread_shared::cluster::{Client, Error, request};
 use tokio::{sync::Notify, time::Instant};
 
 use super::{

@@ -6,10 +6,10 @@ use std::{
 };
 
 use futures::future::join_all;
-use spread_shared::{
+use spread_core::{
     api::marks::ADOPTED,
     objects::{Node, Pod},
-    rules::{
+    placement::{
         adopt::{self, Orphan},
         cost,
     },

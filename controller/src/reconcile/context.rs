@@ -7,11 +7,14 @@ use std::{
 
 use jiff::SignedDuration;
 use parking_lot::{Mutex, RwLock};
-use spread_shared::{
-    cluster::{Error, Ledger},
+use spread_core::{
     objects::{Id, Kind, Pod},
-    rules::{Policy, conditions::NODE_WAIT, coverage::Coverage, renewal},
+    outage::coverage::Coverage,
+    rescheduling::renewal,
+    spread::Policy,
+    timers::NODE_WAIT,
 };
+use spread_shared::cluster::{Error, Ledger};
 use tokio::sync::{Notify, Semaphore, watch};
 
 use super::{Fitting, outage::Probe, renewal::Budget};

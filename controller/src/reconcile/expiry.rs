@@ -8,12 +8,12 @@ use std::{
     time::Duration,
 };
 
-use spread_shared::{
+use spread_core::{
     api::WorkloadSpreadStatus,
-    cluster::Error,
     objects::Pod,
     timers::{DELETION_LIFETIME, RECORD_LIFETIME, WATCH_SILENCE},
 };
+use spread_shared::cluster::Error;
 use tokio::time::Instant;
 
 use super::{Next, pass::Pass};

@@ -9,16 +9,16 @@ use std::{
 use futures::future::join_all;
 use jiff::SignedDuration;
 use serde_json::Value;
-use spread_shared::{
-    cluster::{Cluster, Error},
-    objects::{Claim, Pod, Spread},
-    rules::{
-        Policy, conditions,
+use spread_core::{
+    objects::{Claim, Pod},
+    placement::{
         fit::{Barriers, Fit, Needs, Newcomer},
-        stable_hash,
-        validate::template_of,
+        survey::strays,
     },
+    spread::{Policy, Spread, stable_hash},
+    validation::template_of,
 };
+use spread_shared::cluster::{Cluster, Error};
 use tokio::time::Instant;
 
 use super::{Next, pass::Pass, pods::CONCURRENT_WRITES};
@@ -143,8 +143,7 @@ impl Volumes {
 
         let survey = view.survey(&pass.context.store.read(), pass.spread, pass.policy, declared);
         // While a workload shrinks, most of its pods look out of shape.
-        let strays =
-            survey.revisions.iter().filter(|_| !survey.is_scaling).flat_map(conditions::strays);
+        let strays = survey.revisions.iter().filter(|_| !survey.is_scaling).flat_map(strays);
         let waiting = survey.pending().filter(|pod| pod.is_unschedulable());
         let mut due: Vec<_> =
             waiting.chain(strays).filter(|pod| pod.has_claim && self.is_due(pod, next)).collect();

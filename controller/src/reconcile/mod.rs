@@ -17,7 +17,8 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use spread_shared::{cluster::Error, objects::Id, timers::RECOUNT_PAUSES};
+use spread_core::{objects::Id, timers::RECOUNT_PAUSES};
+use spread_shared::cluster::Error;
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, sleep_until},

@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 
 use jiff::Timestamp;
-use spread_shared::{
-    objects::{Pod, Spread},
-    rules::{
-        fit::Fit,
-        recount::{Circumstances, Plan},
+use spread_core::{
+    ledger::recount::{Circumstances, Plan},
+    objects::Pod,
+    placement::{fit::Fit, survey::Survey},
+    rescheduling::{
         renewal::{self, Outdated},
-        survey::Survey,
         waiting::Waits,
     },
+    spread::Spread,
 };
 
 use super::{Fitting, Next, fitting::Volumes, pass::Pass, pods::Writer, renewal::Pace};

@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use spread_shared::objects::{Kind, Workload};
+use spread_core::objects::{Kind, Workload};
 use tokio::time::Instant;
 
 use super::{Next, pass::Pass};

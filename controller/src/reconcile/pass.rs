@@ -3,12 +3,16 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::TryFutureExt;
-use spread_shared::{
+use spread_core::{
     api::WorkloadSpreadStatus,
-    cluster::Error,
-    objects::{Id, Pod, Spread, Workload},
-    rules::{Policy, adaptive, health::Verdict, ordinal, recount::Snapshot, renewal},
+    condition::Verdict,
+    ledger::recount::Snapshot,
+    objects::{Id, Pod, Workload},
+    placement::{openings, ordinal},
+    rescheduling::renewal,
+    spread::{Policy, Spread},
 };
+use spread_shared::cluster::Error;
 use tokio::time::Instant;
 
 use super::{
@@ -297,7 +301,7 @@ impl<C: Actions> Pass<'_, C> {
                 .any(|old| old.name == entry.name && old.closed_since().is_some());
             match entry.closed_since().zip(entry.schedulable()) {
                 Some((since, condition)) if !was_closed => {
-                    let until = adaptive::reopens_at(self.policy, subset, since);
+                    let until = openings::reopens_at(self.policy, subset, since);
                     self.publish(Note::closed(&entry.name, until, &condition.message));
                 }
                 None if was_closed => self.publish(Note::reopened(&entry.name)),

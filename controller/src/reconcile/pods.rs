@@ -6,12 +6,13 @@ use std::{
 };
 
 use futures::{StreamExt, stream};
-use spread_shared::{
+use spread_core::{
     api::marks,
-    cluster::Error,
     objects::{Kind, Pod},
-    rules::{adopt, cost, renewal::Outdated},
+    placement::{adopt, cost},
+    rescheduling::renewal::Outdated,
 };
+use spread_shared::cluster::Error;
 use tokio::time::Instant;
 
 use super::{Next, pass::Pass};

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use spread_shared::{
-    cluster::Error,
+use spread_core::{
+    condition::Verdict,
     objects::{Kind, Target, Workload},
-    rules::{health::Verdict, refusal},
+    status::refusal,
 };
+use spread_shared::cluster::Error;
 use tokio::time::Instant;
 
 use super::{Next, pass::Pass};

@@ -4,12 +4,12 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use spread_shared::{
-    cluster::Error,
+use spread_core::{
     objects::{Id, Kind, Pod},
-    rules::renewal::{self, Outdated},
+    rescheduling::renewal::{self, Outdated},
     timers::RECOUNT_PAUSES,
 };
+use spread_shared::cluster::Error;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Context, Next};

@@ -2,10 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use spread_shared::{
-    api::WorkloadSpreadStatus,
-    rules::{renewal, survey::Survey},
-};
+use spread_core::{api::WorkloadSpreadStatus, placement::survey::Survey, rescheduling::renewal};
 
 use super::{Fitting, pass::Pass};
 

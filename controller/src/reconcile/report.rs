@@ -3,20 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
-use spread_shared::{
-    api::WorkloadSpreadStatus,
-    cluster::Error,
-    objects::{Pod, Spread, Workload},
-    rules::{
-        Policy, conditions, cost,
-        fit::Fit,
-        health::{self, BALANCED, NODES_MATCHED, READY, Verdict},
-        replicas_path,
-        survey::Survey,
-        to_i32, validate,
-        waiting::Waits,
-    },
+use spread_core::{
+    api::{WorkloadSpreadStatus, to_i32},
+    condition::{BALANCED, NODES_MATCHED, READY, Verdict},
+    objects::{Pod, Workload},
+    placement::{cost, fit::Fit, survey::Survey},
+    rescheduling::waiting::Waits,
+    spread::{Policy, Spread, replicas_path},
+    status::{conditions, health},
+    validation,
 };
+use spread_shared::cluster::Error;
 use tokio::time::Instant;
 
 use super::{Context, Fitting, Next, context::Findings, fitting::Volumes, pass::Pass};
@@ -237,7 +234,7 @@ fn judge(
     let with_paths = manifest.filter(|_| !policy.replicas_paths.is_empty());
     let declared =
         with_paths.map(|manifest| replicas_path::sum(manifest, &policy.replicas_paths)).transpose();
-    let wrong = validate::check_patches(&policy.subsets, manifest);
+    let wrong = validation::check_patches(&policy.subsets, manifest);
     let ready = match &declared {
         _ if !wrong.is_empty() => Verdict::no("InvalidPatch", wrong.to_string()),
         Err(why) => {
@@ -250,9 +247,10 @@ fn judge(
         {
             Verdict::no("InvalidReplicasPath", format!("The allow-list's replicasPath: {why}"))
         }
-        Ok(_) => {
-            Verdict::yes("Placing", validate::patch_warnings(&policy.subsets, manifest).to_string())
-        }
+        Ok(_) => Verdict::yes(
+            "Placing",
+            validation::patch_warnings(&policy.subsets, manifest).to_string(),
+        ),
     };
     (ready, declared.ok().flatten().map(|size| size.min(Workload::UNBOUNDED)))
 }

@@ -4,15 +4,12 @@ mod table;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use spread_shared::{
-    objects::{
-        AllowList, Id, Kind, Namespace, Node, Owner, Pod, Registration, Spread, Target, Workload,
-    },
-    rules::{
-        Policy,
-        survey::{Subject, Survey},
-    },
+use spread_core::{
+    objects::{AllowList, Id, Kind, Namespace, Node, Owner, Pod, Registration, Target, Workload},
+    placement::survey::{Subject, Survey},
+    spread::{Policy, Spread},
 };
+
 pub use table::{Diff, Row, Table};
 
 #[derive(Default)]

@@ -7,10 +7,8 @@ use std::{
     sync::Arc,
 };
 
-use spread_shared::{
-    cluster::Event,
-    objects::{Id, Object},
-};
+use spread_core::objects::{Id, Object};
+use spread_shared::cluster::Event;
 
 pub trait Row: Object {
     fn id(&self) -> &Id;
@@ -175,7 +173,7 @@ impl<T: Row> Eq for Entry<T> {}
 
 #[cfg(test)]
 mod tests {
-    use spread_shared::objects::{Kind, Owner, Pod, Target, Version};
+    use spread_core::objects::{Kind, Owner, Pod, Target, Version};
 
     use super::*;
 

@@ -4,9 +4,12 @@ use std::{
 };
 
 use parking_lot::RwLock;
+use spread_core::{
+    objects::{Id, Target, Version},
+    spread::Spread,
+};
 
 use super::Event;
-use crate::objects::{Id, Spread, Target, Version};
 
 /// Every WorkloadSpread, from the watch and from our own reads and writes.
 ///
@@ -203,15 +206,22 @@ impl Namespace {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+    use spread_core::objects::Kind;
+
     use super::*;
-    use crate::rules::testing::{policy, spread};
 
     fn at(version: u64) -> Spread {
-        Spread { version: Version(version), ..spread("1 -") }
+        let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"});
+        let metadata =
+            json!({"namespace": "ns", "name": "web", "resourceVersion": version.to_string()});
+        let spec = json!({"targetRef": target, "subsets": [{"name": "a"}]});
+        serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
     }
 
     fn version(cache: &SpreadCache) -> Option<u64> {
-        cache.targeting("ns", &policy("-").target).map(|spread| spread.version.0)
+        let target = Target { kind: Kind::Deployment, name: "web".into() };
+        cache.targeting("ns", &target).map(|spread| spread.version.0)
     }
 
     #[test]

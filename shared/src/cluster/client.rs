@@ -15,18 +15,19 @@ use kube::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use spread_core::{
+    api::{WorkloadSpread, WorkloadSpreadStatus, marks::is_domain},
+    objects::{AllowList, Claim, Id, Node, Pod, RuntimeClass, Target, Workload},
+    spread::Spread,
+    timers::REQUEST_TIMEOUT,
+    validation::template_of,
+};
 
 use super::{
     Cluster,
     connection::{Connections, causes},
     kinds::Catalog,
     page::{self, PAGE, Page},
-};
-use crate::{
-    api::{WorkloadSpread, WorkloadSpreadStatus, marks::is_domain},
-    objects::{AllowList, Claim, Id, Node, Pod, RuntimeClass, Spread, Target, Workload},
-    rules::validate::template_of,
-    timers::REQUEST_TIMEOUT,
 };
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

@@ -9,16 +9,16 @@ use kube::{
     runtime::watcher,
 };
 use serde::{Deserialize, de::IgnoredAny};
+use spread_core::{
+    objects::{Id, Object, Version},
+    timers::WATCH_TERM,
+};
 
 use super::{
     Client, Error, Event,
     page::{PAGE, Page, Unreadable},
     request,
     watch::{Feed, News, Term, follow},
-};
-use crate::{
-    objects::{Id, Object, Version},
-    timers::WATCH_TERM,
 };
 
 impl Client {

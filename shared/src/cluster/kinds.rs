@@ -11,13 +11,13 @@ use kube::core::{ApiResource, GroupVersionKind};
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
+use spread_core::{
+    objects::{AllowList, Id, Kind, Target, Workload},
+    spread::replicas_path,
+};
 use tokio::time::Instant;
 
 use super::{Client, Error, Event, client::request};
-use crate::{
-    objects::{AllowList, Id, Kind, Target, Workload},
-    rules::replicas_path,
-};
 
 /// How long a discovery is trusted. A kind that was not found is asked for again each time.
 const FRESH: Duration = Duration::from_secs(30);

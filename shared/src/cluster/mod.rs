@@ -12,17 +12,17 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
 use serde_json::Value;
+use spread_core::{
+    api::WorkloadSpreadStatus,
+    objects::{AllowList, Claim, Id, Pod, RuntimeClass, Target, Workload},
+    spread::Spread,
+};
 
 pub use cache::SpreadCache;
 pub use client::{Client, Error, request};
 pub use kinds::Served;
 pub use page::Page;
 pub use watch::{Event, Feed, News, Term, follow};
-
-use crate::{
-    api::WorkloadSpreadStatus,
-    objects::{AllowList, Claim, Id, Pod, RuntimeClass, Spread, Target, Workload},
-};
 
 /// What both processes ask of a cluster. Every read is of the present state, not of a cache.
 ///

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
+use spread_core::objects::Version;
 
 use super::Error;
-use crate::objects::Version;
 
 /// Objects per page of a list. A page is the most that is ever held as JSON.
 pub(super) const PAGE: u32 = 250;

@@ -9,13 +9,13 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use tokio::time::{Instant, sleep, sleep_until, timeout};
-
-use super::{Error, Page};
-use crate::{
+use spread_core::{
     objects::Version,
     timers::{WATCH_PAUSES, WATCH_SILENCE, WATCH_TERM},
 };
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::{Error, Page};
 
 /// One step of a watch. It begins with a list, and lists again whenever it has lost its place.
 #[derive(Clone, Debug)]

@@ -1,12 +1,12 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-
-use super::{Error, Manifest};
-use crate::{
-    api::extensions,
+use spread_core::{
+    api::GROUP,
     objects::{AllowList, Claim, Id, Kind, Node, Pod, RuntimeClass, Target},
 };
+
+use super::{Error, Manifest};
 
 /// The manifests that bear on placement, sorted by what they are. Other kinds are left out.
 #[derive(Debug, Default)]
@@ -90,7 +90,7 @@ impl Bundle {
             {
                 return Err(manifest.error("kind: must be written WorkloadSpread"));
             }
-            (version, _) if version.split('/').next() == Some(extensions::GROUP) => {
+            (version, _) if version.split('/').next() == Some(GROUP) => {
                 self.extensions.push((id, manifest))
             }
             ("v1", "Pod") => drop(self.pods.insert(id, manifest.typed()?)),

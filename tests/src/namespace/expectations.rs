@@ -1,7 +1,7 @@
 //! Waiting for a namespace to reach a state.
 
 use serde_json::Value;
-use spread_shared::objects::Endpoint;
+use spread_core::objects::Endpoint;
 
 use super::Namespace;
 use crate::{eventually, eventually_eq};

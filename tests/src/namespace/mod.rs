@@ -3,7 +3,7 @@ mod expectations;
 use std::{collections::BTreeSet, process::Command};
 
 use serde_json::{Value, json};
-use spread_shared::{
+use spread_core::{
     api::WorkloadSpreadStatus,
     objects::{Phase, Pod},
 };

@@ -13,10 +13,8 @@ use std::{
 use futures::StreamExt;
 use http::Method;
 use serde_json::{Value, json};
-use spread_shared::{
-    cluster::{Client, Event},
-    objects::{Phase, Pod},
-};
+use spread_core::objects::{Phase, Pod};
+use spread_shared::cluster::{Client, Event};
 use tokio::task::JoinSet;
 
 use super::Api;

@@ -17,18 +17,19 @@ use std::{
     sync::{LazyLock, OnceLock},
 };
 
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use crate::repository;
+
 pub use api::{Api, Refusal};
 
 pub use kubelet::{START_SECONDS, STOP_SECONDS, UNREADY};
 pub use link::Link;
-use parking_lot::Mutex;
 pub use pod::{Pod, built, sum_metric};
 pub use process::{Group, Process, free_port};
 pub use product::Product;
-use serde_json::{Value, json};
 pub use stub::Stub;
-
-use crate::repository;
 
 /// The folder with the control plane's programs, `kubectl` and `helm`.
 pub fn tools() -> &'static Path {

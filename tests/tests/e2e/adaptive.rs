@@ -1,7 +1,7 @@
 //! Pods that cannot be scheduled move on, and their subset reopens.
 
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, Sandbox, eventually_eq,
     manifests::{spread, term, with, workload},

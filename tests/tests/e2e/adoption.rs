@@ -1,7 +1,7 @@
 //! Pods that were there before their spread.
 
 use serde_json::json;
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, eventually_eq,
     manifests::{ZONE, spread, term, with, workload},

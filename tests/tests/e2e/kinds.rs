@@ -2,7 +2,7 @@
 //! the pods that their controller would.
 
 use serde_json::{Value, json};
-use spread_shared::objects::AllowList;
+use spread_core::objects::AllowList;
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{api_version, spread, with, workload},

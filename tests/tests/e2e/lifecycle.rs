@@ -1,7 +1,7 @@
 //! Helm's life cycle, and taking over from Kruise.
 
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{named_spread, spread, with, workload},
@@ -180,7 +180,7 @@ fn what_kruise_left_is_taken_over_beside_a_malformed_spread() {
 #[test]
 fn a_crd_that_stores_beta_through_a_conversion_webhook_is_taken_over() {
     let cluster = Cluster::start(true);
-    let mut crd = json!(spread_shared::api::crd());
+    let mut crd = json!(spread_core::api::crd());
     (crd["spec"]["versions"][0]["storage"], crd["spec"]["versions"][1]["storage"]) =
         (json!(false), json!(true));
     let gone = json!({"service": {"namespace": "default", "name": "gone"}});

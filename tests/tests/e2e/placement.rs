@@ -1,7 +1,7 @@
 //! The main job, for each kind of target.
 
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, eventually, eventually_eq,
     manifests::{ZONE, named_workload, spread, term, with, workload},

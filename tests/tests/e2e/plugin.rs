@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{named_workload, subsets, with},

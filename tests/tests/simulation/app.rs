@@ -2,9 +2,9 @@
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use spread_shared::{
+use spread_core::{
+    ledger::admit::CHEAP_LOOK,
     objects::{Kind, UNVERSIONED},
-    rules::admit::CHEAP_LOOK,
 };
 
 use crate::{

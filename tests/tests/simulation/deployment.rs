@@ -1,6 +1,6 @@
 //! The Deployment controller's rolling update, between two ReplicaSets.
 
-use spread_shared::objects::Kind;
+use spread_core::objects::Kind;
 use tokio::time::sleep;
 
 use crate::{owners::Kubernetes, world::World};

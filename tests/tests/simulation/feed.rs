@@ -3,11 +3,8 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt, future::ready, stream};
-use spread_shared::{
-    cluster::{Error, Event, Feed, News, Page, Term, follow},
-    objects::Version,
-    timers::WATCH_TERM,
-};
+use spread_core::{objects::Version, timers::WATCH_TERM};
+use spread_shared::cluster::{Error, Event, Feed, News, Page, Term, follow};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::{

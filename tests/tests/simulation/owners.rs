@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use spread_shared::objects::{Kind, Labels, Owner, Phase, Pod, Target, Workload};
+use spread_core::objects::{Kind, Labels, Owner, Phase, Pod, Target, Workload};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{

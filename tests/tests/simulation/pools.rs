@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use spread_shared::objects::{Phase, Pod};
+use spread_core::objects::{Phase, Pod};
 use tokio::time::sleep;
 
 use crate::world::{Shared, World};

@@ -9,15 +9,16 @@ use spread_controller::{
     Actions, Change, Note, PodChange,
     lease::{Leases, Term},
 };
-use spread_shared::{
+use spread_core::{
     api::{
         WorkloadSpreadStatus,
         marks::{self, Matched},
     },
-    cluster::{Cluster, Error},
-    objects::{Id, Kind, Phase, Pod, Spread, Target, Workload},
+    objects::{Id, Kind, Phase, Pod, Target, Workload},
+    spread::Spread,
     timers::REQUEST_TIMEOUT,
 };
+use spread_shared::cluster::{Cluster, Error};
 use spread_webhook::targets::Directory;
 use tokio::time::{Instant, sleep, timeout};
 

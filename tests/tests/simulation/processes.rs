@@ -9,11 +9,11 @@ use futures::{
 };
 use parking_lot::Mutex;
 use spread_controller::{Change, Controller, lease::Lease};
-use spread_shared::{
-    cluster::{Event, Ledger},
+use spread_core::{
     objects::{Id, Kind, Node},
     timers::LEASE_TIMEOUT,
 };
+use spread_shared::cluster::{Event, Ledger};
 use spread_webhook::{commit::Committer, targets::Targets};
 use tokio::{
     sync::oneshot,

@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use spread_controller::lease::Term;
-use spread_shared::{
-    objects::{Kind, Pod, Spread, Workload},
-    rules::{Cap, Policy},
+use spread_core::{
+    objects::{Kind, Pod, Workload},
+    spread::{Cap, Policy, Spread},
 };
 use tokio::time::Instant;
 

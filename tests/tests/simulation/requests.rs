@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use spread_shared::{
+use spread_core::{
     api::marks::{self, Matched},
     objects::{Kind, Labels, Phase, Pod},
     timers::{COURTESY, LONGEST_CREATE},

@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use spread_shared::{objects::Kind, rules::Policy};
+use spread_core::{objects::Kind, spread::Policy};
 use tokio::time::{sleep, timeout};
 
 use crate::{

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use spread_shared::objects::{Phase, Pod};
+use spread_core::objects::{Phase, Pod};
 use tokio::time::{Instant, sleep};
 
 use crate::{

@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use spread_shared::{cluster::Event, objects::Version};
+use spread_core::objects::Version;
+use spread_shared::cluster::Event;
 use tokio::sync::Notify;
 
 #[derive(Clone)]

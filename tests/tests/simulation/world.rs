@@ -6,11 +6,12 @@ use fastrand::Rng;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use spread_shared::{
+use spread_core::{
     api::WorkloadSpreadStatus,
-    cluster::Error,
-    objects::{Id, Kind, Pod, Spread, Version, Workload},
+    objects::{Id, Kind, Pod, Version, Workload},
+    spread::Spread,
 };
+use spread_shared::cluster::Error;
 use tokio::{sync::Notify, time::Instant};
 
 use crate::{pools::Pools, promises::Promises, table::Table};

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use json_patch::{AddOperation, Patch, PatchOperation, jsonptr::PointerBuf};
 use serde_json::{Value, json};
-use spread_shared::{
+use spread_core::{
     api::marks,
-    cluster,
-    objects::{Pod, Spread},
-    rules::{
-        Policy,
+    objects::Pod,
+    placement::{
         fit::Newcomer,
         inject::{self, late},
     },
+    spread::{Policy, Spread},
 };
+use spread_shared::cluster;
 use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
 

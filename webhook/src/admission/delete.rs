@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use spread_shared::{
-    cluster::Ledger,
-    objects::{Id, Pod, Spread},
+use spread_core::{
+    objects::{Id, Pod},
+    spread::Spread,
 };
+use spread_shared::cluster::Ledger;
 
 use super::Admission;
 use crate::{

@@ -1,9 +1,10 @@
 //! CREATE and UPDATE of a Rebalancer, a StatefulGrid or a ConfigSync: refuse what could not work.
 
 use serde_json::Value;
-use spread_shared::{
-    api::extensions::Rebalancer,
-    rules::extensions::validate::{self, KINDS},
+use spread_core::{
+    kinds::{self, KINDS},
+    rebalancer::Rebalancer,
+    validation::extension,
 };
 use tokio::time::Instant;
 
@@ -22,10 +23,10 @@ impl<S: Source> Admission<S> {
         request.expect_kind(&KINDS)?;
         let object: Value = request.object()?;
         let previous = request.old_object.map(|_| request.old_object::<Value>()).transpose()?;
-        let mut found = validate::check(&object, previous.as_ref());
+        let mut found = kinds::check(&object, previous.as_ref());
         if request.kind.kind == "Rebalancer"
             && previous.is_none()
-            && let Ok(new) = validate::parse::<Rebalancer>(&object)
+            && let Ok(new) = extension::parse::<Rebalancer>(&object)
         {
             // The controller checks this too, so a failure here loses nothing.
             let others = briefly(deadline, self.ledger.cluster.rebalancers(&request.namespace))

@@ -7,11 +7,11 @@ mod spread;
 
 use std::sync::Arc;
 
-use spread_shared::{
-    cluster::{Error, Ledger},
+use spread_core::{
     objects::{Node, RuntimeClass},
     timers::COURTESY,
 };
+use spread_shared::cluster::{Error, Ledger};
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout_at},

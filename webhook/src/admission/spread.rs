@@ -2,12 +2,14 @@
 
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
-use spread_shared::{
+use spread_core::{
     api::{Subset, WorkloadSpreadSpec},
-    cluster::Error,
-    objects::{Node, Spread},
-    rules::{Policy, Violation, Violations, fit::Newcomer, validate},
+    objects::Node,
+    placement::fit::Newcomer,
+    spread::{Policy, Spread, Violation, Violations},
+    validation,
 };
+use spread_shared::cluster::Error;
 use tokio::time::Instant;
 
 use super::{Admission, briefly, until};
@@ -32,7 +34,7 @@ impl<S: Source> Admission<S> {
             _ => return Ok(Admitted::Accepted(Vec::new())),
         };
         let current = request.object::<Object<'_>>()?.spec;
-        let mut warnings = validate::dropped_nulls(&request.object()?).0;
+        let mut warnings = validation::dropped_nulls(&request.object()?).0;
         // A label or finalizer can be changed even on a spread that would be refused today.
         if previous.is_some_and(|previous| Some(previous.get()) == current.map(RawValue::get)) {
             return accept(&warnings);
@@ -80,13 +82,13 @@ impl<S: Source> Admission<S> {
                 return Ok(Default::default());
             };
             let pod = Newcomer::new(
-                workload.as_ref().and_then(validate::template_of).unwrap_or(&Value::Null),
+                workload.as_ref().and_then(validation::template_of).unwrap_or(&Value::Null),
             );
             let (classes, claims) = (pod.runtime_classes(policy), pod.claims(policy));
             tokio::try_join!(cluster.runtime_classes(&classes), cluster.claims(namespace, &claims))
         };
         let (runtime_classes, claims) = &briefly(deadline, named).await.unwrap_or_default();
-        let context = validate::Context {
+        let context = validation::Context {
             runtime_classes,
             claims,
             previous_target: previous_target.as_ref(),
@@ -101,14 +103,14 @@ impl<S: Source> Admission<S> {
             nodes: nodes.as_deref(),
             limit_ranges: limit_ranges.as_deref().unwrap_or_default(),
         };
-        let wrong = validate::check(&spec, context);
+        let wrong = validation::check(&spec, context);
         if !wrong.is_empty() {
             return Err(refuse(wrong));
         }
         if let Err(error) = &surroundings {
             return Ok(Admitted::Unchecked(format!("not checked against its target: {error}")));
         }
-        warnings.extend(validate::warnings(&spec, context).0);
+        warnings.extend(validation::warnings(&spec, context).0);
         let (nodes, object) = (context.nodes.unwrap_or_default(), object?);
         let effects = async {
             match (previous.map(Policy::new), &object.policy, workload) {
@@ -134,7 +136,7 @@ impl<S: Source> Admission<S> {
         nodes: &[Node],
     ) -> Result<Violations, Error> {
         let pods = self.ledger.cluster.bound_pods(namespace, &policy.target).await?;
-        Ok(validate::arrival_warnings(spread, policy, workload, &pods, nodes))
+        Ok(validation::arrival_warnings(spread, policy, workload, &pods, nodes))
     }
 
     /// What an edit does to running pods. Most edits can do nothing to them, and list none.
@@ -153,7 +155,7 @@ impl<S: Source> Admission<S> {
             return Ok(Violations::default());
         }
         let pods = self.ledger.cluster.bound_pods(&request.namespace, &after.target).await?;
-        Ok(validate::edit_warnings(&request.name, [before, after], &pods, nodes))
+        Ok(validation::edit_warnings(&request.name, [before, after], &pods, nodes))
     }
 }
 

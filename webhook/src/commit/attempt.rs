@@ -5,17 +5,15 @@ use std::{
     sync::Arc,
 };
 
-use spread_shared::{
+use spread_core::{
     api::WorkloadSpreadStatus,
-    cluster::{self, Cluster},
-    objects::{Kind, Owner, Pod, Spread, Target, UNVERSIONED, Version, Workload},
-    rules::{
-        Placement, Policy,
-        admit::{Batch, Create, Details, Look, Need},
-        ordinal, surge,
-    },
+    ledger::admit::{Batch, Create, Details, Look},
+    objects::{Kind, Owner, Pod, Target, UNVERSIONED, Version, Workload},
+    placement::{Need, Placement, ordinal, surge},
+    spread::{Policy, Spread},
     timers::USUAL_CREATE,
 };
+use spread_shared::cluster::{self, Cluster};
 use tokio::time::Instant;
 
 use super::{

@@ -5,10 +5,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
-use spread_shared::{
+use spread_core::{
     api::WorkloadSpreadStatus,
-    objects::{Pod, Spread, Version},
-    rules::admit,
+    ledger::admit,
+    objects::{Pod, Version},
+    spread::Spread,
     timers::{DELETION_LIFETIME, DELETION_QUIET},
 };
 use tokio::{sync::oneshot, time::Instant};

@@ -15,11 +15,12 @@ use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 use serde_json::Value;
-use spread_shared::{
-    cluster::{self, Cluster, Ledger},
+use spread_core::{
     objects::{Id, Pod, Target},
-    rules::{Placement, Policy},
+    placement::Placement,
+    spread::Policy,
 };
+use spread_shared::cluster::{self, Cluster, Ledger};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,

@@ -5,12 +5,13 @@ use std::{
     time::Duration,
 };
 
-use spread_shared::{
+use spread_core::{
     api::WorkloadSpreadStatus,
-    cluster::{Cluster, Error},
-    objects::{Kind, Pod, Spread, Target},
+    objects::{Kind, Pod, Target},
+    spread::Spread,
     timers::{RECORD_LIFETIME, TRIM},
 };
+use spread_shared::cluster::{Cluster, Error};
 use tokio::time::Instant;
 
 /// Fewer doubtful records than this are not worth a list.

@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use spread_shared::{
+use spread_core::{
     objects::{Claim, Node},
-    rules::{
-        Policy,
-        fit::{Barriers, Newcomer},
-    },
+    placement::fit::{Barriers, Newcomer},
+    spread::Policy,
 };
 
 /// The default is a pod that can run anywhere.

@@ -3,13 +3,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use spread_shared::{
+use spread_core::{
     api::WorkloadSpreadStatus,
-    cluster::{self, Cluster, Ledger},
-    objects::{Id, Spread},
-    rules::admit::{CHEAP_LOOK, Need},
+    ledger::admit::CHEAP_LOOK,
+    objects::Id,
+    placement::Need,
+    spread::Spread,
     timers::{AWAIT_RECOUNT, BATCH_GAPS, BATCH_LINGER, BATCH_PAUSES, TRIM},
 };
+use spread_shared::cluster::{self, Cluster, Ledger};
 use tokio::{
     sync::mpsc::Receiver,
     time::{Instant, sleep, timeout_at},

@@ -10,10 +10,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
 use kube::core::{ApiResource, GroupVersionKind};
 use serde_json::{Value, json};
-use spread_shared::{
-    cluster::{self, Client},
-    objects::Id,
-};
+use spread_core::objects::Id;
+use spread_shared::cluster::{self, Client};
 use tokio::time::{Instant, sleep};
 
 use super::{

@@ -11,16 +11,13 @@ use std::{
 };
 
 use jiff::Timestamp;
-use spread_shared::{
-    api::extensions::{ConfigSync, ConfigSyncSpec, ConfigSyncStatus, PodFailure},
-    cluster::Error,
+use spread_core::{
+    api::to_i32,
+    condition::{READY, Verdict, name_list},
+    config_sync::{Calls, Config, ConfigSync, ConfigSyncSpec, ConfigSyncStatus, PodFailure},
     objects::{Endpoint, Id},
-    rules::{
-        extensions::config::{Calls, Config},
-        health::{self, READY, Verdict},
-        to_i32,
-    },
 };
+use spread_shared::cluster::Error;
 
 pub use self::sources::Hubs;
 use self::{
@@ -171,8 +168,7 @@ fn restart_required(config: &Config, pods: &[Arc<Endpoint>]) -> Verdict {
         return Verdict::no("NoRestartNeeded", "");
     }
     let keys: BTreeSet<_> = stale.iter().flat_map(|(_, keys)| keys).copied().collect();
-    let (keys, pods) =
-        (health::list(keys.into_iter()), health::list(stale.iter().map(|(pod, _)| *pod)));
+    let (keys, pods) = (name_list(keys.into_iter()), name_list(stale.iter().map(|(pod, _)| *pod)));
     Verdict::yes("RestartKeysChanged", format!("A change of {keys} takes a restart of {pods}"))
 }
 

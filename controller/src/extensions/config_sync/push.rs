@@ -12,18 +12,13 @@ use std::{
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use spread_shared::{
-    api::{
-        extensions::{ConfigSyncSpec, PodFailure},
-        marks,
-    },
-    cluster::{Client, Error},
+use spread_core::{
+    api::marks,
+    config_sync::{Config, ConfigSyncSpec, Parameters, PodFailure, Wave},
+    hook::uses_peers,
     objects::Endpoint,
-    rules::extensions::{
-        config::{Config, Parameters, Wave},
-        hook::uses_peers,
-    },
 };
+use spread_shared::cluster::{Client, Error};
 use tokio::{sync::Semaphore, task::JoinSet, time::Instant};
 
 use crate::extensions::{

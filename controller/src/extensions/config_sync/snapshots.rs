@@ -9,12 +9,12 @@ use k8s_openapi::api::apps::v1::ControllerRevision;
 use kube::{Resource, api::Preconditions, core::ApiResource};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
-use spread_shared::{
-    api::{extensions::ConfigSync, marks},
-    cluster::{Client, Error},
+use spread_core::{
+    api::marks,
+    config_sync::{Config, ConfigSync, Parameters},
     objects::{Endpoint, Id},
-    rules::extensions::config::{Config, Parameters},
 };
+use spread_shared::cluster::{Client, Error};
 
 use crate::extensions::turn::Turn;
 

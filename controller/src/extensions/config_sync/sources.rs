@@ -6,12 +6,11 @@ use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::L
 use kube::core::{ApiResource, Selector, SelectorExt};
 use serde::Deserialize;
 use serde_json::Value;
-use spread_shared::{
-    api::extensions::ConfigSyncSpec,
-    cluster::{Client, Error},
+use spread_core::{
+    config_sync::{ConfigSyncSpec, Parameters},
     objects::{Endpoint, Id, Object, Version},
-    rules::extensions::config::Parameters,
 };
+use spread_shared::cluster::{Client, Error};
 
 use crate::{
     extensions::{

@@ -8,11 +8,8 @@ use kube::{
 };
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use spread_shared::{
-    api::{extensions::StatefulGrid, marks},
-    cluster::{Error, request},
-    rules::stable_hash,
-};
+use spread_core::{api::marks, grid::StatefulGrid, spread::stable_hash};
+use spread_shared::cluster::{Error, request};
 
 use crate::extensions::turn::Turn;
 

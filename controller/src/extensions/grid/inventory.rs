@@ -1,22 +1,24 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use k8s_openapi::api::{
-    core::v1::{ConfigMap, PersistentVolumeClaim, Secret},
-    policy::v1::PodDisruptionBudget,
+use k8s_openapi::{
+    api::{
+        core::v1::{ConfigMap, PersistentVolumeClaim, Secret},
+        policy::v1::PodDisruptionBudget,
+    },
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{
     api::GetParams,
     core::{ApiResource, Selector, SelectorExt},
 };
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
-use spread_shared::{
-    api::{extensions::StatefulGrid, marks},
-    cluster::{Client, Error, request},
+use spread_core::{
+    api::marks,
+    grid::{self, Blueprint, Fate, Set, StatefulGrid},
     objects::{Claim, Endpoint, Id, Labels},
-    rules::extensions::grid::{self, Blueprint, Fate, Set},
 };
+use spread_shared::cluster::{Client, Error, request};
 
 use super::{RECHECK, apply, services, sets};
 use crate::extensions::{hook::behind, turn::Turn};

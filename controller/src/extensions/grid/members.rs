@@ -2,18 +2,13 @@
 
 use std::{sync::atomic::Ordering, time::Duration};
 
-use spread_shared::{
-    api::{
-        extensions::{Drain, DrainCause, DrainPhase},
-        marks,
-    },
-    cluster::Error,
+use spread_core::{
+    api::{marks, to_i32},
+    drain::{Drain, DrainCause, DrainPhase},
+    grid::{self, Course, Fate, Set, Situation},
     objects::Endpoint,
-    rules::{
-        extensions::grid::{self, Course, Fate, Set, Situation},
-        to_i32,
-    },
 };
+use spread_shared::cluster::Error;
 
 use super::{RECHECK, unit::Tending};
 use crate::{

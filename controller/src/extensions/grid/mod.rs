@@ -18,18 +18,14 @@ use futures::{
 use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Service};
 use kube::{core::ApiResource, runtime::watcher};
 use serde_json::Value;
-use spread_shared::{
-    api::{
-        extensions::{Drain, StatefulGrid, StatefulGridStatus},
-        marks,
-    },
-    cluster::{Client, Error, Event},
+use spread_core::{
+    api::marks,
+    condition::READY,
+    drain::Drain,
+    grid::{self, Blueprint, Fate, StatefulGrid, StatefulGridStatus},
     objects::Id,
-    rules::{
-        extensions::grid::{self, Blueprint, Fate},
-        health::READY,
-    },
 };
+use spread_shared::cluster::{Client, Error, Event};
 
 use self::{
     inventory::Inventory,

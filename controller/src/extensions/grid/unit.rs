@@ -4,18 +4,16 @@ use std::sync::atomic::AtomicBool;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use spread_shared::{
-    api::extensions::{
-        Drain, DrainCause, DrainPhase, StatefulGridSpec, StatefulGridStatus, UnitPhase, UnitStatus,
+use spread_core::{
+    api::{stored_time, to_i32},
+    condition::Verdict,
+    drain::{Drain, DrainCause, DrainPhase},
+    grid::{
+        self, Blueprint, Fate, Set, StatefulGridSpec, StatefulGridStatus, UnitPhase, UnitStatus,
     },
-    cluster::Error,
     objects::Endpoint,
-    rules::{
-        extensions::grid::{self, Blueprint, Fate, Set},
-        health::{self, Verdict},
-        to_i32,
-    },
 };
+use spread_shared::cluster::Error;
 
 use super::{
     Inventory, RECHECK,
@@ -91,7 +89,7 @@ impl<'a> Tending<'a> {
             stateful_set: name,
             replicas: to_i32(blueprint.replicas()),
             vanished_since: match fate {
-                Fate::Vanished { since, .. } => Some(health::stored(since)),
+                Fate::Vanished { since, .. } => Some(stored_time(since)),
                 Fate::Removed => previous_unit.and_then(|unit| unit.vanished_since.clone()),
                 Fate::Wanted | Fate::Frozen => None,
             },

@@ -9,7 +9,8 @@ use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, ServerName, pem::PemObject},
 };
-use spread_shared::{process, rules::extensions::hook::Request};
+use spread_core::hook::Request;
+use spread_shared::process;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,

@@ -9,15 +9,12 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
 use kube::{Resource, core::ApiResource};
 use serde_json::Value;
-use spread_shared::{
-    api::{
-        extensions::{Hook, Step},
-        marks,
-    },
-    cluster::{Client, Error},
+use spread_core::{
+    api::marks,
+    hook::{About, Hook, Request, Step, address},
     objects::{Endpoint, Id},
-    rules::extensions::hook::{About, Request, address},
 };
+use spread_shared::cluster::{Client, Error};
 use tokio::sync::Semaphore;
 
 use self::http::{Line, Tls};

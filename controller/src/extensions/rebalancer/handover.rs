@@ -9,20 +9,18 @@ use kube::{
 };
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use spread_shared::{
-    api::{
-        extensions::{Drain, DrainCause, DrainPhase, Handover, RebalancerPhase},
-        marks,
-    },
-    cluster::{Client, Error, request},
+use spread_core::{
+    api::{marks, to_i32},
+    condition::Verdict,
+    drain::{Drain, DrainCause, DrainPhase},
     objects::{Endpoint, Phase, Pod, Target, Workload},
-    rules::{
-        cost,
-        extensions::handover::{self, Side},
-        health::Verdict,
-        to_i32,
+    placement::cost,
+    rebalancer::{
+        Handover, RebalancerPhase,
+        handover::{self, Side},
     },
 };
+use spread_shared::cluster::{Client, Error, request};
 use tokio::time::Instant;
 
 use super::{RECHECK, Shift, moving};

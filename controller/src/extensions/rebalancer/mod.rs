@@ -7,17 +7,14 @@ use std::{collections::BTreeSet, time::Duration};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::Deserialize;
-use spread_shared::{
-    api::extensions::{
-        Drain, DrainPhase, Rebalancer, RebalancerPhase, RebalancerSpec, RebalancerStatus,
-    },
-    cluster::Error,
+use spread_core::{
+    api::stored_time,
+    condition::{READY, Verdict},
+    drain::{Drain, DrainPhase},
     objects::{Pod, Target},
-    rules::{
-        extensions::rebalance::backoff,
-        health::{self, READY, Verdict},
-    },
+    rebalancer::{Rebalancer, RebalancerPhase, RebalancerSpec, RebalancerStatus, restore::backoff},
 };
+use spread_shared::cluster::Error;
 use tokio::time::Instant;
 
 use super::{
@@ -202,7 +199,7 @@ impl Shift<'_> {
                     .setbacks
                     .insert(self.status.setbacks.unwrap_or(0).saturating_add(1));
                 self.status.not_before =
-                    self.turn.now.checked_add(backoff(setbacks)).ok().map(health::stored);
+                    self.turn.now.checked_add(backoff(setbacks)).ok().map(stored_time);
                 Note::warning(
                     "MoveFailed",
                     format!(

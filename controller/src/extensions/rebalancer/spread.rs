@@ -2,19 +2,19 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use spread_shared::{
-    api::extensions::{Drain, DrainPhase},
-    cluster::Error,
-    objects::Spread,
-    rules::{
-        Policy, conditions,
-        extensions::rebalance::{Move, Scene},
+use spread_core::{
+    api::to_i32,
+    condition::Verdict,
+    drain::{Drain, DrainPhase},
+    placement::{
         fit::Fit,
-        health::Verdict,
-        survey::Survey,
-        to_i32,
+        survey::{Survey, strays},
     },
+    rebalancer::restore::{Move, Scene},
+    spread::{Policy, Spread},
+    status::conditions,
 };
+use spread_shared::cluster::Error;
 
 use super::{RECHECK, Shift, moving};
 use crate::{
@@ -65,7 +65,7 @@ impl Shift<'_> {
         let has_node = &Vec::from_iter(fits.iter().map(|fit| *fit == Fit::Fits));
         if self.halt.is_none()
             && (self.status.drain.is_some()
-                || survey.revisions.iter().any(|one| conditions::strays(one).next().is_some()))
+                || survey.revisions.iter().any(|one| strays(one).next().is_some()))
         {
             // A replacement that admission does not see would be held, or land anywhere.
             self.halt = core.coverage.borrow().obstacle(&spread.id.namespace);

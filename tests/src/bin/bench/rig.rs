@@ -6,9 +6,9 @@ use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::apps::v1::ReplicaSet;
 use kube::runtime::{WatchStreamExt, watcher};
 use serde_json::{Value, json};
-use spread_shared::{
-    objects::Spread,
-    rules::{Placement, inject},
+use spread_core::{
+    placement::{Placement, inject},
+    spread::Spread,
 };
 use spread_tests::{
     Namespace, RUNTIME, Sandbox, eventually,

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use spread_shared::objects::Phase;
+use spread_core::objects::Phase;
 use spread_tests::{Namespace, Sandbox, eventually, repository};
 
 pub fn run(sandbox: &Sandbox) {

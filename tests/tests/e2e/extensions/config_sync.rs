@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, Sandbox, eventually_eq,
     manifests::{object, with, workload},

@@ -1,7 +1,7 @@
 //! A grid's units, with the real StatefulSet controller.
 
 use serde_json::{Value, json};
-use spread_shared::{api::marks, rules::extensions::grid::set_name};
+use spread_core::{api::marks, grid::set_name};
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{example, named_workload, object, with, workload},

@@ -194,7 +194,7 @@ fn a_first_revision_that_never_came_up_is_replaced_without_a_drain() {
     let labelled = |value: Value| json!({"template": {"template": {"metadata": {"labels": {UNREADY: value}}}}});
     ns.create(&draining(labelled(json!("true"))));
     eventually_eq("the pod has started", true, || {
-        ns.pods().iter().any(|pod| pod.phase == spread_shared::objects::Phase::Running)
+        ns.pods().iter().any(|pod| pod.phase == spread_core::objects::Phase::Running)
     });
     let servers =
         Servers::start(&ns, 8080, |call| reply(if call.path == "/undo" { 200 } else { 503 }, ""));

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use spread_shared::{api::marks, rules::cost};
+use spread_core::{api::marks, placement::cost};
 use spread_tests::{
     Namespace, eventually_eq,
     manifests::{example, named_spread, named_workload, object, with},
@@ -82,7 +82,7 @@ fn retire(kind: &str) -> Vec<String> {
     ns.create(&named_workload("green", kind, 0));
     let labels = json!({marks::HOOK_AUTH: "true"});
     ns.create(&json!({"kind": "Secret", "metadata": {"name": "broker-api", "labels": labels}, "stringData": {"username": "key", "password": "secret\n"}}));
-    let name = |pod: &spread_shared::objects::Endpoint| {
+    let name = |pod: &spread_core::objects::Endpoint| {
         format!("emqx@{}", pod.fqdn("cluster.local").unwrap())
     };
     let nodes: HashMap<_, _> = ns

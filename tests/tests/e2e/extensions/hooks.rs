@@ -4,7 +4,7 @@ use std::{fs, sync::Arc};
 
 use axum::{Router, routing::get};
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, RUNTIME, Sandbox, eventually_eq,
     manifests::{named_workload, object, with, workload},
@@ -164,7 +164,7 @@ fn tls_trusts_only_the_named_authority_and_name() {
     let read = |file: &str| fs::read_to_string(EXTENDED.processes.folder().join(file)).unwrap();
     let identity = Arc::new(Identity::default());
     identity.set(&Pair { cert: read("server.crt"), key: read("server.key") }).unwrap();
-    let serve = |pod: spread_shared::objects::Endpoint| {
+    let serve = |pod: spread_core::objects::Endpoint| {
         let listener =
             RUNTIME.block_on(tokio::net::TcpListener::bind((pod.ip.unwrap(), 8080))).unwrap();
         let (tls, router) =

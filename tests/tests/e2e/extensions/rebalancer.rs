@@ -247,7 +247,7 @@ fn a_controller_that_is_killed_in_any_phase_resumes() {
     let replacement = eventually("the replacement", || {
         ns.pods_in("a")
             .pop()
-            .filter(|pod| pod.phase == spread_shared::objects::Phase::Running)
+            .filter(|pod| pod.phase == spread_core::objects::Phase::Running)
             .ok_or(String::new())
     });
     ns.set_ready(&replacement.id.name, true);

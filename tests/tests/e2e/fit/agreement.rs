@@ -6,15 +6,16 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 use serde_json::{Value, from_value, json};
-use spread_shared::{
-    cluster::{Client, Cluster as _},
-    objects::{Node, Spread},
-    rules::{
+use spread_core::{
+    objects::Node,
+    placement::{
         Placement,
         fit::{Fit, Needs},
         inject,
     },
+    spread::Spread,
 };
+use spread_shared::cluster::{Client, Cluster as _};
 use spread_tests::{
     Namespace, RUNTIME, eventually,
     manifests::{ZONE, spread, with},

@@ -5,7 +5,7 @@
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use spread_shared::merge;
+use spread_core::merge;
 use spread_tests::{
     Namespace, eventually,
     manifests::{named_spread, named_workload, with},

@@ -1,7 +1,7 @@
 //! Patches that get pods refused, that wait for a container, or that do not do what they say.
 
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, eventually, eventually_eq,
     manifests::{ZONE, example, spread, term, with, workload},

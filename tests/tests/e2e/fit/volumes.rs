@@ -1,7 +1,7 @@
 //! A pod stays with its volumes, and a StatefulSet within its caps.
 
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, eventually, eventually_eq,
     manifests::{ZONE, example, spread, subsets, term, with, workload},

@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, eventually_eq,
     manifests::{ZONE, example, spread, term, with, workload},

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use serde_json::{Value, json};
-use spread_shared::objects::Pod;
+use spread_core::objects::Pod;
 use spread_tests::{eventually_eq, manifests::with};
 
 use super::Pools;

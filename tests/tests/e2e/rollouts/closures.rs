@@ -1,7 +1,7 @@
 //! What closes a subset, for whom, and what opens it again.
 
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     eventually, eventually_eq,
     manifests::with,

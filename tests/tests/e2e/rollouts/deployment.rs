@@ -1,7 +1,7 @@
 //! A Deployment gets past its own old pods.
 
 use serde_json::{Value, json};
-use spread_shared::{api::marks, rules::cost};
+use spread_core::{api::marks, placement::cost};
 use spread_tests::{
     eventually, eventually_eq,
     manifests::with,

@@ -1,7 +1,7 @@
 //! Named fallbacks.
 
 use serde_json::{Value, json};
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     eventually_eq,
     manifests::{example, with},

@@ -9,7 +9,7 @@ mod fallback;
 use std::{cell::Cell, ops::Deref, sync::LazyLock, time::Instant};
 
 use serde_json::{Value, json};
-use spread_shared::objects::Pod;
+use spread_core::objects::Pod;
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{api_version, spread, term, with, workload},

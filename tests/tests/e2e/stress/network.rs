@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use spread_shared::api::marks;
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{named_spread, spread, workload},

@@ -1,0 +1,167 @@
+use std::collections::{BTreeMap, HashSet};
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime, Time};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The pods of each subset: those seen, and those on their way in or out.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct WorkloadSpreadStatus {
+    /// The latest generation whose pods the controller has adopted and counted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The pods of all revisions together.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub subset_statuses: Vec<SubsetStatus>,
+    /// The ledger that admission and the controller share, by pod revision.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub versioned_subset_statuses: BTreeMap<String, Vec<SubsetStatus>>,
+    /// Ready, Balanced and NodesMatched.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+    /// Each subset's pods and how many it should have, as in "a=3/3 b=1/2".
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shape: Option<String>,
+    /// The number of pods that the shape is for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target_replicas: Option<i32>,
+    /// Pods that have not started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pending_pods: Option<i32>,
+    /// Pods that are in no subset.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unplaced_pods: Option<i32>,
+    /// Pods that are out of shape, and whose volumes reach no subset that lacks pods.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volume_held_pods: Option<i32>,
+    /// Pods that are in a subset because it is the fallback of another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallen_back_pods: Option<i32>,
+    /// A StatefulSet's ordinals, while each of its pods is in the subset that its ordinal has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub settled_ordinals: Option<String>,
+}
+
+impl WorkloadSpreadStatus {
+    /// The keys of all creating and deleting records.
+    pub fn record_keys(&self) -> impl Iterator<Item = &String> {
+        let entries = self.versioned_subset_statuses.values().flatten();
+        entries.flat_map(|entry| entry.creating_pods.keys().chain(entry.deleting_pods.keys()))
+    }
+
+    /// Drops these records, and the revisions that are left with nothing.
+    pub fn drop_records(&mut self, dead: &HashSet<String>) {
+        if dead.is_empty() {
+            return;
+        }
+        self.versioned_subset_statuses.retain(|_, entries| {
+            for entry in entries.iter_mut() {
+                entry.creating_pods.retain(|key, _| !dead.contains(key));
+                entry.deleting_pods.retain(|name, _| !dead.contains(name));
+            }
+            entries.iter().any(|entry| entry.occupancy() > 0 || entry.is_avoided())
+        });
+    }
+
+    /// What Kruise's CRD keeps of this status.
+    pub fn pruned(&self) -> Self {
+        Self {
+            observed_generation: self.observed_generation,
+            subset_statuses: self.subset_statuses.clone(),
+            versioned_subset_statuses: self.versioned_subset_statuses.clone(),
+            ..Self::default()
+        }
+    }
+}
+
+/// Claims by key, each with the time that it was made.
+pub type Records = BTreeMap<String, MicroTime>;
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct SubsetStatus {
+    /// The subset.
+    pub name: String,
+    /// Active pods.
+    pub replicas: i32,
+    /// Room under the cap; -1 without a cap.
+    pub missing_replicas: i32,
+    /// Pods that were admitted and have not been seen yet.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub creating_pods: Records,
+    /// Pods whose deletion was admitted and that are still active.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub deleting_pods: Records,
+    /// Whether Adaptive rescheduling has closed the subset, and whether a rollout is blocked in it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<SubsetCondition>,
+}
+
+impl SubsetStatus {
+    /// Active pods as last counted.
+    pub fn counted(&self) -> u64 {
+        u64::try_from(self.replicas).unwrap_or(0)
+    }
+
+    /// The slots that this subset may hold: never fewer than it really does.
+    pub fn occupancy(&self) -> u64 {
+        self.counted() + self.creating_pods.len() as u64
+    }
+
+    pub fn schedulable(&self) -> Option<&SubsetCondition> {
+        self.condition(SubsetCondition::SCHEDULABLE)
+    }
+
+    pub fn condition(&self, type_: &str) -> Option<&SubsetCondition> {
+        self.conditions.iter().find(|condition| condition.type_ == type_)
+    }
+
+    /// Whether it is closed or blocked.
+    pub fn is_avoided(&self) -> bool {
+        self.closed_since().is_some() || self.condition(SubsetCondition::BLOCKED).is_some()
+    }
+
+    /// When the subset was closed as unschedulable, if it is closed.
+    pub fn closed_since(&self) -> Option<Timestamp> {
+        let closed = self.schedulable().filter(|condition| condition.status == "False")?;
+        Some(closed.last_transition_time.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0))
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct SubsetCondition {
+    /// Schedulable, HasNodes or Blocked.
+    #[serde(rename = "type")]
+    pub type_: String,
+    /// True or False.
+    pub status: String,
+    /// When the status last changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_transition_time: Option<Time>,
+    /// Such as Sufficient or PodUnschedulable.
+    #[serde(default)]
+    pub reason: String,
+    /// Why the scheduler found no node, or where pods go instead.
+    #[serde(default)]
+    pub message: String,
+}
+
+impl SubsetCondition {
+    pub const SCHEDULABLE: &str = "Schedulable";
+    /// Beside a closure of all revisions together: it binds only those whose own entry has it.
+    pub const HAS_NODES: &str = "HasNodes";
+    /// On a revision's entry: the pods of another revision leave it no room there yet.
+    pub const BLOCKED: &str = "Blocked";
+}
+
+/// A time as a status keeps it: in whole seconds.
+pub fn stored_time(time: Timestamp) -> Time {
+    Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
+}
+
+pub fn to_i32(count: u64) -> i32 {
+    i32::try_from(count).unwrap_or(i32::MAX)
+}

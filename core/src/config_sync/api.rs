@@ -1,0 +1,93 @@
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
+use kube_derive::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::hook::Hook;
+
+/// What to push, to which pods, and how.
+#[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[kube(
+    crates(kube_core = "::kube_core"),
+    group = "workloadspread.io",
+    version = "v1alpha1",
+    kind = "ConfigSync",
+    doc = "A ConfigSync pushes a ConfigMap's changes to running pods.",
+    namespaced,
+    status = "ConfigSyncStatus",
+    printcolumn = r#"{"name":"Version","type":"string","jsonPath":".status.version"}"#,
+    printcolumn = r#"{"name":"Matched","type":"integer","jsonPath":".status.matched"}"#,
+    printcolumn = r#"{"name":"Updated","type":"integer","jsonPath":".status.updated"}"#,
+    printcolumn = r#"{"name":"Failed","type":"integer","jsonPath":".status.failed"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type == \"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ConfigSyncSpec {
+    /// The ConfigMap whose keys are the parameters.
+    pub config_map: String,
+    /// The pods to configure.
+    pub selector: LabelSelector,
+    /// Keys that a running pod cannot take. A change of one is reported, and never pushed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub restart_keys: Vec<String>,
+    /// Gives a pod its configuration.
+    pub hook: Hook,
+}
+
+/// How far the present version has got.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct ConfigSyncStatus {
+    /// The generation that this status is about.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Ready and RestartRequired.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+    /// A hash of the parameters that are pushed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The ConfigMap's resourceVersion when it got those parameters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config_map_version: Option<String>,
+    /// The last version, with its hook, that pods took and stayed ready with. It goes to all at once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proven: Option<String>,
+    /// The one that was halted because pods turned unready, until they are well.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub halted: Option<String>,
+    /// When that one goes on, unless a pod turns unready again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resume_at: Option<Time>,
+    /// Selected pods that are neither terminating nor finished.
+    #[serde(default)]
+    pub matched: i32,
+    /// Those that have the version.
+    #[serde(default)]
+    pub updated: i32,
+    /// Those that lack it and are not ready.
+    #[serde(default)]
+    pub not_ready: i32,
+    /// Those whose last call failed.
+    #[serde(default)]
+    pub failed: i32,
+    /// The first ten of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failures: Vec<PodFailure>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct PodFailure {
+    /// The pod's name.
+    pub pod: String,
+    /// The step that did not pass, counted from 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<i32>,
+    /// What the pod answered, if it did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub http_status: Option<i32>,
+    /// What went wrong.
+    pub message: String,
+}

@@ -1,0 +1,343 @@
+//! Versions of a configuration, and what each pod needs to get the present one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::ConfigSyncStatus;
+use crate::{api::marks, condition::Verdict, hook::Hook, objects::Endpoint, spread::stable_hash};
+
+/// How many versions a pod that keeps failing is remembered to have been sent.
+const MAX_TRIED: usize = 16;
+
+pub type Parameters = BTreeMap<String, String>;
+
+/// One version of a ConfigSync's configuration.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    /// The key of the pods' label and annotation.
+    pub mark: String,
+    pub version: String,
+    /// Those that are pushed.
+    pub parameters: Parameters,
+    /// A hash of the value of each restart key.
+    restart: Parameters,
+    /// A hash of what the hook sends.
+    hook: String,
+}
+
+/// A pod's annotation. Its label says which version it has; this says what else may be true.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct History {
+    /// Of all its containers, before the last call.
+    restarts: i32,
+    /// Since a call last succeeded, the versions that it may have parts of.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tried: Vec<String>,
+    /// [`Config::restart`] when its containers were first seen running.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    started_with: Parameters,
+    /// Its `fewest_restarts` then. Any container may be the one that reads those keys.
+    start: i32,
+    /// The [`Config::stamp`] of the last call.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub sent: String,
+    /// When it was last called while it was ready, in milliseconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub at: Option<i64>,
+    /// Whether that one took the place of another, in this pod or in the rest.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub changed: bool,
+    /// Whether it was unready when it was first sent that one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub was_unready: bool,
+    /// Whether its last call had failed then.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub was_failing: bool,
+}
+
+/// A call to one pod.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Push {
+    pub changes: Value,
+    /// Patches for the pod, without their preconditions.
+    pub before: Value,
+    pub after: Value,
+}
+
+impl Config {
+    pub fn new(sync: &str, mut parameters: Parameters, restart_keys: &[String]) -> Self {
+        let restart = restart_keys
+            .iter()
+            .map(|key| (key.clone(), hash(json!(parameters.remove(key)))))
+            .collect();
+        Self {
+            mark: format!("{}{sync}", marks::CONFIG_PREFIX),
+            version: hash(json!(parameters)),
+            parameters,
+            restart,
+            hook: String::new(),
+        }
+    }
+
+    /// A pod that other steps have configured may lack what these send.
+    pub fn sent_by(self, hook: &Hook) -> Self {
+        Self { hook: hash(json!([hook.steps, hook.member])), ..self }
+    }
+
+    /// The version together with the hook.
+    pub fn stamp(&self) -> String {
+        format!("{}-{}", self.version, self.hook)
+    }
+
+    pub fn is_current(&self, pod: &Endpoint) -> bool {
+        self.known_version(pod) == Some(&self.version)
+    }
+
+    /// The versions whose snapshots a later push to this pod needs.
+    pub fn referred_to(&self, pod: &Endpoint) -> Vec<String> {
+        pod.labels.get(&self.mark).cloned().into_iter().chain(self.history(pod).tried).collect()
+    }
+
+    /// The restart keys that have changed since the pod's containers started.
+    pub fn stale_keys(&self, pod: &Endpoint) -> Vec<&str> {
+        let started_with = self.started_with(pod);
+        self.restart
+            .iter()
+            .filter(|(key, now)| started_with.get(*key) != Some(now))
+            .map(|(key, _)| key.as_str())
+            .collect()
+    }
+
+    /// Whether a pod is due a [`push`](Self::push), or else a [`record`](Self::record).
+    pub fn is_due(&self, pod: &Endpoint) -> bool {
+        pod.is_ready() && !self.is_current(pod) || self.record(pod).is_some()
+    }
+
+    /// A patch that notes what a pod has started with, if its annotation does not yet.
+    pub fn record(&self, pod: &Endpoint) -> Option<Value> {
+        let known = self.history(pod);
+        let mut history = known.clone();
+        if !self.restart.is_empty() && pod.has_started {
+            (history.started_with, history.start) = (self.started_with(pod), pod.fewest_restarts);
+        }
+        // Without a note of its hook, it is taken to have had the present one.
+        if let Some(version) = self.known_version(pod).filter(|_| known.sent.is_empty()) {
+            history.sent = format!("{version}-{}", self.hook);
+        }
+        (history != known)
+            .then(|| self.patch(pod.labels.get(&self.mark).map(String::as_str), &history))
+    }
+
+    pub fn push(&self, pod: &Endpoint, snapshots: &BTreeMap<String, Parameters>) -> Push {
+        self.push_at(pod, snapshots, None, false)
+    }
+
+    /// The same, noting when it is made, and whether its wave [is a change](Wave::is_change).
+    pub fn push_at(
+        &self,
+        pod: &Endpoint,
+        snapshots: &BTreeMap<String, Parameters>,
+        now: Option<Timestamp>,
+        is_change: bool,
+    ) -> Push {
+        let mut tried = self.referred_to(pod);
+        let had = self.known_version(pod).and_then(|version| snapshots.get(version));
+        let set = self
+            .parameters
+            .iter()
+            .filter(|(key, value)| had.is_none_or(|had| had.get(*key) != Some(value)));
+        let earlier: BTreeSet<_> = tried
+            .iter()
+            .filter_map(|version| snapshots.get(version))
+            .flat_map(Parameters::keys)
+            .collect();
+        let removed = earlier
+            .into_iter()
+            .filter(|key| !self.parameters.contains_key(*key) && !self.restart.contains_key(*key));
+        let changes = set
+            .map(|(key, value)| (key, json!(value)))
+            .chain(removed.map(|key| (key, Value::Null)))
+            .collect();
+
+        if !tried.contains(&self.version) {
+            tried.push(self.version.clone());
+        }
+        // The first is the one that it surely had.
+        tried.drain(1..1 + tried.len().saturating_sub(MAX_TRIED));
+        let known = self.history(pod);
+        let is_new = known.sent != self.stamp();
+        let history = |tried| History {
+            sent: self.stamp(),
+            at: now.filter(|_| pod.is_ready()).map(Timestamp::as_millisecond).or(known.at),
+            changed: known.changed || is_change || (is_new && !known.sent.is_empty()),
+            was_unready: if is_new { !pod.is_ready() } else { known.was_unready },
+            was_failing: if is_new { !known.tried.is_empty() } else { known.was_failing },
+            restarts: pod.all_restarts,
+            tried,
+            started_with: self.started_with(pod),
+            start: pod.fewest_restarts,
+        };
+        let patch = |label, tried| self.patch(label, &history(tried));
+        Push { changes, before: patch(None, tried), after: patch(Some(&self.version), Vec::new()) }
+    }
+
+    /// The variables that a ConfigSync adds to a hook's. `None` for any other name.
+    pub fn variable(&self, name: &str, changes: &Value) -> Option<Result<Value, String>> {
+        Some(match name {
+            "version" => Ok(json!(self.version)),
+            "config" => Ok(json!(self.parameters)),
+            "changes" => Ok(changes.clone()),
+            _ => match name.strip_prefix("config.")? {
+                key if self.restart.contains_key(key) => {
+                    Err(format!("{key:?} is one of restartKeys, which are never pushed"))
+                }
+                key => self
+                    .parameters
+                    .get(key)
+                    .map(|value| json!(value))
+                    .ok_or_else(|| format!("the ConfigMap has no key {key:?}")),
+            },
+        })
+    }
+
+    /// A container that restarted may have lost what it was told.
+    fn known_version<'a>(&self, pod: &'a Endpoint) -> Option<&'a String> {
+        let History { restarts, sent, .. } = self.history(pod);
+        let is_same_run = pod.annotations.contains_key(&self.mark) && restarts == pod.all_restarts;
+        let is_same_hook = sent.split_once('-').is_none_or(|(_, hook)| hook == self.hook);
+        pod.labels.get(&self.mark).filter(|_| is_same_run && is_same_hook)
+    }
+
+    /// A key that was not noted is taken to have had its present value.
+    fn started_with(&self, pod: &Endpoint) -> Parameters {
+        let noted = Some(self.history(pod))
+            .filter(|history| history.start == pod.fewest_restarts)
+            .unwrap_or_default()
+            .started_with;
+        self.restart
+            .iter()
+            .map(|(key, now)| (key.clone(), noted.get(key).unwrap_or(now).clone()))
+            .collect()
+    }
+
+    fn patch(&self, label: Option<&str>, history: &History) -> Value {
+        json!({"metadata": {"labels": {&self.mark: label}, "annotations": {&self.mark: json!(history).to_string()}}})
+    }
+
+    pub(super) fn history(&self, pod: &Endpoint) -> History {
+        pod.annotations
+            .get(&self.mark)
+            .and_then(|text| serde_json::from_str(text).ok())
+            .unwrap_or_default()
+    }
+}
+
+fn hash(value: Value) -> String {
+    let hash = stable_hash(&value.to_string());
+    format!("{:010x}", (hash ^ (hash >> 40)) & 0xff_ffff_ffff)
+}
+
+/// Ready when at least one pod matches, and all are current.
+pub fn ready(status: &ConfigSyncStatus) -> Verdict {
+    let ConfigSyncStatus { matched, updated, not_ready, .. } = status;
+    match status.failures.first() {
+        _ if *matched == 0 => Verdict::no("NoMatchingPod", "No pod matches the selector"),
+        _ if updated == matched => Verdict::yes("Synced", ""),
+        Some(failure) => {
+            Verdict::no("HookFailed", format!("Pod {}: {}", failure.pod, failure.message))
+        }
+        None if updated + not_ready == *matched => Verdict::no(
+            "PodsNotReady",
+            format!("{not_ready} pod(s) will be configured once they are ready"),
+        ),
+        None => Verdict::no("Syncing", format!("{updated} of {matched} pods are current")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A pod that is patched as the API server would, and every version that it was sent.
+    #[derive(Default)]
+    struct Bench {
+        pod: Endpoint,
+        snapshots: BTreeMap<String, Parameters>,
+    }
+
+    fn config(data: Value) -> Config {
+        Config::new("app", serde_json::from_value(data).unwrap(), &["heap".into()])
+    }
+
+    impl Bench {
+        fn push(&mut self, data: Value, succeeds: bool) -> Value {
+            let config = config(data);
+            self.snapshots.insert(config.version.clone(), config.parameters.clone());
+            let push = config.push(&self.pod, &self.snapshots);
+            let patch = if succeeds { push.after } else { push.before };
+            let text = |part: &str| {
+                patch["metadata"][part][&config.mark]
+                    .as_str()
+                    .map(|text| (config.mark.clone(), text.into()))
+            };
+            (self.pod.pod.labels, self.pod.annotations) = (
+                Parameters::from_iter(text("labels")).into(),
+                Parameters::from_iter(text("annotations")),
+            );
+            assert_eq!(config.is_current(&self.pod), succeeds);
+            push.changes
+        }
+    }
+
+    #[test]
+    fn a_pod_gets_the_difference_from_its_own_version() {
+        let mut bench = Bench::default();
+        assert_eq!(
+            bench.push(json!({"a": "1", "b": "1", "c": "1", "heap": "1"}), true),
+            json!({"a": "1", "b": "1", "c": "1"})
+        );
+        assert_eq!(bench.push(json!({"a": "1", "b": "2"}), true), json!({"b": "2", "c": null}));
+        bench.pod.all_restarts = 1;
+        assert_eq!(bench.push(json!({"a": "1", "b": "2"}), true), json!({"a": "1", "b": "2"}));
+    }
+
+    #[test]
+    fn what_a_failed_call_may_have_left_is_removed_too() {
+        let mut bench = Bench::default();
+        bench.push(json!({"a": "1", "old": "1"}), true);
+        for attempt in 0..40 {
+            bench.push(json!({"a": attempt.to_string(), "new": "1"}), false);
+        }
+        assert_eq!(config(json!({})).referred_to(&bench.pod).len(), MAX_TRIED);
+        assert_eq!(
+            bench.push(json!({"a": "1"}), true),
+            json!({"a": "1", "new": null, "old": null})
+        );
+    }
+
+    #[test]
+    fn a_restart_key_is_stale_until_it_is_reverted_or_the_pod_restarts() {
+        let mut bench = Bench::default();
+        bench.push(json!({"heap": "1"}), true);
+        let changed = config(json!({"heap": "2"}));
+        assert!(changed.is_current(&bench.pod));
+        bench.push(json!({"heap": "2", "a": "1"}), true);
+        assert_eq!(
+            [changed.stale_keys(&bench.pod), config(json!({"heap": "1"})).stale_keys(&bench.pod)],
+            [vec!["heap"], vec![]]
+        );
+        bench.pod.all_restarts = 1;
+        assert_eq!(changed.stale_keys(&bench.pod), ["heap"], "one container of several");
+        bench.pod.fewest_restarts = 1;
+        assert!(changed.stale_keys(&bench.pod).is_empty());
+    }
+
+    #[test]
+    fn a_version_is_the_same_in_every_release() {
+        assert_eq!(config(json!({"a": "1"})).version, "a24204051c");
+    }
+}

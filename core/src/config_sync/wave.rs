@@ -1,0 +1,209 @@
+//! Which pods are called next, so that a bad change stops early and its revert gets through.
+
+use std::{collections::HashSet, time::Duration};
+
+use jiff::Timestamp;
+
+use super::{Config, config::ready};
+use crate::{
+    api::stored_time,
+    condition::{Verdict, name_list},
+    config_sync::ConfigSyncStatus,
+    objects::Endpoint,
+};
+
+/// The least that the first pod must stay ready for. The longest counts only for slower probes.
+const SOAK: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(120));
+/// A pod that turns unready within this time of a call may have been harmed by it.
+const BLAME: Duration = Duration::from_secs(150);
+/// How long a halt outlasts the harm. A pod that a change makes crash is ready now and then.
+const RELAPSE: Duration = Duration::from_secs(30);
+/// How many more pods may be tried for each that has stayed ready.
+const WIDENING: usize = 3;
+/// How many pods must have stayed ready for one more that fails to be put down to chance.
+const CHANCE: usize = 10;
+
+/// What the controller knows beyond the pods' marks, by UID.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Calls {
+    pub under_way: HashSet<String>,
+    pub failed: HashSet<String>,
+}
+
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Wave<'a> {
+    /// The pods to call.
+    pub pods: Vec<&'a Endpoint>,
+    /// Whether no further pod is tried.
+    pub is_halted: bool,
+    /// Whether this version is on trial in the place of one that was proven.
+    pub is_change: bool,
+    /// When a pod will have stayed ready for long enough, or a halt ends.
+    pub until: Option<Timestamp>,
+    is_proven: bool,
+    resume_at: Option<Timestamp>,
+    /// The pods that have turned unready since they were sent this version.
+    harmed: Vec<&'a str>,
+    /// How many ready pods have not been sent it.
+    spared: usize,
+}
+
+impl Config {
+    /// Also notes in `status` whether this version is proven or halted.
+    pub fn wave<'a>(
+        &self,
+        pods: &[&'a Endpoint],
+        calls: &Calls,
+        status: &mut ConfigSyncStatus,
+        now: Timestamp,
+    ) -> Wave<'a> {
+        let (stamp, mut wave) = (self.stamp(), Wave::default());
+        let (tried, untried): (Vec<&Endpoint>, Vec<_>) =
+            pods.iter().partition(|pod| self.is_current(pod) || self.history(pod).sent == stamp);
+        let (proven, soaking) = self.soak(&tried, now, &mut wave.until);
+        let was_well = || tried.iter().filter(|pod| self.was_well(pod));
+        let harmed = was_well().filter(|pod| self.is_blamed(pod)).count();
+        let failed = was_well().filter(|pod| calls.failed.contains(&pod.uid)).count();
+        let mut fresh: Vec<_> = untried.iter().copied().filter(|pod| pod.is_ready()).collect();
+
+        // Whatever version a halt was for, the pods that it harmed count until they are well.
+        let down = pods.iter().filter(|pod| status.halted.is_some() && self.is_blamed(pod));
+        let down: Vec<_> = down.map(|pod| pod.id.name.as_str()).collect();
+        let is_weak = down.len() > 1 + pods.len() / CHANCE || down.len() * 2 >= pods.len().max(1);
+        let is_harmful = harmed > proven / CHANCE;
+        note_harm(status, &stamp, (is_harmful, !down.is_empty()), now);
+        let resume_at = status.resume_at.as_ref().map(|time| time.0);
+        wave.until = wave.until.into_iter().chain(resume_at).min();
+
+        // One call may fail for reasons of the pod's own, and then the next shows that.
+        let is_doubted =
+            is_harmful || is_weak || resume_at.is_some() || failed > 1 + proven / CHANCE;
+        wave.is_proven = status.proven.as_ref() == Some(&stamp)
+            || (proven > 0 && !is_doubted && fresh.is_empty());
+        wave.is_halted = is_doubted && !wave.is_proven;
+        wave.is_change = status.proven.as_ref().is_some_and(|proven| *proven != stamp);
+        wave.spared = fresh.len();
+        let blamed = tried.iter().filter(|pod| self.is_blamed(pod));
+        wave.harmed = if is_weak { down } else { blamed.map(|pod| &*pod.id.name).collect() };
+        wave.resume_at = resume_at;
+
+        let is_calling = |pod: &&Endpoint| calls.under_way.contains(&pod.uid);
+        let again = tried.iter().copied().filter(|pod| pod.is_ready() && !self.is_current(pod));
+        let unsettled = again.clone().filter(|pod| !calls.failed.contains(&pod.uid)).count();
+        let taken = soaking + unsettled + fresh.extract_if(.., |pod| is_calling(pod)).count();
+        if !wave.is_proven {
+            let room = if wave.is_halted { 0 } else { (proven * WIDENING).max(1) };
+            // A pod that is new has less to lose than one that works.
+            fresh.sort_by_cached_key(|pod| !self.history(pod).sent.is_empty());
+            fresh.truncate(room.saturating_sub(taken));
+        }
+        let is_all_down = !pods.iter().any(|pod| pod.is_ready());
+        let hurt = pods.iter().copied().filter(|pod| self.may_cure(pod, status, is_all_down));
+        wave.pods = fresh.into_iter().chain(again).chain(hurt).collect();
+
+        if wave.is_proven {
+            status.proven = Some(stamp);
+        }
+        wave
+    }
+
+    /// How many of the ready pods that have this version have stayed so, and how many have yet to.
+    fn soak(
+        &self,
+        pods: &[&Endpoint],
+        now: Timestamp,
+        until: &mut Option<Timestamp>,
+    ) -> (usize, usize) {
+        let current = pods.iter().filter(|pod| pod.is_ready() && self.is_current(pod));
+        let end = |pod: &Endpoint, least: Duration| {
+            let soak = Duration::from_secs(pod.probe_seconds.into()).clamp(least, SOAK.1);
+            // A time from a clock that was far ahead would never come.
+            let called = self.called(pod).filter(|at| now.duration_until(*at).as_secs() < 60)?;
+            let since = pod.ready_since.filter(|since| *since <= now).unwrap_or(called).max(called);
+            since.checked_add(soak).ok().filter(|end| now < *end)
+        };
+        let has_first = current.clone().any(|pod| end(pod, SOAK.0).is_none());
+        let least = if has_first { Duration::ZERO } else { SOAK.0 };
+        let ends: Vec<_> = current.clone().filter_map(|pod| end(pod, least)).collect();
+        *until = ends.iter().min().copied();
+        (current.count() - ends.len(), ends.len())
+    }
+
+    fn called(&self, pod: &Endpoint) -> Option<Timestamp> {
+        Timestamp::from_millisecond(self.history(pod).at?).ok()
+    }
+
+    /// One that was failing is well if it has taken this version.
+    fn was_well(&self, pod: &Endpoint) -> bool {
+        let history = self.history(pod);
+        !history.was_unready && (!history.was_failing || self.is_current(pod))
+    }
+
+    fn is_blamed(&self, pod: &Endpoint) -> bool {
+        let last = self.called(pod).and_then(|at| at.checked_add(BLAME).ok());
+        !pod.is_ready() && last.is_some() && pod.unready_since <= last
+    }
+
+    /// Whether a pod is called although it is unready, since a call of ours may be the cause.
+    fn may_cure(&self, pod: &Endpoint, status: &ConfigSyncStatus, is_all_down: bool) -> bool {
+        let history = self.history(pod);
+        let is_suspect = history.changed || status.proven.is_none();
+        !pod.is_ready()
+            && !self.is_current(pod)
+            && ((is_suspect && self.is_blamed(pod)) || (is_all_down && !history.sent.is_empty()))
+    }
+}
+
+/// Keeps `halted` for as long as pods are down, and its own version's until none has been for a while.
+fn note_harm(
+    status: &mut ConfigSyncStatus,
+    stamp: &str,
+    (is_harmful, is_any_down): (bool, bool),
+    now: Timestamp,
+) {
+    let is_on_trial = status.proven.as_deref() != Some(stamp);
+    if is_on_trial && is_harmful {
+        (status.halted, status.resume_at) = (Some(stamp.into()), None);
+        return;
+    }
+    if is_on_trial && status.halted.as_deref() == Some(stamp) {
+        let end = stored_time(now.checked_add(RELAPSE).unwrap_or(now));
+        if now < status.resume_at.get_or_insert(end).0 {
+            return;
+        }
+        status.halted = None;
+    }
+    status.resume_at = None;
+    status.halted.take_if(|_| !is_any_down);
+}
+
+impl Wave<'_> {
+    /// Ready only once every pod has the version, and has stayed ready with it.
+    pub fn ready(&self, status: &ConfigSyncStatus) -> Verdict {
+        let verdict = ready(status);
+        let halt = match self.spared {
+            spared @ 1.. if self.is_halted => {
+                format!("; {spared} more pod(s) are not called until these are mended or deleted")
+            }
+            _ => String::new(),
+        };
+        if !self.harmed.is_empty() && (self.is_halted || verdict.holds) {
+            let names = name_list(self.harmed.iter().copied());
+            Verdict::no(
+                "PodsTurnedUnready",
+                format!("After a change, {names} turned unready{halt}"),
+            )
+        } else if let Some(time) = self.resume_at {
+            Verdict::no(
+                "PodsTurnedUnready",
+                format!("A pod was unready; it goes on at {time}{halt}"),
+            )
+        } else if verdict.holds && !self.is_proven {
+            Verdict::no("Syncing", "Waiting for a pod to stay ready with this version")
+        } else {
+            Verdict { message: format!("{}{halt}", verdict.message), ..verdict }
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! The StatefulSet and the Services of one unit.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::{StatefulGrid, Unit};
+use crate::{api::marks, drain::DrainCause, json::object_at, merge, spread::stable_hash};
+
+/// A pod's revision label is its StatefulSet's name and eleven characters more.
+const MAX_NAME: usize = 52;
+const HEADLESS: &str = "-headless";
+
+/// `GRID-UNIT`. A unit's name that had to be changed gets its hash, and so stays distinct.
+pub fn set_name(grid: &str, unit: &str) -> String {
+    let valid = |character: char| {
+        if character.is_ascii_alphanumeric() { character.to_ascii_lowercase() } else { '-' }
+    };
+    let mut name = format!("{grid}-{}", unit.chars().map(valid).collect::<String>());
+    if name == format!("{grid}-{unit}") && name.len() <= MAX_NAME && !name.ends_with(HEADLESS) {
+        return name;
+    }
+    name.truncate(name.floor_char_boundary(MAX_NAME - 9));
+    let hash = stable_hash(unit);
+    format!("{}-{:08x}", name.trim_end_matches('-'), (hash ^ (hash >> 32)) as u32)
+}
+
+pub fn headless_name(set: &str) -> String {
+    format!("{set}{HEADLESS}")
+}
+
+/// One unit of a grid.
+#[derive(Clone, Copy)]
+pub struct Blueprint<'a> {
+    pub grid: &'a StatefulGrid,
+    pub unit: &'a str,
+}
+
+impl Blueprint<'_> {
+    pub fn name(&self) -> String {
+        set_name(self.grid.metadata.name.as_deref().unwrap_or_default(), self.unit)
+    }
+
+    pub fn replicas(&self) -> u64 {
+        let overridden = self.named().and_then(|unit| unit.replicas?.try_into().ok());
+        overridden.or(self.grid.spec.template["replicas"].as_u64()).unwrap_or(1)
+    }
+
+    pub fn first_ordinal(&self) -> u64 {
+        self.grid.spec.template["ordinals"]["start"].as_u64().unwrap_or(0)
+    }
+
+    /// What happens to claims. A unit that is removed scales to zero, which must count as deleting.
+    pub fn retention(&self, is_removed: bool) -> Value {
+        let when = |event: &str| {
+            self.grid.spec.template["persistentVolumeClaimRetentionPolicy"][event]
+                .as_str()
+                .unwrap_or("Retain")
+        };
+        json!({"whenDeleted": when("whenDeleted"), "whenScaled": when(if is_removed { "whenDeleted" } else { "whenScaled" })})
+    }
+
+    pub fn stateful_set(&self, replicas: u64) -> Result<Value, merge::Error> {
+        let (grid, mut spec) = (&self.grid.spec, self.grid.spec.template.clone());
+        let pod = object_at(&mut spec, &[]).entry("template").or_insert(json!({}));
+        object_at(pod, &["metadata"]);
+        if let Some(patch) = self.named().and_then(|unit| unit.patch.as_ref()) {
+            merge::apply(pod, patch)?;
+        }
+        object_at(pod, &["metadata", "labels"])
+            .extend(self.labels().as_object().cloned().unwrap_or_default());
+        if let Some(label) = &grid.node_label {
+            object_at(pod, &["spec", "nodeSelector"]).insert(label.clone(), json!(self.unit));
+        }
+        spec["selector"] = json!({"matchLabels": self.labels()});
+        spec["serviceName"] = json!(headless_name(&self.name()));
+        spec["replicas"] = json!(replicas);
+        spec["persistentVolumeClaimRetentionPolicy"] = self.retention(false);
+        if grid.drains_on(DrainCause::Update) {
+            spec["updateStrategy"] = json!({"type": "OnDelete"});
+        } else if spec["updateStrategy"]["type"] != "OnDelete" {
+            // Not left to the defaults, which would fill in a field that OnDelete later forbids.
+            object_at(&mut spec, &["updateStrategy"]).insert("type".into(), json!("RollingUpdate"));
+            object_at(&mut spec, &["updateStrategy", "rollingUpdate"])
+                .entry("partition")
+                .or_insert(json!(0));
+        }
+        let deletes_claims = spec["persistentVolumeClaimRetentionPolicy"]["whenScaled"] == "Delete";
+        let mut set = self.object("apps/v1", "StatefulSet", &self.name(), spec);
+        if deletes_claims || grid.drains_on(DrainCause::ScaleDown) {
+            set["metadata"]["labels"][marks::GUARDED] = json!("true");
+        }
+        Ok(set)
+    }
+
+    /// The headless Service, and then the client Service if there is one.
+    pub fn services(&self) -> Vec<Value> {
+        let client = self.grid.spec.service.as_ref();
+        let mut ports =
+            client.and_then(|service| service["ports"].as_array()).cloned().unwrap_or_default();
+        ports.iter_mut().for_each(|port| drop(object_at(port, &[]).remove("nodePort")));
+        // Members find each other before they are ready.
+        let headless =
+            json!({"clusterIP": "None", "publishNotReadyAddresses": true, "ports": ports});
+        let service = |(name, mut spec): (String, Value)| {
+            object_at(&mut spec, &[]).insert("selector".into(), self.labels());
+            self.object("v1", "Service", &name, spec)
+        };
+        let client = client.map(|spec| (self.name(), spec.clone()));
+        [(headless_name(&self.name()), headless)].into_iter().chain(client).map(service).collect()
+    }
+
+    fn named(&self) -> Option<&Unit> {
+        self.grid.spec.units.iter().find(|unit| unit.name == self.unit)
+    }
+
+    fn labels(&self) -> Value {
+        json!({marks::GRID: self.grid.metadata.name, marks::UNIT: self.unit})
+    }
+
+    fn object(&self, api_version: &str, kind: &str, name: &str, spec: Value) -> Value {
+        let owner = kube_core::Resource::controller_owner_ref(self.grid, &());
+        let metadata =
+            json!({"name": name, "labels": self.labels(), "ownerReferences": owner.as_slice()});
+        json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
+    }
+}
+
+/// The Secrets and ConfigMaps, by kind and name, without which a pod with this spec cannot start.
+pub fn references(pod_spec: &Value) -> BTreeSet<(&'static str, String)> {
+    let mut found = BTreeSet::new();
+    let mut unvisited = vec![pod_spec];
+    while let Some(value) = unvisited.pop() {
+        unvisited.extend(value.as_array().into_iter().flatten());
+        for (field, inner) in value.as_object().into_iter().flatten() {
+            let kind = match field.as_str() {
+                "secret" | "secretRef" | "secretKeyRef" => "Secret",
+                "configMap" | "configMapRef" | "configMapKeyRef" => "ConfigMap",
+                _ => {
+                    unvisited.push(inner);
+                    continue;
+                }
+            };
+            let name = inner["name"]
+                .as_str()
+                .or(inner["secretName"].as_str())
+                .filter(|_| inner["optional"] != true);
+            found.extend(name.map(|name| (kind, name.to_owned())));
+        }
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_valid_distinct_short_and_the_same_in_every_release() {
+        let (long, longer) = ("x".repeat(62), "x".repeat(63));
+        let units = [
+            "zone-a",
+            "Zone_A",
+            "a-b",
+            "a_b",
+            "a.b",
+            "a",
+            "a-headless",
+            "headless",
+            &long,
+            &longer,
+        ];
+        let sets = units.map(|unit| set_name("mq", unit));
+        let names: BTreeSet<_> =
+            sets.iter().flat_map(|set| [set.clone(), headless_name(set)]).collect();
+        assert_eq!(names.len(), 2 * units.len());
+        assert!(
+            sets.iter().all(|name| name.len() <= MAX_NAME
+                && marks::is_domain(name)
+                && !name.contains('.')),
+            "{sets:?}"
+        );
+        assert_eq!(sets[..2], ["mq-zone-a", "mq-zone-a-85dfb089"]);
+    }
+
+    #[test]
+    fn only_required_references_are_found() {
+        let spec = json!({
+            "volumes": [{"secret": {"secretName": "a"}}, {"projected": {"sources": [{"configMap": {"name": "b"}}]}}],
+            "containers": [{"envFrom": [{"secretRef": {"name": "c", "optional": true}}], "env": [{"valueFrom": {"configMapKeyRef": {"name": "d"}}}]}],
+        });
+        assert_eq!(
+            Vec::from_iter(references(&spec)),
+            [("ConfigMap", "b".into()), ("ConfigMap", "d".into()), ("Secret", "a".into())]
+        );
+    }
+}

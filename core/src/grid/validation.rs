@@ -1,0 +1,163 @@
+use k8s_openapi::api::{apps::v1::StatefulSetSpec, core::v1::ServiceSpec};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use super::{StatefulGrid, Unit};
+use crate::{
+    api::marks,
+    drain::{self, DrainCause},
+    spread::Violations,
+    validation::{
+        self,
+        extension::{Extension, Findings, check_count, check_name},
+    },
+};
+
+/// Leaves room for a unit in a StatefulSet's name.
+const MAX_NAME: usize = 40;
+/// The status of more would come near the size that an object may have.
+const MAX_UNITS: usize = 2000;
+
+impl Extension for StatefulGrid {
+    fn check(&self, found: &mut Findings) {
+        let (spec, name) = (&self.spec, self.metadata.name.as_deref().unwrap_or("a"));
+        check_part::<StatefulSetSpec>(
+            "spec.template",
+            &spec.template,
+            &["selector", "serviceName"],
+            found,
+        );
+        if let Some(service) = &spec.service {
+            check_part::<ServiceSpec>(
+                "spec.service",
+                service,
+                &["selector", "clusterIP", "clusterIPs"],
+                found,
+            );
+        }
+        spec.drain.iter().for_each(|drain| drain::validation::check(drain, found));
+        let Findings { errors: wrong, warnings } = found;
+        if name.len() > MAX_NAME
+            || !name.starts_with(|first: char| first.is_ascii_lowercase())
+            || name.contains('.')
+        {
+            wrong.add("metadata.name", format!("must begin with a letter and have no dot and at most {MAX_NAME} characters, since Services are named after it"));
+        }
+        if spec.node_label.as_deref().is_some_and(|label| !marks::is_label_key(label)) {
+            wrong.add("spec.nodeLabel", "must be a label key, such as topology.kubernetes.io/zone");
+        }
+        if spec.node_label.is_none() && spec.units.is_empty() {
+            warnings.add(
+                "spec.units",
+                "is empty and there is no nodeLabel, so no unit is made; those that exist are kept",
+            );
+        }
+        if spec
+            .service
+            .as_ref()
+            .is_some_and(|service| service["ports"].as_array().is_none_or(Vec::is_empty))
+        {
+            wrong.add("spec.service.ports", "must list a port");
+        }
+        let mut ports =
+            spec.service.iter().filter_map(|service| service["ports"].as_array()).flatten();
+        if ports.any(|port| !port["nodePort"].is_null()) {
+            warnings.add(
+                "spec.service.ports",
+                "only one unit can have a given nodePort; leave it to be allocated",
+            );
+        }
+        check_count("spec.removeVanishedAfterSeconds", spec.remove_vanished_after_seconds, wrong);
+        check_count(
+            "spec.template.replicas",
+            spec.template["replicas"].as_i64().map(|count| count.signum() as i32),
+            wrong,
+        );
+        spec.depends_on.iter().for_each(|name| check_name("spec.dependsOn", name, wrong));
+        if spec.drain.is_none() && spec.drain_on.is_some() {
+            wrong.add("spec.drainOn", "needs spec.drain");
+        }
+        if spec.drains_on(DrainCause::Update) && !spec.template["updateStrategy"].is_null() {
+            warnings.add("spec.template.updateStrategy", "has no effect while updates are drained");
+        }
+
+        let workload = json!({"spec": spec.template});
+        if spec.template["template"]["spec"]["containers"].as_array().is_none_or(Vec::is_empty) {
+            wrong.add("spec.template.template.spec.containers", "must list a container");
+        } else if let Err(why) = validation::check_pod_patch(&json!({}), Some(&workload)) {
+            wrong.add("spec.template.template", why);
+        } else {
+            check_units(&spec.units, &workload, found);
+        }
+    }
+
+    fn check_update(&self, previous: &Self, wrong: &mut Violations) {
+        const FIX: &str = "cannot change; create another StatefulGrid instead";
+        if self.spec.node_label != previous.spec.node_label {
+            wrong.add("spec.nodeLabel", FIX);
+        }
+        // Kubernetes forbids the first two. The third would remove pods that were not drained.
+        for field in ["volumeClaimTemplates", "podManagementPolicy", "ordinals"] {
+            if self.spec.template[field] != previous.spec.template[field] {
+                wrong.add(format!("spec.template.{field}"), FIX);
+            }
+        }
+    }
+}
+
+/// A part of the spec that has the shape of a `T`, less the fields that are `ours` to fill.
+fn check_part<T: DeserializeOwned + Serialize>(
+    field: &str,
+    part: &Value,
+    ours: &[&str],
+    found: &mut Findings,
+) {
+    let part = validation::with_text_quantities(part.clone());
+    if let Err(error) = validation::typed::<T>(&part) {
+        return found.errors.add(field, error);
+    }
+    if let Err(why) = validation::check_quantities(&part, "", false) {
+        found.errors.add(field, why);
+    }
+    for name in ours.iter().filter(|name| !part[name].is_null()) {
+        found.errors.add(format!("{field}.{name}"), "is set for each unit; remove it");
+    }
+    for unknown in validation::unknown_fields::<T>(&part) {
+        found.warnings.add(field, format!("unknown field {unknown:?}; check its spelling, unless it is newer than Kubernetes 1.34"));
+    }
+}
+
+fn check_units(
+    units: &[Unit],
+    workload: &Value,
+    Findings { errors: wrong, warnings }: &mut Findings,
+) {
+    if units.len() > MAX_UNITS {
+        return wrong.add("spec.units", format!("must list at most {MAX_UNITS} units"));
+    }
+    for (i, Unit { name, replicas, patch }) in units.iter().enumerate() {
+        let field = |part| format!("spec.units[{i}].{part}");
+        if name.is_empty() || !marks::is_label_value(name) {
+            wrong.add(
+                field("name"),
+                format!(
+                    "{name:?} is not a label value; use up to 63 letters, digits, '-', '_' and '.'"
+                ),
+            );
+        } else if units[..i].iter().any(|earlier| earlier.name == *name) {
+            wrong
+                .add(field("name"), format!("{name:?} is used twice; give each unit its own name"));
+        }
+        check_count(&field("replicas"), *replicas, wrong);
+        match patch
+            .as_ref()
+            .map(|patch| validation::check_pod_patch(patch, Some(workload)).map(|()| patch))
+        {
+            Some(Ok(patch)) => validation::pod_patch_warnings(patch, Some(workload))
+                .into_iter()
+                .for_each(|why| warnings.add(field("patch"), why)),
+            Some(Err(why)) => wrong.add(field("patch"), why),
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Our own kinds together, for whoever has a manifest of any of them.
+
+#[cfg(test)]
+mod tests;
+
+use serde_json::{Value, json};
+
+use crate::{
+    config_sync::ConfigSync,
+    grid::StatefulGrid,
+    rebalancer::Rebalancer,
+    spread::Violations,
+    validation::{
+        self,
+        extension::{Extension, Findings, parse},
+    },
+};
+
+pub const KINDS: [&str; 3] = ["Rebalancer", "StatefulGrid", "ConfigSync"];
+
+/// Checks a manifest of any of the [`KINDS`].
+pub fn check(manifest: &Value, previous: Option<&Value>) -> Findings {
+    match manifest["kind"].as_str() {
+        Some("Rebalancer") => check_as::<Rebalancer>(manifest, previous),
+        Some("StatefulGrid") => check_as::<StatefulGrid>(manifest, previous),
+        Some("ConfigSync") => check_as::<ConfigSync>(manifest, previous),
+        _ => Findings {
+            errors: Violations::of("kind", format!("must be one of {}", KINDS.join(", "))),
+            ..Findings::default()
+        },
+    }
+}
+
+fn check_as<K: Extension>(manifest: &Value, previous: Option<&Value>) -> Findings {
+    let without_status =
+        |manifest: &Value| json!({"metadata": manifest["metadata"], "spec": manifest["spec"]});
+    let (manifest, mut found) = (without_status(manifest), Findings::default());
+    match parse::<K>(&manifest) {
+        Ok(object) => {
+            object.check(&mut found);
+            if let Some(Ok(previous)) = previous.map(|previous| parse(&without_status(previous))) {
+                object.check_update(&previous, &mut found.errors);
+            }
+            // The API server has pruned these, but a file still has them.
+            for field in
+                validation::unknown_fields::<K>(&json!({"metadata": {}, "spec": manifest["spec"]}))
+            {
+                found.errors.add(field, "is no such field; check its spelling and indentation");
+            }
+        }
+        Err(wrong) => found.errors = wrong,
+    }
+    found
+}

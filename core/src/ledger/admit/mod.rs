@@ -1,0 +1,337 @@
+//! Deciding a batch of admissions against the ledger.
+//!
+//! The ledger never undercounts: each active pod is in its subset's `replicas` or has a creating
+//! record. Placing by it therefore never exceeds a cap. It can overcount, because pods end and
+//! creates fail without a word to us. But while fewer than N slots are held the earliest free one
+//! is among the first N, so an overcount can only spoil the shape when the ledger seems to hold
+//! all that the owner wants. That is when we look at the pods.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+
+use crate::{
+    api::{SubsetStatus, WorkloadSpreadStatus, to_i32},
+    ledger,
+    objects::{Kind, Pod, Workload},
+    placement::{
+        Need, Placement, cost, explain::explain, fit::Barriers, openings::Openings,
+        surge::Predecessors,
+    },
+    spread::{Cap, Policy, Spread},
+    timers::{RECORD_LIFETIME, USUAL_CREATE},
+};
+
+/// Up to this many pods, one page of a list, a look is cheap enough to take on a mere hint.
+pub const CHEAP_LOOK: u64 = 500;
+
+/// How the key of a record begins whose pod is in no subset. Such a record holds no slot. It stands
+/// in the last subset's entry, where a process that does not know it merely overcounts.
+const UNPLACED: &str = "unplaced-";
+
+/// A new pod.
+#[derive(Clone, Copy, Debug)]
+pub struct Create<'a> {
+    /// Unique to this request. A name would not be: names are reused.
+    pub key: &'a str,
+    pub dry_run: bool,
+}
+
+/// The new pods of one owner, and what is known about it.
+#[derive(Clone, Copy, Debug)]
+pub struct Batch<'a> {
+    pub spread: &'a Spread,
+    pub policy: &'a Policy,
+    pub revision: &'a str,
+    /// Of the pods' direct owner.
+    pub kind: &'a Kind,
+    /// Read after the requests arrived.
+    pub owner: &'a Workload,
+    /// Whether `owner` is the target, standing in for several owners that share this revision.
+    pub indirect: bool,
+    pub creates: &'a [Create<'a>],
+    pub now: Timestamp,
+}
+
+/// What a look at the cluster found.
+#[derive(Clone, Copy, Debug)]
+pub struct Look<'a> {
+    /// The owner's pods, listed after the spread was read.
+    pub pods: &'a [Pod],
+    /// How long each record had been known to lack its pod when the list began.
+    pub unseen_for: &'a HashMap<String, Duration>,
+}
+
+/// What else is known of a [`Batch`].
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Details<'a> {
+    /// The subsets that each pod cannot run in, in the order of the creates.
+    pub barriers: &'a [&'a Barriers],
+    /// A CloneSet's [`template_revision`](super::surge::template_revision) of them all.
+    pub template: Option<&'a str>,
+    /// Whether the pods were listed a moment ago, so that a mere hint is worth no further look.
+    pub has_just_looked: bool,
+}
+
+impl<'a> Details<'a> {
+    pub fn new(barriers: &'a [&'a Barriers]) -> Self {
+        Self { barriers, ..Self::default() }
+    }
+}
+
+struct Held {
+    /// By subset.
+    slots: Vec<u64>,
+    /// The records among them that a look found no pod for.
+    unseen: Vec<String>,
+}
+
+impl Batch<'_> {
+    /// Places each pod and records it in `status`, which starts as the spread's.
+    pub fn place(
+        &self,
+        status: &mut WorkloadSpreadStatus,
+        look: Option<Look<'_>>,
+    ) -> Result<Vec<Placement>, Need> {
+        self.place_within(status, look, Details::default())
+    }
+
+    /// As [`place`](Self::place), keeping each pod out of the subsets that it cannot run in.
+    pub fn place_within(
+        &self,
+        status: &mut WorkloadSpreadStatus,
+        look: Option<Look<'_>>,
+        details: Details<'_>,
+    ) -> Result<Vec<Placement>, Need> {
+        let Details { barriers, template, has_just_looked } = details;
+        let known = status.versioned_subset_statuses.get(self.revision);
+        let mut entries = ledger::align(self.policy, known.cloned().unwrap_or_default());
+        // An earlier write of this very batch may have landed although it reported failure.
+        let own: HashSet<_> = self.creates.iter().map(|create| create.key).collect();
+        for entry in &mut entries {
+            entry.creating_pods.retain(|key, _| !own.contains(key.trim_start_matches(UNPLACED)));
+        }
+        let openings = Openings::of(self.policy, status, self.revision);
+        // Only its pods tell how many of each revision a CloneSet has.
+        let needs_revisions =
+            template.is_some() && (0..entries.len()).any(|i| openings.is_blocked(i));
+        let Held { slots: mut held, unseen } = match look {
+            Some(look) => self.observe(&mut entries, look)?,
+            None if needs_revisions || self.doubts(&entries, known.is_some()) => {
+                return Err(Need::Look);
+            }
+            None if !has_just_looked && self.is_hinted(&entries) => return Err(Need::Look),
+            None => Held {
+                slots: entries.iter().map(SubsetStatus::occupancy).collect(),
+                unseen: Vec::new(),
+            },
+        };
+
+        let predecessors = look.zip(template).map(|(look, template)| {
+            let siblings = look.pods.iter().filter(|pod| pod.is_owned_by(&self.owner.uid));
+            Predecessors::new(&self.spread.id.name, self.policy, template, siblings)
+        });
+        let predecessors = predecessors.unwrap_or_default();
+        let mut stamps = stamps(&entries, self.now);
+        let mut placements = Vec::with_capacity(self.creates.len());
+        let unbarred = Barriers::default();
+        for (i, create) in self.creates.iter().enumerate() {
+            let barriers = barriers.get(i).copied().unwrap_or(&unbarred);
+            let subset = self.choose(&held, &openings, &predecessors, barriers);
+            if subset.is_none() && look.is_none() {
+                return Err(Need::Look);
+            }
+            let record = match (subset, look) {
+                (Some(_), _) => Some(create.key.to_owned()),
+                (None, Some(look)) if !create.dry_run && !unseen.is_empty() => {
+                    if !self.may_pass_over(&unseen, look) {
+                        return Err(Need::Time(unseen));
+                    }
+                    Some(format!("{UNPLACED}{}", create.key))
+                }
+                (None, _) => None,
+            };
+            let cost = match subset {
+                Some(subset) if self.is_beyond_count(subset, &held) => {
+                    cost::of_surplus(self.policy, subset, cost::Age::Latest)
+                }
+                Some(subset) => {
+                    cost::of_slot(self.policy, subset, held[subset] + 1, cost::Age::Latest)
+                }
+                None => cost::of_unplaced(self.policy),
+            };
+            placements.push(Placement {
+                subset,
+                record: record.clone(),
+                cost: cost::applies_to(self.kind).then_some(cost),
+                reason: explain(self.policy, &predecessors.own(&held), &openings, barriers, subset),
+            });
+            if let Some(record) = record.filter(|_| !create.dry_run) {
+                subset.into_iter().for_each(|subset| held[subset] += 1);
+                let entry = subset.unwrap_or(entries.len() - 1);
+                entries[entry].creating_pods.insert(record, stamps());
+            }
+        }
+
+        if self.real_creates() > 0 {
+            ledger::set_missing(self.policy, &mut entries, self.owner.size);
+            status.versioned_subset_statuses.insert(self.revision.to_owned(), entries);
+        }
+        Ok(placements)
+    }
+
+    fn choose(
+        &self,
+        held: &[u64],
+        openings: &Openings<'_>,
+        predecessors: &Predecessors,
+        barriers: &Barriers,
+    ) -> Option<usize> {
+        let (own, size) = (predecessors.own(held), self.owner.size);
+        let surges = !predecessors.is_empty() && held.iter().sum::<u64>() >= size;
+        let stand_in = predecessors
+            .stand_in(self.policy, held, size, openings)
+            .filter(|&i| barriers.allows(i));
+        let usual =
+            stand_in.or_else(|| openings.usual(if surges { &own } else { held }, barriers))?;
+        Some(openings.avoid_blocked(usual, &own, barriers))
+    }
+
+    /// Whether a pod may start unplaced, which it stays for life, while records that may be dead
+    /// hold the last slots.
+    ///
+    /// Pods and records together are within the owner's wish, so its shape has a pod outside, and
+    /// its last creates will prove those records dead. That takes a record of this pod too.
+    fn may_pass_over(&self, unseen: &[String], look: Look<'_>) -> bool {
+        let knows_size = !self.policy.is_filtered() && self.owner.wants != Workload::UNBOUNDED;
+        knows_size && unseen.iter().any(|key| look.unseen_for.get(key) >= Some(&USUAL_CREATE))
+    }
+
+    /// Whether a further pod, which a fallback, a volume or a surge has sent there, is surplus.
+    fn is_beyond_count(&self, subset: usize, held: &[u64]) -> bool {
+        matches!(self.policy.sequence.limits()[subset].cap, Cap::Count(cap) if held[subset] >= cap)
+    }
+
+    fn real_creates(&self) -> u64 {
+        self.creates.iter().filter(|create| !create.dry_run).count() as u64
+    }
+
+    /// Whether the ledger alone might put a pod in the wrong place.
+    fn doubts(&self, entries: &[SubsetStatus], known: bool) -> bool {
+        let total: u64 = entries.iter().map(SubsetStatus::occupancy).sum();
+        // A revision that is new to the ledger may have pods already. An owner that someone made
+        // by hand may even be adopting orphans, which its status does not show yet.
+        let may_have_pods = self.owner.counted > 0 || self.owner.owner.is_none();
+        let uncounted = !self.spread.is_counted() || (!known && may_have_pods);
+        uncounted || total + self.real_creates() > self.owner.wants
+    }
+
+    /// Whether a slot may have come free, or pods that are in no subset may hide an overcount.
+    fn is_hinted(&self, entries: &[SubsetStatus]) -> bool {
+        let total: u64 = entries.iter().map(SubsetStatus::occupancy).sum();
+        let hinted = self.owner.counted > total
+            || self.owner.wants == Workload::UNBOUNDED
+            || entries.iter().any(|entry| !entry.deleting_pods.is_empty());
+        hinted && total <= CHEAP_LOOK
+    }
+
+    /// The slots that each subset really holds. Corrects the counts, which spares other replicas a
+    /// look, and drops the records that are proven dead.
+    ///
+    /// It keeps the records of live pods. The controller's cache may be older than this look, and
+    /// its next recount would then lose those pods.
+    fn observe(&self, entries: &mut [SubsetStatus], look: Look<'_>) -> Result<Held, Need> {
+        let mut live = vec![0; entries.len()];
+        let mut active = HashSet::new();
+        let mut siblings = 0;
+        let mut seen = HashMap::new();
+        let is_sibling = |pod: &&Pod| {
+            pod.is_owned_by(&self.owner.uid)
+                || (self.indirect && pod.owned && pod.subset_in(&self.spread.id.name).is_some())
+        };
+        for pod in look.pods.iter().filter(is_sibling) {
+            siblings += u64::from(pod.is_active());
+            active.extend(pod.is_active().then_some(&pod.id.name));
+            if entries.iter().any(|entry| entry.creating_pods.contains_key(pod.record_key())) {
+                seen.insert(pod.record_key(), pod.is_active());
+            } else if pod.is_active()
+                && pod.revision() == self.revision
+                && let Some(subset) = self.policy.subset_of(&self.spread.id.name, pod)
+            {
+                live[subset] += 1;
+            }
+        }
+
+        let records = entries.iter().flat_map(|entry| &entry.creating_pods);
+        let mut unseen: Vec<_> =
+            records.filter(|(key, _)| !seen.contains_key(key.as_str())).collect();
+        unseen.sort_by_key(|(_, stamp)| stamp.0);
+        let mut unseen: Vec<_> = unseen.into_iter().map(|(key, _)| key.clone()).collect();
+        let refused = self.refused(&unseen, siblings, look)?;
+        let mut dead: HashSet<_> = unseen.drain(..refused).collect();
+        dead.extend(seen.iter().filter(|(_, active)| !**active).map(|(key, _)| key.to_string()));
+        let held = entries.iter_mut().zip(live).map(|(entry, live)| {
+            entry.creating_pods.retain(|key, _| !dead.contains(key));
+            entry.deleting_pods.retain(|name, _| active.contains(name));
+            entry.replicas = to_i32(live);
+            live + entry.creating_pods.keys().filter(|key| !key.starts_with(UNPLACED)).count()
+                as u64
+        });
+        Ok(Held { slots: held.collect(), unseen })
+    }
+
+    /// How many of the unseen records, oldest first, belong to creates that must have been refused.
+    ///
+    /// A list cannot tell a refused create from one in flight. But an owner asks for no more pods
+    /// than it wants, and awaits one round of creates before the next, so as many records as
+    /// exceed its wish are dead, and they are the oldest. An owner that is not settled may
+    /// be acting on a larger wish, so only their age tells that its records are dead.
+    fn refused(&self, unseen: &[String], active: u64, look: Look<'_>) -> Result<usize, Need> {
+        let is_expired = |key: &&String| look.unseen_for.get(*key) >= Some(&RECORD_LIFETIME);
+        let expired = unseen.iter().take_while(is_expired).count();
+        let claimed = active + unseen.len() as u64 + self.real_creates();
+        let excess = unseen.len().min(claimed.saturating_sub(self.owner.wants) as usize);
+        if self.owner.settled || excess <= expired {
+            Ok(excess.max(expired))
+        } else {
+            Err(Need::Time(unseen.to_vec()))
+        }
+    }
+}
+
+/// Times for new records, each later than all before it, so that their order survives replicas
+/// whose clocks differ.
+fn stamps(entries: &[SubsetStatus], now: Timestamp) -> impl FnMut() -> MicroTime + use<> {
+    let records = entries.iter().flat_map(|entry| entry.creating_pods.values());
+    let mut last = records.map(|stamp| stamp.0).fold(whole_micros(now), Timestamp::max);
+    move || {
+        last = last.checked_add(SignedDuration::from_micros(1)).unwrap_or(last);
+        MicroTime(last)
+    }
+}
+
+/// Cuts a time to what the status stores.
+fn whole_micros(time: Timestamp) -> Timestamp {
+    Timestamp::from_microsecond(time.as_microsecond()).unwrap_or(time)
+}
+
+/// Notes that the deletion or eviction of a pod was admitted.
+///
+/// Either can still be refused, so the record frees nothing. It makes the next create look.
+pub fn record_deletion(spread: &str, status: &mut WorkloadSpreadStatus, pod: &Pod, now: Timestamp) {
+    let entries = status.versioned_subset_statuses.get_mut(pod.revision()).into_iter().flatten();
+    for entry in entries.filter(|entry| Some(entry.name.as_str()) == pod.subset_in(spread)) {
+        // No more pods can be going than there are.
+        if (entry.deleting_pods.len() as u64) < entry.occupancy() {
+            entry.deleting_pods.entry(pod.id.name.clone()).or_insert(MicroTime(whole_micros(now)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

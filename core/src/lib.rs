@@ -1,0 +1,34 @@
+//! The API types of workload-spread, and every decision that it takes.
+//!
+//! A decision is a function from a snapshot and a time to a plan. Nothing here does I/O or reads a
+//! clock, so the webhook, the controller, the plugin and the simulation all call the same one.
+//!
+//! The modules come in four layers, and each imports only those that are listed before it:
+//!
+//! 1. [`json`], [`timers`], [`merge`], [`api`], [`condition`], [`objects`]
+//! 2. [`spread`], [`placement`], [`rescheduling`], [`ledger`], [`status`], [`outage`], [`validation`]
+//! 3. [`hook`], [`drain`]
+//! 4. [`rebalancer`], [`grid`], [`config_sync`], [`kinds`]
+
+pub mod api;
+pub mod condition;
+pub mod config_sync;
+pub mod drain;
+pub mod grid;
+pub mod hook;
+pub mod json;
+pub mod kinds;
+pub mod ledger;
+pub mod merge;
+pub mod objects;
+pub mod outage;
+pub mod placement;
+mod quantity;
+pub mod rebalancer;
+pub mod rescheduling;
+pub mod spread;
+pub mod status;
+#[cfg(test)]
+mod testing;
+pub mod timers;
+pub mod validation;

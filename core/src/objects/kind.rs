@@ -1,0 +1,161 @@
+use std::{fmt, sync::Arc};
+
+use kube_core::{ApiResource, GroupVersionKind};
+
+use super::{Labels, UNVERSIONED};
+
+/// The kinds of workload that can be spread, by group and name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    Deployment,
+    ReplicaSet,
+    StatefulSet,
+    Job,
+    CloneSet,
+    /// Kruise's StatefulSet.
+    AdvancedStatefulSet,
+    /// Argo's Rollout.
+    Rollout,
+    /// Any other custom resource. It is spread only if the [`AllowList`](super::AllowList) has it.
+    Custom(Arc<(String, String)>),
+}
+
+impl Kind {
+    /// The kinds that every cluster has.
+    pub const BUILT_IN: [Self; 4] =
+        [Self::Deployment, Self::ReplicaSet, Self::StatefulSet, Self::Job];
+    /// The kinds that need their CRD, and no entry in the allow-list.
+    pub const WELL_KNOWN: [Self; 3] = [Self::CloneSet, Self::AdvancedStatefulSet, Self::Rollout];
+
+    /// Finds a kind by group and name, whatever the version.
+    pub fn find(api_version: &str, name: &str) -> Option<Self> {
+        Self::in_group(api_version.split_once('/')?.0, name)
+    }
+
+    pub fn in_group(group: &str, name: &str) -> Option<Self> {
+        let mut known = Self::BUILT_IN.into_iter().chain(Self::WELL_KNOWN);
+        // The group of a CRD has a dot. Groups go into request paths, so nothing else will do.
+        let is_custom =
+            || group.contains('.') && crate::api::marks::is_domain(group) && !name.is_empty();
+        known
+            .find(|kind| kind.group() == group && kind.name() == name)
+            .or_else(|| is_custom().then(|| Self::Custom(Arc::new((group.into(), name.into())))))
+    }
+
+    pub fn group(&self) -> &str {
+        match self {
+            Self::Deployment | Self::ReplicaSet | Self::StatefulSet => "apps",
+            Self::Job => "batch",
+            Self::CloneSet | Self::AdvancedStatefulSet => "apps.kruise.io",
+            Self::Rollout => "argoproj.io",
+            Self::Custom(custom) => &custom.0,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Deployment => "Deployment",
+            Self::ReplicaSet => "ReplicaSet",
+            Self::StatefulSet | Self::AdvancedStatefulSet => "StatefulSet",
+            Self::Job => "Job",
+            Self::CloneSet => "CloneSet",
+            Self::Rollout => "Rollout",
+            Self::Custom(custom) => &custom.1,
+        }
+    }
+
+    pub fn is_built_in(&self) -> bool {
+        Self::BUILT_IN.contains(self)
+    }
+
+    pub fn is_custom(&self) -> bool {
+        matches!(self, Self::Custom(_))
+    }
+
+    /// Whether its pods are placed by their ordinal, without the ledger.
+    pub fn is_ordinal(&self) -> bool {
+        matches!(self, Self::StatefulSet | Self::AdvancedStatefulSet)
+    }
+
+    /// Whether it makes its pods through one ReplicaSet per revision.
+    pub fn has_replica_sets(&self) -> bool {
+        matches!(self, Self::Deployment | Self::Rollout)
+    }
+
+    /// Where a built-in kind is served. The others must be discovered.
+    pub fn resource(&self) -> Option<ApiResource> {
+        let version = || GroupVersionKind::gvk(self.group(), "v1", self.name());
+        self.is_built_in().then(|| ApiResource::from_gvk(&version()))
+    }
+
+    /// The revision of a pod with these labels that an object of this kind owns.
+    pub fn revision<'a>(&self, labels: &'a Labels) -> &'a str {
+        if !matches!(self, Self::Deployment | Self::ReplicaSet) {
+            return UNVERSIONED;
+        }
+        let hash = labels.get("pod-template-hash").or(labels.get("rollouts-pod-template-hash"));
+        hash.map(String::as_str)
+            .or_else(|| labels.get("controller-revision-hash")?.rsplit('-').next())
+            .unwrap_or(UNVERSIONED)
+    }
+}
+
+/// As kubectl writes it: `Deployment.apps`.
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.name(), self.group())
+    }
+}
+
+/// A workload within a namespace.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Target {
+    pub kind: Kind,
+    pub name: String,
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind.name(), self.name)
+    }
+}
+
+/// The workload that controls an object.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Owner {
+    pub target: Target,
+    pub uid: String,
+}
+
+impl Owner {
+    /// The most owners above a pod that are followed, so that a cycle of them ends.
+    pub const LONGEST_CHAIN: usize = 5;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kind_is_found_by_group_and_name() {
+        assert_eq!(Kind::find("apps/v2", "StatefulSet"), Some(Kind::StatefulSet));
+        assert_eq!(
+            Kind::find("apps.kruise.io/v1beta1", "StatefulSet"),
+            Some(Kind::AdvancedStatefulSet)
+        );
+        assert_eq!(Kind::find("example.io/v1", "Fleet").unwrap().to_string(), "Fleet.example.io");
+        for (api_version, name) in
+            [("apps/v1", "DaemonSet"), ("v1", "Node"), ("../v1", "Fleet"), ("a.b?c/v1", "Fleet")]
+        {
+            assert_eq!(Kind::find(api_version, name), None);
+        }
+    }
+
+    #[test]
+    fn only_replica_sets_have_revisions() {
+        let labels = Labels::from([("controller-revision-hash".into(), "db-5f7c".into())]);
+        assert_eq!(Kind::ReplicaSet.revision(&labels), "5f7c");
+        assert_eq!(Kind::StatefulSet.revision(&labels), UNVERSIONED);
+        assert_eq!(Kind::ReplicaSet.revision(&Labels::new()), UNVERSIONED);
+    }
+}

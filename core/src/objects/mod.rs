@@ -1,0 +1,30 @@
+//! The few fields that we keep of each kind of object.
+//!
+//! Each type deserialises from the API server's JSON and skips the rest without building it, so
+//! a pod's containers and managed fields cost neither memory nor a chance to leak into a log.
+
+mod admission;
+mod allow_list;
+mod endpoint;
+mod kind;
+mod meta;
+mod node;
+mod pod;
+mod runtime_class;
+
+mod volume;
+mod workload;
+
+pub use admission::{Namespace, Registration};
+pub use allow_list::{AllowList, Allowed};
+pub use endpoint::Endpoint;
+pub use kind::{Kind, Owner, Target};
+pub(crate) use meta::Metadata;
+pub use meta::{Id, Labels, Object, Version};
+pub use node::Node;
+pub(crate) use node::{meets, tolerates};
+pub use pod::{Phase, Pod, UNVERSIONED};
+pub use runtime_class::RuntimeClass;
+pub use volume::Claim;
+pub(crate) use volume::requirement;
+pub use workload::Workload;

@@ -1,0 +1,236 @@
+use std::ops::RangeInclusive;
+
+use k8s_openapi::{
+    api::core::v1::Toleration,
+    apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
+};
+use kube_core::Selector;
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use serde_json::value::RawValue;
+
+use super::{
+    Id, Kind, Object, Owner, Version,
+    meta::{Condition, Metadata, Wire, condition},
+};
+
+/// A workload of any [`Kind`].
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(from = "Wire<Lenient<Spec>, Lenient<Status>>")]
+pub struct Workload {
+    pub id: Id,
+    pub uid: String,
+    pub version: Version,
+    pub generation: i64,
+    pub owner: Option<Owner>,
+    pub deleting: bool,
+    /// Its declared size: `replicas`, or a Job's `parallelism`.
+    pub size: u64,
+    /// How many active pods it asks for now. Less than `size` for a Job near its end.
+    pub wants: u64,
+    /// How many active pods its own controller last counted.
+    pub counted: u64,
+    /// Whether its controller is known to have stopped acting on earlier specs.
+    pub settled: bool,
+    /// Whether its last attempt to create pods failed.
+    pub failing: bool,
+    /// A ReplicaSet's place in its Deployment's history: higher is newer.
+    pub rollout: u64,
+    /// The revision of its pods, if it is a ReplicaSet.
+    pub revision: String,
+    /// Whether it makes each pod only once the one before is ready.
+    pub ordered: bool,
+    /// A StatefulSet's first ordinal.
+    pub first_ordinal: u64,
+    /// The ordinals that Kruise's StatefulSet skips, in order of their start.
+    pub reserved: Vec<RangeInclusive<u64>>,
+    /// Its pod selector, as a query.
+    pub selector: String,
+    pub tolerations: Vec<Toleration>,
+}
+
+impl Workload {
+    /// What a workload `wants` when nothing says how many pods it has.
+    pub const UNBOUNDED: u64 = u32::MAX as u64;
+
+    /// The workload at a size that was found elsewhere than in `spec.replicas`, if at all.
+    pub fn sized(self, size: Option<u64>) -> Self {
+        let size = size.map(|size| size.min(Self::UNBOUNDED));
+        Self { size: size.unwrap_or(0), wants: size.unwrap_or(Self::UNBOUNDED), ..self }
+    }
+
+    /// How many of a StatefulSet's pods come before the one with this ordinal.
+    pub fn index_of(&self, ordinal: u64) -> Option<u64> {
+        let (mut index, mut counted_to) =
+            (ordinal.checked_sub(self.first_ordinal)?, self.first_ordinal);
+        for range in self.reserved.iter().filter(|range| *range.start() <= ordinal) {
+            if range.contains(&ordinal) {
+                return None;
+            }
+            index -= (range.end() + 1).saturating_sub(counted_to.max(*range.start()));
+            counted_to = counted_to.max(range.end() + 1);
+        }
+        Some(index)
+    }
+}
+
+impl Object for Workload {
+    fn version(&self) -> Version {
+        self.version
+    }
+}
+
+/// A field that counts as absent if it has another type. A custom kind can use any name for anything.
+#[derive(Default)]
+struct Lenient<T>(T);
+
+impl<'de, T: DeserializeOwned + Default> Deserialize<'de> for Lenient<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let raw = Box::<RawValue>::deserialize(deserializer)?;
+        Ok(Self(serde_json::from_str(raw.get()).unwrap_or_default()))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    pod_management_policy: Lenient<String>,
+    replicas: Lenient<Option<u32>>,
+    parallelism: Lenient<Option<u32>>,
+    completions: Lenient<Option<u32>>,
+    suspend: Lenient<bool>,
+    ordinals: Lenient<Ordinals>,
+    reserve_ordinals: Lenient<Vec<IntOrString>>,
+    selector: Lenient<Option<LabelSelector>>,
+    template: Lenient<Template>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Ordinals {
+    start: u32,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Template {
+    metadata: Metadata,
+    spec: TemplateSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct TemplateSpec {
+    tolerations: Vec<Toleration>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    observed_generation: Lenient<Option<i64>>,
+    replicas: Lenient<u32>,
+    active: Lenient<u32>,
+    succeeded: Lenient<u32>,
+    conditions: Lenient<Vec<Condition>>,
+}
+
+impl From<Wire<Lenient<Spec>, Lenient<Status>>> for Workload {
+    fn from(wire: Wire<Lenient<Spec>, Lenient<Status>>) -> Self {
+        let Wire { metadata, spec: Lenient(spec), status: Lenient(status) } = wire;
+        let holds = |type_| condition(&status.conditions.0, type_, "True").is_some();
+        let size = spec.replicas.0.or(spec.parallelism.0).unwrap_or(1);
+        let left = spec.completions.0.map_or(size, |all| all.saturating_sub(status.succeeded.0));
+        let idle = spec.suspend.0 || holds("Complete") || holds("Failed");
+        let rollout = ["deployment.kubernetes.io/revision", "rollout.argoproj.io/revision"]
+            .into_iter()
+            .find_map(|key| metadata.annotation(key)?.parse().ok());
+        let selector = spec.selector.0.and_then(|selector| Selector::try_from(selector).ok());
+        let mut reserved: Vec<_> = spec.reserve_ordinals.0.iter().filter_map(ordinals).collect();
+        reserved.sort_by_key(|range| *range.start());
+        let template = spec.template.0;
+        Self {
+            id: metadata.id(),
+            version: metadata.resource_version,
+            generation: metadata.generation,
+            owner: metadata.owner(),
+            deleting: metadata.deletion_timestamp.is_some(),
+            size: size.into(),
+            wants: if idle { 0 } else { size.min(left).into() },
+            counted: status.replicas.0.max(status.active.0).into(),
+            // The first spec has no earlier one, which is all that we can tell of a Job.
+            settled: status.observed_generation.0.unwrap_or(1).max(1) >= metadata.generation,
+            failing: holds("ReplicaFailure"),
+            rollout: rollout.unwrap_or(0),
+            revision: Kind::ReplicaSet
+                .revision(&template.metadata.labels.unwrap_or_default())
+                .into(),
+            ordered: spec.pod_management_policy.0 == "OrderedReady",
+            first_ordinal: spec.ordinals.0.start.into(),
+            reserved,
+            selector: selector.map(|selector| selector.to_string()).unwrap_or_default(),
+            tolerations: template.spec.tolerations,
+            uid: metadata.uid,
+        }
+    }
+}
+
+/// An entry of `reserveOrdinals`: `3`, or `"3-5"`.
+fn ordinals(entry: &IntOrString) -> Option<RangeInclusive<u64>> {
+    let (first, last): (u32, u32) = match entry {
+        IntOrString::Int(ordinal) => ((*ordinal).try_into().ok()?, (*ordinal).try_into().ok()?),
+        IntOrString::String(text) => {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            (first.trim().parse().ok()?, last.trim().parse().ok()?)
+        }
+    };
+    (first <= last).then(|| first.into()..=last.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn workload(generation: i64, spec: Value, status: Value) -> Workload {
+        let object =
+            json!({"metadata": {"generation": generation}, "spec": spec, "status": status});
+        serde_json::from_value(object).unwrap()
+    }
+
+    #[test]
+    fn a_job_wants_no_more_pods_than_it_has_work_for() {
+        let spec = json!({"parallelism": 4, "completions": 6});
+        assert_eq!(workload(1, spec.clone(), json!({})).wants, 4);
+        assert_eq!(workload(1, spec.clone(), json!({"succeeded": 5})).wants, 1);
+        let failed = json!({"conditions": [{"type": "Failed", "status": "True"}]});
+        assert_eq!(workload(1, spec, failed).wants, 0);
+        assert_eq!(workload(1, json!({"parallelism": 4, "suspend": true}), json!({})).wants, 0);
+    }
+
+    #[test]
+    fn a_workload_is_unsettled_until_its_controller_reports_the_new_spec() {
+        assert!(workload(1, json!({}), json!({})).settled);
+        assert!(!workload(2, json!({}), json!({})).settled);
+        assert!(!workload(3, json!({}), json!({"observedGeneration": 2})).settled);
+        assert!(workload(3, json!({}), json!({"observedGeneration": 3})).settled);
+    }
+
+    #[test]
+    fn reserved_ordinals_are_skipped_however_they_overlap() {
+        let spec =
+            json!({"ordinals": {"start": 2}, "reserveOrdinals": ["5-7", 0, 3, 6, "junk", "1-2"]});
+        let set = workload(1, spec, json!({}));
+        let indexes: Vec<_> =
+            (0..10).filter_map(|ordinal| Some((ordinal, set.index_of(ordinal)?))).collect();
+        assert_eq!(indexes, [(4, 0), (8, 1), (9, 2)]);
+    }
+
+    #[test]
+    fn a_field_of_another_type_spoils_no_other() {
+        let spec = json!({"replicas": 3, "selector": "app=x", "template": [1]});
+        let custom =
+            workload(1, spec, json!({"observedGeneration": "1", "replicas": 2, "active": []}));
+        assert_eq!((custom.size, custom.counted), (3, 2));
+        assert_eq!(workload(1, json!("text"), json!(null)).size, 1);
+    }
+}

@@ -1,0 +1,108 @@
+//! Whether a namespace's new pods reach the webhook.
+
+use std::collections::BTreeMap;
+
+use kube_core::{Selector, SelectorExt};
+
+use crate::{
+    condition::Verdict,
+    objects::{Namespace, Registration},
+};
+
+/// The default knows of nothing in the way.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Coverage {
+    /// Why no pod at all reaches it.
+    outage: Option<String>,
+    /// By namespace, why admission skips it.
+    skipped: BTreeMap<String, String>,
+}
+
+impl Coverage {
+    /// `registrations` is `None` until they have been listed. `failure` is what the API server
+    /// says of its calls to the webhook, while they fail.
+    pub fn new<'a>(
+        registrations: Option<&[&Registration]>,
+        namespaces: impl Iterator<Item = &'a Namespace>,
+        failure: Option<&str>,
+    ) -> Self {
+        let mut ours = Vec::new();
+        for registration in registrations.into_iter().flatten() {
+            let selector = registration.namespaces.clone().map(Selector::try_from);
+            ours.extend(selector.map(|selector| (registration, selector.unwrap_or_default())));
+        }
+        let outage = match (failure, &ours[..]) {
+            (Some(failure), _) => Some(format!("The API server cannot call the webhook: {failure}")),
+            (None, []) if registrations.is_some() => Some(
+                "No MutatingWebhookConfiguration sends pods to the webhook; helm upgrade restores it"
+                    .into(),
+            ),
+            (None, [(Registration { id, mismatch: Some(field), .. }, _)]) => Some(format!(
+                "The API server cannot call the webhook for pods: that entry of \
+                 MutatingWebhookConfiguration {} has another {field} than the one that works",
+                id.name
+            )),
+            _ => None,
+        };
+        let skipped = namespaces.filter_map(|Namespace { id, labels, .. }| {
+            let (registration, selector) = ours.first()?;
+            if ours.iter().any(|(_, selector)| selector.matches(labels)) {
+                return None;
+            }
+            let unmet = selector.clone().into_iter().find(|part| !part.matches(labels))?;
+            let why = format!(
+                "Admission skips namespace {}, so its pods start unplaced: \
+                 MutatingWebhookConfiguration {} selects only those with {unmet}. Relabel the \
+                 namespace, or move the workload",
+                id.name, registration.id.name
+            );
+            Some((id.name.clone(), why))
+        });
+        Self { skipped: skipped.collect(), outage }
+    }
+
+    /// Why a new pod of this namespace would not be placed.
+    pub fn obstacle(&self, namespace: &str) -> Option<Verdict> {
+        let skipped = self.skipped.get(namespace).map(|why| Verdict::no("NamespaceSkipped", why));
+        skipped.or_else(|| self.outage.as_ref().map(|why| Verdict::no("WebhookUnreachable", why)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn obstacle(webhooks: Option<Value>, labels: Value, failure: Option<&str>) -> String {
+        let registration = |webhooks| json!({"metadata": {"name": "ours"}, "webhooks": webhooks});
+        let registration: Option<Registration> =
+            webhooks.map(|all| from_value(registration(all)).unwrap());
+        let namespace = from_value(json!({"metadata": {"name": "ns", "labels": labels}})).unwrap();
+        let listed = Vec::from_iter(&registration);
+        let listed = registration.is_some().then_some(&listed[..]);
+        let found = Coverage::new(listed, [&namespace].into_iter(), failure).obstacle("ns");
+        found.map(|why| format!("{}: {}", why.reason, why.message)).unwrap_or_default()
+    }
+
+    #[test]
+    fn each_obstacle_is_named_and_none_is_guessed() {
+        let selector =
+            json!({"matchExpressions": [{"key": "control-plane", "operator": "DoesNotExist"}]});
+        let pods = json!({"name": "create.pod.workloadspread.io", "namespaceSelector": selector, "clientConfig": {}});
+        let probe =
+            json!({"name": "probe.workloadspread.io", "clientConfig": {"caBundle": "UEVN"}});
+        let skipped = json!({"control-plane": "x"});
+        assert_eq!(obstacle(Some(json!([pods])), json!({}), None), "");
+        assert_eq!(obstacle(None, skipped.clone(), None), "");
+        for (webhooks, labels, failure, expected) in [
+            (json!([pods]), skipped, Some("refused"), "selects only those with !control-plane"),
+            (json!([pods]), json!({}), Some("refused"), "cannot call the webhook: refused"),
+            (json!([]), json!({}), None, "WebhookUnreachable: No MutatingWebhookConfiguration"),
+            (json!([pods, probe]), json!({}), None, "ours has another caBundle"),
+        ] {
+            let found = obstacle(Some(webhooks), labels, failure);
+            assert!(found.contains(expected), "{found}");
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Finding a subset for a pod that admission did not place, or whose subset has left the spec.
+
+use std::cmp::Reverse;
+
+use k8s_openapi::api::core::v1::Toleration;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::inject;
+use crate::{
+    api::{Subset, marks},
+    json::object_at,
+    merge,
+    objects::{Node, Pod},
+    spread::{Policy, Spread},
+};
+
+/// A pod that runs in no subset of the spread.
+#[derive(Clone, Copy, Debug)]
+pub struct Orphan<'a> {
+    pub spread: &'a Spread,
+    pub policy: &'a Policy,
+    pub pod: &'a Pod,
+    pub node: &'a Node,
+}
+
+impl Orphan<'_> {
+    /// Whether a subset might take the pod, as far as can be told without its whole manifest.
+    pub fn is_candidate(&self) -> bool {
+        self.policy.subsets.iter().any(|subset| self.has_node_of(subset))
+    }
+
+    /// The subset that suits the pod best: by preferred terms, then a patch that is already in
+    /// place, then room, then order. A full subset can win, since the pod is where it is.
+    pub fn choose(&self, manifest: &Value, has_room: impl Fn(usize) -> bool) -> Option<usize> {
+        let tolerations = Vec::<Toleration>::deserialize(&manifest["spec"]["tolerations"]);
+        let tolerations = tolerations.unwrap_or_default();
+        // Other taints keep pods from arriving, and this one has arrived.
+        let qualifies = |subset: &Subset| {
+            self.has_node_of(subset)
+                && self.node.is_tolerated(&["NoExecute"], &[&tolerations, subset.tolerations()])
+        };
+        let score = |i: usize, subset: &Subset| {
+            let satisfied =
+                subset.preferred().iter().filter(|term| self.node.satisfies(&term.preference));
+            let weight: i64 = satisfied.map(|term| i64::from(term.weight)).sum();
+            (weight, is_patched(manifest, subset), has_room(i), Reverse(i))
+        };
+        let subsets =
+            self.policy.subsets.iter().enumerate().filter(|(_, subset)| qualifies(subset));
+        subsets.max_by_key(|(i, subset)| score(*i, subset)).map(|(i, _)| i)
+    }
+
+    /// A subset without a required term takes any pod, except one that was meant for elsewhere.
+    fn has_node_of(&self, subset: &Subset) -> bool {
+        let was_placed = self.pod.subset_in(&self.spread.id.name).is_some();
+        subset.required().map_or(!was_placed, |term| self.node.satisfies(term))
+    }
+}
+
+/// The strategic merge patch that puts a pod in a subset. It touches only metadata.
+pub fn patch(spread: &Spread, policy: &Policy, pod: &Pod, subset: usize, reason: &str) -> Value {
+    let metadata = policy.subsets[subset].patch.as_ref().and_then(|patch| patch.get("metadata"));
+    let mut patch = json!({"metadata": metadata.filter(|_| spread.patches_adopted)});
+    // What an earlier subset left goes, unless this one replaces it.
+    object_at(&mut patch, &["metadata", "labels"]).insert(marks::SUBSET.into(), Value::Null);
+    let annotations = object_at(&mut patch, &["metadata", "annotations"]);
+    annotations.insert(marks::SUBSET_HASH.into(), Value::Null);
+    annotations.insert(marks::PLACEMENT.into(), json!(reason));
+    // The key stays, so that the recount can still match the pod with its creating record.
+    let uid = pod.matched.as_ref().and_then(|matched| matched.uid.clone());
+    inject::mark(&mut patch, &spread.id.name, policy, subset, uid);
+    patch
+}
+
+/// Whether the subset has a patch that would change nothing on the pod, annotations aside.
+fn is_patched(manifest: &Value, subset: &Subset) -> bool {
+    let Some(patch) = &subset.patch else { return false };
+    let mut patched = manifest.clone();
+    merge::apply(&mut patched, patch).is_ok()
+        && patched["spec"] == manifest["spec"]
+        && patched["metadata"]["labels"] == manifest["metadata"]["labels"]
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::from_value;
+
+    use super::*;
+    use crate::testing::{pod, spread_of};
+
+    fn term(pool: &str) -> Value {
+        json!({"matchExpressions": [{"key": "pool", "operator": "In", "values": [pool]}]})
+    }
+
+    fn node(effect: &str) -> Node {
+        let spec = json!({"taints": [{"key": "t", "effect": effect}]});
+        from_value(json!({"metadata": {"labels": {"pool": "x"}}, "spec": spec})).unwrap()
+    }
+
+    fn choose(subsets: Value, pod: &Pod, node: &Node, manifest: Value) -> Option<usize> {
+        let spread = spread_of(subsets);
+        let orphan = Orphan { spread: &spread, policy: spread.in_force().unwrap(), pod, node };
+        orphan.choose(&manifest, |subset| subset > 0)
+    }
+
+    fn unplaced() -> Pod {
+        Pod { matched: None, ..pod("p", "") }
+    }
+
+    #[test]
+    fn preference_beats_a_patch_which_beats_room() {
+        let preferred = json!({"name": "a", "preferredNodeSelectorTerms": [{"weight": 5, "preference": term("x")}]});
+        let patched = json!({"name": "b", "patch": {"metadata": {"labels": {"k": "v"}}}});
+        let manifest = json!({"metadata": {"labels": {"k": "v"}}});
+        let choose = |subsets| choose(subsets, &unplaced(), &node("NoSchedule"), manifest.clone());
+        assert_eq!(choose(json!([preferred, patched])), Some(0));
+        assert_eq!(choose(json!([patched, {"name": "c"}])), Some(0));
+        assert_eq!(choose(json!([{"name": "a"}, {"name": "b"}, {"name": "c"}])), Some(1));
+    }
+
+    #[test]
+    fn only_a_taint_that_evicts_disqualifies() {
+        let choose = |effect| choose(json!([{"name": "a"}]), &unplaced(), &node(effect), json!({}));
+        assert_eq!((choose("NoSchedule"), choose("NoExecute")), (Some(0), None));
+    }
+
+    #[test]
+    fn a_pod_of_a_removed_subset_needs_a_required_term_that_its_node_meets() {
+        let choose = |subsets| choose(subsets, &pod("p", "old"), &node("NoSchedule"), json!({}));
+        assert_eq!(
+            choose(
+                json!([{"name": "any"}, {"name": "new", "requiredNodeSelectorTerm": term("x")}])
+            ),
+            Some(1)
+        );
+        assert_eq!(
+            choose(
+                json!([{"name": "any"}, {"name": "new", "requiredNodeSelectorTerm": term("y")}])
+            ),
+            None
+        );
+    }
+
+    #[test]
+    fn the_patch_has_only_metadata_and_can_be_switched_off() {
+        let patch =
+            json!({"metadata": {"labels": {"k": "v"}}, "spec": {"priorityClassName": "low"}});
+        let mut spread = spread_of(json!([{"name": "a", "patch": patch}]));
+        let patch = |spread: &Spread| {
+            super::patch(spread, spread.in_force().unwrap(), &unplaced(), 0, "why")
+        };
+        assert_eq!(patch(&spread)["metadata"]["labels"], json!({"k": "v", marks::SUBSET: "a"}));
+        assert_eq!(patch(&spread).get("spec"), None);
+        spread.patches_adopted = false;
+        assert_eq!(patch(&spread)["metadata"]["labels"], json!({marks::SUBSET: "a"}));
+    }
+}

@@ -1,0 +1,182 @@
+//! Deletion costs: the order in which a ReplicaSet gives its pods up.
+
+use std::{cmp::Reverse, collections::HashMap};
+
+use serde_json::Value;
+
+use crate::{
+    api::{marks, to_i32},
+    objects::{Kind, Pod},
+    spread::Policy,
+};
+
+/// Kruise's distance between the costs of neighbouring subsets.
+const STEP: i32 = 100;
+/// A ranked pod costs this, less its slot's number.
+const RANK_BASE: i32 = 1_000_000;
+
+/// Below every other cost: the pod that a handover removes next.
+pub const LOWEST: i32 = -i32::MAX;
+
+/// Above every other cost: an old pod that a rollout holds back until the end.
+pub const HELD_BACK: i32 = RANK_BASE;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Age {
+    Latest,
+    /// Kruise's order for old revisions, first subsets first. We do not use it: it would cost a
+    /// revision its base while its successor may yet fail.
+    Superseded,
+}
+
+/// Whether owners of this kind read deletion costs.
+pub fn applies_to(owner: &Kind) -> bool {
+    matches!(owner, Kind::ReplicaSet | Kind::CloneSet)
+}
+
+/// Whether the template in a target's manifest has a cost that admission would overwrite.
+pub fn is_in_template(target: &Kind, manifest: &Value) -> bool {
+    let annotations = &manifest["spec"]["template"]["metadata"]["annotations"];
+    (applies_to(target) || target.has_replica_sets())
+        && !annotations[marks::DELETION_COST].is_null()
+}
+
+/// Whether someone else chose a pod's cost, for all that its value tells.
+pub fn is_anothers(policy: &Policy, pod: &Pod) -> bool {
+    // An edit may have removed a few subsets since, or Kruise may have set it.
+    let widest = STEP * (to_i32(policy.subsets.len() as u64) + 5);
+    pod.cost.is_some_and(|cost| {
+        let is_step = cost % STEP == 0 && cost != 0 && (-widest..=widest).contains(&cost);
+        let is_rank = (RANK_BASE / 2..=HELD_BACK).contains(&cost);
+        match pod.matched {
+            Some(_) => !is_step && !is_rank && cost != LOWEST,
+            None => !is_step || cost > 0,
+        }
+    })
+}
+
+/// The cost of a subset's `nth` pod.
+pub fn of_slot(policy: &Policy, subset: usize, nth: u64, age: Age) -> i32 {
+    let subsets = to_i32(policy.subsets.len() as u64);
+    match policy.sequence.slot(subset, nth).filter(|_| policy.sequence.is_ranked()) {
+        // A pod in a fallback subset has no slot and takes the other arm: below every rank.
+        Some(slot) => (RANK_BASE - to_i32(slot)).max(STEP * (subsets + 1)),
+        None => STEP * (subsets - order(policy, subset, age)),
+    }
+}
+
+pub fn of_surplus(policy: &Policy, subset: usize, age: Age) -> i32 {
+    -STEP * (order(policy, subset, age) + 1)
+}
+
+pub fn of_unplaced(policy: &Policy) -> i32 {
+    -STEP * (to_i32(policy.subsets.len() as u64) + 1)
+}
+
+fn order(policy: &Policy, subset: usize, age: Age) -> i32 {
+    let reversed = age == Age::Superseded && !policy.sequence.is_ranked();
+    to_i32((if reversed { policy.subsets.len() - 1 - subset } else { subset }) as u64)
+}
+
+/// The active pods of one subset in one revision.
+#[derive(Clone, Debug)]
+pub struct Members<'a> {
+    pub subset: usize,
+    pub pods: Vec<&'a Pod>,
+    /// Admitted pods that have not been seen. Ranks are left free for them.
+    pub creating: u64,
+    pub cap: Option<u64>,
+    pub age: Age,
+}
+
+/// The fewest changes that give the pods within the cap the subset's first slots, one each, and
+/// mark the least valuable of the others as surplus.
+pub fn repair<'a>(policy: &Policy, members: Members<'a>) -> Vec<(&'a Pod, i32)> {
+    let Members { subset, mut pods, creating, cap, age } = members;
+    let excess = cap.map_or(0, |cap| (pods.len() as u64).saturating_sub(cap)) as usize;
+    if excess > 0 {
+        pods.sort_by_key(|pod| expendability(pod));
+    }
+    let (surplus, kept) = pods.split_at(excess);
+    let cost = of_surplus(policy, subset, age);
+    let mut changes: Vec<_> =
+        surplus.iter().filter(|pod| pod.cost != Some(cost)).map(|pod| (*pod, cost)).collect();
+
+    let costs = (1..=kept.len() as u64 + creating).map(|nth| of_slot(policy, subset, nth, age));
+    let mut free = HashMap::<i32, u64>::new();
+    costs.clone().for_each(|cost| *free.entry(cost).or_default() += 1);
+    let mut take =
+        |cost| free.get_mut(&cost).filter(|left| **left > 0).map(|left| *left -= 1).is_some();
+    let misranked: Vec<_> = kept.iter().filter(|pod| !pod.cost.is_some_and(&mut take)).collect();
+    changes.extend(misranked.into_iter().copied().zip(costs.filter(|cost| take(*cost))));
+    changes
+}
+
+/// A ReplicaSet's own order, least valuable first. The present cost keeps the choice stable.
+pub fn expendability(pod: &Pod) -> impl Ord + use<> {
+    (health(pod), pod.cost.unwrap_or(0), Reverse((pod.ready_since, pod.restarts, pod.created)))
+}
+
+/// What a ReplicaSet goes by before it looks at costs.
+pub fn health(pod: &Pod) -> impl Ord + use<> {
+    (pod.node.is_some(), pod.phase, pod.ready_since.is_some())
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::Timestamp;
+
+    use super::*;
+    use crate::testing::{pod, policy};
+
+    #[test]
+    fn counts_have_kruises_values() {
+        let policy = policy("3 2 -");
+        let costs =
+            |age| [0, 1, 2].map(|i| (of_slot(&policy, i, 1, age), of_surplus(&policy, i, age)));
+        assert_eq!(costs(Age::Latest), [(300, -100), (200, -200), (100, -300)]);
+        assert_eq!(costs(Age::Superseded), [(100, -300), (200, -200), (300, -100)]);
+        assert_eq!(of_unplaced(&policy), -400);
+    }
+
+    #[test]
+    fn percentages_rank_each_slot_in_every_revision() {
+        let policy = policy("50% - -");
+        for age in [Age::Latest, Age::Superseded] {
+            assert_eq!(of_slot(&policy, 0, 1, age), 999_999);
+            assert_eq!(of_slot(&policy, 1, 2, age), 999_996);
+            assert_eq!(of_slot(&policy, 2, 1, age), 100);
+        }
+    }
+
+    fn changes(limits: &str, pods: &[Pod], creating: u64, cap: Option<u64>) -> Vec<(String, i32)> {
+        let members =
+            Members { subset: 0, pods: pods.iter().collect(), creating, cap, age: Age::Latest };
+        let changes = repair(&policy(limits), members);
+        changes.into_iter().map(|(pod, cost)| (pod.id.name.clone(), cost)).collect()
+    }
+
+    fn costing(name: &str, cost: i32) -> Pod {
+        Pod { cost: Some(cost), ready_since: Some(Timestamp::UNIX_EPOCH), ..pod(name, "a") }
+    }
+
+    #[test]
+    fn the_unready_pod_is_the_surplus() {
+        let pods =
+            [costing("x", 200), Pod { ready_since: None, ..costing("y", 200) }, costing("z", 200)];
+        assert_eq!(changes("2 -", &pods, 0, Some(2)), [("y".into(), -100)]);
+    }
+
+    #[test]
+    fn a_shared_rank_takes_one_patch() {
+        let pods = [costing("x", 999_997), costing("y", 999_995), costing("z", 999_995)];
+        assert_eq!(changes("50% 50%", &pods, 0, Some(3)), [("z".into(), 999_999)]);
+    }
+
+    #[test]
+    fn a_gap_is_left_for_a_pod_on_its_way() {
+        let pods = [costing("x", 999_999), costing("z", 999_995)];
+        assert_eq!(changes("50% 50%", &pods, 1, Some(3)), []);
+        assert_eq!(changes("50% 50%", &pods, 0, Some(3)), [("z".into(), 999_997)]);
+    }
+}

@@ -1,0 +1,68 @@
+//! The words of the placement annotation.
+
+use super::{
+    fit::Barriers,
+    openings::{self, Openings},
+};
+use crate::spread::Policy;
+
+/// Keeps the annotation short however many subsets were passed over.
+const MAX_REASONS: usize = 3;
+
+/// Says why a pod goes to `chosen`: what kept it out of the subsets before, if anything did.
+pub(crate) fn explain(
+    policy: &Policy,
+    held: &[u64],
+    openings: &Openings<'_>,
+    barriers: &Barriers,
+    chosen: Option<usize>,
+) -> String {
+    let size = held.iter().sum::<u64>() + 1;
+    let name = |subset: usize| &policy.subsets[subset].name;
+    let cap = |subset| policy.sequence.cap(subset, size);
+    let is_full = |subset: usize| cap(subset).is_some_and(|cap| held[subset] >= cap);
+    // That a subset is full is reason enough, unless a volume would have overruled that.
+    let is_barred = |subset| !barriers.allows(subset) && (barriers.is_tied() || !is_full(subset));
+    let obstacle = |subset: usize| match (openings.closed_since(subset), cap(subset)) {
+        _ if is_barred(subset) => barriers.reason(subset).map(String::from),
+        (Some(since), _) => {
+            let until = openings::reopens_at(policy, subset, since).strftime("%H:%M");
+            Some(format!("{} is unschedulable until {until} UTC", name(subset)))
+        }
+        (None, Some(cap)) if is_full(subset) => {
+            Some(format!("{} is full ({}/{cap})", name(subset), held[subset]))
+        }
+        _ => openings
+            .is_blocked(subset)
+            .then(|| format!("{} has no room until older pods have gone", name(subset))),
+    };
+    let was_passed = |&i: &usize| {
+        chosen.is_none_or(|c| i < c)
+            || !openings.is_open(i)
+            || openings.is_blocked(i)
+            || is_barred(i)
+    };
+    let passed = (0..held.len()).filter(|&i| chosen != Some(i)).filter(was_passed);
+    let mut reasons: Vec<_> = passed.filter_map(obstacle).take(MAX_REASONS + 1).collect();
+    reasons.dedup();
+    if let Some(last) = reasons.get_mut(MAX_REASONS) {
+        *last = "and more".into();
+    }
+    let reasons = reasons.join("; ");
+    let Some(subset) = chosen else {
+        let lack = if (0..held.len()).any(is_barred) { "takes it" } else { "has room" };
+        return format!("no subset {lack}: {reasons}");
+    };
+    let (name, nth, floor) =
+        (name(subset), held[subset] + 1, policy.sequence.limits()[subset].floor);
+    let is_named = |&from: &usize| openings.named_fallback(from, barriers) == Some(subset);
+    if let Some(from) = openings.home(held).filter(is_named) {
+        return format!("fell back from {}: {reasons}", policy.subsets[from].name);
+    }
+    match cap(subset) {
+        _ if nth <= floor => format!("{name} is below its minimum ({nth}/{floor})"),
+        _ if !reasons.is_empty() => reasons,
+        Some(cap) => format!("{name} has room ({nth}/{cap})"),
+        None => format!("{name} has no cap"),
+    }
+}

@@ -1,0 +1,134 @@
+//! Whether a pod can run in a subset at all.
+//!
+//! This is the one rule that admission, validation, the conditions, Adaptive and the Rebalancer
+//! share. It follows the scheduler's filters that no other pod has a say in: node selectors and
+//! affinity, volumes, taints and `minDomains`. It knows nothing of free room.
+
+mod barriers;
+mod clause;
+mod needs;
+mod topology;
+
+use k8s_openapi::api::core::v1::Taint;
+
+use self::clause::Clause;
+pub use self::{
+    barriers::{Barriers, Newcomer},
+    needs::Needs,
+};
+pub(crate) use self::{needs::is_hard, topology::honours_affinity};
+use crate::{condition::name_list, objects::Node};
+
+/// How the taints begin that Kubernetes, autoscalers and node agents put on a node for a while.
+const PASSING: [&str; 9] = [
+    "node.kubernetes.io/",
+    "node.cloudprovider.kubernetes.io/",
+    "node.cluster.x-k8s.io/",
+    "ToBeDeletedByClusterAutoscaler",
+    "startup-taint.cluster-autoscaler.kubernetes.io/",
+    "status-taint.cluster-autoscaler.kubernetes.io/",
+    "ignore-taint.cluster-autoscaler.kubernetes.io/",
+    "karpenter.sh/unregistered",
+    "karpenter.sh/disrupt",
+];
+/// How those of Cilium and of CSI drivers end.
+const AGENT_NOT_READY: &str = "/agent-not-ready";
+/// A node with one of these is not meant for workloads, so it says nothing about their pool.
+const SYSTEM: [&str; 3] = [
+    "node-role.kubernetes.io/control-plane",
+    "node-role.kubernetes.io/master",
+    "CriticalAddonsOnly",
+];
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Fit {
+    /// A node would take the pod, room permitting.
+    Fits,
+    /// None would now, and an autoscaler or a repair can change that.
+    NoNodeYet {
+        why: String,
+        /// Whether it has nodes, which are not ready, cordoned or still starting.
+        are_down: bool,
+    },
+    /// Someone must change the subset, the pod or a taint. The text names both sides.
+    Never(String),
+}
+
+impl Needs {
+    pub fn fit<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> Fit {
+        if let Some(why) = self.contradiction() {
+            return Fit::Never(why);
+        }
+        let missing = |why| Fit::NoNodeYet { why, are_down: false };
+        if nodes.clone().any(|node| self.admits(node)) {
+            return self.missing_domains(nodes).map_or(Fit::Fits, missing);
+        }
+        let matching = nodes.clone().filter(|node| self.matches(node));
+        let down = matching.clone().filter(|node| self.lasting_taint(node).is_none());
+        let down = name_list(down.map(|node| node.id.name.as_str()));
+        if !down.is_empty() {
+            let why = format!("its nodes are not ready, cordoned or starting: {down}");
+            return Fit::NoNodeYet { why, are_down: true };
+        }
+        let is_for_workloads =
+            |node: &&Node| !node.taints.iter().any(|taint| SYSTEM.contains(&&*taint.key));
+        let mut tainted = matching.filter(is_for_workloads);
+        match tainted.find_map(|node| Some((node, self.lasting_taint(node)?))) {
+            Some((node, Taint { key, value, effect, .. })) => Fit::Never(format!(
+                "each of its nodes has a taint that neither the template nor the subset tolerates, \
+                 such as {key}{}:{effect} on {}; add it to the subset's tolerations",
+                value.iter().map(|value| format!("={value}")).collect::<String>(),
+                node.id.name
+            )),
+            None => missing(self.unmet(nodes.filter(is_for_workloads))),
+        }
+    }
+
+    /// Why no node could ever take the pod, whatever nodes there are.
+    pub fn contradiction(&self) -> Option<String> {
+        let Some(culprits) = clause::fewest(&self.clauses, |some| !clause::are_compatible(some))
+        else {
+            return self.impossible_domains();
+        };
+        Some(match &culprits[..] {
+            [only] => format!("{only} contradicts itself"),
+            _ => format!("{} exclude each other", clause::join(&culprits)),
+        })
+    }
+
+    /// Whether the scheduler could put the pod on this node now, room permitting.
+    pub fn admits(&self, node: &Node) -> bool {
+        self.matches(node) && !repelling(node).any(is_passing) && self.lasting_taint(node).is_none()
+    }
+
+    fn matches(&self, node: &Node) -> bool {
+        self.clauses.iter().all(|clause| clause.is_met_by(node))
+    }
+
+    fn lasting_taint<'a>(&self, node: &'a Node) -> Option<&'a Taint> {
+        repelling(node).find(|taint| !is_passing(taint) && !self.tolerates(taint))
+    }
+
+    /// The least that no node has.
+    fn unmet<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> String {
+        let is_unmet = |some: &[&Clause]| {
+            !nodes.clone().any(|node| some.iter().all(|clause| clause.is_met_by(node)))
+        };
+        match clause::fewest(&self.clauses, is_unmet).unwrap_or_default()[..] {
+            [] => "the cluster has none for workloads".into(),
+            ref culprits => format!("none meets {}", clause::join(culprits)),
+        }
+    }
+}
+
+fn repelling(node: &Node) -> impl Iterator<Item = &Taint> {
+    node.taints.iter().filter(|taint| taint.effect != "PreferNoSchedule")
+}
+
+fn is_passing(taint: &Taint) -> bool {
+    PASSING.iter().any(|start| taint.key.starts_with(start)) || taint.key.ends_with(AGENT_NOT_READY)
+}
+
+#[cfg(test)]
+mod tests;

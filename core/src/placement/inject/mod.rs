@@ -1,0 +1,231 @@
+//! Changing a new pod, as raw JSON so that fields we do not know pass through.
+
+mod derived;
+pub mod late;
+
+use serde_json::{Value, json};
+
+use super::Placement;
+use crate::{
+    api::{Subset, marks},
+    json::{object_at, value_at},
+    merge,
+    objects::Labels,
+    spread::Policy,
+};
+
+const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
+const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
+
+/// Gives a pod what its placement entails: the subset's scheduling rules and patch, then our marks.
+pub fn apply(
+    pod: &mut Value,
+    spread: &str,
+    policy: &Policy,
+    placement: &Placement,
+) -> Result<(), merge::Error> {
+    apply_knowing(pod, None, spread, policy, placement)
+}
+
+/// As [`apply`]. The owner's `template` tells what its author wrote from what was derived from that.
+pub fn apply_knowing(
+    pod: &mut Value,
+    template: Option<&Value>,
+    spread: &str,
+    policy: &Policy,
+    placement: &Placement,
+) -> Result<(), merge::Error> {
+    late::note(pod, &[]);
+    if let Some(subset) = placement.subset.map(|subset| &policy.subsets[subset]) {
+        derived::undo(pod, template, subset);
+        confine(pod, subset);
+        let awaited = patch(pod, subset)?;
+        late::note(pod, &awaited);
+        late::finish(pod, subset)?;
+    }
+    let annotations = object_at(pod, &["metadata", "annotations"]);
+    // A template may have been copied from a placed pod.
+    annotations
+        .retain(|key, _| ![marks::MATCHED, marks::SUBSET_HASH, marks::RECORD].contains(&&**key));
+    if let (None, Some(record)) = (placement.subset, &placement.record) {
+        annotations.insert(marks::RECORD.into(), json!(record));
+    }
+    annotations.insert(marks::PLACEMENT.into(), json!(placement.reason));
+    if let Some(cost) = placement.cost {
+        annotations.insert(marks::DELETION_COST.into(), json!(cost.to_string()));
+    }
+    let labels = object_at(pod, &["metadata", "labels"]);
+    labels.remove(marks::SUBSET);
+    labels.insert(marks::CHECKED.into(), json!("true"));
+    if let Some(subset) = placement.subset {
+        mark(pod, spread, policy, subset, placement.record.clone());
+    }
+    Ok(())
+}
+
+/// A pod that loses a label of its owner's `selector` is disowned and made again, without end.
+pub fn check_selected(before: &Labels, after: &Value, selector: &str) -> Result<(), String> {
+    let mut changed =
+        before.iter().filter(|(key, value)| after["metadata"]["labels"][key] != **value);
+    match changed
+        .find(|(key, value)| selector.split(',').any(|term| term == format!("{key}={value}")))
+    {
+        Some((key, _)) => {
+            Err(format!("it changes the label {key}, by which the pod's owner finds it"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Marks a pod, or a patch for one, as a member of a subset. `uid` is its creating record's key.
+pub(super) fn mark(
+    pod: &mut Value,
+    spread: &str,
+    policy: &Policy,
+    subset: usize,
+    uid: Option<String>,
+) {
+    let name = &policy.subsets[subset].name;
+    let matched = marks::Matched { name: spread.into(), subset: name.clone(), uid };
+    let annotations = object_at(pod, &["metadata", "annotations"]);
+    annotations.insert(marks::MATCHED.into(), json!(matched.to_annotation()));
+    if let Some(hash) = policy.hash(subset) {
+        annotations.insert(marks::SUBSET_HASH.into(), json!(format!("{hash:016x}")));
+    }
+    if marks::is_label_value(name) {
+        object_at(pod, &["metadata", "labels"]).insert(marks::SUBSET.into(), json!(name));
+    }
+}
+
+pub(super) fn confine(pod: &mut Value, subset: &Subset) {
+    append(pod, &["spec", "tolerations"], subset.tolerations());
+    append(pod, &["spec", "affinity", "nodeAffinity", PREFERRED], subset.preferred());
+    let Some(required) = subset.required() else { return };
+    let terms = list_at(pod, &["spec", "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms"]);
+    if terms.is_empty() {
+        terms.push(json!({}));
+    }
+    // Terms are alternatives, so each one must carry the subset's requirements.
+    for term in terms {
+        append(
+            term,
+            &["matchExpressions"],
+            required.match_expressions.as_deref().unwrap_or_default(),
+        );
+        append(term, &["matchFields"], required.match_fields.as_deref().unwrap_or_default());
+    }
+}
+
+/// Returns the containers that the patch waits for.
+fn patch(pod: &mut Value, subset: &Subset) -> Result<Vec<String>, merge::Error> {
+    let Some(patch) = &subset.patch else { return Ok(Vec::new()) };
+    let (patch, awaited) = late::split(patch, pod);
+    let class = pod["spec"]["priorityClassName"].clone();
+    merge::apply(pod, &patch)?;
+    if pod["spec"]["priorityClassName"] != class {
+        // The API server derived these from the old class, and refuses a mismatch.
+        let spec = object_at(pod, &["spec"]);
+        spec.remove("priority");
+        spec.remove("preemptionPolicy");
+    }
+    Ok(awaited)
+}
+
+fn append(value: &mut Value, path: &[&str], items: &[impl serde::Serialize]) {
+    if !items.is_empty() {
+        list_at(value, path).extend(items.iter().map(|item| json!(item)));
+    }
+}
+
+fn list_at<'a>(value: &'a mut Value, path: &[&str]) -> &'a mut Vec<Value> {
+    match value_at(value, path) {
+        Value::Array(list) => list,
+        other => {
+            *other = json!([]);
+            list_at(other, &[])
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::spread_of;
+
+    fn injected(subset: Value, mut pod: Value) -> Value {
+        let spread = spread_of(json!([subset]));
+        let placement = Placement {
+            subset: Some(0),
+            record: Some("k".into()),
+            cost: Some(100),
+            reason: "why".into(),
+        };
+        apply(&mut pod, "web", spread.in_force().unwrap(), &placement).unwrap();
+        pod
+    }
+
+    fn exists(key: &str) -> Value {
+        json!({"key": key, "operator": "Exists"})
+    }
+
+    #[test]
+    fn a_bare_subset_adds_only_marks() {
+        let pod = injected(json!({"name": "a"}), json!({"spec": {"futureField": [1]}}));
+        let metadata = json!({
+            "labels": {marks::SUBSET: "a", marks::CHECKED: "true"},
+            "annotations": {
+                marks::MATCHED: r#"{"name":"web","subset":"a","uid":"k"}"#,
+                marks::DELETION_COST: "100",
+                marks::PLACEMENT: "why",
+            },
+        });
+        assert_eq!(pod, json!({"metadata": metadata, "spec": {"futureField": [1]}}));
+    }
+
+    #[test]
+    fn the_required_term_joins_every_alternative() {
+        let subset =
+            json!({"name": "a", "requiredNodeSelector": {"matchExpressions": [exists("z")]}});
+        let affinity =
+            |terms: Value| json!({"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}});
+        let terms = json!([{"matchExpressions": [exists("a")]}, {"matchFields": [exists("b")]}]);
+        let pod = injected(subset, json!({"spec": {"affinity": affinity(terms)}}));
+        let expected = json!([
+            {"matchExpressions": [exists("a"), exists("z")]},
+            {"matchFields": [exists("b")], "matchExpressions": [exists("z")]},
+        ]);
+        assert_eq!(pod["spec"]["affinity"], affinity(expected));
+    }
+
+    #[test]
+    fn tolerations_are_appended_and_a_patch_overrides_them() {
+        let pod = json!({"spec": {"tolerations": [exists("own")]}});
+        let mut subset = json!({"name": "a", "tolerations": [exists("spot")]});
+        assert_eq!(
+            injected(subset.clone(), pod.clone())["spec"]["tolerations"],
+            json!([exists("own"), exists("spot")])
+        );
+        subset["patch"] = json!({"spec": {"tolerations": [exists("only")]}});
+        assert_eq!(injected(subset, pod)["spec"]["tolerations"], json!([exists("only")]));
+    }
+
+    #[test]
+    fn a_new_priority_class_clears_what_the_old_one_set() {
+        let subset = json!({"name": "a", "patch": {"spec": {"priorityClassName": "low"}}});
+        let pod = |class| json!({"spec": {"priorityClassName": class, "priority": 9, "preemptionPolicy": "Never"}});
+        assert_eq!(
+            injected(subset.clone(), pod("high"))["spec"],
+            json!({"priorityClassName": "low"})
+        );
+        assert_eq!(injected(subset, pod("low"))["spec"], pod("low")["spec"]);
+    }
+
+    #[test]
+    fn a_name_that_is_no_label_value_gets_no_label() {
+        let pod = injected(
+            json!({"name": "on demand"}),
+            json!({"spec": 7, "metadata": {"labels": {marks::SUBSET: "old"}}}),
+        );
+        assert_eq!(pod["metadata"]["labels"], json!({marks::CHECKED: "true"}));
+    }
+}

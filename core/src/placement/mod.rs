@@ -1,0 +1,36 @@
+//! Where one pod goes, and what that makes of it.
+//!
+//! A [`Sequence`](crate::spread::Sequence) says which subset each slot belongs to. [`openings`] says
+//! which subsets take pods at present, and [`fit`] whether this pod can run in them at all. Then
+//! [`inject`] changes the pod, and [`cost`] ranks it for a scale-down.
+
+pub mod adopt;
+pub mod cost;
+pub(crate) mod explain;
+pub mod fit;
+pub mod inject;
+pub mod openings;
+pub mod ordinal;
+pub mod surge;
+pub mod survey;
+
+/// Where a new pod goes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placement {
+    /// `None` when no subset has room.
+    pub subset: Option<usize>,
+    /// The key of its creating record.
+    pub record: Option<String>,
+    pub cost: Option<i32>,
+    /// Why, for people.
+    pub reason: String,
+}
+
+/// What a decision waits for. The status is unchanged.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Need {
+    /// A [`Look`].
+    Look,
+    /// Another look, once these records have got their pod or have aged.
+    Time(Vec<String>),
+}

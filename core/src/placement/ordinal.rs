@@ -1,0 +1,284 @@
+//! Placing the pods of a StatefulSet: the i-th takes slot i, and needs no ledger.
+//!
+//! That is exact while every pod is in its own slot's subset, its *home*. An edit of the spread or
+//! of the ordinals, an adoption, a closure or a volume can put one elsewhere. Admission then lists
+//! the pods, and counts them where they are.
+
+use super::{
+    Need, Placement,
+    explain::explain,
+    fit::Barriers,
+    openings::{self, Openings},
+};
+use crate::{
+    api::WorkloadSpreadStatus,
+    objects::{Pod, UNVERSIONED, Workload},
+    spread::{Cap, Policy, Sequence, Spread},
+};
+
+/// No owner has this many creates in flight, and a made-up ordinal must not buy a long loop.
+const MAX_DISPLACED: u64 = 1_000;
+
+/// Places the pod with this ordinal. `pods` are the owner's, if they have been listed. Without
+/// them it is taken that each is at home.
+pub fn place(
+    spread: &Spread,
+    policy: &Policy,
+    owner: &Workload,
+    ordinal: Option<u64>,
+    pods: Option<&[Pod]>,
+) -> Result<Placement, Need> {
+    place_within(spread, policy, owner, ordinal, pods, &Barriers::default())
+}
+
+/// As [`place`], keeping the pod out of the subsets that it cannot run in.
+pub fn place_within(
+    spread: &Spread,
+    policy: &Policy,
+    owner: &Workload,
+    ordinal: Option<u64>,
+    pods: Option<&[Pod]>,
+    barriers: &Barriers,
+) -> Result<Placement, Need> {
+    let placement = |subset, reason| Placement { subset, record: None, cost: None, reason };
+    let Some(index) = ordinal.and_then(|ordinal| owner.index_of(ordinal)) else {
+        return Ok(placement(None, "its name has no ordinal of this StatefulSet".into()));
+    };
+    let (sequence, openings) =
+        (&policy.sequence, Openings::of(policy, &spread.status, UNVERSIONED));
+    let explained = |subset, held: &[u64]| {
+        placement(subset, explain(policy, held, &openings, barriers, subset))
+    };
+    let Some(home) = sequence.subset_of(index + 1) else {
+        let held = sequence.shape(index);
+        return Ok(explained(openings.beyond_caps(&held, index + 1, barriers), &held));
+    };
+    let is_usable = openings.is_open(home) && barriers.allows(home);
+    let named = openings.named_fallback(home, barriers);
+    if named.is_some() || (is_usable && pods.is_none()) {
+        return Ok(explained(named.or(Some(home)), &sequence.shape(index)));
+    }
+    let siblings = Siblings::count(spread, policy, owner, index, pods.ok_or(Need::Look)?);
+    let room = siblings.room(sequence, &openings, barriers);
+    if siblings.missing_before[home] < room[home] {
+        return Ok(explained(Some(home), &sequence.shape(index)));
+    }
+    Ok(match siblings.displace(home, &room, sequence, &openings, barriers) {
+        (Some(subset), _) if is_usable && subset != home => {
+            let name = &policy.subsets[home].name;
+            placement(Some(subset), format!("{name} is full with the pods of other ordinals"))
+        }
+        (subset, held) => explained(subset, &held),
+    })
+}
+
+/// Whether the controller has found every pod at home, under this spec and these ordinals.
+pub fn is_settled(spread: &Spread, owner: &Workload) -> bool {
+    spread.is_counted() && spread.status.settled_ordinals == Some(layout(owner))
+}
+
+/// What the controller writes for [`is_settled`] to read. `status` has the closures as they will be.
+pub fn settled(
+    spread: &Spread,
+    policy: &Policy,
+    status: &WorkloadSpreadStatus,
+    owner: &Workload,
+    pods: &[&Pod],
+) -> Option<String> {
+    let is_at_home = |pod: &&Pod| {
+        let index = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
+        let home = index.and_then(|index| policy.sequence.subset_of(index + 1));
+        !pod.is_active() || policy.subset_of(&spread.id.name, pod) == home
+    };
+    let is_open = openings::closures(policy, status).iter().all(Option::is_none);
+    // A pod that is missing may be on its way, to where an earlier spec or closure has sent it.
+    let is_wanted = |pod: &&&Pod| {
+        let index = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
+        index.is_some_and(|index| index < owner.size)
+    };
+    let is_sure = is_settled(spread, owner)
+        || (spread.generation <= 1 && spread.status.observed_generation.is_none())
+        || pods.iter().filter(is_wanted).count() as u64 == owner.size;
+    (policy.target.kind.is_ordinal() && is_open && is_sure && pods.iter().all(is_at_home))
+        .then(|| layout(owner))
+}
+
+/// As in `from 0 without 3-5`.
+fn layout(owner: &Workload) -> String {
+    let reserved = owner.reserved.iter();
+    let reserved = reserved.map(|range| format!(" without {}-{}", range.start(), range.end()));
+    format!("from {}{}", owner.first_ordinal, reserved.collect::<String>())
+}
+
+/// The other pods of a StatefulSet, by subset.
+///
+/// Those that exist count where they are, and missing ones where they will go: home while it has
+/// room, in order, and then wherever room is left. Concurrent admissions thus agree with each other.
+struct Siblings {
+    size: u64,
+    existing: Vec<u64>,
+    /// By home, this pod included.
+    missing: Vec<u64>,
+    /// Those among them that come before this pod.
+    missing_before: Vec<u64>,
+}
+
+impl Siblings {
+    fn count(spread: &Spread, policy: &Policy, owner: &Workload, index: u64, pods: &[Pod]) -> Self {
+        let (sequence, size) = (&policy.sequence, owner.size.max(index + 1));
+        let mut siblings = Self {
+            size,
+            existing: vec![0; policy.subsets.len()],
+            missing: sequence.shape(size),
+            missing_before: sequence.shape(index),
+        };
+        for pod in pods.iter().filter(|pod| pod.is_active() && pod.is_owned_by(&owner.uid)) {
+            let other = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
+            if other == Some(index) {
+                continue;
+            }
+            let home = other.and_then(|other| sequence.subset_of(other + 1));
+            // One that fell back takes no place from its subset's own ordinals.
+            let has_fallen_back =
+                |subset: &usize| home.is_some_and(|home| policy.fallbacks(home).contains(subset));
+            // One whose ordinal is no longer wanted holds its place under a count until it is
+            // deleted. A share is one of the pods that stay.
+            let is_leaving = other.is_none_or(|other| other >= size);
+            let holds_place = |subset: &usize| {
+                let is_share = matches!(sequence.limits()[*subset].cap, Cap::Percent(_));
+                !(has_fallen_back(subset) || (is_leaving && is_share))
+            };
+            if let Some(subset) = policy.subset_of(&spread.id.name, pod).filter(holds_place) {
+                siblings.existing[subset] += 1;
+            }
+            if let Some((other, home)) = other.filter(|other| *other < size).zip(home) {
+                let (missing, before) = (&mut siblings.missing, &mut siblings.missing_before);
+                missing[home] = missing[home].saturating_sub(1);
+                before[home] = before[home].saturating_sub(u64::from(other < index));
+            }
+        }
+        siblings
+    }
+
+    /// How many of its own missing ordinals each subset takes.
+    fn room(&self, sequence: &Sequence, openings: &Openings<'_>, barriers: &Barriers) -> Vec<u64> {
+        let shape = sequence.shape(self.size);
+        let room = |subset: usize| match sequence.limits()[subset].cap {
+            _ if !openings.is_open(subset) || !barriers.allows(subset) => 0,
+            Cap::Count(count) => count.saturating_sub(self.existing[subset]),
+            Cap::Percent(_) if !openings.is_shared() => {
+                shape[subset].saturating_sub(self.existing[subset])
+            }
+            Cap::Percent(_) | Cap::Unlimited => u64::MAX,
+        };
+        (0..shape.len()).map(room).collect()
+    }
+
+    /// Finds room for a pod that cannot go home, and returns it with what each subset then held.
+    fn displace(
+        &self,
+        home: usize,
+        room: &[u64],
+        sequence: &Sequence,
+        openings: &Openings<'_>,
+        barriers: &Barriers,
+    ) -> (Option<usize>, Vec<u64>) {
+        let (subsets, shape) = (0..room.len(), sequence.shape(self.size));
+        let mut held: Vec<_> =
+            subsets.clone().map(|i| self.existing[i] + self.missing[i].min(room[i])).collect();
+        let choose = |held: &[u64]| {
+            let lacks_pods = |i| openings.is_open(i) && barriers.allows(i) && held[i] < shape[i];
+            let lacking = sequence.earliest(held, lacks_pods);
+            lacking.or_else(|| openings.detour(home, held, self.size, barriers))
+        };
+        let without_fallback = subsets.filter(|&i| openings.named_fallback(i, barriers).is_none());
+        let earlier: u64 =
+            without_fallback.map(|i| self.missing_before[i].saturating_sub(room[i])).sum();
+        for _ in 0..earlier.min(MAX_DISPLACED) {
+            let Some(subset) = choose(&held) else { break };
+            held[subset] += 1;
+        }
+        (choose(&held), held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{closed, owner, pod, spread, tied_to};
+
+    fn subsets(
+        spread: &Spread,
+        owner: &Workload,
+        ordinals: &[u64],
+        pods: &[Pod],
+    ) -> Vec<Option<usize>> {
+        let policy = spread.in_force().unwrap();
+        let place = |&n| place(spread, policy, owner, Some(n), Some(pods)).unwrap().subset;
+        ordinals.iter().map(place).collect()
+    }
+
+    #[test]
+    fn ordinals_count_from_the_first() {
+        let owner = Workload { first_ordinal: 5, ..owner(4) };
+        let placed = subsets(&spread("2 -"), &owner, &[4, 5, 6, 7, 8], &[]);
+        assert_eq!(placed, [None, Some(0), Some(0), Some(1), Some(1)]);
+    }
+
+    #[test]
+    fn percentages_alternate() {
+        let placed = subsets(&spread("50% 50%"), &owner(4), &[0, 1, 2, 3], &[]);
+        assert_eq!(placed, [Some(0), Some(1), Some(0), Some(1)]);
+    }
+
+    #[test]
+    fn a_displaced_pod_leaves_other_ordinals_their_room() {
+        let spread = closed("2 3 -", 0);
+        let placed = subsets(&spread, &owner(4), &[0, 1, 2, 3], &[]);
+        assert_eq!(placed, [Some(1), Some(2), Some(1), Some(1)]);
+
+        let running = [pod("db-0", "a")];
+        assert_eq!(subsets(&spread, &owner(4), &[1], &running), [Some(1)]);
+        let policy = spread.in_force().unwrap();
+        assert_eq!(place(&spread, policy, &owner(4), Some(1), None), Err(Need::Look));
+    }
+
+    #[test]
+    fn released_ordinals_do_not_overfill_their_home() {
+        let running = [pod("db-2", "a"), pod("db-3", "a")];
+        let placed = subsets(&spread("3 -"), &owner(4), &[0, 1], &running);
+        assert_eq!(placed, [Some(0), Some(1)]);
+        let leaving = [pod("db-0", "a"), pod("db-2", "b"), pod("db-7", "a")];
+        assert_eq!(subsets(&spread("2 1"), &owner(3), &[1], &leaving), [None]);
+    }
+
+    #[test]
+    fn pods_that_a_scale_in_is_about_to_remove_take_no_share() {
+        let leaving = [pod("db-1", "b"), pod("db-2", "a"), pod("db-4", "a")];
+        assert_eq!(subsets(&spread("50% 50%"), &owner(2), &[0], &leaving), [Some(0)]);
+    }
+
+    #[test]
+    fn a_pod_whose_home_another_has_taken_goes_where_one_is_lacking() {
+        let adopted = [pod("db-1", "c"), pod("db-2", "a")];
+        assert_eq!(subsets(&spread("34% 33% 33%"), &owner(3), &[0], &adopted), [Some(1)]);
+    }
+
+    #[test]
+    fn a_volume_wins_over_the_ordinal_the_cap_and_a_closure() {
+        let running = [pod("db-1", "b"), pod("db-2", "c")];
+        for (spread, reachable, expected) in [
+            (spread("1 1 1"), "b", Some(1)),
+            (closed("1 1 -", 1), "b", Some(1)),
+            (closed("1 1 -", 1), "bc", Some(2)),
+            (spread("1 1 1"), "x", None),
+        ] {
+            let (policy, barriers) = (spread.in_force().unwrap(), tied_to("1 1 1", reachable));
+            let placed =
+                place_within(&spread, policy, &owner(3), Some(0), Some(&running), &barriers);
+            let Placement { subset, reason, .. } = placed.unwrap();
+            assert_eq!(subset, expected);
+            assert!(reason.contains("a cannot reach the volume of claim data"), "{reason}");
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! A workload's pods beside the shape that was declared for them.
+
+use std::collections::BTreeMap;
+
+use super::cost;
+use crate::{
+    objects::{Kind, Node, Phase, Pod, UNVERSIONED, Workload},
+    spread::Policy,
+};
+
+/// Keeps a line of `kubectl get` readable.
+const MAX_SHOWN: usize = 12;
+
+/// A spread's target, as it is now.
+#[derive(Clone, Copy, Debug)]
+pub struct Subject<'a, 'pod> {
+    pub spread: &'a str,
+    pub policy: &'a Policy,
+    pub target: Option<&'a Workload>,
+    /// What `replicasPathList` makes of the target's size.
+    pub declared: Option<u64>,
+    /// The direct owners of the target's pods.
+    pub owners: &'a [&'a Workload],
+    /// Their pods that pass the filter.
+    pub pods: &'a [&'pod Pod],
+}
+
+#[derive(Clone, Debug)]
+pub struct Survey<'pod> {
+    /// Those that have or want pods, newest first.
+    pub revisions: Vec<Revision<'pod>>,
+    /// How many pods the target asks for.
+    pub size: u64,
+    /// Whether any owner has yet to get the number of pods that it asks for.
+    pub is_scaling: bool,
+}
+
+/// The active pods of one revision, which has the whole shape to itself.
+#[derive(Clone, Debug)]
+pub struct Revision<'pod> {
+    pub name: String,
+    pub size: u64,
+    /// By subset.
+    pub wanted: Vec<u64>,
+    /// By subset.
+    pub members: Vec<Vec<&'pod Pod>>,
+    pub unplaced: Vec<&'pod Pod>,
+    /// Members on a node that their subset does not allow.
+    pub misplaced: Vec<&'pod Pod>,
+}
+
+impl<'pod> Subject<'_, 'pod> {
+    pub fn survey<'node>(&self, node: impl Fn(&str) -> Option<&'node Node>) -> Survey<'pod> {
+        let is_versioned = |owner: &&&Workload| {
+            self.policy.target.kind.has_replica_sets()
+                || owner.revision != UNVERSIONED && owner.rollout > 0
+        };
+        let sets: BTreeMap<_, _> = self
+            .owners
+            .iter()
+            .filter(is_versioned)
+            .map(|set| (set.revision.as_str(), *set))
+            .collect();
+        let wanting = sets.iter().filter(|(_, set)| set.wants > 0);
+        let mut pods: BTreeMap<_, _> = wanting.map(|(name, _)| (*name, Vec::new())).collect();
+        for pod in self.pods.iter().filter(|pod| pod.is_active()) {
+            pods.entry(pod.revision()).or_default().push(*pod);
+        }
+        if pods.is_empty() {
+            pods.insert(UNVERSIONED, Vec::new());
+        }
+
+        // Nothing says how many of an owner's pods a filter will let through.
+        let wish = |owner: &Workload| {
+            (!self.policy.is_filtered() && owner.wants != Workload::UNBOUNDED)
+                .then_some(owner.wants)
+        };
+        let declared = self.declared.or_else(|| wish(self.target?));
+        let is_alone = pods.len() == 1;
+        let revision = |(name, pods): (&str, Vec<&'pod Pod>)| {
+            let size = sets.get(name).and_then(|set| wish(set)).or(declared.filter(|_| is_alone));
+            self.revision(name, size.unwrap_or(pods.len() as u64), pods, &node)
+        };
+        let mut revisions: Vec<_> = pods.into_iter().map(revision).collect();
+        revisions.sort_by_key(|revision| {
+            std::cmp::Reverse(sets.get(&*revision.name).map(|set| set.rollout))
+        });
+
+        let total = revisions.iter().map(|revision| revision.size).sum();
+        let size = declared.unwrap_or(total);
+        // A canary may rest at more pods than its Rollout's size. A Deployment never does.
+        let is_rolling =
+            total < size || (self.policy.target.kind == Kind::Deployment && total > size);
+        let is_scaling = is_rolling
+            || revisions.iter().any(|revision| revision.pods().count() as u64 != revision.size);
+        Survey { revisions, size, is_scaling }
+    }
+
+    fn revision<'node>(
+        &self,
+        name: &str,
+        size: u64,
+        pods: Vec<&'pod Pod>,
+        node: impl Fn(&str) -> Option<&'node Node>,
+    ) -> Revision<'pod> {
+        let mut revision = Revision {
+            name: name.into(),
+            size,
+            wanted: self.policy.sequence.shape(size),
+            members: vec![Vec::new(); self.policy.subsets.len()],
+            unplaced: Vec::new(),
+            misplaced: Vec::new(),
+        };
+        for pod in pods {
+            let Some(subset) = self.policy.subset_of(self.spread, pod) else {
+                revision.unplaced.push(pod);
+                continue;
+            };
+            revision.members[subset].push(pod);
+            let placed =
+                self.policy.subsets[subset].required().zip(pod.node.as_deref().and_then(&node));
+            if placed.is_some_and(|(term, node)| !node.satisfies(term)) {
+                revision.misplaced.push(pod);
+            }
+        }
+        revision
+    }
+}
+
+impl<'pod> Revision<'pod> {
+    pub fn pods(&self) -> impl Iterator<Item = &'pod Pod> {
+        self.members.iter().flatten().chain(&self.unplaced).copied()
+    }
+
+    /// The subsets that have fewer members than they should.
+    pub fn lacking(&self) -> impl Iterator<Item = usize> {
+        (0..self.members.len()).filter(|&i| (self.members[i].len() as u64) < self.wanted[i])
+    }
+
+    /// How many members are beyond what their subset should have.
+    pub fn surplus(&self) -> u64 {
+        self.members
+            .iter()
+            .zip(&self.wanted)
+            .map(|(pods, wanted)| (pods.len() as u64).saturating_sub(*wanted))
+            .sum()
+    }
+
+    /// The pods in the order in which their owner gives them up. A Job goes by other things.
+    pub fn scale_in_order(&self, target: &Kind) -> Vec<&'pod Pod> {
+        let mut pods: Vec<_> = self.pods().collect();
+        if target.is_ordinal() {
+            pods.sort_by_key(|pod| std::cmp::Reverse(pod.ordinal()));
+        } else {
+            pods.retain(|pod| pod.owner_kind().is_some_and(cost::applies_to));
+            pods.sort_by_key(|pod| cost::expendability(pod));
+        }
+        pods
+    }
+}
+
+impl<'pod> Survey<'pod> {
+    pub fn unplaced(&self) -> impl Iterator<Item = &'pod Pod> {
+        self.revisions.iter().flat_map(|revision| &revision.unplaced).copied()
+    }
+
+    pub fn misplaced(&self) -> impl Iterator<Item = &'pod Pod> {
+        self.revisions.iter().flat_map(|revision| &revision.misplaced).copied()
+    }
+
+    pub fn pending(&self) -> impl Iterator<Item = &'pod Pod> {
+        self.revisions.iter().flat_map(Revision::pods).filter(|pod| pod.phase == Phase::Pending)
+    }
+
+    /// A subset's pods, of all revisions.
+    pub fn members(&self, subset: usize) -> impl Iterator<Item = &'pod Pod> {
+        self.revisions.iter().flat_map(move |revision| &revision.members[subset]).copied()
+    }
+
+    /// Each subset's pods and how many it should have, as in `a=3/3 b=1/2`.
+    pub fn shape(&self, policy: &Policy) -> String {
+        let shown = policy.subsets.iter().enumerate().take(MAX_SHOWN).map(|(i, subset)| {
+            let wanted: u64 = self.revisions.iter().map(|revision| revision.wanted[i]).sum();
+            format!("{}={}/{wanted}", subset.name, self.members(i).count())
+        });
+        let more = policy.subsets.len().checked_sub(MAX_SHOWN).filter(|more| *more > 0);
+        shown.chain(more.map(|more| format!("+{more} more"))).collect::<Vec<_>>().join(" ")
+    }
+}
+
+/// The pods of which some must move for the revision to be in shape.
+pub fn strays<'pod>(revision: &Revision<'pod>) -> impl Iterator<Item = &'pod Pod> {
+    let members = revision.members.iter().zip(&revision.wanted);
+    let overfull = members.filter(|(pods, wanted)| pods.len() as u64 > **wanted);
+    overfull
+        .flat_map(|(pods, _)| pods)
+        .chain(&revision.unplaced)
+        .chain(&revision.misplaced)
+        .copied()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::{
+        objects::Labels,
+        testing::{owner, pod, policy},
+    };
+
+    #[test]
+    fn each_revision_is_measured_against_what_its_replica_set_wants() {
+        let policy = policy("2 -");
+        let set = |revision: &str, rollout, wants| Workload {
+            revision: revision.into(),
+            rollout,
+            ..owner(wants)
+        };
+        let labels = Arc::new(Labels::from([("pod-template-hash".into(), "old".into())]));
+        let pods = ["a", "a", "a", "gone"]
+            .map(|subset| Pod { labels: labels.clone(), ..pod("p", subset) });
+        let survey = Subject {
+            spread: "web",
+            policy: &policy,
+            target: Some(&owner(4)),
+            declared: None,
+            owners: &[&set("old", 1, 4), &set("new", 2, 1), &set("older", 0, 0)],
+            pods: &pods.each_ref(),
+        }
+        .survey(|_| None);
+        let revisions: Vec<_> =
+            survey.revisions.iter().map(|r| (&*r.name, r.surplus(), r.unplaced.len())).collect();
+        assert_eq!(revisions, [("new", 0, 0), ("old", 1, 1)]);
+        assert_eq!(
+            (survey.shape(&policy), survey.size, survey.is_scaling),
+            ("a=3/3 b=0/2".into(), 4, true)
+        );
+    }
+}

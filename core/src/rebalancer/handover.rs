@@ -1,0 +1,130 @@
+//! Which pod of an old workload goes next.
+
+use std::collections::HashSet;
+
+use crate::{
+    condition::Verdict,
+    objects::{Pod, Target, Workload},
+    placement::cost,
+};
+
+/// A workload with its pods, terminating ones too.
+#[derive(Clone, Copy)]
+pub struct Side<'a> {
+    pub target: &'a Target,
+    pub workload: &'a Workload,
+    pub pods: &'a [&'a Pod],
+}
+
+impl<'a> Side<'a> {
+    pub fn active(&self) -> impl Iterator<Item = &'a Pod> + Clone + use<'a> {
+        self.pods.iter().copied().filter(|pod| pod.is_active())
+    }
+
+    /// Whether it has just the pods that it wants, all of one owner.
+    pub fn is_settled(&self) -> bool {
+        let owner = self.active().next().map(|pod| &pod.owner);
+        self.workload.settled
+            && self.active().count() as u64 == self.workload.size
+            && self.pods.iter().all(|pod| !pod.terminating)
+            && self.active().all(|pod| Some(&pod.owner) == owner)
+    }
+
+    fn is_available(&self) -> bool {
+        let revisions: HashSet<_> =
+            self.active().map(|pod| pod.labels.get("controller-revision-hash")).collect();
+        // In a rollout its pods are not staying.
+        self.is_settled()
+            && revisions.len() == 1
+            && !self.workload.deleting
+            && self.active().all(Pod::is_ready)
+    }
+}
+
+/// The pod that its owner will remove if `from` is lowered by one and the pod is the cheapest.
+/// Among equals that is the one that is `draining`.
+pub fn choose<'a>(
+    from: Side<'a>,
+    to: Side<'_>,
+    draining: Option<&str>,
+) -> Result<&'a Pod, Verdict> {
+    if !from.is_settled() {
+        return Err(Verdict::yes(
+            "WorkloadChanging",
+            format!("Waiting for {} to settle", from.target),
+        ));
+    }
+    let next = if from.target.kind.is_ordinal() {
+        from.active().max_by_key(|pod| pod.ordinal())
+    } else {
+        from.active().min_by_key(|pod| {
+            (cost::health(pod), draining != Some(&pod.uid), cost::expendability(pod))
+        })
+    };
+    let next =
+        next.ok_or_else(|| Verdict::yes("Completed", format!("{} has no pod left", from.target)))?;
+    if next.protected {
+        let why = format!("Pod {} goes next, and asks not to be evicted", next.id.name);
+        return Err(Verdict::no("PodsLeftAlone", why));
+    }
+    let mut others = from.active().filter(|pod| from.workload.ordered && pod.uid != next.uid);
+    if let Some(down) = others.find(|pod| !pod.is_ready()) {
+        let why = format!("{} removes no pod while {} is not ready", from.target, down.id.name);
+        return Err(Verdict::yes("PodsUnavailable", why));
+    }
+    if !to.is_available() {
+        return Err(Verdict::yes(
+            "DestinationUnavailable",
+            format!("Waiting for {} to have all its pods, ready and of one revision", to.target),
+        ));
+    }
+    Ok(next)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        objects::Kind,
+        testing::{at, owner, pod},
+    };
+
+    fn next(kind: Kind, ready: [bool; 3], to_size: u64, draining: Option<&str>) -> String {
+        let pods = [0, 1, 2].map(|i| Pod {
+            uid: i.to_string(),
+            cost: Some(i as i32),
+            ready_since: ready[i].then(|| at(0)),
+            ..pod(&format!("p-{i}"), "a")
+        });
+        let (target, new) = (
+            &Target { kind, name: "old".into() },
+            Pod { ready_since: Some(at(0)), ..pod("q", "a") },
+        );
+        let (from, to) = (owner(3), owner(to_size));
+        let pods = pods.each_ref();
+        choose(
+            Side { target, workload: &from, pods: &pods },
+            Side { target, workload: &to, pods: &[&new] },
+            draining,
+        )
+        .map_or_else(|why| why.reason.into(), |pod| pod.id.name.clone())
+    }
+
+    #[test]
+    fn the_choice_is_the_one_that_the_owner_would_make() {
+        assert_eq!(next(Kind::StatefulSet, [false, true, true], 1, None), "p-2");
+        assert_eq!(next(Kind::Deployment, [true; 3], 1, None), "p-0");
+        assert_eq!(next(Kind::Deployment, [true; 3], 1, Some("2")), "p-2");
+        assert_eq!(
+            next(Kind::Deployment, [true, false, true], 1, Some("2")),
+            "p-1",
+            "an unready pod goes whatever it costs"
+        );
+        assert_eq!(next(Kind::Deployment, [true; 3], 2, None), "DestinationUnavailable");
+        assert_eq!(
+            next(Kind::Deployment, [true; 3], 0, None),
+            "DestinationUnavailable",
+            "it has a pod too many"
+        );
+    }
+}

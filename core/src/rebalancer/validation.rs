@@ -1,0 +1,57 @@
+use super::{Rebalancer, RebalancerSpec};
+use crate::{
+    drain,
+    spread::Violations,
+    validation::extension::{Extension, Findings, check_count, check_name},
+};
+
+impl RebalancerSpec {
+    /// Whether the two would evidently move the same pods.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let source = |spec: &Self| {
+            (
+                spec.workload_spread.clone(),
+                spec.handover.as_ref().map(|handover| handover.from.clone()),
+            )
+        };
+        source(self) == source(other)
+    }
+
+    /// Whether this handover leads to a workload that the other retires.
+    pub fn feeds(&self, other: &Self) -> bool {
+        self.handover
+            .as_ref()
+            .zip(other.handover.as_ref())
+            .is_some_and(|(first, second)| first.to == second.from)
+    }
+}
+
+impl Extension for Rebalancer {
+    fn check(&self, found: &mut Findings) {
+        let wrong = &mut found.errors;
+        match (&self.spec.workload_spread, &self.spec.handover) {
+            (Some(name), None) => check_name("spec.workloadSpread", name, wrong),
+            (None, Some(handover)) if handover.from == handover.to => {
+                wrong.add("spec.handover.to", "must be another workload than from")
+            }
+            (None, Some(handover)) => {
+                check_name("spec.handover.from.name", &handover.from.name, wrong);
+                check_name("spec.handover.to.name", &handover.to.name, wrong);
+            }
+            _ => wrong.add("spec", "must have exactly one of workloadSpread and handover"),
+        }
+        check_count("spec.minReadySeconds", self.spec.min_ready_seconds, wrong);
+        self.spec.drain.iter().for_each(|drain| drain::validation::check(drain, found));
+    }
+
+    fn check_update(&self, previous: &Self, wrong: &mut Violations) {
+        if (&self.spec.workload_spread, &self.spec.handover)
+            != (&previous.spec.workload_spread, &previous.spec.handover)
+        {
+            wrong.add(
+                "spec",
+                "workloadSpread and handover cannot change; create another Rebalancer instead",
+            );
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! Pods that find no node: when their subset closes, and when they are deleted to be made again.
+
+pub mod adaptive;
+pub mod renewal;
+pub(crate) mod rollout;
+pub mod waiting;

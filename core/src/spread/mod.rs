@@ -1,0 +1,110 @@
+//! A WorkloadSpread in working form: its [`Policy`], and the [`Sequence`] of slots that it defines.
+
+mod policy;
+pub mod replicas_path;
+mod sequence;
+
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::{Arc, Weak},
+};
+
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+pub use self::{
+    policy::{Adaptive, Policy, Violation, Violations, stable_hash},
+    sequence::{Cap, Limits, Sequence},
+};
+use crate::{
+    api::{WorkloadSpreadStatus, marks},
+    objects::{Id, Metadata, Object, Version},
+};
+
+/// One version of a WorkloadSpread.
+///
+/// Any spec and any status deserialise, so that one malformed object cannot fail a whole list.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Wire")]
+pub struct Spread {
+    pub id: Id,
+    pub uid: String,
+    pub version: Version,
+    pub generation: i64,
+    pub deleting: bool,
+    /// Whether adopted pods get the `metadata` of their subset's patch.
+    pub patches_adopted: bool,
+    /// The spec in working form, or why it has none.
+    pub policy: Result<Arc<Policy>, String>,
+    pub status: WorkloadSpreadStatus,
+}
+
+impl Spread {
+    /// The policy, if this spread places pods.
+    pub fn in_force(&self) -> Option<&Arc<Policy>> {
+        self.policy.as_ref().ok().filter(|_| !self.deleting)
+    }
+
+    /// The target's size as the controller last found it, if it is not in the usual place.
+    pub fn declared_size(&self) -> Option<u64> {
+        let policy = self.policy.as_ref().ok()?;
+        let is_elsewhere = policy.target.kind.is_custom() || !policy.replicas_paths.is_empty();
+        self.status.target_replicas.filter(|_| is_elsewhere)?.try_into().ok()
+    }
+
+    /// Whether the controller has adopted and counted pods under the present spec.
+    pub fn is_counted(&self) -> bool {
+        self.status.observed_generation == Some(self.generation)
+    }
+}
+
+impl Object for Spread {
+    fn version(&self) -> Version {
+        self.version
+    }
+}
+
+#[derive(Deserialize)]
+struct Wire {
+    metadata: Metadata,
+    spec: Option<Box<RawValue>>,
+    status: Option<Box<RawValue>>,
+}
+
+impl From<Wire> for Spread {
+    fn from(Wire { metadata, spec, status }: Wire) -> Self {
+        let ignore = metadata.annotation(marks::IGNORE_PATCH_METADATA);
+        Self {
+            id: metadata.id(),
+            version: metadata.resource_version,
+            generation: metadata.generation,
+            deleting: metadata.deletion_timestamp.is_some(),
+            patches_adopted: !ignore.is_some_and(|value| value.eq_ignore_ascii_case("true")),
+            policy: policy(spec.as_deref()),
+            // An unreadable status counts as none, which makes both processes look at the pods.
+            status: status.and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default(),
+            uid: metadata.uid,
+        }
+    }
+}
+
+/// Every status write brings the spec again. A large one is parsed once, and shared.
+fn policy(spec: Option<&RawValue>) -> Result<Arc<Policy>, String> {
+    const LARGE: usize = 32 << 10;
+    static PARSED: Mutex<Vec<(u64, Weak<Policy>)>> = Mutex::new(Vec::new());
+
+    let parse = || Policy::parse(spec).map(Arc::new).map_err(|error| error.to_string());
+    let Some(text) = spec.map(RawValue::get).filter(|text| text.len() > LARGE) else {
+        return parse();
+    };
+    let mut hasher = DefaultHasher::new();
+    text.hash(&mut hasher);
+    let mut parsed = PARSED.lock();
+    parsed.retain(|(_, policy)| policy.strong_count() > 0);
+    let known = parsed.iter().find(|(hash, _)| *hash == hasher.finish());
+    match known.and_then(|(_, policy)| policy.upgrade()) {
+        Some(policy) => Ok(policy),
+        None => parse().inspect(|policy| parsed.push((hasher.finish(), Arc::downgrade(policy)))),
+    }
+}

@@ -1,0 +1,330 @@
+//! A spec in working form.
+
+use std::{collections::HashMap, fmt};
+
+use jiff::SignedDuration;
+use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString};
+use kube_core::{Selector, SelectorExt};
+use serde_json::{json, value::RawValue};
+
+use super::{Cap, Limits, Sequence};
+use crate::{
+    api::{StrategyType, Subset, TargetRef, WorkloadSpreadSpec, marks},
+    objects::{Kind, Labels, Pod, Target},
+};
+
+/// Far above the zones or pools of any cluster, and low enough to keep a status write small.
+const MAX_SUBSETS: usize = 500;
+/// Kruise's fixed period.
+const DEFAULT_UNSCHEDULABLE_SECONDS: i32 = 300;
+
+/// A spec that pods can be placed by. [`validate`](super::validate) asks more of a new one.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub target: Target,
+    pub subsets: Vec<Subset>,
+    pub sequence: Sequence,
+    pub adaptive: Option<Adaptive>,
+    /// Paths into the target whose counts add up to its size.
+    pub replicas_paths: Vec<String>,
+    selector: Selector,
+    hashes: Vec<Option<u64>>,
+    /// By subset, whether its patch sets a label that the filter reads.
+    relabels: Vec<bool>,
+    /// By subset. Empty unless it is adaptive.
+    fallbacks: Vec<Vec<usize>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Adaptive {
+    /// How long a pod may be unschedulable.
+    pub patience: SignedDuration,
+    /// How long a subset stays closed, at least.
+    pub closed_for: SignedDuration,
+}
+
+/// A field that is wrong, with the cause and the fix.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{field}: {message}")]
+pub struct Violation {
+    pub field: String,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, thiserror::Error)]
+pub struct Violations(pub Vec<Violation>);
+
+impl Violations {
+    pub fn add(&mut self, field: impl Into<String>, message: impl Into<String>) {
+        self.0.push(Violation { field: field.into(), message: message.into() });
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn of(field: impl Into<String>, message: impl Into<String>) -> Self {
+        Self(vec![Violation { field: field.into(), message: message.into() }])
+    }
+}
+
+impl fmt::Display for Violations {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (i, violation) in self.0.iter().enumerate() {
+            write!(f, "{}{violation}", if i == 0 { "" } else { "; " })?;
+        }
+        Ok(())
+    }
+}
+
+impl WorkloadSpreadSpec {
+    /// Reads a spec, naming the field that has the wrong type.
+    pub fn parse(raw: Option<&RawValue>) -> Result<Self, Violations> {
+        let raw = raw.ok_or_else(|| Violations::of("spec", "is required"))?;
+        let mut json = serde_json::Deserializer::from_str(raw.get());
+        serde_path_to_error::deserialize(&mut json).map_err(|error| {
+            let field = format!("spec.{}", error.path());
+            let message = error.inner().to_string();
+            // The position is within JSON that the user never saw.
+            let message = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+            Violations::of(field.trim_end_matches('.'), message)
+        })
+    }
+}
+
+impl TargetRef {
+    pub fn target(&self) -> Option<Target> {
+        Some(Target { kind: Kind::find(&self.api_version, &self.kind)?, name: self.name.clone() })
+    }
+}
+
+impl Policy {
+    pub fn parse(raw: Option<&RawValue>) -> Result<Self, Violations> {
+        Self::new(WorkloadSpreadSpec::parse(raw)?)
+    }
+
+    pub fn new(spec: WorkloadSpreadSpec) -> Result<Self, Violations> {
+        let mut wrong = Violations::default();
+        let target = target(&spec.target_ref, &mut wrong);
+        check_names(&spec.subsets, &mut wrong);
+        let limits = limits(&spec.subsets, &mut wrong);
+        let filter = spec.target_filter.unwrap_or_default();
+        let replicas_paths = filter.replicas_path_list.unwrap_or_default();
+        let relabels =
+            spec.subsets.iter().map(|one| relabels(one, filter.selector.as_ref())).collect();
+        let selector =
+            Selector::try_from(filter.selector.unwrap_or_default()).unwrap_or_else(|error| {
+                wrong.add("spec.targetFilter.selector", error.0);
+                Selector::default()
+            });
+        let adaptive = spec
+            .schedule_strategy
+            .filter(|strategy| strategy.type_ == Some(StrategyType::Adaptive))
+            .and_then(|strategy| strategy.adaptive)
+            .and_then(|adaptive| {
+                let patience = adaptive.reschedule_critical_seconds.filter(|secs| *secs > 0)?;
+                let closed_for =
+                    adaptive.unschedulable_seconds.unwrap_or(DEFAULT_UNSCHEDULABLE_SECONDS);
+                Some(Adaptive {
+                    patience: SignedDuration::from_secs(patience.into()),
+                    closed_for: SignedDuration::from_secs(closed_for.into()),
+                })
+            });
+        match target {
+            Some(target) if wrong.is_empty() => {
+                let sequence = Sequence::new(limits);
+                let hashes = spec.subsets.iter().map(hash).collect();
+                let fallbacks = adaptive.map(|_| fallbacks(&spec.subsets)).unwrap_or_default();
+                Ok(Self {
+                    fallbacks,
+                    target,
+                    subsets: spec.subsets,
+                    sequence,
+                    adaptive,
+                    replicas_paths,
+                    selector,
+                    hashes,
+                    relabels,
+                })
+            }
+            _ => Err(wrong),
+        }
+    }
+
+    /// Whether the target filter lets a pod with these labels through.
+    pub fn selects(&self, labels: &Labels) -> bool {
+        self.selector.matches(labels)
+    }
+
+    /// Whether the filter lets a pod through, or did before its subset's patch changed its labels.
+    pub fn covers(&self, pod: &Pod) -> bool {
+        let subset = || self.subset_of(&pod.matched.as_ref()?.name, pod);
+        self.selects(&pod.labels) || subset().is_some_and(|subset| self.relabels[subset])
+    }
+
+    /// Whether the target may have pods that the filter leaves out.
+    pub fn is_filtered(&self) -> bool {
+        !self.selector.selects_all()
+    }
+
+    pub fn position(&self, subset: &str) -> Option<usize> {
+        self.subsets.iter().position(|candidate| candidate.name == subset)
+    }
+
+    /// The subset that a pod of this spread is in. One that was renamed is known by its rules, so
+    /// both processes count its pods at once, whether or not they have been marked anew.
+    pub fn subset_of(&self, spread: &str, pod: &Pod) -> Option<usize> {
+        let by_rules =
+            || self.hashes.iter().position(|hash| hash.is_some() && *hash == pod.subset_hash);
+        // Another webhook may have erased its annotations.
+        let by_label = pod.labels.get(marks::SUBSET).filter(|_| pod.matched.is_none());
+        self.position(pod.subset_in(spread).or(by_label.map(String::as_str))?).or_else(by_rules)
+    }
+
+    /// The subsets that take a subset's pods while it is closed, in order.
+    pub fn fallbacks(&self, subset: usize) -> &[usize] {
+        self.fallbacks.get(subset).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn has_fallbacks(&self) -> bool {
+        self.fallbacks.iter().any(|named| !named.is_empty())
+    }
+
+    /// The last subset has no later one to pass its pods to, so it must name one.
+    pub fn can_close(&self, subset: usize) -> bool {
+        self.adaptive.is_some()
+            && (subset + 1 < self.subsets.len() || !self.fallbacks(subset).is_empty())
+    }
+
+    pub fn hash(&self, subset: usize) -> Option<u64> {
+        self.hashes[subset]
+    }
+}
+
+fn relabels(subset: &Subset, filter: Option<&LabelSelector>) -> bool {
+    let Some((patch, filter)) = subset.patch.as_ref().zip(filter) else { return false };
+    let expressions = filter.match_expressions.iter().flatten().map(|expression| &expression.key);
+    let mut keys = filter.match_labels.iter().flat_map(Labels::keys).chain(expressions);
+    keys.any(|key| patch["metadata"]["labels"].get(key).is_some())
+}
+
+/// Validation refuses a name that is no other subset's. One that was stored anyway is passed over.
+fn fallbacks(subsets: &[Subset]) -> Vec<Vec<usize>> {
+    let positions: HashMap<_, _> = subsets.iter().map(|subset| &subset.name).zip(0..).collect();
+    let of_subset = |subset: &Subset| {
+        let others = subset.fallback.iter().flatten().filter(|name| **name != subset.name);
+        others.filter_map(|name| positions.get(name).copied()).collect()
+    };
+    subsets.iter().map(of_subset).collect()
+}
+
+/// A hash of all that a subset does to a pod, if it does anything.
+fn hash(subset: &Subset) -> Option<u64> {
+    let rules = json!([subset.required(), subset.preferred(), subset.tolerations(), subset.patch]);
+    (rules != json!([null, [], [], null])).then(|| stable_hash(&rules.to_string()))
+}
+
+/// FNV-1a. Marks and names hold it, so it must stay the same in every release.
+pub fn stable_hash(text: &str) -> u64 {
+    let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, step)
+}
+
+fn target(reference: &TargetRef, wrong: &mut Violations) -> Option<Target> {
+    if reference.name.is_empty() {
+        wrong.add("spec.targetRef.name", "must name the workload");
+    }
+    let target = reference.target();
+    if target.is_none() {
+        let known = Kind::BUILT_IN.iter().chain(&Kind::WELL_KNOWN);
+        let known = known
+            .map(|kind| format!("{} in {}", kind.name(), kind.group()))
+            .collect::<Vec<_>>()
+            .join(", ");
+        let TargetRef { api_version, kind, .. } = reference;
+        wrong.add(
+            "spec.targetRef",
+            format!(
+                "apiVersion {api_version:?} with kind {kind:?} is not served; use a custom resource or one of: {known}"
+            ),
+        );
+    }
+    target
+}
+
+fn check_names(subsets: &[Subset], wrong: &mut Violations) {
+    if !(1..=MAX_SUBSETS).contains(&subsets.len()) {
+        let message = format!("must list 1 to {MAX_SUBSETS} subsets, not {}", subsets.len());
+        return wrong.add("spec.subsets", message);
+    }
+    for (i, Subset { name, .. }) in subsets.iter().enumerate() {
+        let field = || format!("spec.subsets[{i}].name");
+        if name.is_empty() {
+            wrong.add(field(), "must not be empty");
+        } else if subsets[..i].iter().any(|earlier| earlier.name == *name) {
+            wrong.add(field(), format!("{name:?} is used twice; give each subset its own name"));
+        }
+    }
+}
+
+fn limits(subsets: &[Subset], wrong: &mut Violations) -> Vec<Limits> {
+    let known_wrong = wrong.0.len();
+    let mut all = Vec::new();
+    for (i, subset) in subsets.iter().enumerate().take(MAX_SUBSETS) {
+        let field = |name| format!("spec.subsets[{i}].{name}");
+        let cap = cap(subset.max_replicas.as_ref()).unwrap_or_else(|message| {
+            wrong.add(field("maxReplicas"), message);
+            Cap::Unlimited
+        });
+        let floor = u64::try_from(subset.min_replicas.unwrap_or(0)).unwrap_or_else(|_| {
+            wrong.add(field("minReplicas"), "must not be negative");
+            0
+        });
+        if let Cap::Count(count) = cap
+            && floor > count
+        {
+            wrong.add(
+                field("minReplicas"),
+                format!("must not exceed maxReplicas, which is {count}"),
+            );
+        }
+        all.push(Limits { floor, cap });
+    }
+    if wrong.0.len() == known_wrong {
+        check_percentages(&all, wrong);
+    }
+    all
+}
+
+fn cap(max_replicas: Option<&IntOrString>) -> Result<Cap, String> {
+    match max_replicas {
+        None => Ok(Cap::Unlimited),
+        Some(IntOrString::Int(count)) => {
+            u64::try_from(*count).map(Cap::Count).map_err(|_| "must not be negative".into())
+        }
+        Some(IntOrString::String(text)) => match text.strip_suffix('%').map(str::parse) {
+            Some(Ok(percent @ 0..=100)) => Ok(Cap::Percent(percent)),
+            None if text.parse::<u32>().is_ok() => {
+                Err(format!("{text:?} is ambiguous; did you mean {text} or \"{text}%\"?"))
+            }
+            _ => Err(format!(
+                "{text:?} must be a count, or a whole percentage from \"0%\" to \"100%\""
+            )),
+        },
+    }
+}
+
+fn check_percentages(all: &[Limits], wrong: &mut Violations) {
+    let percent = |limits: &Limits| if let Cap::Percent(p) = limits.cap { Some(p) } else { None };
+    let Some(total) = all.iter().filter_map(percent).reduce(|a, b| a + b) else { return };
+    let message = if all.iter().any(|limits| matches!(limits.cap, Cap::Count(_))) {
+        "maxReplicas mixes counts and percentages; use one or the other".into()
+    } else if total > 100 {
+        format!("the percentages total {total}%; they may total 100% at most")
+    } else if total < 100 && all.last().and_then(percent).is_some() {
+        format!("the percentages total {total}%; make that 100%, or leave the last subset uncapped")
+    } else {
+        return;
+    };
+    wrong.add("spec.subsets", message);
+}

@@ -1,0 +1,253 @@
+//! What the [`fit`](super::fit) of each subset, and the pods that wait, mean for the conditions.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::health;
+use crate::{
+    api::WorkloadSpreadStatus,
+    condition::{Verdict, name_list},
+    objects::Pod,
+    placement::{
+        fit::{Barriers, Fit},
+        openings,
+        survey::{Revision, Survey},
+    },
+    rescheduling::waiting::Waits,
+    spread::Policy,
+};
+
+/// The gravest of what keeps new pods from running where they should.
+///
+/// `spec` says whether the spec suits the target, `admission` why pods do not reach the webhook,
+/// `refusal` why the API server refuses them, and `scheduling` whether they get nodes.
+pub fn ready(
+    spec: &Verdict,
+    admission: Option<&Verdict>,
+    refusal: Option<&Verdict>,
+    scheduling: &Verdict,
+) -> Verdict {
+    let joined = |all: &[&Verdict]| {
+        let messages = all.iter().map(|one| one.message.as_str()).filter(|text| !text.is_empty());
+        messages.collect::<Vec<_>>().join(". ")
+    };
+    match (admission, refusal) {
+        (_, Some(refusal)) if !spec.holds => Verdict::no(spec.reason, joined(&[spec, refusal])),
+        _ if !spec.holds => spec.clone(),
+        (Some(obstacle), _) => obstacle.clone(),
+        // A warning about a patch may well have the fix.
+        (None, Some(refusal)) => Verdict::no(refusal.reason, joined(&[refusal, spec])),
+        (None, None) if !scheduling.holds => scheduling.clone(),
+        (None, None) => Verdict::yes(spec.reason, joined(&[scheduling, spec])),
+    }
+}
+
+/// Whether a node would take a pod of every subset, or else the gravest reason why not.
+pub fn nodes_matched(policy: &Policy, fits: &[Fit]) -> Verdict {
+    let mut unfit: Vec<_> = (0..fits.len()).filter_map(|i| unfit(policy, i, &fits[i])).collect();
+    unfit.sort_by_key(|why| why.reason != "SubsetCannotFit");
+    let messages: Vec<_> = unfit.iter().map(|why| why.message.as_str()).collect();
+    match unfit.first() {
+        Some(gravest) => Verdict::no(gravest.reason, messages.join(". ")),
+        None => Verdict::yes("NodesFound", ""),
+    }
+}
+
+/// Why a subset has no node for a pod, if it has none.
+pub fn unfit(policy: &Policy, subset: usize, fit: &Fit) -> Option<Verdict> {
+    let name = &policy.subsets[subset].name;
+    Some(match fit {
+        Fit::Fits => return None,
+        Fit::NoNodeYet { why, are_down: false } => Verdict::no(
+            "NoMatchingNode",
+            format!("No node matches subset {name}: {why}; check that, or add a node"),
+        ),
+        Fit::NoNodeYet { why, are_down: true } => {
+            Verdict::no("NoUsableNode", format!("Subset {name} has no usable node: {why}"))
+        }
+        Fit::Never(why) => {
+            Verdict::no("SubsetCannotFit", format!("No pod can run in subset {name}: {why}"))
+        }
+    })
+}
+
+/// Whether the target's pods get nodes, and when that verdict changes by itself.
+///
+/// `barriers` are those of the target's template. A wait of up to `node_wait` is an autoscaler's.
+pub fn scheduling(
+    policy: &Policy,
+    survey: &Survey<'_>,
+    status: &WorkloadSpreadStatus,
+    (fits, barriers): (&[Fit], &Barriers),
+    (waits, node_wait): (&Waits, SignedDuration),
+    now: Timestamp,
+) -> (Verdict, Option<Timestamp>) {
+    let closures = openings::closures(policy, status);
+    let waiting = |subset| survey.members(subset).filter(|pod| pod.is_unschedulable());
+    let cannot_fit = (0..fits.len()).find(|&i| {
+        // Admission may yet add a toleration that we do not know of, so a taint needs a witness.
+        let is_witnessed = || waiting(i).next().is_some() || closures[i].is_some();
+        let takes_pods = policy.sequence.cap(i, 1) != Some(0);
+        matches!(fits[i], Fit::Never(_)) && takes_pods && (!barriers.allows(i) || is_witnessed())
+    });
+    if let Some(why) = cannot_fit.and_then(|i| unfit(policy, i, &fits[i])) {
+        return (why, None);
+    }
+
+    let placed = (0..fits.len()).flat_map(|i| waiting(i).map(move |pod| (Some(i), pod)));
+    let all = placed.chain(survey.unplaced().map(|pod| (None, pod)));
+    let all = all.filter_map(|(subset, pod)| Some((waits.stalled_since(pod)?, subset, pod)));
+    let Some((since, subset, oldest)) = all.min_by_key(|(since, ..)| *since) else {
+        return (Verdict::yes("Placing", ""), None);
+    };
+    let place = subset.map_or("no subset".into(), |i| format!("subset {}", policy.subsets[i].name));
+    let deadline = since.checked_add(node_wait).unwrap_or(Timestamp::MAX);
+    if now < deadline {
+        let message =
+            format!("Pods of {place} wait for a node; that is a failure after {node_wait:#}");
+        return (Verdict::yes("Placing", message), Some(deadline));
+    }
+    let why = subset.and_then(|i| unfit(policy, i, &fits[i])).unwrap_or_else(|| {
+        let words = oldest.unschedulable.as_deref().unwrap_or_default();
+        Verdict::no(
+            "PodsUnschedulable",
+            format!("It is in {place}, and the scheduler says: {words}"),
+        )
+    });
+    let message = format!(
+        "Pod {}, with any that it replaced, has waited {node_wait:#} for a node. {}",
+        oldest.id.name, why.message
+    );
+    (Verdict::no(why.reason, message), None)
+}
+
+/// [`health::balanced`], knowing which nodes are down, which subsets take pods, and how many pods
+/// their volumes hold.
+pub fn balanced(
+    policy: &Policy,
+    survey: &Survey<'_>,
+    is_down: impl Fn(&str) -> bool,
+    takes_pods: impl Fn(usize) -> bool,
+    held: u64,
+) -> Verdict {
+    let verdict = health::balanced(survey);
+    let pods = survey.revisions.iter().flat_map(Revision::pods);
+    let lost = pods.filter(|pod| pod.node.as_deref().is_some_and(&is_down));
+    let lost = name_list(lost.map(|pod| pod.id.name.as_str()));
+    let surplus: u64 = survey.revisions.iter().map(Revision::surplus).sum();
+    let fallen: Vec<_> = survey.revisions.iter().flat_map(|one| fallen_back(policy, one)).collect();
+    let by_volumes = format!("{held} pod(s) are held out of shape by their volumes");
+    let lacking = || survey.revisions.iter().flat_map(Revision::lacking);
+    match verdict.reason {
+        _ if !lost.is_empty() => {
+            Verdict::no("NodesNotReady", format!("On a node that is not ready: {lost}"))
+        }
+        "ShapeDrifted" if !fallen.is_empty() => {
+            let name = |subset: usize| &policy.subsets[subset].name;
+            let moves: Vec<_> = fallen
+                .iter()
+                .map(|(from, to, pods)| format!("{pods} from {} to {}", name(*from), name(*to)))
+                .collect();
+            Verdict::no(
+                "PodsFellBack",
+                format!("Pods have fallen back: {}", name_list(moves.iter().map(String::as_str))),
+            )
+        }
+        "ShapeDrifted" if held >= surplus => {
+            Verdict::no(verdict.reason, format!("{by_volumes}; a pod moves only with a new volume"))
+        }
+        "ShapeDrifted" if lacking().next().is_some() && !lacking().any(takes_pods) => {
+            let names = name_list(lacking().map(|i| policy.subsets[i].name.as_str()));
+            let why = format!(
+                "{surplus} pod(s) belong in {names}, which is closed or has no node for them"
+            );
+            Verdict::no(verdict.reason, why)
+        }
+        reason if held > 0 => Verdict::no(reason, format!("{}. {by_volumes}", verdict.message)),
+        _ => verdict,
+    }
+}
+
+/// The pods that are in a named fallback of their subset, as `(from, to, how many)`.
+pub fn fallen_back(policy: &Policy, revision: &Revision<'_>) -> Vec<(usize, usize, u64)> {
+    let held: Vec<_> = revision.members.iter().map(|pods| pods.len() as u64).collect();
+    openings::fallen_back(policy, &held, &revision.wanted, |_| true)
+}
+
+/// How many pods would be in shape after a restart, but for their volumes.
+pub fn held_by_volumes<'a>(
+    revision: &Revision<'_>,
+    barriers: impl Fn(&Pod) -> Option<&'a Barriers>,
+) -> u64 {
+    let is_misplaced = |pod: &Pod| revision.misplaced.iter().any(|other| other.uid == pod.uid);
+    let placed = revision.members.iter().map(|pods| pods.iter().filter(|pod| !is_misplaced(pod)));
+    let lacking: Vec<_> = (placed.clone().zip(&revision.wanted).enumerate())
+        .filter(|(_, (pods, wanted))| (pods.clone().count() as u64) < **wanted)
+        .map(|(subset, _)| subset)
+        .collect();
+    let is_held = |pod: &&&Pod| {
+        let is_tied = |to: &Barriers| to.is_tied() && !lacking.iter().any(|&i| to.allows(i));
+        !lacking.is_empty() && barriers(pod).is_some_and(is_tied)
+    };
+    // The pods that are free to go leave an overfull subset first.
+    let surplus = placed
+        .zip(&revision.wanted)
+        .map(|(pods, wanted)| (pods.filter(is_held).count() as u64).saturating_sub(*wanted));
+    let outside = revision.unplaced.iter().chain(&revision.misplaced).filter(is_held);
+    surplus.sum::<u64>() + outside.count() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        testing::{at, pod, policy, survey, tied_to, unschedulable},
+        timers::NODE_WAIT,
+    };
+
+    fn ready(fit: Fit, pods: &[Pod], second: i64) -> (bool, &'static str, Option<Timestamp>) {
+        let (policy, status) = (policy("1 -"), WorkloadSpreadStatus::default());
+        let (survey, fits) =
+            (survey(&policy, 1, pods), (&[fit, Fit::Fits][..], &Barriers::default()));
+        let (verdict, until) =
+            scheduling(&policy, &survey, &status, fits, (&Waits::default(), NODE_WAIT), at(second));
+        (verdict.holds, verdict.reason, until)
+    }
+
+    #[test]
+    fn a_wait_for_a_node_is_a_failure_only_once_it_has_outlasted_an_autoscaler() {
+        let (waiting, running) = ([unschedulable("p", "a")], [pod("p", "a")]);
+        let not_yet = |are_down| Fit::NoNodeYet { why: String::new(), are_down };
+        for (fit, reason) in [
+            (not_yet(false), "NoMatchingNode"),
+            (not_yet(true), "NoUsableNode"),
+            (Fit::Fits, "PodsUnschedulable"),
+        ] {
+            assert_eq!(ready(fit.clone(), &waiting, 599), (true, "Placing", Some(at(600))));
+            assert_eq!(ready(fit.clone(), &waiting, 600), (false, reason, None));
+            assert_eq!(ready(fit, &running, 600), (true, "Placing", None));
+        }
+        assert_eq!(
+            ready(Fit::Never("taint".into()), &waiting, 0),
+            (false, "SubsetCannotFit", None)
+        );
+        assert!(ready(Fit::Never("taint".into()), &running, 0).0);
+    }
+
+    #[test]
+    fn a_pod_on_a_node_that_is_down_is_not_in_shape() {
+        let (policy, pods) = (policy("1 -"), [pod("p", "a")]);
+        let reason = |is_down| {
+            balanced(&policy, &survey(&policy, 1, &pods), |_| is_down, |_| true, 0).reason
+        };
+        assert_eq!([false, true].map(reason), ["InShape", "NodesNotReady"]);
+    }
+
+    #[test]
+    fn volumes_hold_only_the_pods_that_no_other_can_go_in_place_of() {
+        let policy = policy("1 -");
+        let pods = ["tied", "tied", "free", "free"].map(|name| pod(name, "a"));
+        let (tied, free) = (tied_to("1 -", "a"), Barriers::default());
+        let barriers = |pod: &Pod| Some(if pod.id.name == "tied" { &tied } else { &free });
+        assert_eq!(held_by_volumes(&survey(&policy, 4, &pods).revisions[0], barriers), 1);
+    }
+}

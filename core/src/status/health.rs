@@ -1,0 +1,105 @@
+//! Conditions, and the other parts of a status that are there for people and pipelines.
+
+use crate::{
+    api::{WorkloadSpreadStatus, to_i32},
+    condition::{Verdict, name_list},
+    objects::{Node, Phase, Pod},
+    placement::survey::{Revision, Survey},
+    spread::Policy,
+};
+
+/// The subsets whose required term no node meets. [`fit`](super::fit) knows the rest of the pod too.
+pub fn without_nodes<'a>(
+    policy: &Policy,
+    nodes: impl Iterator<Item = &'a Node> + Clone,
+) -> Vec<usize> {
+    let is_unmet = |term| !nodes.clone().any(|node| node.satisfies(term));
+    (0..policy.subsets.len())
+        .filter(|&i| policy.subsets[i].required().is_some_and(is_unmet))
+        .collect()
+}
+
+/// Whether every subset has a node.
+pub fn nodes_matched(policy: &Policy, without_nodes: &[usize]) -> Verdict {
+    if without_nodes.is_empty() {
+        return Verdict::yes("NodesFound", "");
+    }
+    let names = name_list(without_nodes.iter().map(|&i| policy.subsets[i].name.as_str()));
+    Verdict::no(
+        "NoMatchingNode",
+        format!("No node matches subset {names}; check its required term, or add a node"),
+    )
+}
+
+/// Whether a subset without nodes is costing pods. One that an autoscaler left empty is not.
+pub fn lacks_nodes(survey: &Survey<'_>, without_nodes: &[usize]) -> bool {
+    without_nodes
+        .iter()
+        .any(|&subset| survey.members(subset).any(|pod| pod.phase == Phase::Pending))
+}
+
+/// Whether every pod runs where it was declared to, or else the gravest reason why not.
+pub fn balanced(survey: &Survey<'_>) -> Verdict {
+    let names = |pods: &mut dyn Iterator<Item = &Pod>| {
+        Some(name_list(pods.map(|pod| &*pod.id.name))).filter(|names| !names.is_empty())
+    };
+    let surplus: u64 = survey.revisions.iter().map(Revision::surplus).sum();
+    if let Some(pods) = names(&mut survey.unplaced()) {
+        Verdict::no("PodsUnplaced", format!("In no subset: {pods}"))
+    } else if let Some(pods) = names(&mut survey.misplaced()) {
+        Verdict::no("PodsMisplaced", format!("On a node that their subset does not allow: {pods}"))
+    } else if let Some(pods) = names(&mut survey.pending()) {
+        Verdict::no("PodsPending", format!("Pending: {pods}"))
+    } else if survey.is_scaling {
+        Verdict::no("Scaling", format!("The target is on its way to {} pods", survey.size))
+    } else if surplus > 0 {
+        Verdict::no(
+            "ShapeDrifted",
+            format!(
+                "{surplus} pod(s) belong in another subset; delete them to have them placed again"
+            ),
+        )
+    } else {
+        Verdict::yes("InShape", "")
+    }
+}
+
+/// Fills in what `kubectl get` shows.
+pub fn summarise(status: &mut WorkloadSpreadStatus, policy: &Policy, survey: &Survey<'_>) {
+    status.shape = Some(survey.shape(policy));
+    status.target_replicas = Some(to_i32(survey.size));
+    status.pending_pods = Some(to_i32(survey.pending().count() as u64));
+    status.unplaced_pods = Some(to_i32(survey.unplaced().count() as u64));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        placement::survey::Subject,
+        testing::{owner, pod, policy},
+    };
+
+    fn reason(size: u64, pods: [Pod; 2]) -> &'static str {
+        let (policy, owner) = (policy("1 -"), owner(size));
+        let subject = Subject {
+            spread: "web",
+            policy: &policy,
+            target: Some(&owner),
+            declared: None,
+            owners: &[],
+            pods: &pods.each_ref(),
+        };
+        balanced(&subject.survey(|_| None)).reason
+    }
+
+    #[test]
+    fn balance_names_its_gravest_obstacle() {
+        let pending = Pod { phase: Phase::Pending, ..pod("q", "b") };
+        assert_eq!(reason(2, [pod("p", "a"), pod("q", "b")]), "InShape");
+        assert_eq!(reason(2, [pod("p", "b"), pod("q", "b")]), "ShapeDrifted");
+        assert_eq!(reason(3, [pod("p", "b"), pod("q", "b")]), "Scaling");
+        assert_eq!(reason(3, [pod("p", "a"), pending.clone()]), "PodsPending");
+        assert_eq!(reason(3, [pod("p", "gone"), pending]), "PodsUnplaced");
+    }
+}

@@ -1,0 +1,175 @@
+//! What is accepted, since it can work, and is probably not what was meant.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use super::{Context, fitness, flaws, patch, surprises, template_of};
+use crate::{
+    api::{StrategyType, Subset, WorkloadSpreadSpec, marks},
+    condition::name_list,
+    merge,
+    objects::{Node, Pod},
+    placement::cost,
+    spread::{Cap, Policy, Violations, replicas_path},
+};
+
+pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
+    let Ok(policy) = Policy::new(spec.clone()) else { return Violations::default() };
+    let mut found = about_patches(&spec.subsets, context.workload, context.limit_ranges);
+    about_target(spec, &policy, context, &mut found);
+    fitness::warn(&policy, context, &mut found);
+
+    let is_adaptive =
+        spec.schedule_strategy.as_ref().is_some_and(|s| s.type_ == Some(StrategyType::Adaptive));
+    if is_adaptive && policy.adaptive.is_none() {
+        found.add(
+            "spec.scheduleStrategy.adaptive.rescheduleCriticalSeconds",
+            "is absent or 0, so no pod will ever move; set how long a pod may be unschedulable",
+        );
+    }
+    let naming =
+        spec.subsets.iter().position(|subset| subset.fallback.iter().flatten().next().is_some());
+    if let Some(i) = naming.filter(|_| policy.adaptive.is_none()) {
+        found.add(
+            format!("spec.subsets[{i}].fallback"),
+            "has no effect, since no subset ever closes; set scheduleStrategy.type to Adaptive, with rescheduleCriticalSeconds",
+        );
+    }
+    // With rescheduling, later subsets are fallbacks.
+    let uncapped = policy.sequence.limits().iter().position(|limits| limits.cap == Cap::Unlimited);
+    if let Some(first) = uncapped.filter(|_| policy.adaptive.is_none()) {
+        let unreachable =
+            (first + 1..policy.subsets.len()).filter(|&i| policy.sequence.slot(i, 1).is_none());
+        let names = name_list(unreachable.map(|i| policy.subsets[i].name.as_str()));
+        if !names.is_empty() {
+            let message =
+                format!("has no maxReplicas, so no pod will reach {names}; cap it, or put it last");
+            found.add(format!("spec.subsets[{first}]"), message);
+        }
+    }
+    found
+}
+
+pub fn patch_warnings(subsets: &[Subset], workload: Option<&Value>) -> Violations {
+    about_patches(subsets, workload, &[])
+}
+
+fn about_patches(subsets: &[Subset], workload: Option<&Value>, ranges: &[Value]) -> Violations {
+    let (mut found, blank) = (Violations::default(), patch::blank());
+    let template = workload.and_then(template_of);
+    // A limit that a LimitRange would default may be in the template that we lack.
+    let (template, ranges) = template.map_or((&blank, &[][..]), |template| (template, ranges));
+    let known = flaws::of(template, ranges);
+    for (i, subset) in subsets.iter().enumerate() {
+        let Some(patch) = &subset.patch else { continue };
+        let mut messages = patch::warnings(patch, workload);
+        messages.extend(surprises::overridden(subset, patch));
+        if patch["metadata"]["annotations"][marks::DELETION_COST].is_string() {
+            messages.push(format!("sets {}, which the spread overwrites", marks::DELETION_COST));
+        }
+        let mut patched = template.clone();
+        if merge::apply(&mut patched, patch).is_ok() {
+            let new = flaws::of(&patched, ranges).into_iter().filter(|flaw| !known.contains(flaw));
+            messages.extend(new.map(|flaw| format!("its pods will be refused: {flaw}")));
+            messages.extend(surprises::early_references(template, &patched));
+        }
+        messages
+            .into_iter()
+            .for_each(|message| found.add(format!("spec.subsets[{i}].patch"), message));
+    }
+    found
+}
+
+fn about_target(
+    spec: &WorkloadSpreadSpec,
+    policy: &Policy,
+    context: Context<'_>,
+    found: &mut Violations,
+) {
+    let (target, written) = (&policy.target, &spec.target_ref.api_version);
+    if context.is_target_missing {
+        found.add(
+            "spec.targetRef",
+            format!("{target} does not exist; check the name, unless it is yet to be applied"),
+        );
+    }
+    if context.workload.is_some_and(|workload| cost::is_in_template(&target.kind, workload)) {
+        let message = format!(
+            "the template of {target} sets {}, which the spread overwrites on every pod; remove it",
+            marks::DELETION_COST
+        );
+        found.add("spec.targetRef", message);
+    }
+    if context.allow_list.is_none() && target.kind.is_custom() {
+        found.add(
+            "spec.targetRef",
+            format!("{} must be in the chart's customWorkloads", target.kind),
+        );
+    }
+    let built_in = target.kind.resource().map(|resource| resource.version);
+    let served = context.versions.unwrap_or(built_in.as_slice()).iter();
+    let served: Vec<_> =
+        served.map(|version| format!("{}/{version}", target.kind.group())).collect();
+    if !served.is_empty() && !served.contains(written) {
+        let message = format!(
+            "{written} has no {}; it is found by group and kind, but write {}",
+            target.kind.name(),
+            served.join(" or ")
+        );
+        found.add("spec.targetRef.apiVersion", message);
+    }
+    for why in policy
+        .replicas_paths
+        .iter()
+        .filter_map(|path| replicas_path::read(context.workload?, path).err())
+    {
+        found.add("spec.targetFilter.replicasPathList", why);
+    }
+}
+
+/// What an edit does to the pods that are running. `pods` may hold those of other spreads too.
+pub fn edit_warnings(
+    spread: &str,
+    [before, after]: [&Policy; 2],
+    pods: &[Pod],
+    nodes: &[Node],
+) -> Violations {
+    let nodes: HashMap<_, _> = nodes.iter().map(|node| (&node.id.name, node)).collect();
+    let (mut orphaned, mut stranded) =
+        (vec![0; before.subsets.len()], vec![0; after.subsets.len()]);
+    for pod in pods.iter().filter(|pod| pod.is_active() && pod.node.is_some()) {
+        let Some(old) = before.subset_of(spread, pod) else { continue };
+        let node = pod.node.as_ref().and_then(|name| nodes.get(name));
+        let allows = |subset: &Subset| Some(node?.satisfies(subset.required()?));
+        match after.subset_of(spread, pod) {
+            None if after.subsets.iter().any(|subset| allows(subset) == Some(true)) => {}
+            None => orphaned[old] += 1,
+            Some(new)
+                if allows(&after.subsets[new]) == Some(false)
+                    && allows(&before.subsets[old]) != Some(false) =>
+            {
+                stranded[new] += 1
+            }
+            Some(_) => {}
+        }
+    }
+    let mut found = Violations::default();
+    const FIX: &str = "they keep running until they are replaced";
+    for (Subset { name, .. }, count) in
+        before.subsets.iter().zip(orphaned).filter(|(_, count)| *count > 0)
+    {
+        found.add(
+            "spec.subsets",
+            format!("removing {name:?} leaves {count} pod(s) in no subset; {FIX}"),
+        );
+    }
+    for (i, count) in stranded.into_iter().enumerate().filter(|(_, count)| *count > 0) {
+        let message = format!(
+            "{count} pod(s) of {:?} are on nodes that it no longer allows; {FIX}",
+            after.subsets[i].name
+        );
+        found.add(format!("spec.subsets[{i}]"), message);
+    }
+    found
+}

@@ -1,0 +1,42 @@
+//! What the validation of our own kinds has in common.
+
+use kube_core::Resource;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use crate::{api::marks, spread::Violations};
+
+#[derive(Debug, Default)]
+pub struct Findings {
+    pub errors: Violations,
+    pub warnings: Violations,
+}
+
+/// One of our own kinds.
+pub trait Extension:
+    Resource<DynamicType = ()> + Clone + DeserializeOwned + Serialize + Send + Sync + 'static
+{
+    fn check(&self, found: &mut Findings);
+
+    /// Refuses a change to what cannot change.
+    fn check_update(&self, _previous: &Self, _wrong: &mut Violations) {}
+}
+
+/// Reads a manifest, naming the field that has the wrong type.
+pub fn parse<K: Extension>(manifest: &Value) -> Result<K, Violations> {
+    serde_path_to_error::deserialize(manifest)
+        .map_err(|error| Violations::of(error.path().to_string(), error.inner().to_string()))
+}
+
+/// The name of another object, which goes into a request's path.
+pub(crate) fn check_name(field: &str, name: &str, wrong: &mut Violations) {
+    if !marks::is_domain(name) {
+        wrong.add(field, format!("{name:?} is not the name of an object in this namespace"));
+    }
+}
+
+pub(crate) fn check_count(field: &str, count: Option<i32>, wrong: &mut Violations) {
+    if count.is_some_and(i32::is_negative) {
+        wrong.add(field, "must not be negative");
+    }
+}

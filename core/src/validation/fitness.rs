@@ -1,0 +1,121 @@
+//! Warnings of subsets whose pods could find no node.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::TopologySpreadConstraint;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Context, template_of};
+use crate::{
+    api::Subset,
+    condition::name_list,
+    objects::{Node, Workload},
+    placement::fit::{Fit, Needs, Newcomer, honours_affinity, is_hard},
+    spread::{Policy, Violations},
+};
+
+/// A rule over single nodes is meant to hold within whatever nodes the pod may have.
+const HOSTNAME: &str = "kubernetes.io/hostname";
+
+pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
+    let template = context.workload.and_then(template_of).unwrap_or(&Value::Null);
+    let pod = Newcomer::new(template).with_runtime_classes(context.runtime_classes.to_vec());
+    let needs: Vec<_> = policy
+        .subsets
+        .iter()
+        .map(|one| pod.needs(Some(one)).with_volumes(context.claims))
+        .collect();
+    let mut can_fit = true;
+    for (i, (needs, Subset { name, .. })) in needs.iter().zip(&policy.subsets).enumerate() {
+        let fit = context.nodes.map(|nodes| needs.fit(nodes.iter()));
+        let message = match (needs.contradiction(), fit) {
+            (Some(why), _) => {
+                can_fit = false;
+                format!(
+                    "no pod can run in subset {name:?}: {why}. Until one of them is changed, its \
+                     pods go to other subsets or start unplaced"
+                )
+            }
+            (_, Some(Fit::Never(why))) => format!("no pod can run in subset {name:?}: {why}"),
+            (_, Some(Fit::NoNodeYet { why, .. })) => format!(
+                "no node matches subset {name:?}: {why}; its pods stay pending until one does"
+            ),
+            _ => continue,
+        };
+        found.add(format!("spec.subsets[{i}]"), message);
+    }
+
+    let unplaced = pod.needs(None);
+    let rules =
+        unplaced.constraints().iter().filter(|rule| can_fit && rule.topology_key != HOSTNAME);
+    for rule in rules {
+        let message = if honours_affinity(rule) {
+            narrowed(policy, &needs, &unplaced, rule, context.nodes)
+        } else {
+            let size = context.workload.and_then(|target| Workload::deserialize(target).ok());
+            blocked(policy, &needs, rule, size.map_or(0, |target| target.size), context.nodes)
+        };
+        message.into_iter().for_each(|message| found.add("spec.subsets", message));
+    }
+}
+
+/// A rule of the template's that a subset's term confines to some of its domains.
+fn narrowed(
+    policy: &Policy,
+    needs: &[Needs],
+    unplaced: &Needs,
+    rule: &TopologySpreadConstraint,
+    nodes: Option<&[Node]>,
+) -> Option<String> {
+    let key = &rule.topology_key;
+    let all = unplaced.domains(key, nodes);
+    let narrows = |(subset, needs): &(&Subset, &Needs)| {
+        subset.required().is_some()
+            && needs.constraints().contains(rule)
+            && (nodes.is_none() || needs.domains(key, nodes) != all)
+    };
+    let subsets = policy.subsets.iter().zip(needs).filter(narrows);
+    let names = name_list(subsets.map(|(subset, _)| subset.name.as_str()));
+    (!names.is_empty()).then(|| {
+        format!(
+            "the template's topology spread constraint on {key} counts only the nodes that a pod's \
+             subset allows, so the term of {names} narrows it. To keep it over all nodes, give it \
+             nodeAffinityPolicy: Ignore and whenUnsatisfiable: ScheduleAnyway; if the subsets \
+             stand for it, remove it"
+        )
+    })
+}
+
+/// A hard rule over all domains that the declared shape cannot meet.
+fn blocked(
+    policy: &Policy,
+    needs: &[Needs],
+    rule: &TopologySpreadConstraint,
+    size: u64,
+    nodes: Option<&[Node]>,
+) -> Option<String> {
+    let (key, shape) = (&rule.topology_key, policy.sequence.shape(size));
+    let domains: Vec<_> = needs.iter().map(|one| one.domains(key, nodes)).collect::<Option<_>>()?;
+    let mut all: BTreeSet<_> = domains.iter().flatten().copied().collect();
+    all.extend(nodes.into_iter().flatten().filter_map(|node| node.labels.get(key)));
+    let subsets = || domains.iter().zip(&shape).enumerate();
+    let most_possible = |domain: &String| -> u64 {
+        subsets().filter(|(_, (own, _))| own.contains(domain)).map(|(_, (_, pods))| pods).sum()
+    };
+    let (emptiest, at_most) =
+        all.into_iter().map(|one| (one, most_possible(one))).min_by_key(|(_, n)| *n)?;
+    let (subset, at_least) = subsets()
+        .filter(|(i, (own, _))| !own.is_empty() && needs[*i].constraints().contains(rule))
+        .map(|(i, (own, pods))| (i, pods.div_ceil(own.len() as u64)))
+        .max_by_key(|(_, pods)| *pods)?;
+    let max_skew = u64::try_from(rule.max_skew).ok().filter(|_| is_hard(rule))?;
+    (at_least > at_most + max_skew).then(|| {
+        format!(
+            "at {size} replicas subset {:?} needs {at_least} pods in one {key} while {emptiest} can \
+             have {at_most}, and the template's topology spread constraint has maxSkew {max_skew}, \
+             so pods will stay pending; give it whenUnsatisfiable: ScheduleAnyway",
+            policy.subsets[subset].name
+        )
+    })
+}

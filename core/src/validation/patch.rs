@@ -1,0 +1,219 @@
+//! Whether a subset's patch leaves a pod that can be created.
+
+use k8s_openapi::{
+    api::core::v1::{Container, PodTemplateSpec},
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
+};
+use kube_core::{Selector, SelectorExt};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{typed, unknown_fields};
+use crate::{
+    json::{CONTAINER_LISTS, container, containers, items, name},
+    merge,
+    objects::Labels,
+    placement::inject::late,
+    quantity,
+};
+
+/// Ten times a large sidecar. It is merged into every pod.
+const MAX_KIB: usize = 64;
+/// The deepest field of a pod is at about 12.
+const MAX_DEPTH: usize = 32;
+/// The fields that are or hold quantities, and the maps whose keys are the user's own.
+const QUANTITIES: [&str; 5] = ["limits", "requests", "overhead", "sizeLimit", "divisor"];
+const TEXT_MAPS: [&str; 6] =
+    ["labels", "annotations", "nodeSelector", "matchLabels", "volumeAttributes", "options"];
+const REVISION_LABELS: [&str; 2] = ["pod-template-hash", "rollouts-pod-template-hash"];
+
+/// Tries the patch on the workload's template, or checks only its types if there is none.
+pub fn check_pod_patch(patch: &Value, workload: Option<&Value>) -> Result<(), String> {
+    if patch.to_string().len() > MAX_KIB << 10 {
+        return Err(format!(
+            "is larger than {MAX_KIB} KiB; put what the subsets share in the template"
+        ));
+    }
+    if depth(patch) > MAX_DEPTH {
+        return Err(format!("is nested deeper than {MAX_DEPTH} levels, which no pod is"));
+    }
+    check_quantities(patch, "", false)?;
+    if let Some(label) =
+        REVISION_LABELS.iter().find(|label| patch["metadata"]["labels"].get(**label).is_some())
+    {
+        return Err(format!(
+            "sets the label {label}, by which the pod's owner finds it; remove that"
+        ));
+    }
+    let Some((workload, template)) = workload.zip(workload.and_then(template_of)) else {
+        return patched(blank(), patch).map(drop);
+    };
+    let PodTemplateSpec { metadata, spec } = patched(template.clone(), patch)?;
+    let selector = LabelSelector::deserialize(&workload["spec"]["selector"])
+        .ok()
+        .and_then(|selector| Selector::try_from(selector).ok());
+    let (before, after) = (
+        Labels::deserialize(&template["metadata"]["labels"]).unwrap_or_default(),
+        metadata.and_then(|metadata| metadata.labels).unwrap_or_default(),
+    );
+    if let Some(selector) =
+        selector.filter(|selector| selector.matches(&before) && !selector.matches(&after))
+    {
+        return Err(format!(
+            "takes the pod out of the target's selector {selector}, so pods would be made without end; use another label"
+        ));
+    }
+    let spec = spec.unwrap_or_default();
+    if spec.containers.is_empty() {
+        return Err("leaves the pod without containers".into());
+    }
+
+    let lists = [
+        ("containers", &spec.containers[..]),
+        ("initContainers", spec.init_containers.as_deref().unwrap_or_default()),
+    ];
+    let mut volumes = names(&workload["spec"]["volumeClaimTemplates"], "/metadata/name");
+    volumes.extend(spec.volumes.iter().flatten().map(|volume| volume.name.as_str()));
+    for (list, containers) in lists {
+        let known = names(&template["spec"][list], "/name");
+        containers.iter().try_for_each(|container| check_container(container, &known, &volumes))?;
+    }
+    Ok(())
+}
+
+/// As [`check_pod_patch`], for a pod that may yet be given containers by another webhook.
+pub(super) fn check_subset_patch(patch: &Value, workload: Option<&Value>) -> Result<(), String> {
+    match workload.and_then(template_of).map(|template| late::split(patch, template)) {
+        Some((now, awaited)) if !awaited.is_empty() => {
+            check_pod_patch(patch, None).and_then(|()| check_pod_patch(&now, workload))
+        }
+        _ => check_pod_patch(patch, workload),
+    }
+}
+
+/// What in a patch is allowed, and is probably a mistake.
+pub fn warnings(patch: &Value, workload: Option<&Value>) -> Vec<String> {
+    let mut fields = with_text_quantities(merge::without_nulls(patch));
+    if let Some(fields) = fields.as_object_mut() {
+        fields.retain(|name, _| name != "apiVersion" && name != "kind");
+    }
+    let unknown = unknown_fields::<PodTemplateSpec>(&fields).into_iter().map(|field| {
+        format!(
+            "unknown field {field:?}; check its spelling, unless it is newer than Kubernetes 1.34"
+        )
+    });
+    let mut warnings: Vec<_> = unknown.collect();
+    let Some(template) = workload.and_then(template_of) else { return warnings };
+    let known = containers(template).map(name).collect::<Vec<_>>().join(", ");
+    for list in CONTAINER_LISTS {
+        let present = names(&template["spec"][list], "/name");
+        let with_image = items(&patch["spec"][list]).filter(|new| new["image"].is_string());
+        let added =
+            with_image.map(name).filter(|new| !present.is_empty() && !present.contains(new));
+        warnings.extend(added.map(|new| {
+            format!(
+                "no container {new:?}; the target has: {}. The patch adds it",
+                present.join(", ")
+            )
+        }));
+    }
+    let (_, mut awaited) = late::split(patch, template);
+    awaited.retain(|awaited| container(template, awaited).is_none());
+    warnings.extend(awaited.iter().map(|awaited| {
+        format!(
+            "no container {awaited:?}; the target has: {known}. That part of the patch applies only \
+             if another webhook injects it; to add it, give it an image"
+        )
+    }));
+    warnings
+}
+
+/// A custom kind may keep its template elsewhere, and a Rollout may borrow a Deployment's.
+pub fn template_of(workload: &Value) -> Option<&Value> {
+    let template = &workload["spec"]["template"];
+    items(&template["spec"]["containers"]).next().is_some().then_some(template)
+}
+
+/// What a patch is tried on while the template is not known.
+pub(super) fn blank() -> Value {
+    json!({"metadata": {}, "spec": {"containers": []}})
+}
+
+fn depth(value: &Value) -> usize {
+    let (items, fields) =
+        (value.as_array().into_iter().flatten(), value.as_object().into_iter().flatten());
+    items.chain(fields.map(|(_, field)| field)).map(|child| 1 + depth(child)).max().unwrap_or(0)
+}
+
+fn patched(mut template: Value, patch: &Value) -> Result<PodTemplateSpec, String> {
+    merge::apply(&mut template, patch).map_err(|error| error.to_string())?;
+    typed(&with_text_quantities(template))
+}
+
+/// The typed pod takes any text for a quantity, and the API server does not.
+pub fn check_quantities(value: &Value, path: &str, is_quantity: bool) -> Result<(), String> {
+    match value {
+        Value::String(text) if is_quantity && quantity::parse(text.trim()).is_none() => {
+            Err(format!(
+                "{}: {text:?} is no quantity; write it as 500m, 2, 1G or 1Gi",
+                path.trim_start_matches('.')
+            ))
+        }
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .try_for_each(|(i, item)| check_quantities(item, &format!("{path}[{i}]"), false)),
+        Value::Object(fields) => fields
+            .iter()
+            .filter(|(key, _)| !key.starts_with('$') && !TEXT_MAPS.contains(&key.as_str()))
+            .try_for_each(|(key, field)| {
+                check_quantities(
+                    field,
+                    &format!("{path}.{key}"),
+                    is_quantity || QUANTITIES.contains(&key.as_str()),
+                )
+            }),
+        _ => Ok(()),
+    }
+}
+
+/// Kubernetes reads `cpu: 1` as the quantity `"1"`; the typed pod wants the string.
+pub fn with_text_quantities(mut value: Value) -> Value {
+    fn visit(value: &mut Value, quantity: bool) {
+        match value {
+            Value::Number(number) if quantity => *value = json!(number.to_string()),
+            Value::Array(items) => items.iter_mut().for_each(|item| visit(item, false)),
+            Value::Object(fields) => fields.iter_mut().for_each(|(key, field)| {
+                visit(field, quantity || QUANTITIES.contains(&key.as_str()));
+            }),
+            _ => {}
+        }
+    }
+    visit(&mut value, false);
+    value
+}
+
+fn check_container(container: &Container, known: &[&str], volumes: &[&str]) -> Result<(), String> {
+    let name = container.name.as_str();
+    if container.image.as_deref().unwrap_or_default().is_empty() {
+        return Err(if known.contains(&name) {
+            format!("leaves container {name:?} without an image")
+        } else {
+            format!(
+                "no container {name:?}; the target has: {}. To add one, give it an image",
+                known.join(", ")
+            )
+        });
+    }
+    match container.volume_mounts.iter().flatten().find(|mount| !volumes.contains(&&*mount.name)) {
+        Some(mount) => Err(format!(
+            "container {name:?} mounts {:?}, which is no volume of the pod; add it to spec.volumes",
+            mount.name
+        )),
+        None => Ok(()),
+    }
+}
+
+fn names<'a>(list: &'a Value, pointer: &str) -> Vec<&'a str> {
+    items(list).filter_map(|item| item.pointer(pointer)?.as_str()).collect()
+}
