@@ -19,10 +19,12 @@ cargo install --locked --root from-git --git "file://$work/clone" "${crates[@]}"
 cargo package --locked --manifest-path clone/Cargo.toml --workspace --exclude spread-tests --no-verify
 for crate in target/package/*.crate; do tar -xzf "$crate"; done
 rm -rf clone
-# The shared crate is not published, so its package stands in for the registry's.
+# The libraries are not published, so their packages stand in for the registry's.
+core=$(echo "$work"/spread-core-*)
 shared=$(echo "$work"/spread-shared-*)
 for crate in "${crates[@]}"; do
   cargo install --root from-packages --path "$crate"-*/ \
+    --config "patch.crates-io.spread-core.path='$core'" \
     --config "patch.crates-io.spread-shared.path='$shared'" "$@"
 done
 

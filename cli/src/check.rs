@@ -32,22 +32,15 @@ impl Args {
     pub fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<ExitCode> {
         let bundle = self.files.read(scope)?;
         let checked: Vec<_> = bundle.spreads.iter().chain(&bundle.extensions).collect();
-        anyhow::ensure!(
-            !checked.is_empty(),
-            "the files hold no WorkloadSpread; check the paths, or add -R"
-        );
-        let findings: Vec<_> = checked
-            .iter()
-            .flat_map(|(id, manifest)| files::findings(&bundle, id, manifest))
-            .collect();
+        let why = "the files hold no WorkloadSpread; check the paths, or add -R";
+        anyhow::ensure!(!checked.is_empty(), why);
+        let findings = checked.iter().flat_map(|(id, one)| files::findings(&bundle, id, one));
+        let findings: Vec<_> = findings.collect();
         let errors = findings.iter().filter(|finding| finding.severity == Severity::Error).count();
         let warnings = findings.len() - errors;
         printer.print(&Report { checked: checked.len(), errors, warnings, findings })?;
-        Ok(if errors > 0 || (self.warnings_as_errors && warnings > 0) {
-            ExitCode::FAILURE
-        } else {
-            ExitCode::SUCCESS
-        })
+        let has_failed = errors > 0 || (self.warnings_as_errors && warnings > 0);
+        Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
 }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use spread_core::{
     api::marks::{self, Matched},
     grid::StatefulGrid,
-    objects::Id,
+    objects::{Id, Labels},
     rebalancer::Rebalancer,
 };
 use spread_shared::cluster::{Client, Error};
@@ -85,25 +85,20 @@ impl Args {
     pub async fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<ExitCode> {
         let (client, namespace) = scope.connect(self.all_namespaces).await?;
         let live = cluster::spreads_if_installed(&client, &namespace).await?.unwrap_or_default();
-        let pods: Vec<Named> = client
-            .list(&Client::pod_resource(), &namespace, &self.selector)
-            .await
-            .context("cannot list pods")?;
+        let pods = client.list(&Client::pod_resource(), &namespace, &self.selector).await;
+        let pods: Vec<Named> = pods.context("cannot list pods")?;
         let marked = pods.into_iter().filter_map(|pod| Cleaning::of(pod.metadata));
+        let is_live = |pod: &Cleaning| {
+            let id = pod.spread.as_ref().map(|name| Id::new(&pod.namespace, name));
+            live.iter().any(|spread| Some(&spread.id) == id.as_ref())
+        };
+        let chosen = marked.filter(|pod| self.name.is_none() || pod.spread == self.name);
         let (mut pods, kept): (Vec<_>, Vec<_>) =
-            marked.filter(|pod| self.name.is_none() || pod.spread == self.name).partition(|pod| {
-                self.force
-                    || !live.iter().any(|spread| {
-                        spread.id.namespace == pod.namespace
-                            && Some(&spread.id.name) == pod.spread.as_ref()
-                    })
-            });
+            chosen.partition(|pod| self.force || !is_live(pod));
         let dry_run = self.dry_run.as_ref().is_some_and(|how| how != "none");
-        anyhow::ensure!(
-            self.name.is_none() || pods.len() + kept.len() > 0,
-            "no pod is marked as placed by {:?}",
-            self.name.as_deref().unwrap_or_default()
-        );
+        if let Some(name) = &self.name {
+            anyhow::ensure!(pods.len() + kept.len() > 0, "no pod is marked as placed by {name:?}");
+        }
         if !dry_run {
             stream::iter(&mut pods).for_each_concurrent(8, |pod| pod.apply(&client)).await;
         }
@@ -149,20 +144,14 @@ async fn release(client: &Client, namespace: &str, dry_run: bool) -> Result<Vec<
 
 impl Cleaning {
     fn of(Metadata { namespace, name, uid, labels, annotations }: Metadata) -> Option<Self> {
-        let mut cleaning = Self {
-            namespace,
-            name,
-            labels: LABELS.into_iter().filter(|key| labels.contains_key(*key)).collect(),
-            annotations: ANNOTATIONS
-                .into_iter()
-                .filter(|key| annotations.contains_key(*key))
-                .collect(),
-            error: None,
-            uid,
-            spread: annotations
-                .get(marks::MATCHED)
-                .and_then(|text| Some(Matched::parse(text)?.name)),
+        let spread =
+            annotations.get(marks::MATCHED).and_then(|text| Some(Matched::parse(text)?.name));
+        let ours = |keys: &[&'static str], map: &Labels| {
+            keys.iter().copied().filter(|key| map.contains_key(*key)).collect()
         };
+        let (labels, found) = (ours(&LABELS, &labels), ours(&ANNOTATIONS, &annotations));
+        let mut cleaning =
+            Self { namespace, name, labels, annotations: found, error: None, uid, spread };
         // On a pod that no spread has placed, a cost is someone else's.
         if !cleaning.annotations.is_empty() && annotations.contains_key(marks::DELETION_COST) {
             cleaning.annotations.push(marks::DELETION_COST);
@@ -173,13 +162,8 @@ impl Cleaning {
     async fn apply(&mut self, client: &Client) {
         let nulls = |keys: &[&str]| keys.iter().map(|key| (*key, Value::Null)).collect::<Value>();
         let patch = json!({"metadata": {"uid": self.uid, "labels": nulls(&self.labels), "annotations": nulls(&self.annotations)}});
-        let patched = client
-            .patch::<IgnoredAny>(
-                &Client::pod_resource(),
-                &Id::new(&self.namespace, &self.name),
-                &patch,
-            )
-            .await;
+        let id = Id::new(&self.namespace, &self.name);
+        let patched = client.patch::<IgnoredAny>(&Client::pod_resource(), &id, &patch).await;
         self.error = Error::optional(patched).err().map(|error| error.to_string());
     }
 }

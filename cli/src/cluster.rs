@@ -1,12 +1,15 @@
 //! Reaching the cluster as kubectl would, and reading a spread's target from it.
 
-use std::path::PathBuf;
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 use anyhow::Context;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use spread_core::{
-    objects::{Id, Kind, Labels, Node, Pod, Workload},
-    placement::survey::{Subject, Survey},
+    objects::{AllowList, Id, Kind, Labels, Node, Pod, Target, Workload},
+    placement::{
+        membership::{self, TargetView},
+        survey::Survey,
+    },
     spread::{Policy, Spread},
 };
 use spread_shared::cluster::{Client, Cluster, Error};
@@ -42,10 +45,8 @@ impl Scope {
                 .context("no cluster is configured; set KUBECONFIG or --kubeconfig")?,
         };
         let namespace = self.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-        Ok((
-            kube::Client::try_from(config)?.into(),
-            if all_namespaces { String::new() } else { namespace },
-        ))
+        let namespace = if all_namespaces { String::new() } else { namespace };
+        Ok((kube::Client::try_from(config)?.into(), namespace))
     }
 }
 
@@ -86,63 +87,49 @@ pub async fn nodes(client: &Client) -> Vec<Node> {
 }
 
 /// A spread's target and pods.
-pub struct Family<'a> {
-    spread: &'a Spread,
-    policy: &'a Policy,
-    target: Option<Workload>,
-    owners: Vec<Workload>,
-    pods: Vec<Pod>,
+pub async fn view(client: &Client, spread: &Spread, policy: &Policy) -> anyhow::Result<TargetView> {
+    let (Id { namespace, name }, kind) = (&spread.id, &policy.target.kind);
+    let context = || format!("cannot read the pods of {}", policy.target);
+    let Some(target) = client.workload(namespace, &policy.target).await.with_context(context)?
+    else {
+        return Ok(TargetView::default());
+    };
+    let pods = client.list(&Client::pod_resource(), namespace, &target.selector).await;
+    let mut pods: Vec<Arc<Pod>> = pods.with_context(context)?;
+    pods.retain(|pod| policy.covers(pod));
+    let mut sets: Vec<Arc<Workload>> = Vec::new();
+    if let Some(resource) = Kind::ReplicaSet.resource()
+        && (kind.has_replica_sets() || kind.is_custom())
+    {
+        sets = client.list(&resource, namespace, &target.selector).await.with_context(context)?;
+    }
+
+    // A user may not read the allow-list, so what else is below a custom kind is known by its marks.
+    let (marked, rest): (Vec<_>, Vec<_>) =
+        pods.into_iter().partition(|pod| kind.is_custom() && pod.subset_in(name).is_some());
+    let children = |parent: &Target| {
+        let is_child = |set: &&Arc<Workload>| {
+            set.owner.as_ref().is_some_and(|owner| owner.target == *parent)
+                || (*parent == policy.target && marked.iter().any(|pod| pod.is_owned_by(&set.uid)))
+        };
+        sets.iter().filter(is_child).map(|set| (Kind::ReplicaSet, set.clone())).collect()
+    };
+    let below = membership::descendants(&AllowList::of(kind), &policy.target, children, |_| false);
+    let pods_of = |owner: &str| {
+        Vec::from_iter(rest.iter().filter(|pod| pod.is_owned_by(owner)).cloned()).into_iter()
+    };
+    let mut view = TargetView::new(kind, Some(Arc::new(target)), below, pods_of);
+    view.pods.extend(marked);
+    view.pods.sort_by(|a, b| a.id.cmp(&b.id));
+    Ok(view)
 }
 
-impl<'a> Family<'a> {
-    pub async fn read(
-        client: &Client,
-        spread: &'a Spread,
-        policy: &'a Policy,
-    ) -> anyhow::Result<Self> {
-        let read = async {
-            let (Id { namespace, name }, kind) = (&spread.id, &policy.target.kind);
-            let mut family = Self {
-                spread,
-                policy,
-                target: client.workload(namespace, &policy.target).await?,
-                owners: Vec::new(),
-                pods: Vec::new(),
-            };
-            let Some(target) = &family.target else { return Ok::<_, Error>(family) };
-            family.pods = client.list(&Client::pod_resource(), namespace, &target.selector).await?;
-            family.pods.retain(|pod| policy.covers(pod));
-            if let Some(sets) =
-                Kind::ReplicaSet.resource().filter(|_| kind.has_replica_sets() || kind.is_custom())
-            {
-                family.owners = client.list(&sets, namespace, &target.selector).await?;
-            }
-            // What stands below a custom kind is known by its pods' marks.
-            let is_marked = |pod: &Pod| kind.is_custom() && pod.subset_in(name).is_some();
-            family.owners.retain(|set| {
-                set.owner.as_ref().is_some_and(|owner| owner.target == policy.target)
-                    || family.pods.iter().any(|pod| is_marked(pod) && pod.is_owned_by(&set.uid))
-            });
-            family.owners.extend((!kind.has_replica_sets()).then(|| target.clone()));
-            family.pods.retain(|pod| {
-                is_marked(pod) || family.owners.iter().any(|owner| pod.is_owned_by(&owner.uid))
-            });
-            Ok(family)
-        };
-        read.await.with_context(|| format!("cannot read the pods of {}", policy.target))
-    }
-
-    pub fn survey(&self, nodes: &[Node]) -> Survey<'_> {
-        let subject = Subject {
-            spread: &self.spread.id.name,
-            policy: self.policy,
-            target: self.target.as_ref(),
-            declared: self.spread.declared_size(),
-            owners: &self.owners.iter().collect::<Vec<_>>(),
-            pods: &self.pods.iter().collect::<Vec<_>>(),
-        };
-        let nodes: std::collections::HashMap<_, _> =
-            nodes.iter().map(|node| (node.id.name.as_str(), node)).collect();
-        subject.survey(|name| nodes.get(name).copied())
-    }
+pub fn survey<'v>(
+    view: &'v TargetView,
+    spread: &Spread,
+    policy: &Policy,
+    nodes: &[Node],
+) -> Survey<'v> {
+    let nodes: HashMap<_, _> = nodes.iter().map(|node| (node.id.name.as_str(), node)).collect();
+    view.survey(spread, policy, spread.declared_size(), |name| nodes.get(name).copied())
 }

@@ -29,10 +29,9 @@ pub async fn run(words: &[String]) -> anyhow::Result<ExitCode> {
     let chosen = before.iter().find_map(|word| root.find_subcommand(word));
     let command = chosen.unwrap_or(&root);
     let is_named = |flag: &&Arg| spellings(flag).any(|spelling| before.last() == Some(&spelling));
-    let awaited = command
-        .get_arguments()
-        .find(is_named)
-        .filter(|flag| flag.get_action().takes_values() && !flag.is_require_equals_set());
+    let awaited = command.get_arguments().find(is_named);
+    let awaited =
+        awaited.filter(|flag| flag.get_action().takes_values() && !flag.is_require_equals_set());
     let values = |arg: &Arg| {
         arg.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect()
     };
@@ -56,10 +55,8 @@ pub async fn run(words: &[String]) -> anyhow::Result<ExitCode> {
 }
 
 fn spellings(flag: &Arg) -> impl Iterator<Item = String> {
-    flag.get_long()
-        .map(|long| format!("--{long}"))
-        .into_iter()
-        .chain(flag.get_short().map(|short| format!("-{short}")))
+    let long = flag.get_long().map(|long| format!("--{long}"));
+    long.into_iter().chain(flag.get_short().map(|short| format!("-{short}")))
 }
 
 async fn names(

@@ -13,7 +13,7 @@ use spread_core::{
 use spread_shared::cluster::{Client, Cluster};
 
 use crate::{
-    cluster::{self, Family, Scope},
+    cluster::{self, Scope},
     output::{self, Printer},
 };
 
@@ -75,12 +75,10 @@ impl Args {
                 let is_adopted = placement.is_some_and(|why| why.starts_with(marks::ADOPTED));
                 report.relate(&client, &pod, spread, policy, is_adopted).await?;
             }
-            None => report.notes.extend(
-                report
-                    .spread
-                    .as_ref()
-                    .map(|name| format!("WorkloadSpread {name} is gone or invalid")),
-            ),
+            None if let Some(name) = &report.spread => {
+                report.notes.push(format!("WorkloadSpread {name} is gone or invalid"));
+            }
+            None => {}
         }
         printer.print(&report)
     }
@@ -94,17 +92,15 @@ async fn spread_of<'a>(
 ) -> anyhow::Result<Option<(&'a Spread, &'a std::sync::Arc<Policy>)>> {
     let in_force = || spreads.iter().filter_map(|spread| Some((spread, spread.in_force()?)));
     let marked = in_force().find(|(spread, _)| pod.subset_in(&spread.id.name).is_some());
-    let Some(owner) = pod.owner.as_ref().filter(|_| marked.is_none()) else { return Ok(marked) };
+    let (None, Some(owner)) = (marked, &pod.owner) else { return Ok(marked) };
     let parent = match owner.target.kind {
         Kind::ReplicaSet => {
             client.workload(&pod.id.namespace, &owner.target).await?.and_then(|set| set.owner)
         }
         _ => None,
     };
-    Ok([&**owner]
-        .into_iter()
-        .chain(&parent)
-        .find_map(|owner| in_force().find(|(_, policy)| policy.target == owner.target)))
+    let mut owners = [&**owner].into_iter().chain(&parent);
+    Ok(owners.find_map(|owner| in_force().find(|(_, policy)| policy.target == owner.target)))
 }
 
 /// Why a pod has no placement annotation.
@@ -142,8 +138,8 @@ impl Report {
             }
             None => {}
         }
-        let family = Family::read(client, spread, policy).await?;
-        let survey = family.survey(&cluster::nodes(client).await);
+        let view = cluster::view(client, spread, policy).await?;
+        let survey = cluster::survey(&view, spread, policy, &cluster::nodes(client).await);
         if survey.misplaced().any(|other| other.uid == pod.uid) {
             self.notes.push("its node does not meet the subset's required term".into());
         }
@@ -158,11 +154,8 @@ impl Report {
 /// An adopted pod was already running, so only its metadata could be changed.
 fn injection(subset: &Subset, is_adopted: bool, patches_adopted: bool) -> Value {
     let mut parts = if is_adopted {
-        let metadata = subset
-            .patch
-            .as_ref()
-            .and_then(|patch| patch.get("metadata"))
-            .filter(|_| patches_adopted);
+        let patch = if patches_adopted { subset.patch.as_ref() } else { None };
+        let metadata = patch.and_then(|patch| patch.get("metadata"));
         json!({"patch": metadata.map(|metadata| json!({"metadata": metadata}))})
     } else {
         json!({
@@ -195,10 +188,8 @@ impl fmt::Display for Report {
             ("On scale-in", order),
         ];
         let notes = self.notes.iter().map(|note| ("Note", Some(note.clone())));
-        let rows = fields
-            .into_iter()
-            .chain(notes)
-            .filter_map(|(name, value)| Some(vec![format!("{name}:"), value?]));
+        let rows = fields.into_iter().chain(notes);
+        let rows = rows.filter_map(|(name, value)| Some(vec![format!("{name}:"), value?]));
         output::table(f, "", &rows.collect::<Vec<_>>())?;
         match self.injected.as_ref().filter(|injected| **injected != json!({})) {
             Some(injected) => {

@@ -93,10 +93,8 @@ pub fn findings(bundle: &Bundle, id: &Id, manifest: &Manifest) -> Vec<Finding> {
         }
     };
     let errors = errors.0.into_iter().map(|error| (error, Severity::Error));
-    errors
-        .chain(warnings.0.into_iter().map(|warning| (warning, Severity::Warning)))
-        .map(finding)
-        .collect()
+    let warnings = warnings.0.into_iter().map(|warning| (warning, Severity::Warning));
+    errors.chain(warnings).map(finding).collect()
 }
 
 fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpec) -> Findings {
@@ -109,10 +107,9 @@ fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpe
             && spec(manifest).is_ok_and(|spec| spec.target_ref.target() == target)
     });
     // Files without any workload of that kind are evidently not all there is.
-    let has_kind = bundle
-        .workloads
-        .keys()
-        .any(|(kind, _)| target.as_ref().is_some_and(|target| target.kind == *kind));
+    let mut workloads = bundle.workloads.keys();
+    let has_kind =
+        workloads.any(|(kind, _)| target.as_ref().is_some_and(|target| target.kind == *kind));
     let limit_ranges = &bundle.limit_ranges(&id.namespace);
     let claims = &bundle.claims(&id.namespace);
     let context = validation::Context {
@@ -129,10 +126,8 @@ fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpe
     let mut errors = validation::check(ours, context);
     // In a cluster, kubectl's field validation refuses these.
     for field in validation::unknown_fields::<WorkloadSpreadSpec>(&manifest.object["spec"]) {
-        errors.add(
-            format!("spec.{field}"),
-            "is no field of a WorkloadSpread; check its spelling and indentation",
-        );
+        let message = format!("spec.{field}");
+        errors.add(message, "is no field of a WorkloadSpread; check its spelling and indentation");
     }
     let mut warnings = validation::warnings(ours, context);
     warnings.0.extend(validation::fragile_nulls(&manifest.object).0);

@@ -59,10 +59,8 @@ async fn main() -> ExitCode {
     };
     result.unwrap_or_else(|error| {
         // As under `| head`, which has what it wanted.
-        if error
-            .downcast_ref()
-            .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
-        {
+        let cause = error.downcast_ref().map(io::Error::kind);
+        if cause == Some(io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
         eprintln!("error: {error:#}");

@@ -49,10 +49,8 @@ pub struct Items<T> {
 
 impl<T: Display> Display for Items<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.items
-            .iter()
-            .enumerate()
-            .try_for_each(|(i, item)| write!(f, "{}{item}", if i == 0 { "" } else { "\n" }))
+        let mut items = self.items.iter().enumerate();
+        items.try_for_each(|(i, item)| write!(f, "{}{item}", if i == 0 { "" } else { "\n" }))
     }
 }
 
@@ -66,10 +64,9 @@ pub fn table(f: &mut fmt::Formatter<'_>, indent: &str, rows: &[Vec<String>]) -> 
         .map(|i| rows.iter().filter_map(|row| row.get(i)).map(width).max().unwrap_or(0))
         .collect();
     rows.iter().try_for_each(|row| {
-        let cells = row
-            .iter()
-            .zip(&widths)
-            .map(|(cell, widest)| format!("{cell}{}", " ".repeat(widest - width(cell) + 2)));
+        let cells = row.iter().zip(&widths);
+        let cells =
+            cells.map(|(cell, widest)| format!("{cell}{}", " ".repeat(widest - width(cell) + 2)));
         writeln!(f, "{indent}{}", cells.collect::<String>().trim_end())
     })
 }

@@ -7,11 +7,11 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use spread_core::{
     api::WorkloadSpreadStatus,
-    ledger::admit::{Batch, Create, Details, Look},
+    ledger::admit::{Batch, Create, Details, PodList},
     objects::{AllowList, Kind, UNVERSIONED, Workload},
     placement::{
         Placement,
-        fit::{Barriers, Newcomer},
+        fit::{Barriers, UnplacedPod},
         inject, ordinal,
     },
     spread::{Policy, Spread, replicas_path},
@@ -70,30 +70,20 @@ struct PatchedPod(Value);
 impl Args {
     pub fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<()> {
         let bundle = self.files.read(scope)?;
-        let chosen: Vec<_> = bundle
-            .spreads
-            .iter()
-            .filter(|(id, _)| self.name.as_ref().is_none_or(|name| id.name == *name))
-            .collect();
+        let mut chosen = Vec::from_iter(&bundle.spreads);
+        chosen.retain(|(id, _)| self.name.as_ref().is_none_or(|name| id.name == *name));
         let named = self.name.as_ref().map(|name| format!(" named {name:?}")).unwrap_or_default();
         ensure!(
             !chosen.is_empty(),
             "the files hold no WorkloadSpread{named}; check the paths, or add -R"
         );
-        ensure!(
-            self.pod.is_none() || chosen.len() == 1,
-            "the files hold {} WorkloadSpreads; name one before -f",
-            chosen.len()
-        );
-        let findings: Vec<_> = chosen
-            .iter()
-            .flat_map(|(id, manifest)| files::findings(&bundle, id, manifest))
-            .collect();
+        let (count, is_clear) = (chosen.len(), self.pod.is_none() || chosen.len() == 1);
+        ensure!(is_clear, "the files hold {count} WorkloadSpreads; name one before -f");
+        let findings = chosen.iter().flat_map(|(id, one)| files::findings(&bundle, id, one));
+        let findings: Vec<_> = findings.collect();
         findings.iter().for_each(|finding| anstream::eprint!("{finding}"));
-        ensure!(
-            findings.iter().all(|finding| finding.severity != Severity::Error),
-            "the webhook would refuse this"
-        );
+        let is_valid = findings.iter().all(|finding| finding.severity != Severity::Error);
+        ensure!(is_valid, "the webhook would refuse this");
 
         let mut items = Vec::new();
         for (id, manifest) in chosen {
@@ -147,11 +137,8 @@ fn size_of(
         (paths, _) => replicas_path::sum(&target.object, paths),
     };
     let size = size.map_err(|why| target.error(why))?;
-    ensure!(
-        size <= MAX_REPLICAS,
-        target
-            .error(format!("has more than {MAX_REPLICAS} replicas; choose a size with --replicas"))
-    );
+    let why = format!("has more than {MAX_REPLICAS} replicas; choose a size with --replicas");
+    ensure!(size <= MAX_REPLICAS, target.error(why));
     Ok(Some(size))
 }
 
@@ -189,7 +176,7 @@ fn barriers(
     target: Option<&Manifest>,
 ) -> Barriers {
     let template = target.and_then(|target| validation::template_of(&target.object));
-    let pod = Newcomer::new(template.unwrap_or(&Value::Null))
+    let pod = UnplacedPod::new(template.unwrap_or(&Value::Null))
         .with_runtime_classes(bundle.runtime_classes.clone());
     pod.barriers(policy, &bundle.claims(namespace), bundle.nodes.iter())
 }
@@ -204,11 +191,8 @@ fn admit(
     let spread = &Spread { status: WorkloadSpreadStatus::default(), ..spread.clone() };
     let (owner, kind) = (&Workload::default().sized(Some(count)), &policy.target.kind);
     let placed = if kind.is_ordinal() {
-        (0..count)
-            .map(|index| {
-                ordinal::place_within(spread, policy, owner, Some(index), Some(&[]), barriers)
-            })
-            .collect()
+        let place = |i| ordinal::place_within(spread, policy, owner, Some(i), Some(&[]), barriers);
+        (0..count).map(place).collect()
     } else {
         let keys: Vec<_> = (1..=count).map(|nth| nth.to_string()).collect();
         let creates: Vec<_> = keys.iter().map(|key| Create { key, dry_run: false }).collect();
@@ -226,7 +210,7 @@ fn admit(
         }
         .place_within(
             &mut WorkloadSpreadStatus::default(),
-            Some(Look { pods: &[], unseen_for: &HashMap::new() }),
+            Some(PodList { pods: &[], unseen_for: &HashMap::new() }),
             Details::new(&vec![barriers; creates.len()]),
         )
     };
@@ -248,13 +232,8 @@ fn patched_pod(
     }
     let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"], "spec": template["spec"]});
     if let Some(placement) = admit(spread, policy, barriers, nth)?.pop() {
-        inject::apply_knowing(
-            &mut pod,
-            Some(template),
-            &spread.id.name,
-            policy,
-            &Placement { record: None, ..placement },
-        )?;
+        let placement = Placement { record: None, ..placement };
+        inject::apply_knowing(&mut pod, Some(template), &spread.id.name, policy, &placement)?;
     }
     Ok(PatchedPod(pod))
 }

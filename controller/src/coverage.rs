@@ -13,19 +13,18 @@ use serde_json::json;
 use spread_core::{
     api::marks,
     objects::{Namespace, Registration},
-    outage::coverage::Coverage,
+    outage::coverage::{Coverage, Probes},
 };
-use spread_shared::cluster::{Client, Error, Event, request};
+use spread_shared::cluster::{Client, Error, Event, Result, request};
 use tokio::{
     sync::oneshot,
     task::JoinSet,
     time::{sleep, timeout},
 };
 
-use crate::{live::Live, reconcile::Context, store::Table};
+use crate::{cluster::live::Live, context::Context, store::Table};
 
-/// Between probes. An outage is reported after two have failed, since one may meet a replica that
-/// is just going.
+/// Between probes.
 const INTERVAL: Duration = Duration::from_secs(2);
 /// How long a new leader waits for its first answers, so as not to report Ready for lack of them.
 const FIRST_ANSWERS: Duration = Duration::from_secs(3);
@@ -60,25 +59,17 @@ async fn follow(
     known: oneshot::Sender<()>,
 ) {
     let (mut namespaces, mut registrations) = (Table::default(), Table::default());
-    let (mut failure, mut failures, mut is_probed) = (None, 0, false);
-    let mut known = Some(known);
+    let (mut probes, mut known) = (Probes::default(), Some(known));
     while let Some(input) = inputs.next().await {
         let has_changed = match input {
             Input::Namespace(event) => apply(&mut namespaces, event),
             Input::Registration(event) => apply(&mut registrations, event),
             Input::Probe(outcome) => {
-                context.ledger.cluster.note_probe(outcome.is_none());
-                failures = if outcome.is_some() { failures + 1 } else { 0 };
-                is_probed |= failures != 1;
-                // The first words stay: they hold port numbers, and every status repeats them.
-                let has_changed = failures == 2 || (failures == 0 && failure.is_some());
+                context.cluster().note_probe(outcome.is_none());
+                let has_changed = probes.note(outcome);
                 if has_changed {
-                    tracing::info!(
-                        why = outcome,
-                        reachable = outcome.is_none(),
-                        "probed the webhook"
-                    );
-                    failure = outcome;
+                    let why = &probes.failure;
+                    tracing::info!(why, reachable = why.is_none(), "probed the webhook");
                 }
                 has_changed
             }
@@ -86,13 +77,15 @@ async fn follow(
         if has_changed {
             let listed: Vec<&Registration> = registrations.all().map(|one| &**one).collect();
             let listed = registrations.is_synced().then_some(&listed[..]);
-            let new = Coverage::new(listed, namespaces.all().map(|one| &**one), failure.as_deref());
-            if *context.coverage.borrow() != new {
-                context.coverage.send_replace(new);
-                context.announce(None);
+            let namespaces = namespaces.all().map(|one| &**one);
+            let new = Coverage::new(listed, namespaces, probes.failure.as_deref());
+            if *context.coverage.read() != new {
+                *context.coverage.write() = new;
+                context.queues.spreads.wake_all();
+                context.queues.rebalancers.wake_all();
             }
         }
-        if is_probed && namespaces.is_synced() && registrations.is_synced() {
+        if probes.is_conclusive && namespaces.is_synced() && registrations.is_synced() {
             known.take();
         }
     }
@@ -111,12 +104,9 @@ fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Opt
         let (context, client) = (context.clone(), client.clone());
         async move {
             sleep(pause).await;
-            let spreads = &context.ledger.cache;
-            let outcome = if spreads.is_synced() && spreads.is_empty() {
-                Ok(())
-            } else {
-                probe(&client).await
-            };
+            let spreads = context.spreads();
+            let is_idle = spreads.is_synced() && spreads.is_empty();
+            let outcome = if is_idle { Ok(()) } else { probe(&client).await };
             let outcome = match outcome {
                 Err(Error::Unavailable(why)) => {
                     let words = why.find("failed calling webhook").map(|start| &why[start..]);
@@ -135,7 +125,7 @@ fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Opt
 }
 
 /// The chart sends a Lease with this label through the webhook, and fails the request with the call.
-async fn probe(client: &Client) -> Result<(), Error> {
+async fn probe(client: &Client) -> Result {
     let lease = json!({"metadata": {"generateName": "probe-", "labels": {marks::PROBE: "true"}}});
     let dry_run = PostParams { dry_run: true, ..PostParams::default() };
     let leases = request(&ApiResource::erase::<Lease>(&()), &client.namespace());

@@ -1,4 +1,4 @@
-//! From watch events to the tasks that they concern.
+//! From watch events to the reconciles that they concern.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,45 +10,26 @@ use futures::{
     Stream, StreamExt,
     stream::{self, Abortable, BoxStream, SelectAll},
 };
-use spread_core::{
-    objects::{Id, Kind, Node, Pod, Target, Workload},
-    spread::Spread,
-};
+use spread_core::objects::{Id, Kind, Node, Pod, Target, Workload};
 use spread_shared::cluster::Event;
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::JoinSet;
 
 use crate::{
-    Actions, Metrics,
-    gauges::Gauges,
-    reconcile::{self, Context, Mailbox},
+    cluster::{Actions, Change},
+    context::{Context, Queues},
+    metrics::Metrics,
+    runtime::Queue,
+    spread::{Abandoned, Spreads},
     store::Diff,
 };
 
-#[derive(Clone, Debug)]
-pub enum Change {
-    Spread(Event<Spread>),
-    Pod(Event<Pod>),
-    Workload(Kind, Event<Workload>),
-    /// The watch of a kind has failed, and what it told us no longer holds.
-    Unreadable(Kind, String),
-    Node(Event<Node>),
-    AllowList,
-}
-
-/// Runs one task per spread. Dropping it stops them all.
+/// Runs the reconcilers. Dropping it stops them all.
 pub struct Controller<C> {
-    context: Arc<Context<C>>,
-    workers: BTreeMap<Id, Worker>,
-    tasks: JoinSet<()>,
+    pub(crate) context: Arc<Context<C>>,
+    pub(crate) tasks: JoinSet<()>,
     /// The kinds that are not built in are watched only while a spread needs them.
     watches: BTreeMap<Kind, stream::AbortHandle>,
     watched: SelectAll<Abortable<BoxStream<'static, Change>>>,
-}
-
-struct Worker {
-    uid: String,
-    mailbox: Arc<Mailbox>,
-    task: AbortHandle,
 }
 
 impl<C: Actions> Controller<C> {
@@ -57,45 +38,16 @@ impl<C: Actions> Controller<C> {
     }
 
     pub(crate) fn with_context(context: Context<C>) -> Self {
-        Self {
-            context: Arc::new(context),
-            workers: BTreeMap::new(),
-            tasks: JoinSet::new(),
-            watches: BTreeMap::new(),
-            watched: SelectAll::new(),
-        }
-    }
-
-    pub(crate) fn is_synced(&self) -> impl Fn() -> bool + Clone + use<C> {
-        let context = self.context.clone();
-        move || context.is_synced()
-    }
-
-    pub(crate) fn context(&self) -> Arc<Context<C>> {
-        self.context.clone()
-    }
-
-    pub(crate) fn gauges(&self) -> Gauges {
-        let context = self.context.clone();
-        let spreads = move || {
-            let findings = context.findings.lock();
-            let reading =
-                |id: &Id| findings.get(id).map(|found| found.reading.clone()).unwrap_or_default();
-            context
-                .ledger
-                .cache
-                .all()
-                .into_iter()
-                .map(|spread| (spread.clone(), reading(&spread.id)))
-                .collect()
-        };
-        Gauges { spreads: Box::new(spreads), other_kinds: Vec::new() }
+        let (watches, watched) = Default::default();
+        Self { context: Arc::new(context), tasks: JoinSet::new(), watches, watched }
     }
 
     /// Runs until the changes end.
     pub async fn run(mut self, changes: impl Stream<Item = Change>) {
         let mut changes = pin!(changes);
-        self.tasks.spawn(reconcile::sweep(self.context.clone()));
+        let context = self.context.clone();
+        self.tasks.spawn(context.queues.spreads.serve(Spreads(context.clone())));
+        self.tasks.spawn(context.queues.abandoned.serve(Abandoned(context.clone())));
         loop {
             let change = tokio::select! {
                 biased;
@@ -107,16 +59,12 @@ impl<C: Actions> Controller<C> {
             };
             self.apply(change);
             // A count from half-filled caches would free slots that are taken.
-            if !*self.context.started.borrow() && self.context.is_synced() {
-                self.context.started.send_replace(true);
+            if !*context.started.borrow() && context.is_synced() {
+                context.started.send_replace(true);
                 tracing::info!("caches are synced");
-                self.context.targets_changed.notify_one();
-                self.context
-                    .ledger
-                    .cache
-                    .all()
-                    .iter()
-                    .for_each(|spread| self.spread_changed(&spread.id));
+                context.queues.hold.wake_all();
+                context.queues.abandoned.changed(&Id::default(), Some(""));
+                context.spreads().all().iter().for_each(|spread| self.spread_changed(&spread.id));
             }
         }
     }
@@ -125,9 +73,9 @@ impl<C: Actions> Controller<C> {
         let context = self.context.clone();
         match change {
             Change::Spread(event) => {
-                let cache = &context.ledger.cache;
+                let cache = context.spreads();
                 if matches!(event, Event::ListStarted | Event::ListEnded) {
-                    context.targets_changed.notify_one();
+                    context.queues.hold.wake_all();
                 }
                 for id in cache.apply(event) {
                     let kind = cache
@@ -141,11 +89,11 @@ impl<C: Actions> Controller<C> {
                         self.adjust_watches();
                     }
                     if cache.get(&id).is_none_or(|spread| spread.deleting || !spread.is_counted()) {
-                        context.abandoned.notify_one();
-                        context.targets_changed.notify_one();
+                        context.queues.abandoned.wake_all();
+                        context.queues.hold.wake_all();
                     }
                     self.spread_changed(&id);
-                    context.announce(Some(&id.namespace));
+                    context.queues.rebalancers.wake_namespace(&id.namespace);
                 }
             }
             Change::Pod(event) => {
@@ -157,22 +105,22 @@ impl<C: Actions> Controller<C> {
                 let mut store = context.store.write();
                 store.workloads.remove(&kind);
                 if store.unreadable.insert(kind, why.clone()) != Some(why) {
-                    self.wake_all();
+                    self.context.queues.spreads.wake_all();
                 }
             }
             Change::Node(event) => {
                 let mut store = context.store.write();
                 for Diff { old, new } in store.nodes.apply(event) {
                     store.node_changes += 1;
-                    context.nodes_changed.send_replace(());
-                    context.announce(None);
+                    let Queues { spreads, rebalancers, grids, .. } = &context.queues;
+                    [spreads, rebalancers, grids].into_iter().for_each(Queue::nodes_changed);
                     // Any subset may have lost its last node, and any pod its right to be there.
                     let is_as_good = |old: &Node, new: &Node| {
                         new.labels == old.labels
                             && new.taints.iter().all(|taint| old.taints.contains(taint))
                     };
                     if old.is_some_and(|old| new.is_none_or(|new| !is_as_good(&old, &new))) {
-                        self.wake_all();
+                        self.context.queues.spreads.wake_all();
                     }
                 }
             }
@@ -180,7 +128,7 @@ impl<C: Actions> Controller<C> {
                 // An entry says how its kind is read, so each is listed again.
                 self.stop_watches(Kind::is_custom);
                 self.adjust_watches();
-                self.wake_all();
+                self.context.queues.spreads.wake_all();
             }
         }
     }
@@ -191,28 +139,30 @@ impl<C: Actions> Controller<C> {
         let diffs = store.workloads.entry(kind.clone()).or_default().apply(event);
         if !was_listed && store.has_listed(&kind) {
             store.unreadable.remove(&kind);
-            self.wake_all();
+            self.context.queues.spreads.wake_all();
         }
         for workload in diffs.iter().flat_map(|diff| diff.old.iter().chain(&diff.new)) {
             let Id { namespace, name } = &workload.id;
-            self.context.announce(Some(namespace));
+            self.context.queues.rebalancers.wake_namespace(namespace);
             let itself = Target { kind: kind.clone(), name: name.clone() };
             for target in store.lineage(namespace, workload.owner.as_ref()).iter().chain([&itself])
             {
-                self.mailbox(namespace, target).inspect(|mailbox| mailbox.wake());
+                if let Some(spread) = self.context.spreads().targeting(namespace, target) {
+                    self.context.queues.spreads.wake(&spread.id);
+                }
             }
         }
     }
 
     fn adjust_watches(&mut self) {
         let context = self.context.clone();
-        let spreads = context.ledger.cache.all();
+        let spreads = context.spreads().all();
         let targets = spreads.iter().filter_map(|spread| Some(&spread.in_force()?.target.kind));
         let needed: BTreeSet<_> = targets.flat_map(|kind| context.kinds_to_watch(kind)).collect();
         self.stop_watches(|kind| !needed.contains(kind));
         for kind in needed {
             self.watches.entry(kind).or_insert_with_key(|kind| {
-                let (changes, handle) = stream::abortable(context.ledger.cluster.watch(kind));
+                let (changes, handle) = stream::abortable(context.cluster().watch(kind));
                 self.watched.push(changes);
                 handle
             });
@@ -228,58 +178,40 @@ impl<C: Actions> Controller<C> {
         }
     }
 
-    fn wake_all(&self) {
-        self.workers.values().for_each(|worker| worker.mailbox.wake());
-    }
-
     fn pod_changed(&self, Diff { old, new }: &Diff<Pod>) {
-        if new.as_ref().is_some_and(|pod| self.context.abandonment(pod).is_some()) {
-            self.context.abandoned.notify_one();
+        let (context, queues) = (&self.context, &self.context.queues);
+        if !*context.started.borrow() {
+            return;
+        }
+        if new.as_ref().is_some_and(|pod| context.abandonment(pod).is_some()) {
+            queues.abandoned.wake_all();
         }
         let is_unschedulable =
             |pod: &Option<Arc<Pod>>| pod.as_ref().is_some_and(|pod| pod.is_unschedulable());
+        // A rollout that such a pod blocks can lose the room that it needs within half a second.
         let has_failed = is_unschedulable(new) && !is_unschedulable(old);
+        let wake = if has_failed { Queue::hurry } else { Queue::wake };
         for pod in old.iter().chain(new) {
-            self.context.announce(Some(&pod.id.namespace));
-            let departed = new.as_ref().is_none_or(|new| new.uid != pod.uid);
-            let targets =
-                self.context.store.read().lineage(&pod.id.namespace, pod.owner.as_deref());
-            for mailbox in
-                targets.iter().filter_map(|target| self.mailbox(&pod.id.namespace, target))
+            let (namespace, has_departed) =
+                (&pod.id.namespace, new.as_ref().is_none_or(|new| new.uid != pod.uid));
+            queues.rebalancers.wake_namespace(namespace);
+            let targets = context.store.read().lineage(namespace, pod.owner.as_deref());
+            for spread in
+                targets.iter().filter_map(|one| context.spreads().targeting(namespace, one))
             {
-                if let Some(key) = pod.own_record_key().filter(|_| departed) {
-                    mailbox.report_departed(key);
+                if has_departed && let Some(key) = pod.own_record_key() {
+                    let mut departed = context.departed.lock();
+                    departed.entry(spread.id.clone()).or_default().insert(key.into());
                 }
-                if has_failed {
-                    mailbox.hurry();
-                }
-                mailbox.wake();
+                wake(&queues.spreads, &spread.id);
             }
         }
     }
 
-    fn mailbox(&self, namespace: &str, target: &Target) -> Option<&Mailbox> {
-        let spread = self.context.ledger.cache.targeting(namespace, target)?;
-        Some(&self.workers.get(&spread.id)?.mailbox)
-    }
-
-    fn spread_changed(&mut self, id: &Id) {
-        let spread = self.context.ledger.cache.get(id).filter(|_| *self.context.started.borrow());
-        if let Some(worker) = self.workers.get(id) {
-            if spread.as_ref().is_some_and(|spread| spread.uid == worker.uid) {
-                return worker.mailbox.wake();
-            }
-            worker.task.abort();
-            self.workers.remove(id);
-            self.context.findings.lock().remove(id);
-        }
-        while self.tasks.try_join_next().is_some() {}
-        if let Some(spread) = spread {
-            self.context.targets_changed.notify_one();
-            let mailbox = Arc::new(Mailbox::default());
-            let task =
-                self.tasks.spawn(reconcile::run(self.context.clone(), id.clone(), mailbox.clone()));
-            self.workers.insert(id.clone(), Worker { uid: spread.uid.clone(), mailbox, task });
+    fn spread_changed(&self, id: &Id) {
+        if *self.context.started.borrow() {
+            let spread = self.context.spreads().get(id);
+            self.context.queues.spreads.changed(id, spread.as_ref().map(|spread| &*spread.uid));
         }
     }
 }

@@ -1,9 +1,10 @@
 //! The metrics that describe each spread, and the conditions of every kind.
 //!
-//! They come from the last pass and not from the status, of which Kruise's CRD keeps too little.
+//! They come from the last reconcile and not from the status, of which Kruise's CRD keeps too little.
 
 use std::{fmt, sync::Arc};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, EncodeMetric},
@@ -30,7 +31,7 @@ const OF_SPREADS: [(&str, &str); 3] = [
     ("volume_held_pods", "Pods that their volumes hold out of shape"),
 ];
 
-/// What a pass found.
+/// What a reconcile found.
 #[derive(Clone, Debug, Default)]
 pub struct Reading {
     pub conditions: Vec<Condition>,
@@ -45,15 +46,19 @@ pub struct Condition {
     pub holds: bool,
 }
 
+impl From<&meta::Condition> for Condition {
+    fn from(meta::Condition { type_, reason, status, .. }: &meta::Condition) -> Self {
+        Self { type_: type_.clone(), reason: reason.clone(), holds: status == "True" }
+    }
+}
+
 impl Reading {
     /// Of a spread that is not in force.
     pub fn of_conditions(status: &WorkloadSpreadStatus) -> Self {
-        let conditions = status.conditions.iter().map(|condition| Condition {
-            type_: condition.type_.clone(),
-            reason: condition.reason.clone(),
-            holds: condition.status == "True",
-        });
-        Self { conditions: conditions.collect(), ..Self::default() }
+        Self {
+            conditions: status.conditions.iter().map(Condition::from).collect(),
+            ..Self::default()
+        }
     }
 
     pub fn new(policy: &Policy, survey: &Survey<'_>, status: &WorkloadSpreadStatus) -> Self {
@@ -109,18 +114,15 @@ impl Collector for Gauges {
         ];
         for (i, metric) in shapes.into_iter().enumerate() {
             let series = spreads.iter().flat_map(|(spread, _)| {
-                shape(spread)
-                    .into_iter()
-                    .map(move |(subset, values)| (of_subset(spread, subset), values[i]))
+                let subsets = shape(spread).into_iter();
+                subsets.map(move |(subset, values)| (of_subset(spread, subset), values[i]))
             });
             encode(&mut encoder, metric, series)?;
         }
         for (i, metric) in OF_SUBSETS.into_iter().enumerate() {
             let series = spreads.iter().flat_map(|(spread, reading)| {
-                reading
-                    .subsets
-                    .iter()
-                    .map(move |(subset, values)| (of_subset(spread, subset), values[i]))
+                let subsets = reading.subsets.iter();
+                subsets.map(move |(subset, values)| (of_subset(spread, subset), values[i]))
             });
             encode(&mut encoder, metric, series)?;
         }
@@ -134,20 +136,14 @@ impl Collector for Gauges {
         let ours = spreads.iter().map(|(spread, reading)| {
             ("WorkloadSpread", (spread.id.clone(), reading.conditions.clone()))
         });
-        let others = self
-            .other_kinds
-            .iter()
-            .flat_map(|(kind, all)| all().into_iter().map(|object| (*kind, object)));
+        let others = self.other_kinds.iter();
+        let others = others.flat_map(|(kind, all)| all().into_iter().map(|object| (*kind, object)));
         let series = ours.chain(others).flat_map(|(kind, (id, conditions))| {
             conditions.into_iter().map(move |Condition { type_, reason, holds }| {
                 let Id { namespace, name } = id.clone();
-                let labels = vec![
-                    ("kind", kind.into()),
-                    ("namespace", namespace),
-                    ("name", name),
-                    ("type", type_),
-                    ("reason", reason),
-                ];
+                let names = ["kind", "namespace", "name", "type", "reason"];
+                let labels =
+                    names.into_iter().zip([kind.into(), namespace, name, type_, reason]).collect();
                 (labels, holds.into())
             })
         });

@@ -2,6 +2,7 @@
 //!
 //! No wall clock is trusted. A candidate takes over when it has itself seen the Lease unchanged
 //! for [`LEASE_DURATION`]. The leader stops writing [`LEASE_TERM`] after its last renewal began.
+//! kube has no leader election, and the crates that add one compare wall clocks.
 
 use std::sync::Arc;
 
@@ -16,23 +17,23 @@ use spread_core::{
     objects::Id,
     timers::{LEASE_DURATION, LEASE_POLL, LEASE_RENEWAL, LEASE_TERM},
 };
-use spread_shared::cluster::{Client, Error};
+use spread_shared::cluster::{Client, Error, Result};
 use tokio::time::{Instant, sleep, timeout_at};
 
 /// Where Leases are kept. They are plain JSON, so that no time in one can make it unreadable.
 pub trait Leases: Send + Sync {
-    fn read(&self, id: &Id) -> impl Future<Output = Result<Option<Value>, Error>> + Send;
+    fn read(&self, id: &Id) -> impl Future<Output = Result<Option<Value>>> + Send;
 
     /// Replaces a Lease as of its `resourceVersion`, or creates it if it has none.
-    fn write(&self, id: &Id, lease: &Value) -> impl Future<Output = Result<Value, Error>> + Send;
+    fn write(&self, id: &Id, lease: &Value) -> impl Future<Output = Result<Value>> + Send;
 }
 
 impl Leases for Client {
-    async fn read(&self, id: &Id) -> Result<Option<Value>, Error> {
+    async fn read(&self, id: &Id) -> Result<Option<Value>> {
         self.get(&ApiResource::erase::<Object>(&()), id).await
     }
 
-    async fn write(&self, id: &Id, lease: &Value) -> Result<Value, Error> {
+    async fn write(&self, id: &Id, lease: &Value) -> Result<Value> {
         self.store(&ApiResource::erase::<Object>(&()), id, lease).await
     }
 }
@@ -135,7 +136,7 @@ impl<L: Leases> Lease<L> {
     }
 
     /// Lets a standby take over without waiting.
-    pub async fn release(mut self) -> Result<(), Error> {
+    pub async fn release(mut self) -> Result {
         *self.term.0.lock() = None;
         let mut lease = self.read().await?;
         if holder(&lease) == self.holder {
@@ -146,7 +147,7 @@ impl<L: Leases> Lease<L> {
     }
 
     /// Takes or renews the Lease if we may, and returns whether we did.
-    async fn campaign(&mut self) -> Result<bool, Error> {
+    async fn campaign(&mut self) -> Result<bool> {
         let started = Instant::now();
         let mut lease = self.read().await?;
         let is_ours = holder(&lease) == self.holder;
@@ -167,7 +168,7 @@ impl<L: Leases> Lease<L> {
         Ok(true)
     }
 
-    async fn read(&mut self) -> Result<Value, Error> {
+    async fn read(&mut self) -> Result<Value> {
         let lease = self.leases.read(&self.id).await?.unwrap_or_else(|| {
             // Deleting the Lease does not stop its holder, so it still counts as held.
             let spec = self.seen.as_ref().map(|(lease, _)| &lease["spec"]);
@@ -179,7 +180,7 @@ impl<L: Leases> Lease<L> {
         Ok(lease)
     }
 
-    async fn write(&mut self, lease: &Value) -> Result<(), Error> {
+    async fn write(&mut self, lease: &Value) -> Result {
         self.seen = Some((self.leases.write(&self.id, lease).await?, Instant::now()));
         Ok(())
     }

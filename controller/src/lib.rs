@@ -1,24 +1,25 @@
 //! The controller: it recounts, adopts, ranks and reschedules.
 //!
-//! Watches feed the `store`. The [`Controller`] wakes one task per affected spread, which takes a
-//! snapshot, asks the shared rules for a plan and carries it out through [`Actions`]. The
-//! `extensions` serve our own three kinds beside it.
-//!
-//! This crate serves its binary and the tests of this workspace. Its Rust API is not stable.
+//! Watches feed the `store`, and the [`Controller`] tells the `runtime` which objects a change
+//! concerns. A reconciler takes a snapshot, asks `spread_core` for a plan, and carries it out
+//! through [`Actions`] and [`Resources`]. Each kind has a folder: `spread`, `rebalancer`, `grid`
+//! and `config_sync`.
 
-mod actions;
+mod cluster;
+mod config_sync;
+mod context;
 mod coverage;
 mod dispatch;
-mod extensions;
+mod extension;
 mod gauges;
-mod hold;
+mod grid;
+mod kinds;
 pub mod lease;
-mod live;
 mod metrics;
-mod notes;
-mod reconcile;
+mod rebalancer;
+mod runtime;
+mod spread;
 mod store;
-mod watches;
 
 use std::{
     pin::pin,
@@ -40,12 +41,18 @@ use spread_shared::{
 };
 use tokio::sync::oneshot;
 
-use crate::reconcile::Context;
+use crate::{
+    cluster::{live::Live, watches},
+    context::Context,
+};
 
-pub use actions::{Actions, PodChange};
-pub use dispatch::{Change, Controller};
+pub use cluster::{Actions, Change, Resources, Write, http::Peer};
+pub use dispatch::Controller;
+pub use kinds::Feature;
 pub use metrics::Metrics;
-pub use notes::Note;
+/// `Note` is the name that it was released under.
+pub use spread_core::event::{Event, Event as Note};
+pub use spread_core::placement::change::PodChange;
 
 /// Controller that counts, adopts, ranks and reschedules the pods of each WorkloadSpread.
 ///
@@ -79,7 +86,7 @@ pub struct Args {
     pub beside: Option<String>,
 
     #[command(flatten)]
-    pub extensions: extensions::ExtensionArgs,
+    pub extensions: kinds::ExtensionArgs,
 
     #[command(flatten)]
     pub common: CommonArgs,
@@ -87,48 +94,45 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut shutdown = pin!(process::shutdown_signal()?);
-    let (kinds, serves_spreads) = (args.extensions.kinds(), args.beside.is_none());
-    anyhow::ensure!(
-        serves_spreads || !kinds.contains(&"Rebalancer"),
-        "a Rebalancer needs the controller of spreads; enable it there, without --beside"
-    );
+    let kinds: Vec<_> = args.extensions.enable.iter().map(|one| one.kind()).collect();
+    let serves_spreads = args.beside.is_none();
+    if !serves_spreads && kinds.contains(&"Rebalancer") {
+        anyhow::bail!(
+            "a Rebalancer needs the controller of spreads; enable it there, without --beside"
+        );
+    }
     let needs_nodes = kinds.contains(&"StatefulGrid");
     let client = Client::connect().await.context("cannot reach a cluster; set KUBECONFIG")?;
     // With a thread and connections of its own, so that no reconcile can keep it waiting.
-    let aside = process::aside()?;
-    let leases = aside.spawn(Client::connect_with_patience(LEASE_TIMEOUT)).await??;
-    let named = |name| {
-        lease::Lease::new(
-            leases.clone(),
-            Id::new(client.namespace(), name),
-            lease::identity(&kinds),
-        )
-    };
+    let side_runtime = process::side_runtime()?;
+    let leases = side_runtime.spawn(Client::connect_with_patience(LEASE_TIMEOUT)).await??;
+    let id = |name| Id::new(client.namespace(), name);
+    let named = |name| lease::Lease::new(leases.clone(), id(name), lease::identity(&kinds));
     let (mut lease, mut neighbour) = (named(&args.lease), args.beside.as_ref().map(named));
 
     let mut registry = process::registry();
-    let live = live::Live::new(client.clone(), lease.term());
+    let live = Live::new(client.clone(), lease.term());
     let register = if serves_spreads { Metrics::register } else { Metrics::register_writes };
     let mut context = Context::new(live, register(&mut registry), args.retry_after_outage);
     context.node_wait = SignedDuration::from_secs(args.node_wait.into());
-    let controller = Controller::with_context(context);
-    let (context, mut gauges) = (controller.context(), controller.gauges());
-    let extensions =
-        extensions::start(args.extensions, context.clone(), &mut registry, &mut gauges.other_kinds);
-    registry.register_collector(Box::new(gauges));
+    context.hooks.allow_loopback = args.extensions.allow_loopback_hooks;
+    context.hooks.cluster_domain = args.extensions.cluster_domain;
+    let mut controller = Controller::with_context(context);
+    controller.enable(&args.extensions.enable, &mut registry);
+    let context = controller.context.clone();
+
     // A standby is ready, or a rolling update would never get to stop the leader.
     let standby = Arc::new(AtomicBool::new(false));
-    let (is_standby, is_synced) = (standby.clone(), controller.is_synced());
+    let (is_standby, watched) = (standby.clone(), context.clone());
     let ready = move || {
-        (is_standby.load(Ordering::Relaxed) || is_synced())
-            .then_some(())
-            .ok_or("caches are not synced")
+        let is_ready = is_standby.load(Ordering::Relaxed) || watched.is_synced();
+        if is_ready { Ok(()) } else { Err("caches are not synced") }
     };
     args.common.serve_admin(registry, ready).await?;
 
     let ((elected, is_elected), (resign, must_resign)) =
         (oneshot::channel(), oneshot::channel::<()>());
-    let mut office = aside.spawn(async move {
+    let mut election = side_runtime.spawn(async move {
         let serve = async {
             if let Some(neighbour) = &mut neighbour {
                 standby.store(true, Ordering::Relaxed);
@@ -164,16 +168,16 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
         let mut tasks = coverage::start(context.clone(), &client).await;
         if !args.hold_binding.is_empty() {
-            tasks.spawn(hold::keep(context, client.clone(), args.hold_binding));
+            tasks.spawn(spread::keep_roles(context, args.hold_binding));
         }
         controller.run(watches::permanent(&client).await).await
     };
     tokio::select! {
         biased;
-        lost = &mut office => return lost?,
+        lost = &mut election => return lost?,
         () = shutdown => {}
         () = lead => anyhow::bail!("the watches ended"),
     }
-    drop((extensions, resign));
-    office.await?
+    drop(resign);
+    election.await?
 }

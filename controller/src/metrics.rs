@@ -2,20 +2,25 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family},
     registry::Registry,
 };
-use spread_shared::cluster::Error;
+use spread_shared::cluster::{Error, Result};
 
 type Labels = [(&'static str, &'static str); 2];
+type Counted = Family<[(&'static str, &'static str); 1], Counter>;
 
 #[derive(Clone, Default)]
 pub struct Metrics {
     writes: Family<Labels, Counter>,
     pub(crate) reconciles: Counter,
+    pub(crate) extension_reconciles: Counted,
+    pub(crate) hook_calls: Counted,
+    pub(crate) drains: Counted,
 }
 
 impl Metrics {
     pub fn register(registry: &mut Registry) -> Self {
         let metrics = Self::register_writes(registry);
-        registry.register("reconciles", "Passes over a WorkloadSpread", metrics.reconciles.clone());
+        let reconciles = metrics.reconciles.clone();
+        registry.register("reconciles", "Reconciles of a WorkloadSpread", reconciles);
         metrics
     }
 
@@ -26,7 +31,14 @@ impl Metrics {
         metrics
     }
 
-    pub(crate) fn wrote<T>(&self, action: &'static str, result: &Result<T, Error>) {
+    pub(crate) fn register_extensions(&self, registry: &mut Registry) {
+        let Self { extension_reconciles: reconciles, hook_calls, drains, .. } = self.clone();
+        registry.register("extension_reconciles", "Reconciles of our own kinds", reconciles);
+        registry.register("hook_calls", "Attempts at a hook's steps", hook_calls);
+        registry.register("drains", "Drains that have ended", drains);
+    }
+
+    pub(crate) fn wrote<T>(&self, action: &'static str, result: &Result<T>) {
         let outcome = match result {
             Ok(_) => "ok",
             Err(Error::Conflict | Error::NotFound) => "conflict",

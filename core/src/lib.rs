@@ -5,15 +5,17 @@
 //!
 //! The modules come in four layers, and each imports only those that are listed before it:
 //!
-//! 1. [`json`], [`timers`], [`merge`], [`api`], [`condition`], [`objects`]
+//! 1. [`json`], [`timers`], [`clock`], [`merge`], [`api`], [`condition`], [`objects`], [`event`]
 //! 2. [`spread`], [`placement`], [`rescheduling`], [`ledger`], [`status`], [`outage`], [`validation`]
 //! 3. [`hook`], [`drain`]
 //! 4. [`rebalancer`], [`grid`], [`config_sync`], [`kinds`]
 
 pub mod api;
+pub mod clock;
 pub mod condition;
 pub mod config_sync;
 pub mod drain;
+pub mod event;
 pub mod grid;
 pub mod hook;
 pub mod json;

@@ -1,6 +1,10 @@
 //! Short ways to build the inputs of a rule.
 
-use std::sync::Arc;
+use std::{
+    cell::Cell,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -8,9 +12,10 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{SubsetCondition, SubsetStatus, marks::Matched},
+    clock::Clock,
     objects::{Claim, Id, Kind, Node, Owner, Phase, Pod, Target, UNVERSIONED, Workload},
     placement::{
-        fit::{Barriers, Newcomer},
+        fit::{Barriers, UnplacedPod},
         survey::{Subject, Survey},
     },
     spread::{Policy, Spread},
@@ -153,7 +158,7 @@ pub fn tied_to(limits: &str, reachable: &str) -> Barriers {
     let volume = json!({"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": terms}}}});
     let pod = json!({"spec": {"volumes": [{"persistentVolumeClaim": {"claimName": "data"}}]}});
     let claims = [Claim::new("data", &json!({}), &volume)];
-    Newcomer::new(&pod).barriers(spread_of(zoned).in_force().unwrap(), &claims, [].iter())
+    UnplacedPod::new(&pod).barriers(spread_of(zoned).in_force().unwrap(), &claims, [].iter())
 }
 
 /// An adaptive policy in which each subset falls back on those of these letters, as in `"bc - a"`.
@@ -165,4 +170,37 @@ pub fn with_fallbacks(limits: &str, fallbacks: &str) -> Policy {
         spec["subsets"][i]["fallback"] = json!(Vec::from_iter(named.chars()));
     }
     Policy::new(serde_json::from_value(spec).unwrap()).unwrap()
+}
+
+/// A clock that moves only when it is told to.
+pub struct FakeClock {
+    now: Cell<Instant>,
+    requeued: Cell<Option<Instant>>,
+}
+
+impl FakeClock {
+    #[expect(clippy::disallowed_methods, reason = "an Instant has no other origin")]
+    pub fn new() -> Self {
+        Self { now: Cell::new(Instant::now()), requeued: Cell::default() }
+    }
+
+    pub fn advance(&self, seconds: f64) -> &Self {
+        self.now.set(self.now.get() + Duration::from_secs_f64(seconds));
+        self
+    }
+
+    /// In how many seconds the next reconcile was asked for, since this was last called.
+    pub fn requeued(&self) -> Option<u64> {
+        Some((self.requeued.take()? - self.now.get()).as_secs())
+    }
+}
+
+impl Clock for FakeClock {
+    fn instant(&self) -> Instant {
+        self.now.get()
+    }
+
+    fn requeue_at(&self, at: Instant) {
+        self.requeued.set(Some(self.requeued.get().map_or(at, |earlier| earlier.min(at))));
+    }
 }

@@ -49,7 +49,7 @@ pub const LEASE_POLL: Duration = secs(1);
 // The webhook's pace
 
 /// The longest that a request is held up which would be admitted in any case.
-pub const COURTESY: Duration = secs(2);
+pub const BEST_EFFORT_TIMEOUT: Duration = secs(2);
 /// An owner's concurrent creates trickle in as the API server gets to them, so a batch is complete
 /// after a gap. A lone pod waits for the shortest. The larger a round, the wider its gaps.
 pub const BATCH_GAPS: (Duration, Duration) = (millis(2), millis(10));
@@ -57,7 +57,7 @@ pub const BATCH_GAPS: (Duration, Duration) = (millis(2), millis(10));
 pub const BATCH_LINGER: Duration = millis(300);
 /// The first and the longest pause before a batch is tried again.
 pub const BATCH_PAUSES: (Duration, Duration) = (millis(10), millis(320));
-/// How long the controller gets to bring the ledger up to date, where a look would be costly or
+/// How long the controller gets to bring the ledger up to date, where a list would be costly or
 /// would miss pods that await adoption.
 pub const AWAIT_RECOUNT: Duration = RECOUNT_PAUSES.0.saturating_add(millis(100));
 /// Most records have their pod by then. A pod that waits for one goes on in another way after that.
@@ -70,7 +70,7 @@ pub const TRIM: Duration = secs(5);
 
 // The controller's pace
 
-/// The shortest and the longest pause after a recount. It leaves admission time to read, look and
+/// The shortest and the longest pause after a recount. It leaves admission time to read, list and
 /// write, so it grows with the time that a write takes.
 pub const RECOUNT_PAUSES: (Duration, Duration) = (millis(400), secs(2));
 /// A pod that is still active this long after its deletion was admitted is not going.

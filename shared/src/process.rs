@@ -70,13 +70,10 @@ impl CommonArgs {
         let logs = tracing_subscriber::fmt::layer().with_writer(io::stderr);
         let logs = match self.log_format {
             LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).boxed(),
-            LogFormat::Json => logs.json().flatten_event(true).boxed(),
+            LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).boxed(),
         };
-        tracing_subscriber::registry()
-            .with(ours)
-            .with(repeats::Repeats::default())
-            .with(logs)
-            .init();
+        let filtered = tracing_subscriber::registry().with(ours).with(repeats::Repeats::default());
+        filtered.with(logs).init();
     }
 
     /// Starts the admin server, if it was asked for. `ready` says why the process is not.
@@ -90,11 +87,8 @@ impl CommonArgs {
         let failed = |cause| ListenError { flag, address, cause };
         let listener = listen(flag, address).await?.into_std().map_err(failed)?;
         let registry = Arc::new(registry);
-        let readyz = move || async move {
-            ready()
-                .map(|()| "ready\n")
-                .map_err(|why| (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")))
-        };
+        let unready = |why| (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n"));
+        let readyz = move || async move { ready().map(|()| "ready\n").map_err(unready) };
         let metrics = move || async move {
             let mut text = String::new();
             let content_type =
@@ -107,18 +101,18 @@ impl CommonArgs {
             .route("/healthz", get(|| async { "ok\n" }))
             .route("/readyz", get(readyz))
             .route("/metrics", get(metrics));
-        let aside = aside().map_err(failed)?;
+        let side_runtime = side_runtime().map_err(failed)?;
         let listener = {
-            let _there = aside.enter();
+            let _there = side_runtime.enter();
             TcpListener::from_std(listener).map_err(failed)?
         };
-        aside.spawn(axum::serve(listener, router).into_future());
+        side_runtime.spawn(axum::serve(listener, router).into_future());
         Ok(())
     }
 }
 
 /// A thread for what must go on however busy the rest of the process is: the probes and the Lease.
-pub fn aside() -> io::Result<Handle> {
+pub fn side_runtime() -> io::Result<Handle> {
     static RUNTIME: Mutex<Option<Handle>> = Mutex::new(None);
     let mut started = RUNTIME.lock();
     if let Some(handle) = &*started {
@@ -127,7 +121,7 @@ pub fn aside() -> io::Result<Handle> {
     let runtime = Builder::new_current_thread().enable_io().enable_time().build()?;
     let handle = runtime.handle().clone();
     let run = move || runtime.block_on(std::future::pending::<()>());
-    std::thread::Builder::new().name("aside".into()).spawn(run)?;
+    std::thread::Builder::new().name("side-runtime".into()).spawn(run)?;
     Ok(started.insert(handle).clone())
 }
 

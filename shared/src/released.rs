@@ -28,11 +28,18 @@ pub mod rules {
     };
 
     pub mod adaptive {
-        pub use spread_core::{placement::openings::reopens_at, rescheduling::adaptive::*};
+        pub use spread_core::{
+            placement::openings::reopens_at,
+            rescheduling::adaptive::{Rescheduling as Verdict, SubsetSnapshot as Situation, *},
+        };
     }
 
     pub mod admit {
-        pub use spread_core::{ledger::admit::*, placement::Need, timers::RECORD_LIFETIME};
+        pub use spread_core::{
+            ledger::admit::{CHEAP_LIST as CHEAP_LOOK, PodList as Look, *},
+            placement::Need,
+            timers::RECORD_LIFETIME,
+        };
     }
 
     pub mod health {
@@ -48,14 +55,20 @@ pub mod rules {
     }
 
     pub mod extensions {
-        pub use spread_core::{config_sync as config, drain, hook, rebalancer::handover};
+        pub use spread_core::{config_sync as config, drain, rebalancer::handover};
+
+        pub mod hook {
+            pub use spread_core::hook::{HookContext as About, *};
+        }
 
         pub mod grid {
-            pub use spread_core::grid::*;
+            pub use spread_core::grid::{
+                UnitGoal as Fate, UnitSnapshot as Situation, unit_goals as fates, *,
+            };
         }
 
         pub mod rebalance {
-            pub use spread_core::rebalancer::restore::*;
+            pub use spread_core::rebalancer::restore::{SpreadSnapshot as Scene, *};
         }
 
         pub mod validate {

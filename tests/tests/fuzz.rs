@@ -209,9 +209,24 @@ fn strategic_merge() {
             let (mut pod, mut patch) = (pod.clone(), rng.choice([&pod, &ordered]).unwrap().clone());
             mutate(rng, &mut pod);
             mutate(rng, &mut patch);
-            assert!(merge::apply(&mut pod, &patch).is_err() || pod.is_object());
+            if merge::apply(&mut pod, &patch).is_ok() {
+                assert!(has_fields(&pod, &patch), "{patch} gave {pod}");
+            }
         }
     });
+}
+
+/// Whether a merged object has what the patch says of it, outside of lists and directives.
+fn has_fields(merged: &Value, patch: &Value) -> bool {
+    match patch {
+        Value::Object(fields) if fields.keys().any(|name| name == "$patch") => true,
+        Value::Object(fields) => {
+            let mut plain = fields.iter().filter(|(name, _)| !name.starts_with('$'));
+            merged.is_object() && plain.all(|(name, inner)| has_fields(&merged[name], inner))
+        }
+        Value::Array(_) => true,
+        scalar => merged == scalar,
+    }
 }
 
 #[test]

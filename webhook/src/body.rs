@@ -52,11 +52,8 @@ impl Bodies {
         if length > LARGEST_MIB << 20 {
             return Err(too_large());
         }
-        let (room, mib) = if length <= SMALL {
-            (&self.small, SMALL_ROOM_MIB)
-        } else {
-            (&self.large, LARGE_ROOM_MIB)
-        };
+        let (small, large) = ((&self.small, SMALL_ROOM_MIB), (&self.large, LARGE_ROOM_MIB));
+        let (room, mib) = if length <= SMALL { small } else { large };
         let Ok(Ok(room)) = timeout(AWAIT_ROOM, room.acquire_many(length as u32)).await else {
             let why = format!("reviews of {mib} MiB in all are under way; try again");
             return Err((StatusCode::SERVICE_UNAVAILABLE, why));

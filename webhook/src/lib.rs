@@ -2,8 +2,6 @@
 //!
 //! A request passes from [`server`] (TLS) through `routes` (HTTP) to `admission`, which finds the
 //! pod's spread with [`targets`] and has [`commit`] decide and record its place.
-//!
-//! This crate serves its binary and the tests of this workspace. Its Rust API is not stable.
 
 mod admission;
 mod args;
@@ -34,7 +32,7 @@ use anyhow::Context;
 use futures::StreamExt;
 use spread_core::objects::Id;
 use spread_shared::{
-    cluster::{Client, Ledger},
+    cluster::{CachedCluster, Client},
     process,
 };
 
@@ -68,7 +66,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (service, lifetime) =
         (Id::new(client.namespace(), &args.service), Duration::from_secs(args.tls_lifetime.into()));
     let managed = Managed::new(client.clone(), service, lifetime, identity.clone())?;
-    let ledger = Arc::new(Ledger::new(client));
+    let ledger = Arc::new(CachedCluster::new(client));
     let watched = ledger.clone();
     let prepared = async move {
         if !is_supplied {
@@ -89,7 +87,7 @@ pub fn offline_router(folder: &Path) -> anyhow::Result<axum::Router> {
 }
 
 /// Returns once the cache is filled, and then keeps it up to date in the background.
-async fn watch_spreads(ledger: Arc<Ledger<Client>>) {
+async fn watch_spreads(ledger: Arc<CachedCluster<Client>>) {
     let mut events = Box::pin(ledger.cluster.watch(&Client::spread_resource()));
     while !ledger.cache.is_synced()
         && let Some(event) = events.next().await
@@ -104,18 +102,16 @@ async fn watch_spreads(ledger: Arc<Ledger<Client>>) {
 
 async fn serve<S: Source>(
     args: Args,
-    ledger: Arc<Ledger<S>>,
+    ledger: Arc<CachedCluster<S>>,
     identity: Arc<Identity>,
     prepared: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let mut shutdown = pin!(process::shutdown_signal()?);
     let mut registry = process::registry();
     let metrics = Metrics::register(&mut registry);
-    registry.register(
-        "certificate_expiry_timestamp_seconds",
-        "When the certificate expires",
-        identity.expiry.clone(),
-    );
+    let help = "When the certificate expires";
+    let expiry = identity.expiry.clone();
+    registry.register("certificate_expiry_timestamp_seconds", help, expiry);
     let tls = identity.acceptor(args.tls_client_ca.as_deref())?;
     let serving = Arc::new(AtomicBool::new(false));
     let (is_serving, watched) = (serving.clone(), ledger.clone());

@@ -9,10 +9,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{
-    admission::Route,
-    review::{Admitted, Verdict},
-};
+use crate::review::{Admitted, Outcome, Route};
 
 type Labels = [(&'static str, &'static str); 2];
 
@@ -21,7 +18,7 @@ pub struct Metrics {
     admissions: Family<Labels, Histogram, fn() -> Histogram>,
     pub(crate) batch_size: Histogram,
     pub(crate) conflicts: Counter,
-    pub(crate) looks: Counter,
+    pub(crate) pod_lists: Counter,
 }
 
 impl Metrics {
@@ -33,18 +30,19 @@ impl Metrics {
             }),
             batch_size: Histogram::new(exponential_buckets(1.0, 2.0, 10)),
             conflicts: Counter::default(),
-            looks: Counter::default(),
+            pod_lists: Counter::default(),
         };
-        let Self { admissions, batch_size, conflicts, looks } = metrics.clone();
+        let Self { admissions, batch_size, conflicts, pod_lists } = metrics.clone();
         registry.register("admission_duration_seconds", "Time to answer a review", admissions);
         registry.register("batch_size", "Admissions decided together", batch_size);
         registry.register("batch_conflicts", "Batches decided again after a conflict", conflicts);
-        registry.register("pod_lists", "Times that the ledger was checked against the pods", looks);
+        let help = "Times that the ledger was checked against the pods";
+        registry.register("pod_lists", help, pod_lists);
         metrics
     }
 
-    pub(crate) fn answered(&self, route: Route, verdict: &Verdict, took: Duration) {
-        let outcome = match verdict {
+    pub(crate) fn answered(&self, route: Route, outcome: &Outcome, took: Duration) {
+        let outcome = match outcome {
             Ok(Admitted::Unrelated(_)) => "unrelated",
             Ok(Admitted::Placed(_)) => "placed",
             Ok(Admitted::Unplaced(_)) => "unplaced",

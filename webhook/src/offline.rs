@@ -25,7 +25,7 @@ use spread_core::{
     spread::Spread,
 };
 use spread_shared::{
-    cluster::{Cluster, Error, Event, Ledger},
+    cluster::{CachedCluster, Cluster, Error, Event, Result},
     manifests::{self, Bundle, Manifest},
 };
 
@@ -38,13 +38,10 @@ pub struct Manifests {
 }
 
 impl Manifests {
-    pub fn load(folder: &Path) -> anyhow::Result<Ledger<Self>> {
+    pub fn load(folder: &Path) -> anyhow::Result<CachedCluster<Self>> {
         let mut files = Bundle::new(manifests::read(folder, false)?, "default")?;
-        ensure!(
-            !files.spreads.is_empty(),
-            "{} holds no WorkloadSpread; add one as a .yaml file",
-            folder.display()
-        );
+        let (has_spreads, folder) = (!files.spreads.is_empty(), folder.display());
+        ensure!(has_spreads, "{folder} holds no WorkloadSpread; add one as a .yaml file");
         let mut spreads = BTreeMap::new();
         for (id, manifest) in &files.spreads {
             let mut spread: Spread = manifest.typed()?;
@@ -54,7 +51,8 @@ impl Manifests {
             spreads.insert(id.clone(), spread);
         }
         let allow_list = Arc::new(files.allow_list.take().unwrap_or_default());
-        let ledger = Ledger::new(Self { spreads: Mutex::new(spreads.clone()), files, allow_list });
+        let ledger =
+            CachedCluster::new(Self { spreads: Mutex::new(spreads.clone()), files, allow_list });
         for spread in spreads.into_values() {
             ledger.cache.learn(spread);
         }
@@ -70,7 +68,8 @@ impl Manifests {
             // Reviews from any cluster should find it, whatever UID its owner had there.
             return Workload { uid: String::new(), settled: true, ..workload };
         }
-        let parent = target.name.rsplit_once('-').filter(|_| target.kind == Kind::ReplicaSet);
+        let parent =
+            if target.kind == Kind::ReplicaSet { target.name.rsplit_once('-') } else { None };
         let parent =
             parent.map(|(name, _hash)| Target { kind: Kind::Deployment, name: name.into() });
         Workload {
@@ -87,20 +86,14 @@ impl Cluster for Manifests {
         self.allow_list.clone()
     }
 
-    async fn spread(&self, id: &Id) -> Result<Option<Spread>, Error> {
+    async fn spread(&self, id: &Id) -> Result<Option<Spread>> {
         Ok(self.spreads.lock().get(id).cloned())
     }
 
-    async fn write_status(
-        &self,
-        base: &Spread,
-        status: &WorkloadSpreadStatus,
-    ) -> Result<Spread, Error> {
+    async fn write_status(&self, base: &Spread, status: &WorkloadSpreadStatus) -> Result<Spread> {
         let mut spreads = self.spreads.lock();
-        let stored = spreads
-            .get_mut(&base.id)
-            .filter(|stored| stored.version == base.version)
-            .ok_or(Error::Conflict)?;
+        let stored = spreads.get_mut(&base.id).filter(|stored| stored.version == base.version);
+        let stored = stored.ok_or(Error::Conflict)?;
         stored.version.0 += 1;
         stored.status = status.clone();
         for entry in stored.status.versioned_subset_statuses.values_mut().flatten() {
@@ -111,22 +104,22 @@ impl Cluster for Manifests {
         Ok(stored.clone())
     }
 
-    async fn workload(&self, namespace: &str, target: &Target) -> Result<Option<Workload>, Error> {
+    async fn workload(&self, namespace: &str, target: &Target) -> Result<Option<Workload>> {
         Ok(Some(self.find(namespace, target)))
     }
 
-    async fn claims(&self, namespace: &str, names: &BTreeSet<String>) -> Result<Vec<Claim>, Error> {
+    async fn claims(&self, namespace: &str, names: &BTreeSet<String>) -> Result<Vec<Claim>> {
         Ok(names.iter().map(|name| self.files.claim(&Id::new(namespace, name))).collect())
     }
 
-    async fn runtime_classes(&self, names: &BTreeSet<String>) -> Result<Vec<RuntimeClass>, Error> {
+    async fn runtime_classes(&self, names: &BTreeSet<String>) -> Result<Vec<RuntimeClass>> {
         let named =
             self.files.runtime_classes.iter().filter(|class| names.contains(&class.id.name));
         Ok(named.cloned().collect())
     }
 
     /// As many pods as the status counts.
-    async fn pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {
+    async fn pods(&self, of: &Workload) -> Result<Vec<Pod>> {
         let names = [Some(&of.id.name), of.owner.as_ref().map(|owner| &owner.target.name)];
         let target = Target { kind: Kind::ReplicaSet, name: of.id.name.clone() };
         let owner = Arc::new(Owner { target, uid: of.uid.clone() });
@@ -161,10 +154,9 @@ impl Cluster for Manifests {
 }
 
 impl Directory for Manifests {
-    async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>, Error> {
-        Ok(self
-            .spreads
-            .lock()
+    async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>> {
+        let spreads = self.spreads.lock();
+        Ok(spreads
             .values()
             .filter(|spread| spread.id.namespace == target.namespace)
             .cloned()
@@ -175,32 +167,27 @@ impl Directory for Manifests {
 impl Source for Manifests {
     const IS_INSTANT: bool = true;
 
-    async fn pod(&self, id: &Id) -> Result<Option<Pod>, Error> {
+    async fn pod(&self, id: &Id) -> Result<Option<Pod>> {
         Ok(self.files.pods.get(id).cloned())
     }
 
-    async fn manifest(&self, namespace: &str, target: &Target) -> Result<Option<Value>, Error> {
+    async fn manifest(&self, namespace: &str, target: &Target) -> Result<Option<Value>> {
         Ok(self.files.workload(namespace, target).map(|found| found.object.clone()))
     }
 
-    async fn rebalancers(&self, namespace: &str) -> Result<Vec<Rebalancer>, Error> {
+    async fn rebalancers(&self, namespace: &str) -> Result<Vec<Rebalancer>> {
         let is_one = |(id, manifest): &&(Id, Manifest)| {
             id.namespace == namespace && manifest.text("/kind") == "Rebalancer"
         };
-        Ok(self
-            .files
-            .extensions
-            .iter()
-            .filter(is_one)
-            .filter_map(|(_, manifest)| manifest.typed().ok())
-            .collect())
+        let found = self.files.extensions.iter().filter(is_one);
+        Ok(found.filter_map(|(_, manifest)| manifest.typed().ok()).collect())
     }
 
-    async fn versions(&self, _: &Kind) -> Result<Option<Vec<String>>, Error> {
+    async fn versions(&self, _: &Kind) -> Result<Option<Vec<String>>> {
         Ok(None)
     }
 
-    async fn nodes(&self) -> Result<Option<Vec<Node>>, Error> {
+    async fn nodes(&self) -> Result<Option<Vec<Node>>> {
         Ok(Some(self.files.nodes.clone()).filter(|nodes| !nodes.is_empty()))
     }
 
@@ -212,11 +199,11 @@ impl Source for Manifests {
         listed(self.files.runtime_classes.clone())
     }
 
-    async fn limit_ranges(&self, namespace: &str) -> Result<Vec<Value>, Error> {
+    async fn limit_ranges(&self, namespace: &str) -> Result<Vec<Value>> {
         Ok(self.files.limit_ranges(namespace))
     }
 
-    async fn bound_pods(&self, namespace: &str, _: &Target) -> Result<Vec<Pod>, Error> {
+    async fn bound_pods(&self, namespace: &str, _: &Target) -> Result<Vec<Pod>> {
         Ok(self.files.pods.values().filter(|pod| pod.id.namespace == namespace).cloned().collect())
     }
 }

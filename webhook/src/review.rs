@@ -10,6 +10,28 @@ use serde_json::{Value, json, value::RawValue};
 const API_VERSION: &str = "admission.k8s.io/v1";
 const KIND: &str = "AdmissionReview";
 
+#[derive(Clone, Copy, Debug)]
+pub enum Route {
+    MutatePod,
+    ValidatePod,
+    ValidateSpread,
+    ValidateExtension,
+}
+
+impl Route {
+    pub const ALL: [Self; 4] =
+        [Self::MutatePod, Self::ValidatePod, Self::ValidateSpread, Self::ValidateExtension];
+
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::MutatePod => "/mutate-pod",
+            Self::ValidatePod => "/validate-pod",
+            Self::ValidateSpread => "/validate-workloadspread",
+            Self::ValidateExtension => "/validate-extension",
+        }
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", expecting = "an AdmissionReview")]
 struct Review<'a> {
@@ -127,12 +149,12 @@ impl Refusal {
     }
 }
 
-pub type Verdict = Result<Admitted, Refusal>;
+pub type Outcome = Result<Admitted, Refusal>;
 
 /// The AdmissionReview that answers a request.
-pub fn answer(request: &Request<'_>, verdict: &Verdict) -> Value {
-    let mut response = json!({"uid": request.uid, "allowed": verdict.is_ok()});
-    match verdict {
+pub fn answer(request: &Request<'_>, outcome: &Outcome) -> Value {
+    let mut response = json!({"uid": request.uid, "allowed": outcome.is_ok()});
+    match outcome {
         Ok(
             Admitted::Unrelated(Some(patch))
             | Admitted::Reinvoked(Some(patch))

@@ -15,12 +15,13 @@ use axum::{
     routing::post,
 };
 use tokio::{sync::Semaphore, time::Instant};
+use tracing::Instrument;
 
 use crate::{
-    admission::{Admission, Route},
+    admission::Admission,
     body::Bodies,
     metrics::Metrics,
-    review::{self, Admitted, Request},
+    review::{self, Admitted, Request, Route},
     source::Source,
 };
 
@@ -53,23 +54,16 @@ pub fn router<S: Source>(
     let not_found = (StatusCode::NOT_FOUND, hint.clone());
     let not_allowed = (StatusCode::METHOD_NOT_ALLOWED, hint);
     let add = |router: Router<_>, route: Route| {
-        router.route(
-            route.path(),
-            post(move |state, query, headers, body| handle(route, state, query, headers, body)),
-        )
+        let handle = move |state, query, headers, body| handle(route, state, query, headers, body);
+        router.route(route.path(), post(handle))
     };
-    Route::ALL
-        .into_iter()
-        .fold(Router::new(), add)
+    let (reviews, bodies) = (Semaphore::new(MAX_REVIEWS), Bodies::default());
+    let router = Route::ALL.into_iter().fold(Router::new(), add);
+    router
         .fallback(|| async { not_found })
         .method_not_allowed_fallback(|| async { not_allowed })
         .layer(map_response(drain))
-        .with_state(Arc::new(Shared {
-            admission,
-            metrics,
-            reviews: Semaphore::new(MAX_REVIEWS),
-            bodies: Bodies::default(),
-        }))
+        .with_state(Arc::new(Shared { admission, metrics, reviews, bodies }))
 }
 
 async fn handle<S: Source>(
@@ -86,32 +80,31 @@ async fn handle<S: Source>(
         (status, message + "\n").into_response()
     };
     let Ok(_review) = reviews.try_acquire() else {
-        return reject(
-            StatusCode::SERVICE_UNAVAILABLE,
-            format!("{MAX_REVIEWS} reviews are under way"),
-        );
+        let why = format!("{MAX_REVIEWS} reviews are under way");
+        return reject(StatusCode::SERVICE_UNAVAILABLE, why);
     };
     let body = match bodies.read(body).await {
         Ok(body) => body,
         Err((status, message)) => return reject(status, message),
     };
     if !is_json(&headers) {
-        return reject(
-            StatusCode::UNSUPPORTED_MEDIA_TYPE,
-            "send Content-Type: application/json".into(),
-        );
+        let why = "send Content-Type: application/json".into();
+        return reject(StatusCode::UNSUPPORTED_MEDIA_TYPE, why);
     }
     let request = match Request::parse(&body.bytes) {
         Ok(request) => request,
         Err(message) => return reject(StatusCode::BAD_REQUEST, message),
     };
 
-    let mut verdict = Ok(Admitted::Unrelated(None));
+    let mut outcome = Ok(Admitted::Unrelated(None));
     if !request.is_probe() {
-        verdict = admission.review(route, &request, started + allowance(query.as_deref())).await;
-        metrics.answered(route, &verdict, started.elapsed());
+        let Request { uid, namespace, .. } = &request;
+        let span = tracing::info_span!("review", path = route.path(), namespace, uid);
+        let deadline = started + allowance(query.as_deref());
+        outcome = admission.review(route, &request, deadline).instrument(span).await;
+        metrics.answered(route, &outcome, started.elapsed());
     }
-    ([(CONTENT_TYPE, "application/json")], review::answer(&request, &verdict).to_string())
+    ([(CONTENT_TYPE, "application/json")], review::answer(&request, &outcome).to_string())
         .into_response()
 }
 

@@ -7,79 +7,63 @@ use spread_core::{
     rebalancer::Rebalancer,
     spread::Spread,
 };
-use spread_shared::cluster::{Client, Cluster, Error, Event};
+use spread_shared::cluster::{Client, Cluster, Event, Result};
 
 use crate::targets::Directory;
 
 /// What admission reads beyond the [`Cluster`] that the ledger needs.
+#[trait_variant::make(Send)]
 pub trait Source: Directory {
     /// Whether requests take no time, so that a deletion may as well be recorded before its answer.
     const IS_INSTANT: bool = false;
 
-    fn pod(&self, id: &Id) -> impl Future<Output = Result<Option<Pod>, Error>> + Send;
+    async fn pod(&self, id: &Id) -> Result<Option<Pod>>;
 
     /// A workload's whole manifest.
-    fn manifest(
-        &self,
-        namespace: &str,
-        target: &Target,
-    ) -> impl Future<Output = Result<Option<Value>, Error>> + Send;
+    async fn manifest(&self, namespace: &str, target: &Target) -> Result<Option<Value>>;
 
-    fn rebalancers(
-        &self,
-        namespace: &str,
-    ) -> impl Future<Output = Result<Vec<Rebalancer>, Error>> + Send;
+    async fn rebalancers(&self, namespace: &str) -> Result<Vec<Rebalancer>>;
 
     /// The versions that a kind is served in, if that can be told.
-    fn versions(
-        &self,
-        kind: &Kind,
-    ) -> impl Future<Output = Result<Option<Vec<String>>, Error>> + Send;
+    async fn versions(&self, kind: &Kind) -> Result<Option<Vec<String>>>;
 
     /// The nodes, if they can be told.
-    fn nodes(&self) -> impl Future<Output = Result<Option<Vec<Node>>, Error>> + Send;
+    async fn nodes(&self) -> Result<Option<Vec<Node>>>;
 
     fn watch_nodes(&self) -> BoxStream<'static, Event<Node>>;
 
     fn watch_runtime_classes(&self) -> BoxStream<'static, Event<RuntimeClass>>;
 
-    fn limit_ranges(
-        &self,
-        namespace: &str,
-    ) -> impl Future<Output = Result<Vec<Value>, Error>> + Send;
+    async fn limit_ranges(&self, namespace: &str) -> Result<Vec<Value>>;
 
     /// A target's pods with their nodes, and perhaps others of the namespace.
-    fn bound_pods(
-        &self,
-        namespace: &str,
-        target: &Target,
-    ) -> impl Future<Output = Result<Vec<Pod>, Error>> + Send;
+    async fn bound_pods(&self, namespace: &str, target: &Target) -> Result<Vec<Pod>>;
 }
 
 impl Directory for Client {
-    async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>, Error> {
+    async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>> {
         Client::spreads_for(self, target).await
     }
 }
 
 impl Source for Client {
-    async fn pod(&self, id: &Id) -> Result<Option<Pod>, Error> {
+    async fn pod(&self, id: &Id) -> Result<Option<Pod>> {
         self.get(&Client::pod_resource(), id).await
     }
 
-    async fn manifest(&self, namespace: &str, target: &Target) -> Result<Option<Value>, Error> {
+    async fn manifest(&self, namespace: &str, target: &Target) -> Result<Option<Value>> {
         self.target(namespace, target).await
     }
 
-    async fn rebalancers(&self, namespace: &str) -> Result<Vec<Rebalancer>, Error> {
+    async fn rebalancers(&self, namespace: &str) -> Result<Vec<Rebalancer>> {
         self.list(&ApiResource::erase::<Rebalancer>(&()), namespace, "").await
     }
 
-    async fn versions(&self, kind: &Kind) -> Result<Option<Vec<String>>, Error> {
+    async fn versions(&self, kind: &Kind) -> Result<Option<Vec<String>>> {
         Ok(self.served(kind).await?.map(|served| served.versions))
     }
 
-    async fn nodes(&self) -> Result<Option<Vec<Node>>, Error> {
+    async fn nodes(&self) -> Result<Option<Vec<Node>>> {
         self.list(&Client::node_resource(), "", "").await.map(Some)
     }
 
@@ -91,11 +75,11 @@ impl Source for Client {
         self.watch(&Client::runtime_class_resource()).boxed()
     }
 
-    async fn limit_ranges(&self, namespace: &str) -> Result<Vec<Value>, Error> {
+    async fn limit_ranges(&self, namespace: &str) -> Result<Vec<Value>> {
         self.list(&ApiResource::erase::<LimitRange>(&()), namespace, "").await
     }
 
-    async fn bound_pods(&self, namespace: &str, target: &Target) -> Result<Vec<Pod>, Error> {
+    async fn bound_pods(&self, namespace: &str, target: &Target) -> Result<Vec<Pod>> {
         match self.workload(namespace, target).await? {
             Some(target) => self.list(&Client::pod_resource(), namespace, &target.selector).await,
             None => Ok(Vec::new()),

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use quick_cache::sync::Cache;
 use spread_core::{
     objects::{AllowList, Id, Kind, Owner, Target, UNVERSIONED, Version},
+    placement::membership,
     spread::Spread,
 };
-use spread_shared::cluster::{Cluster, Error, Ledger};
+use spread_shared::cluster::{CachedCluster, Cluster, Result};
 
 /// About 2 MiB when full. An owner that falls out costs two requests when it is next seen.
 const KNOWN_OWNERS: usize = 10_000;
@@ -15,11 +16,11 @@ const KNOWN_OWNERS: usize = 10_000;
 /// A cluster in which spreads can be looked up by their target.
 pub trait Directory: Cluster {
     /// The spreads whose target has this name, and perhaps others of the namespace.
-    fn spreads_for(&self, target: &Id) -> impl Future<Output = Result<Vec<Spread>, Error>> + Send;
+    fn spreads_for(&self, target: &Id) -> impl Future<Output = Result<Vec<Spread>>> + Send;
 }
 
 pub struct Targets<S> {
-    ledger: Arc<Ledger<S>>,
+    ledger: Arc<CachedCluster<S>>,
     /// By the owner's UID.
     lineages: Cache<String, Lineage>,
 }
@@ -35,7 +36,7 @@ struct Lineage {
 }
 
 impl<S: Directory> Targets<S> {
-    pub fn new(ledger: Arc<Ledger<S>>) -> Self {
+    pub fn new(ledger: Arc<CachedCluster<S>>) -> Self {
         Self { ledger, lineages: Cache::new(KNOWN_OWNERS) }
     }
 
@@ -45,10 +46,10 @@ impl<S: Directory> Targets<S> {
         namespace: &str,
         owner: &Owner,
         revision: &str,
-    ) -> Result<Option<Arc<Spread>>, Error> {
+    ) -> Result<Option<Arc<Spread>>> {
         let (cache, allow_list) = (&self.ledger.cache, self.ledger.cluster.allow_list());
         let find = |above| {
-            let mut targets = candidates(&allow_list, &owner.target, above).into_iter();
+            let mut targets = membership::targets(&allow_list, &owner.target, above).into_iter();
             targets.find_map(|target| cache.targeting(namespace, target))
         };
         let known = self.lineages.get(&owner.uid);
@@ -77,12 +78,8 @@ impl<S: Directory> Targets<S> {
     }
 
     /// The spread for a target, as of now. It may have been applied too recently for the watch.
-    pub async fn reread(
-        &self,
-        namespace: &str,
-        target: &Target,
-    ) -> Result<Option<Arc<Spread>>, Error> {
-        let Ledger { cluster, cache } = &*self.ledger;
+    pub async fn reread(&self, namespace: &str, target: &Target) -> Result<Option<Arc<Spread>>> {
+        let CachedCluster { cluster, cache } = &*self.ledger;
         let learn = cache.learner();
         let spreads = cluster.spreads_for(&Id::new(namespace, &target.name)).await?;
         let spreads: Vec<_> = spreads.into_iter().map(learn).collect();
@@ -91,8 +88,8 @@ impl<S: Directory> Targets<S> {
             .find(|spread| spread.in_force().is_some_and(|p| p.target == *target)))
     }
 
-    async fn meet(&self, namespace: &str, owner: &Owner) -> Result<Lineage, Error> {
-        let Ledger { cluster, cache } = &*self.ledger;
+    async fn meet(&self, namespace: &str, owner: &Owner) -> Result<Lineage> {
+        let CachedCluster { cluster, cache } = &*self.ledger;
         let allow_list = cluster.allow_list();
         let mut above = Vec::new();
         while above.len() + 1 < Owner::LONGEST_CHAIN
@@ -104,7 +101,7 @@ impl<S: Directory> Targets<S> {
             above.push(parent.target);
         }
         // A ReplicaSet that something owns is hardly a target of its own.
-        let candidates = candidates(&allow_list, &owner.target, &above);
+        let candidates = membership::targets(&allow_list, &owner.target, &above);
         let skipped = usize::from(candidates.len() > 1 && owner.target.kind == Kind::ReplicaSet);
         for target in candidates.into_iter().skip(skipped) {
             if cache.targeting(namespace, target).is_some()
@@ -115,18 +112,4 @@ impl<S: Directory> Targets<S> {
         }
         Ok(Lineage { above: above.into(), as_of: cache.last_added(namespace), allow_list })
     }
-}
-
-/// The workloads whose spread would place a pod of this owner, nearest first.
-fn candidates<'a>(
-    allow_list: &AllowList,
-    owner: &'a Target,
-    above: &'a [Target],
-) -> Vec<&'a Target> {
-    let chain = || std::iter::once(owner).chain(above);
-    let is_reachable = |(links, target): &(usize, &Target)| {
-        allow_list.check(&target.kind).is_ok()
-            && chain().take(*links).all(|link| allow_list.links(&target.kind, &link.kind))
-    };
-    chain().enumerate().filter(is_reachable).map(|(_, target)| target).collect()
 }

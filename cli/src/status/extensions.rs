@@ -6,7 +6,11 @@ use kube::core::ApiResource;
 use serde::Serialize;
 use serde_json::Value;
 use spread_core::{
-    config_sync::ConfigSync, drain::Drain, grid::StatefulGrid, objects::Id, rebalancer::Rebalancer,
+    config_sync::ConfigSync,
+    drain::Drain,
+    grid::{StatefulGrid, StatefulGridStatus},
+    objects::Id,
+    rebalancer::Rebalancer,
 };
 use spread_shared::cluster::{Client, Error};
 
@@ -106,32 +110,19 @@ fn moves(
 fn units(f: &mut fmt::Formatter<'_>, id: &str, grid: &StatefulGrid) -> fmt::Result {
     let status = grid.status.clone().unwrap_or_default();
     heading(f, id, "StatefulGrid", &status.conditions)?;
-    writeln!(
-        f,
-        "  {} of {} units ready, {} available",
-        status.ready_units, status.unit_count, status.available_units
-    )?;
-    let largest = status
-        .units
-        .iter()
-        .map(|unit| count(unit.replicas.max(unit.ready_replicas)))
-        .max()
-        .unwrap_or(0);
+    let StatefulGridStatus { ready_units, unit_count, available_units, .. } = status;
+    writeln!(f, "  {ready_units} of {unit_count} units ready, {available_units} available")?;
+    let sizes = status.units.iter().map(|unit| count(unit.replicas.max(unit.ready_replicas)));
+    let largest = sizes.max().unwrap_or(0);
     let rows = status.units.iter().map(|unit| {
-        let drain = |Drain { pod, phase, message, .. }: &Drain| {
-            format!(
-                "{pod} {phase:?}{}",
-                message.as_ref().map(|why| format!(": {why}")).unwrap_or_default()
-            )
+        let drain = |Drain { pod, phase, message, .. }: &Drain| match message {
+            Some(why) => format!("{pod} {phase:?}: {why}"),
+            None => format!("{pod} {phase:?}"),
         };
         let vanished =
             unit.vanished_since.as_ref().map(|since| format!("no node since {}", since.0));
-        let remark = unit
-            .message
-            .clone()
-            .or(unit.drain.as_ref().map(drain))
-            .or(vanished)
-            .map(|remark| format!("{ODD}{remark}{ODD:#}"));
+        let remark = unit.message.clone().or(unit.drain.as_ref().map(drain)).or(vanished);
+        let remark = remark.map(|remark| format!("{ODD}{remark}{ODD:#}"));
         let (ready, wanted) = (count(unit.ready_replicas), count(unit.replicas));
         [
             unit.name.clone(),
@@ -149,23 +140,14 @@ fn units(f: &mut fmt::Formatter<'_>, id: &str, grid: &StatefulGrid) -> fmt::Resu
 fn versions(f: &mut fmt::Formatter<'_>, id: &str, sync: &ConfigSync) -> fmt::Result {
     let mut status = sync.status.clone().unwrap_or_default();
     // This one is good news when it is false.
-    let restart = status
-        .conditions
-        .extract_if(.., |condition| condition.type_ == "RestartRequired")
-        .find(|restart| restart.status == "True");
-    heading(
-        f,
-        id,
-        &format!("ConfigSync of ConfigMap {}", sync.spec.config_map),
-        &status.conditions,
-    )?;
+    let restart = status.conditions.iter().position(|one| one.type_ == "RestartRequired");
+    let restart = restart.map(|i| status.conditions.remove(i)).filter(|one| one.status == "True");
+    let what = format!("ConfigSync of ConfigMap {}", sync.spec.config_map);
+    heading(f, id, &what, &status.conditions)?;
     let (updated, matched) = (count(status.updated), count(status.matched));
     if let Some(version) = &status.version {
-        writeln!(
-            f,
-            "  version {version}  {updated}/{matched}  {}",
-            bar(updated, matched, matched)
-        )?;
+        let bar = bar(updated, matched, matched);
+        writeln!(f, "  version {version}  {updated}/{matched}  {bar}")?;
     }
     for failure in &status.failures {
         writeln!(f, "    {BAD}{}{BAD:#}  {}", failure.pod, failure.message)?;

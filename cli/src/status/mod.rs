@@ -5,7 +5,6 @@ mod spread;
 
 use std::{fmt, io::IsTerminal};
 
-use anyhow::ensure;
 use futures::{StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::runtime::watcher;
@@ -56,16 +55,13 @@ impl Args {
         let (client, namespace) = scope.connect(self.all_namespaces).await?;
         let report = self.report(&client, &namespace).await?;
         if report.items.is_empty() {
-            let place = if namespace.is_empty() {
-                "any namespace".into()
-            } else {
-                format!("namespace {namespace}")
+            let place = match namespace.as_str() {
+                "" => "any namespace".into(),
+                name => format!("namespace {name}"),
             };
-            ensure!(
-                self.name.is_none(),
-                "nothing is named {:?} in {place}",
-                self.name.as_deref().unwrap_or_default()
-            );
+            if let Some(name) = &self.name {
+                anyhow::bail!("nothing is named {name:?} in {place}");
+            }
             eprintln!("No WorkloadSpread found in {place}.");
         }
         if !self.watch {
@@ -171,11 +167,8 @@ fn bar(have: u64, wanted: u64, largest: u64) -> String {
     let odd = |more: u64, fewer: u64| {
         cells(more).saturating_sub(cells(fewer)).max(usize::from(more > fewer))
     };
-    let (right, missing, surplus) = (
-        "█".repeat(cells(have.min(wanted))),
-        "░".repeat(odd(wanted, have)),
-        "▒".repeat(odd(have, wanted)),
-    );
+    let right = "█".repeat(cells(have.min(wanted)));
+    let (missing, surplus) = ("░".repeat(odd(wanted, have)), "▒".repeat(odd(have, wanted)));
     format!("{GOOD}{right}{GOOD:#}{missing}{BAD}{surplus}{BAD:#}")
 }
 

@@ -18,7 +18,7 @@ use spread_shared::cluster::Client;
 
 use super::{bar, heading};
 use crate::{
-    cluster::Family,
+    cluster,
     output::{self, BAD, ODD},
 };
 
@@ -83,13 +83,11 @@ impl SpreadReport {
             Err(wrong) => return Self { error: Some(wrong.clone()), ..report },
         };
         report.target = policy.target.to_string();
-        match Family::read(client, spread, policy).await {
-            Ok(family) => {
-                let revisions = family.survey(nodes).revisions;
-                report.revisions = revisions
-                    .iter()
-                    .map(|revision| Revision::of(spread, policy, revision))
-                    .collect();
+        match cluster::view(client, spread, policy).await {
+            Ok(view) => {
+                let revisions = cluster::survey(&view, spread, policy, nodes).revisions;
+                let revisions = revisions.iter().map(|one| Revision::of(spread, policy, one));
+                report.revisions = revisions.collect();
             }
             Err(error) => report.error = Some(format!("{error:#}")),
         }
@@ -147,11 +145,8 @@ impl Revision {
 impl fmt::Display for SpreadReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         heading(f, &format!("{}/{}", self.namespace, self.name), &self.target, &self.conditions)?;
-        if let Some(error) = self
-            .error
-            .as_ref()
-            .filter(|error| !self.conditions.iter().any(|c| c.message.contains(*error)))
-        {
+        let is_said = |error: &str| self.conditions.iter().any(|one| one.message.contains(error));
+        if let Some(error) = self.error.as_ref().filter(|error| !is_said(error)) {
             writeln!(f, "  {BAD}{error}{BAD:#}")?;
         }
         self.revisions.iter().try_for_each(|revision| revision.fmt(f))
@@ -164,11 +159,8 @@ impl fmt::Display for Revision {
             UNVERSIONED => writeln!(f, "  {} replicas", self.replicas)?,
             name => writeln!(f, "  {} replicas of revision {name}", self.replicas)?,
         }
-        let largest = self
-            .subsets
-            .iter()
-            .map(|subset| subset.pods.max(subset.wanted))
-            .fold(self.unplaced, u64::max);
+        let sizes = self.subsets.iter().map(|subset| subset.pods.max(subset.wanted));
+        let largest = sizes.fold(self.unplaced, u64::max);
         let row = |Subset {
                        name,
                        pods,
@@ -196,22 +188,16 @@ impl fmt::Display for Revision {
         };
         let mut rows: Vec<Vec<_>> = self.subsets.iter().map(row).collect();
         if self.unplaced > 0 {
-            rows.push(vec![
-                "(unplaced)".into(),
-                self.unplaced.to_string(),
-                bar(self.unplaced, 0, largest),
-            ]);
+            let bar = bar(self.unplaced, 0, largest);
+            rows.push(vec!["(unplaced)".into(), self.unplaced.to_string(), bar]);
         }
         output::table(f, "    ", &rows)?;
         let leaver = |Leaver { pod, subset }: &Leaver| {
             format!("{pod} ({})", subset.as_deref().unwrap_or("unplaced"))
         };
         if !self.first_to_go.is_empty() {
-            writeln!(
-                f,
-                "    first to go: {}",
-                self.first_to_go.iter().map(leaver).collect::<Vec<_>>().join(", ")
-            )?;
+            let pods = self.first_to_go.iter().map(leaver).collect::<Vec<_>>().join(", ");
+            writeln!(f, "    first to go: {pods}")?;
         }
         Ok(())
     }

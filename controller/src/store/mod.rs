@@ -1,15 +1,23 @@
 //! What the controller knows of pods, workloads and nodes.
 
+pub mod shared_watch;
+mod stored;
 mod table;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use spread_core::{
-    objects::{AllowList, Id, Kind, Namespace, Node, Owner, Pod, Registration, Target, Workload},
-    placement::survey::{Subject, Survey},
+    objects::{
+        AllowList, Endpoint, Id, Kind, Namespace, Node, Owner, Pod, Registration, Target, Workload,
+    },
+    placement::{
+        membership::{self, TargetView},
+        survey::Survey,
+    },
     spread::{Policy, Spread},
 };
 
+pub use stored::Stored;
 pub use table::{Diff, Row, Table};
 
 #[derive(Default)]
@@ -21,37 +29,6 @@ pub struct Store {
     pub workloads: BTreeMap<Kind, Table<Workload>>,
     /// Why the watch of a kind has failed.
     pub unreadable: BTreeMap<Kind, String>,
-}
-
-/// A target with its pods, at one moment.
-#[derive(Default)]
-pub struct View {
-    pub target: Option<Arc<Workload>>,
-    /// What may own its pods: a Deployment's ReplicaSets, or the target and the workloads below it.
-    pub owners: Vec<Arc<Workload>>,
-    /// Inactive ones too.
-    pub pods: Vec<Arc<Pod>>,
-}
-
-impl View {
-    /// `declared` is the target's size, if paths give it.
-    pub fn survey(
-        &self,
-        store: &Store,
-        spread: &Spread,
-        policy: &Policy,
-        declared: Option<u64>,
-    ) -> Survey<'_> {
-        let subject = Subject {
-            spread: &spread.id.name,
-            policy,
-            target: self.target.as_deref(),
-            declared,
-            owners: &self.owners.iter().map(|owner| &**owner).collect::<Vec<_>>(),
-            pods: &self.pods.iter().map(|pod| &**pod).collect::<Vec<_>>(),
-        };
-        subject.survey(|name| store.node(name).map(|node| &**node))
-    }
 }
 
 impl Store {
@@ -84,31 +61,27 @@ impl Store {
         target: &Target,
         allow_list: &AllowList,
         has_spread: impl Fn(&Target) -> bool,
-    ) -> View {
-        let (kind, mut parents) = (&target.kind, vec![target.clone()]);
-        let target = self.workload(namespace, target).cloned();
-        let mut owners: Vec<_> =
-            target.iter().filter(|_| !kind.has_replica_sets()).cloned().collect();
+    ) -> TargetView {
+        let children = |parent: &Target| {
+            let key = &family(namespace, parent);
+            let tables = self.workloads.iter();
+            let rows =
+                tables.flat_map(|(kind, table)| table.children(key).map(move |row| (kind, row)));
+            rows.map(|(kind, child)| (kind.clone(), child.clone())).collect()
+        };
+        let below = membership::descendants(allow_list, target, children, has_spread);
+        let itself = self.workload(namespace, target).cloned();
+        TargetView::new(&target.kind, itself, below, |owner| self.pods.children(owner).cloned())
+    }
 
-        for _ in 1..Owner::LONGEST_CHAIN {
-            for parent in std::mem::take(&mut parents) {
-                for (link, table) in
-                    self.workloads.iter().filter(|(link, _)| allow_list.links(kind, link))
-                {
-                    for child in table.children(&family(namespace, &parent)) {
-                        let named = Target { kind: link.clone(), name: child.id.name.clone() };
-                        if !has_spread(&named) {
-                            owners.push(child.clone());
-                            parents.extend(kind.is_custom().then_some(named));
-                        }
-                    }
-                }
-            }
-        }
-        owners.retain(|owner| !owner.deleting);
-        let pods =
-            owners.iter().flat_map(|owner| self.pods.children(&owner.uid)).cloned().collect();
-        View { target, owners, pods }
+    pub fn survey<'v>(
+        &self,
+        view: &'v TargetView,
+        spread: &Spread,
+        policy: &Policy,
+        declared: Option<u64>,
+    ) -> Survey<'v> {
+        view.survey(spread, policy, declared, |name| self.node(name).map(|node| &**node))
     }
 
     /// The targets that an object may fall under: its owner, and the owners above that.
@@ -198,5 +171,15 @@ impl Row for Registration {
 
     fn is_like(&self, other: &Self) -> bool {
         (&self.namespaces, &self.mismatch) == (&other.namespaces, &other.mismatch)
+    }
+}
+
+impl Row for Endpoint {
+    fn id(&self) -> &Id {
+        &self.id
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        self.pod.is_like(other) && *self == Self { pod: self.pod.clone(), ..other.clone() }
     }
 }

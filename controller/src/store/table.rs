@@ -1,4 +1,6 @@
 //! The cache of one kind of object, with an index by parent.
+//!
+//! kube's reflector has no index, takes no answer to our own write, and doubles while it lists.
 
 use std::{
     borrow::Borrow,
@@ -74,10 +76,8 @@ impl<T: Row> Table<T> {
                 self.synced = true;
                 let stale = self.rows.iter().filter(|row| row.epoch != self.epoch);
                 let stale: Vec<_> = stale.map(|row| row.object.clone()).collect();
-                stale
-                    .iter()
-                    .map(|object| Diff { old: self.remove(object.id()), new: None })
-                    .collect()
+                let remove = |object: &Arc<T>| Diff { old: self.remove(object.id()), new: None };
+                stale.iter().map(remove).collect()
             }
         }
     }

@@ -74,21 +74,16 @@ impl Matched {
 
 pub fn is_label_value(value: &str) -> bool {
     let edge = |c: char| c.is_ascii_alphanumeric();
-    value.is_empty()
-        || (value.len() <= 63
-            && value.starts_with(edge)
-            && value.ends_with(edge)
-            && value.chars().all(|c| edge(c) || matches!(c, '-' | '_' | '.')))
+    let is_inner = |c: char| edge(c) || matches!(c, '-' | '_' | '.');
+    let is_bounded = value.len() <= 63 && value.starts_with(edge) && value.ends_with(edge);
+    value.is_empty() || (is_bounded && value.chars().all(is_inner))
 }
 
 pub fn is_domain(domain: &str) -> bool {
-    domain.len() <= 253
-        && domain.split('.').all(|part| {
-            !part.is_empty()
-                && !part.starts_with('-')
-                && !part.ends_with('-')
-                && part.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'))
-        })
+    let is_bounded =
+        |part: &str| !(part.is_empty() || part.starts_with('-') || part.ends_with('-'));
+    let is_inner = |c: char| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.');
+    domain.len() <= 253 && domain.split('.').all(is_bounded) && domain.chars().all(is_inner)
 }
 
 pub fn is_label_key(key: &str) -> bool {

@@ -6,10 +6,12 @@ use kube_derive::CustomResource;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_with::skip_serializing_none;
 
 use super::WorkloadSpreadStatus;
 
 /// How the pods of one workload are shared among subsets of nodes.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[kube(
     crates(kube_core = "::kube_core"),
@@ -36,12 +38,10 @@ pub struct WorkloadSpreadSpec {
     /// The workload whose pods are placed, in the same namespace.
     pub target_ref: TargetRef,
     /// Narrows the pods that are placed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target_filter: Option<TargetFilter>,
     /// Where pods go. Earlier subsets fill first.
     pub subsets: Vec<Subset>,
     /// What happens to pods that cannot be scheduled in their subset.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schedule_strategy: Option<ScheduleStrategy>,
 }
 
@@ -56,51 +56,42 @@ pub struct TargetRef {
     pub name: String,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct TargetFilter {
     /// Only pods with matching labels are placed. Absent means all pods.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
     /// Paths into the workload, such as spec.workers.replicas, that add up to the number of pods
     /// that the selector matches. The status reports by it; placement does not depend on it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replicas_path_list: Option<Vec<String>>,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Subset {
     /// Identifies the subset, in the status and on its pods.
     pub name: String,
     /// The nodes that this subset's pods must run on.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub required_node_selector_term: Option<NodeSelectorTerm>,
     /// The v1beta1 spelling of requiredNodeSelectorTerm.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub required_node_selector: Option<NodeSelectorTerm>,
     /// The nodes that this subset's pods should run on.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preferred_node_selector_terms: Option<Vec<PreferredSchedulingTerm>>,
     /// The v1beta1 spelling of preferredNodeSelectorTerms.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preferred_node_selector: Option<Vec<PreferredSchedulingTerm>>,
     /// Tolerations added to this subset's pods.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tolerations: Option<Vec<Toleration>>,
     /// Pods that this subset gets before any cap is filled. Wins over a percentage cap.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub min_replicas: Option<i32>,
     /// The most pods per revision: a count, or a percentage such as "30%". Absent means no cap.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_replicas: Option<IntOrString>,
     /// Under Adaptive, while this subset is closed its pods go to the first of these that is open,
     /// beyond that one's cap if need be.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fallback: Option<Vec<String>>,
     /// A strategic merge patch for this subset's pods.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(schema_with = "schemaless")]
+    #[schemars(default, schema_with = "schemaless")]
     pub patch: Option<Value>,
 }
 
@@ -124,13 +115,13 @@ impl Subset {
     }
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 pub struct ScheduleStrategy {
     /// Fixed, the default, leaves unschedulable pods pending. Adaptive moves them on.
     #[serde(rename = "type", default, skip_serializing_if = "Option::is_none")]
     pub type_: Option<StrategyType>,
     /// Settings for the Adaptive type.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adaptive: Option<AdaptiveStrategy>,
 }
 
@@ -142,17 +133,15 @@ pub enum StrategyType {
     Unset,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct AdaptiveStrategy {
     /// How long a pod may be unschedulable before its subset closes. Absent or 0 means for ever.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reschedule_critical_seconds: Option<i32>,
     /// How long a closed subset stays closed. Defaults to 300.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unschedulable_seconds: Option<i32>,
     /// Accepted for compatibility, without effect.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disable_simulation_schedule: Option<bool>,
 }
 

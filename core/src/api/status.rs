@@ -4,13 +4,14 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 /// The pods of each subset: those seen, and those on their way in or out.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct WorkloadSpreadStatus {
     /// The latest generation whose pods the controller has adopted and counted.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The pods of all revisions together.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -22,25 +23,18 @@ pub struct WorkloadSpreadStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// Each subset's pods and how many it should have, as in "a=3/3 b=1/2".
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shape: Option<String>,
     /// The number of pods that the shape is for.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target_replicas: Option<i32>,
     /// Pods that have not started.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pending_pods: Option<i32>,
     /// Pods that are in no subset.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unplaced_pods: Option<i32>,
     /// Pods that are out of shape, and whose volumes reach no subset that lacks pods.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volume_held_pods: Option<i32>,
     /// Pods that are in a subset because it is the fallback of another.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fallen_back_pods: Option<i32>,
     /// A StatefulSet's ordinals, while each of its pods is in the subset that its ordinal has.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub settled_ordinals: Option<String>,
 }
 
@@ -130,6 +124,7 @@ impl SubsetStatus {
     }
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct SubsetCondition {
@@ -139,7 +134,6 @@ pub struct SubsetCondition {
     /// True or False.
     pub status: String,
     /// When the status last changed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_transition_time: Option<Time>,
     /// Such as Sufficient or PodUnschedulable.
     #[serde(default)]

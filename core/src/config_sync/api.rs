@@ -2,6 +2,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, T
 use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::hook::Hook;
 
@@ -36,29 +37,24 @@ pub struct ConfigSyncSpec {
 }
 
 /// How far the present version has got.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct ConfigSyncStatus {
     /// The generation that this status is about.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready and RestartRequired.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// A hash of the parameters that are pushed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
     /// The ConfigMap's resourceVersion when it got those parameters.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub config_map_version: Option<String>,
     /// The last version, with its hook, that pods took and stayed ready with. It goes to all at once.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proven: Option<String>,
     /// The one that was halted because pods turned unready, until they are well.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub halted: Option<String>,
     /// When that one goes on, unless a pod turns unready again.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resume_at: Option<Time>,
     /// Selected pods that are neither terminating nor finished.
     #[serde(default)]
@@ -77,16 +73,15 @@ pub struct ConfigSyncStatus {
     pub failures: Vec<PodFailure>,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct PodFailure {
     /// The pod's name.
     pub pod: String,
     /// The step that did not pass, counted from 0.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step: Option<i32>,
     /// What the pod answered, if it did.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub http_status: Option<i32>,
     /// What went wrong.
     pub message: String,

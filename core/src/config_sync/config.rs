@@ -70,10 +70,9 @@ pub struct Push {
 
 impl Config {
     pub fn new(sync: &str, mut parameters: Parameters, restart_keys: &[String]) -> Self {
-        let restart = restart_keys
-            .iter()
-            .map(|key| (key.clone(), hash(json!(parameters.remove(key)))))
-            .collect();
+        let restart =
+            restart_keys.iter().map(|key| (key.clone(), hash(json!(parameters.remove(key)))));
+        let restart = restart.collect();
         Self {
             mark: format!("{}{sync}", marks::CONFIG_PREFIX),
             version: hash(json!(parameters)),
@@ -105,11 +104,8 @@ impl Config {
     /// The restart keys that have changed since the pod's containers started.
     pub fn stale_keys(&self, pod: &Endpoint) -> Vec<&str> {
         let started_with = self.started_with(pod);
-        self.restart
-            .iter()
-            .filter(|(key, now)| started_with.get(*key) != Some(now))
-            .map(|(key, _)| key.as_str())
-            .collect()
+        let stale = self.restart.iter().filter(|(key, now)| started_with.get(*key) != Some(now));
+        stale.map(|(key, _)| key.as_str()).collect()
     }
 
     /// Whether a pod is due a [`push`](Self::push), or else a [`record`](Self::record).
@@ -125,7 +121,9 @@ impl Config {
             (history.started_with, history.start) = (self.started_with(pod), pod.fewest_restarts);
         }
         // Without a note of its hook, it is taken to have had the present one.
-        if let Some(version) = self.known_version(pod).filter(|_| known.sent.is_empty()) {
+        if known.sent.is_empty()
+            && let Some(version) = self.known_version(pod)
+        {
             history.sent = format!("{version}-{}", self.hook);
         }
         (history != known)
@@ -146,22 +144,15 @@ impl Config {
     ) -> Push {
         let mut tried = self.referred_to(pod);
         let had = self.known_version(pod).and_then(|version| snapshots.get(version));
-        let set = self
-            .parameters
-            .iter()
-            .filter(|(key, value)| had.is_none_or(|had| had.get(*key) != Some(value)));
-        let earlier: BTreeSet<_> = tried
-            .iter()
-            .filter_map(|version| snapshots.get(version))
-            .flat_map(Parameters::keys)
-            .collect();
+        let is_new = |key, value| had.is_none_or(|had| had.get(key) != Some(value));
+        let set = self.parameters.iter().filter(|(key, value)| is_new(*key, *value));
+        let earlier = tried.iter().filter_map(|version| snapshots.get(version));
+        let earlier: BTreeSet<_> = earlier.flat_map(Parameters::keys).collect();
         let removed = earlier
             .into_iter()
             .filter(|key| !self.parameters.contains_key(*key) && !self.restart.contains_key(*key));
-        let changes = set
-            .map(|(key, value)| (key, json!(value)))
-            .chain(removed.map(|key| (key, Value::Null)))
-            .collect();
+        let set = set.map(|(key, value)| (key, json!(value)));
+        let changes = set.chain(removed.map(|key| (key, Value::Null))).collect();
 
         if !tried.contains(&self.version) {
             tried.push(self.version.clone());
@@ -170,9 +161,10 @@ impl Config {
         tried.drain(1..1 + tried.len().saturating_sub(MAX_TRIED));
         let known = self.history(pod);
         let is_new = known.sent != self.stamp();
+        let called = if pod.is_ready() { now.map(Timestamp::as_millisecond) } else { None };
         let history = |tried| History {
             sent: self.stamp(),
-            at: now.filter(|_| pod.is_ready()).map(Timestamp::as_millisecond).or(known.at),
+            at: called.or(known.at),
             changed: known.changed || is_change || (is_new && !known.sent.is_empty()),
             was_unready: if is_new { !pod.is_ready() } else { known.was_unready },
             was_failing: if is_new { !known.tried.is_empty() } else { known.was_failing },
@@ -195,11 +187,8 @@ impl Config {
                 key if self.restart.contains_key(key) => {
                     Err(format!("{key:?} is one of restartKeys, which are never pushed"))
                 }
-                key => self
-                    .parameters
-                    .get(key)
-                    .map(|value| json!(value))
-                    .ok_or_else(|| format!("the ConfigMap has no key {key:?}")),
+                key if let Some(value) = self.parameters.get(key) => Ok(json!(value)),
+                key => Err(format!("the ConfigMap has no key {key:?}")),
             },
         })
     }
@@ -209,19 +198,15 @@ impl Config {
         let History { restarts, sent, .. } = self.history(pod);
         let is_same_run = pod.annotations.contains_key(&self.mark) && restarts == pod.all_restarts;
         let is_same_hook = sent.split_once('-').is_none_or(|(_, hook)| hook == self.hook);
-        pod.labels.get(&self.mark).filter(|_| is_same_run && is_same_hook)
+        if is_same_run && is_same_hook { pod.labels.get(&self.mark) } else { None }
     }
 
     /// A key that was not noted is taken to have had its present value.
     fn started_with(&self, pod: &Endpoint) -> Parameters {
-        let noted = Some(self.history(pod))
-            .filter(|history| history.start == pod.fewest_restarts)
-            .unwrap_or_default()
-            .started_with;
-        self.restart
-            .iter()
-            .map(|(key, now)| (key.clone(), noted.get(key).unwrap_or(now).clone()))
-            .collect()
+        let History { start, started_with, .. } = self.history(pod);
+        let noted = if start == pod.fewest_restarts { started_with } else { Parameters::new() };
+        let keys = self.restart.iter();
+        keys.map(|(key, now)| (key.clone(), noted.get(key).unwrap_or(now).clone())).collect()
     }
 
     fn patch(&self, label: Option<&str>, history: &History) -> Value {
@@ -229,10 +214,8 @@ impl Config {
     }
 
     pub(super) fn history(&self, pod: &Endpoint) -> History {
-        pod.annotations
-            .get(&self.mark)
-            .and_then(|text| serde_json::from_str(text).ok())
-            .unwrap_or_default()
+        let noted = pod.annotations.get(&self.mark);
+        noted.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
 }
 

@@ -2,11 +2,13 @@
 
 mod api;
 mod config;
+mod tally;
 mod validation;
 mod wave;
 
 pub use self::{
     api::*,
     config::{Config, Parameters, Push, ready},
+    tally::{restart_required, tally},
     wave::{Calls, Wave},
 };

@@ -17,10 +17,8 @@ impl Extension for ConfigSync {
     fn check(&self, found: &mut Findings) {
         let (spec, wrong) = (&self.spec, &mut found.errors);
         if !self.metadata.name.as_deref().is_none_or(marks::is_label_value) {
-            wrong.add(
-                "metadata.name",
-                "must have at most 63 characters, since it goes into a label",
-            );
+            let message = "must have at most 63 characters, since it goes into a label";
+            wrong.add("metadata.name", message);
         }
         check_name("spec.configMap", &spec.config_map, wrong);
         validation::check_label_selector(&spec.selector, "spec.selector", wrong);

@@ -176,7 +176,9 @@ fn note_harm(
         status.halted = None;
     }
     status.resume_at = None;
-    status.halted.take_if(|_| !is_any_down);
+    if !is_any_down {
+        status.halted = None;
+    }
 }
 
 impl Wave<'_> {
@@ -191,15 +193,11 @@ impl Wave<'_> {
         };
         if !self.harmed.is_empty() && (self.is_halted || verdict.holds) {
             let names = name_list(self.harmed.iter().copied());
-            Verdict::no(
-                "PodsTurnedUnready",
-                format!("After a change, {names} turned unready{halt}"),
-            )
+            let why = format!("After a change, {names} turned unready{halt}");
+            Verdict::no("PodsTurnedUnready", why)
         } else if let Some(time) = self.resume_at {
-            Verdict::no(
-                "PodsTurnedUnready",
-                format!("A pod was unready; it goes on at {time}{halt}"),
-            )
+            let why = format!("A pod was unready; it goes on at {time}{halt}");
+            Verdict::no("PodsTurnedUnready", why)
         } else if verdict.holds && !self.is_proven {
             Verdict::no("Syncing", "Waiting for a pod to stay ready with this version")
         } else {

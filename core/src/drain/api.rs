@@ -1,10 +1,12 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::hook::{Hook, Step};
 
 /// A hook that empties a pod before it is removed.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct DrainHook {
@@ -14,10 +16,8 @@ pub struct DrainHook {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub undo: Vec<Step>,
     /// When onTimeout applies. Defaults to 900.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<i32>,
     /// Block, the default, keeps trying. Proceed removes the pod undrained.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub on_timeout: Option<OnTimeout>,
 }
 
@@ -28,6 +28,7 @@ pub enum OnTimeout {
 }
 
 /// The one pod that is on its way out. It is written before the first call, so a restart resumes.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Drain {
@@ -40,25 +41,19 @@ pub struct Drain {
     /// When the drain began, or its undoing.
     pub started_at: Time,
     /// The subset or workload that the pod leaves.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub from: Option<String>,
     /// The subset or workload that takes over.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub to: Option<String>,
     /// Why the pod of a StatefulSet goes.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<DrainCause>,
     /// In a handover, the size that is lowered by one.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replicas: Option<i32>,
     /// The restarts of the pod's containers when it was drained. A further one voids the drain.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restarts: Option<i32>,
     /// Whether undo has succeeded.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub undone: bool,
     /// What the drain waits for.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
 }
 

@@ -52,7 +52,9 @@ impl UsedHooks {
         for one in &mut next.earlier {
             one.pods = owed.extract_if(.., |name| one.pods.contains(name)).collect();
         }
-        if let Some(present) = present.filter(|_| is_calling || self.is_empty()) {
+        if let Some(present) = present
+            && (is_calling || self.is_empty())
+        {
             let replaced = next.latest.replace(present.clone()).filter(|hook| hook != present);
             next.earlier.extend(replaced.map(|hook| Earlier { hook, pods: owed }));
         }

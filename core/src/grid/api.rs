@@ -3,6 +3,7 @@ use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_with::skip_serializing_none;
 
 use crate::{
     api::schemaless,
@@ -10,6 +11,7 @@ use crate::{
 };
 
 /// The units, and what each is made of.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[kube(
     crates(kube_core = "::kube_core"),
@@ -28,13 +30,11 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct StatefulGridSpec {
     /// One unit for each value of this node label, pinned to those nodes. Cannot be changed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node_label: Option<String>,
     /// Named units. They override discovered ones.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub units: Vec<Unit>,
     /// Removes a unit whose nodes have been gone this long. Absent means never.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remove_vanished_after_seconds: Option<i32>,
     /// Services that must select a ready pod before a unit is created.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -43,14 +43,11 @@ pub struct StatefulGridSpec {
     #[schemars(schema_with = "schemaless")]
     pub template: Value,
     /// A Service spec without selector, for a client Service per unit beside the headless one.
-    #[schemars(schema_with = "schemaless")]
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(default, schema_with = "schemaless")]
     pub service: Option<Value>,
     /// Empties a pod before it is removed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain: Option<DrainHook>,
     /// When to drain. Defaults to both ScaleDown and Update.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain_on: Option<Vec<DrainCause>>,
 }
 
@@ -60,26 +57,25 @@ impl StatefulGridSpec {
     }
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Unit {
     /// A label value. With nodeLabel, the value that the unit is pinned to.
     pub name: String,
     /// Overrides the template's.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replicas: Option<i32>,
     /// A strategic merge patch for this unit's pods.
-    #[schemars(schema_with = "schemaless")]
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(default, schema_with = "schemaless")]
     pub patch: Option<Value>,
 }
 
 /// Each unit's state, and the totals.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct StatefulGridStatus {
     /// The generation that this status is about.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -101,6 +97,7 @@ pub struct StatefulGridStatus {
     pub drained_pods: Vec<String>,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct UnitStatus {
@@ -119,19 +116,15 @@ pub struct UnitStatus {
     /// Those that have the present template.
     pub updated_replicas: i32,
     /// What it waits for, or what is wrong.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
     /// Since when no node has had its label.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vanished_since: Option<Time>,
     /// With a hook, the size that its StatefulSet was last given, and gets again if it is deleted.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub members: Option<i32>,
     /// The ordinals, counted from the first, of which no pod has ever run. They need no drain.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub never_started: Vec<i32>,
     /// The pod that is on its way out.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain: Option<Drain>,
 }
 

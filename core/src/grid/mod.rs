@@ -1,7 +1,10 @@
 //! Which units a grid has, what each is made of, and how it shrinks and updates.
 
 mod api;
-mod course;
+mod child;
+mod inventory;
+mod members;
+mod plan;
 mod render;
 mod unit;
 mod validation;
@@ -12,9 +15,12 @@ use jiff::{SignedDuration, Timestamp};
 
 pub use self::{
     api::*,
-    course::{Course, never_started, no_heir, stand_in},
+    child::{Child, ChildKind, MANAGER},
+    inventory::Inventory,
+    members::{UnitMembers, never_started, stand_in, takeover_obstacle},
+    plan::{GridSnapshot, UnitEnd, UnitPlan, UnitStep},
     render::{Blueprint, headless_name, references, set_name},
-    unit::{Set, Situation},
+    unit::{Set, UnitSnapshot},
 };
 use crate::{
     api::{stored_time, to_i32},
@@ -24,7 +30,7 @@ use crate::{
 
 /// What is to become of a unit.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fate {
+pub enum UnitGoal {
     Wanted,
     /// No node has had its label since then. It is left as it is, until the time if there is one.
     Vanished {
@@ -32,41 +38,39 @@ pub enum Fate {
         until: Option<Timestamp>,
     },
     /// It is left as it is, since the list that named it is empty or no node at all has the label.
-    /// That is more likely a mistake than a wish.
+    /// That is more likely a mistake than an intent.
     Frozen,
     Removed,
 }
 
 /// Every unit that is named, has nodes or exists.
-pub fn fates(
+pub fn unit_goals(
     spec: &StatefulGridSpec,
     discovered: &BTreeSet<String>,
     existing: &BTreeSet<String>,
     previous: &[UnitStatus],
     now: Timestamp,
-) -> BTreeMap<String, Fate> {
+) -> BTreeMap<String, UnitGoal> {
     let wanted: BTreeSet<_> = spec.units.iter().map(|unit| &unit.name).chain(discovered).collect();
-    let fate = |name: &String| match &spec.node_label {
-        _ if wanted.contains(name) => Fate::Wanted,
-        None if wanted.is_empty() => Fate::Frozen,
-        None => Fate::Removed,
-        Some(_) if discovered.is_empty() => Fate::Frozen,
+    let goal = |name: &String| match &spec.node_label {
+        _ if wanted.contains(name) => UnitGoal::Wanted,
+        None if wanted.is_empty() => UnitGoal::Frozen,
+        None => UnitGoal::Removed,
+        Some(_) if discovered.is_empty() => UnitGoal::Frozen,
         Some(_) => {
-            let known = previous
-                .iter()
-                .find(|unit| unit.name == *name)
-                .and_then(|unit| unit.vanished_since.as_ref());
+            let known = previous.iter().find(|unit| unit.name == *name);
+            let known = known.and_then(|unit| unit.vanished_since.as_ref());
             let since = known.cloned().unwrap_or_else(|| stored_time(now)).0;
             let patience = spec.remove_vanished_after_seconds;
             match patience.and_then(|seconds| {
                 since.checked_add(SignedDuration::from_secs(i64::from(seconds) + 1)).ok()
             }) {
-                Some(until) if until <= now => Fate::Removed,
-                until => Fate::Vanished { since, until },
+                Some(until) if until <= now => UnitGoal::Removed,
+                until => UnitGoal::Vanished { since, until },
             }
         }
     };
-    wanted.iter().copied().chain(existing).map(|name| (name.clone(), fate(name))).collect()
+    wanted.iter().copied().chain(existing).map(|name| (name.clone(), goal(name))).collect()
 }
 
 /// The grid as one that replaces its pods itself, if its StatefulSets would do that past a budget.
@@ -102,19 +106,15 @@ pub fn total(status: &mut StatefulGridStatus, has_wanted_units: bool) -> Verdict
     if let Some(unit) = first(UnitPhase::Failed) {
         Verdict::no("UnitFailed", format!("Unit {}: {}", unit.name, message(unit)))
     } else if !has_wanted_units {
-        Verdict::no(
-            "NoUnits",
-            "No unit is named, and no node has the label. Units that exist are kept; delete the grid to remove them",
-        )
+        let why = "No unit is named, and no node has the label. Units that exist are kept; delete the grid to remove them";
+        Verdict::no("NoUnits", why)
     } else if let Some(unit) = first(UnitPhase::Waiting) {
         Verdict::no("WaitingForDependency", message(unit))
     } else if let Some(unit) = unready.clone().find(|unit| unit.message.is_some()) {
         Verdict::no("UnitBlocked", format!("Unit {}: {}", unit.name, message(unit)))
     } else if status.ready_units < status.unit_count {
-        Verdict::no(
-            "Progressing",
-            format!("Not ready: {}", name_list(unready.map(|unit| unit.name.as_str()))),
-        )
+        let names = name_list(unready.map(|unit| unit.name.as_str()));
+        Verdict::no("Progressing", format!("Not ready: {names}"))
     } else {
         Verdict::yes("UnitsReady", "")
     }
@@ -127,7 +127,7 @@ mod tests {
     use super::*;
     use crate::testing::at;
 
-    fn fate_of_old(mut spec: Value, discovered: &[&str], now: i64) -> Fate {
+    fn goal_of_old(mut spec: Value, discovered: &[&str], now: i64) -> UnitGoal {
         spec["template"] = json!({});
         let previous = UnitStatus {
             name: "old".into(),
@@ -135,7 +135,7 @@ mod tests {
             ..UnitStatus::default()
         };
         let discovered = discovered.iter().map(|name| name.to_string()).collect();
-        fates(
+        unit_goals(
             &serde_json::from_value(spec).unwrap(),
             &discovered,
             &["old".into()].into(),
@@ -146,14 +146,15 @@ mod tests {
 
     #[test]
     fn a_unit_is_removed_only_on_a_clear_wish() {
-        let vanished = |until: Option<i64>| Fate::Vanished { since: at(0), until: until.map(at) };
+        let vanished =
+            |until: Option<i64>| UnitGoal::Vanished { since: at(0), until: until.map(at) };
         let patient = json!({"nodeLabel": "site", "removeVanishedAfterSeconds": 60});
-        assert_eq!(fate_of_old(json!({"units": [{"name": "new"}]}), &[], 0), Fate::Removed);
-        assert_eq!(fate_of_old(json!({}), &[], 0), Fate::Frozen);
-        assert_eq!(fate_of_old(json!({"nodeLabel": "site"}), &["new"], 9_999), vanished(None));
-        assert_eq!(fate_of_old(patient.clone(), &["new"], 60), vanished(Some(61)));
-        assert_eq!(fate_of_old(patient.clone(), &["new"], 61), Fate::Removed);
-        assert_eq!(fate_of_old(patient.clone(), &[], 9_999), Fate::Frozen);
-        assert_eq!(fate_of_old(patient, &["old"], 9_999), Fate::Wanted);
+        assert_eq!(goal_of_old(json!({"units": [{"name": "new"}]}), &[], 0), UnitGoal::Removed);
+        assert_eq!(goal_of_old(json!({}), &[], 0), UnitGoal::Frozen);
+        assert_eq!(goal_of_old(json!({"nodeLabel": "site"}), &["new"], 9_999), vanished(None));
+        assert_eq!(goal_of_old(patient.clone(), &["new"], 60), vanished(Some(61)));
+        assert_eq!(goal_of_old(patient.clone(), &["new"], 61), UnitGoal::Removed);
+        assert_eq!(goal_of_old(patient.clone(), &[], 9_999), UnitGoal::Frozen);
+        assert_eq!(goal_of_old(patient, &["old"], 9_999), UnitGoal::Wanted);
     }
 }

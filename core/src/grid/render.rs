@@ -52,11 +52,8 @@ impl Blueprint<'_> {
 
     /// What happens to claims. A unit that is removed scales to zero, which must count as deleting.
     pub fn retention(&self, is_removed: bool) -> Value {
-        let when = |event: &str| {
-            self.grid.spec.template["persistentVolumeClaimRetentionPolicy"][event]
-                .as_str()
-                .unwrap_or("Retain")
-        };
+        let policy = &self.grid.spec.template["persistentVolumeClaimRetentionPolicy"];
+        let when = |event: &str| policy[event].as_str().unwrap_or("Retain");
         json!({"whenDeleted": when("whenDeleted"), "whenScaled": when(if is_removed { "whenDeleted" } else { "whenScaled" })})
     }
 
@@ -141,10 +138,8 @@ pub fn references(pod_spec: &Value) -> BTreeSet<(&'static str, String)> {
                     continue;
                 }
             };
-            let name = inner["name"]
-                .as_str()
-                .or(inner["secretName"].as_str())
-                .filter(|_| inner["optional"] != true);
+            let name = inner["name"].as_str().or(inner["secretName"].as_str());
+            let name = if inner["optional"] == true { None } else { name };
             found.extend(name.map(|name| (kind, name.to_owned())));
         }
     }

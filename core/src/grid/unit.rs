@@ -62,7 +62,7 @@ impl Set {
 
 /// A unit that exists.
 #[derive(Clone, Copy)]
-pub struct Situation<'a> {
+pub struct UnitSnapshot<'a> {
     pub spec: &'a StatefulGridSpec,
     pub set: &'a Set,
     /// How many pods it should have.
@@ -73,7 +73,7 @@ pub struct Situation<'a> {
     pub pods: &'a [&'a Endpoint],
 }
 
-impl<'a> Situation<'a> {
+impl<'a> UnitSnapshot<'a> {
     /// The size to give the StatefulSet now. With a hook it shrinks by one drained pod.
     pub fn replicas(&self, drain: Option<&Drain>) -> u64 {
         if self.wanted >= self.set.replicas || !self.spec.drains_on(DrainCause::ScaleDown) {
@@ -131,10 +131,8 @@ impl<'a> Situation<'a> {
 
     /// Whether the drain's pod is gone for good, or back and ready.
     pub fn is_replaced(&self, drain: &Drain) -> bool {
-        let index =
-            drain.pod.rsplit('-').next().and_then(|ordinal| {
-                ordinal.parse::<u64>().ok()?.checked_sub(self.set.first_ordinal)
-            });
+        let ordinal = drain.pod.rsplit('-').next().and_then(|digits| digits.parse::<u64>().ok());
+        let index = ordinal.and_then(|ordinal| ordinal.checked_sub(self.set.first_ordinal));
         match self.pods.iter().find(|pod| pod.id.name == drain.pod) {
             // The replacement may be waiting for the very room that a scale-down makes.
             pod if drain.cause == Some(DrainCause::Update) && self.wanted < self.set.replicas => {
@@ -156,22 +154,16 @@ impl<'a> Situation<'a> {
             DrainPhase::AwaitingReplacement => pod.uid != drain.uid,
             phase => phase == DrainPhase::Draining && pod.was_never_ready,
         };
-        (is_stuck
-            && drain.cause == Some(DrainCause::Update)
-            && self.set.is_observed
-            && self.may_update(pod))
-        .then(|| update(pod, now))
+        let is_update = drain.cause == Some(DrainCause::Update) && self.set.is_observed;
+        (is_stuck && is_update && self.may_update(pod)).then(|| update(pod, now))
     }
 
     /// An old pod that is unready can always go. A ready one only while all are available.
     pub(super) fn may_update(&self, pod: &Endpoint) -> bool {
         let is_whole = [self.pods.len() as u64, self.set.available] == [self.set.replicas; 2]
             && self.pods.iter().all(|pod| pod.is_ready());
-        self.is_updating
-            && self.spec.drains_on(DrainCause::Update)
-            && pod.is_active()
-            && self.is_old(pod)
-            && (is_whole || !pod.is_ready())
+        let is_ours = self.is_updating && self.spec.drains_on(DrainCause::Update);
+        is_ours && pod.is_active() && self.is_old(pod) && (is_whole || !pod.is_ready())
     }
 
     pub(super) fn is_old(&self, pod: &Endpoint) -> bool {
@@ -251,21 +243,20 @@ mod tests {
             update_revision: "n".into(),
             ..Set::default()
         };
-        let situation = Situation {
+        let unit = UnitSnapshot {
             spec: &spec,
             set: &set,
             wanted,
             is_updating: true,
             pods: &Vec::from_iter(&pods),
         };
-        assert_eq!(situation.replicas(None), wanted.max(3), "nothing shrinks undrained");
-        let warming =
-            Situation { set: &Set { available: 2, ..set.clone() }, wanted: 3, ..situation };
+        assert_eq!(unit.replicas(None), wanted.max(3), "nothing shrinks undrained");
+        let warming = UnitSnapshot { set: &Set { available: 2, ..set.clone() }, wanted: 3, ..unit };
         assert!(
             pods.iter().any(|pod| !pod.is_ready()) || warming.start(&[], at(0)).is_none(),
             "minReadySeconds holds"
         );
-        situation.start(&[], at(0)).map(|drain| (drain.pod, drain.cause))
+        unit.start(&[], at(0)).map(|drain| (drain.pod, drain.cause))
     }
 
     #[test]

@@ -6,6 +6,7 @@ use super::{StatefulGrid, Unit};
 use crate::{
     api::marks,
     drain::{self, DrainCause},
+    json::items,
     spread::Violations,
     validation::{
         self,
@@ -21,58 +22,39 @@ const MAX_UNITS: usize = 2000;
 impl Extension for StatefulGrid {
     fn check(&self, found: &mut Findings) {
         let (spec, name) = (&self.spec, self.metadata.name.as_deref().unwrap_or("a"));
-        check_part::<StatefulSetSpec>(
-            "spec.template",
-            &spec.template,
-            &["selector", "serviceName"],
-            found,
-        );
+        let ours = ["selector", "serviceName"];
+        check_part::<StatefulSetSpec>("spec.template", &spec.template, &ours, found);
         if let Some(service) = &spec.service {
-            check_part::<ServiceSpec>(
-                "spec.service",
-                service,
-                &["selector", "clusterIP", "clusterIPs"],
-                found,
-            );
+            let ours = ["selector", "clusterIP", "clusterIPs"];
+            check_part::<ServiceSpec>("spec.service", service, &ours, found);
         }
         spec.drain.iter().for_each(|drain| drain::validation::check(drain, found));
         let Findings { errors: wrong, warnings } = found;
-        if name.len() > MAX_NAME
-            || !name.starts_with(|first: char| first.is_ascii_lowercase())
-            || name.contains('.')
-        {
+        let is_letter = |first: char| first.is_ascii_lowercase();
+        if name.len() > MAX_NAME || !name.starts_with(is_letter) || name.contains('.') {
             wrong.add("metadata.name", format!("must begin with a letter and have no dot and at most {MAX_NAME} characters, since Services are named after it"));
         }
         if spec.node_label.as_deref().is_some_and(|label| !marks::is_label_key(label)) {
             wrong.add("spec.nodeLabel", "must be a label key, such as topology.kubernetes.io/zone");
         }
         if spec.node_label.is_none() && spec.units.is_empty() {
-            warnings.add(
-                "spec.units",
-                "is empty and there is no nodeLabel, so no unit is made; those that exist are kept",
-            );
+            let message =
+                "is empty and there is no nodeLabel, so no unit is made; those that exist are kept";
+            warnings.add("spec.units", message);
         }
-        if spec
-            .service
-            .as_ref()
-            .is_some_and(|service| service["ports"].as_array().is_none_or(Vec::is_empty))
-        {
+        let lacks_ports = |service: &Value| items(&service["ports"]).next().is_none();
+        if spec.service.as_ref().is_some_and(lacks_ports) {
             wrong.add("spec.service.ports", "must list a port");
         }
         let mut ports =
             spec.service.iter().filter_map(|service| service["ports"].as_array()).flatten();
         if ports.any(|port| !port["nodePort"].is_null()) {
-            warnings.add(
-                "spec.service.ports",
-                "only one unit can have a given nodePort; leave it to be allocated",
-            );
+            let message = "only one unit can have a given nodePort; leave it to be allocated";
+            warnings.add("spec.service.ports", message);
         }
         check_count("spec.removeVanishedAfterSeconds", spec.remove_vanished_after_seconds, wrong);
-        check_count(
-            "spec.template.replicas",
-            spec.template["replicas"].as_i64().map(|count| count.signum() as i32),
-            wrong,
-        );
+        let sign = spec.template["replicas"].as_i64().map(|count| count.signum() as i32);
+        check_count("spec.template.replicas", sign, wrong);
         spec.depends_on.iter().for_each(|name| check_name("spec.dependsOn", name, wrong));
         if spec.drain.is_none() && spec.drain_on.is_some() {
             wrong.add("spec.drainOn", "needs spec.drain");
@@ -138,12 +120,8 @@ fn check_units(
     for (i, Unit { name, replicas, patch }) in units.iter().enumerate() {
         let field = |part| format!("spec.units[{i}].{part}");
         if name.is_empty() || !marks::is_label_value(name) {
-            wrong.add(
-                field("name"),
-                format!(
-                    "{name:?} is not a label value; use up to 63 letters, digits, '-', '_' and '.'"
-                ),
-            );
+            let syntax = "up to 63 letters, digits, '-', '_' and '.'";
+            wrong.add(field("name"), format!("{name:?} is not a label value; use {syntax}"));
         } else if units[..i].iter().any(|earlier| earlier.name == *name) {
             wrong
                 .add(field("name"), format!("{name:?} is used twice; give each unit its own name"));

@@ -14,7 +14,7 @@ pub fn address(
 ) -> Result<SocketAddr, String> {
     let name = &pod.id.name;
     // A finished pod keeps an address that may be another's by now.
-    let ip = pod.ip.filter(|_| pod.phase != crate::objects::Phase::Finished);
+    let ip = if pod.phase == crate::objects::Phase::Finished { None } else { pod.ip };
     let ip = ip.ok_or_else(|| format!("pod {name} has no address"))?.to_canonical();
     let (is_link_local, is_no_host) = match ip {
         IpAddr::V4(ip) => (ip.is_link_local(), ip.octets()[0] == 0 || ip.is_broadcast()),

@@ -9,6 +9,6 @@ pub(crate) mod validation;
 pub use self::{
     address::address,
     api::*,
-    request::{About, Flaw, Request, uses_peers},
+    request::{Flaw, HookContext, Request, uses_peers},
     template::Variables,
 };

@@ -17,7 +17,7 @@ const MAX_PATTERN_BYTES: usize = 64 << 10;
 
 /// The pod that a call is about, which need not be the one that is called.
 #[derive(Clone, Copy)]
-pub struct About<'a> {
+pub struct HookContext<'a> {
     pub hook: &'a Hook,
     pub pod: &'a Endpoint,
     pub unit: &'a str,
@@ -26,7 +26,7 @@ pub struct About<'a> {
     pub cluster_domain: &'a str,
 }
 
-impl About<'_> {
+impl HookContext<'_> {
     pub fn variable(&self, name: &str) -> Result<Value, String> {
         match name {
             "member" => self.member(self.pod),
@@ -100,7 +100,8 @@ impl Request {
             flaw("method")("must be GET, HEAD, POST, PUT, PATCH or DELETE".into())
         })?;
         let path = render(&step.path, Landing::Url, variables).map_err(flaw("path"))?;
-        let path = path.parse().ok().filter(|_| path.starts_with('/') && !path.contains('#'));
+        let path =
+            if path.starts_with('/') && !path.contains('#') { path.parse().ok() } else { None };
         let path = path
             .ok_or_else(|| flaw("path")("must begin with / and have no host, space or #".into()))?;
         let content_type = step.content_type.as_deref().unwrap_or("application/json");
@@ -198,7 +199,7 @@ mod tests {
         let [pod, peer] = [json!({}), json!({"hostname": "mq-0", "subdomain": "mq"})]
             .map(|spec| serde_json::from_value(manifest(spec)).unwrap());
         let about =
-            About { hook: &hook, pod: &pod, unit: "", peers: &[peer], cluster_domain: "k8s" };
+            HookContext { hook: &hook, pod: &pod, unit: "", peers: &[peer], cluster_domain: "k8s" };
         assert_eq!(
             ["member", "peers"].map(|name| about.variable(name).unwrap()),
             [json!("mq@10-0-0-1.ns.pod.k8s"), json!(["mq@mq-0.mq.ns.svc.k8s"])]

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::Value;
 
-use super::{About, Hook, Request, Step, request::is_raw_yaml};
+use super::{Hook, HookContext, Request, Step, request::is_raw_yaml};
 use crate::{
     api::marks,
     objects::Endpoint,
@@ -30,8 +30,9 @@ pub fn check(
         IntOrString::String(name) => marks::is_domain(name) && name.parse::<u64>().is_err(),
     };
     if !is_port {
+        let message = format!("{field}.port");
         wrong.add(
-            format!("{field}.port"),
+            message,
             "must be a number from 1 to 65535, without quotes, or a container port's name",
         );
     }
@@ -43,24 +44,19 @@ pub fn check(
     ] {
         name.inspect(|name| check_name(&format!("{field}.{part}"), name, wrong));
     }
-    if hook
-        .tls
-        .as_ref()
-        .and_then(|tls| tls.server_name.as_deref())
-        .is_some_and(|name| !marks::is_domain(name))
-    {
+    let server_name = hook.tls.as_ref().and_then(|tls| tls.server_name.as_deref());
+    if server_name.is_some_and(|name| !marks::is_domain(name)) {
         wrong.add(format!("{field}.tls.serverName"), "must be a DNS name in lower case");
     }
     if hook.steps.is_empty() || hook.steps.len().max(undo.len()) > MAX_STEPS {
-        return wrong.add(
-            field,
-            format!("must have 1 to {MAX_STEPS} steps, and no more than that to undo"),
-        );
+        let message = format!("must have 1 to {MAX_STEPS} steps, and no more than that to undo");
+        return wrong.add(field, message);
     }
 
     let pod = &Endpoint { ip: Some(Ipv4Addr::LOCALHOST.into()), ..Endpoint::default() };
-    let about = About { hook, pod, unit: "unit", peers: &[], cluster_domain: "cluster.local" };
-    if let Err(why) = about.member(pod) {
+    let context =
+        HookContext { hook, pod, unit: "unit", peers: &[], cluster_domain: "cluster.local" };
+    if let Err(why) = context.member(pod) {
         return wrong.add(format!("{field}.member"), why);
     }
     for (list, steps) in [("steps", &hook.steps[..]), ("undo", undo)] {
@@ -72,7 +68,7 @@ pub fn check(
                 );
             }
             if let Err((part, why)) =
-                Request::new(step, &|name| more(name).unwrap_or_else(|| about.variable(name)))
+                Request::new(step, &|name| more(name).unwrap_or_else(|| context.variable(name)))
             {
                 wrong.add(format!("{field}.{list}[{i}].{part}"), why);
             }

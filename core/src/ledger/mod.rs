@@ -3,6 +3,7 @@
 //! The webhook adds to it by [`admit`], and the controller corrects it by [`recount`].
 
 pub mod admit;
+pub mod expiry;
 pub mod recount;
 
 use crate::{

@@ -103,7 +103,9 @@ impl Merged {
         let (mut named, mut deleted) = (Vec::new(), HashSet::new());
         let mut replace = strategy == Strategy::Replace;
         for item in patch {
-            match item.get(DIRECTIVE).filter(|_| matches!(strategy, Strategy::Keyed(_))) {
+            let directive =
+                if let Strategy::Keyed(_) = strategy { item.get(DIRECTIVE) } else { None };
+            match directive {
                 None => named.push(item),
                 Some(directive) if directive == "replace" => replace = true,
                 Some(directive) if directive == "delete" => {

@@ -2,6 +2,7 @@
 //!
 //! The result equals that of `kubectl patch --type=strategic`, list order included. Fields that
 //! [`schema`] does not name merge as in a JSON merge patch, so unknown ones pass through.
+//! No crate does this on raw JSON, and a typed pod would drop those fields.
 
 mod list;
 mod schema;

@@ -61,10 +61,7 @@ impl From<Wire> for Registration {
         let mismatch = entry(PODS).zip(entry(PROBE)).and_then(|(pods, probe)| {
             let (pods, probe) = (&pods.client_config, &probe.client_config);
             let service = |config: &WebhookClientConfig| {
-                config
-                    .service
-                    .clone()
-                    .map(|service| (service.namespace, service.name, service.port))
+                config.service.clone().map(|one| (one.namespace, one.name, one.port))
             };
             let differing = [
                 ("caBundle", pods.ca_bundle != probe.ca_bundle),

@@ -26,19 +26,25 @@ impl AllowList {
     pub const CONFIG_MAP: &str = "kruise-configuration";
     pub const KEY: &str = "WorkloadSpread_Watch_Custom_Workload_WhiteList";
 
+    /// The list that has just this kind.
+    pub fn of(kind: &Kind) -> Self {
+        let (version, replicas_path, links) = Default::default();
+        Self {
+            entries: vec![Allowed { kind: kind.clone(), version, replicas_path, links }],
+            error: None,
+        }
+    }
+
     /// The list that a ConfigMap holds. A malformed one leaves the present entries in force.
     pub fn updated(&self, config_map: &Value) -> Self {
         let text = config_map["data"][Self::KEY].as_str().filter(|text| !text.trim().is_empty());
         match text.map_or(Ok(Vec::new()), parse) {
             Ok(entries) => Self { entries, error: None },
-            Err(why) => Self {
-                entries: self.entries.clone(),
-                error: Some(format!(
-                    "{} in ConfigMap {} is malformed: {why}",
-                    Self::KEY,
-                    Self::CONFIG_MAP
-                )),
-            },
+            Err(why) => {
+                let (key, name) = (Self::KEY, Self::CONFIG_MAP);
+                let error = Some(format!("{key} in ConfigMap {name} is malformed: {why}"));
+                Self { entries: self.entries.clone(), error }
+            }
         }
     }
 
@@ -52,7 +58,7 @@ impl AllowList {
 
     /// Where a custom kind has its size, if the list says so.
     pub fn replicas_path(&self, kind: &Kind) -> Option<&str> {
-        self.get(kind).filter(|_| kind.is_custom())?.replicas_path.as_deref()
+        if kind.is_custom() { self.get(kind)?.replicas_path.as_deref() } else { None }
     }
 
     /// Whether a workload of this kind may be a target, or else how to make it so.
@@ -67,9 +73,9 @@ impl AllowList {
 
     /// Whether a workload of kind `link` may stand between a `target` and its pods.
     pub fn links(&self, target: &Kind, link: &Kind) -> bool {
-        match self.get(target).filter(|_| target.is_custom()) {
-            Some(entry) => link.is_built_in() || entry.links.contains(link),
-            None => target.has_replica_sets() && *link == Kind::ReplicaSet,
+        match self.get(target) {
+            Some(entry) if target.is_custom() => link.is_built_in() || entry.links.contains(link),
+            _ => target.has_replica_sets() && *link == Kind::ReplicaSet,
         }
     }
 
@@ -102,15 +108,11 @@ fn parse(text: &str) -> Result<Vec<Allowed>, String> {
     let kind = |entry: &Entry| Kind::in_group(&entry.group, &entry.kind);
     // Kruise's lists also name kinds that we cannot serve. They take nothing from the others.
     let allowed = |entry: Entry| {
-        Some(Allowed {
-            kind: kind(&entry)?,
-            links: entry.subresources.iter().flatten().filter_map(kind).collect(),
-            version: entry.version,
-            replicas_path: entry
-                .replicaspath
-                .map(|path| path.trim_start_matches('.').to_owned())
-                .filter(|path| !path.is_empty()),
-        })
+        let (links, kind) =
+            (entry.subresources.iter().flatten().filter_map(kind).collect(), kind(&entry)?);
+        let path = entry.replicaspath.map(|path| path.trim_start_matches('.').to_owned());
+        let replicas_path = path.filter(|path| !path.is_empty());
+        Some(Allowed { kind, links, version: entry.version, replicas_path })
     };
     Ok(document.workloads.into_iter().flatten().filter_map(allowed).collect())
 }

@@ -207,7 +207,7 @@ mod tests {
                 json!({"metadata": {"deletionTimestamp": time}, "status": {"conditions": [ready]}});
             let pod: Pod = serde_json::from_value(pod).unwrap();
             let later = pod.ready_since.unwrap() + jiff::SignedDuration::from_secs(i32::MAX.into());
-            assert!(pod.terminating && later > Timestamp::now(), "{time}");
+            assert!(pod.terminating && later > crate::testing::at(1 << 32), "{time}");
         }
     }
 }

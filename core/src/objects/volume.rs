@@ -40,10 +40,8 @@ impl Claim {
         }
         if !is_bound && let Some(node) = claim["metadata"]["annotations"][SELECTED_NODE].as_str() {
             let name = requirement("metadata.name", "In", [node]);
-            affinity.push(vec![NodeSelectorTerm {
-                match_fields: Some(vec![name]),
-                match_expressions: None,
-            }]);
+            let match_fields = Some(vec![name]);
+            affinity.push(vec![NodeSelectorTerm { match_fields, match_expressions: None }]);
         }
         affinity.retain(|terms| !terms.is_empty());
         Self { name: name.into(), is_bound, affinity }

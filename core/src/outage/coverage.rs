@@ -68,6 +68,29 @@ impl Coverage {
     }
 }
 
+/// What the probes of the webhook add up to. One may meet a replica that is just going, so it takes
+/// two failures in a row to make an outage.
+#[derive(Default)]
+pub struct Probes {
+    /// The first words of an outage stay: they hold port numbers, and every status repeats them.
+    pub failure: Option<String>,
+    pub is_conclusive: bool,
+    in_a_row: u64,
+}
+
+impl Probes {
+    /// Takes why a probe failed, if it did, and returns whether an outage has begun or ended.
+    pub fn note(&mut self, failure: Option<String>) -> bool {
+        self.in_a_row = if failure.is_some() { self.in_a_row + 1 } else { 0 };
+        self.is_conclusive |= self.in_a_row != 1;
+        let has_changed = self.in_a_row == 2 || (failure.is_none() && self.failure.is_some());
+        if has_changed {
+            self.failure = failure;
+        }
+        has_changed
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, from_value, json};
@@ -83,6 +106,19 @@ mod tests {
         let listed = registration.is_some().then_some(&listed[..]);
         let found = Coverage::new(listed, [&namespace].into_iter(), failure).obstacle("ns");
         found.map(|why| format!("{}: {}", why.reason, why.message)).unwrap_or_default()
+    }
+
+    #[test]
+    fn an_outage_takes_two_failed_probes_and_ends_with_one_answer() {
+        let mut probes = Probes::default();
+        let outcomes = [Some("a"), None, Some("b"), Some("c"), Some("d"), None];
+        let changes =
+            outcomes.map(|why| (probes.note(why.map(String::from)), probes.failure.clone()));
+        let (calm, down) = ((false, None), Some("c".to_owned()));
+        assert_eq!(
+            changes,
+            [calm.clone(), calm.clone(), calm, (true, down.clone()), (false, down), (true, None)]
+        );
     }
 
     #[test]

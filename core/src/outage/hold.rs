@@ -9,47 +9,54 @@
 
 use std::{collections::BTreeSet, fmt::Write, time::Duration};
 
-use serde_json::{Value, json};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 
-use crate::{api::marks, json::items, spread::Spread};
+use crate::{api::marks, objects::Target, spread::Spread};
 
 /// The API server allows 256 KiB of annotations. That is some 4,000 spreads.
 const LONGEST: usize = 250 << 10;
 /// With Kubernetes' default rate limit, the garbage collector reads 40 objects a second.
 const PAUSE_PER_OWNER: Duration = Duration::from_millis(25);
-const PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
+pub const PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
 
 /// The Role for these spreads, of one namespace. `None` if none of them is in force.
-pub fn role<'a>(binding: &Value, spreads: impl Iterator<Item = &'a Spread>) -> Option<Value> {
-    let (name, uid) = (&binding["metadata"]["name"], &binding["metadata"]["uid"]);
+pub fn role<'a>(
+    binding: &ObjectMeta,
+    spreads: impl Iterator<Item = &'a Spread>,
+) -> Option<ObjectMeta> {
+    let owner = |api_version: &str, kind: &str, name: &str, uid: &str| {
+        let [api_version, kind, name, uid] = [api_version, kind, name, uid].map(String::from);
+        OwnerReference { api_version, kind, name, uid, ..OwnerReference::default() }
+    };
     let (version, kind) = ("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicyBinding");
-    let mut owners = vec![json!({"apiVersion": version, "kind": kind, "name": name, "uid": uid})];
+    let mut owners = vec![owner(version, kind, binding.name.as_ref()?, binding.uid.as_ref()?)];
     let mut targets = String::from("\n");
     for spread in spreads {
-        let Some(policy) = spread.in_force().filter(|_| targets.len() < LONGEST) else { continue };
-        let (kind, name) = (&policy.target.kind, &spread.id.name);
-        let _ = writeln!(targets, "{}/{}/{}={name}", kind.group(), kind.name(), policy.target.name);
-        let (version, kind) = ("apps.kruise.io/v1alpha1", "WorkloadSpread");
-        owners.push(json!({"apiVersion": version, "kind": kind, "name": name, "uid": spread.uid}));
+        if targets.len() < LONGEST
+            && let Some(policy) = spread.in_force()
+        {
+            let (Target { kind, name: target }, name) = (&policy.target, &spread.id.name);
+            let _ = writeln!(targets, "{}/{}/{target}={name}", kind.group(), kind.name());
+            owners.push(owner("apps.kruise.io/v1alpha1", "WorkloadSpread", name, &spread.uid));
+        }
     }
-    (owners.len() > 1).then(|| {
-        json!({
-            "apiVersion": "rbac.authorization.k8s.io/v1",
-            "kind": "Role",
-            "metadata": {"name": name, "annotations": {marks::TARGETS: targets}, "ownerReferences": owners},
-        })
+    (owners.len() > 1).then(|| ObjectMeta {
+        name: binding.name.clone(),
+        annotations: Some([(marks::TARGETS.into(), targets)].into()),
+        owner_references: Some(owners),
+        ..ObjectMeta::default()
     })
 }
 
 /// The UIDs of a Role's owners.
-pub fn owners(role: &Value) -> impl Iterator<Item = &str> {
-    items(&role["metadata"]["ownerReferences"]).filter_map(|owner| owner["uid"].as_str())
+pub fn owners(role: &ObjectMeta) -> impl Iterator<Item = &str> {
+    role.owner_references.iter().flatten().map(|owner| owner.uid.as_str())
 }
 
 /// Whether the policy would make the same of both Roles, either of which may be missing.
-pub fn is_same(one: Option<&Value>, other: Option<&Value>) -> bool {
-    fn read(role: &Value) -> (&Value, BTreeSet<&str>) {
-        (&role["metadata"]["annotations"][marks::TARGETS], owners(role).collect())
+pub fn is_same(one: Option<&ObjectMeta>, other: Option<&ObjectMeta>) -> bool {
+    fn read(role: &ObjectMeta) -> (Option<&String>, BTreeSet<&str>) {
+        (role.annotations.as_ref().and_then(|all| all.get(marks::TARGETS)), owners(role).collect())
     }
     one.map(read) == other.map(read)
 }
@@ -68,17 +75,18 @@ mod tests {
 
     #[test]
     fn only_spreads_in_force_are_listed_and_own_the_role() {
-        let binding = json!({"metadata": {"name": "hold", "uid": "b"}});
+        let binding =
+            ObjectMeta { name: Some("hold".into()), uid: Some("b".into()), ..Default::default() };
         let going = Spread { deleting: true, ..spread("-") };
         assert_eq!(role(&binding, [&going].into_iter()), None);
 
         let listed = role(&binding, [&going, &spread("-")].into_iter()).unwrap();
         assert_eq!(
-            listed["metadata"]["annotations"][marks::TARGETS],
+            listed.annotations.as_ref().unwrap()[marks::TARGETS],
             "\napps/Deployment/web=web\n"
         );
         let mut struck_out = listed.clone();
-        struck_out["metadata"]["ownerReferences"].as_array_mut().unwrap().remove(0);
+        struck_out.owner_references.as_mut().unwrap().remove(0);
         let same = [Some(&listed), Some(&struck_out), None].map(|it| is_same(Some(&listed), it));
         assert_eq!(same, [true, false, false]);
     }

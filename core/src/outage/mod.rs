@@ -2,3 +2,4 @@
 
 pub mod coverage;
 pub mod hold;
+pub mod retry;

@@ -61,7 +61,7 @@ impl Orphan<'_> {
 /// The strategic merge patch that puts a pod in a subset. It touches only metadata.
 pub fn patch(spread: &Spread, policy: &Policy, pod: &Pod, subset: usize, reason: &str) -> Value {
     let metadata = policy.subsets[subset].patch.as_ref().and_then(|patch| patch.get("metadata"));
-    let mut patch = json!({"metadata": metadata.filter(|_| spread.patches_adopted)});
+    let mut patch = json!({"metadata": if spread.patches_adopted { metadata } else { None }});
     // What an earlier subset left goes, unless this one replaces it.
     object_at(&mut patch, &["metadata", "labels"]).insert(marks::SUBSET.into(), Value::Null);
     let annotations = object_at(&mut patch, &["metadata", "annotations"]);

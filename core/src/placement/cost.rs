@@ -58,10 +58,12 @@ pub fn is_anothers(policy: &Policy, pod: &Pod) -> bool {
 /// The cost of a subset's `nth` pod.
 pub fn of_slot(policy: &Policy, subset: usize, nth: u64, age: Age) -> i32 {
     let subsets = to_i32(policy.subsets.len() as u64);
-    match policy.sequence.slot(subset, nth).filter(|_| policy.sequence.is_ranked()) {
+    match policy.sequence.slot(subset, nth) {
         // A pod in a fallback subset has no slot and takes the other arm: below every rank.
-        Some(slot) => (RANK_BASE - to_i32(slot)).max(STEP * (subsets + 1)),
-        None => STEP * (subsets - order(policy, subset, age)),
+        Some(slot) if policy.sequence.is_ranked() => {
+            (RANK_BASE - to_i32(slot)).max(STEP * (subsets + 1))
+        }
+        _ => STEP * (subsets - order(policy, subset, age)),
     }
 }
 

@@ -36,12 +36,8 @@ pub(crate) fn explain(
             .is_blocked(subset)
             .then(|| format!("{} has no room until older pods have gone", name(subset))),
     };
-    let was_passed = |&i: &usize| {
-        chosen.is_none_or(|c| i < c)
-            || !openings.is_open(i)
-            || openings.is_blocked(i)
-            || is_barred(i)
-    };
+    let is_avoided = |i| !openings.is_open(i) || openings.is_blocked(i) || is_barred(i);
+    let was_passed = |&i: &usize| chosen.is_none_or(|c| i < c) || is_avoided(i);
     let passed = (0..held.len()).filter(|&i| chosen != Some(i)).filter(was_passed);
     let mut reasons: Vec<_> = passed.filter_map(obstacle).take(MAX_REASONS + 1).collect();
     reasons.dedup();

@@ -5,10 +5,12 @@
 //! [`inject`] changes the pod, and [`cost`] ranks it for a scale-down.
 
 pub mod adopt;
+pub mod change;
 pub mod cost;
 pub(crate) mod explain;
 pub mod fit;
 pub mod inject;
+pub mod membership;
 pub mod openings;
 pub mod ordinal;
 pub mod surge;
@@ -29,8 +31,8 @@ pub struct Placement {
 /// What a decision waits for. The status is unchanged.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Need {
-    /// A [`Look`].
+    /// A list of the owner's pods.
     Look,
-    /// Another look, once these records have got their pod or have aged.
+    /// Another list, once these records have got their pod or have aged.
     Time(Vec<String>),
 }

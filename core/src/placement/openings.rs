@@ -113,7 +113,7 @@ impl<'a> Openings<'a> {
         size: u64,
         barriers: &Barriers,
     ) -> Option<usize> {
-        self.by_volumes(held, size, barriers).filter(|_| barriers.needs_subset())
+        if barriers.needs_subset() { self.by_volumes(held, size, barriers) } else { None }
     }
 
     /// Volumes win over caps and closures.
@@ -141,10 +141,9 @@ impl<'a> Openings<'a> {
 
     /// The first open one that a closed subset names. It takes the pod whatever its cap.
     pub(crate) fn named_fallback(&self, home: usize, barriers: &Barriers) -> Option<usize> {
-        let named = self.policy.fallbacks(home).iter().copied();
-        named
-            .filter(|_| !self.is_open(home))
-            .find(|&other| self.is_open(other) && barriers.allows(other))
+        let mut named = self.policy.fallbacks(home).iter().copied();
+        let is_usable = |&other: &usize| self.is_open(other) && barriers.allows(other);
+        if self.is_open(home) { None } else { named.find(is_usable) }
     }
 
     /// Where a pod goes whose `home` is closed, full or barred to it, when the workload has `size`.
@@ -231,7 +230,7 @@ pub fn closures(policy: &Policy, status: &WorkloadSpreadStatus) -> Vec<Option<Ti
     let closed = |(i, subset): (usize, &Subset)| {
         // The status may predate a spec that dropped Adaptive or moved this subset to the end.
         let entry = status.subset_statuses.iter().find(|entry| entry.name == subset.name)?;
-        entry.closed_since().filter(|_| policy.can_close(i))
+        if policy.can_close(i) { entry.closed_since() } else { None }
     };
     policy.subsets.iter().enumerate().map(closed).collect()
 }

@@ -16,7 +16,7 @@ use crate::{
 /// The revision of the template that a CloneSet's pod was made from, or has been updated to.
 pub fn template_revision(pod: &Pod) -> Option<&str> {
     let revision = pod.labels.get("controller-revision-hash");
-    revision.filter(|_| pod.owner_kind() == Some(&Kind::CloneSet)).map(String::as_str)
+    if pod.owner_kind() == Some(&Kind::CloneSet) { revision.map(String::as_str) } else { None }
 }
 
 /// The subsets of a CloneSet's pods of other revisions, in the order in which they are left over.

@@ -55,12 +55,8 @@ impl<'pod> Subject<'_, 'pod> {
             self.policy.target.kind.has_replica_sets()
                 || owner.revision != UNVERSIONED && owner.rollout > 0
         };
-        let sets: BTreeMap<_, _> = self
-            .owners
-            .iter()
-            .filter(is_versioned)
-            .map(|set| (set.revision.as_str(), *set))
-            .collect();
+        let sets = self.owners.iter().filter(is_versioned);
+        let sets: BTreeMap<_, _> = sets.map(|set| (set.revision.as_str(), *set)).collect();
         let wanting = sets.iter().filter(|(_, set)| set.wants > 0);
         let mut pods: BTreeMap<_, _> = wanting.map(|(name, _)| (*name, Vec::new())).collect();
         for pod in self.pods.iter().filter(|pod| pod.is_active()) {
@@ -71,14 +67,15 @@ impl<'pod> Subject<'_, 'pod> {
         }
 
         // Nothing says how many of an owner's pods a filter will let through.
-        let wish = |owner: &Workload| {
+        let desired = |owner: &Workload| {
             (!self.policy.is_filtered() && owner.wants != Workload::UNBOUNDED)
                 .then_some(owner.wants)
         };
-        let declared = self.declared.or_else(|| wish(self.target?));
+        let declared = self.declared.or_else(|| desired(self.target?));
         let is_alone = pods.len() == 1;
         let revision = |(name, pods): (&str, Vec<&'pod Pod>)| {
-            let size = sets.get(name).and_then(|set| wish(set)).or(declared.filter(|_| is_alone));
+            let whole = if is_alone { declared } else { None };
+            let size = sets.get(name).and_then(|set| desired(set)).or(whole);
             self.revision(name, size.unwrap_or(pods.len() as u64), pods, &node)
         };
         let mut revisions: Vec<_> = pods.into_iter().map(revision).collect();
@@ -139,11 +136,8 @@ impl<'pod> Revision<'pod> {
 
     /// How many members are beyond what their subset should have.
     pub fn surplus(&self) -> u64 {
-        self.members
-            .iter()
-            .zip(&self.wanted)
-            .map(|(pods, wanted)| (pods.len() as u64).saturating_sub(*wanted))
-            .sum()
+        let subsets = self.members.iter().zip(&self.wanted);
+        subsets.map(|(pods, wanted)| (pods.len() as u64).saturating_sub(*wanted)).sum()
     }
 
     /// The pods in the order in which their owner gives them up. A Job goes by other things.
@@ -192,11 +186,8 @@ impl<'pod> Survey<'pod> {
 pub fn strays<'pod>(revision: &Revision<'pod>) -> impl Iterator<Item = &'pod Pod> {
     let members = revision.members.iter().zip(&revision.wanted);
     let overfull = members.filter(|(pods, wanted)| pods.len() as u64 > **wanted);
-    overfull
-        .flat_map(|(pods, _)| pods)
-        .chain(&revision.unplaced)
-        .chain(&revision.misplaced)
-        .copied()
+    let surplus = overfull.flat_map(|(pods, _)| pods);
+    surplus.chain(&revision.unplaced).chain(&revision.misplaced).copied()
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::{
     drain::{Drain, DrainHook},
@@ -9,6 +10,7 @@ use crate::{
 };
 
 /// Which pods to move, and how carefully.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[kube(
     crates(kube_core = "::kube_core"),
@@ -28,19 +30,15 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct RebalancerSpec {
     /// The WorkloadSpread whose shape to restore. Give this or handover.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub workload_spread: Option<String>,
     /// A workload to retire in favour of another.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub handover: Option<Handover>,
     /// The calm before the first move, and the pause between moves. Defaults to 30.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub min_ready_seconds: Option<i32>,
     /// Starts no move, and withdraws one that has not removed its pod.
     #[serde(default)]
     pub paused: bool,
     /// Empties each pod first.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain: Option<DrainHook>,
 }
 
@@ -82,17 +80,16 @@ impl WorkloadRef {
 }
 
 /// How far the moves have got.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct RebalancerStatus {
     /// The generation that this status is about.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready, whose reason says what the Rebalancer does or waits for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// Idle, Waiting, Moving, Paused, Blocked or Completed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub phase: Option<RebalancerPhase>,
     /// Pods yet to be moved, the present one included.
     #[serde(default)]
@@ -101,16 +98,13 @@ pub struct RebalancerStatus {
     #[serde(default)]
     pub moved: i32,
     /// The present move.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain: Option<Drain>,
     /// A StatefulSet's pods that went drained. If one of the same name starts, undo is run on it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drained_pods: Vec<String>,
     /// Moves in a row that did no good.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub setbacks: Option<i32>,
     /// After a setback, when the next move may start.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub not_before: Option<Time>,
 }
 

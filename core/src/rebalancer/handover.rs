@@ -34,10 +34,8 @@ impl<'a> Side<'a> {
         let revisions: HashSet<_> =
             self.active().map(|pod| pod.labels.get("controller-revision-hash")).collect();
         // In a rollout its pods are not staying.
-        self.is_settled()
-            && revisions.len() == 1
-            && !self.workload.deleting
-            && self.active().all(Pod::is_ready)
+        let is_steady = self.is_settled() && revisions.len() == 1 && !self.workload.deleting;
+        is_steady && self.active().all(Pod::is_ready)
     }
 }
 
@@ -49,10 +47,8 @@ pub fn choose<'a>(
     draining: Option<&str>,
 ) -> Result<&'a Pod, Verdict> {
     if !from.is_settled() {
-        return Err(Verdict::yes(
-            "WorkloadChanging",
-            format!("Waiting for {} to settle", from.target),
-        ));
+        let why = format!("Waiting for {} to settle", from.target);
+        return Err(Verdict::yes("WorkloadChanging", why));
     }
     let next = if from.target.kind.is_ordinal() {
         from.active().max_by_key(|pod| pod.ordinal())
@@ -73,10 +69,9 @@ pub fn choose<'a>(
         return Err(Verdict::yes("PodsUnavailable", why));
     }
     if !to.is_available() {
-        return Err(Verdict::yes(
-            "DestinationUnavailable",
-            format!("Waiting for {} to have all its pods, ready and of one revision", to.target),
-        ));
+        let why =
+            format!("Waiting for {} to have all its pods, ready and of one revision", to.target);
+        return Err(Verdict::yes("DestinationUnavailable", why));
     }
     Ok(next)
 }

@@ -2,6 +2,7 @@
 
 mod api;
 pub mod handover;
+pub mod progress;
 pub mod restore;
 mod validation;
 

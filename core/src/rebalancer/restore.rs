@@ -19,7 +19,7 @@ const LONGEST_BACKOFF: SignedDuration = SignedDuration::from_hours(6);
 
 /// A spread's target, at one moment.
 #[derive(Clone, Copy)]
-pub struct Scene<'a, 'pod> {
+pub struct SpreadSnapshot<'a, 'pod> {
     pub spread: &'a Spread,
     pub policy: &'a Policy,
     pub target: &'a Workload,
@@ -37,16 +37,13 @@ pub struct Move<'pod> {
     pub to: usize,
 }
 
-impl<'pod> Scene<'_, 'pod> {
+impl<'pod> SpreadSnapshot<'_, 'pod> {
     /// How many pods must move before the workload holds its first slots.
     pub fn remaining(&self) -> u64 {
         let lacking = |revision: &Revision<'_>| {
             let wanted = self.policy.sequence.shape(revision.pods().count() as u64);
-            wanted
-                .iter()
-                .enumerate()
-                .map(|(subset, wanted)| wanted.saturating_sub(well_placed(revision, subset)))
-                .sum::<u64>()
+            let lack = |(i, wanted): (usize, &u64)| wanted.saturating_sub(well_placed(revision, i));
+            wanted.iter().enumerate().map(lack).sum::<u64>()
         };
         self.survey.revisions.iter().map(lacking).sum()
     }
@@ -59,12 +56,8 @@ impl<'pod> Scene<'_, 'pod> {
         if self.survey.revisions.len() > 1 {
             return Some(Verdict::yes("RolloutInProgress", "Waiting for the rollout to end"));
         }
-        if self.survey.is_scaling
-            || is_creating
-            || is_unobserved
-            || self.target.deleting
-            || !self.spread.is_counted()
-        {
+        let is_changing = self.survey.is_scaling || is_creating || is_unobserved;
+        if is_changing || self.target.deleting || !self.spread.is_counted() {
             return Some(Verdict::yes("WorkloadChanging", "Waiting for the workload to settle"));
         }
         unavailable(self.pods, draining)
@@ -78,8 +71,8 @@ impl<'pod> Scene<'_, 'pod> {
         };
         let mut strays = strays(revision);
         strays.retain(|(pod, _)| only.is_none_or(|uid| pod.uid == uid));
-        let fixed: Vec<_> = strays.extract_if(.., |(pod, _)| fixture(pod).is_some()).collect();
-        let mut obstacle = fixed.first().and_then(|(pod, _)| fixture(pod)).map(|why| {
+        let fixed: Vec<_> = strays.extract_if(.., |(pod, _)| immobility(pod).is_some()).collect();
+        let mut obstacle = fixed.first().and_then(|(pod, _)| immobility(pod)).map(|why| {
             let names = name_list(fixed.iter().map(|(pod, _)| pod.id.name.as_str()));
             Verdict::no("PodsLeftAlone", format!("Pods that {why} are never moved: {names}"))
         });
@@ -106,22 +99,16 @@ impl<'pod> Scene<'_, 'pod> {
     fn destination(&self, revision: &Revision<'_>, from: Option<usize>) -> Result<usize, Verdict> {
         let (sequence, openings) =
             (&self.policy.sequence, Openings::of(self.policy, &self.spread.status, &revision.name));
-        let held: Vec<_> = revision
-            .members
-            .iter()
-            .enumerate()
-            .map(|(i, pods)| pods.len() as u64 - u64::from(from == Some(i)))
-            .collect();
+        let staying = |i: usize| revision.members[i].len() as u64 - u64::from(from == Some(i));
+        let held: Vec<_> = (0..revision.members.len()).map(staying).collect();
         let name = |subset: usize| &self.policy.subsets[subset].name;
         let lacks_pods = |subset: &usize| held[*subset] < revision.wanted[*subset];
         let home = sequence.earliest(&held, |_| true).filter(lacks_pods);
         let home = home.ok_or_else(|| {
             Verdict::yes("NoRoom", "No subset has room for the pods that are out of place")
         })?;
-        match openings
-            .choose(&held, &Barriers::default())
-            .filter(|to| lacks_pods(to) && openings.is_open(*to))
-        {
+        let chosen = openings.choose(&held, &Barriers::default());
+        match chosen.filter(|to| lacks_pods(to) && openings.is_open(*to)) {
             None => Err(Verdict::yes(
                 "DestinationClosed",
                 format!("Waiting for subset {} to reopen", name(home)),
@@ -164,18 +151,15 @@ fn strays<'pod>(revision: &Revision<'pod>) -> Vec<(&'pod Pod, Option<usize>)> {
     let mut strays: Vec<_> = revision.unplaced.iter().map(|pod| (*pod, None)).collect();
     for (subset, pods) in revision.members.iter().enumerate() {
         let is_overfull = well_placed(revision, subset) > revision.wanted[subset];
-        strays.extend(
-            pods.iter()
-                .filter(|pod| is_overfull || is_misplaced(revision, pod))
-                .map(|pod| (*pod, Some(subset))),
-        );
+        let movable = pods.iter().filter(|pod| is_overfull || is_misplaced(revision, pod));
+        strays.extend(movable.map(|pod| (*pod, Some(subset))));
     }
     strays.sort_by_cached_key(|(pod, _)| (!is_misplaced(revision, pod), cost::expendability(pod)));
     strays
 }
 
 /// Why a pod is never moved, if it is not.
-fn fixture(pod: &Pod) -> Option<&'static str> {
+fn immobility(pod: &Pod) -> Option<&'static str> {
     match pod.owner_kind() {
         Some(Kind::Job) => Some("belong to a Job"),
         Some(kind) if kind.is_ordinal() => Some("belong to a StatefulSet"),
@@ -215,10 +199,10 @@ mod tests {
             pods,
         }
         .survey(|_| None);
-        let scene = Scene { spread, policy, target, survey, pods, has_node: &has_node };
+        let snapshot = SpreadSnapshot { spread, policy, target, survey, pods, has_node: &has_node };
         (
-            scene.remaining(),
-            scene.choose(None).map_or_else(
+            snapshot.remaining(),
+            snapshot.choose(None).map_or_else(
                 |why| why.reason.into(),
                 |found| format!("{:?} to {}", found.from, found.to),
             ),

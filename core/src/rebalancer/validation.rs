@@ -8,21 +8,15 @@ use crate::{
 impl RebalancerSpec {
     /// Whether the two would evidently move the same pods.
     pub fn overlaps(&self, other: &Self) -> bool {
-        let source = |spec: &Self| {
-            (
-                spec.workload_spread.clone(),
-                spec.handover.as_ref().map(|handover| handover.from.clone()),
-            )
-        };
+        let from = |spec: &Self| spec.handover.as_ref().map(|handover| handover.from.clone());
+        let source = |spec: &Self| (spec.workload_spread.clone(), from(spec));
         source(self) == source(other)
     }
 
     /// Whether this handover leads to a workload that the other retires.
     pub fn feeds(&self, other: &Self) -> bool {
-        self.handover
-            .as_ref()
-            .zip(other.handover.as_ref())
-            .is_some_and(|(first, second)| first.to == second.from)
+        let both = self.handover.as_ref().zip(other.handover.as_ref());
+        both.is_some_and(|(first, second)| first.to == second.from)
     }
 }
 
@@ -48,10 +42,9 @@ impl Extension for Rebalancer {
         if (&self.spec.workload_spread, &self.spec.handover)
             != (&previous.spec.workload_spread, &previous.spec.handover)
         {
-            wrong.add(
-                "spec",
-                "workloadSpread and handover cannot change; create another Rebalancer instead",
-            );
+            let message =
+                "workloadSpread and handover cannot change; create another Rebalancer instead";
+            wrong.add("spec", message);
         }
     }
 }

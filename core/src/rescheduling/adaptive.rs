@@ -19,7 +19,7 @@ pub fn fits(node: &Node, subset: &Subset, tolerations: &[Toleration]) -> bool {
 
 /// One subset, as rescheduling sees it.
 #[derive(Clone, Copy, Debug)]
-pub struct Situation<'a, 'pod> {
+pub struct SubsetSnapshot<'a, 'pod> {
     pub subset: usize,
     pub previous: &'a SubsetStatus,
     /// Its active pods, of all revisions.
@@ -29,7 +29,7 @@ pub struct Situation<'a, 'pod> {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Verdict<'pod> {
+pub struct Rescheduling<'pod> {
     pub condition: Option<SubsetCondition>,
     /// Pods to delete once the condition is written.
     pub moves: Vec<&'pod Pod>,
@@ -39,10 +39,10 @@ pub struct Verdict<'pod> {
 
 pub fn judge<'pod>(
     policy: &Policy,
-    situation: Situation<'_, 'pod>,
+    snapshot: SubsetSnapshot<'_, 'pod>,
     now: Timestamp,
-) -> Verdict<'pod> {
-    let Situation { subset, previous, pods, gained_node } = situation;
+) -> Rescheduling<'pod> {
+    let SubsetSnapshot { subset, previous, pods, gained_node } = snapshot;
     let waits = Waits::default();
     let waiting = pods.iter().filter_map(|pod| Some((*pod, waits.since(pod)?))).collect();
     let reopens = if gained_node { Reopens::Now } else { Reopens::InTime };
@@ -66,15 +66,19 @@ pub(crate) enum Reopens {
     NotYet,
 }
 
-pub(crate) fn decide<'pod>(policy: &Policy, case: Case<'_, 'pod>, now: Timestamp) -> Verdict<'pod> {
+pub(crate) fn decide<'pod>(
+    policy: &Policy,
+    case: Case<'_, 'pod>,
+    now: Timestamp,
+) -> Rescheduling<'pod> {
     let Case { subset, previous, waiting, reopens: when } = case;
-    let Some(adaptive) = policy.adaptive else { return Verdict::default() };
+    let Some(adaptive) = policy.adaptive else { return Rescheduling::default() };
     let closable = policy.can_close(subset);
 
     let deadline =
         |since: Timestamp| since.checked_add(adaptive.patience).unwrap_or(Timestamp::MAX);
-    let waiting =
-        waiting.into_iter().filter(|_| closable).map(|(pod, since)| (pod, deadline(since)));
+    let waiting = if closable { waiting } else { Vec::new() };
+    let waiting = waiting.into_iter().map(|(pod, since)| (pod, deadline(since)));
     let (timed_out, waiting): (Vec<_>, Vec<_>) =
         waiting.partition(|(_, deadline)| *deadline <= now);
     let moves: Vec<_> = timed_out.into_iter().map(|(pod, _)| pod).collect();
@@ -97,7 +101,7 @@ pub(crate) fn decide<'pod>(policy: &Policy, case: Case<'_, 'pod>, now: Timestamp
     };
     let reopens = reopens.filter(|at| serving_time && now < *at);
     let until = waiting.into_iter().map(|(_, deadline)| deadline).chain(reopens).min();
-    Verdict { condition: Some(condition), moves, until }
+    Rescheduling { condition: Some(condition), moves, until }
 }
 
 #[cfg(test)]
@@ -111,28 +115,28 @@ mod tests {
 
     fn verdict<'a>(
         subset: usize,
-        previous: &Verdict<'_>,
+        previous: &Rescheduling<'_>,
         pods: &[&'a Pod],
         gained_node: bool,
         second: i64,
-    ) -> Verdict<'a> {
+    ) -> Rescheduling<'a> {
         let conditions = previous.condition.iter().cloned().collect();
         let previous = SubsetStatus { conditions, ..Default::default() };
         judge(
             &adaptive("2 -", 30, None),
-            Situation { subset, previous: &previous, pods, gained_node },
+            SubsetSnapshot { subset, previous: &previous, pods, gained_node },
             at(second),
         )
     }
 
-    fn is_closed(verdict: &Verdict<'_>) -> bool {
+    fn is_closed(verdict: &Rescheduling<'_>) -> bool {
         verdict.condition.as_ref().unwrap().status == "False"
     }
 
     #[test]
     fn a_subset_closes_when_a_pod_times_out_and_reopens_after_its_period() {
         let pod = stuck();
-        let waiting = verdict(0, &Verdict::default(), &[&pod], false, 29);
+        let waiting = verdict(0, &Rescheduling::default(), &[&pod], false, 29);
         assert_eq!((is_closed(&waiting), waiting.until), (false, Some(at(30))));
 
         let closed = verdict(0, &waiting, &[&pod], false, 30);
@@ -149,7 +153,7 @@ mod tests {
     #[test]
     fn the_last_subset_never_closes() {
         let pod = stuck();
-        let last = verdict(1, &Verdict::default(), &[&pod], false, 1_000);
+        let last = verdict(1, &Rescheduling::default(), &[&pod], false, 1_000);
         assert_eq!((is_closed(&last), last.moves.len(), last.until), (false, 0, None));
     }
 

@@ -1,6 +1,8 @@
 //! Pods that find no node: when their subset closes, and when they are deleted to be made again.
 
 pub mod adaptive;
+pub mod pace;
 pub mod renewal;
+pub mod reopening;
 pub(crate) mod rollout;
 pub mod waiting;

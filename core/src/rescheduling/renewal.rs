@@ -72,7 +72,7 @@ pub fn outdated<'pod, 'a>(
                 _ if is_surplus && is_older && vacancy.is_some() => "another subset lacks it",
                 _ => continue,
             };
-            if let Some(vacancy) = vacancy.filter(|_| is_surplus) {
+            if is_surplus && let Some(vacancy) = vacancy {
                 held[vacancy] += 1;
                 subset.inspect(|&subset| held[subset] -= 1);
             }

@@ -60,7 +60,7 @@ pub(crate) struct Step<'pod> {
     /// Pods to delete, since their replacements will take another slot.
     pub moves: Vec<&'pod Pod>,
     /// The subsets whose waiting pods this takes care of. They are not closed.
-    pub attended: Vec<usize>,
+    pub handled: Vec<usize>,
     /// The pods of other revisions that go last.
     pub held_back: Vec<&'pod Pod>,
     pub until: Option<Timestamp>,
@@ -76,10 +76,8 @@ impl<'pod> Rollout<'_, 'pod> {
         }
         let mut held: Vec<_> =
             subsets.clone().map(|i| self.own[i].len() as u64 + self.creating[i]).collect();
-        let mut step = Step {
-            attended: subsets.clone().filter(|&i| self.is_obstructed(i, &held, openings)).collect(),
-            ..Step::default()
-        };
+        let handled = subsets.clone().filter(|&i| self.is_obstructed(i, &held, openings)).collect();
+        let mut step = Step { handled, ..Step::default() };
 
         openings.leeway.size = self.size;
         for i in subsets {
@@ -87,11 +85,11 @@ impl<'pod> Rollout<'_, 'pod> {
                 openings.leeway.beyond = 0;
             }
         }
-        let destination = self.first_destination(&step.attended, &held, openings);
-        step.held_back = self.hold_back(openings, &step.attended, destination);
+        let destination = self.first_destination(&step.handled, &held, openings);
+        step.held_back = self.hold_back(openings, &step.handled, destination);
 
         let standstill = self.standstill();
-        for subset in step.attended.clone() {
+        for subset in step.handled.clone() {
             for &(pod, since, barriers) in &self.waiting[subset] {
                 if !self.has_passed(since, GRACE, &mut step) {
                     continue;
@@ -126,9 +124,8 @@ impl<'pod> Rollout<'_, 'pod> {
         step: &mut Step<'pod>,
     ) -> Option<usize> {
         let elsewhere = |openings: &Openings<'_>| {
-            openings
-                .choose(held, barriers)
-                .filter(|&to| openings.is_open(to) && !openings.is_blocked(to))
+            let to = openings.choose(held, barriers)?;
+            (openings.is_open(to) && !openings.is_blocked(to)).then_some(to)
         };
         let within = elsewhere(openings);
         // A pod that leaves the shape stays outside it, so an autoscaler gets its time first.
@@ -153,7 +150,7 @@ impl<'pod> Rollout<'_, 'pod> {
         wider.leeway.beyond = beyond;
 
         if self.policy.can_close(subset) {
-            step.attended.retain(|other| *other != subset);
+            step.handled.retain(|other| *other != subset);
         }
         // Another pool may have room by now, or an autoscaler that this one lacks.
         if self.has_passed(since, self.dwell.max(patience), step) {
@@ -176,11 +173,8 @@ impl<'pod> Rollout<'_, 'pod> {
     ///
     /// Each pod that becomes available lets an old one go, which may make the room that is needed.
     fn standstill(&self) -> Timestamp {
-        let overdue = self
-            .waiting
-            .iter()
-            .flatten()
-            .filter(|(_, since, _)| self.now.duration_since(*since) >= GRACE);
+        let waiting = self.waiting.iter().flatten();
+        let overdue = waiting.filter(|(_, since, _)| self.now.duration_since(*since) >= GRACE);
         let waiting: HashSet<_> = overdue.map(|(pod, ..)| &pod.uid).collect();
         let own = || self.own.iter().flatten();
         let last_ready =
@@ -195,13 +189,12 @@ impl<'pod> Rollout<'_, 'pod> {
     /// Where the first pod will go that has to leave one of these subsets.
     fn first_destination(
         &self,
-        attended: &[usize],
+        handled: &[usize],
         held: &[u64],
         openings: &Openings<'_>,
     ) -> Option<usize> {
-        let (&subset, mut held, mut openings) =
-            (attended.first()?, held.to_vec(), openings.clone());
-        attended.iter().for_each(|&i| openings.blocked[i] = Some(self.now));
+        let (&subset, mut held, mut openings) = (handled.first()?, held.to_vec(), openings.clone());
+        handled.iter().for_each(|&i| openings.blocked[i] = Some(self.now));
         held[subset] -= 1;
         openings
             .choose(&held, self.waiting[subset].first()?.2)
@@ -212,7 +205,7 @@ impl<'pod> Rollout<'_, 'pod> {
     fn hold_back(
         &self,
         openings: &Openings<'_>,
-        attended: &[usize],
+        handled: &[usize],
         destination: Option<usize>,
     ) -> Vec<&'pod Pod> {
         let subsets = 0..self.own.len();
@@ -225,18 +218,18 @@ impl<'pod> Rollout<'_, 'pod> {
         let spare_room =
             |i: usize| (bound(i) + self.others[i].len()).saturating_sub(shape[i] as usize);
         let has_served = self.own.iter().flatten().any(|pod| pod.is_ready());
-        let is_hindered = !attended.is_empty() || openings.blocked.iter().any(Option::is_some);
+        let is_hindered = !handled.is_empty() || openings.blocked.iter().any(Option::is_some);
         if !(is_hindered || so_far.is_some() || (has_served && self.may_end_stuck(spare_room))) {
             return Vec::new();
         }
         let has_old_pods = |i: &usize| !self.others[*i].is_empty();
         // New pods may be larger than old ones, so a subset in which they wait has proven less.
         let is_in_the_way = |i: usize| {
-            bound(i) < shape[i] as usize && (attended.contains(&i) || openings.is_blocked(i))
+            bound(i) < shape[i] as usize && (handled.contains(&i) || openings.is_blocked(i))
         };
         let proven = subsets.filter(|&i| has_old_pods(&i) && spare_room(i) > 0);
         let starting =
-            |i: &usize| !attended.contains(i) && self.own[*i].len() as u64 + self.creating[*i] > 0;
+            |i: &usize| !handled.contains(i) && self.own[*i].len() as u64 + self.creating[*i] > 0;
         let spare = proven
             .max_by_key(|&i| (!is_in_the_way(i), so_far == Some(i), spare_room(i)))
             .or(so_far.filter(|&i| bound(i) > 0))
@@ -257,12 +250,8 @@ impl<'pod> Rollout<'_, 'pod> {
     ///
     /// That takes a rollback or an edit. Otherwise the first new pod has tried its very subset.
     fn may_end_stuck(&self, spare_room: impl Fn(usize) -> usize) -> bool {
-        let old = || {
-            self.others
-                .iter()
-                .enumerate()
-                .flat_map(|(i, pods)| pods.iter().map(move |pod| (pod.cost, i)))
-        };
+        let subsets = || self.others.iter().enumerate();
+        let old = || subsets().flat_map(|(i, pods)| pods.iter().map(move |pod| (pod.cost, i)));
         let surge: usize = old().map(|(_, i)| spare_room(i)).max().unwrap_or(0);
         old().count() <= 3 * surge && old().max().is_some_and(|(_, i)| spare_room(i) == 0)
     }

@@ -19,7 +19,7 @@ const REPLACED: SignedDuration = SignedDuration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub struct Waits {
-    /// By UID, the pods whose wait counts. `None` before the first look.
+    /// By UID, the pods whose wait counts. `None` at first.
     since: Option<HashMap<String, Timestamp>>,
     /// By UID, the subset and the node of each pod that takes up room, while that matters.
     occupants: Option<HashMap<String, (String, String)>>,
@@ -32,7 +32,7 @@ pub struct Waits {
 }
 
 impl Waits {
-    /// Takes a look at the target's pods, inactive ones too. Returns when to look again.
+    /// Takes note of the target's pods, inactive ones too. Returns when to ask again.
     pub fn observe<'a>(
         &mut self,
         (spread, policy): (&Spread, &Policy),
@@ -64,10 +64,8 @@ impl Waits {
                 _ => {
                     let known = self.since.as_ref().map(|known| known.get(&pod.uid).copied());
                     // What came before this controller can only be told by the pod's age.
-                    since.insert(
-                        pod.uid.clone(),
-                        known.map_or(pod.created, |known| known.unwrap_or(now)),
-                    );
+                    let began = known.map_or(pod.created, |known| known.unwrap_or(now));
+                    since.insert(pod.uid.clone(), began);
                 }
             }
         }
@@ -89,12 +87,14 @@ impl Waits {
                 .iter()
                 .filter(|(uid, (_, node))| !after.contains_key(*uid) && is_usable(node));
             self.freed.extend(gone.map(|(_, (subset, _))| subset.clone()));
-            self.stall.take_if(|_| after.keys().any(|uid| !before.contains_key(uid)));
+            if after.keys().any(|uid| !before.contains_key(uid)) {
+                self.stall = None;
+            }
         }
         self.occupants = occupants;
         self.stall
             .take_if(|(_, moved)| !is_anyone_waiting && now.duration_since(*moved) > REPLACED);
-        until.into_iter().min().filter(|_| is_anyone_waiting)
+        if is_anyone_waiting { until.into_iter().min() } else { None }
     }
 
     /// Since when the scheduler has found the pod no node, for a cause that another subset could cure.

@@ -43,14 +43,14 @@ pub struct Spread {
 impl Spread {
     /// The policy, if this spread places pods.
     pub fn in_force(&self) -> Option<&Arc<Policy>> {
-        self.policy.as_ref().ok().filter(|_| !self.deleting)
+        if self.deleting { None } else { self.policy.as_ref().ok() }
     }
 
     /// The target's size as the controller last found it, if it is not in the usual place.
     pub fn declared_size(&self) -> Option<u64> {
         let policy = self.policy.as_ref().ok()?;
         let is_elsewhere = policy.target.kind.is_custom() || !policy.replicas_paths.is_empty();
-        self.status.target_replicas.filter(|_| is_elsewhere)?.try_into().ok()
+        if is_elsewhere { self.status.target_replicas?.try_into().ok() } else { None }
     }
 
     /// Whether the controller has adopted and counted pods under the present spec.
@@ -82,7 +82,7 @@ impl From<Wire> for Spread {
             deleting: metadata.deletion_timestamp.is_some(),
             patches_adopted: !ignore.is_some_and(|value| value.eq_ignore_ascii_case("true")),
             policy: policy(spec.as_deref()),
-            // An unreadable status counts as none, which makes both processes look at the pods.
+            // An unreadable status counts as none, which makes both processes list the pods.
             status: status.and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default(),
             uid: metadata.uid,
         }

@@ -18,7 +18,7 @@ const MAX_SUBSETS: usize = 500;
 /// Kruise's fixed period.
 const DEFAULT_UNSCHEDULABLE_SECONDS: i32 = 300;
 
-/// A spec that pods can be placed by. [`validate`](super::validate) asks more of a new one.
+/// A spec that pods can be placed by. [`validation`](crate::validation) asks more of a new one.
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub target: Target,
@@ -177,7 +177,7 @@ impl Policy {
         let by_rules =
             || self.hashes.iter().position(|hash| hash.is_some() && *hash == pod.subset_hash);
         // Another webhook may have erased its annotations.
-        let by_label = pod.labels.get(marks::SUBSET).filter(|_| pod.matched.is_none());
+        let by_label = if pod.matched.is_none() { pod.labels.get(marks::SUBSET) } else { None };
         self.position(pod.subset_in(spread).or(by_label.map(String::as_str))?).or_else(by_rules)
     }
 
@@ -237,17 +237,12 @@ fn target(reference: &TargetRef, wrong: &mut Violations) -> Option<Target> {
     let target = reference.target();
     if target.is_none() {
         let known = Kind::BUILT_IN.iter().chain(&Kind::WELL_KNOWN);
-        let known = known
-            .map(|kind| format!("{} in {}", kind.name(), kind.group()))
-            .collect::<Vec<_>>()
-            .join(", ");
+        let known = known.map(|kind| format!("{} in {}", kind.name(), kind.group()));
+        let known = known.collect::<Vec<_>>().join(", ");
         let TargetRef { api_version, kind, .. } = reference;
-        wrong.add(
-            "spec.targetRef",
-            format!(
-                "apiVersion {api_version:?} with kind {kind:?} is not served; use a custom resource or one of: {known}"
-            ),
-        );
+        let fix = format!("use a custom resource or one of: {known}");
+        let message = format!("apiVersion {api_version:?} with kind {kind:?} is not served; {fix}");
+        wrong.add("spec.targetRef", message);
     }
     target
 }
@@ -283,10 +278,8 @@ fn limits(subsets: &[Subset], wrong: &mut Violations) -> Vec<Limits> {
         if let Cap::Count(count) = cap
             && floor > count
         {
-            wrong.add(
-                field("minReplicas"),
-                format!("must not exceed maxReplicas, which is {count}"),
-            );
+            let message = format!("must not exceed maxReplicas, which is {count}");
+            wrong.add(field("minReplicas"), message);
         }
         all.push(Limits { floor, cap });
     }

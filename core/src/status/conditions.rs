@@ -1,4 +1,4 @@
-//! What the [`fit`](super::fit) of each subset, and the pods that wait, mean for the conditions.
+//! What the [`fit`](crate::placement::fit) of each subset, and the pods that wait, mean for the conditions.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -108,10 +108,8 @@ pub fn scheduling(
     }
     let why = subset.and_then(|i| unfit(policy, i, &fits[i])).unwrap_or_else(|| {
         let words = oldest.unschedulable.as_deref().unwrap_or_default();
-        Verdict::no(
-            "PodsUnschedulable",
-            format!("It is in {place}, and the scheduler says: {words}"),
-        )
+        let why = format!("It is in {place}, and the scheduler says: {words}");
+        Verdict::no("PodsUnschedulable", why)
     });
     let message = format!(
         "Pod {}, with any that it replaced, has waited {node_wait:#} for a node. {}",
@@ -143,14 +141,12 @@ pub fn balanced(
         }
         "ShapeDrifted" if !fallen.is_empty() => {
             let name = |subset: usize| &policy.subsets[subset].name;
-            let moves: Vec<_> = fallen
+            let moves = fallen
                 .iter()
-                .map(|(from, to, pods)| format!("{pods} from {} to {}", name(*from), name(*to)))
-                .collect();
-            Verdict::no(
-                "PodsFellBack",
-                format!("Pods have fallen back: {}", name_list(moves.iter().map(String::as_str))),
-            )
+                .map(|(from, to, pods)| format!("{pods} from {} to {}", name(*from), name(*to)));
+            let moves: Vec<_> = moves.collect();
+            let moves = name_list(moves.iter().map(String::as_str));
+            Verdict::no("PodsFellBack", format!("Pods have fallen back: {moves}"))
         }
         "ShapeDrifted" if held >= surplus => {
             Verdict::no(verdict.reason, format!("{by_volumes}; a pod moves only with a new volume"))

@@ -8,7 +8,7 @@ use crate::{
     spread::Policy,
 };
 
-/// The subsets whose required term no node meets. [`fit`](super::fit) knows the rest of the pod too.
+/// The subsets whose required term no node meets. [`fit`](crate::placement::fit) knows the rest of the pod too.
 pub fn without_nodes<'a>(
     policy: &Policy,
     nodes: impl Iterator<Item = &'a Node> + Clone,
@@ -25,10 +25,8 @@ pub fn nodes_matched(policy: &Policy, without_nodes: &[usize]) -> Verdict {
         return Verdict::yes("NodesFound", "");
     }
     let names = name_list(without_nodes.iter().map(|&i| policy.subsets[i].name.as_str()));
-    Verdict::no(
-        "NoMatchingNode",
-        format!("No node matches subset {names}; check its required term, or add a node"),
-    )
+    let why = format!("No node matches subset {names}; check its required term, or add a node");
+    Verdict::no("NoMatchingNode", why)
 }
 
 /// Whether a subset without nodes is costing pods. One that an autoscaler left empty is not.
@@ -53,12 +51,8 @@ pub fn balanced(survey: &Survey<'_>) -> Verdict {
     } else if survey.is_scaling {
         Verdict::no("Scaling", format!("The target is on its way to {} pods", survey.size))
     } else if surplus > 0 {
-        Verdict::no(
-            "ShapeDrifted",
-            format!(
-                "{surplus} pod(s) belong in another subset; delete them to have them placed again"
-            ),
-        )
+        let fix = "delete them to have them placed again";
+        Verdict::no("ShapeDrifted", format!("{surplus} pod(s) belong in another subset; {fix}"))
     } else {
         Verdict::yes("InShape", "")
     }

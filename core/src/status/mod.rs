@@ -3,3 +3,4 @@
 pub mod conditions;
 pub mod health;
 pub mod refusal;
+pub mod shortage;

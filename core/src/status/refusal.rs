@@ -39,11 +39,8 @@ pub fn words(
     let condition = items(&manifest["status"]["conditions"])
         .find(|condition| condition["type"] == "ReplicaFailure" && condition["status"] == "True");
     let words = steady(latest.or(condition)?["message"].as_str()?, &owner.id.name);
-    Some(if is_stale {
-        format!("Kubernetes is holding back its events; the last said: {words}")
-    } else {
-        words
-    })
+    let held_back = "Kubernetes is holding back its events; the last said";
+    Some(if is_stale { format!("{held_back}: {words}") } else { words })
 }
 
 /// Whether an owner that makes its pods in order is waiting for one, and so is not trying at all.

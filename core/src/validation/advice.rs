@@ -30,7 +30,7 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     }
     let naming =
         spec.subsets.iter().position(|subset| subset.fallback.iter().flatten().next().is_some());
-    if let Some(i) = naming.filter(|_| policy.adaptive.is_none()) {
+    if let (Some(i), None) = (naming, policy.adaptive) {
         found.add(
             format!("spec.subsets[{i}].fallback"),
             "has no effect, since no subset ever closes; set scheduleStrategy.type to Adaptive, with rescheduleCriticalSeconds",
@@ -38,7 +38,7 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     }
     // With rescheduling, later subsets are fallbacks.
     let uncapped = policy.sequence.limits().iter().position(|limits| limits.cap == Cap::Unlimited);
-    if let Some(first) = uncapped.filter(|_| policy.adaptive.is_none()) {
+    if let (Some(first), None) = (uncapped, policy.adaptive) {
         let unreachable =
             (first + 1..policy.subsets.len()).filter(|&i| policy.sequence.slot(i, 1).is_none());
         let names = name_list(unreachable.map(|i| policy.subsets[i].name.as_str()));
@@ -89,10 +89,9 @@ fn about_target(
 ) {
     let (target, written) = (&policy.target, &spec.target_ref.api_version);
     if context.is_target_missing {
-        found.add(
-            "spec.targetRef",
-            format!("{target} does not exist; check the name, unless it is yet to be applied"),
-        );
+        let message =
+            format!("{target} does not exist; check the name, unless it is yet to be applied");
+        found.add("spec.targetRef", message);
     }
     if context.workload.is_some_and(|workload| cost::is_in_template(&target.kind, workload)) {
         let message = format!(
@@ -102,28 +101,21 @@ fn about_target(
         found.add("spec.targetRef", message);
     }
     if context.allow_list.is_none() && target.kind.is_custom() {
-        found.add(
-            "spec.targetRef",
-            format!("{} must be in the chart's customWorkloads", target.kind),
-        );
+        let message = format!("{} must be in the chart's customWorkloads", target.kind);
+        found.add("spec.targetRef", message);
     }
     let built_in = target.kind.resource().map(|resource| resource.version);
     let served = context.versions.unwrap_or(built_in.as_slice()).iter();
     let served: Vec<_> =
         served.map(|version| format!("{}/{version}", target.kind.group())).collect();
     if !served.is_empty() && !served.contains(written) {
-        let message = format!(
-            "{written} has no {}; it is found by group and kind, but write {}",
-            target.kind.name(),
-            served.join(" or ")
-        );
+        let (kind, served) = (target.kind.name(), served.join(" or "));
+        let message =
+            format!("{written} has no {kind}; it is found by group and kind, but write {served}");
         found.add("spec.targetRef.apiVersion", message);
     }
-    for why in policy
-        .replicas_paths
-        .iter()
-        .filter_map(|path| replicas_path::read(context.workload?, path).err())
-    {
+    let paths = policy.replicas_paths.iter();
+    for why in paths.filter_map(|path| replicas_path::read(context.workload?, path).err()) {
         found.add("spec.targetFilter.replicasPathList", why);
     }
 }
@@ -159,16 +151,13 @@ pub fn edit_warnings(
     for (Subset { name, .. }, count) in
         before.subsets.iter().zip(orphaned).filter(|(_, count)| *count > 0)
     {
-        found.add(
-            "spec.subsets",
-            format!("removing {name:?} leaves {count} pod(s) in no subset; {FIX}"),
-        );
+        let message = format!("removing {name:?} leaves {count} pod(s) in no subset; {FIX}");
+        found.add("spec.subsets", message);
     }
     for (i, count) in stranded.into_iter().enumerate().filter(|(_, count)| *count > 0) {
-        let message = format!(
-            "{count} pod(s) of {:?} are on nodes that it no longer allows; {FIX}",
-            after.subsets[i].name
-        );
+        let name = &after.subsets[i].name;
+        let message =
+            format!("{count} pod(s) of {name:?} are on nodes that it no longer allows; {FIX}");
         found.add(format!("spec.subsets[{i}]"), message);
     }
     found

@@ -46,23 +46,20 @@ pub fn arrival_warnings(
     }
 
     let (mut found, all) = (Violations::default(), running.len());
-    const FATE: &str = "they keep running, and go first on a scale-in";
+    const EFFECT: &str = "they keep running, and go first on a scale-in";
     if unplaced > 0 {
         let message = format!(
-            "{unplaced} of {all} running pod(s) are on nodes that no subset takes, and stay unplaced; {FATE}"
+            "{unplaced} of {all} running pod(s) are on nodes that no subset takes, and stay unplaced; {EFFECT}"
         );
         found.add("spec.subsets", message);
     }
     if surplus > 0 {
         let message =
-            format!("{surplus} of {all} running pod(s) will be above their subset's cap; {FATE}");
+            format!("{surplus} of {all} running pod(s) will be above their subset's cap; {EFFECT}");
         found.add("spec.subsets", message);
     }
-    let is_overwritten = |pod: &&Pod| {
-        pod.matched.is_none()
-            && pod.cost.is_some()
-            && pod.owner_kind().is_some_and(cost::applies_to)
-    };
+    let has_cost = |pod: &Pod| pod.cost.is_some() && pod.owner_kind().is_some_and(cost::applies_to);
+    let is_overwritten = |pod: &&Pod| pod.matched.is_none() && has_cost(pod);
     if let costed @ 1.. = pods.iter().filter(is_ours).filter(is_overwritten).count() {
         let message = format!(
             "{costed} pod(s) have a pod-deletion-cost of their own, which the spread overwrites"
@@ -74,9 +71,7 @@ pub fn arrival_warnings(
 
 /// A Deployment names each ReplicaSet after itself and the revision.
 fn belongs_to(pod: &Pod, target: &Target) -> bool {
-    pod.owner.as_ref().is_some_and(|owner| {
-        owner.target == *target
-            || (owner.target.kind == Kind::ReplicaSet
-                && owner.target.name == format!("{}-{}", target.name, pod.revision()))
-    })
+    let set =
+        Target { kind: Kind::ReplicaSet, name: format!("{}-{}", target.name, pod.revision()) };
+    pod.owner.as_ref().is_some_and(|owner| owner.target == *target || owner.target == set)
 }

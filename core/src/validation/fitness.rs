@@ -11,7 +11,7 @@ use crate::{
     api::Subset,
     condition::name_list,
     objects::{Node, Workload},
-    placement::fit::{Fit, Needs, Newcomer, honours_affinity, is_hard},
+    placement::fit::{Fit, Needs, UnplacedPod, honours_affinity, is_hard},
     spread::{Policy, Violations},
 };
 
@@ -20,12 +20,9 @@ const HOSTNAME: &str = "kubernetes.io/hostname";
 
 pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
     let template = context.workload.and_then(template_of).unwrap_or(&Value::Null);
-    let pod = Newcomer::new(template).with_runtime_classes(context.runtime_classes.to_vec());
-    let needs: Vec<_> = policy
-        .subsets
-        .iter()
-        .map(|one| pod.needs(Some(one)).with_volumes(context.claims))
-        .collect();
+    let pod = UnplacedPod::new(template).with_runtime_classes(context.runtime_classes.to_vec());
+    let needs = |one| pod.needs(Some(one)).with_volumes(context.claims);
+    let needs: Vec<_> = policy.subsets.iter().map(needs).collect();
     let mut can_fit = true;
     for (i, (needs, Subset { name, .. })) in needs.iter().zip(&policy.subsets).enumerate() {
         let fit = context.nodes.map(|nodes| needs.fit(nodes.iter()));
@@ -109,7 +106,7 @@ fn blocked(
         .filter(|(i, (own, _))| !own.is_empty() && needs[*i].constraints().contains(rule))
         .map(|(i, (own, pods))| (i, pods.div_ceil(own.len() as u64)))
         .max_by_key(|(_, pods)| *pods)?;
-    let max_skew = u64::try_from(rule.max_skew).ok().filter(|_| is_hard(rule))?;
+    let max_skew = if is_hard(rule) { u64::try_from(rule.max_skew).ok() } else { None }?;
     (at_least > at_most + max_skew).then(|| {
         format!(
             "at {size} replicas subset {:?} needs {at_least} pods in one {key} while {emptiest} can \

@@ -138,9 +138,9 @@ fn amounts(resources: &Value, limit_ranges: &[Value]) -> Vec<String> {
                     text(default)
                 ));
             } else if exceeds(limit, max) {
+                let max = text(max);
                 found.push(format!(
-                    "has more {resource} than the {} that LimitRange {range} allows",
-                    text(max)
+                    "has more {resource} than the {max} that LimitRange {range} allows"
                 ));
             } else if exceeds(min, request) {
                 found.push(format!(
@@ -207,13 +207,9 @@ fn choices(object: &Value) -> Vec<String> {
 
 fn labels(what: &str, labels: &Value) -> impl Iterator<Item = String> {
     let labels = entries(labels).map(|(key, value)| (key, text(value)));
-    labels.filter(|(key, value)| !is_label_key(key) || !is_label_value(value)).map(
-        move |(key, value)| {
-            format!(
-                "{what} {key}={value} is malformed; use up to 63 letters, digits, '-', '_' and '.'"
-            )
-        },
-    )
+    let wrong = labels.filter(|(key, value)| !is_label_key(key) || !is_label_value(value));
+    let fix = "use up to 63 letters, digits, '-', '_' and '.'";
+    wrong.map(move |(key, value)| format!("{what} {key}={value} is malformed; {fix}"))
 }
 
 fn repeated<'a>(mut names: impl Iterator<Item = &'a str>) -> Option<&'a str> {

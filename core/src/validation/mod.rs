@@ -8,6 +8,7 @@ mod flaws;
 mod patch;
 mod scheduling;
 mod surprises;
+pub mod target;
 mod unknown;
 
 use std::collections::HashSet;
@@ -123,10 +124,8 @@ fn check_strategy(spec: &WorkloadSpreadSpec, wrong: &mut Violations) {
     let Some(strategy) = &spec.schedule_strategy else { return };
     let Some(adaptive) = &strategy.adaptive else { return };
     if strategy.type_ != Some(StrategyType::Adaptive) {
-        wrong.add(
-            "spec.scheduleStrategy.type",
-            "must be Adaptive, or else remove the adaptive block",
-        );
+        let message = "must be Adaptive, or else remove the adaptive block";
+        wrong.add("spec.scheduleStrategy.type", message);
     }
     if !(0..=MAX_RESCHEDULE_SECONDS).contains(&adaptive.reschedule_critical_seconds.unwrap_or(0)) {
         let message = format!("must be from 0 to {MAX_RESCHEDULE_SECONDS}");

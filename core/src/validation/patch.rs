@@ -97,11 +97,9 @@ pub fn warnings(patch: &Value, workload: Option<&Value>) -> Vec<String> {
     if let Some(fields) = fields.as_object_mut() {
         fields.retain(|name, _| name != "apiVersion" && name != "kind");
     }
-    let unknown = unknown_fields::<PodTemplateSpec>(&fields).into_iter().map(|field| {
-        format!(
-            "unknown field {field:?}; check its spelling, unless it is newer than Kubernetes 1.34"
-        )
-    });
+    let fix = "check its spelling, unless it is newer than Kubernetes 1.34";
+    let unknown = unknown_fields::<PodTemplateSpec>(&fields).into_iter();
+    let unknown = unknown.map(|field| format!("unknown field {field:?}; {fix}"));
     let mut warnings: Vec<_> = unknown.collect();
     let Some(template) = workload.and_then(template_of) else { return warnings };
     let known = containers(template).map(name).collect::<Vec<_>>().join(", ");
@@ -110,12 +108,9 @@ pub fn warnings(patch: &Value, workload: Option<&Value>) -> Vec<String> {
         let with_image = items(&patch["spec"][list]).filter(|new| new["image"].is_string());
         let added =
             with_image.map(name).filter(|new| !present.is_empty() && !present.contains(new));
-        warnings.extend(added.map(|new| {
-            format!(
-                "no container {new:?}; the target has: {}. The patch adds it",
-                present.join(", ")
-            )
-        }));
+        let has = present.join(", ");
+        let warn = |new| format!("no container {new:?}; the target has: {has}. The patch adds it");
+        warnings.extend(added.map(warn));
     }
     let (_, mut awaited) = late::split(patch, template);
     awaited.retain(|awaited| container(template, awaited).is_none());
@@ -154,25 +149,18 @@ fn patched(mut template: Value, patch: &Value) -> Result<PodTemplateSpec, String
 pub fn check_quantities(value: &Value, path: &str, is_quantity: bool) -> Result<(), String> {
     match value {
         Value::String(text) if is_quantity && quantity::parse(text.trim()).is_none() => {
-            Err(format!(
-                "{}: {text:?} is no quantity; write it as 500m, 2, 1G or 1Gi",
-                path.trim_start_matches('.')
-            ))
+            let path = path.trim_start_matches('.');
+            Err(format!("{path}: {text:?} is no quantity; write it as 500m, 2, 1G or 1Gi"))
         }
-        Value::Array(items) => items
-            .iter()
-            .enumerate()
-            .try_for_each(|(i, item)| check_quantities(item, &format!("{path}[{i}]"), false)),
-        Value::Object(fields) => fields
-            .iter()
-            .filter(|(key, _)| !key.starts_with('$') && !TEXT_MAPS.contains(&key.as_str()))
-            .try_for_each(|(key, field)| {
-                check_quantities(
-                    field,
-                    &format!("{path}.{key}"),
-                    is_quantity || QUANTITIES.contains(&key.as_str()),
-                )
-            }),
+        Value::Array(items) => (0..items.len())
+            .try_for_each(|i| check_quantities(&items[i], &format!("{path}[{i}]"), false)),
+        Value::Object(fields) => {
+            let is_checked = |key: &str| !key.starts_with('$') && !TEXT_MAPS.contains(&key);
+            fields.iter().filter(|(key, _)| is_checked(key)).try_for_each(|(key, field)| {
+                let is_quantity = is_quantity || QUANTITIES.contains(&key.as_str());
+                check_quantities(field, &format!("{path}.{key}"), is_quantity)
+            })
+        }
         _ => Ok(()),
     }
 }
@@ -196,13 +184,11 @@ pub fn with_text_quantities(mut value: Value) -> Value {
 fn check_container(container: &Container, known: &[&str], volumes: &[&str]) -> Result<(), String> {
     let name = container.name.as_str();
     if container.image.as_deref().unwrap_or_default().is_empty() {
+        let has = known.join(", ");
         return Err(if known.contains(&name) {
             format!("leaves container {name:?} without an image")
         } else {
-            format!(
-                "no container {name:?}; the target has: {}. To add one, give it an image",
-                known.join(", ")
-            )
+            format!("no container {name:?}; the target has: {has}. To add one, give it an image")
         });
     }
     match container.volume_mounts.iter().flatten().find(|mount| !volumes.contains(&&*mount.name)) {

@@ -84,14 +84,11 @@ pub fn fragile_nulls(manifest: &Value) -> Violations {
 /// Those that kubectl did drop, as its own annotation shows.
 pub fn dropped_nulls(object: &Value) -> Violations {
     let applied = object["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
-    nulls_lost(
-        &serde_json::from_str(applied).unwrap_or_default(),
-        object,
-        "kubectl apply has dropped",
-    )
+    let applied = serde_json::from_str(applied).unwrap_or_default();
+    nulls_lost(&applied, object, "kubectl apply has dropped")
 }
 
-fn nulls_lost(written: &Value, stored: &Value, fate: &str) -> Violations {
+fn nulls_lost(written: &Value, stored: &Value, cause: &str) -> Violations {
     let mut found = Violations::default();
     for (i, subset) in items(&written["spec"]["subsets"]).enumerate() {
         let mut lost = Vec::new();
@@ -100,10 +97,8 @@ fn nulls_lost(written: &Value, stored: &Value, fate: &str) -> Violations {
             find_nulls(&subset["patch"], &stored["patch"], "", &mut lost);
         }
         for path in lost {
-            let message = format!(
-                "{fate} the null at {path}, so nothing is removed; {}, or apply with --server-side",
-                replacement(&path)
-            );
+            let fix = format!("{}, or apply with --server-side", replacement(&path));
+            let message = format!("{cause} the null at {path}, so nothing is removed; {fix}");
             found.add(format!("spec.subsets[{i}].patch"), message);
         }
     }

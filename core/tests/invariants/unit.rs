@@ -9,7 +9,7 @@ use proptest::{collection::vec, prelude::*};
 use serde_json::json;
 use spread_core::{
     drain::{Drain, DrainCause, DrainHook, DrainPhase, Facts, Next, UsedHooks, Work},
-    grid::{self, Course, Set, Situation, StatefulGridSpec, UnitPhase},
+    grid::{self, Set, StatefulGridSpec, UnitMembers, UnitPhase, UnitSnapshot},
     objects::{Endpoint, Id, Phase, Pod},
 };
 
@@ -133,16 +133,18 @@ impl World {
 
     fn members(&self) -> Vec<Endpoint> {
         let pods = Vec::from_iter(self.pods.values());
-        let stand_in = grid::stand_in(self.course(&pods).unit, &Id::new("ns", "a"));
+        let stand_in = grid::stand_in(self.rules(&pods).unit, &Id::new("ns", "a"));
         self.pods.values().cloned().chain(stand_in).collect()
     }
 
-    fn course<'a>(&'a self, pods: &'a [&'a Endpoint]) -> Course<'a> {
+    fn rules<'a>(&'a self, pods: &'a [&'a Endpoint]) -> UnitMembers<'a> {
         let Self { spec, set, wanted, .. } = self;
-        let mut course =
-            Course::new(Situation { spec, set, wanted: *wanted, is_updating: true, pods }, at(0));
-        course.never_started = &self.never_started;
-        course
+        let mut members = UnitMembers::new(
+            UnitSnapshot { spec, set, wanted: *wanted, is_updating: true, pods },
+            at(0),
+        );
+        members.never_started = &self.never_started;
+        members
     }
 
     fn resize(&mut self) {
@@ -150,7 +152,7 @@ impl World {
         let pods = Vec::from_iter(&members);
         self.never_started =
             grid::never_started(&self.never_started, &self.set, &pods, self.set.replicas);
-        let replicas = self.course(&pods).replicas(self.drain.as_ref());
+        let replicas = self.rules(&pods).replicas(self.drain.as_ref());
         self.never_started = grid::never_started(&self.never_started, &self.set, &pods, replicas);
         let lost = self.has_data.range(replicas..).next();
         assert_eq!(lost, None, "a member goes with its data, in {:?}", self.drain);
@@ -161,20 +163,19 @@ impl World {
     fn tend(&mut self, passes: bool) {
         let members = self.members();
         let pods = Vec::from_iter(&members);
-        let (course, mut is_calling) = (self.course(&pods), true);
+        let (rules, mut is_calling) = (self.rules(&pods), true);
         match self.drain.clone() {
-            None => self.drain = course.start(&self.drained).unwrap_or_default(),
-            Some(drain) if let Some(successor) = course.successor(&drain) => {
+            None => self.drain = rules.start(&self.drained).unwrap_or_default(),
+            Some(drain) if let Some(successor) = rules.successor(&drain) => {
                 if drain.is_ended_by(&successor) {
                     drain.remember(&mut self.drained, self.used.of(&drain.pod));
                 }
                 self.drain = Some(successor)
             }
             Some(drain) => {
-                let (is_wanted, is_replaced) =
-                    (course.is_wanted(&drain), course.is_replaced(&drain));
+                let (is_wanted, is_replaced) = (rules.is_wanted(&drain), rules.is_replaced(&drain));
                 let may_remove = self.set.is_observed
-                    && (drain.cause == Some(DrainCause::Update) || course.is_scaled_away(&drain));
+                    && (drain.cause == Some(DrainCause::Update) || rules.is_scaled_away(&drain));
                 let hook = drain.hook(self.spec.drain.as_ref(), self.used.of(&drain.pod));
                 let hook = hook.map(|hook| hook.into_owned());
                 let pod = members.iter().find(|pod| pod.id.name == drain.pod);

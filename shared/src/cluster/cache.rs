@@ -14,7 +14,7 @@ use super::Event;
 /// Every WorkloadSpread, from the watch and from our own reads and writes.
 ///
 /// It never moves backwards: a late watch event does not undo a write, and a slow read does not
-/// bring back a spread that the watch has seen deleted.
+/// bring back a spread that the watch has seen deleted. kube's reflector knows only of its watch.
 #[derive(Default)]
 pub struct SpreadCache(RwLock<State>);
 
@@ -68,11 +68,8 @@ impl SpreadCache {
             }
             Event::ListEnded => {
                 let listed = state.relisted.take().unwrap_or_default();
-                let gone: Vec<_> = state
-                    .all()
-                    .map(|s| s.id.clone())
-                    .filter(|id| listed.get(id) != Some(&true))
-                    .collect();
+                let mut gone: Vec<_> = state.all().map(|spread| spread.id.clone()).collect();
+                gone.retain(|id| listed.get(id) != Some(&true));
                 gone.iter().for_each(|id| state.remove(id));
                 state.synced = true;
                 state.epoch += 1;
@@ -132,11 +129,8 @@ impl SpreadCache {
     /// Whether any spread of the namespace has pods of this revision.
     pub fn has_revision(&self, namespace: &str, revision: &str) -> bool {
         let state = self.0.read();
-        let mut spreads = state
-            .namespaces
-            .get(namespace)
-            .into_iter()
-            .flat_map(|namespace| namespace.spreads.values());
+        let Some(namespace) = state.namespaces.get(namespace) else { return false };
+        let mut spreads = namespace.spreads.values();
         spreads.any(|spread| spread.status.versioned_subset_statuses.contains_key(revision))
     }
 
@@ -171,11 +165,8 @@ impl State {
             namespace.last_added = spread.version;
         }
         if let Some(policy) = spread.in_force() {
-            namespace
-                .by_target
-                .entry(policy.target.clone())
-                .or_default()
-                .push(spread.id.name.clone());
+            let names = namespace.by_target.entry(policy.target.clone()).or_default();
+            names.push(spread.id.name.clone());
         }
         namespace.spreads.insert(spread.id.name.clone(), spread);
     }

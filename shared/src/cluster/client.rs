@@ -24,7 +24,7 @@ use spread_core::{
 };
 
 use super::{
-    Cluster,
+    Cluster, Query,
     connection::{Connections, causes},
     kinds::Catalog,
     page::{self, PAGE, Page},
@@ -44,6 +44,8 @@ pub enum Error {
     Unavailable(String),
 }
 
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
+
 impl Error {
     /// Takes an object that does not exist for an answer.
     pub fn optional<T>(result: Result<T, Self>) -> Result<Option<T>, Self> {
@@ -53,7 +55,7 @@ impl Error {
         }
     }
 
-    pub(super) fn unreadable(error: serde_json::Error) -> Self {
+    pub fn unreadable(error: serde_json::Error) -> Self {
         Self::Unavailable(format!("unreadable answer: {error}"))
     }
 }
@@ -140,7 +142,7 @@ impl Client {
         &self,
         resource: &ApiResource,
         id: &Id,
-    ) -> Result<Option<T>, Error> {
+    ) -> Result<Option<T>> {
         Error::optional(
             self.send(request(resource, &id.namespace).get(&id.name, &GetParams::default())).await,
         )
@@ -152,9 +154,13 @@ impl Client {
         resource: &ApiResource,
         namespace: &str,
         labels: &str,
-    ) -> Result<Vec<T>, Error> {
-        let request = request(resource, namespace);
-        self.pages(ListParams::default().labels(labels), |params| request.list(params)).await
+    ) -> Result<Vec<T>> {
+        self.select(&Query::new(resource.clone(), namespace).labelled(labels)).await
+    }
+
+    pub async fn select<T: DeserializeOwned>(&self, query: &Query) -> Result<Vec<T>> {
+        let list = if query.is_metadata { Request::list_metadata } else { Request::list };
+        self.pages(query.params(), |params| list(&query.request(), params)).await
     }
 
     /// The objects of a namespace whose fields have these values.
@@ -163,7 +169,7 @@ impl Client {
         resource: &ApiResource,
         namespace: &str,
         fields: &str,
-    ) -> Result<Vec<T>, Error> {
+    ) -> Result<Vec<T>> {
         let request = request(resource, namespace);
         self.pages(ListParams::default().fields(fields), |params| request.list(params)).await
     }
@@ -173,18 +179,17 @@ impl Client {
         &self,
         resource: &ApiResource,
         namespace: &str,
-    ) -> Result<Vec<T>, Error> {
-        let request = request(resource, namespace);
-        self.pages(ListParams::default(), |params| request.list_metadata(params)).await
+    ) -> Result<Vec<T>> {
+        self.select(&Query::new(resource.clone(), namespace).metadata()).await
     }
 
     /// Every node, with only its name and labels filled in.
-    pub async fn node_labels(&self) -> Result<Vec<Node>, Error> {
+    pub async fn node_labels(&self) -> Result<Vec<Node>> {
         self.list_metadata(&Self::node_resource(), "").await
     }
 
     /// The spreads whose target has this name, and perhaps others of the namespace.
-    pub async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>, Error> {
+    pub async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>> {
         let (resource, Id { namespace, name }) = (&Self::spread_resource(), target);
         match self.list_by_fields(resource, namespace, &format!("spec.targetRef.name={name}")).await
         {
@@ -201,7 +206,7 @@ impl Client {
         resource: &ApiResource,
         id: &Id,
         patch: &Value,
-    ) -> Result<T, Error> {
+    ) -> Result<T> {
         let request = request(resource, &id.namespace);
         let is_custom = resource.group.contains('.') && !resource.group.ends_with(".k8s.io");
         let patch = if is_custom { Patch::Merge(patch) } else { Patch::Strategic(patch) };
@@ -214,16 +219,16 @@ impl Client {
         resource: &ApiResource,
         id: &Id,
         object: &Value,
-    ) -> Result<T, Error> {
+    ) -> Result<T> {
         let (request, params, body) =
             (request(resource, &id.namespace), PostParams::default(), object.to_string().into());
         let exists = object["metadata"]["resourceVersion"].is_string();
-        self.send(if exists {
+        let request = if exists {
             request.replace(&id.name, &params, body)
         } else {
             request.create(&params, body)
-        })
-        .await
+        };
+        self.send(request).await
     }
 
     pub async fn delete(
@@ -231,7 +236,7 @@ impl Client {
         resource: &ApiResource,
         id: &Id,
         preconditions: Preconditions,
-    ) -> Result<(), Error> {
+    ) -> Result {
         let params = DeleteParams::default().preconditions(preconditions);
         let request = request(resource, &id.namespace).delete(&id.name, &params);
         self.send::<serde::de::IgnoredAny>(request).await.map(drop)
@@ -242,7 +247,7 @@ impl Client {
         base: &Spread,
         status: &WorkloadSpreadStatus,
         params: &PostParams,
-    ) -> Result<Spread, Error> {
+    ) -> Result<Spread> {
         let resource = Self::spread_resource();
         // The status subresource ignores the rest of the object, so it need not be sent.
         let body = json!({
@@ -252,16 +257,11 @@ impl Client {
             "status": status,
         });
         let request = request(&resource, &base.id.namespace);
-        self.send(request.replace_subresource(
-            "status",
-            &base.id.name,
-            params,
-            body.to_string().into(),
-        ))
-        .await
+        let body = body.to_string().into();
+        self.send(request.replace_subresource("status", &base.id.name, params, body)).await
     }
 
-    async fn claim(&self, namespace: &str, name: &str) -> Result<Claim, Error> {
+    async fn claim(&self, namespace: &str, name: &str) -> Result<Claim> {
         // A pod is validated only after admission, and the name goes into a path.
         if !is_domain(name) {
             return Ok(Claim::new(name, &Value::Null, &Value::Null));
@@ -280,7 +280,7 @@ impl Client {
         &self,
         params: ListParams,
         request: impl Fn(&ListParams) -> Built,
-    ) -> Result<Vec<T>, Error> {
+    ) -> Result<Vec<T>> {
         let mut params = params.limit(PAGE);
         let mut all = Vec::new();
         loop {
@@ -293,15 +293,15 @@ impl Client {
         }
     }
 
-    pub(super) async fn page<T: DeserializeOwned>(&self, request: Built) -> Result<Page<T>, Error> {
+    pub(super) async fn page<T: DeserializeOwned>(&self, request: Built) -> Result<Page<T>> {
         Page::parse(&self.text(request).await?)
     }
 
-    pub async fn send<T: DeserializeOwned>(&self, request: Built) -> Result<T, Error> {
+    pub async fn send<T: DeserializeOwned>(&self, request: Built) -> Result<T> {
         page::object(&self.text(request).await?).map_err(Error::unreadable)
     }
 
-    async fn text(&self, request: Built) -> Result<String, Error> {
+    async fn text(&self, request: Built) -> Result<String> {
         let request = request.map_err(|error| Error::Refused(error.to_string()))?;
         // An answer can also stall half way. One that never begins is the connections' to report.
         let whole = REQUEST_TIMEOUT + Duration::from_millis(100);
@@ -312,10 +312,8 @@ impl Client {
 
 /// The start of a request, in one namespace or, if it is empty, in all.
 pub fn request(resource: &ApiResource, namespace: &str) -> Request {
-    Request::new(DynamicObject::url_path(
-        resource,
-        Some(namespace).filter(|namespace| !namespace.is_empty()),
-    ))
+    let namespace = Some(namespace).filter(|namespace| !namespace.is_empty());
+    Request::new(DynamicObject::url_path(resource, namespace))
 }
 
 impl Cluster for Client {
@@ -323,19 +321,15 @@ impl Cluster for Client {
         self.catalog.allow_list.read().clone()
     }
 
-    async fn spread(&self, id: &Id) -> Result<Option<Spread>, Error> {
+    async fn spread(&self, id: &Id) -> Result<Option<Spread>> {
         self.get(&Self::spread_resource(), id).await
     }
 
-    async fn write_status(
-        &self,
-        base: &Spread,
-        status: &WorkloadSpreadStatus,
-    ) -> Result<Spread, Error> {
+    async fn write_status(&self, base: &Spread, status: &WorkloadSpreadStatus) -> Result<Spread> {
         self.put_status(base, status, &PostParams::default()).await
     }
 
-    async fn workload(&self, namespace: &str, target: &Target) -> Result<Option<Workload>, Error> {
+    async fn workload(&self, namespace: &str, target: &Target) -> Result<Option<Workload>> {
         if target.kind.is_built_in() {
             return self.target(namespace, target).await;
         }
@@ -349,7 +343,7 @@ impl Cluster for Client {
         &self,
         namespace: &str,
         target: &Target,
-    ) -> Result<Option<(Workload, Option<Value>)>, Error> {
+    ) -> Result<Option<(Workload, Option<Value>)>> {
         let Some(manifest) = self.target::<Value>(namespace, target).await? else {
             return Ok(None);
         };
@@ -359,11 +353,11 @@ impl Cluster for Client {
             self.interpret(&target.kind, &manifest).await?
         };
         // An operator may put anything in its pods, beyond its template.
-        let template = template_of(&manifest).filter(|_| !target.kind.is_custom());
+        let template = if target.kind.is_custom() { None } else { template_of(&manifest) };
         Ok(Some((workload, template.cloned())))
     }
 
-    async fn claims(&self, namespace: &str, names: &BTreeSet<String>) -> Result<Vec<Claim>, Error> {
+    async fn claims(&self, namespace: &str, names: &BTreeSet<String>) -> Result<Vec<Claim>> {
         let mut claims = Vec::new();
         for name in names {
             claims.push(self.claim(namespace, name).await?);
@@ -371,7 +365,7 @@ impl Cluster for Client {
         Ok(claims)
     }
 
-    async fn runtime_classes(&self, names: &BTreeSet<String>) -> Result<Vec<RuntimeClass>, Error> {
+    async fn runtime_classes(&self, names: &BTreeSet<String>) -> Result<Vec<RuntimeClass>> {
         let mut classes = Vec::new();
         for name in names.iter().filter(|name| is_domain(name)) {
             classes.extend(self.get(&Self::runtime_class_resource(), &Id::new("", name)).await?);
@@ -379,11 +373,11 @@ impl Cluster for Client {
         Ok(classes)
     }
 
-    async fn whole_pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {
+    async fn whole_pods(&self, of: &Workload) -> Result<Vec<Pod>> {
         self.list(&Self::pod_resource(), &of.id.namespace, &of.selector).await
     }
 
-    async fn pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {
+    async fn pods(&self, of: &Workload) -> Result<Vec<Pod>> {
         let request = request(&Self::pod_resource(), &of.id.namespace);
         let unfinished = "status.phase!=Succeeded,status.phase!=Failed";
         let params = ListParams::default().labels(&of.selector).fields(unfinished);

@@ -15,9 +15,8 @@ use spread_core::{
 };
 
 use super::{
-    Client, Error, Event,
+    Client, Error, Event, Query, Result,
     page::{PAGE, Page, Unreadable},
-    request,
     watch::{Feed, News, Term, follow},
 };
 
@@ -27,7 +26,7 @@ impl Client {
         &self,
         resource: &ApiResource,
     ) -> impl Stream<Item = Event<T>> + Send + use<T> {
-        logged(resource, self.try_watch(resource, "", watcher::Config::default()))
+        self.follow(&Query::new(resource.clone(), ""))
     }
 
     /// Watches one object, which need not exist. Without a namespace, all that have its name.
@@ -36,8 +35,7 @@ impl Client {
         resource: &ApiResource,
         id: &Id,
     ) -> impl Stream<Item = Event<T>> + Send + use<T> {
-        let by_name = watcher::Config::default().fields(&format!("metadata.name={}", id.name));
-        logged(resource, self.try_watch(resource, &id.namespace, by_name))
+        self.follow(&Query::new(resource.clone(), &id.namespace).named(&id.name))
     }
 
     /// Watches one namespace or, if it is empty, all. It goes on after a failure, with a pause.
@@ -47,46 +45,37 @@ impl Client {
         resource: &ApiResource,
         namespace: &str,
         config: watcher::Config,
-    ) -> impl Stream<Item = Result<Event<T>, Error>> + Send + use<T> {
-        follow(self.feed(resource, namespace, config))
+    ) -> impl Stream<Item = Result<Event<T>>> + Send + use<T> {
+        let watcher::Config { label_selector, field_selector, .. } = config;
+        let scope = ListParams { label_selector, field_selector, ..ListParams::default() };
+        follow(self.feed(&Query::new(resource.clone(), namespace), scope))
     }
 
-    /// As [`watch`](Self::watch), but the objects have only their metadata.
-    pub fn watch_metadata<T: Object>(
-        &self,
-        resource: &ApiResource,
-    ) -> impl Stream<Item = Event<T>> + Send + use<T> {
-        let feed = self.feed(resource, "", watcher::Config::default());
-        logged(resource, follow(Resource { is_metadata: true, ..feed }))
+    /// Watches what a query selects, for ever. Failures are logged and retried.
+    pub fn follow<T: Object>(&self, query: &Query) -> impl Stream<Item = Event<T>> + Send + use<T> {
+        logged(&query.resource, follow(self.feed(query, query.params())))
     }
 
-    fn feed(&self, resource: &ApiResource, namespace: &str, config: watcher::Config) -> Resource {
+    fn feed(&self, query: &Query, scope: ListParams) -> Resource {
         Resource {
-            is_metadata: false,
+            is_metadata: query.is_metadata,
             client: self.clone(),
-            request: request(resource, namespace),
-            scope: ListParams {
-                label_selector: config.label_selector,
-                field_selector: config.field_selector,
-                ..ListParams::default()
-            },
+            request: query.request(),
+            scope,
             // The version is etcd's, so one watch can ask on behalf of all.
-            checks_version: *resource == Self::spread_resource(),
+            checks_version: query.resource == Self::spread_resource(),
             rewinds: 0,
         }
     }
 }
 
-fn logged<T, S: Stream<Item = Result<Event<T>, Error>>>(
+fn logged<T, S: Stream<Item = Result<Event<T>>>>(
     resource: &ApiResource,
     events: S,
 ) -> impl Stream<Item = Event<T>> + use<T, S> {
     let kind = resource.kind.clone();
-    events.filter_map(move |event| {
-        std::future::ready(
-            event.inspect_err(|error| tracing::warn!(%kind, %error, "watch failed; retrying")).ok(),
-        )
-    })
+    let log = move |error: &Error| tracing::warn!(%kind, %error, "watch failed; retrying");
+    events.filter_map(move |event| std::future::ready(event.inspect_err(&log).ok()))
 }
 
 struct Resource {
@@ -100,7 +89,7 @@ struct Resource {
 }
 
 impl<T: Object> Feed<T> for Resource {
-    async fn list(&mut self, continue_token: Option<String>) -> Result<Page<T>, Error> {
+    async fn list(&mut self, continue_token: Option<String>) -> Result<Page<T>> {
         if continue_token.is_none() {
             self.rewinds = self.client.rewinds.load(Ordering::Relaxed);
         }
@@ -109,7 +98,7 @@ impl<T: Object> Feed<T> for Resource {
         self.client.page(list(&self.request, &params)).await
     }
 
-    async fn open(&mut self, after: Version) -> Result<Option<Term<T>>, Error> {
+    async fn open(&mut self, after: Version) -> Result<Option<Term<T>>> {
         if self.client.rewinds.load(Ordering::Relaxed) != self.rewinds {
             return Err(Error::Unavailable("etcd was restored".into()));
         }
@@ -129,7 +118,7 @@ impl<T: Object> Feed<T> for Resource {
         }
     }
 
-    async fn has_reached(&mut self, version: Version) -> Result<bool, Error> {
+    async fn has_reached(&mut self, version: Version) -> Result<bool> {
         if !self.checks_version {
             return Ok(true);
         }
@@ -161,7 +150,7 @@ enum Type {
     Error,
 }
 
-fn news<T: Object>(line: &str) -> Result<News<T>, Error> {
+fn news<T: Object>(line: &str) -> Result<News<T>> {
     match serde_json::from_str::<Line<T>>(line) {
         Ok(Line { type_: Type::Added | Type::Modified, object }) => {
             Ok((object.version(), Some(Event::Applied(object))))
@@ -174,7 +163,7 @@ fn news<T: Object>(line: &str) -> Result<News<T>, Error> {
 }
 
 /// Of a line without an object that we can read.
-fn version_in(line: &str, error: Option<serde_json::Error>) -> Result<Version, Error> {
+fn version_in(line: &str, error: Option<serde_json::Error>) -> Result<Version> {
     let Line::<Unreadable> { type_, object } =
         serde_json::from_str(line).map_err(Error::unreadable)?;
     match (type_, error) {

@@ -17,7 +17,7 @@ use spread_core::{
 };
 use tokio::time::Instant;
 
-use super::{Client, Error, Event, client::request};
+use super::{Client, Error, Event, Result, client::request};
 
 /// How long a discovery is trusted. A kind that was not found is asked for again each time.
 const FRESH: Duration = Duration::from_secs(30);
@@ -39,13 +39,10 @@ pub struct Served {
 
 impl Client {
     /// `None` while the kind's CRD is not installed.
-    pub async fn served(&self, kind: &Kind) -> Result<Option<Served>, Error> {
+    pub async fn served(&self, kind: &Kind) -> Result<Option<Served>> {
         if let Some(resource) = kind.resource() {
-            return Ok(Some(Served {
-                versions: vec![resource.version.clone()],
-                resource,
-                has_scale: false,
-            }));
+            let versions = vec![resource.version.clone()];
+            return Ok(Some(Served { versions, resource, has_scale: false }));
         }
         let known = self.catalog.discovered.lock().get(kind).cloned();
         if let Some((served, _)) = known.filter(|(_, at)| at.elapsed() < FRESH) {
@@ -62,7 +59,7 @@ impl Client {
         &self,
         namespace: &str,
         target: &Target,
-    ) -> Result<Option<T>, Error> {
+    ) -> Result<Option<T>> {
         let Some(served) = self.served(&target.kind).await? else { return Ok(None) };
         self.get(&served.resource, &Id::new(namespace, &target.name)).await
     }
@@ -70,7 +67,7 @@ impl Client {
     /// Makes a workload of a manifest whose kind is not built in.
     ///
     /// A custom kind's size comes from its path in the allow-list, or else its `scale` subresource.
-    pub async fn interpret(&self, kind: &Kind, manifest: &Value) -> Result<Workload, Error> {
+    pub async fn interpret(&self, kind: &Kind, manifest: &Value) -> Result<Workload> {
         let workload = Workload::deserialize(manifest).map_err(Error::unreadable)?;
         // Such a controller may surge beyond its size, as if it still acted on an earlier spec.
         let mut workload = Workload { settled: false, ..workload };
@@ -126,7 +123,7 @@ impl Client {
         })
     }
 
-    async fn discover(&self, kind: &Kind) -> Result<Option<Served>, Error> {
+    async fn discover(&self, kind: &Kind) -> Result<Option<Served>> {
         let Some(group) = self.discovery::<APIGroup>(kind.group()).await? else { return Ok(None) };
         let wanted = self.catalog.allow_list.read().get(kind).map(|entry| entry.version.clone());
         let (mut chosen, mut versions) = (None, Vec::new());
@@ -151,7 +148,7 @@ impl Client {
         Ok(chosen.map(|(resource, has_scale)| Served { resource, versions, has_scale }))
     }
 
-    async fn discovery<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Error> {
+    async fn discovery<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
         let request = http::Request::get(format!("/apis/{path}")).body(Vec::new());
         Error::optional(self.send(request.map_err(kube::core::request::Error::BuildRequest)).await)
     }

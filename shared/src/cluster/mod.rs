@@ -6,6 +6,7 @@ mod connection;
 mod feed;
 mod kinds;
 mod page;
+mod query;
 mod watch;
 
 use std::{collections::BTreeSet, sync::Arc};
@@ -19,16 +20,18 @@ use spread_core::{
 };
 
 pub use cache::SpreadCache;
-pub use client::{Client, Error, request};
+pub use client::{Client, Error, Result, request};
 pub use kinds::Served;
 pub use page::Page;
+pub use query::Query;
 pub use watch::{Event, Feed, News, Term, follow};
 
 /// What both processes ask of a cluster. Every read is of the present state, not of a cache.
 ///
 /// [`Client`] is the real one. The manifests of the webhook's offline mode and the simulation
 /// in the tests are others.
-pub trait Cluster: Send + Sync + 'static {
+#[trait_variant::make(Send)]
+pub trait Cluster: Sync + 'static {
     /// This process's wall clock.
     fn now(&self) -> Timestamp {
         Timestamp::now()
@@ -39,27 +42,19 @@ pub trait Cluster: Send + Sync + 'static {
         Arc::default()
     }
 
-    fn spread(&self, id: &Id) -> impl Future<Output = Result<Option<Spread>, Error>> + Send;
+    async fn spread(&self, id: &Id) -> Result<Option<Spread>>;
 
     /// Replaces the status, unless the spread has changed since `base`.
-    fn write_status(
-        &self,
-        base: &Spread,
-        status: &WorkloadSpreadStatus,
-    ) -> impl Future<Output = Result<Spread, Error>> + Send;
+    async fn write_status(&self, base: &Spread, status: &WorkloadSpreadStatus) -> Result<Spread>;
 
-    fn workload(
-        &self,
-        namespace: &str,
-        target: &Target,
-    ) -> impl Future<Output = Result<Option<Workload>, Error>> + Send;
+    async fn workload(&self, namespace: &str, target: &Target) -> Result<Option<Workload>>;
 
     /// A workload, and from the same read the template that it makes its pods from, if that is known.
     fn workload_with_template(
         &self,
         namespace: &str,
         target: &Target,
-    ) -> impl Future<Output = Result<Option<(Workload, Option<Value>)>, Error>> + Send {
+    ) -> impl Future<Output = Result<Option<(Workload, Option<Value>)>>> + Send {
         async { Ok(self.workload(namespace, target).await?.map(|workload| (workload, None))) }
     }
 
@@ -68,7 +63,7 @@ pub trait Cluster: Send + Sync + 'static {
         &self,
         _namespace: &str,
         _names: &BTreeSet<String>,
-    ) -> impl Future<Output = Result<Vec<Claim>, Error>> + Send {
+    ) -> impl Future<Output = Result<Vec<Claim>>> + Send {
         std::future::ready(Ok(Vec::new()))
     }
 
@@ -76,42 +71,41 @@ pub trait Cluster: Send + Sync + 'static {
     fn runtime_classes(
         &self,
         _names: &BTreeSet<String>,
-    ) -> impl Future<Output = Result<Vec<RuntimeClass>, Error>> + Send {
+    ) -> impl Future<Output = Result<Vec<RuntimeClass>>> + Send {
         std::future::ready(Ok(Vec::new()))
     }
 
     /// The unfinished pods that a workload's selector matches. Only their metadata is filled in.
-    fn pods(&self, of: &Workload) -> impl Future<Output = Result<Vec<Pod>, Error>> + Send;
+    async fn pods(&self, of: &Workload) -> Result<Vec<Pod>>;
 
     /// The same with their status, which makes the list several times as large.
-    fn whole_pods(&self, of: &Workload) -> impl Future<Output = Result<Vec<Pod>, Error>> + Send {
+    fn whole_pods(&self, of: &Workload) -> impl Future<Output = Result<Vec<Pod>>> + Send {
         self.pods(of)
     }
 }
 
 /// The cache together with the cluster behind it, so that each read and write updates the cache.
-pub struct Ledger<C> {
+pub struct CachedCluster<C> {
     pub cluster: C,
     pub cache: SpreadCache,
 }
 
-impl<C: Cluster> Ledger<C> {
+impl<C: Cluster> CachedCluster<C> {
     pub fn new(cluster: C) -> Self {
         Self { cluster, cache: SpreadCache::default() }
     }
 
-    pub async fn reread(&self, id: &Id) -> Result<Option<Arc<Spread>>, Error> {
+    pub async fn reread(&self, id: &Id) -> Result<Option<Arc<Spread>>> {
         let learn = self.cache.learner();
         Ok(self.cluster.spread(id).await?.map(learn))
     }
 
     /// Writes the status, unless the spread has changed since `base`, and returns what was stored.
-    pub async fn write(
-        &self,
-        base: &Spread,
-        status: &WorkloadSpreadStatus,
-    ) -> Result<Arc<Spread>, Error> {
+    pub async fn write(&self, base: &Spread, status: &WorkloadSpreadStatus) -> Result<Arc<Spread>> {
         let learn = self.cache.learner();
         Ok(learn(self.cluster.write_status(base, status).await?))
     }
 }
+
+/// The name that it was released under.
+pub use CachedCluster as Ledger;

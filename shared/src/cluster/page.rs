@@ -6,7 +6,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use spread_core::objects::Version;
 
-use super::Error;
+use super::{Error, Result};
 
 /// Objects per page of a list. A page is the most that is ever held as JSON.
 pub(super) const PAGE: u32 = 250;
@@ -42,7 +42,7 @@ struct Metadata {
 }
 
 impl<T: DeserializeOwned> Page<T> {
-    pub(super) fn parse(text: &str) -> Result<Self, Error> {
+    pub(super) fn parse(text: &str) -> Result<Self> {
         let List { metadata, items } = serde_json::from_str(text).or_else(|_| readable(text))?;
         Ok(Self {
             items: items.unwrap_or_default(),
@@ -52,7 +52,7 @@ impl<T: DeserializeOwned> Page<T> {
     }
 }
 
-fn readable<T: DeserializeOwned>(text: &str) -> Result<List<T>, Error> {
+fn readable<T: DeserializeOwned>(text: &str) -> Result<List<T>> {
     let List::<&RawValue> { metadata, items } =
         serde_json::from_str(text).map_err(Error::unreadable)?;
     let read = |item: &RawValue| {
@@ -86,12 +86,8 @@ impl Unreadable {
     pub fn report(&self, error: &serde_json::Error) {
         let Metadata { namespace, name, .. } = &self.metadata;
         // Not the error's text, which can quote the object.
-        tracing::warn!(
-            namespace,
-            name,
-            column = error.column(),
-            "passing over an unreadable object"
-        );
+        let column = error.column();
+        tracing::warn!(namespace, name, column, "passing over an unreadable object");
     }
 }
 

@@ -3,7 +3,7 @@
 //! kube's watcher takes five minutes to miss a silent connection, resumes after a failure although
 //! etcd may have been restored meanwhile, and stops at an object that it cannot read.
 
-use std::{collections::VecDeque, time::Duration};
+use std::collections::VecDeque;
 
 use futures::{
     StreamExt,
@@ -15,7 +15,8 @@ use spread_core::{
 };
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::{Error, Page};
+use super::{Error, Page, Result};
+use crate::backoff::Backoff;
 
 /// One step of a watch. It begins with a list, and lists again whenever it has lost its place.
 #[derive(Clone, Debug)]
@@ -32,37 +33,31 @@ pub enum Event<T> {
 pub type News<T> = (Version, Option<Event<T>>);
 
 /// One request to watch, which the API server ends after [`WATCH_TERM`].
-pub type Term<T> = BoxStream<'static, Result<News<T>, Error>>;
+pub type Term<T> = BoxStream<'static, Result<News<T>>>;
 
 /// The requests that a watch makes.
-pub trait Feed<T>: Send + 'static {
+#[trait_variant::make(Send)]
+pub trait Feed<T>: 'static {
     /// The first page, or the one of this token.
-    fn list(&mut self, page: Option<String>)
-    -> impl Future<Output = Result<Page<T>, Error>> + Send;
+    async fn list(&mut self, page: Option<String>) -> Result<Page<T>>;
 
     /// `None` if the API server is too busy.
-    fn open(
-        &mut self,
-        after: Version,
-    ) -> impl Future<Output = Result<Option<Term<T>>, Error>> + Send;
+    async fn open(&mut self, after: Version) -> Result<Option<Term<T>>>;
 
     /// Whether the cluster is as far as this version.
-    fn has_reached(&mut self, version: Version)
-    -> impl Future<Output = Result<bool, Error>> + Send;
+    async fn has_reached(&mut self, version: Version) -> Result<bool>;
 
     /// Gives up the open connections.
     fn reconnect(&mut self) {}
 }
 
 /// Watches for ever. It goes on after a failure, with a pause.
-pub fn follow<T: Send + 'static>(
-    feed: impl Feed<T>,
-) -> BoxStream<'static, Result<Event<T>, Error>> {
+pub fn follow<T: Send + 'static>(feed: impl Feed<T>) -> BoxStream<'static, Result<Event<T>>> {
     let watch = Watch {
         feed,
         version: Version::default(),
         heard: Instant::now(),
-        pause: Duration::ZERO,
+        backoff: Backoff::new(WATCH_PAUSES),
         events: [Ok(Event::ListStarted)].into(),
     };
     let next = |(mut watch, mut step): (Watch<T, _>, _)| async move {
@@ -81,9 +76,9 @@ struct Watch<T, F> {
     version: Version,
     /// When the API server last showed that we are up to date.
     heard: Instant,
-    pause: Duration,
+    backoff: Backoff,
     /// Those that have yet to be handed out.
-    events: VecDeque<Result<Event<T>, Error>>,
+    events: VecDeque<Result<Event<T>>>,
 }
 
 enum Step<T> {
@@ -99,10 +94,10 @@ enum Step<T> {
 }
 
 impl<T, F: Feed<T>> Watch<T, F> {
-    async fn take(&mut self, step: Step<T>) -> Result<Step<T>, Error> {
+    async fn take(&mut self, step: Step<T>) -> Result<Step<T>> {
         match step {
             Step::Pause => {
-                sleep(self.pause).await;
+                sleep(self.backoff.pause()).await;
                 Ok(Step::List(None))
             }
             Step::List(page) => self.list(page).await,
@@ -111,7 +106,7 @@ impl<T, F: Feed<T>> Watch<T, F> {
                 if self.read(&mut term).await? {
                     return Ok(Step::Read { term, opened, after });
                 }
-                self.pause = Duration::ZERO;
+                self.backoff = Backoff::new(WATCH_PAUSES);
                 sleep_until(opened + WATCH_PAUSES.0).await;
                 // The API server lets a watch wait for a version that lies ahead of it.
                 if self.version == after && !self.feed.has_reached(after).await? {
@@ -125,12 +120,11 @@ impl<T, F: Feed<T>> Watch<T, F> {
     /// Nothing tells an API server that has restarted from one whose etcd was restored, so every
     /// failure leads to a new list.
     fn fail(&mut self, error: Error) -> Step<T> {
-        self.pause = (self.pause * 2).clamp(WATCH_PAUSES.0, WATCH_PAUSES.1);
         self.events.extend([Err(error), Ok(Event::ListStarted)]);
         Step::Pause
     }
 
-    async fn list(&mut self, page: Option<String>) -> Result<Step<T>, Error> {
+    async fn list(&mut self, page: Option<String>) -> Result<Step<T>> {
         let page = self.feed.list(page).await?;
         self.events.extend(page.items.into_iter().map(|object| Ok(Event::Applied(object))));
         if page.next.is_some() {
@@ -141,7 +135,7 @@ impl<T, F: Feed<T>> Watch<T, F> {
         Ok(Step::Open)
     }
 
-    async fn open(&mut self) -> Result<Step<T>, Error> {
+    async fn open(&mut self) -> Result<Step<T>> {
         let (opened, after) = (Instant::now(), self.version);
         match self.feed.open(after).await? {
             Some(term) => Ok(Step::Read { term, opened, after }),
@@ -155,7 +149,7 @@ impl<T, F: Feed<T>> Watch<T, F> {
     }
 
     /// Returns whether the term goes on.
-    async fn read(&mut self, term: &mut Term<T>) -> Result<bool, Error> {
+    async fn read(&mut self, term: &mut Term<T>) -> Result<bool> {
         let Ok(news) = timeout(WATCH_SILENCE, term.next()).await else {
             self.feed.reconnect();
             return Err(Error::Unavailable(format!("the watch was silent for {WATCH_SILENCE:?}")));

@@ -102,16 +102,18 @@ pub fn read(path: &Path, recursive: bool) -> Result<Vec<Manifest>, Error> {
 }
 
 fn parse(path: &Path, bytes: Vec<u8>) -> Result<Vec<Manifest>, Error> {
-    let text = decode(bytes).ok_or_else(|| Error::Encoding(path.into()))?;
-    let text = text.trim_start_matches('\u{feff}');
+    // With a byte order mark, also the UTF-16 that PowerShell's `>` writes and kubectl accepts.
+    let (text, _, false) = encoding_rs::UTF_8.decode(&bytes) else {
+        return Err(Error::Encoding(path.into()));
+    };
     let as_kubectl = serde_saphyr::options! { legacy_octal_numbers: true, duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
     // JSON objects may follow one another, as `jq` prints them, which YAML does not allow.
-    let documents: Vec<Value> = match serde_json::Deserializer::from_str(text).into_iter().collect()
-    {
-        Ok(documents) => documents,
-        Err(_) => serde_saphyr::from_str_multiple_with_options(text, as_kubectl)
-            .map_err(|cause| Error::Syntax { path: path.into(), cause: Box::new(cause) })?,
-    };
+    let documents: Vec<Value> =
+        match serde_json::Deserializer::from_str(&text).into_iter().collect() {
+            Ok(documents) => documents,
+            Err(_) => serde_saphyr::from_str_multiple_with_options(&text, as_kubectl)
+                .map_err(|cause| Error::Syntax { path: path.into(), cause: Box::new(cause) })?,
+        };
 
     let mut manifests = Vec::new();
     for (mut document, number) in documents.into_iter().zip(1..) {
@@ -131,17 +133,6 @@ fn parse(path: &Path, bytes: Vec<u8>) -> Result<Vec<Manifest>, Error> {
         }
     }
     Ok(manifests)
-}
-
-/// UTF-8, or the UTF-16 that PowerShell's `>` writes and kubectl accepts.
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
 }
 
 #[cfg(test)]

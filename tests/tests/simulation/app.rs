@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use serde_json::{Value, json};
 use spread_core::{
-    ledger::admit::CHEAP_LOOK,
+    ledger::admit::CHEAP_LIST,
     objects::{Kind, UNVERSIONED},
 };
 
@@ -21,7 +21,7 @@ pub struct App {
     pub name: &'static str,
     pub size: u64,
     kind: Kind,
-    /// Whether its sizes lie on both sides of [`CHEAP_LOOK`].
+    /// Whether its sizes lie on both sides of [`CHEAP_LIST`].
     is_large: bool,
     subsets: Vec<Value>,
     /// A rename is recognised by its position, so it does not mix with a new order.
@@ -49,12 +49,19 @@ pub fn subsets(rng: &mut Rng, unit: u64) -> Vec<Value> {
         3 => vec![count(rng, 4), count(rng, 6)],
         _ => vec![count(rng, 5), count(rng, 5), Value::Null],
     };
-    let subset = |(cap, node): (Value, &str)| {
-        let term =
-            json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
-        json!({"name": node, "minReplicas": u8::from(rng.u8(..6) == 0), "maxReplicas": cap, "requiredNodeSelectorTerm": term})
+    let with_floor = |(cap, node): (Value, &str)| {
+        let mut subset = subset(node, cap);
+        subset["minReplicas"] = json!(u8::from(rng.u8(..6) == 0));
+        subset
     };
-    caps.into_iter().zip(NODES).map(subset).collect()
+    caps.into_iter().zip(NODES).map(with_floor).collect()
+}
+
+/// It has the name of its one node.
+pub fn subset(node: &str, cap: Value) -> Value {
+    let term =
+        json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+    json!({"name": node, "maxReplicas": cap, "requiredNodeSelectorTerm": term})
 }
 
 impl App {
@@ -67,7 +74,7 @@ impl App {
             size: 0,
             kind: rng.choice(kinds).unwrap(),
             is_large,
-            subsets: subsets(rng, if is_large { CHEAP_LOOK / 4 } else { 1 }),
+            subsets: subsets(rng, if is_large { CHEAP_LIST / 4 } else { 1 }),
             renames: rng.bool(),
             newest: 1,
             reach: Some(0),
@@ -75,7 +82,7 @@ impl App {
     }
 
     pub fn any_size(&self, rng: &mut Rng) -> u64 {
-        rng.u64(..=SMALL) + if self.is_large { CHEAP_LOOK - SMALL / 2 } else { 0 }
+        rng.u64(..=SMALL) + if self.is_large { CHEAP_LIST - SMALL / 2 } else { 0 }
     }
 
     pub fn apply(&self, world: &mut World) {

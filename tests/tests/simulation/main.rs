@@ -10,6 +10,7 @@
 
 mod app;
 mod deployment;
+mod drain;
 mod feed;
 mod owners;
 mod pools;
@@ -17,6 +18,7 @@ mod port;
 mod processes;
 mod promises;
 mod requests;
+mod resources;
 mod rollout;
 mod scenario;
 mod table;
@@ -42,6 +44,10 @@ fn roll_out(seed: u64, guard: Guard) -> Run {
     let case = rollout::Case::draw(seed);
     let (with, without) = (simulate(case.play(Some(guard))), simulate(case.play(None)));
     (case.judge(&with, &without), with.trace)
+}
+
+fn drain(seed: u64, guard: Guard) -> Run {
+    simulate(drain::run(seed, guard))
 }
 
 fn check_seeds(run: fn(u64, Guard) -> Run) {
@@ -87,10 +93,16 @@ fn a_rollout_that_ends_without_a_spread_ends_with_one() {
 }
 
 #[test]
+fn no_pod_goes_undrained_and_none_stays_drained() {
+    check_seeds(drain);
+}
+
+#[test]
 fn a_seed_always_takes_the_same_course() {
     for seed in 0..20 {
         assert_eq!(run(seed, Guard::Kept), run(seed, Guard::Kept), "seed {seed}");
         assert_eq!(roll_out(seed, Guard::Kept), roll_out(seed, Guard::Kept), "seed {seed}");
+        assert_eq!(drain(seed, Guard::Kept), drain(seed, Guard::Kept), "seed {seed}");
     }
 }
 
@@ -125,4 +137,9 @@ fn with_each_deletion_written_at_once_replacements_starve() {
 #[test]
 fn with_a_dead_watch_trusted_pods_pass_unplaced() {
     expect_fault(run, Guard::TrustedWatches, "passes unplaced");
+}
+
+#[test]
+fn with_a_hooks_answer_unread_a_pod_goes_undrained() {
+    expect_fault(drain, Guard::UnreadAnswers, "goes undrained");
 }

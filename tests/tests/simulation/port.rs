@@ -6,7 +6,7 @@ use futures::stream::BoxStream;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use spread_controller::{
-    Actions, Change, Note, PodChange,
+    Actions, Change, Event, PodChange,
     lease::{Leases, Term},
 };
 use spread_core::{
@@ -22,7 +22,10 @@ use spread_shared::cluster::{Cluster, Error};
 use spread_webhook::targets::Directory;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::world::{Guard, Shared, World, app_of};
+use crate::{
+    resources::workload_manifest,
+    world::{Guard, Shared, World, app_of},
+};
 
 #[derive(Clone)]
 pub struct Port {
@@ -37,7 +40,8 @@ pub struct Port {
 impl Port {
     pub fn new(world: &Shared, name: String) -> Self {
         let mut locked = world.lock();
-        let is_off = locked.faults && locked.guard != Guard::ShortRecords;
+        let is_off =
+            locked.faults && locked.guard != Guard::ShortRecords && locked.application.is_none();
         let skew = SignedDuration::from_secs(if is_off { locked.rng.i64(-3600..3600) } else { 0 });
         Self { world: world.clone(), patience: REQUEST_TIMEOUT, term: None, name, skew }
     }
@@ -68,7 +72,7 @@ impl Port {
         answer.map_err(|_| Error::Unavailable("timed out".into()))?.unwrap()
     }
 
-    async fn change<T: Send + 'static>(
+    pub async fn change<T: Send + 'static>(
         &self,
         handle: impl FnOnce(&mut World) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
@@ -154,8 +158,12 @@ impl Actions for Port {
         panic!("the simulation has no {kind}")
     }
 
-    async fn manifest(&self, _: &str, _: &Target) -> Result<Option<Value>, Error> {
-        self.request(|_| Ok(Some(json!({})))).await
+    async fn manifest(&self, _: &str, target: &Target) -> Result<Option<Value>, Error> {
+        let Target { kind, name } = target.clone();
+        self.request(move |world| {
+            Ok(Some(world.workload(&kind, &name).map_or(json!({}), workload_manifest)))
+        })
+        .await
     }
 
     async fn pod_manifest(&self, _: &Pod) -> Result<Option<Value>, Error> {
@@ -207,9 +215,9 @@ impl Actions for Port {
         .await
     }
 
-    fn publish(&self, _: &Spread, note: Note) {
+    fn publish(&self, _: &Spread, event: Event) {
         let mut world = self.world.lock();
         world.last_write = Instant::now();
-        world.log(format!("event {}", note.reason));
+        world.log(format!("event {}", event.reason));
     }
 }

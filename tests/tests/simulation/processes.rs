@@ -8,12 +8,12 @@ use futures::{
     stream,
 };
 use parking_lot::Mutex;
-use spread_controller::{Change, Controller, lease::Lease};
+use spread_controller::{Change, Controller, Feature, lease::Lease};
 use spread_core::{
     objects::{Id, Kind, Node},
     timers::LEASE_TIMEOUT,
 };
-use spread_shared::cluster::{Event, Ledger};
+use spread_shared::cluster::{CachedCluster, Event};
 use spread_webhook::{commit::Committer, targets::Targets};
 use tokio::{
     sync::oneshot,
@@ -32,7 +32,7 @@ pub const NODES: [&str; 5] = ["n0", "n1", "n2", "n3", "elsewhere"];
 const ALLOWANCE: Duration = Duration::from_millis(8500);
 
 pub struct Webhook {
-    pub ledger: Arc<Ledger<Port>>,
+    pub ledger: Arc<CachedCluster<Port>>,
     pub targets: Targets<Port>,
     pub committer: Committer<Port>,
 }
@@ -110,7 +110,7 @@ impl Processes {
 
 fn start_webhook(port: Port, task: &mut JoinSet<()>) -> Arc<Webhook> {
     let events = port.follow(|world| &mut world.stored.spreads);
-    let ledger = Arc::new(Ledger::new(port));
+    let ledger = Arc::new(CachedCluster::new(port));
     let (watched, metrics) =
         (ledger.clone(), spread_webhook::Metrics::register(&mut Default::default()));
     task.spawn(events.for_each(move |event| {
@@ -160,5 +160,9 @@ async fn lead(port: Port) {
         port.follow(|world| &mut world.stored.pods).map(Change::Pod).boxed(),
     ];
     let changes = stream::select_all(others.into_iter().chain(workloads));
-    Controller::new(port, spread_controller::Metrics::default(), true).run(changes).await;
+    let features =
+        Vec::from_iter(port.world.lock().application.as_ref().map(|_| Feature::Rebalancer));
+    let mut controller = Controller::new(port, spread_controller::Metrics::default(), true);
+    controller.enable(&features, &mut Default::default());
+    controller.run(changes).await;
 }

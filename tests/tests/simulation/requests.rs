@@ -5,7 +5,7 @@ use std::sync::Arc;
 use spread_core::{
     api::marks::{self, Matched},
     objects::{Kind, Labels, Phase, Pod},
-    timers::{COURTESY, LONGEST_CREATE},
+    timers::{BEST_EFFORT_TIMEOUT, LONGEST_CREATE},
 };
 use spread_webhook::commit::{Decision, NewPod};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -31,7 +31,9 @@ enum Answer {
 
 async fn admit(webhook: Arc<Webhook>, pod: Pod) -> Answer {
     let lookup = webhook.targets.spread_of("ns", pod.owner.as_ref().unwrap(), pod.revision());
-    let Ok(Ok(spread)) = timeout(COURTESY, lookup).await else { return Answer::Unchecked };
+    let Ok(Ok(spread)) = timeout(BEST_EFFORT_TIMEOUT, lookup).await else {
+        return Answer::Unchecked;
+    };
     if let Some(spread) = spread {
         let new = NewPod { key: pod.uid.clone(), pod, dry_run: false };
         match webhook.committer.place(&spread.id, new).await {
@@ -82,9 +84,10 @@ impl Kubernetes {
         let (spread, going) = (id(app_of(&pod)), pod.clone());
         if pod.matched.is_some() && pod.owner_kind() != Some(&Kind::StatefulSet) {
             let note = async move |webhook: Arc<Webhook>| match is_eager {
-                true => {
-                    drop(timeout(COURTESY, webhook.committer.record_deletion(&spread, going)).await)
-                }
+                true => drop(
+                    timeout(BEST_EFFORT_TIMEOUT, webhook.committer.record_deletion(&spread, going))
+                        .await,
+                ),
                 false => drop(webhook.committer.note_deletion(&spread, going)),
             };
             self.processes.call(note).await;

@@ -14,7 +14,7 @@ use spread_core::{
 use spread_shared::cluster::Error;
 use tokio::{sync::Notify, time::Instant};
 
-use crate::{pools::Pools, promises::Promises, table::Table};
+use crate::{pools::Pools, promises::Promises, resources::Application, table::Table};
 
 pub type Shared = Arc<Mutex<World>>;
 
@@ -41,6 +41,8 @@ pub enum Guard {
     EagerDeletions,
     /// A watch that is silent or rewound seems to be merely quiet.
     TrustedWatches,
+    /// A hook that fails seems to have passed.
+    UnreadAnswers,
 }
 
 /// What etcd holds.
@@ -49,6 +51,7 @@ pub struct Stored {
     pub spreads: Table<Spread>,
     pub pods: Table<Pod>,
     pub workloads: BTreeMap<Kind, Table<Workload>>,
+    pub rebalancers: Table<Value>,
     pub lease: Option<Value>,
     pub version: Version,
 }
@@ -70,6 +73,8 @@ pub struct World {
     pub up_since: Instant,
     /// Without them, each pod runs from the moment that it is stored.
     pub pools: Option<Pools>,
+    /// With it, the controller serves Rebalancers.
+    pub application: Option<Application>,
     pub promises: Promises,
     /// Wakes the workload controllers.
     pub changed: Arc<Notify>,
@@ -82,6 +87,8 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64, guard: Guard) -> Shared {
+        // For the jitter of the product's backoffs.
+        fastrand::seed(seed);
         Arc::new(Mutex::new(Self {
             stored: Stored::default(),
             rng: Rng::with_seed(seed),
@@ -93,6 +100,7 @@ impl World {
             silenced: None,
             up_since: Instant::now(),
             pools: None,
+            application: None,
             promises: Promises::default(),
             changed: Arc::default(),
             last_write: Instant::now(),

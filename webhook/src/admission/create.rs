@@ -8,7 +8,7 @@ use spread_core::{
     api::marks,
     objects::Pod,
     placement::{
-        fit::Newcomer,
+        fit::UnplacedPod,
         inject::{self, late},
     },
     spread::{Policy, Spread},
@@ -19,25 +19,25 @@ use uuid::Uuid;
 
 use super::{Admission, briefly, until};
 use crate::{
-    commit::{Decision, Error, NewPod, Whereabouts},
-    review::{Admitted, Operation, Refusal, Request, Verdict},
+    commit::{Decision, Error, NewPod, PodVolumes},
+    review::{Admitted, Operation, Outcome, Refusal, Request},
     source::Source,
     weight,
 };
 
 impl<S: Source> Admission<S> {
-    pub(super) async fn create(&self, request: &Request<'_>, deadline: Instant) -> Verdict {
+    pub(super) async fn create(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
         if request.operation != Operation::Create || !request.sub_resource.is_empty() {
             return Ok(Admitted::Unrelated(None));
         }
         request.expect_kind(&["Pod"])?;
         let pod: Pod = request.object()?;
-        let spread = match pod.owner.as_ref().filter(|_| pod.is_active()) {
-            Some(owner) => {
-                briefly(deadline, self.targets.spread_of(&request.namespace, owner, pod.revision()))
-                    .await
+        let spread = match &pod.owner {
+            Some(owner) if pod.is_active() => {
+                let lookup = self.targets.spread_of(&request.namespace, owner, pod.revision());
+                briefly(deadline, lookup).await
             }
-            None => Ok(None),
+            _ => Ok(None),
         };
         let spread = match spread {
             Ok(spread) => spread,
@@ -64,9 +64,9 @@ impl<S: Source> Admission<S> {
             reinvoke(spread, policy, &pod, manifest)
         } else if policy.selects(&pod.labels) {
             // It is ten times its text, and hundreds of pods may be waiting. So it is parsed twice.
-            let newcomer = Newcomer::new(&manifest);
+            let unplaced = UnplacedPod::new(&manifest);
             drop(manifest);
-            self.place(request, (spread, policy), (pod, newcomer), deadline).await
+            self.place(request, (spread, policy), (pod, unplaced), deadline).await
         } else {
             Ok(self.unrelated(&request.namespace, &pod))
         }
@@ -76,9 +76,9 @@ impl<S: Source> Admission<S> {
         &self,
         request: &Request<'_>,
         (spread, policy): (&Spread, &Policy),
-        (pod, newcomer): (Pod, Newcomer),
+        (pod, unplaced): (Pod, UnplacedPod),
         deadline: Instant,
-    ) -> Verdict {
+    ) -> Outcome {
         let name = &spread.id.name;
         let new =
             NewPod { key: Uuid::new_v4().to_string(), pod: pod.clone(), dry_run: request.dry_run };
@@ -87,25 +87,21 @@ impl<S: Source> Admission<S> {
                 "WorkloadSpread {name:?} cannot place this pod yet: {cause}"
             ))
         };
-        let whereabouts = self.whereabouts(&request.namespace, policy, newcomer, deadline).await;
-        let whereabouts = whereabouts.map_err(|error| unavailable(&error))?;
-        let decision = timeout_at(deadline, self.committer.place_within(&spread.id, new, whereabouts))
+        let volumes = self.volumes(&request.namespace, policy, unplaced, deadline).await;
+        let volumes = volumes.map_err(|error| unavailable(&error))?;
+        let decision = timeout_at(deadline, self.committer.place_within(&spread.id, new, volumes))
             .await
             .map_err(|_| unavailable(&"the API server is slow, or the last places are held for pods that were admitted and have not appeared"))?;
         if let (Err(Error::Moved), Some(owner)) = (&decision, &pod.owner) {
             self.targets.forget(owner);
-            return Ok(Admitted::Unchecked(format!(
-                "{} has left the target of WorkloadSpread {name:?}",
-                owner.target
-            )));
+            let why = format!("{} has left the target of WorkloadSpread {name:?}", owner.target);
+            return Ok(Admitted::Unchecked(why));
         }
         if let (Err(Error::Cluster(cluster::Error::Conflict)), Some(owner)) =
             (&decision, &pod.owner)
         {
-            let why = format!(
-                "{} was resized while pods were being made, and will ask again",
-                owner.target
-            );
+            let owner = &owner.target;
+            let why = format!("{owner} was resized while pods were being made, and will ask again");
             return Err(unavailable(&why));
         }
         let Some((Decision { policy, placement, selector }, template)) =
@@ -127,20 +123,20 @@ impl<S: Source> Admission<S> {
     }
 
     /// Makes no request for a pod without claims.
-    async fn whereabouts(
+    async fn volumes(
         &self,
         namespace: &str,
         policy: &Policy,
-        mut pod: Newcomer,
+        mut pod: UnplacedPod,
         deadline: Instant,
-    ) -> Result<Whereabouts, cluster::Error> {
+    ) -> Result<PodVolumes, cluster::Error> {
         let cluster = &self.ledger.cluster;
         let claims = match until(deadline, cluster.claims(namespace, &pod.claims(policy))).await {
             // No retry will help, and a pod that is unplaced at least runs.
             Err(cluster::Error::Refused(why)) => {
                 tracing::warn!(namespace, why, "cannot read a pod's volumes; leaving it unplaced");
                 let unreadable = Some(format!("its volumes cannot be read: {why}"));
-                return Ok(Whereabouts { unreadable, ..Whereabouts::default() });
+                return Ok(PodVolumes { unreadable, ..PodVolumes::default() });
             }
             claims => claims?,
         };
@@ -155,7 +151,7 @@ impl<S: Source> Admission<S> {
                 self.runtime_classes.all(patience(), || cluster.watch_runtime_classes()).await;
             pod = pod.with_runtime_classes(classes.into_iter().map(Arc::unwrap_or_clone).collect());
         }
-        Ok(Whereabouts { pod, claims, nodes, unreadable: None })
+        Ok(PodVolumes { pod, claims, nodes, unreadable: None })
     }
 
     /// Labels a pod that the admission policy would otherwise test against each spread in turn.
@@ -179,7 +175,7 @@ impl<S: Source> Admission<S> {
 }
 
 /// Another webhook has changed a pod that we placed. It keeps its place and its record.
-fn reinvoke(spread: &Spread, policy: &Policy, pod: &Pod, before: Value) -> Verdict {
+fn reinvoke(spread: &Spread, policy: &Policy, pod: &Pod, before: Value) -> Outcome {
     let mut after = before.clone();
     if let Some(subset) = policy.subset_of(&spread.id.name, pod).map(|i| &policy.subsets[i]) {
         late::finish(&mut after, subset)

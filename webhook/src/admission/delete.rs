@@ -7,17 +7,17 @@ use spread_core::{
     objects::{Id, Pod},
     spread::Spread,
 };
-use spread_shared::cluster::Ledger;
+use spread_shared::cluster::CachedCluster;
 
 use super::Admission;
 use crate::{
     commit::{Committer, Error},
-    review::{Admitted, Operation, Request, Verdict},
+    review::{Admitted, Operation, Outcome, Request},
     source::Source,
 };
 
 impl<S: Source> Admission<S> {
-    pub(super) async fn delete(&self, request: &Request<'_>) -> Verdict {
+    pub(super) async fn delete(&self, request: &Request<'_>) -> Outcome {
         request.expect_kind(&["Pod", "Eviction"])?;
         let noted = match (request.operation, request.sub_resource.as_str()) {
             _ if request.dry_run => Ok(false),
@@ -47,10 +47,10 @@ impl<S: Source> Admission<S> {
         if !self.ledger.cache.has_any_in(&id.namespace) {
             return Ok(false);
         }
-        let turn = self.evictions.clone().try_acquire_owned().map_err(|_| Error::Overloaded)?;
+        let permit = self.evictions.clone().try_acquire_owned().map_err(|_| Error::Overloaded)?;
         let (ledger, committer) = (self.ledger.clone(), self.committer.clone());
         let read_and_note = async move {
-            let (pod, _turn) = (ledger.cluster.pod(&id).await?, turn);
+            let (pod, _permit) = (ledger.cluster.pod(&id).await?, permit);
             match pod {
                 Some(pod) => note(&ledger, &committer, &id.namespace, pod).await,
                 None => Ok(false),
@@ -66,12 +66,12 @@ impl<S: Source> Admission<S> {
 
 /// Returns whether the pod is in a ledger.
 async fn note<S: Source>(
-    ledger: &Ledger<S>,
+    ledger: &CachedCluster<S>,
     committer: &Committer<S>,
     namespace: &str,
     pod: Pod,
 ) -> Result<bool, Error> {
-    let matched = pod.matched.as_ref().filter(|_| pod.owner.is_some());
+    let matched = if pod.owner.is_some() { pod.matched.as_ref() } else { None };
     let spread = matched.and_then(|matched| ledger.cache.get(&Id::new(namespace, &matched.name)));
     let has_ledger = |spread: &Arc<Spread>| {
         spread.in_force().is_some_and(|policy| !policy.target.kind.is_ordinal())

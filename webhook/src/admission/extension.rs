@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{Admission, briefly};
 use crate::{
-    review::{Admitted, Refusal, Request, Verdict},
+    review::{Admitted, Outcome, Refusal, Request},
     source::Source,
 };
 
@@ -19,7 +19,7 @@ impl<S: Source> Admission<S> {
         &self,
         request: &Request<'_>,
         deadline: Instant,
-    ) -> Verdict {
+    ) -> Outcome {
         request.expect_kind(&KINDS)?;
         let object: Value = request.object()?;
         let previous = request.old_object.map(|_| request.old_object::<Value>()).transpose()?;
@@ -38,10 +38,9 @@ impl<S: Source> Admission<S> {
             if let Some(rival) =
                 others.iter().find(is_rival).and_then(|rival| rival.metadata.name.as_ref())
             {
-                found.errors.add(
-                    "spec",
-                    format!("Rebalancer {rival:?} already moves these pods; edit that one"),
-                );
+                let message =
+                    format!("Rebalancer {rival:?} already moves these pods; edit that one");
+                found.errors.add("spec", message);
             }
         }
         if !found.errors.is_empty() {

@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use spread_core::{
     objects::{Node, RuntimeClass},
-    timers::COURTESY,
+    timers::BEST_EFFORT_TIMEOUT,
 };
-use spread_shared::cluster::{Error, Ledger};
+use spread_shared::cluster::{CachedCluster, Error};
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout_at},
@@ -21,7 +21,7 @@ use crate::{
     commit::Committer,
     metrics::Metrics,
     mirror::Mirror,
-    review::{Admitted, Request, Verdict},
+    review::{Admitted, Outcome, Request, Route},
     source::Source,
     targets::Targets,
 };
@@ -29,30 +29,8 @@ use crate::{
 /// How many evicted pods are read at once: those of two full nodes.
 const EVICTIONS: usize = 256;
 
-#[derive(Clone, Copy, Debug)]
-pub enum Route {
-    MutatePod,
-    ValidatePod,
-    ValidateSpread,
-    ValidateExtension,
-}
-
-impl Route {
-    pub const ALL: [Self; 4] =
-        [Self::MutatePod, Self::ValidatePod, Self::ValidateSpread, Self::ValidateExtension];
-
-    pub fn path(self) -> &'static str {
-        match self {
-            Self::MutatePod => "/mutate-pod",
-            Self::ValidatePod => "/validate-pod",
-            Self::ValidateSpread => "/validate-workloadspread",
-            Self::ValidateExtension => "/validate-extension",
-        }
-    }
-}
-
 pub struct Admission<S> {
-    ledger: Arc<Ledger<S>>,
+    ledger: Arc<CachedCluster<S>>,
     targets: Targets<S>,
     committer: Arc<Committer<S>>,
     evictions: Arc<Semaphore>,
@@ -61,7 +39,7 @@ pub struct Admission<S> {
 }
 
 impl<S: Source> Admission<S> {
-    pub fn new(ledger: Arc<Ledger<S>>, metrics: Metrics) -> Self {
+    pub fn new(ledger: Arc<CachedCluster<S>>, metrics: Metrics) -> Self {
         let committer = Arc::new(Committer::new(ledger.clone(), metrics));
         Self {
             targets: Targets::new(ledger.clone()),
@@ -74,15 +52,15 @@ impl<S: Source> Admission<S> {
     }
 
     /// Answers by the deadline, whatever the cluster does.
-    pub async fn review(&self, route: Route, request: &Request<'_>, deadline: Instant) -> Verdict {
-        let verdict = match route {
+    pub async fn review(&self, route: Route, request: &Request<'_>, deadline: Instant) -> Outcome {
+        let outcome = match route {
             Route::MutatePod => self.create(request, deadline).await,
             Route::ValidatePod => self.delete(request).await,
             Route::ValidateSpread => self.validate(request, deadline).await,
             Route::ValidateExtension => self.validate_extension(request, deadline).await,
         };
         let (path, namespace) = (route.path(), &request.namespace);
-        match &verdict {
+        match &outcome {
             Ok(Admitted::Unchecked(reason)) => {
                 tracing::warn!(path, namespace, reason, "admitted unchecked")
             }
@@ -93,7 +71,7 @@ impl<S: Source> Admission<S> {
             Err(refusal) => tracing::info!(path, namespace, code = refusal.code, "refused"),
             Ok(_) => {}
         }
-        verdict
+        outcome
     }
 }
 
@@ -102,7 +80,7 @@ async fn briefly<T, E: From<Error>>(
     deadline: Instant,
     step: impl Future<Output = Result<T, E>>,
 ) -> Result<T, E> {
-    until(deadline.min(Instant::now() + COURTESY), step).await
+    until(deadline.min(Instant::now() + BEST_EFFORT_TIMEOUT), step).await
 }
 
 async fn until<T, E: From<Error>>(

@@ -4,8 +4,8 @@ use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use spread_core::{
     api::{Subset, WorkloadSpreadSpec},
-    objects::Node,
-    placement::fit::Newcomer,
+    objects::{Node, Target},
+    placement::fit::UnplacedPod,
     spread::{Policy, Spread, Violation, Violations},
     validation,
 };
@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::{Admission, briefly, until};
 use crate::{
-    review::{Admitted, Operation, Refusal, Request, Verdict},
+    review::{Admitted, Operation, Outcome, Refusal, Request},
     source::Source,
 };
 
@@ -26,7 +26,7 @@ struct Object<'a> {
 }
 
 impl<S: Source> Admission<S> {
-    pub(super) async fn validate(&self, request: &Request<'_>, deadline: Instant) -> Verdict {
+    pub(super) async fn validate(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
         request.expect_kind(&["WorkloadSpread"])?;
         let previous = match (request.operation, request.sub_resource.as_str()) {
             (Operation::Create, "") => None,
@@ -46,10 +46,9 @@ impl<S: Source> Admission<S> {
         let previous_target = previous.as_ref().and_then(|spec| spec.target_ref.target());
         let (cluster, namespace) = (&self.ledger.cluster, &request.namespace);
         let allow_list = cluster.allow_list();
-        let target = spec
-            .target_ref
-            .target()
-            .filter(|target| !target.name.is_empty() && allow_list.check(&target.kind).is_ok());
+        let is_allowed =
+            |target: &Target| !target.name.is_empty() && allow_list.check(&target.kind).is_ok();
+        let target = spec.target_ref.target().filter(is_allowed);
         let surroundings = async {
             let Some(target) = &target else { return Ok::<_, Error>((None, None, None)) };
             tokio::try_join!(
@@ -81,7 +80,7 @@ impl<S: Source> Admission<S> {
             let Some(policy) = object.as_ref().ok().and_then(Spread::in_force) else {
                 return Ok(Default::default());
             };
-            let pod = Newcomer::new(
+            let pod = UnplacedPod::new(
                 workload.as_ref().and_then(validation::template_of).unwrap_or(&Value::Null),
             );
             let (classes, claims) = (pod.runtime_classes(policy), pod.claims(policy));
@@ -147,9 +146,7 @@ impl<S: Source> Admission<S> {
         nodes: &[Node],
     ) -> Result<Violations, Error> {
         let keeps_nodes = before.subsets.iter().all(|old| {
-            after
-                .position(&old.name)
-                .is_some_and(|new| after.subsets[new].required() == old.required())
+            after.subsets.iter().any(|new| new.name == old.name && new.required() == old.required())
         });
         if keeps_nodes {
             return Ok(Violations::default());
@@ -159,6 +156,6 @@ impl<S: Source> Admission<S> {
     }
 }
 
-fn accept(warnings: &[Violation]) -> Verdict {
+fn accept(warnings: &[Violation]) -> Outcome {
     Ok(Admitted::Accepted(warnings.iter().map(ToString::to_string).collect()))
 }

@@ -7,7 +7,7 @@ use std::{
 
 use spread_core::{
     api::WorkloadSpreadStatus,
-    ledger::admit::{Batch, Create, Details, Look},
+    ledger::admit::{Batch, Create, Details, PodList},
     objects::{Kind, Owner, Pod, Target, UNVERSIONED, Version, Workload},
     placement::{Need, Placement, ordinal, surge},
     spread::{Policy, Spread},
@@ -17,7 +17,7 @@ use spread_shared::cluster::{self, Cluster};
 use tokio::time::Instant;
 
 use super::{
-    Answer, Decision, Error, NewPod, Template, Ticket, Whereabouts, whereabouts, worker::Worker,
+    Answer, Decision, Error, NewPod, PodVolumes, Template, Ticket, volumes, worker::Worker,
 };
 
 /// What the attempts at one batch have learnt.
@@ -27,8 +27,8 @@ pub struct Progress {
     pub must_reread: bool,
     /// The version that the last attempt decided by.
     pub based_on: Option<Version>,
-    /// Whether the controller has had its chance to make a look needless.
-    pub may_look: bool,
+    /// Whether the controller has had its chance to make a list needless.
+    pub may_list: bool,
     /// By UID.
     pub owners: HashMap<String, Workload>,
     /// By the owner's UID.
@@ -55,7 +55,7 @@ struct Group<'a> {
     template: Option<&'a str>,
     /// The custom target that stands in for the owner, which may share the revision with others.
     stand_in: Option<&'a Target>,
-    pods: Vec<(usize, &'a NewPod, &'a Whereabouts)>,
+    pods: Vec<(usize, &'a NewPod, &'a PodVolumes)>,
 }
 
 /// Why a group was not placed.
@@ -103,12 +103,8 @@ impl<C: Cluster> Attempt<'_, C> {
         for group in &groups {
             let answers = match self.place(spread, policy, group, &mut status).await? {
                 Ok(placements) => {
-                    let selector: Arc<str> = self
-                        .progress
-                        .owners
-                        .get(&group.owner.uid)
-                        .map_or("", |owner| &owner.selector)
-                        .into();
+                    let owner = self.progress.owners.get(&group.owner.uid);
+                    let selector: Arc<str> = owner.map_or("", |owner| &owner.selector).into();
                     let template = self.progress.templates.get(&group.owner.uid).cloned().flatten();
                     let answer = |placement| {
                         let decision = Decision {
@@ -126,16 +122,14 @@ impl<C: Cluster> Attempt<'_, C> {
                     vec![None; group.pods.len()]
                 }
             };
-            group
-                .pods
-                .iter()
-                .zip(answers)
-                .for_each(|((i, ..), answer)| outcomes.tickets[*i] = answer);
+            for ((i, ..), answer) in group.pods.iter().zip(answers) {
+                outcomes.tickets[*i] = answer;
+            }
         }
         if status != amended {
             ledger.write(spread, &status).await?;
             self.worker.deletions.clear();
-        } else if self.progress.may_look && !reread {
+        } else if self.progress.may_list && !reread {
             // No write vouches for the spec that these pods were decided by.
             let latest = ledger.reread(id).await?;
             if latest
@@ -147,7 +141,7 @@ impl<C: Cluster> Attempt<'_, C> {
         Ok(outcomes)
     }
 
-    /// Places a group's pods, after a look if need be.
+    /// Places a group's pods, after a list if need be.
     async fn place(
         &mut self,
         spread: &Spread,
@@ -156,12 +150,12 @@ impl<C: Cluster> Attempt<'_, C> {
         status: &mut WorkloadSpreadStatus,
     ) -> Result<Placed, cluster::Error> {
         let placed = self.decide(spread, policy, group, None, status);
-        let needs_look =
-            matches!(placed, Err(Unplaced::Waiting(Need::Look))) && self.progress.may_look;
-        let Some(owner) = self.progress.owners.get(&group.owner.uid).filter(|_| needs_look) else {
+        let needs_list =
+            matches!(placed, Err(Unplaced::Waiting(Need::Look))) && self.progress.may_list;
+        let Some(owner) = self.progress.owners.get(&group.owner.uid).filter(|_| needs_list) else {
             return Ok(placed);
         };
-        self.worker.metrics.looks.inc();
+        self.worker.metrics.pod_lists.inc();
         let (started, unseen_for) = (Instant::now(), self.worker.records.ages());
         let cluster = &self.worker.ledger.cluster;
         let pods = match group.template {
@@ -177,24 +171,24 @@ impl<C: Cluster> Attempt<'_, C> {
             // After the spread and the pods: what the owner wants must cover every pod and record.
             self.read_owner(group).await?;
         }
-        self.worker.looked_until = Instant::now() + started.elapsed() * 10;
+        self.worker.listed_until = Instant::now() + started.elapsed() * 10;
 
-        let look = Look { pods: &pods, unseen_for: &unseen_for };
-        let placed = self.decide(spread, policy, group, Some(look), status);
+        let list = PodList { pods: &pods, unseen_for: &unseen_for };
+        let placed = self.decide(spread, policy, group, Some(list), status);
         let kept: HashSet<_> = status.record_keys().collect();
         let is_own = |key: &str| group.pods.iter().any(|(_, new, _)| key.ends_with(&new.key));
         let dead = unseen.into_iter().filter(|key| !kept.contains(key) && !is_own(key));
         self.worker.records.dead.extend(dead);
-        Ok(placed.map_err(|unplaced| self.cut_short(unplaced, group, look)))
+        Ok(placed.map_err(|unplaced| self.cut_short(unplaced, group, list)))
     }
 
     /// A resized ReplicaSet settles only once its creates have ended. So its pods do not wait for
     /// long: they are refused, and it asks again at once.
-    fn cut_short(&self, unplaced: Unplaced, group: &Group<'_>, look: Look<'_>) -> Unplaced {
+    fn cut_short(&self, unplaced: Unplaced, group: &Group<'_>, list: PodList<'_>) -> Unplaced {
         let is_resized = group.owner.target.kind == Kind::ReplicaSet
             && group.stand_in.is_none()
             && self.progress.owners.get(&group.owner.uid).is_some_and(|owner| !owner.settled);
-        let is_overdue = |key| look.unseen_for.get(key) >= Some(&USUAL_CREATE);
+        let is_overdue = |key| list.unseen_for.get(key) >= Some(&USUAL_CREATE);
         match &unplaced {
             Unplaced::Waiting(Need::Time(keys)) if is_resized && keys.iter().any(is_overdue) => {
                 Unplaced::Refused(cluster::Error::Conflict.into())
@@ -208,23 +202,21 @@ impl<C: Cluster> Attempt<'_, C> {
         spread: &Spread,
         policy: &Policy,
         group: &Group<'_>,
-        look: Option<Look<'_>>,
+        list: Option<PodList<'_>>,
         status: &mut WorkloadSpreadStatus,
     ) -> Placed {
         let (target, revision) = (&group.owner.target, group.revision);
         let owner = self.progress.owners.get(&group.owner.uid);
         let owner = owner.ok_or_else(|| Unplaced::Refused(Error::NoOwner(target.clone())))?;
-        if *target != policy.target
-            && !policy.target.kind.is_custom()
-            && owner.owner.as_ref().is_none_or(|parent| parent.target != policy.target)
-        {
+        let has_left = owner.owner.as_ref().is_none_or(|parent| parent.target != policy.target);
+        if *target != policy.target && !policy.target.kind.is_custom() && has_left {
             return Err(Unplaced::Refused(Error::Moved));
         }
         let pods = group.pods.iter().map(|(_, new, _)| new);
-        let barriers = whereabouts::barriers(policy, group.pods.iter().map(|(.., known)| *known));
+        let barriers = volumes::barriers(policy, group.pods.iter().map(|(.., known)| *known));
         let barriers: Vec<_> = barriers.iter().map(|barriers| &**barriers).collect();
         let placed = if policy.target.kind.is_ordinal() {
-            let siblings = look.map(|look| look.pods);
+            let siblings = list.map(|list| list.pods);
             if siblings.is_none() && !ordinal::is_settled(spread, owner) {
                 return Err(Unplaced::Waiting(Need::Look));
             }
@@ -239,9 +231,9 @@ impl<C: Cluster> Attempt<'_, C> {
             let (kind, indirect) = (&target.kind, group.stand_in.is_some());
             let mut details = Details::new(&barriers);
             details.template = group.template;
-            details.has_just_looked = Instant::now() < self.worker.looked_until;
+            details.has_just_listed = Instant::now() < self.worker.listed_until;
             Batch { spread, policy, revision, kind, owner, indirect, creates: &creates, now }
-                .place_within(status, look, details)
+                .place_within(status, list, details)
         };
         placed.map_err(Unplaced::Waiting)
     }
@@ -271,17 +263,15 @@ impl<C: Cluster> Attempt<'_, C> {
 
 fn groups<'a>(batch: &'a [Ticket], target: Option<&'a Target>) -> Vec<Group<'a>> {
     let mut groups = BTreeMap::new();
-    for (i, Ticket { new, whereabouts, .. }) in batch.iter().enumerate() {
+    for (i, Ticket { new, volumes, .. }) in batch.iter().enumerate() {
         if let Some(owner) = &new.pod.owner {
             let (revision, template) = (new.pod.revision(), surge::template_revision(&new.pod));
             let stand_in = target.filter(|target| {
                 target.kind.is_custom() && **target != owner.target && revision == UNVERSIONED
             });
             let group = groups.entry((&owner.uid, revision, template));
-            group
-                .or_insert_with(|| Group { owner, revision, template, stand_in, pods: Vec::new() })
-                .pods
-                .push((i, new, whereabouts));
+            let new_group = || Group { owner, revision, template, stand_in, pods: Vec::new() };
+            group.or_insert_with(new_group).pods.push((i, new, volumes));
         }
     }
     groups.into_values().collect()

@@ -59,7 +59,7 @@ impl Deletions {
     }
 
     /// Whether they get a write of their own now. Either way, the next must wait longer.
-    pub fn take_turn(&mut self, spread: Option<&Spread>) -> bool {
+    pub fn take_due(&mut self, spread: Option<&Spread>) -> bool {
         let Some((seen, _)) = self.due.take_if(|(_, at)| *at <= Instant::now()) else {
             return false;
         };

@@ -8,7 +8,7 @@
 mod attempt;
 mod deletions;
 mod records;
-mod whereabouts;
+mod volumes;
 mod worker;
 
 use std::{collections::HashMap, sync::Arc};
@@ -20,13 +20,13 @@ use spread_core::{
     placement::Placement,
     spread::Policy,
 };
-use spread_shared::cluster::{self, Cluster, Ledger};
+use spread_shared::cluster::{self, CachedCluster, Cluster};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
 };
 
-pub(crate) use self::whereabouts::Whereabouts;
+pub(crate) use self::volumes::PodVolumes;
 use crate::metrics::Metrics;
 
 /// Several times the 500 pods that one ReplicaSet creates or deletes at once.
@@ -76,14 +76,14 @@ type Answer = Result<Option<(Decision, Template)>, Error>;
 
 struct Ticket {
     new: NewPod,
-    whereabouts: Whereabouts,
+    volumes: PodVolumes,
     reply: oneshot::Sender<Answer>,
 }
 
 /// Dropping it stops its tasks. Dropping one of its futures withdraws that admission, which at
 /// worst leaves a record without a pod.
 pub struct Committer<C> {
-    ledger: Arc<Ledger<C>>,
+    ledger: Arc<CachedCluster<C>>,
     metrics: Metrics,
     workers: Mutex<Workers>,
 }
@@ -95,7 +95,7 @@ struct Workers {
 }
 
 impl<C: Cluster> Committer<C> {
-    pub fn new(ledger: Arc<Ledger<C>>, metrics: Metrics) -> Self {
+    pub fn new(ledger: Arc<CachedCluster<C>>, metrics: Metrics) -> Self {
         Self { ledger, metrics, workers: Mutex::default() }
     }
 
@@ -103,7 +103,7 @@ impl<C: Cluster> Committer<C> {
     ///
     /// It keeps trying while the API server is away, so the caller sets the deadline.
     pub async fn place(&self, spread: &Id, pod: NewPod) -> Result<Option<Decision>, Error> {
-        let placed = self.place_within(spread, pod, Whereabouts::default()).await?;
+        let placed = self.place_within(spread, pod, PodVolumes::default()).await?;
         Ok(placed.map(|(decision, _)| decision))
     }
 
@@ -112,10 +112,10 @@ impl<C: Cluster> Committer<C> {
         &self,
         spread: &Id,
         pod: NewPod,
-        whereabouts: Whereabouts,
+        volumes: PodVolumes,
     ) -> Answer {
         let (reply, answer) = oneshot::channel();
-        self.submit(spread, Job::Create(Box::new(Ticket { new: pod, whereabouts, reply })))?;
+        self.submit(spread, Job::Create(Box::new(Ticket { new: pod, volumes, reply })))?;
         answer.await.map_err(|_| Error::Stopping)?
     }
 

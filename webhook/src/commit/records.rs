@@ -11,7 +11,7 @@ use spread_core::{
     spread::Spread,
     timers::{RECORD_LIFETIME, TRIM},
 };
-use spread_shared::cluster::{Cluster, Error};
+use spread_shared::cluster::{Cluster, Result};
 use tokio::time::Instant;
 
 /// Fewer doubtful records than this are not worth a list.
@@ -54,7 +54,7 @@ impl Records {
     }
 
     /// Finds the records whose create has ended, and whose pod is not there.
-    pub async fn trim(&mut self, cluster: &impl Cluster, spread: &Spread) -> Result<(), Error> {
+    pub async fn trim(&mut self, cluster: &impl Cluster, spread: &Spread) -> Result {
         let (Some(policy), namespace) = (spread.in_force(), &spread.id.namespace) else {
             return Ok(());
         };
@@ -63,11 +63,17 @@ impl Records {
         };
         let mut ended = HashSet::new();
         let revisions = &spread.status.versioned_subset_statuses;
-        for revision in revisions.keys().filter(|_| policy.target.kind.has_replica_sets()) {
-            let set =
-                Target { kind: Kind::ReplicaSet, name: format!("{}-{revision}", target.id.name) };
-            let set = cluster.workload(namespace, &set).await?;
-            ended.extend(set.filter(|set| set.settled && set.wants == 0).map(|_| revision));
+        if policy.target.kind.has_replica_sets() {
+            for revision in revisions.keys() {
+                let set = Target {
+                    kind: Kind::ReplicaSet,
+                    name: format!("{}-{revision}", target.id.name),
+                };
+                let set = cluster.workload(namespace, &set).await?;
+                if set.is_some_and(|set| set.settled && set.wants == 0) {
+                    ended.insert(revision);
+                }
+            }
         }
 
         let listed = Instant::now();

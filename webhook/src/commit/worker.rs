@@ -5,13 +5,16 @@ use std::{sync::Arc, time::Duration};
 
 use spread_core::{
     api::WorkloadSpreadStatus,
-    ledger::admit::CHEAP_LOOK,
+    ledger::admit::CHEAP_LIST,
     objects::Id,
     placement::Need,
     spread::Spread,
     timers::{AWAIT_RECOUNT, BATCH_GAPS, BATCH_LINGER, BATCH_PAUSES, TRIM},
 };
-use spread_shared::cluster::{self, Cluster, Ledger};
+use spread_shared::{
+    backoff::Backoff,
+    cluster::{self, CachedCluster, Cluster},
+};
 use tokio::{
     sync::mpsc::Receiver,
     time::{Instant, sleep, timeout_at},
@@ -31,19 +34,19 @@ const IDLE: Duration = Duration::from_secs(30);
 const MEMORY: Duration = Duration::from_secs(1200);
 
 pub struct Worker<C> {
-    pub ledger: Arc<Ledger<C>>,
+    pub ledger: Arc<CachedCluster<C>>,
     pub metrics: Metrics,
     pub id: Id,
     pub records: Records,
     pub deletions: Deletions,
-    /// Until when the last look counts as recent. The longer it took, the longer that is.
-    pub looked_until: Instant,
+    /// Until when the last list counts as recent. The longer it took, the longer that is.
+    pub listed_until: Instant,
     /// The last spec, by UID and generation, whose first count we waited for.
     awaited: Option<(String, i64)>,
 }
 
 impl<C: Cluster> Worker<C> {
-    pub fn new(ledger: Arc<Ledger<C>>, metrics: Metrics, id: Id) -> Self {
+    pub fn new(ledger: Arc<CachedCluster<C>>, metrics: Metrics, id: Id) -> Self {
         let (records, deletions) = Default::default();
         Self {
             ledger,
@@ -51,7 +54,7 @@ impl<C: Cluster> Worker<C> {
             id,
             records,
             deletions,
-            looked_until: Instant::now(),
+            listed_until: Instant::now(),
             awaited: None,
         }
     }
@@ -120,7 +123,7 @@ impl<C: Cluster> Worker<C> {
     /// Writes that, if no create has done so. It tries once, since creates come first.
     async fn tidy(&mut self, is_review_due: bool) -> Result<(), cluster::Error> {
         let spread = self.ledger.cache.get(&self.id);
-        let mut must_write = self.deletions.take_turn(spread.as_deref());
+        let mut must_write = self.deletions.take_due(spread.as_deref());
         let Some(spread) = spread else {
             self.records = Records::default();
             return Ok(());
@@ -143,7 +146,7 @@ impl<C: Cluster> Worker<C> {
     /// Answers every ticket, or goes on until none is awaited.
     async fn commit(&mut self, mut batch: Vec<Ticket>, queue: &mut Receiver<Job>) {
         let mut progress = Progress::default();
-        let mut pause = BATCH_PAUSES.0;
+        let mut backoff = Backoff::new(BATCH_PAUSES);
         loop {
             let waiting = batch.len();
             while batch.len() < QUEUE
@@ -165,7 +168,7 @@ impl<C: Cluster> Worker<C> {
                 Ok(outcomes) => {
                     self.answer(&mut batch, outcomes.tickets);
                     let is_stuck =
-                        !batch.is_empty() && self.attend(outcomes.needs, &mut progress).await;
+                        !batch.is_empty() && self.prepare(outcomes.needs, &mut progress).await;
                     progress.must_reread = is_stuck;
                     is_stuck
                 }
@@ -189,8 +192,7 @@ impl<C: Cluster> Worker<C> {
                 return;
             }
             if is_stuck {
-                sleep(pause).await;
-                pause = (pause * 2).min(BATCH_PAUSES.1);
+                sleep(backoff.pause()).await;
             }
         }
     }
@@ -211,14 +213,14 @@ impl<C: Cluster> Worker<C> {
     }
 
     /// Prepares what the undecided pods need, and returns whether that is time.
-    async fn attend(&mut self, needs: Vec<Need>, progress: &mut Progress) -> bool {
+    async fn prepare(&mut self, needs: Vec<Need>, progress: &mut Progress) -> bool {
         let needs_time = !needs.contains(&Need::Look);
         for need in needs {
             match need {
-                Need::Look if progress.may_look => {}
+                Need::Look if progress.may_list => {}
                 Need::Look => {
                     self.await_recount(progress).await;
-                    progress.may_look = true;
+                    progress.may_list = true;
                 }
                 Need::Time(keys) => keys.into_iter().for_each(|key| self.records.note(key)),
             }
@@ -226,13 +228,15 @@ impl<C: Cluster> Worker<C> {
         needs_time
     }
 
-    /// Gives the controller a moment to make a look needless, if that is worth the wait.
+    /// Gives the controller a moment to make a list needless, if that is worth the wait.
     async fn await_recount(&mut self, progress: &Progress) {
         let Some(seen) = self.ledger.cache.get(&self.id) else { return };
         let spec = Some((seen.uid.clone(), seen.generation));
-        let awaits_count =
-            !seen.is_counted() && std::mem::replace(&mut self.awaited, spec) != self.awaited;
-        let is_costly = progress.owners.values().any(|owner| owner.counted > CHEAP_LOOK);
+        let awaits_count = !seen.is_counted() && self.awaited != spec;
+        if awaits_count {
+            self.awaited = spec;
+        }
+        let is_costly = progress.owners.values().any(|owner| owner.counted > CHEAP_LIST);
         if !(awaits_count || is_costly) {
             return;
         }

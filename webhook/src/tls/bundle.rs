@@ -51,10 +51,8 @@ impl Bundle {
         for (name, pair) in
             [("tls", &self.serving)].into_iter().chain(self.next.iter().map(|next| ("next", next)))
         {
-            data.extend([
-                (format!("{name}.crt"), pair.cert.clone()),
-                (format!("{name}.key"), pair.key.clone()),
-            ]);
+            data.insert(format!("{name}.crt"), pair.cert.clone());
+            data.insert(format!("{name}.key"), pair.key.clone());
         }
         data
     }
@@ -70,10 +68,7 @@ impl Issuer {
         now: Timestamp,
     ) -> anyhow::Result<Bundle> {
         let left = |bundle: &Bundle| {
-            bundle
-                .serving
-                .load()
-                .map_or(SignedDuration::ZERO, |(_, expires)| now.duration_until(expires))
+            bundle.serving.load().map_or(SignedDuration::ZERO, |(_, end)| now.duration_until(end))
         };
         Ok(match stored.filter(|bundle| left(bundle).is_positive()) {
             None => {

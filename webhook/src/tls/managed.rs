@@ -85,23 +85,16 @@ impl Managed {
         for (kind, prefix) in
             [("MutatingWebhookConfiguration", "00-"), ("ValidatingWebhookConfiguration", "")]
         {
-            let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(
-                "admissionregistration.k8s.io",
-                "v1",
-                kind,
-            ));
+            let name = GroupVersionKind::gvk("admissionregistration.k8s.io", "v1", kind);
+            let resource = ApiResource::from_gvk(&name);
             let id = Id::new("", format!("{prefix}{}", self.id.name));
-            let found: Option<Value> = self
-                .client
-                .get(&resource, &id)
-                .await
-                .with_context(|| format!("cannot read {kind} {}", id.name))?;
+            let found = self.client.get(&resource, &id).await;
+            let found: Option<Value> =
+                found.with_context(|| format!("cannot read {kind} {}", id.name))?;
             configurations.extend(found.map(|found| (resource, id, found)));
         }
-        let bundle = self
-            .advance_secret()
-            .await
-            .with_context(|| format!("cannot use the Secret {}", self.id))?;
+        let bundle = self.advance_secret().await;
+        let bundle = bundle.with_context(|| format!("cannot use the Secret {}", self.id))?;
 
         let previous = self.current.as_ref();
         let mut since = previous
@@ -109,20 +102,15 @@ impl Managed {
             .map_or_else(Instant::now, |(_, since)| *since);
         let trusted = json!(BASE64_STANDARD.encode(&bundle.trusted));
         for (resource, id, found) in configurations {
-            let wrong = found["webhooks"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter(|hook| hook["clientConfig"]["caBundle"] != trusted);
+            let hooks = found["webhooks"].as_array().into_iter().flatten();
+            let wrong = hooks.filter(|hook| hook["clientConfig"]["caBundle"] != trusted);
             let repairs: Vec<_> = wrong
                 .map(|hook| json!({"name": hook["name"], "clientConfig": {"caBundle": trusted}}))
                 .collect();
             if !repairs.is_empty() {
                 let patch = json!({"metadata": {"resourceVersion": found["metadata"]["resourceVersion"]}, "webhooks": repairs});
-                self.client
-                    .patch::<Value>(&resource, &id, &patch)
-                    .await
-                    .with_context(|| format!("cannot set the caBundle of {}", id.name))?;
+                let patched = self.client.patch::<Value>(&resource, &id, &patch).await;
+                patched.with_context(|| format!("cannot set the caBundle of {}", id.name))?;
                 tracing::info!(configuration = id.name, "set the caBundle");
                 since = Instant::now();
             }
@@ -139,17 +127,11 @@ impl Managed {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "Secret"));
         let secret: Option<Value> = self.client.get(&resource, &self.id).await?;
         let decode = |(key, value): (&String, &Value)| {
-            Some((
-                key.clone(),
-                String::from_utf8(BASE64_STANDARD.decode(value.as_str()?).ok()?).ok()?,
-            ))
+            let bytes = BASE64_STANDARD.decode(value.as_str()?).ok()?;
+            Some((key.clone(), String::from_utf8(bytes).ok()?))
         };
-        let data = secret
-            .iter()
-            .filter_map(|secret| secret["data"].as_object())
-            .flatten()
-            .filter_map(decode)
-            .collect();
+        let data = secret.iter().filter_map(|secret| secret["data"].as_object()).flatten();
+        let data = data.filter_map(decode).collect();
         let stored = Bundle::read(&data);
 
         // A Secret that was emptied or deleted gets back what the replicas still serve.
@@ -161,11 +143,9 @@ impl Managed {
         let bundle = self.issuer.advance(known, is_known, Timestamp::now())?;
         if stored.as_ref() != Some(&bundle) {
             let mut secret = secret.unwrap_or_else(|| json!({"metadata": {"name": self.id.name}}));
-            secret["data"] = bundle
-                .data()
-                .into_iter()
-                .map(|(key, pem)| (key, BASE64_STANDARD.encode(pem)))
-                .collect();
+            let data =
+                bundle.data().into_iter().map(|(key, pem)| (key, BASE64_STANDARD.encode(pem)));
+            secret["data"] = data.collect();
             self.client.store::<Value>(&resource, &self.id, &secret).await?;
         }
         Ok(bundle)

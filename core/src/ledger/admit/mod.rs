@@ -4,7 +4,7 @@
 //! record. Placing by it therefore never exceeds a cap. It can overcount, because pods end and
 //! creates fail without a word to us. But while fewer than N slots are held the earliest free one
 //! is among the first N, so an overcount can only spoil the shape when the ledger seems to hold
-//! all that the owner wants. That is when we look at the pods.
+//! all that the owner wants. That is when we list the pods.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -26,8 +26,8 @@ use crate::{
     timers::{RECORD_LIFETIME, USUAL_CREATE},
 };
 
-/// Up to this many pods, one page of a list, a look is cheap enough to take on a mere hint.
-pub const CHEAP_LOOK: u64 = 500;
+/// Up to this many pods, one page of a list, a list is cheap enough to take on a mere hint.
+pub const CHEAP_LIST: u64 = 500;
 
 /// How the key of a record begins whose pod is in no subset. Such a record holds no slot. It stands
 /// in the last subset's entry, where a process that does not know it merely overcounts.
@@ -57,9 +57,9 @@ pub struct Batch<'a> {
     pub now: Timestamp,
 }
 
-/// What a look at the cluster found.
+/// What a list of pods found.
 #[derive(Clone, Copy, Debug)]
-pub struct Look<'a> {
+pub struct PodList<'a> {
     /// The owner's pods, listed after the spread was read.
     pub pods: &'a [Pod],
     /// How long each record had been known to lack its pod when the list began.
@@ -72,10 +72,10 @@ pub struct Look<'a> {
 pub struct Details<'a> {
     /// The subsets that each pod cannot run in, in the order of the creates.
     pub barriers: &'a [&'a Barriers],
-    /// A CloneSet's [`template_revision`](super::surge::template_revision) of them all.
+    /// A CloneSet's [`template_revision`](crate::placement::surge::template_revision) of them all.
     pub template: Option<&'a str>,
-    /// Whether the pods were listed a moment ago, so that a mere hint is worth no further look.
-    pub has_just_looked: bool,
+    /// Whether the pods were listed a moment ago, so that a mere hint is worth no further list.
+    pub has_just_listed: bool,
 }
 
 impl<'a> Details<'a> {
@@ -87,7 +87,7 @@ impl<'a> Details<'a> {
 struct Held {
     /// By subset.
     slots: Vec<u64>,
-    /// The records among them that a look found no pod for.
+    /// The records among them that a list found no pod for.
     unseen: Vec<String>,
 }
 
@@ -96,19 +96,19 @@ impl Batch<'_> {
     pub fn place(
         &self,
         status: &mut WorkloadSpreadStatus,
-        look: Option<Look<'_>>,
+        list: Option<PodList<'_>>,
     ) -> Result<Vec<Placement>, Need> {
-        self.place_within(status, look, Details::default())
+        self.place_within(status, list, Details::default())
     }
 
     /// As [`place`](Self::place), keeping each pod out of the subsets that it cannot run in.
     pub fn place_within(
         &self,
         status: &mut WorkloadSpreadStatus,
-        look: Option<Look<'_>>,
+        list: Option<PodList<'_>>,
         details: Details<'_>,
     ) -> Result<Vec<Placement>, Need> {
-        let Details { barriers, template, has_just_looked } = details;
+        let Details { barriers, template, has_just_listed } = details;
         let known = status.versioned_subset_statuses.get(self.revision);
         let mut entries = ledger::align(self.policy, known.cloned().unwrap_or_default());
         // An earlier write of this very batch may have landed although it reported failure.
@@ -120,20 +120,20 @@ impl Batch<'_> {
         // Only its pods tell how many of each revision a CloneSet has.
         let needs_revisions =
             template.is_some() && (0..entries.len()).any(|i| openings.is_blocked(i));
-        let Held { slots: mut held, unseen } = match look {
-            Some(look) => self.observe(&mut entries, look)?,
+        let Held { slots: mut held, unseen } = match list {
+            Some(list) => self.observe(&mut entries, list)?,
             None if needs_revisions || self.doubts(&entries, known.is_some()) => {
                 return Err(Need::Look);
             }
-            None if !has_just_looked && self.is_hinted(&entries) => return Err(Need::Look),
+            None if !has_just_listed && self.is_hinted(&entries) => return Err(Need::Look),
             None => Held {
                 slots: entries.iter().map(SubsetStatus::occupancy).collect(),
                 unseen: Vec::new(),
             },
         };
 
-        let predecessors = look.zip(template).map(|(look, template)| {
-            let siblings = look.pods.iter().filter(|pod| pod.is_owned_by(&self.owner.uid));
+        let predecessors = list.zip(template).map(|(list, template)| {
+            let siblings = list.pods.iter().filter(|pod| pod.is_owned_by(&self.owner.uid));
             Predecessors::new(&self.spread.id.name, self.policy, template, siblings)
         });
         let predecessors = predecessors.unwrap_or_default();
@@ -143,13 +143,13 @@ impl Batch<'_> {
         for (i, create) in self.creates.iter().enumerate() {
             let barriers = barriers.get(i).copied().unwrap_or(&unbarred);
             let subset = self.choose(&held, &openings, &predecessors, barriers);
-            if subset.is_none() && look.is_none() {
+            if subset.is_none() && list.is_none() {
                 return Err(Need::Look);
             }
-            let record = match (subset, look) {
+            let record = match (subset, list) {
                 (Some(_), _) => Some(create.key.to_owned()),
-                (None, Some(look)) if !create.dry_run && !unseen.is_empty() => {
-                    if !self.may_pass_over(&unseen, look) {
+                (None, Some(list)) if !create.dry_run && !unseen.is_empty() => {
+                    if !self.may_pass_over(&unseen, list) {
                         return Err(Need::Time(unseen));
                     }
                     Some(format!("{UNPLACED}{}", create.key))
@@ -171,7 +171,9 @@ impl Batch<'_> {
                 cost: cost::applies_to(self.kind).then_some(cost),
                 reason: explain(self.policy, &predecessors.own(&held), &openings, barriers, subset),
             });
-            if let Some(record) = record.filter(|_| !create.dry_run) {
+            if !create.dry_run
+                && let Some(record) = record
+            {
                 subset.into_iter().for_each(|subset| held[subset] += 1);
                 let entry = subset.unwrap_or(entries.len() - 1);
                 entries[entry].creating_pods.insert(record, stamps());
@@ -205,11 +207,11 @@ impl Batch<'_> {
     /// Whether a pod may start unplaced, which it stays for life, while records that may be dead
     /// hold the last slots.
     ///
-    /// Pods and records together are within the owner's wish, so its shape has a pod outside, and
+    /// Pods and records together are within the owner's desired replicas, so its shape has a pod outside, and
     /// its last creates will prove those records dead. That takes a record of this pod too.
-    fn may_pass_over(&self, unseen: &[String], look: Look<'_>) -> bool {
+    fn may_pass_over(&self, unseen: &[String], list: PodList<'_>) -> bool {
         let knows_size = !self.policy.is_filtered() && self.owner.wants != Workload::UNBOUNDED;
-        knows_size && unseen.iter().any(|key| look.unseen_for.get(key) >= Some(&USUAL_CREATE))
+        knows_size && unseen.iter().any(|key| list.unseen_for.get(key) >= Some(&USUAL_CREATE))
     }
 
     /// Whether a further pod, which a fallback, a volume or a surge has sent there, is surplus.
@@ -237,15 +239,15 @@ impl Batch<'_> {
         let hinted = self.owner.counted > total
             || self.owner.wants == Workload::UNBOUNDED
             || entries.iter().any(|entry| !entry.deleting_pods.is_empty());
-        hinted && total <= CHEAP_LOOK
+        hinted && total <= CHEAP_LIST
     }
 
     /// The slots that each subset really holds. Corrects the counts, which spares other replicas a
-    /// look, and drops the records that are proven dead.
+    /// list, and drops the records that are proven dead.
     ///
-    /// It keeps the records of live pods. The controller's cache may be older than this look, and
+    /// It keeps the records of live pods. The controller's cache may be older than this list, and
     /// its next recount would then lose those pods.
-    fn observe(&self, entries: &mut [SubsetStatus], look: Look<'_>) -> Result<Held, Need> {
+    fn observe(&self, entries: &mut [SubsetStatus], list: PodList<'_>) -> Result<Held, Need> {
         let mut live = vec![0; entries.len()];
         let mut active = HashSet::new();
         let mut siblings = 0;
@@ -254,7 +256,7 @@ impl Batch<'_> {
             pod.is_owned_by(&self.owner.uid)
                 || (self.indirect && pod.owned && pod.subset_in(&self.spread.id.name).is_some())
         };
-        for pod in look.pods.iter().filter(is_sibling) {
+        for pod in list.pods.iter().filter(is_sibling) {
             siblings += u64::from(pod.is_active());
             active.extend(pod.is_active().then_some(&pod.id.name));
             if entries.iter().any(|entry| entry.creating_pods.contains_key(pod.record_key())) {
@@ -272,7 +274,7 @@ impl Batch<'_> {
             records.filter(|(key, _)| !seen.contains_key(key.as_str())).collect();
         unseen.sort_by_key(|(_, stamp)| stamp.0);
         let mut unseen: Vec<_> = unseen.into_iter().map(|(key, _)| key.clone()).collect();
-        let refused = self.refused(&unseen, siblings, look)?;
+        let refused = self.refused(&unseen, siblings, list)?;
         let mut dead: HashSet<_> = unseen.drain(..refused).collect();
         dead.extend(seen.iter().filter(|(_, active)| !**active).map(|(key, _)| key.to_string()));
         let held = entries.iter_mut().zip(live).map(|(entry, live)| {
@@ -289,10 +291,10 @@ impl Batch<'_> {
     ///
     /// A list cannot tell a refused create from one in flight. But an owner asks for no more pods
     /// than it wants, and awaits one round of creates before the next, so as many records as
-    /// exceed its wish are dead, and they are the oldest. An owner that is not settled may
-    /// be acting on a larger wish, so only their age tells that its records are dead.
-    fn refused(&self, unseen: &[String], active: u64, look: Look<'_>) -> Result<usize, Need> {
-        let is_expired = |key: &&String| look.unseen_for.get(*key) >= Some(&RECORD_LIFETIME);
+    /// exceed its desired replicas are dead, and they are the oldest. An owner that is not settled may
+    /// be acting on a larger size, so only their age tells that its records are dead.
+    fn refused(&self, unseen: &[String], active: u64, list: PodList<'_>) -> Result<usize, Need> {
+        let is_expired = |key: &&String| list.unseen_for.get(*key) >= Some(&RECORD_LIFETIME);
         let expired = unseen.iter().take_while(is_expired).count();
         let claimed = active + unseen.len() as u64 + self.real_creates();
         let excess = unseen.len().min(claimed.saturating_sub(self.owner.wants) as usize);
@@ -322,7 +324,7 @@ fn whole_micros(time: Timestamp) -> Timestamp {
 
 /// Notes that the deletion or eviction of a pod was admitted.
 ///
-/// Either can still be refused, so the record frees nothing. It makes the next create look.
+/// Either can still be refused, so the record frees nothing. It makes the next create list the pods.
 pub fn record_deletion(spread: &str, status: &mut WorkloadSpreadStatus, pod: &Pod, now: Timestamp) {
     let entries = status.versioned_subset_statuses.get_mut(pod.revision()).into_iter().flatten();
     for entry in entries.filter(|entry| Some(entry.name.as_str()) == pod.subset_in(spread)) {

@@ -41,7 +41,7 @@ impl Case {
         };
         let placed = batch.place(
             &mut status,
-            self.pods.as_deref().map(|pods| Look { pods, unseen_for: &self.unseen_for }),
+            self.pods.as_deref().map(|pods| PodList { pods, unseen_for: &self.unseen_for }),
         );
         self.spread.status = status;
         placed
@@ -102,7 +102,7 @@ fn a_request_beyond_the_owners_wish_finds_the_pod_that_failed() {
     assert_eq!(case.subsets(&["x"]), Err(Need::Look));
     let mut case = case.seeing(&[pod("p", "a"), pod("q", "b")]);
     assert_eq!(case.subsets(&["x"]).unwrap(), "a");
-    assert_eq!(case.entry(0).replicas, 1, "the next replica need not look");
+    assert_eq!(case.entry(0).replicas, 1, "the next replica need not list");
 }
 
 #[test]

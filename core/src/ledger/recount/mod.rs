@@ -184,15 +184,11 @@ impl<'a> Snapshot<'a> {
         let held_back: HashSet<_> = held_back.iter().map(|pod| &pod.uid).collect();
         let mut costs = Vec::new();
         for (subset, (pods, entry)) in revision.subsets.iter().zip(entries).enumerate() {
-            let (aside, pods): (Vec<&Pod>, _) =
+            let (held, pods): (Vec<&Pod>, _) =
                 pods.iter().partition(|pod| held_back.contains(&pod.uid));
-            let members = cost::Members {
-                subset,
-                pods,
-                creating: (entry.creating_pods.len() + aside.len()) as u64,
-                cap: sequence.cap(subset, size).filter(|_| !uncapped),
-                age: cost::Age::Latest,
-            };
+            let creating = (entry.creating_pods.len() + held.len()) as u64;
+            let cap = if uncapped { None } else { sequence.cap(subset, size) };
+            let members = cost::Members { subset, pods, creating, cap, age: cost::Age::Latest };
             costs.extend(cost::repair(self.policy, members));
         }
         let cost = cost::of_unplaced(self.policy);

@@ -77,7 +77,7 @@ impl<'s, 'a> Rescheduler<'s, 'a> {
     /// Sets the conditions of `plan.status`, whose entries have their earlier ones.
     pub fn run(&self, plan: &mut Plan<'a>) {
         let (policy, previous) = (self.snapshot.policy, &self.snapshot.spread.status);
-        let mut attended = HashMap::new();
+        let mut handled = HashMap::new();
         for (name, entries) in &mut plan.status.versioned_subset_statuses {
             let mut openings = Openings::of(policy, previous, name);
             let step = self.roll(name, entries, &mut openings);
@@ -90,30 +90,26 @@ impl<'s, 'a> Rescheduler<'s, 'a> {
             plan.detours.extend(step.moves);
             plan.held_back.extend(step.held_back);
             plan.until = plan.until.into_iter().chain(step.until).min();
-            attended.insert(name.clone(), step.attended);
+            handled.insert(name.clone(), step.handled);
         }
         for subset in 0..policy.subsets.len() {
-            self.close(subset, &attended, plan);
+            self.close(subset, &handled, plan);
         }
         plan.moves.retain(|pod| !plan.detours.iter().any(|other| other.uid == pod.uid));
         if policy.has_fallbacks() {
             let moves = std::mem::take(&mut plan.moves);
-            plan.moves = moves
-                .into_iter()
-                .filter(|pod| self.has_somewhere_to_go(pod, &plan.status))
-                .collect();
+            let moves = moves.into_iter().filter(|pod| self.has_somewhere_to_go(pod, &plan.status));
+            plan.moves = moves.collect();
         }
     }
 
     fn waiting(&self, pods: &[&'a Pod]) -> Vec<Waiting<'_, 'a>> {
         let waits = self.known.waits.unwrap_or(&self.unobserved);
         let waiting = pods.iter().filter_map(|pod| {
-            let since = waits.since(pod).filter(|_| !self.known.spared.contains(&*pod.uid))?;
-            Some((
-                *pod,
-                since,
-                self.known.barriers.get(&*pod.uid).copied().unwrap_or(&self.unbarred),
-            ))
+            let since =
+                if self.known.spared.contains(&*pod.uid) { None } else { waits.since(pod) }?;
+            let barriers = self.known.barriers.get(&*pod.uid).copied().unwrap_or(&self.unbarred);
+            Some((*pod, since, barriers))
         });
         waiting.collect()
     }
@@ -131,16 +127,10 @@ impl<'s, 'a> Rescheduler<'s, 'a> {
         } else {
             let newest = own.iter().flatten().max_by_key(|pod| (pod.node.is_none(), pod.created));
             let newest = newest.and_then(|pod| template_revision(pod));
-            others = own
-                .iter_mut()
-                .map(|pods| pods.extract_if(.., |pod| template_revision(pod) != newest).collect())
-                .collect();
-            let kept_until = openings
-                .blocked
-                .iter()
-                .flatten()
-                .max()
-                .and_then(|since| since.checked_add(REPLACED).ok());
+            let is_older = |pod: &mut &Pod| template_revision(pod) != newest;
+            others = own.iter_mut().map(|pods| pods.extract_if(.., is_older).collect()).collect();
+            let blocked = openings.blocked.iter().flatten().max();
+            let kept_until = blocked.and_then(|since| since.checked_add(REPLACED).ok());
             if others.iter().all(Vec::is_empty) && kept_until.is_some_and(|until| now < until) {
                 return Step { until: kept_until, ..Step::default() };
             }
@@ -164,18 +154,15 @@ impl<'s, 'a> Rescheduler<'s, 'a> {
     }
 
     /// Closes or reopens a subset: for all revisions if it has no node, or else for each on its own.
-    fn close(&self, subset: usize, attended: &HashMap<String, Vec<usize>>, plan: &mut Plan<'a>) {
+    fn close(&self, subset: usize, handled: &HashMap<String, Vec<usize>>, plan: &mut Plan<'a>) {
         let Plan { status, moves, until, .. } = plan;
         let mut judge = |previous: &SubsetStatus, revisions: &[&str], reopens| {
-            let unattended = revisions.iter().filter(|name| !attended[**name].contains(&subset));
+            let unhandled = revisions.iter().filter(|name| !handled[**name].contains(&subset));
             let waiting =
-                unattended.flat_map(|name| self.waiting(&self.revisions[name].subsets[subset]));
+                unhandled.flat_map(|name| self.waiting(&self.revisions[name].subsets[subset]));
             let waiting = waiting.map(|(pod, since, _)| (pod, since)).collect();
-            let verdict = adaptive::decide(
-                self.snapshot.policy,
-                Case { subset, previous, waiting, reopens },
-                self.snapshot.now,
-            );
+            let case = Case { subset, previous, waiting, reopens };
+            let verdict = adaptive::decide(self.snapshot.policy, case, self.snapshot.now);
             moves.extend(verdict.moves);
             *until = until.iter().copied().chain(verdict.until).min();
             verdict.condition
@@ -214,11 +201,8 @@ impl<'s, 'a> Rescheduler<'s, 'a> {
 
     fn reopens(&self, subset: usize, revisions: &[&str]) -> Reopens {
         let policy = self.snapshot.policy;
-        let waits_in = |other: usize| {
-            revisions
-                .iter()
-                .any(|name| !self.waiting(&self.revisions[name].subsets[other]).is_empty())
-        };
+        let pods = |name: &str, i: usize| &self.revisions[name].subsets[i];
+        let waits_in = |i| revisions.iter().any(|name| !self.waiting(pods(name, i)).is_empty());
         // Fallbacks can lead in a circle, round which those pods would be sent for ever.
         let is_cornered =
             || (0..policy.subsets.len()).any(|i| i != subset && policy.can_close(i) && waits_in(i));

@@ -14,7 +14,7 @@ use crate::{
 
 /// A pod that has no subset yet: as much of it as says where it can run.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Newcomer {
+pub struct UnplacedPod {
     part: Value,
     classes: Vec<RuntimeClass>,
 }
@@ -29,7 +29,7 @@ pub struct Barriers {
     needs_subset: bool,
 }
 
-impl Newcomer {
+impl UnplacedPod {
     /// From a pod or a template, which is `Null` if it is not known.
     pub fn new(pod: &Value) -> Self {
         Self { part: scheduling_part(pod), classes: Vec::new() }
@@ -116,7 +116,7 @@ impl Newcomer {
                 Fit::Never(_) => false,
             };
             needs_subset |= reaches && has_the_key;
-            if let Some(claim) = needs.tying_claim().filter(|_| !reaches) {
+            if !reaches && let Some(claim) = needs.tying_claim() {
                 let name = &policy.subsets[i].name;
                 reasons[i] = Some(format!("{name} cannot reach the volume of claim {claim}"));
                 is_tied = true;

@@ -107,10 +107,8 @@ fn can_be_met(all: &[&NodeSelectorRequirement]) -> bool {
         let bounded = all.iter().filter(move |requirement| requirement.operator == operator);
         bounded.filter_map(|requirement| requirement.values.as_ref()?.first()?.parse::<i64>().ok())
     };
-    bounds("Gt")
-        .max()
-        .zip(bounds("Lt").min())
-        .is_none_or(|(low, high)| low.saturating_add(1) < high)
+    let range = bounds("Gt").max().zip(bounds("Lt").min());
+    range.is_none_or(|(low, high)| low.saturating_add(1) < high)
 }
 
 /// The values that meet all of these, if one of them lists its values.

@@ -7,13 +7,14 @@
 mod barriers;
 mod clause;
 mod needs;
+pub mod template;
 mod topology;
 
 use k8s_openapi::api::core::v1::Taint;
 
 use self::clause::Clause;
 pub use self::{
-    barriers::{Barriers, Newcomer},
+    barriers::{Barriers, UnplacedPod},
     needs::Needs,
 };
 pub(crate) use self::{needs::is_hard, topology::honours_affinity};

@@ -97,10 +97,9 @@ impl Needs {
     /// The same, and that the node reaches the volumes of those claims that the pod has.
     pub fn with_volumes(mut self, claims: &[Claim]) -> Self {
         for claim in claims.iter().filter(|claim| self.claims.contains(&claim.name)) {
-            self.clauses.extend(claim.affinity.iter().map(|terms| Clause {
-                source: Source::Volume(claim.name.clone()),
-                terms: terms.clone(),
-            }));
+            let source = || Source::Volume(claim.name.clone());
+            let all = claim.affinity.iter().cloned();
+            self.clauses.extend(all.map(|terms| Clause { source: source(), terms }));
         }
         self
     }
@@ -167,17 +166,17 @@ fn selectors(own: &Value, placed: &Value) -> Vec<Clause> {
     let mut clauses = Vec::new();
     for (key, value) in entries(&placed["nodeSelector"]) {
         let is_own = own["nodeSelector"][key] == *value;
-        if let Some(value) = value.as_str().filter(|_| !(is_own && changes_class)) {
+        if !(is_own && changes_class)
+            && let Some(value) = value.as_str()
+        {
             let terms = vec![term(requirement(key, "In", [value]))];
             clauses.push(Clause { source: source(is_own, "nodeSelector"), terms });
         }
     }
     if let Some(name) = placed["nodeName"].as_str().filter(|name| !name.is_empty()) {
         let match_fields = Some(vec![requirement("metadata.name", "In", [name])]);
-        clauses.push(Clause {
-            source: source(own["nodeName"] == name, "nodeName"),
-            terms: vec![NodeSelectorTerm { match_fields, match_expressions: None }],
-        });
+        let terms = vec![NodeSelectorTerm { match_fields, match_expressions: None }];
+        clauses.push(Clause { source: source(own["nodeName"] == name, "nodeName"), terms });
     }
     clauses
 }

@@ -128,7 +128,8 @@ fn allowed(subsets: &[(&str, &str)], key: &str, value: &str, nodes: &[Node]) -> 
         json!({"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": [term(key, value)]}}}});
     let pod = json!({"spec": {"volumes": [{"name": "d", "persistentVolumeClaim": {"claimName": "data"}}]}});
     let claims = [Claim::new("data", &json!({}), &volume)];
-    let barriers = Newcomer::new(&pod).barriers(spread.in_force().unwrap(), &claims, nodes.iter());
+    let barriers =
+        UnplacedPod::new(&pod).barriers(spread.in_force().unwrap(), &claims, nodes.iter());
     (0..subsets.len()).map(|subset| barriers.allows(subset)).collect()
 }
 

@@ -47,7 +47,9 @@ pub fn undo(pod: &mut Value, template: Option<&Value>, subset: &Subset) {
     }
     let Some(spec) = pod.get_mut("spec") else { return };
     let written = template.map(|template| &template["spec"]);
-    if let Some(written) = written.filter(|_| changes_token || sets("imagePullSecrets")) {
+    if let Some(written) = written
+        && (changes_token || sets("imagePullSecrets"))
+    {
         // An account's secrets go only to a pod that has none.
         if items(&written["imagePullSecrets"]).next().is_none() {
             json::remove(spec, "imagePullSecrets");
@@ -82,10 +84,8 @@ fn resources(pod: &mut Value, template: &Value) {
 
 fn token(pod: &mut Value, template: Option<&Value>) {
     let written = template.map_or(&Value::Null, |template| &template["spec"]);
-    let is_derived = |item: &Value| {
-        name(item).starts_with(TOKEN_VOLUME)
-            && !items(&written["volumes"]).any(|volume| name(volume) == name(item))
-    };
+    let is_written = |item: &Value| items(&written["volumes"]).any(|one| name(one) == name(item));
+    let is_derived = |item: &Value| name(item).starts_with(TOKEN_VOLUME) && !is_written(item);
     for container in containers_mut(pod) {
         json::retain(container, "volumeMounts", |mount| !is_derived(mount));
     }
@@ -116,7 +116,9 @@ fn runtime_class(spec: &mut Value, written: Option<&Value>) {
     if written.is_none_or(|written| written["overhead"].is_null()) {
         json::remove(spec, "overhead");
     }
-    if let Some(written) = written.filter(|_| spec["runtimeClassName"].is_string()) {
+    if let Some(written) = written
+        && spec["runtimeClassName"].is_string()
+    {
         retain_written(spec, "nodeSelector", written, |_, _| false);
         json::retain(spec, "tolerations", |ours| items(&written["tolerations"]).any(|t| t == ours));
     }

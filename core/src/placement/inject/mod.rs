@@ -107,11 +107,8 @@ pub(super) fn confine(pod: &mut Value, subset: &Subset) {
     }
     // Terms are alternatives, so each one must carry the subset's requirements.
     for term in terms {
-        append(
-            term,
-            &["matchExpressions"],
-            required.match_expressions.as_deref().unwrap_or_default(),
-        );
+        let expressions = required.match_expressions.as_deref().unwrap_or_default();
+        append(term, &["matchExpressions"], expressions);
         append(term, &["matchFields"], required.match_fields.as_deref().unwrap_or_default());
     }
 }

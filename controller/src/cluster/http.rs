@@ -1,0 +1,116 @@
+//! One request of a hook, on a connection of its own.
+//!
+//! It is hyper alone, since a full client could follow a redirect or a proxy away from the pod.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use http::{HeaderValue, header};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper_util::rt::TokioIo;
+use rustls::{
+    ClientConfig, RootCertStore,
+    pki_types::{CertificateDer, ServerName, pem::PemObject},
+};
+use spread_core::hook::Request;
+use spread_shared::process;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::timeout,
+};
+use tokio_rustls::TlsConnector;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_REPLY_MIB: usize = 1;
+
+/// Where a call goes, and as whom.
+#[non_exhaustive]
+pub struct Peer {
+    pub address: SocketAddr,
+    pub tls: Option<Tls>,
+    pub authorization: Option<HeaderValue>,
+}
+
+#[derive(Clone)]
+pub struct Tls {
+    connector: TlsConnector,
+    name: Option<String>,
+}
+
+impl Tls {
+    /// Trusts these PEM certificates and no others. `None` if there are none.
+    pub(crate) fn new(trusted: &str, name: Option<String>) -> Option<Self> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(
+            CertificateDer::pem_slice_iter(trusted.as_bytes()).flatten(),
+        );
+        let config = ClientConfig::builder_with_provider(process::crypto().into());
+        if roots.is_empty() {
+            return None;
+        }
+        let config = config.with_safe_default_protocol_versions().ok()?;
+        Some(Self {
+            connector: Arc::new(config.with_root_certificates(roots).with_no_client_auth()).into(),
+            name,
+        })
+    }
+}
+
+impl Peer {
+    /// The status and the reply. An error quotes neither the request nor the reply.
+    pub(super) async fn send(&self, request: &Request) -> Result<(u16, String), String> {
+        let exchange = async {
+            let stream = TcpStream::connect(self.address)
+                .await
+                .map_err(|error| format!("cannot connect: {}", error.kind()))?;
+            let Some(Tls { connector, name }) = &self.tls else {
+                return self.exchange(stream, request).await;
+            };
+            let name = name.clone().and_then(|name| ServerName::try_from(name).ok());
+            let name = name.unwrap_or(self.address.ip().into());
+            let stream = connector.connect(name, stream).await;
+            let stream = stream.map_err(|error| format!("TLS failed: {error}"))?;
+            self.exchange(stream, request).await
+        };
+        timeout(TIMEOUT, exchange)
+            .await
+            .map_err(|_| format!("no answer within {} s", TIMEOUT.as_secs()))?
+    }
+
+    async fn exchange(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        request: &Request,
+    ) -> Result<(u16, String), String> {
+        let host = match self.tls.as_ref().and_then(|tls| tls.name.as_ref()) {
+            Some(name) => format!("{name}:{}", self.address.port()),
+            None => self.address.to_string(),
+        };
+        let mut head = http::Request::builder().method(&request.method).uri(request.path.clone());
+        head = head.header(header::HOST, host).header(header::USER_AGENT, "workload-spread");
+        let (content_type, body) = request.body.clone().unzip();
+        for (name, value) in [
+            (header::CONTENT_TYPE, content_type),
+            (header::AUTHORIZATION, self.authorization.clone()),
+        ] {
+            head = value.into_iter().fold(head, |head, value| head.header(&name, value));
+        }
+        let message = head.body(body.unwrap_or_default()).map_err(|error| error.to_string())?;
+
+        let failed = |error: hyper::Error| format!("the exchange failed: {error}");
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(failed)?;
+        let answer = async move {
+            let (head, body) = sender.send_request(message).await.map_err(failed)?.into_parts();
+            let reply = Limited::new(body, MAX_REPLY_MIB << 20).collect().await.map_err(
+                |error| match error.is::<LengthLimitError>() {
+                    true => format!("the reply is larger than {MAX_REPLY_MIB} MiB"),
+                    false => "the reply broke off".into(),
+                },
+            )?;
+            Ok((head.status.as_u16(), String::from_utf8_lossy(&reply.to_bytes()).into_owned()))
+        };
+        // The connection ends once `answer` has dropped its half.
+        tokio::join!(answer, connection).0
+    }
+}

@@ -1,0 +1,184 @@
+//! What the reconcilers share.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, atomic::AtomicUsize},
+};
+
+use jiff::SignedDuration;
+use parking_lot::{Mutex, RwLock};
+use serde_json::Value;
+use spread_core::{
+    objects::{Id, Kind, Pod},
+    outage::{coverage::Coverage, retry::Probe},
+    placement::{change::PodChange, fit::template::TemplateFit, membership::TargetView},
+    rescheduling::{pace::Budget, renewal},
+    spread::Policy,
+    timers::NODE_WAIT,
+};
+use spread_shared::cluster::{CachedCluster, Error, Query, Result, SpreadCache};
+use tokio::sync::{Semaphore, watch};
+
+use crate::{
+    cluster::{Actions, Resources, Write},
+    gauges::Reading,
+    metrics::Metrics,
+    runtime::Queue,
+    store::{Store, shared_watch::SharedWatches},
+};
+
+/// Calls at once in the whole process, which also bounds the memory that replies take.
+const CONCURRENT_CALLS: usize = 128;
+
+pub struct Context<C> {
+    pub cached: CachedCluster<C>,
+    pub store: RwLock<Store>,
+    pub watches: SharedWatches,
+    pub queues: Queues,
+    pub metrics: Metrics,
+    /// Whether the caches have been filled.
+    pub started: watch::Sender<bool>,
+    /// Whose new pods reach the webhook.
+    pub coverage: RwLock<Coverage>,
+    /// `None` if owners are not to be nudged after an outage.
+    pub webhook: Option<Mutex<Probe>>,
+    /// How long a pod may wait for a node before that is a failure.
+    pub node_wait: SignedDuration,
+    pub hooks: Hooks,
+    pub renewals: Budget,
+    /// By spread.
+    pub findings: Mutex<HashMap<Id, Findings>>,
+    /// By spread, the record keys of pods that are gone, and may never have been in a snapshot.
+    pub departed: Mutex<HashMap<Id, HashSet<String>>>,
+    /// Held alone to retire a pod, so that no cost that was decided earlier lands afterwards.
+    costs: tokio::sync::RwLock<()>,
+}
+
+/// One for each reconciler.
+#[derive(Default)]
+pub struct Queues {
+    pub spreads: Queue,
+    /// For pods that may be waiting under the rules of a spread that is gone.
+    pub abandoned: Queue,
+    /// For a spread that may have come, gone or been edited.
+    pub hold: Queue,
+    pub rebalancers: Queue,
+    pub grids: Queue,
+    pub config_syncs: Queue,
+}
+
+pub struct Hooks {
+    pub allow_loopback: bool,
+    pub cluster_domain: String,
+    pub calls: Semaphore,
+    /// A Service's pods are called in rotation, so that one that hangs is not the only one asked.
+    pub rotation: AtomicUsize,
+}
+
+/// What a spread's last reconcile found that others read.
+pub struct Findings {
+    pub reading: Arc<Reading>,
+    /// With the spread's generation that it is for. `None` if the spread is not in force.
+    pub template: Option<(Arc<TemplateFit>, i64)>,
+}
+
+impl<C: Actions> Context<C> {
+    pub fn new(cluster: C, metrics: Metrics, retry_after_outage: bool) -> Self {
+        Self {
+            cached: CachedCluster::new(cluster),
+            store: RwLock::default(),
+            watches: SharedWatches::default(),
+            queues: Queues::default(),
+            metrics,
+            started: watch::Sender::new(false),
+            coverage: RwLock::default(),
+            webhook: retry_after_outage.then(Mutex::default),
+            node_wait: NODE_WAIT,
+            hooks: Hooks {
+                allow_loopback: false,
+                cluster_domain: "cluster.local".into(),
+                calls: Semaphore::new(CONCURRENT_CALLS),
+                rotation: AtomicUsize::new(0),
+            },
+            renewals: Budget::default(),
+            findings: Mutex::default(),
+            departed: Mutex::default(),
+            costs: tokio::sync::RwLock::default(),
+        }
+    }
+
+    pub fn cluster(&self) -> &C {
+        &self.cached.cluster
+    }
+
+    pub fn spreads(&self) -> &SpreadCache {
+        &self.cached.cache
+    }
+
+    pub fn is_synced(&self) -> bool {
+        self.spreads().is_synced() && self.store.read().is_synced()
+    }
+
+    /// The kinds beyond the built-in ones that it takes to count the pods of such a target.
+    pub fn kinds_to_watch(&self, target: &Kind) -> Vec<Kind> {
+        let allow_list = self.cluster().allow_list();
+        if allow_list.check(target).is_err() {
+            return Vec::new();
+        }
+        let links = allow_list.get(target).into_iter().flat_map(|entry| &entry.links);
+        links.chain([target]).filter(|kind| !kind.is_built_in()).cloned().collect()
+    }
+
+    pub fn view(&self, namespace: &str, policy: &Policy) -> TargetView {
+        let has_spread = |target: &_| self.spreads().targeting(namespace, target).is_some();
+        let allow_list = self.cluster().allow_list();
+        let mut view = self.store.read().view(namespace, &policy.target, &allow_list, has_spread);
+        view.pods.retain(|pod| policy.covers(pod));
+        view
+    }
+
+    /// Why a pod is to be made again that no spread in our cache looks after.
+    pub fn abandonment(&self, pod: &Pod) -> Option<&'static str> {
+        if !pod.is_unschedulable() {
+            return None;
+        }
+        let matched = pod.matched.as_ref()?;
+        let spread = self.spreads().get(&Id::new(&pod.id.namespace, &matched.name));
+        renewal::abandoned(pod, spread.as_deref())
+    }
+
+    /// Deletes a pod that has no node, so that its owner makes it again.
+    pub async fn delete_pod(&self, pod: &Pod, why: &str) -> Result {
+        let mut untracked = None;
+        if pod.owner_kind() == Some(&Kind::Job) && !pod.moving {
+            untracked = Some(self.change_pod(pod, PodChange::Untrack).await?);
+        }
+        let deleted = self.cluster().delete_pod(untracked.as_ref().unwrap_or(pod)).await;
+        self.metrics.wrote("delete", &deleted);
+        deleted.inspect(|()| tracing::info!(pod = %pod.id, why, "deleted a pod"))
+    }
+
+    /// The one writer of costs. The store takes the result at once, so no reconcile repeats the change.
+    pub async fn change_pod(&self, pod: &Pod, change: PodChange) -> Result<Pod> {
+        let _lock = match change {
+            PodChange::Retire => (None, Some(self.costs.write().await)),
+            _ => (Some(self.costs.read().await), None),
+        };
+        let is_retiring = self.store.read().pods.get(&pod.id).is_some_and(|known| known.retiring);
+        if is_retiring && matches!(change, PodChange::Mark { cost: Some(_), .. }) {
+            return Err(Error::Conflict);
+        }
+        let changed = self.cluster().change_pod(pod, &change).await;
+        self.metrics.wrote(change.action(), &changed);
+        changed.inspect(|pod| self.store.write().pods.learn(pod.clone()))
+    }
+}
+
+impl<C: Resources> Context<C> {
+    /// Writes, and counts that as an `action`.
+    pub async fn write(&self, action: &'static str, query: &Query, write: Write) -> Result<Value> {
+        let written = self.cluster().write(query, write).await;
+        self.metrics.wrote(action, &written);
+        written
+    }
+}

@@ -1,0 +1,169 @@
+//! What our own kinds have in common. One that is not enabled costs nothing.
+//!
+//! A kind implements [`Operator`]. This module watches its objects, checks them, and reports what
+//! keeps one from being reconciled. The kinds share the [`hook`] and the [`drain`].
+
+pub mod drain;
+mod gauges;
+pub mod hook;
+pub mod removal;
+mod scope;
+
+use std::{fmt::Debug, future::ready, sync::Arc, time::Duration};
+
+use futures::StreamExt;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::{Resource, ResourceExt, core::object::HasStatus};
+use parking_lot::RwLock;
+use prometheus_client::registry::Registry;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use spread_core::{
+    clock::Clock,
+    condition::Verdict,
+    validation::extension::{self, Extension, Findings},
+};
+use spread_shared::cluster::{Error, Event, Query, Result};
+use tokio::task::JoinSet;
+
+use crate::{
+    cluster::Resources,
+    context::{Context, Queues},
+    gauges::Conditions,
+    runtime::{Queue, Reconciler, Request},
+    store::{Stored, Table},
+};
+
+pub use self::{gauges::Gauge, scope::Scope};
+
+pub type Objects<K> = RwLock<Table<Stored<K>>>;
+pub type Status<O> = <<O as Operator>::Object as HasStatus>::Status;
+
+/// What looks after one object, with all that it remembers between two reconciles.
+pub trait Operator: Default + Send + 'static {
+    type Object: Extension + Debug + HasStatus<Status: Serialize>;
+    const KIND: &'static str;
+    const GAUGES: &'static [Gauge<Status<Self>>];
+    /// The reasons for not being ready that are worth no warning.
+    const ROUTINE: &'static [&'static str];
+
+    fn conditions(status: &Status<Self>) -> &[Condition];
+
+    fn queue(queues: &Queues) -> &Queue;
+
+    /// Wakes objects when something changes that only this kind watches.
+    fn watch(_: &Context<impl Resources>) -> impl Future<Output = ()> + Send {
+        ready(())
+    }
+
+    fn reconcile(
+        &mut self,
+        scope: &Scope<'_, impl Resources>,
+        object: &Self::Object,
+        all: &Objects<Self::Object>,
+    ) -> impl Future<Output = Result> + Send;
+}
+
+/// Serves a kind, once the caches of the spreads are filled.
+pub fn serve<O: Operator, C: Resources>(
+    context: Arc<Context<C>>,
+    registry: &mut Registry,
+    tasks: &mut JoinSet<()>,
+) -> Conditions {
+    let objects = Arc::<Objects<O::Object>>::default();
+    let conditions = gauges::register::<O>(objects.clone(), registry);
+    tasks.spawn(async move {
+        drop(context.started.subscribe().wait_for(|started| *started).await);
+        // At zero too, since an alert takes its absence for a process that is down.
+        drop(context.metrics.extension_reconciles.get_or_create(&[("kind", O::KIND)]));
+        let queue = O::queue(&context.queues);
+        let serve =
+            queue.serve(Kind::<O, C> { context: context.clone(), objects: objects.clone() });
+        let events = context.cluster().follow(&Query::all::<O::Object>("")).for_each(|event| {
+            apply(&mut objects.write(), event, queue);
+            ready(())
+        });
+        tokio::join!(serve, events, O::watch(&context));
+    });
+    conditions
+}
+
+/// No object is reconciled before all are known, since one may stand in another's way.
+fn apply<K: Extension + Debug>(
+    objects: &mut Table<Stored<K>>,
+    event: Event<Stored<K>>,
+    queue: &Queue,
+) {
+    let was_synced = objects.is_synced();
+    let diffs = objects.apply(event);
+    let report = |object: &Arc<Stored<K>>| queue.changed(&object.id, object.guard.uid().as_deref());
+    if was_synced {
+        for diff in diffs {
+            if let Some(old) = diff.old
+                && diff.new.as_ref().is_none_or(|new| new.guard.uid() != old.guard.uid())
+            {
+                queue.changed(&old.id, None);
+                queue.wake_namespace(&old.id.namespace);
+            }
+            diff.new.iter().for_each(report);
+        }
+    } else if objects.is_synced() {
+        objects.all().for_each(report);
+    }
+}
+
+struct Kind<O: Operator, C> {
+    context: Arc<Context<C>>,
+    objects: Arc<Objects<O::Object>>,
+}
+
+impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
+    const KIND: &'static str = O::KIND;
+    const PAUSE: Duration = Duration::from_millis(100);
+    type State = O;
+
+    async fn reconcile(&self, request: &Request, operator: &mut O) -> Result {
+        let Some(stored) = self.objects.read().get(&request.id).cloned() else { return Ok(()) };
+        self.context.metrics.extension_reconciles.get_or_create(&[("kind", O::KIND)]).inc();
+        let query = Query::one::<O::Object>(&request.id);
+        let (status, checked) = match &stored.guard.0 {
+            Ok(object) => (json!(object.status()), check(object)),
+            // It is read again, to name the field and to leave its status as it is.
+            Err(invalid) => {
+                let mut manifest: Value =
+                    self.context.cluster().get(&query).await?.unwrap_or_default();
+                let why = extension::parse::<O::Object>(&manifest).err();
+                let why = why.map_or_else(|| invalid.to_string(), |wrong| wrong.to_string());
+                (manifest["status"].take(), Err(why))
+            }
+        };
+        let learn = |written: &Value| {
+            if let Ok(written) = Stored::deserialize(written) {
+                self.objects.write().learn(written);
+            }
+        };
+        let object = (query, stored.guard.meta(), status);
+        let scope = Scope::new((&self.context, request), object, &learn, O::ROUTINE);
+        let result = match checked {
+            Ok(object) => Box::pin(operator.reconcile(&scope, object, &self.objects)).await,
+            Err(why) => scope.fail(&Verdict::no("InvalidSpec", why), !scope.is_deleting()).await,
+        };
+        match result {
+            Err(Error::Conflict | Error::NotFound) => request.requeue_now(),
+            // A hiccup is not worth a word, but no status may go on saying that all is well.
+            Err(error) if request.is_retry || matches!(error, Error::Refused(_)) => {
+                drop(scope.fail(&Verdict::no("ReconcileFailed", error.to_string()), true).await);
+                return Err(error);
+            }
+            result => result?,
+        }
+        Ok(())
+    }
+}
+
+/// The webhook has checked it, unless that was down or of another release.
+fn check<K: Extension>(object: &K) -> Result<&K, String> {
+    let mut found = Findings::default();
+    object.check(&mut found);
+    if found.errors.is_empty() { Ok(object) } else { Err(found.errors.to_string()) }
+}

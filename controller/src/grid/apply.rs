@@ -1,0 +1,111 @@
+//! Writing a unit's objects by server-side apply, only when they or their manifests have changed.
+
+use std::collections::HashMap;
+
+use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Service};
+use kube::api::Patch;
+use serde_json::{Value, json};
+use spread_core::{
+    grid::{Child, ChildKind, MANAGER, StatefulGrid},
+    spread::stable_hash,
+};
+use spread_shared::cluster::{Error, Query, Result};
+
+use crate::{
+    cluster::{Resources, Write},
+    extension::Scope,
+};
+
+/// By kind and name, a hash of what was last applied together with what came of it.
+#[derive(Default)]
+pub struct Applied(HashMap<(ChildKind, String), u64>);
+
+impl Applied {
+    /// Returns the object as it now is. `live` is ours, if the list had it.
+    pub async fn apply(
+        &mut self,
+        scope: &Scope<'_, impl Resources>,
+        grid: &StatefulGrid,
+        (kind, name, mut wanted): (ChildKind, &str, Value),
+        live: Option<&Child>,
+    ) -> Result<Child> {
+        let (key, desired) = ((kind, name.to_owned()), wanted.to_string());
+        let fingerprint = |Child { metadata, spec, .. }: &Child| {
+            stable_hash(&json!([desired, metadata.uid, metadata.labels, spec]).to_string())
+        };
+        let live = match live {
+            Some(live) if self.0.get(&key) == Some(&fingerprint(live)) => return Ok(live.clone()),
+            Some(live) => Some(live.clone()),
+            None => get(scope, kind, name).await?,
+        };
+        if let Some(live) = live {
+            if !(live.is_owned(grid) || live.is_orphan(grid)) {
+                let why =
+                    format!("{kind:?} {name} exists and is not this grid's; remove or rename it");
+                return Err(Error::Refused(why));
+            }
+            if let Some(managers) = live.managers_with_manual_edits_as_ours() {
+                let version = &live.metadata.resource_version;
+                let metadata = json!({"resourceVersion": version, "managedFields": managers});
+                patch(scope, kind, name, Patch::Merge(json!({"metadata": metadata}))).await?;
+            }
+            wanted["metadata"]["uid"] = json!(live.metadata.uid);
+        }
+        let applied = patch(scope, kind, name, Patch::Apply(wanted)).await?;
+        self.0.insert(key, fingerprint(&applied));
+        Ok(applied)
+    }
+}
+
+pub fn query(kind: ChildKind, namespace: &str) -> Query {
+    match kind {
+        ChildKind::StatefulSet => Query::all::<StatefulSet>(namespace),
+        ChildKind::Service => Query::all::<Service>(namespace),
+    }
+}
+
+pub async fn get(
+    scope: &Scope<'_, impl Resources>,
+    kind: ChildKind,
+    name: &str,
+) -> Result<Option<Child>> {
+    let found = scope.cluster().get(&query(kind, &scope.id.namespace).named(name)).await?;
+    found.map(|manifest| Child::new(kind, manifest)).transpose().map_err(Error::unreadable)
+}
+
+/// Whether applying this StatefulSet would change its pods.
+pub async fn changes_pods(
+    scope: &Scope<'_, impl Resources>,
+    wanted: Value,
+    live: &Child,
+) -> Result<bool> {
+    let query = query(live.kind, &scope.id.namespace).named(live.name());
+    let apply = Write::Managed { patch: Patch::Apply(wanted), manager: MANAGER, dry_run: true };
+    Ok(scope.cluster().write(&query, apply).await?["spec"]["template"] != live.spec["template"])
+}
+
+/// Changes some fields of a StatefulSet that is no longer rendered, if they differ.
+pub async fn amend(scope: &Scope<'_, impl Resources>, live: &Child, spec: Value) -> Result<Child> {
+    if spec.as_object().into_iter().flatten().all(|(field, value)| live.spec[field] == *value) {
+        return Ok(live.clone());
+    }
+    let change = json!({"metadata": {"uid": live.metadata.uid}, "spec": spec});
+    patch(scope, live.kind, live.name(), Patch::Merge(change)).await
+}
+
+pub async fn delete(scope: &Scope<'_, impl Resources>, live: &Child) -> Result {
+    let query = query(live.kind, &scope.id.namespace).named(live.name());
+    let this_one = Write::Delete(live.metadata.uid.clone());
+    Error::optional(scope.context.write("remove", &query, this_one).await).map(drop)
+}
+
+async fn patch(
+    scope: &Scope<'_, impl Resources>,
+    kind: ChildKind,
+    name: &str,
+    patch: Patch<Value>,
+) -> Result<Child> {
+    let query = query(kind, &scope.id.namespace).named(name);
+    let write = Write::Managed { patch, manager: MANAGER, dry_run: false };
+    Child::new(kind, scope.context.write("apply", &query, write).await?).map_err(Error::unreadable)
+}

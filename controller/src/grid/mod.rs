@@ -1,0 +1,155 @@
+//! The StatefulGrid: deciding which units it has, and reconciling each on its own.
+
+mod apply;
+mod drain;
+mod inventory;
+
+mod unit;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::atomic::AtomicBool,
+};
+
+use futures::{StreamExt, stream};
+use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::Condition};
+use kube::{ResourceExt, core::PartialObjectMeta};
+use spread_core::{
+    api::marks,
+    condition::READY,
+    drain::Drain,
+    grid::{self, Blueprint, ChildKind, GridSnapshot, StatefulGrid, StatefulGridStatus, UnitPlan},
+    objects::Id,
+};
+use spread_shared::cluster::{Event, Result};
+
+use self::unit::{Unit, UnitState};
+use crate::{
+    cluster::Resources,
+    context::{Context, Queues},
+    extension::{Gauge, Objects, Operator, Scope},
+    runtime::Queue,
+    store::Stored,
+};
+
+const CONCURRENT_UNITS: usize = 16;
+
+#[derive(Default)]
+pub struct GridOperator {
+    units: BTreeMap<String, UnitState>,
+}
+
+impl Operator for GridOperator {
+    type Object = StatefulGrid;
+    const KIND: &str = "StatefulGrid";
+    const GAUGES: &[Gauge<StatefulGridStatus>] = &[
+        ("grid_units", "Units of a grid", |status| status.unit_count),
+        ("grid_available_units", "Units that are ready or have a ready pod", |status| {
+            status.available_units
+        }),
+        ("grid_ready_units", "Units that are ready", |status| status.ready_units),
+    ];
+    const ROUTINE: &[&str] = &["Progressing", "WaitingForDependency"];
+
+    fn conditions(status: &StatefulGridStatus) -> &[Condition] {
+        &status.conditions
+    }
+
+    fn queue(queues: &Queues) -> &Queue {
+        &queues.grids
+    }
+
+    /// A pod that matters to a unit changes its StatefulSet's status, so pods need no watch.
+    async fn watch(context: &Context<impl Resources>) {
+        let follow = |kind| {
+            context.cluster().follow(&apply::query(kind, "").labelled(marks::GRID).metadata())
+        };
+        let mut events = stream::select(follow(ChildKind::StatefulSet), follow(ChildKind::Service));
+        while let Some(event) = events.next().await {
+            let (Event::Applied(child) | Event::Deleted(child)): Event<
+                Stored<PartialObjectMeta<Service>>,
+            > = event
+            else {
+                continue;
+            };
+            // By its owner, since a label that was changed by hand is still to be repaired.
+            for owner in child.guard.owner_references().iter().filter(|one| one.kind == Self::KIND)
+            {
+                context.queues.grids.wake(&Id::new(&child.id.namespace, &owner.name));
+            }
+        }
+    }
+
+    async fn reconcile(
+        &mut self,
+        scope: &Scope<'_, impl Resources>,
+        grid: &StatefulGrid,
+        _: &Objects<StatefulGrid>,
+    ) -> Result {
+        let (previous, declared) = (&grid.status.clone().unwrap_or_default(), &grid.spec);
+        let mut discovered = BTreeSet::new();
+        if let Some(label) = &declared.node_label {
+            scope.requeue_on_node_change();
+            let store = scope.context.store.read();
+            let values = store.all_nodes().filter_map(|node| node.labels.get(label));
+            discovered.extend(values.filter(|value| !value.is_empty()).cloned());
+        }
+        let names: BTreeSet<_> =
+            declared.units.iter().map(|unit| &unit.name).chain(&discovered).collect();
+        let wanted = |grid| Vec::from_iter(names.iter().map(|unit| Blueprint { grid, unit }));
+        let is_budgeted = inventory::is_budgeted(scope, &wanted(grid)).await?;
+        let evicting = if is_budgeted { grid::evicting_updates(grid) } else { None };
+        let grid = evicting.as_ref().unwrap_or(grid);
+
+        let mut inventory = inventory::read(scope, grid).await?;
+        let draining =
+            previous.units.iter().filter(|unit| unit.drain.is_some()).map(|unit| &unit.name);
+        let existing = inventory.objects.keys().chain(draining).cloned().collect();
+        let goals =
+            grid::unit_goals(&grid.spec, &discovered, &existing, &previous.units, scope.now);
+        inventory.want(grid, &wanted(grid));
+        inventory::read_needs(scope, grid, &wanted(grid), &mut inventory).await?;
+        self.units.retain(|name, _| goals.contains_key(name));
+        for name in goals.keys() {
+            self.units.entry(name.clone()).or_default();
+        }
+
+        let is_taken = previous.units.iter().flat_map(|unit| &unit.drain).any(Drain::is_under_way);
+        let may_disrupt = is_budgeted.then(|| AtomicBool::new(!is_taken));
+        let (is_deleting, now, may_disrupt) =
+            (scope.is_deleting(), scope.now, may_disrupt.as_ref());
+        let snapshot = GridSnapshot { declared, inventory: &inventory, previous, is_deleting, now };
+        let mut units = Vec::new();
+        for ((unit, state), goal) in self.units.iter_mut().zip(goals.values()) {
+            let plan = UnitPlan::new(&snapshot, Blueprint { grid, unit }, *goal);
+            let unit = Unit { scope, plan, state, may_disrupt, ended: None, is_calling: false };
+            units.push(Box::pin(unit.reconcile()));
+        }
+        let mut units = stream::iter(units).buffer_unordered(CONCURRENT_UNITS);
+
+        let drained_pods = previous.drained_pods.clone();
+        let mut status = StatefulGridStatus { drained_pods, ..StatefulGridStatus::default() };
+        let (hook, used) = (declared.drain.as_ref(), &scope.used_hooks);
+        let (mut troubles, mut is_calling) = (Vec::new(), false);
+        while let Some((Unit { plan, state, ended, is_calling: calls, .. }, exists)) =
+            units.next().await
+        {
+            if let Some(drain) = ended {
+                drain.remember(&mut status.drained_pods, used.of(&drain.pod).or(hook));
+            }
+            is_calling |= calls;
+            let drain = plan.status.drain.as_ref();
+            troubles.extend(drain.and_then(|drain| state.drainer.trouble(scope, drain, hook)));
+            if exists || drain.is_some() {
+                status.units.push(plan.status);
+            }
+        }
+        status.units.sort_by(|a, b| a.name.cmp(&b.name));
+        let drains: Vec<_> = status.units.iter().flat_map(|unit| &unit.drain).collect();
+        scope.keep_hooks(used.next(hook, &drains, &status.drained_pods, is_calling));
+        let holds_drain = !drains.is_empty();
+        let ready = grid::total(&mut status, !names.is_empty());
+        let trouble = troubles.into_iter().min_by(|a, b| a.message.cmp(&b.message));
+        scope.commit(&status, &[(READY, &trouble.unwrap_or(ready))], holds_drain).await
+    }
+}

@@ -1,0 +1,144 @@
+//! One reconcile of one unit: carrying out its plan.
+
+use std::sync::atomic::AtomicBool;
+
+use serde_json::json;
+use spread_core::{
+    clock::{Clock, Steady},
+    drain::Drain,
+    event::Event,
+    grid::{
+        Blueprint, Child, ChildKind, UnitEnd, UnitGoal, UnitPhase, UnitPlan, UnitStep,
+        headless_name,
+    },
+};
+use spread_shared::cluster::{Error, Result};
+
+use super::{
+    apply::{self, Applied},
+    inventory::RECHECK,
+};
+use crate::{
+    cluster::Resources,
+    extension::{Scope, drain::Drainer},
+};
+
+#[derive(Default)]
+pub struct UnitState {
+    applied: Applied,
+    pub drainer: Drainer,
+    /// Whether a unit that is left alone has an old template, as of these generations of the grid
+    /// and of its StatefulSet.
+    is_stale: Option<([Option<i64>; 2], bool)>,
+    progress: Steady<(Option<i64>, i32, i32)>,
+}
+
+pub struct Unit<'a, C> {
+    pub scope: &'a Scope<'a, C>,
+    pub plan: UnitPlan<'a>,
+    pub state: &'a mut UnitState,
+    /// Under a disruption budget, whether a ready pod may begin to drain. A budget knows only of
+    /// pods that are gone, so it would let every unit drain one.
+    pub may_disrupt: Option<&'a AtomicBool>,
+    pub ended: Option<Drain>,
+    /// Whether a drain that is still wanted runs the spec's steps.
+    pub is_calling: bool,
+}
+
+impl<C: Resources> Unit<'_, C> {
+    /// Returns the unit, and whether it still exists.
+    pub async fn reconcile(mut self) -> (Self, bool) {
+        let exists = self.take_step().await.unwrap_or_else(|error| {
+            let message = if let Error::Refused(why) = error { why } else { error.to_string() };
+            (self.plan.status.phase, self.plan.status.message) = (UnitPhase::Failed, Some(message));
+            self.scope.requeue_in(RECHECK);
+            true
+        });
+        let node_wait = self.scope.context.node_wait;
+        self.plan.report_stall(&mut self.state.progress, node_wait, self.scope.request);
+        (self, exists)
+    }
+
+    async fn take_step(&mut self) -> Result<bool> {
+        let (scope, UnitPlan { grid, blueprint, goal, live, is_left_alone, .. }) =
+            (self.scope, &self.plan);
+        let (grid, blueprint, live, is_left_alone) = (*grid, *blueprint, *live, *is_left_alone);
+        if let UnitGoal::Vanished { until, .. } = goal {
+            scope.requeue_by(scope.now, *until);
+        }
+        let written = match (self.plan.step(), live) {
+            (UnitStep::Apply(replicas), _) => self.apply(replicas).await.map(Some),
+            (UnitStep::Shrink(replicas), Some(live)) => {
+                let retention = blueprint.retention(true);
+                let spec = json!({"replicas": replicas, "persistentVolumeClaimRetentionPolicy": retention});
+                apply::amend(scope, live, spec).await.map(Some)
+            }
+            _ => Ok(live.cloned()),
+        };
+        // A drain is withdrawn or finished even if the StatefulSet cannot be written.
+        self.plan.took(written.as_ref().ok().and_then(Option::as_ref));
+        self.drain(matches!(written, Ok(Some(_))) && !is_left_alone).await?;
+        let written = written?;
+        let end = self.plan.end(written.as_ref());
+        let may_fall_behind =
+            is_left_alone && !grid.is_deleting && grid.declared.node_label.is_some();
+        if may_fall_behind && let Some(live) = &written {
+            self.report_staleness(live).await?;
+        }
+        match end {
+            UnitEnd::Stays => Ok(true),
+            UnitEnd::Failed(why) => Err(Error::Refused(why)),
+            UnitEnd::Remove => {
+                // The StatefulSet comes first in the inventory, so the Services go last.
+                for child in grid.inventory.objects.get(blueprint.unit).into_iter().flatten() {
+                    apply::delete(scope, child).await?;
+                }
+                let message = format!("Removed unit {}", blueprint.unit);
+                scope.publish(Event::normal("UnitRemoved", message));
+                Ok(false)
+            }
+        }
+    }
+
+    /// A unit without nodes keeps its pods, since new ones could not run. So it may fall behind.
+    async fn report_staleness(&mut self, live: &Child) -> Result {
+        let UnitPlan { blueprint, desired, status, .. } = &mut self.plan;
+        let as_of = [blueprint.grid.metadata.generation, live.metadata.generation];
+        let known = &mut self.state.is_stale;
+        known.take_if(|(then, _)| *then != as_of);
+        if known.is_none()
+            && let Ok(wanted) = blueprint.stateful_set(*desired)
+        {
+            *known = Some((as_of, apply::changes_pods(self.scope, wanted, live).await?));
+        }
+        if let Some((_, true)) = known {
+            (status.phase, status.updated_replicas) = (UnitPhase::Updating, 0);
+            status.message = Some("it keeps an old template, since no node has its label".into());
+        }
+        Ok(())
+    }
+
+    async fn apply(&mut self, replicas: u64) -> Result<Child> {
+        let (scope, UnitPlan { grid: snapshot, blueprint, live, .. }) = (self.scope, &self.plan);
+        let (Blueprint { grid, unit }, name) = (*blueprint, blueprint.name());
+        let set = blueprint
+            .stateful_set(replicas)
+            .map_err(|error| Error::Refused(format!("its patch does not apply: {error}")))?;
+        let mut services = blueprint.services().into_iter();
+        for name in [&headless_name(&name), &name] {
+            let live = snapshot.inventory.object(unit, ChildKind::Service, name);
+            if let Some(wanted) = services.next() {
+                let wanted = (ChildKind::Service, name.as_str(), wanted);
+                self.state.applied.apply(scope, grid, wanted, live).await?;
+            } else if let Some(unwanted) = live {
+                apply::delete(scope, unwanted).await?;
+            }
+        }
+        let wanted = (ChildKind::StatefulSet, name.as_str(), set);
+        let applied = self.state.applied.apply(scope, grid, wanted, *live).await?;
+        if live.is_none() {
+            scope.publish(Event::normal("UnitCreated", format!("Created unit {unit}")));
+        }
+        Ok(applied)
+    }
+}

@@ -1,0 +1,66 @@
+//! The kinds that can be enabled beside the WorkloadSpread.
+
+use clap::ValueEnum;
+use prometheus_client::registry::Registry;
+
+use crate::{
+    cluster::Resources,
+    config_sync::ConfigSyncer,
+    dispatch::Controller,
+    extension::{self, Operator},
+    grid::GridOperator,
+    rebalancer::Mover,
+    spread,
+};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct ExtensionArgs {
+    /// Further kinds to serve
+    #[arg(long, value_name = "KINDS", value_delimiter = ',')]
+    pub(crate) enable: Vec<Feature>,
+
+    /// Let hooks call pods that have loopback addresses, as those of the sandbox do
+    #[arg(long)]
+    pub(crate) allow_loopback_hooks: bool,
+
+    /// The cluster's DNS domain, for ${pod.fqdn} in hooks
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local")]
+    pub(crate) cluster_domain: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Feature {
+    Rebalancer,
+    StatefulGrid,
+    ConfigSync,
+}
+
+impl Feature {
+    pub(crate) fn kind(self) -> &'static str {
+        match self {
+            Self::Rebalancer => Mover::KIND,
+            Self::StatefulGrid => GridOperator::KIND,
+            Self::ConfigSync => ConfigSyncer::KIND,
+        }
+    }
+}
+
+impl<C: Resources> Controller<C> {
+    /// Serves these kinds too, and registers the gauges of every kind. It is called once.
+    pub fn enable(&mut self, features: &[Feature], registry: &mut Registry) {
+        let mut gauges = spread::gauges(self.context.clone());
+        if !features.is_empty() {
+            self.context.metrics.register_extensions(registry);
+        }
+        for feature in Feature::value_variants().iter().filter(|one| features.contains(one)) {
+            let serve = match feature {
+                Feature::Rebalancer => extension::serve::<Mover, C>,
+                Feature::StatefulGrid => extension::serve::<GridOperator, C>,
+                Feature::ConfigSync => extension::serve::<ConfigSyncer, C>,
+            };
+            gauges.other_kinds.push(serve(self.context.clone(), registry, &mut self.tasks));
+        }
+        registry.register_collector(Box::new(gauges));
+    }
+}

@@ -1,0 +1,144 @@
+//! Bringing pods that are in no subset into one, without restarting them.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use futures::future::join_all;
+use spread_core::{
+    api::marks::ADOPTED,
+    event::Event,
+    objects::{Node, Pod},
+    placement::{
+        adopt::{self, Orphan},
+        change::PodChange,
+        cost,
+        membership::TargetView,
+    },
+};
+
+use super::{
+    pods::{CONCURRENT_WRITES, WRITES_PER_RECONCILE, Writer},
+    report::Reporter,
+    scope::Scope,
+};
+use crate::cluster::Actions;
+
+#[derive(Default)]
+pub struct Adoption {
+    /// The pods that no subset would take, by UID, so that they are not fetched on every reconcile.
+    declined: HashMap<String, Circumstances>,
+}
+
+/// What a refusal depends on, besides the pod.
+#[derive(PartialEq)]
+struct Circumstances {
+    generation: i64,
+    node: Arc<Node>,
+}
+
+struct Candidate {
+    pod: Arc<Pod>,
+    node: Arc<Node>,
+}
+
+impl Candidate {
+    fn orphan<'a, C>(&'a self, scope: &'a Scope<'_, C>) -> Orphan<'a> {
+        Orphan { spread: scope.spread, policy: scope.policy, pod: &self.pod, node: &self.node }
+    }
+
+    fn circumstances<C>(&self, scope: &Scope<'_, C>) -> Circumstances {
+        Circumstances { generation: scope.spread.generation, node: self.node.clone() }
+    }
+}
+
+impl Adoption {
+    pub async fn run<C: Actions>(
+        &mut self,
+        scope: &Scope<'_, C>,
+        reporter: &Reporter,
+        writer: &mut Writer,
+    ) {
+        let view = scope.view();
+        if !self.declined.is_empty() {
+            let uids: HashSet<_> = view.pods.iter().map(|pod| &pod.uid).collect();
+            self.declined.retain(|uid, _| uids.contains(uid));
+        }
+        let mut candidates = self.candidates(scope, &view, writer);
+        candidates.truncate(WRITES_PER_RECONCILE);
+        if candidates.is_empty() {
+            return;
+        }
+
+        let size = reporter.size(&view);
+        let mut held = HashMap::<_, u64>::new();
+        for pod in view.pods.iter().filter(|pod| pod.is_active()) {
+            *held.entry((pod.revision(), scope.subset_of(pod))).or_default() += 1;
+        }
+        let (mut changes, mut beyond_cap) = (Vec::new(), HashSet::new());
+        for chunk in candidates.chunks(CONCURRENT_WRITES) {
+            let cluster = scope.context.cluster();
+            let manifests =
+                join_all(chunk.iter().map(|candidate| cluster.pod_manifest(&candidate.pod))).await;
+            for (candidate, manifest) in chunk.iter().zip(manifests) {
+                let (pod, orphan) = (&*candidate.pod, candidate.orphan(scope));
+                let has_room = |subset| {
+                    let held = held.get(&(pod.revision(), Some(subset))).copied().unwrap_or(0);
+                    scope.policy.sequence.cap(subset, size).is_none_or(|cap| held < cap)
+                };
+                match manifest.map(|manifest| orphan.choose(&manifest?, has_room)) {
+                    Ok(Some(subset)) => {
+                        if !has_room(subset) {
+                            beyond_cap.insert(&pod.uid);
+                        }
+                        *held.entry((pod.revision(), Some(subset))).or_default() += 1;
+                        let reason = format!("{ADOPTED} on node {}", candidate.node.id.name);
+                        let patch = adopt::patch(scope.spread, scope.policy, pod, subset, &reason);
+                        changes.push((pod, PodChange::Adopt(patch)));
+                    }
+                    Ok(None) => {
+                        drop(self.declined.insert(pod.uid.clone(), candidate.circumstances(scope)))
+                    }
+                    Err(error) => writer.failed(scope, "AdoptPodFailed", pod, &error),
+                }
+            }
+        }
+        let adopted = writer.change(scope, "AdoptPodFailed", changes).await;
+        let costed = adopted.iter().filter(|pod| cost::is_anothers(scope.policy, pod));
+        writer.costed.extend(costed.map(|pod| pod.uid.clone()));
+        if !adopted.is_empty() {
+            let beyond_cap = adopted.iter().filter(|pod| beyond_cap.contains(&pod.uid)).count();
+            scope.publish(Event::adopted(&adopted, beyond_cap));
+        }
+    }
+
+    /// The UIDs of the pods that a later reconcile will try.
+    pub fn awaiting<C: Actions>(
+        &self,
+        scope: &Scope<'_, C>,
+        view: &TargetView,
+        writer: &Writer,
+    ) -> HashSet<String> {
+        let candidates = self.candidates(scope, view, writer);
+        candidates.iter().map(|candidate| candidate.pod.uid.clone()).collect()
+    }
+
+    fn candidates<C: Actions>(
+        &self,
+        scope: &Scope<'_, C>,
+        view: &TargetView,
+        writer: &Writer,
+    ) -> Vec<Candidate> {
+        let store = scope.context.store.read();
+        let node = |pod: &Pod| store.node(pod.node.as_ref()?).cloned();
+        let orphans =
+            view.pods.iter().filter(|pod| pod.is_active() && scope.subset_of(pod).is_none());
+        let candidate = |pod: &Arc<Pod>| {
+            let one = Candidate { node: node(pod)?, pod: pod.clone() };
+            let is_declined = self.declined.get(&pod.uid) == Some(&one.circumstances(scope));
+            (one.orphan(scope).is_candidate() && !is_declined).then_some(one)
+        };
+        orphans.filter(|pod| !writer.is_backing_off(pod)).filter_map(candidate).collect()
+    }
+}

@@ -1,0 +1,75 @@
+//! The WorkloadSpread: adopt, recount, write the status, and then act on pods.
+
+mod abandoned;
+mod adoption;
+mod hold;
+mod moves;
+mod owners;
+mod pods;
+mod recount;
+mod report;
+mod scope;
+mod volumes;
+
+use std::{sync::Arc, time::Duration};
+
+use spread_core::{objects::Id, timers::RECOUNT_PAUSES};
+use spread_shared::cluster::Result;
+
+use self::{
+    recount::State,
+    scope::{Scope, usable},
+};
+use crate::{
+    cluster::Actions,
+    context::Context,
+    gauges::Gauges,
+    runtime::{Reconciler, Request},
+};
+
+pub use self::{abandoned::Abandoned, hold::keep_roles, volumes::read_template};
+
+pub struct Spreads<C>(pub Arc<Context<C>>);
+
+impl<C: Actions> Reconciler for Spreads<C> {
+    const KIND: &str = "WorkloadSpread";
+    const PAUSE: Duration = RECOUNT_PAUSES.0;
+    type State = State;
+
+    async fn reconcile(&self, request: &Request, state: &mut State) -> Result {
+        let context = &*self.0;
+        context.metrics.reconciles.inc();
+        let departed = context.departed.lock().remove(&request.id);
+        state.expiry.note_departed(departed.unwrap_or_default(), request);
+        let Some(spread) = context.spreads().get(&request.id).filter(|spread| !spread.deleting)
+        else {
+            return Ok(());
+        };
+        if state.generation.replace(spread.generation) != Some(spread.generation) {
+            context.queues.hold.wake_all();
+        }
+        match usable(context, &spread, request) {
+            Ok(Some(policy)) => {
+                state.recount(&Scope { context, request, spread: &spread, policy }).await
+            }
+            Ok(None) => Ok(()),
+            Err(why) => state.reporter.refuse(context, &spread, &why).await,
+        }
+    }
+
+    fn forget(&self, id: &Id) {
+        self.0.findings.lock().remove(id);
+        self.0.departed.lock().remove(id);
+        self.0.queues.hold.wake_all();
+    }
+}
+
+pub fn gauges<C: Actions>(context: Arc<Context<C>>) -> Gauges {
+    let spreads = move || {
+        let findings = context.findings.lock();
+        let reading =
+            |id: &Id| findings.get(id).map(|found| found.reading.clone()).unwrap_or_default();
+        context.spreads().all().into_iter().map(|one| (one.clone(), reading(&one.id))).collect()
+    };
+    Gauges { spreads: Box::new(spreads), other_kinds: Vec::new() }
+}

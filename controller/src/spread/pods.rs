@@ -1,0 +1,175 @@
+//! Writing to pods. One that fails backs off and holds up nothing else.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, stream};
+use spread_core::{
+    clock::Clock,
+    event::Event,
+    objects::{Kind, Pod},
+    placement::{change::PodChange, cost},
+    rescheduling::renewal::Outdated,
+};
+use spread_shared::{
+    backoff::Backoff,
+    cluster::{Error, Result},
+};
+
+use super::scope::Scope;
+use crate::{cluster::Actions, runtime::now};
+
+pub const CONCURRENT_WRITES: usize = 16;
+/// The rest waits for the next reconcile, so that the status stays current under a large workload.
+pub const WRITES_PER_RECONCILE: usize = 512;
+const BACKOFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(300));
+
+#[derive(Default)]
+pub struct Writer {
+    /// By pod UID, with the end of the present pause.
+    failed: HashMap<String, (Backoff, Instant)>,
+    /// The UIDs of pods that this reconcile has adopted with a cost of their own.
+    pub costed: HashSet<String>,
+}
+
+impl Writer {
+    /// Forgets old failures, and asks for a reconcile when each pause ends.
+    pub fn begin(&mut self, clock: &impl Clock) {
+        self.costed = HashSet::new();
+        self.failed.retain(|_, (_, until)| {
+            !clock.has_reached(*until) || clock.instant() < *until + BACKOFF.1
+        });
+    }
+
+    pub fn is_backing_off(&self, pod: &Pod) -> bool {
+        self.failed.get(&pod.uid).is_some_and(|(_, until)| now() < *until)
+    }
+
+    pub fn failed<C: Actions>(
+        &mut self,
+        scope: &Scope<'_, C>,
+        reason: &'static str,
+        pod: &Pod,
+        error: &Error,
+    ) {
+        // The pod is gone or has changed. The watch will say which.
+        if matches!(error, Error::NotFound | Error::Conflict) {
+            return scope.requeue_now();
+        }
+        let (backoff, until) =
+            self.failed.entry(pod.uid.clone()).or_insert((Backoff::new(BACKOFF), now()));
+        *until = now() + backoff.pause();
+        scope.requeue_at(*until);
+        scope.publish(Event::pod_write_failed(reason, pod, error));
+    }
+
+    /// Sets deletion costs, and repairs the other marks.
+    pub async fn mark<C: Actions>(
+        &mut self,
+        scope: &Scope<'_, C>,
+        pods: &[&Pod],
+        costs: &[(&Pod, i32)],
+    ) {
+        let costs: HashMap<_, _> = costs.iter().map(|(pod, cost)| (&pod.uid, *cost)).collect();
+        let changes = pods.iter().filter(|pod| pod.is_active()).filter_map(|pod| {
+            let cost = costs.get(&pod.uid).copied();
+            Some((*pod, PodChange::repair(scope.spread, scope.policy, pod, cost)?))
+        });
+        let mut marked = self.change(scope, "PatchPodDeletionCostFailed", changes.collect()).await;
+        let had_own =
+            |pod: &Pod| self.costed.contains(&pod.uid) || cost::is_anothers(scope.policy, pod);
+        marked.retain(|pod| costs.contains_key(&pod.uid) && had_own(pod));
+        if !marked.is_empty() {
+            scope.publish(Event::costs_overwritten(&marked));
+        }
+    }
+
+    /// Deletes the pods that timed out, and those whose move was interrupted.
+    pub async fn reschedule<C: Actions>(
+        &mut self,
+        scope: &Scope<'_, C>,
+        pods: &[&Pod],
+        moves: &[&Pod],
+    ) {
+        let interrupted = pods.iter().filter(|pod| pod.moving && pod.is_active());
+        let moves = moves.iter().filter(|pod| !pod.moving).chain(interrupted);
+        let moves = moves.map(|pod| (*pod, "it found no node in its subset")).collect();
+        let moved = self.delete(scope, moves).await;
+        if !moved.is_empty() {
+            let of_job = moved.iter().any(|pod| pod.owner_kind() == Some(&Kind::Job));
+            scope.publish(Event::moved(&moved, of_job));
+        }
+    }
+
+    /// Deletes pods that never got a node, and records one event with this reason for them.
+    pub async fn renew<C: Actions>(
+        &mut self,
+        scope: &Scope<'_, C>,
+        reason: &'static str,
+        pods: Vec<Outdated<'_>>,
+    ) {
+        let causes: BTreeSet<_> = pods.iter().map(|(_, why)| *why).collect();
+        let deleted = self.delete(scope, pods).await;
+        if !deleted.is_empty() {
+            scope.publish(Event::renewed(reason, &deleted, causes.into_iter()));
+        }
+    }
+
+    pub async fn hold_back<C: Actions>(&mut self, scope: &Scope<'_, C>, pods: &[&Pod]) {
+        let change = PodChange::Mark { cost: Some(cost::HELD_BACK), subset: None };
+        let lacking = pods.iter().filter(|pod| pod.cost != Some(cost::HELD_BACK) && !pod.retiring);
+        let changes = lacking.map(|pod| (*pod, change.clone())).collect();
+        self.change(scope, "PatchPodDeletionCostFailed", changes).await;
+    }
+
+    async fn delete<'p, C: Actions>(
+        &mut self,
+        scope: &Scope<'_, C>,
+        pods: Vec<(&'p Pod, &'static str)>,
+    ) -> Vec<&'p Pod> {
+        let delete = |pod, why| scope.context.delete_pod(pod, why);
+        self.write_each(scope, "DeletePodFailed", pods, delete).await
+    }
+
+    /// Returns the pods that were changed.
+    pub async fn change<'p, C: Actions>(
+        &mut self,
+        scope: &Scope<'_, C>,
+        reason: &'static str,
+        changes: Vec<(&'p Pod, PodChange)>,
+    ) -> Vec<&'p Pod> {
+        let write =
+            |pod, change| async move { scope.context.change_pod(pod, change).await.map(drop) };
+        self.write_each(scope, reason, changes, write).await
+    }
+
+    async fn write_each<'p, C: Actions, T, F: Future<Output = Result>>(
+        &mut self,
+        scope: &Scope<'_, C>,
+        reason: &'static str,
+        mut work: Vec<(&'p Pod, T)>,
+        write: impl Fn(&'p Pod, T) -> F,
+    ) -> Vec<&'p Pod> {
+        work.retain(|(pod, _)| !self.is_backing_off(pod));
+        if work.len() > WRITES_PER_RECONCILE {
+            work.truncate(WRITES_PER_RECONCILE);
+            scope.requeue_now();
+        }
+        let mut writes = Vec::with_capacity(work.len());
+        for (pod, item) in work {
+            let written = write(pod, item);
+            writes.push(async move { (pod, written.await) });
+        }
+        let mut results = stream::iter(writes).buffer_unordered(CONCURRENT_WRITES);
+        let mut done = Vec::new();
+        while let Some((pod, result)) = results.next().await {
+            match result {
+                Ok(()) => done.push(pod),
+                Err(error) => self.failed(scope, reason, pod, &error),
+            }
+        }
+        done
+    }
+}

@@ -1,0 +1,92 @@
+//! What one reconcile of a spread works with.
+
+use std::{ops::Deref, sync::Arc, time::Duration};
+
+use spread_core::{
+    clock::Clock,
+    condition::Verdict,
+    event::Event,
+    objects::Pod,
+    placement::membership::TargetView,
+    spread::{Policy, Spread},
+};
+use spread_shared::cluster::{Error, Result};
+
+use crate::{cluster::Actions, context::Context, runtime::Request};
+
+/// A second spread for a target takes over this soon after the first is gone.
+const RIVAL_RECHECK: Duration = Duration::from_secs(10);
+
+/// The spread as it was when the reconcile began.
+pub struct Scope<'a, C> {
+    pub context: &'a Context<C>,
+    pub request: &'a Request,
+    pub spread: &'a Spread,
+    pub policy: &'a Policy,
+}
+
+impl<C> Deref for Scope<'_, C> {
+    type Target = Request;
+
+    fn deref(&self) -> &Request {
+        self.request
+    }
+}
+
+impl<C: Actions> Scope<'_, C> {
+    pub fn view(&self) -> TargetView {
+        self.context.view(&self.spread.id.namespace, self.policy)
+    }
+
+    pub fn subset_of(&self, pod: &Pod) -> Option<usize> {
+        self.policy.subset_of(&self.spread.id.name, pod)
+    }
+
+    pub fn publish(&self, event: Event) {
+        self.context.cluster().publish(self.spread, event);
+    }
+
+    /// The spread with its newest status. A new spec is a conflict, and starts the reconcile again.
+    pub fn latest(&self) -> Result<Arc<Spread>> {
+        let same_spec = |latest: &Arc<Spread>| {
+            (&latest.uid, latest.generation) == (&self.spread.uid, self.spread.generation)
+        };
+        self.context.spreads().get(&self.spread.id).filter(same_spec).ok_or(Error::Conflict)
+    }
+
+    /// The target's pods as the API server has them now.
+    pub async fn live_pods(&self) -> Result<Vec<Pod>> {
+        let cluster = self.context.cluster();
+        match cluster.workload(&self.spread.id.namespace, &self.policy.target).await? {
+            Some(target) => cluster.pods(&target).await,
+            None => Ok(Vec::new()),
+        }
+    }
+}
+
+/// The policy to count by, or why there is none. `None` while its target's kinds are being listed.
+pub fn usable<'a, C: Actions>(
+    context: &Context<C>,
+    spread: &'a Spread,
+    request: &Request,
+) -> Result<Option<&'a Policy>, Verdict> {
+    let idle = |reason, why: &str| {
+        Verdict::no(reason, format!("No pod is placed until this is fixed: {why}"))
+    };
+    let policy = spread.policy.as_ref().map_err(|why| idle("InvalidSpec", why))?;
+    let is_allowed = context.cluster().allow_list().check(&policy.target.kind);
+    is_allowed.map_err(|why| idle("KindNotAllowed", &why))?;
+    let first = context.spreads().targeting(&spread.id.namespace, &policy.target);
+    if let Some(rival) = first.filter(|first| first.id != spread.id) {
+        request.requeue_in(RIVAL_RECHECK);
+        let name = &rival.id.name;
+        let why = format!("WorkloadSpread {name:?} has the same target; delete one of the two");
+        return Err(idle("DuplicateTarget", &why));
+    }
+    let (kinds, store) = (context.kinds_to_watch(&policy.target.kind), context.store.read());
+    if let Some(why) = kinds.iter().find_map(|kind| store.unreadable.get(kind)) {
+        let why = format!("Grant the right to read it, as the chart's customWorkloads does: {why}");
+        return Err(Verdict::no("TargetUnreadable", why));
+    }
+    Ok(kinds.iter().all(|kind| store.has_listed(kind)).then_some(policy))
+}

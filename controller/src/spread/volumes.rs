@@ -1,0 +1,174 @@
+//! What the rule for fit needs to know of a target: its template, and the volumes of some pods.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::future::join_all;
+use jiff::SignedDuration;
+use serde_json::Value;
+use spread_core::{
+    clock::Clock,
+    objects::{Claim, Pod},
+    placement::{
+        fit::{Barriers, UnplacedPod, template::TemplateFit},
+        membership::TargetView,
+        survey::strays,
+    },
+    spread::{Policy, Spread},
+    validation::template_of,
+};
+use spread_shared::cluster::{Cluster, Error, Result};
+
+use super::{pods::CONCURRENT_WRITES, scope::Scope};
+use crate::cluster::Actions;
+
+/// The scheduler's words change when a claim is bound, so this is only in case they do not.
+const UNBOUND_RECHECK: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(2);
+/// Each takes three requests, and the recount waits for them.
+const READS_PER_RECONCILE: usize = 2 * CONCURRENT_WRITES;
+
+pub async fn read_template(
+    cluster: &impl Cluster,
+    spread: &Spread,
+    policy: &Policy,
+    target: Option<&Value>,
+) -> Result<TemplateFit> {
+    let template = target.and_then(template_of).unwrap_or(&Value::Null);
+    let pod = UnplacedPod::new(template);
+    let classes = permitted(cluster.runtime_classes(&pod.runtime_classes(policy)).await)?;
+    let claims = permitted(cluster.claims(&spread.id.namespace, &pod.claims(policy)).await)?;
+    let min_ready = target.and_then(|target| target["spec"]["minReadySeconds"].as_i64());
+    let mut fit = TemplateFit::new(policy, template, pod.with_runtime_classes(classes), &claims);
+    fit.min_ready = SignedDuration::from_secs(min_ready.unwrap_or(0));
+    Ok(fit)
+}
+
+/// The volumes of the pods that find no node or are out of shape. No other's are read.
+#[derive(Default)]
+pub struct Volumes {
+    /// What they were judged by, and under which generation of the spread.
+    template: Option<(Arc<TemplateFit>, i64)>,
+    /// By the pod's UID.
+    known: HashMap<String, Known>,
+}
+
+struct Known {
+    pod: UnplacedPod,
+    claims: Vec<Claim>,
+    /// The scheduler's words when they were read.
+    unschedulable: Option<String>,
+    read: Instant,
+    barriers: Barriers,
+    /// The store's count of changes to nodes when the barriers were found.
+    as_of: Option<u64>,
+}
+
+impl Volumes {
+    /// `None` while the pod's volumes are not known.
+    pub fn barriers(&self, pod: &Pod) -> Option<&Barriers> {
+        if !pod.has_claim {
+            return self.template.as_ref().map(|(template, _)| &template.barriers);
+        }
+        let known = self.known.get(&pod.uid).filter(|known| known.is_current(pod))?;
+        Some(&known.barriers)
+    }
+
+    pub async fn refresh<C: Actions>(
+        &mut self,
+        scope: &Scope<'_, C>,
+        view: &TargetView,
+        template: &Arc<TemplateFit>,
+        declared: Option<u64>,
+    ) {
+        let now = Some((template.clone(), scope.spread.generation));
+        if self.template != now {
+            *self = Self { template: now, known: HashMap::new() };
+        }
+        let claiming = view.pods().filter(|pod| pod.has_claim && pod.is_active());
+        let claiming: HashSet<_> = claiming.map(|pod| &pod.uid).collect();
+        self.known.retain(|uid, _| claiming.contains(uid));
+        if claiming.is_empty() {
+            return;
+        }
+
+        let survey = scope.context.store.read().survey(view, scope.spread, scope.policy, declared);
+        // While a workload shrinks, most of its pods look out of shape.
+        let revisions = if survey.is_scaling { &[] } else { &survey.revisions[..] };
+        let strays = revisions.iter().flat_map(strays);
+        let waiting = survey.pending().filter(|pod| pod.is_unschedulable());
+        let mut due: Vec<_> = waiting.chain(strays).collect();
+        due.retain(|pod| pod.has_claim && self.is_due(pod, scope.request));
+        if due.len() > READS_PER_RECONCILE {
+            due.truncate(READS_PER_RECONCILE);
+            scope.requeue_now();
+        }
+        let read = join_all(due.iter().map(|pod| read(scope, template, pod))).await;
+        for (pod, known) in due.into_iter().zip(read) {
+            match known {
+                Ok(known) => drop(self.known.insert(pod.uid.clone(), known)),
+                Err(_) => scope.requeue_in(RETRY),
+            }
+            self.is_due(pod, scope.request);
+        }
+
+        let store = scope.context.store.read();
+        for known in self.known.values_mut().filter(|known| known.as_of != Some(store.node_changes))
+        {
+            known.barriers = known.pod.barriers(scope.policy, &known.claims, store.all_nodes());
+            known.as_of = Some(store.node_changes);
+        }
+        if !self.known.is_empty() {
+            scope.requeue_on_node_change();
+        }
+    }
+
+    /// Asks for a reconcile when it will be, if it is not yet.
+    fn is_due(&self, pod: &Pod, clock: &impl Clock) -> bool {
+        let Some(known) = self.known.get(&pod.uid).filter(|known| known.is_current(pod)) else {
+            return true;
+        };
+        known.claims.iter().any(|claim| !claim.is_bound)
+            && clock.has_reached(known.read + UNBOUND_RECHECK)
+    }
+}
+
+impl Known {
+    fn is_current(&self, pod: &Pod) -> bool {
+        self.unschedulable == pod.unschedulable
+    }
+}
+
+async fn read<C: Actions>(
+    scope: &Scope<'_, C>,
+    template: &TemplateFit,
+    pod: &Pod,
+) -> Result<Known> {
+    let cluster = scope.context.cluster();
+    let manifest = cluster.pod_manifest(pod).await?.ok_or(Error::NotFound)?;
+    let unplaced = template.pod.with_claims_of(&manifest);
+    let claims =
+        permitted(cluster.claims(&pod.id.namespace, &unplaced.claims(scope.policy)).await)?;
+    Ok(Known {
+        pod: unplaced,
+        claims,
+        unschedulable: pod.unschedulable.clone(),
+        read: scope.instant(),
+        barriers: Barriers::default(),
+        as_of: None,
+    })
+}
+
+/// What we may not read restricts nothing. The recount must go on.
+fn permitted<T>(read: Result<Vec<T>>) -> Result<Vec<T>> {
+    match read {
+        Err(Error::Refused(why)) => {
+            tracing::warn!(why, "cannot tell where a pod can run");
+            Ok(Vec::new())
+        }
+        read => read,
+    }
+}

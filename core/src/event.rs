@@ -1,0 +1,116 @@
+//! The events that the controller records.
+
+use std::fmt::Display;
+
+use jiff::Timestamp;
+
+use crate::{
+    condition::{Verdict, name_list},
+    objects::{Pod, Target},
+};
+
+const COST_OVERWRITTEN: &str = "DeletionCostOverwritten";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    pub warning: bool,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Event {
+    pub const RECREATED: &str = "PodsRecreated";
+    pub const REROUTED: &str = "PodsRerouted";
+
+    pub fn normal(reason: &'static str, message: String) -> Self {
+        // The API server refuses a note that is longer than a verdict.
+        Self { warning: false, reason, message: Verdict::yes(reason, message).message }
+    }
+
+    pub fn warning(reason: &'static str, message: String) -> Self {
+        Self { warning: true, ..Self::normal(reason, message) }
+    }
+
+    pub fn unready(verdict: &Verdict) -> Self {
+        Self::warning(verdict.reason, verdict.message.clone())
+    }
+
+    pub fn creates_expired(count: usize) -> Self {
+        let message = format!(
+            "{count} admitted pod(s) never appeared; the workload's own events say what refused them"
+        );
+        Self::warning("CreatePodFailed", message)
+    }
+
+    pub fn deletes_expired(names: &[String]) -> Self {
+        let names = name_list(names.iter().map(String::as_str));
+        let message = format!("Still active after a deletion or eviction was admitted: {names}");
+        Self::warning("DeletePodFailed", message)
+    }
+
+    pub fn adopted(pods: &[&Pod], beyond_cap: usize) -> Self {
+        match beyond_cap {
+            0 => Self::normal("PodsAdopted", format!("Adopted {}", names(pods))),
+            _ => Self::warning(
+                "PodsAdopted",
+                format!("Adopted {}; {beyond_cap} of them beyond a cap", names(pods)),
+            ),
+        }
+    }
+
+    pub fn unplaced(pods: &[&Pod]) -> Self {
+        let names = names(pods);
+        let message =
+            format!("In no subset: {names}. Raise a cap, or delete them to have them placed");
+        Self::warning("PodsUnplaced", message)
+    }
+
+    pub fn closed(subset: &str, until: Timestamp, why: &str) -> Self {
+        let message = format!("Subset {subset} is closed until {until}: {why}");
+        Self::warning("SubsetUnschedulable", message)
+    }
+
+    pub fn reopened(subset: &str) -> Self {
+        Self::normal("RecoverSchedulable", format!("Subset {subset} takes pods again"))
+    }
+
+    pub fn moved(pods: &[&Pod], of_job: bool) -> Self {
+        let job = if of_job { "; this does not count towards the Job's backoffLimit" } else { "" };
+        let names = names(pods);
+        let message =
+            format!("Deleted unschedulable {names}, to be made again in another subset{job}");
+        Self::normal("PodsRescheduled", message)
+    }
+
+    pub fn renewed<'a>(
+        reason: &'static str,
+        pods: &[&Pod],
+        reasons: impl Iterator<Item = &'a str>,
+    ) -> Self {
+        let (names, reasons) = (names(pods), name_list(reasons));
+        let message = format!("Deleted unschedulable {names}, to be made again: {reasons}");
+        Self::normal(reason, message)
+    }
+
+    pub fn costs_overwritten(pods: &[&Pod]) -> Self {
+        let costs = pods.iter().map(|pod| format!("{} ({})", pod.id.name, pod.cost.unwrap_or(0)));
+        let costs: Vec<_> = costs.collect();
+        let names = name_list(costs.iter().map(String::as_str));
+        let message = format!("Overwrote the deletion cost of {names}");
+        Self::warning(COST_OVERWRITTEN, message)
+    }
+
+    pub fn template_cost_overwritten(target: &Target) -> Self {
+        let message =
+            format!("The deletion cost in the template of {target} is overwritten on every pod");
+        Self::warning(COST_OVERWRITTEN, message)
+    }
+
+    pub fn pod_write_failed(reason: &'static str, pod: &Pod, error: &impl Display) -> Self {
+        Self::warning(reason, format!("Pod {}: {error}", pod.id.name))
+    }
+}
+
+fn names(pods: &[&Pod]) -> String {
+    name_list(pods.iter().map(|pod| pod.id.name.as_str()))
+}

@@ -1,0 +1,102 @@
+//! A StatefulSet or Service that a grid has made, or may adopt.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{
+    FieldsV1, ManagedFieldsEntry, ObjectMeta, OwnerReference,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Set, StatefulGrid, headless_name, set_name};
+use crate::api::marks;
+
+/// The field manager of what a grid applies.
+pub const MANAGER: &str = "workloadspread-grid";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ChildKind {
+    StatefulSet,
+    Service,
+}
+
+#[derive(Clone, Debug)]
+pub struct Child {
+    pub kind: ChildKind,
+    pub metadata: ObjectMeta,
+    /// It comes from the grid's template, which may have any field that the cluster knows.
+    pub spec: Value,
+    pub set: Set,
+}
+
+impl Child {
+    pub fn new(kind: ChildKind, mut manifest: Value) -> serde_json::Result<Self> {
+        let (metadata, set) = (ObjectMeta::deserialize(&manifest["metadata"])?, Set::of(&manifest));
+        Ok(Self { kind, metadata, set, spec: manifest["spec"].take() })
+    }
+
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    /// Its label or its selector may have been edited, and its name cannot be.
+    pub fn unit(&self, grid: &str) -> Option<&str> {
+        let selector = &self.spec["selector"];
+        let selected =
+            [selector, &selector["matchLabels"]].map(|labels| labels[marks::UNIT].as_str());
+        self.label(marks::UNIT).into_iter().chain(selected.into_iter().flatten()).find(|unit| {
+            let set = set_name(grid, unit);
+            self.name() == set || self.name() == headless_name(&set)
+        })
+    }
+
+    pub fn is_owned(&self, grid: &StatefulGrid) -> bool {
+        self.owners().any(|owner| Some(&owner.uid) == grid.metadata.uid.as_ref())
+    }
+
+    /// Whether it has the grid's label and no controller, as after a deletion with `--cascade=orphan`.
+    pub fn is_orphan(&self, grid: &StatefulGrid) -> bool {
+        self.label(marks::GRID) == grid.metadata.name.as_deref()
+            && self.metadata.deletion_timestamp.is_none()
+            && !self.owners().any(|owner| owner.controller == Some(true))
+    }
+
+    /// An apply removes only fields that it once set. So what kubectl added to the spec is first put
+    /// down as ours. A `rollout restart`, and what other controllers add, are left alone.
+    pub fn managers_with_manual_edits_as_ours(&self) -> Option<Vec<ManagedFieldsEntry>> {
+        let is_manual = |entry: &&mut ManagedFieldsEntry| {
+            let manager = entry.manager.as_deref().unwrap_or_default();
+            manager.starts_with("kubectl")
+                && manager != "kubectl-rollout"
+                && entry.subresource.is_none()
+        };
+        let mut managers = self.metadata.managed_fields.clone()?;
+        let manual = managers.iter_mut().filter(is_manual);
+        let edits: Vec<_> = manual
+            .filter_map(|entry| entry.fields_v1.as_mut()?.0.as_object_mut()?.remove("f:spec"))
+            .collect();
+        if edits.is_empty() {
+            return None;
+        }
+        let is_ours = |entry: &&mut ManagedFieldsEntry| {
+            (entry.manager.as_deref(), entry.operation.as_deref()) == (Some(MANAGER), Some("Apply"))
+        };
+        let FieldsV1(ours) = managers.iter_mut().find(is_ours)?.fields_v1.as_mut()?;
+        edits.into_iter().for_each(|edit| join(ours, json!({"f:spec": edit})));
+        Some(managers)
+    }
+
+    fn label(&self, key: &str) -> Option<&str> {
+        self.metadata.labels.as_ref()?.get(key).map(String::as_str)
+    }
+
+    fn owners(&self) -> impl Iterator<Item = &OwnerReference> {
+        self.metadata.owner_references.iter().flatten()
+    }
+}
+
+fn join(ours: &mut Value, theirs: Value) {
+    if let (Value::Object(ours), Value::Object(theirs)) = (ours, theirs) {
+        for (field, inner) in theirs {
+            join(ours.entry(field).or_insert(json!({})), inner);
+        }
+    }
+}

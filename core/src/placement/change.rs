@@ -1,0 +1,96 @@
+//! The changes that the controller makes to a pod which exists.
+
+use serde_json::{Value, json};
+
+use super::{adopt, cost};
+use crate::{
+    api::marks,
+    objects::Pod,
+    spread::{Policy, Spread},
+};
+
+const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PodChange {
+    /// Puts the pod in a subset, with this patch.
+    Adopt(Value),
+    /// Corrects the marks that are given.
+    Mark { cost: Option<i32>, subset: Option<String> },
+    /// Takes the pod off its Job's books, so that deleting it does not count as a failure.
+    Untrack,
+    /// Gives the pod the lowest cost, which no recount then changes.
+    Retire,
+    /// Takes that back, and restores the cost that it had.
+    Reinstate { cost: Option<i32> },
+}
+
+impl PodChange {
+    /// What an active pod lacks: this cost, a subset's new name, annotations that were erased, or
+    /// the subset label, which Kruise does not set.
+    pub fn repair(spread: &Spread, policy: &Policy, pod: &Pod, cost: Option<i32>) -> Option<Self> {
+        let mut label = None;
+        if let Some(subset) = policy.subset_of(&spread.id.name, pod) {
+            let (name, marked) = (&policy.subsets[subset].name, pod.subset_in(&spread.id.name));
+            if marked != Some(name) {
+                let reason = match marked {
+                    Some(old) => format!("{old} was renamed to {name}"),
+                    None => "its annotations were erased, and it is known by its label".into(),
+                };
+                return Some(Self::Adopt(adopt::patch(spread, policy, pod, subset, &reason)));
+            }
+            if marks::is_label_value(name) && pod.labels.get(marks::SUBSET) != Some(name) {
+                label = Some(name.clone());
+            }
+        }
+        (cost.is_some() || label.is_some()).then_some(Self::Mark { cost, subset: label })
+    }
+
+    pub fn action(&self) -> &'static str {
+        match self {
+            Self::Adopt(_) => "adopt",
+            Self::Mark { .. } | Self::Retire | Self::Reinstate { .. } => "mark",
+            Self::Untrack => "untrack",
+        }
+    }
+
+    /// The change as a strategic merge patch, with its preconditions.
+    pub fn patch(&self, pod: &Pod) -> Value {
+        let mut patch = match self {
+            Self::Adopt(patch) => patch.clone(),
+            Self::Mark { cost, subset } => {
+                let mut metadata = json!({});
+                if let Some(cost) = cost {
+                    metadata["annotations"] = json!({marks::DELETION_COST: cost.to_string()});
+                    // So that the cost can be told for ours.
+                    if pod.matched.is_none() {
+                        metadata["annotations"][marks::PLACEMENT] = json!("no subset takes it");
+                    }
+                }
+                if let Some(subset) = subset {
+                    metadata["labels"] = json!({marks::SUBSET: subset});
+                }
+                json!({"metadata": metadata})
+            }
+            Self::Retire => {
+                let mut annotations = json!({marks::DELETION_COST: cost::LOWEST.to_string()});
+                if !pod.retiring {
+                    annotations[marks::RETIRING] =
+                        json!(pod.cost.map(|cost| cost.to_string()).unwrap_or_default());
+                }
+                json!({"metadata": {"annotations": annotations}})
+            }
+            Self::Reinstate { cost } => {
+                json!({"metadata": {"annotations": {marks::DELETION_COST: cost.map(|cost| cost.to_string()), marks::RETIRING: null}}})
+            }
+            // Only while it is still unscheduled. The annotation lets a successor finish the move.
+            Self::Untrack => json!({"metadata": {
+                "resourceVersion": pod.version.to_string(),
+                "annotations": {marks::MOVING: pod.uid},
+                "$deleteFromPrimitiveList/finalizers": [JOB_TRACKING],
+            }}),
+        };
+        patch["metadata"]["uid"] = json!(pod.uid);
+        patch
+    }
+}

@@ -1,0 +1,97 @@
+//! Which pods belong to a target.
+//!
+//! The webhook asks upwards, from a pod's owner. The controller and the plugin ask downwards, from
+//! the target. Both go by [`targets`], so that what is counted is what was placed.
+
+use std::sync::Arc;
+
+use super::survey::{Subject, Survey};
+use crate::{
+    objects::{AllowList, Kind, Node, Owner, Pod, Target, Workload},
+    spread::{Policy, Spread},
+};
+
+/// The workloads whose spread could place a pod, given its owner and the owners above that. They
+/// come nearest first, and the first that has a spread is the pod's.
+pub fn targets<'a>(
+    allow_list: &AllowList,
+    owner: &'a Target,
+    above: &'a [Target],
+) -> Vec<&'a Target> {
+    let lineage = || std::iter::once(owner).chain(above);
+    let is_reachable = |(links, target): &(usize, &Target)| {
+        allow_list.check(&target.kind).is_ok()
+            && lineage().take(*links).all(|link| allow_list.links(&target.kind, &link.kind))
+    };
+    lineage().enumerate().filter(is_reachable).map(|(_, target)| target).collect()
+}
+
+/// The workloads below a target whose pods are its own. `children` lists what a workload owns.
+pub fn descendants(
+    allow_list: &AllowList,
+    target: &Target,
+    children: impl Fn(&Target) -> Vec<(Kind, Arc<Workload>)>,
+    has_spread: impl Fn(&Target) -> bool,
+) -> Vec<Arc<Workload>> {
+    let (mut found, mut lineages) = (Vec::new(), vec![vec![target.clone()]]);
+    while let Some(above) = lineages.pop() {
+        for (kind, child) in children(&above[0]) {
+            let owner = Target { kind, name: child.id.name.clone() };
+            let mut targets = targets(allow_list, &owner, &above).into_iter();
+            if targets.find(|one| *one == target || has_spread(one)) != Some(target) {
+                continue;
+            }
+            found.push(child);
+            if above.len() + 1 < Owner::LONGEST_CHAIN {
+                lineages.push([&[owner], &above[..]].concat());
+            }
+        }
+    }
+    found
+}
+
+/// A target with its pods, at one moment.
+#[derive(Default)]
+pub struct TargetView {
+    pub target: Option<Arc<Workload>>,
+    /// What may own its pods: a Deployment's ReplicaSets, or the target and the workloads below it.
+    pub owners: Vec<Arc<Workload>>,
+    /// Inactive ones too.
+    pub pods: Vec<Arc<Pod>>,
+}
+
+impl TargetView {
+    pub fn new<Pods: Iterator<Item = Arc<Pod>>>(
+        kind: &Kind,
+        target: Option<Arc<Workload>>,
+        descendants: Vec<Arc<Workload>>,
+        pods_of: impl Fn(&str) -> Pods,
+    ) -> Self {
+        let itself = if kind.has_replica_sets() { None } else { target.clone() };
+        let owners: Vec<_> =
+            itself.into_iter().chain(descendants).filter(|owner| !owner.deleting).collect();
+        let pods = owners.iter().flat_map(|owner| pods_of(&owner.uid)).collect();
+        Self { target, owners, pods }
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> + Clone {
+        self.pods.iter().map(|pod| &**pod)
+    }
+
+    pub fn owners(&self) -> impl Iterator<Item = &Workload> {
+        self.owners.iter().map(|owner| &**owner)
+    }
+
+    /// `declared` is the target's size, if paths give it.
+    pub fn survey<'n>(
+        &self,
+        spread: &Spread,
+        policy: &Policy,
+        declared: Option<u64>,
+        node: impl Fn(&str) -> Option<&'n Node>,
+    ) -> Survey<'_> {
+        let (owners, pods) = (&Vec::from_iter(self.owners()), &Vec::from_iter(self.pods()));
+        let (spread, target) = (&spread.id.name, self.target.as_deref());
+        Subject { spread, policy, target, declared, owners, pods }.survey(node)
+    }
+}

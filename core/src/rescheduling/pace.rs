@@ -1,0 +1,127 @@
+//! How fast pods with outdated rules are deleted, to be made again.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use super::renewal::Outdated;
+use crate::{
+    clock::Clock,
+    objects::{Kind, Pod},
+};
+
+/// One deletion per this long in the whole cluster: 50 a second.
+const SPACING: Duration = Duration::from_millis(20);
+/// As many as can be saved up.
+const BURST: u32 = 25;
+/// The first pause after a replacement has come back as outdated as its predecessor. It doubles.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+/// An owner that has had no outdated pod for this long starts afresh.
+const MEMORY: Duration = Duration::from_secs(60);
+
+/// The deletions that all spreads share.
+#[derive(Default)]
+pub struct Budget {
+    spent_until: Mutex<Option<Instant>>,
+}
+
+impl Budget {
+    /// Grants up to this many.
+    fn take(&self, wanted: usize, now: Instant) -> usize {
+        let mut spent_until = self.spent_until.lock();
+        let oldest = now.checked_sub(SPACING * BURST).unwrap_or(now);
+        let since = spent_until.map_or(oldest, |until| until.max(oldest));
+        let granted = wanted.min(((now - since).as_millis() / SPACING.as_millis()) as usize);
+        *spent_until = Some(since + SPACING * granted as u32);
+        granted
+    }
+}
+
+/// Keeps us from deleting without end where something else, such as another webhook, makes every
+/// replacement look outdated.
+#[derive(Default)]
+pub struct Pace {
+    /// By the owner's UID, or the name of a StatefulSet's pod.
+    rounds: HashMap<String, Round>,
+}
+
+struct Round {
+    /// A pod that was created after this is taken for a replacement.
+    horizon: Timestamp,
+    not_before: Instant,
+    pause: Duration,
+    last_seen: Instant,
+}
+
+impl Pace {
+    /// Those that may be deleted now.
+    pub fn limit<'p>(
+        &mut self,
+        mut found: Vec<Outdated<'p>>,
+        budget: &Budget,
+        clock: &impl Clock,
+    ) -> Vec<Outdated<'p>> {
+        let now = clock.instant();
+        let mut newest = HashMap::<_, Timestamp>::new();
+        for (pod, _) in &found {
+            let time = newest.entry(key(pod)).or_insert(pod.created);
+            *time = pod.created.max(*time);
+        }
+        self.rounds.retain(|key, round| newest.contains_key(key) || now < round.last_seen + MEMORY);
+        for (key, horizon) in newest {
+            let first = Round { horizon, not_before: now, pause: FIRST_PAUSE, last_seen: now };
+            let round = self.rounds.entry(key).or_insert(first);
+            round.last_seen = now;
+            if horizon > round.horizon && clock.has_reached(round.not_before) {
+                (round.horizon, round.not_before) = (horizon, now + round.pause);
+                round.pause *= 2;
+            }
+        }
+        found.retain(|(pod, _)| {
+            self.rounds.get(&key(pod)).is_some_and(|round| pod.created <= round.horizon)
+        });
+        let granted = budget.take(found.len(), now);
+        if granted < found.len() {
+            found.truncate(granted);
+            clock.requeue_now();
+        }
+        found
+    }
+}
+
+fn key(pod: &Pod) -> String {
+    match &pod.owner {
+        Some(owner) if !pod.owner_kind().is_some_and(Kind::is_ordinal) => owner.uid.clone(),
+        _ => pod.id.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{FakeClock, at};
+
+    #[test]
+    fn fifty_pods_a_second_are_deleted() {
+        let (budget, clock) = (Budget::default(), FakeClock::new());
+        clock.advance(60.0);
+        let granted = (0..=20).map(|_| budget.take(1000, clock.advance(0.1).instant()));
+        assert_eq!(granted.sum::<usize>(), BURST as usize + 100);
+    }
+
+    #[test]
+    fn a_pod_that_always_comes_back_outdated_is_deleted_ever_less_often() {
+        let (mut pace, budget, clock) = (Pace::default(), Budget::default(), FakeClock::new());
+        let (mut pod, mut deletions) = (Pod::default(), 0);
+        for second in 1..=3600 {
+            if !pace.limit(vec![(&pod, "")], &budget, clock.advance(1.0)).is_empty() {
+                (pod.created, deletions) = (at(second), deletions + 1);
+            }
+        }
+        assert_eq!(deletions, 13);
+    }
+}

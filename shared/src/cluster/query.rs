@@ -1,0 +1,57 @@
+use kube::{
+    Resource,
+    api::ListParams,
+    core::{ApiResource, Request},
+};
+use spread_core::objects::Id;
+
+use super::client::request;
+
+/// Some objects of one resource. An empty namespace, name or selector leaves none out.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Query {
+    pub resource: ApiResource,
+    pub id: Id,
+    pub labels: String,
+    /// Whether only their metadata is filled in.
+    pub is_metadata: bool,
+}
+
+impl Query {
+    pub fn new(resource: ApiResource, namespace: &str) -> Self {
+        Self { resource, id: Id::new(namespace, ""), labels: String::new(), is_metadata: false }
+    }
+
+    pub fn all<K: Resource<DynamicType = ()>>(namespace: &str) -> Self {
+        Self::new(ApiResource::erase::<K>(&()), namespace)
+    }
+
+    pub fn one<K: Resource<DynamicType = ()>>(id: &Id) -> Self {
+        Self::all::<K>(&id.namespace).named(&id.name)
+    }
+
+    pub fn named(mut self, name: &str) -> Self {
+        self.id.name = name.into();
+        self
+    }
+
+    pub fn labelled(self, labels: impl Into<String>) -> Self {
+        Self { labels: labels.into(), ..self }
+    }
+
+    pub fn metadata(self) -> Self {
+        Self { is_metadata: true, ..self }
+    }
+
+    pub fn request(&self) -> Request {
+        request(&self.resource, &self.id.namespace)
+    }
+
+    pub(super) fn params(&self) -> ListParams {
+        let label_selector = (!self.labels.is_empty()).then(|| self.labels.clone());
+        let name = &self.id.name;
+        let field_selector = (!name.is_empty()).then(|| format!("metadata.name={name}"));
+        ListParams { label_selector, field_selector, ..ListParams::default() }
+    }
+}

@@ -1,0 +1,200 @@
+//! A Rebalancer with a hook, through spells of faults, against the invariants of `docs/hooks.md`.
+//!
+//! No pod goes undrained, no two are drained at once, what was drained is removed or undone, and
+//! once the faults end the work gets done.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+use spread_core::objects::{Kind, Pod};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Run,
+    app::{spec, subset},
+    owners::Kubernetes,
+    world::{Guard, Shared, World},
+};
+
+const STEPS: usize = 30;
+/// Longer than the backoff after several moves that did no good.
+const PATIENCE: Duration = Duration::from_secs(3600);
+
+struct Case {
+    kubernetes: Kubernetes,
+    rng: Rng,
+    size: u64,
+    /// From one StatefulSet to another, or else within a Deployment's spread.
+    is_handover: bool,
+}
+
+pub async fn run(seed: u64, guard: Guard) -> Run {
+    let world = World::new(seed, guard);
+    world.lock().application = Some(Default::default());
+    let mut rng = world.lock().rng.fork();
+    let kubernetes = Kubernetes::start(&world, 1, rng.usize(1..=2));
+    tokio::spawn(kubelet(world.clone()));
+    let (size, is_handover) = (2 * rng.u64(1..=4), rng.bool());
+    let result = Case { kubernetes, rng, size, is_handover }.play().await;
+    let mut world = world.lock();
+    (world.promises.violation.take().map_or(result, Err), std::mem::take(&mut world.trace))
+}
+
+/// Makes each pod ready a moment after it is stored.
+async fn kubelet(world: Shared) {
+    let changed = world.lock().changed.clone();
+    loop {
+        let woken = changed.notified();
+        let starting = world.lock().active().find(|pod| !pod.is_ready()).cloned();
+        let Some(pod) = starting else {
+            woken.await;
+            continue;
+        };
+        let delay = world.lock().delay(5_000);
+        sleep(delay).await;
+        let mut world = world.lock();
+        if let Some(pod) = world.latest(&pod) {
+            let ready_since = Some(world.now());
+            world.put_pod(Pod { ready_since, ..pod });
+        }
+    }
+}
+
+impl Case {
+    async fn play(mut self) -> Result<(), String> {
+        let world = self.kubernetes.world.clone();
+        let mut spec = self.start_workloads().await?;
+        let step = |work: &str| json!([{"path": format!("/{work}/${{pod.name}}")}]);
+        spec["drain"] = json!({"port": 8080, "steps": step("drain"), "undo": step("undo")});
+        spec["minReadySeconds"] = json!(self.rng.u8(..8));
+        let metadata = json!({"namespace": "ns", "name": "mover", "uid": "mover", "generation": 1});
+        let version = "workloadspread.io/v1alpha1";
+        let object = json!({"apiVersion": version, "kind": "Rebalancer", "metadata": metadata, "spec": spec});
+        world.lock().put_rebalancer(object);
+
+        world.lock().faults = true;
+        for _ in 0..STEPS {
+            let longest = self.rng.choice([100, 500, 500, 2_000, 2_000, 20_000]).unwrap();
+            sleep(Duration::from_millis(self.rng.u64(..longest))).await;
+            self.disturb();
+        }
+        {
+            let mut world = world.lock();
+            world.log("calm");
+            world.faults = false;
+            (world.application().is_failing, world.application().is_budget_spent) = (false, false);
+            edit(&mut world, |object| object["spec"]["paused"] = json!(false));
+        }
+        self.kubernetes.processes.revive();
+        // Requests that were on their way land first.
+        sleep(Duration::from_secs(30)).await;
+        self.until("the work is not done", |world| self.is_done(world)).await?;
+        match world.lock().drained().next() {
+            Some(pod) => Err(format!("{} stays drained", pod.id.name)),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns the part of the Rebalancer's spec that names them.
+    async fn start_workloads(&self) -> Result<Value, String> {
+        let (kubernetes, size) = (&self.kubernetes, self.size);
+        let are_ready = |count| {
+            move |world: &World| world.active().filter(|pod| pod.is_ready()).count() as u64 == count
+        };
+        if self.is_handover {
+            kubernetes.scale(&Kind::StatefulSet, "old", size);
+            kubernetes.scale(&Kind::StatefulSet, "new", size);
+            self.until("the pods do not start", are_ready(2 * size)).await?;
+            let side = |name| json!({"kind": "StatefulSet", "name": name});
+            return Ok(json!({"handover": {"from": side("old"), "to": side("new")}}));
+        }
+        let apply = |first: u64| {
+            let subsets = [subset("n0", json!(first)), subset("n1", Value::Null)];
+            kubernetes.world.lock().apply_spread("web", &spec(&Kind::Deployment, "web", &subsets));
+        };
+        apply(size);
+        kubernetes.scale(&Kind::Deployment, "web", size);
+        kubernetes.scale_revision("web", 1, size, true);
+        self.until("the pods do not start", are_ready(size)).await?;
+        apply(size / 2);
+        Ok(json!({"workloadSpread": "web"}))
+    }
+
+    fn disturb(&mut self) {
+        let processes = &self.kubernetes.processes;
+        let choice = self.rng.u8(..60);
+        match choice {
+            0..4 => return processes.kill_one(),
+            4..20 => return processes.revive(),
+            _ => {}
+        }
+        let mut world = self.kubernetes.world.lock();
+        let drained = world.drained().next();
+        let pod = drained.or(self.rng.choice(Vec::from_iter(world.active()))).cloned();
+        match (choice, pod) {
+            (20..30, _) => world.application().is_failing = self.rng.bool(),
+            (30..38, _) => world.application().is_budget_spent = self.rng.bool(),
+            (38..46, _) => {
+                edit(&mut world, |object| object["spec"]["paused"] = json!(self.rng.u8(..3) == 0))
+            }
+            (46..54, Some(pod)) => {
+                world.log(format!("{} restarted", pod.uid));
+                world.application().emptied.remove(&pod.uid);
+                world.application().restarted.push((pod.uid.clone(), Instant::now()));
+                world.put_pod(Pod { restarts: pod.restarts + 1, ..pod });
+            }
+            (54..58, Some(pod)) => {
+                world.log(format!("{} vanished", pod.uid));
+                world.remove_pod(&pod);
+            }
+            (58, _) => world.silenced = Some(Instant::now()),
+            // With it go the names of a StatefulSet's drained pods, so no undo is promised there.
+            (59, _) if !self.is_handover => {
+                let now = world.now();
+                edit(&mut world, |object| object["metadata"]["deletionTimestamp"] = json!(now));
+            }
+            _ => {}
+        }
+    }
+
+    fn is_done(&self, world: &World) -> bool {
+        let Some(object) = world.stored.rebalancers.rows.get("mover") else { return true };
+        let (status, metadata) = (&object["status"], &object["metadata"]);
+        let count = |counts: &dyn Fn(&&Pod) -> bool| world.active().filter(counts).count() as u64;
+        let is_in_shape = if self.is_handover {
+            status["phase"] == "Completed" && count(&|pod| pod.id.name.starts_with("old")) == 0
+        } else {
+            let on = |node| count(&|pod| pod.node.as_deref() == Some(node));
+            status["phase"] == "Idle" && [on("n0"), on("n1")] == [self.size / 2; 2]
+        };
+        is_in_shape
+            && status["conditions"][0]["status"] == "True"
+            && [&status["drain"], &metadata["finalizers"][0], &metadata["deletionTimestamp"]]
+                == [&Value::Null; 3]
+    }
+
+    async fn until(&self, failure: &str, holds: impl Fn(&World) -> bool) -> Result<(), String> {
+        let began = Instant::now();
+        while !holds(&self.kubernetes.world.lock()) {
+            if began.elapsed() > PATIENCE {
+                return Err(format!("{failure} after {PATIENCE:?}"));
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
+        Ok(())
+    }
+}
+
+fn edit(world: &mut World, change: impl FnOnce(&mut Value)) {
+    if let Some(mut object) = world.stored.rebalancers.rows.get("mover").cloned() {
+        change(&mut object);
+        let metadata = &mut object["metadata"];
+        metadata["generation"] = json!(metadata["generation"].as_i64().unwrap() + 1);
+        world.log(format!(
+            "edit: paused {}, deleted {}",
+            object["spec"]["paused"], object["metadata"]["deletionTimestamp"]
+        ));
+        world.put_rebalancer(object);
+    }
+}

@@ -1,0 +1,42 @@
+//! What is known of where a new pod can run.
+
+use std::sync::Arc;
+
+use spread_core::{
+    objects::{Claim, Node},
+    placement::fit::{Barriers, UnplacedPod},
+    spread::Policy,
+};
+
+/// The default is a pod that can run anywhere.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct PodVolumes {
+    pub pod: UnplacedPod,
+    pub claims: Vec<Claim>,
+    /// Empty unless a claim is tied to some nodes.
+    pub nodes: Vec<Arc<Node>>,
+    /// Why its claims cannot be read. Any subset might then keep it from its volumes.
+    pub unreadable: Option<String>,
+}
+
+impl PodVolumes {
+    fn barriers(&self, policy: &Policy) -> Barriers {
+        match &self.unreadable {
+            Some(why) => Barriers::all(policy, why),
+            None => self.pod.barriers(policy, &self.claims, self.nodes.iter().map(|node| &**node)),
+        }
+    }
+}
+
+/// The barriers of each pod. Siblings are mostly alike, and then share theirs.
+pub(super) fn barriers<'a>(
+    policy: &Policy,
+    pods: impl Iterator<Item = &'a PodVolumes>,
+) -> Vec<Arc<Barriers>> {
+    let mut last: Option<(&PodVolumes, Arc<Barriers>)> = None;
+    let of_pod = |pod| {
+        last.take_if(|(sibling, _)| *sibling != pod);
+        last.get_or_insert_with(|| (pod, Arc::new(pod.barriers(policy)))).1.clone()
+    };
+    pods.map(of_pod).collect()
+}
