@@ -1,4 +1,4 @@
-.PHONY: demo test test-upgrade sandbox bench packages lint generate fixtures build binaries
+.PHONY: demo test test-fast test-upgrade sandbox bench packages lint deny generate fixtures build binaries
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 
@@ -11,6 +11,10 @@ sandbox: build ## Run that control plane until Ctrl-C, and print its kubeconfig
 # The end-to-end tests mostly wait, so more of them run at once than a small machine has cores.
 test: ## Every test
 	cargo test --workspace --locked -- --test-threads=4
+
+# The pattern names every test program but e2e.
+test-fast: ## Every test that needs no cluster, on fewer seeds
+	SIM_SEEDS=100 cargo test --workspace --locked --lib --bins --test '[!e]*' -- --test-threads=4
 
 test-upgrade: build ## Upgrade the last release and roll it back; ARGS=--capture renews tests/released
 	release=$$(tests/build-release.sh) && $(TARGET)/debug/sandbox upgrade "$$release" $(ARGS)
@@ -25,6 +29,9 @@ packages: build ## Run the demo on installed binaries and the packaged chart
 lint:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+
+deny: ## Check the licences and sources of our dependencies
+	cargo deny --locked check bans licenses sources
 
 generate: ## Write the chart's CRD and the fixtures' answers from the code
 	GENERATE=1 cargo test --workspace --test chart --test offline -- generate expected_answer

@@ -10,7 +10,7 @@ use kube::core::ApiResource;
 use serde::{Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use spread_core::{
-    api::marks::{self, Matched},
+    api::{Matched, marks},
     grid::StatefulGrid,
     objects::{Id, Labels},
     rebalancer::Rebalancer,

@@ -6,10 +6,7 @@ use anyhow::Context;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use spread_core::{
     objects::{AllowList, Id, Kind, Labels, Node, Pod, Target, Workload},
-    placement::{
-        membership::{self, TargetView},
-        survey::Survey,
-    },
+    placement::{Survey, TargetView, membership},
     spread::{Policy, Spread},
 };
 use spread_shared::cluster::{Client, Cluster, Error};

@@ -8,7 +8,7 @@ use spread_core::{
     kinds,
     objects::Id,
     spread::{Violation, Violations},
-    validation::{self, extension::Findings},
+    validation::{self, Findings},
 };
 use spread_shared::manifests::{self, Bundle, Manifest};
 
@@ -48,13 +48,11 @@ pub enum Severity {
 #[derive(Serialize)]
 pub struct Finding {
     pub severity: Severity,
-    file: PathBuf,
-    document: usize,
+    #[serde(flatten)]
+    source: manifests::Source,
     name: String,
     field: String,
     message: String,
-    #[serde(skip)]
-    source: manifests::Source,
 }
 
 impl fmt::Display for Finding {
@@ -81,16 +79,8 @@ pub fn findings(bundle: &Bundle, id: &Id, manifest: &Manifest) -> Vec<Finding> {
         _ => kinds::check(&manifest.object, None),
     };
     let finding = |(Violation { field, message }, severity)| {
-        let source = manifest.source.clone();
-        Finding {
-            severity,
-            file: source.file.clone(),
-            document: source.document,
-            name: id.name.clone(),
-            field,
-            message,
-            source,
-        }
+        let (source, name) = (manifest.source.clone(), id.name.clone());
+        Finding { severity, source, name, field, message }
     };
     let errors = errors.0.into_iter().map(|error| (error, Severity::Error));
     let warnings = warnings.0.into_iter().map(|warning| (warning, Severity::Warning));

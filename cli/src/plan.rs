@@ -9,11 +9,7 @@ use spread_core::{
     api::WorkloadSpreadStatus,
     ledger::admit::{Batch, Create, Details, PodList},
     objects::{AllowList, Kind, UNVERSIONED, Workload},
-    placement::{
-        Placement,
-        fit::{Barriers, UnplacedPod},
-        inject, ordinal,
-    },
+    placement::{Barriers, Placement, UnplacedPod, inject, ordinal},
     spread::{Policy, Spread, replicas_path},
     validation,
 };
@@ -195,24 +191,13 @@ fn admit(
         (0..count).map(place).collect()
     } else {
         let keys: Vec<_> = (1..=count).map(|nth| nth.to_string()).collect();
-        let creates: Vec<_> = keys.iter().map(|key| Create { key, dry_run: false }).collect();
+        let creates = &Vec::from_iter(keys.iter().map(|key| Create { key, dry_run: false }));
         let kind = if kind.has_replica_sets() { &Kind::ReplicaSet } else { kind };
-        let now = jiff::Timestamp::now();
-        Batch {
-            spread,
-            policy,
-            revision: UNVERSIONED,
-            kind,
-            owner,
-            indirect: false,
-            creates: &creates,
-            now,
-        }
-        .place_within(
-            &mut WorkloadSpreadStatus::default(),
-            Some(PodList { pods: &[], unseen_for: &HashMap::new() }),
-            Details::new(&vec![barriers; creates.len()]),
-        )
+        let (revision, now) = (UNVERSIONED, jiff::Timestamp::now());
+        let batch = Batch { spread, policy, revision, kind, owner, indirect: false, creates, now };
+        let (mut status, barriers) = (spread.status.clone(), vec![barriers; creates.len()]);
+        let no_pods = PodList { pods: &[], unseen_for: &HashMap::new() };
+        batch.place_within(&mut status, Some(no_pods), Details::new(&barriers))
     };
     placed.map_err(|need| anyhow!("an empty ledger cannot be waiting for {need:?}"))
 }
@@ -246,11 +231,8 @@ impl fmt::Display for Plan {
         let mut rows =
             vec![header.chain(has_unplaced.then_some("(unplaced)")).map(String::from).collect()];
         rows.extend(self.shapes.iter().map(|shape| {
-            let counts = [&shape.replicas]
-                .into_iter()
-                .chain(&shape.pods)
-                .chain(has_unplaced.then_some(&shape.unplaced));
-            counts.map(u64::to_string).collect()
+            let counts = [&shape.replicas].into_iter().chain(&shape.pods);
+            counts.chain(has_unplaced.then_some(&shape.unplaced)).map(u64::to_string).collect()
         }));
         output::table(f, "  ", &rows)
     }

@@ -10,9 +10,9 @@ use parking_lot::{Mutex, RwLock};
 use serde_json::Value;
 use spread_core::{
     objects::{Id, Kind, Pod},
-    outage::{coverage::Coverage, retry::Probe},
-    placement::{change::PodChange, fit::template::TemplateFit, membership::TargetView},
-    rescheduling::{pace::Budget, renewal},
+    outage::{Coverage, Probe},
+    placement::{PodChange, TargetView, TemplateFit},
+    rescheduling::{Budget, renewal},
     spread::Policy,
     timers::NODE_WAIT,
 };

@@ -13,7 +13,7 @@ use serde_json::json;
 use spread_core::{
     api::marks,
     objects::{Namespace, Registration},
-    outage::coverage::{Coverage, Probes},
+    outage::{Coverage, Probes},
 };
 use spread_shared::cluster::{Client, Error, Event, Result, request};
 use tokio::{

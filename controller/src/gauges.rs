@@ -13,7 +13,7 @@ use prometheus_client::{
 use spread_core::{
     api::WorkloadSpreadStatus,
     objects::{Id, Phase},
-    placement::survey::Survey,
+    placement::Survey,
     spread::{Policy, Spread},
 };
 
@@ -88,15 +88,11 @@ pub type Source<T> = Box<dyn Fn() -> Vec<T> + Send + Sync>;
 /// The conditions of each object of one kind.
 pub type Conditions = (&'static str, Source<(Id, Vec<Condition>)>);
 
+#[derive(derive_more::Debug)]
+#[debug("Gauges")]
 pub struct Gauges {
     pub spreads: Source<(Arc<Spread>, Arc<Reading>)>,
     pub other_kinds: Vec<Conditions>,
-}
-
-impl fmt::Debug for Gauges {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Gauges")
-    }
 }
 
 impl Collector for Gauges {

@@ -11,13 +11,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{SubsetCondition, SubsetStatus, marks::Matched},
+    api::{Matched, SubsetCondition, SubsetStatus},
     clock::Clock,
     objects::{Claim, Id, Kind, Node, Owner, Phase, Pod, Target, UNVERSIONED, Workload},
-    placement::{
-        fit::{Barriers, UnplacedPod},
-        survey::{Subject, Survey},
-    },
+    placement::{Barriers, Subject, Survey, UnplacedPod},
     spread::{Policy, Spread},
 };
 

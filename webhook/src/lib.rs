@@ -56,8 +56,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         if !is_supplied {
             identity.set(&Pair::self_signed()?)?;
         }
-        let ledger = Arc::new(Manifests::load(folder)?);
-        return serve(args, ledger, identity, std::future::ready(())).await;
+        let cached = Arc::new(Manifests::load(folder)?);
+        return serve(args, cached, identity, std::future::ready(())).await;
     }
 
     let client = Client::connect().await.context(
@@ -66,8 +66,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (service, lifetime) =
         (Id::new(client.namespace(), &args.service), Duration::from_secs(args.tls_lifetime.into()));
     let managed = Managed::new(client.clone(), service, lifetime, identity.clone())?;
-    let ledger = Arc::new(CachedCluster::new(client));
-    let watched = ledger.clone();
+    let cached = Arc::new(CachedCluster::new(client));
+    let watched = cached.clone();
     let prepared = async move {
         if !is_supplied {
             managed.start().await;
@@ -76,7 +76,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         tokio::join!(allow_list.next(), watch_spreads(watched));
         tokio::spawn(allow_list.count());
     };
-    serve(args, ledger, identity, prepared).await
+    serve(args, cached, identity, prepared).await
 }
 
 /// The routes of `--manifests`, for calling them without a socket.
@@ -87,22 +87,22 @@ pub fn offline_router(folder: &Path) -> anyhow::Result<axum::Router> {
 }
 
 /// Returns once the cache is filled, and then keeps it up to date in the background.
-async fn watch_spreads(ledger: Arc<CachedCluster<Client>>) {
-    let mut events = Box::pin(ledger.cluster.watch(&Client::spread_resource()));
-    while !ledger.cache.is_synced()
+async fn watch_spreads(cached: Arc<CachedCluster<Client>>) {
+    let mut events = Box::pin(cached.cluster.watch(&Client::spread_resource()));
+    while !cached.cache.is_synced()
         && let Some(event) = events.next().await
     {
-        ledger.cache.apply(event);
+        cached.cache.apply(event);
     }
     tokio::spawn(events.for_each(move |event| {
-        ledger.cache.apply(event);
+        cached.cache.apply(event);
         std::future::ready(())
     }));
 }
 
 async fn serve<S: Source>(
     args: Args,
-    ledger: Arc<CachedCluster<S>>,
+    cached: Arc<CachedCluster<S>>,
     identity: Arc<Identity>,
     prepared: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
@@ -114,7 +114,7 @@ async fn serve<S: Source>(
     registry.register("certificate_expiry_timestamp_seconds", help, expiry);
     let tls = identity.acceptor(args.tls_client_ca.as_deref())?;
     let serving = Arc::new(AtomicBool::new(false));
-    let (is_serving, watched) = (serving.clone(), ledger.clone());
+    let (is_serving, watched) = (serving.clone(), cached.clone());
     let ready = move || {
         is_serving.load(Ordering::Relaxed).then_some(()).ok_or("not serving admissions")?;
         watched.cache.is_current().then_some(()).ok_or("the watch of WorkloadSpreads is broken")
@@ -130,7 +130,7 @@ async fn serve<S: Source>(
     tracing::info!(address = %listener.local_addr()?, "serving admissions");
     serving.store(true, Ordering::Relaxed);
 
-    let admission = Admission::new(ledger, metrics.clone());
+    let admission = Admission::new(cached, metrics.clone());
     let router = routes::router(admission, metrics, move || ready().is_ok());
     let shutdown = async move {
         shutdown.await;

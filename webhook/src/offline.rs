@@ -16,7 +16,7 @@ use futures::{
 use parking_lot::Mutex;
 use serde_json::Value;
 use spread_core::{
-    api::{WorkloadSpreadStatus, marks::Matched},
+    api::{Matched, WorkloadSpreadStatus},
     objects::{
         AllowList, Claim, Id, Kind, Labels, Node, Owner, Pod, RuntimeClass, Target, Version,
         Workload,
@@ -51,12 +51,12 @@ impl Manifests {
             spreads.insert(id.clone(), spread);
         }
         let allow_list = Arc::new(files.allow_list.take().unwrap_or_default());
-        let ledger =
+        let cached =
             CachedCluster::new(Self { spreads: Mutex::new(spreads.clone()), files, allow_list });
         for spread in spreads.into_values() {
-            ledger.cache.learn(spread);
+            cached.cache.learn(spread);
         }
-        Ok(ledger)
+        Ok(cached)
     }
 
     /// A workload from the files. One that they lack is made up, as a Deployment would make its
@@ -124,27 +124,19 @@ impl Cluster for Manifests {
         let target = Target { kind: Kind::ReplicaSet, name: of.id.name.clone() };
         let owner = Arc::new(Owner { target, uid: of.uid.clone() });
         let mut pods = Vec::new();
-        for spread in
-            self.spreads.lock().values().filter(|spread| spread.id.namespace == of.id.namespace)
-        {
-            if !spread.in_force().is_some_and(|policy| names.contains(&Some(&policy.target.name))) {
-                continue;
-            }
+        let is_for_it = |spread: &&Spread| {
+            let target = spread.in_force().map(|policy| &policy.target.name);
+            spread.id.namespace == of.id.namespace && target.is_some() && names.contains(&target)
+        };
+        for spread in self.spreads.lock().values().filter(is_for_it) {
             for (revision, entries) in &spread.status.versioned_subset_statuses {
                 let labels =
                     Arc::new(Labels::from([("pod-template-hash".into(), revision.clone())]));
                 for entry in entries {
-                    let matched = Matched {
-                        name: spread.id.name.clone(),
-                        subset: entry.name.clone(),
-                        uid: None,
-                    };
-                    let pod = Pod {
-                        owner: Some(owner.clone()),
-                        labels: labels.clone(),
-                        matched: Some(matched),
-                        ..Pod::default()
-                    };
+                    let (name, subset) = (spread.id.name.clone(), entry.name.clone());
+                    let matched = Some(Matched { name, subset, uid: None });
+                    let (owner, labels) = (Some(owner.clone()), labels.clone());
+                    let pod = Pod { owner, labels, matched, ..Pod::default() };
                     pods.extend(std::iter::repeat_n(pod, entry.counted() as usize));
                 }
             }
@@ -156,11 +148,8 @@ impl Cluster for Manifests {
 impl Directory for Manifests {
     async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>> {
         let spreads = self.spreads.lock();
-        Ok(spreads
-            .values()
-            .filter(|spread| spread.id.namespace == target.namespace)
-            .cloned()
-            .collect())
+        let beside = spreads.values().filter(|spread| spread.id.namespace == target.namespace);
+        Ok(beside.cloned().collect())
     }
 }
 

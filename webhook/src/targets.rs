@@ -20,7 +20,7 @@ pub trait Directory: Cluster {
 }
 
 pub struct Targets<S> {
-    ledger: Arc<CachedCluster<S>>,
+    cached: Arc<CachedCluster<S>>,
     /// By the owner's UID.
     lineages: Cache<String, Lineage>,
 }
@@ -36,8 +36,8 @@ struct Lineage {
 }
 
 impl<S: Directory> Targets<S> {
-    pub fn new(ledger: Arc<CachedCluster<S>>) -> Self {
-        Self { ledger, lineages: Cache::new(KNOWN_OWNERS) }
+    pub fn new(cached: Arc<CachedCluster<S>>) -> Self {
+        Self { cached, lineages: Cache::new(KNOWN_OWNERS) }
     }
 
     /// Makes no request once the owner is known. Concurrent first calls share theirs.
@@ -47,7 +47,7 @@ impl<S: Directory> Targets<S> {
         owner: &Owner,
         revision: &str,
     ) -> Result<Option<Arc<Spread>>> {
-        let (cache, allow_list) = (&self.ledger.cache, self.ledger.cluster.allow_list());
+        let (cache, allow_list) = (&self.cached.cache, self.cached.cluster.allow_list());
         let find = |above| {
             let mut targets = membership::targets(&allow_list, &owner.target, above).into_iter();
             targets.find_map(|target| cache.targeting(namespace, target))
@@ -79,17 +79,16 @@ impl<S: Directory> Targets<S> {
 
     /// The spread for a target, as of now. It may have been applied too recently for the watch.
     pub async fn reread(&self, namespace: &str, target: &Target) -> Result<Option<Arc<Spread>>> {
-        let CachedCluster { cluster, cache } = &*self.ledger;
+        let CachedCluster { cluster, cache } = &*self.cached;
         let learn = cache.learner();
         let spreads = cluster.spreads_for(&Id::new(namespace, &target.name)).await?;
         let spreads: Vec<_> = spreads.into_iter().map(learn).collect();
-        Ok(spreads
-            .into_iter()
-            .find(|spread| spread.in_force().is_some_and(|p| p.target == *target)))
+        let is_for_it = |one: &Arc<Spread>| one.in_force().is_some_and(|p| p.target == *target);
+        Ok(spreads.into_iter().find(is_for_it))
     }
 
     async fn meet(&self, namespace: &str, owner: &Owner) -> Result<Lineage> {
-        let CachedCluster { cluster, cache } = &*self.ledger;
+        let CachedCluster { cluster, cache } = &*self.cached;
         let allow_list = cluster.allow_list();
         let mut above = Vec::new();
         while above.len() + 1 < Owner::LONGEST_CHAIN

@@ -46,13 +46,11 @@ impl ExtensionReport {
     pub async fn read_all(client: &Client, namespace: &str) -> Result<Vec<Self>, Error> {
         let mut reports = Vec::new();
         for resource in resources() {
-            match client.list::<Value>(&resource, namespace, "").await {
-                Ok(manifests) => reports.extend(
-                    manifests.into_iter().filter_map(|manifest| Self::of(&resource.kind, manifest)),
-                ),
-                Err(Error::NotFound | Error::Refused(_)) => {}
-                Err(error) => return Err(error),
-            }
+            let manifests: Vec<Value> = match client.list(&resource, namespace, "").await {
+                Err(Error::NotFound | Error::Refused(_)) => continue,
+                listed => listed?,
+            };
+            reports.extend(manifests.into_iter().filter_map(|one| Self::of(&resource.kind, one)));
         }
         Ok(reports)
     }
@@ -71,11 +69,8 @@ impl ExtensionReport {
 
     /// The spread whose pods it moves.
     pub fn spread(&self) -> Option<&str> {
-        if let Object::Rebalancer(rebalancer) = &self.object {
-            rebalancer.spec.workload_spread.as_deref()
-        } else {
-            None
-        }
+        let Object::Rebalancer(rebalancer) = &self.object else { return None };
+        rebalancer.spec.workload_spread.as_deref()
     }
 }
 
@@ -90,11 +85,8 @@ impl fmt::Display for ExtensionReport {
     }
 }
 
-fn moves(
-    f: &mut fmt::Formatter<'_>,
-    id: &str,
-    Rebalancer { spec, status, .. }: &Rebalancer,
-) -> fmt::Result {
+fn moves(f: &mut fmt::Formatter<'_>, id: &str, rebalancer: &Rebalancer) -> fmt::Result {
+    let Rebalancer { spec, status, .. } = rebalancer;
     let status = status.clone().unwrap_or_default();
     let task = match &spec.handover {
         Some(handover) => format!("from {} to {}", handover.from.target(), handover.to.target()),
@@ -124,15 +116,9 @@ fn units(f: &mut fmt::Formatter<'_>, id: &str, grid: &StatefulGrid) -> fmt::Resu
         let remark = unit.message.clone().or(unit.drain.as_ref().map(drain)).or(vanished);
         let remark = remark.map(|remark| format!("{ODD}{remark}{ODD:#}"));
         let (ready, wanted) = (count(unit.ready_replicas), count(unit.replicas));
-        [
-            unit.name.clone(),
-            format!("{ready}/{wanted}"),
-            bar(ready, wanted, largest),
-            format!("{:?}", unit.phase),
-        ]
-        .into_iter()
-        .chain(remark)
-        .collect()
+        let (bar, phase) = (bar(ready, wanted, largest), format!("{:?}", unit.phase));
+        let cells = [unit.name.clone(), format!("{ready}/{wanted}"), bar, phase];
+        cells.into_iter().chain(remark).collect()
     });
     output::table(f, "    ", &rows.collect::<Vec<_>>())
 }

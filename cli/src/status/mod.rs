@@ -9,6 +9,7 @@ use futures::{StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::runtime::watcher;
 use serde_json::Value;
+use spread_core::condition::NODES_MATCHED;
 use spread_shared::cluster::{Client, Event};
 
 use self::{extensions::ExtensionReport, spread::SpreadReport};
@@ -34,20 +35,11 @@ pub struct Args {
     watch: bool,
 }
 
-#[derive(serde::Serialize)]
+#[derive(derive_more::Display, serde::Serialize)]
 #[serde(untagged)]
 enum Report {
     Spread(SpreadReport),
     Extension(ExtensionReport),
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Spread(report) => report.fmt(f),
-            Self::Extension(report) => report.fmt(f),
-        }
-    }
 }
 
 impl Args {
@@ -75,11 +67,8 @@ impl Args {
             Some(Format::Json) => "",
         };
         // Whatever happens to a spread's pods shows in its status, so pods need no watch.
-        let watches = [Client::spread_resource()].into_iter().chain(extensions::resources()).map(
-            |resource| {
-                client.try_watch::<Value>(&resource, &namespace, watcher::Config::default()).boxed()
-            },
-        );
+        let resources = [Client::spread_resource()].into_iter().chain(extensions::resources());
+        let watch = |one| client.try_watch(&one, &namespace, watcher::Config::default()).boxed();
         let is_news = |event: &Result<Event<Value>, _>| match event {
             Ok(Event::Applied(object) | Event::Deleted(object)) => {
                 ["/metadata/name", "/spec/workloadSpread"].iter().any(|name| {
@@ -89,7 +78,7 @@ impl Args {
             Ok(Event::ListEnded) => true,
             Ok(Event::ListStarted) | Err(_) => false,
         };
-        let mut changes = stream::select_all(watches)
+        let mut changes = stream::select_all(resources.map(watch))
             .filter(|event| std::future::ready(is_news(event)))
             .ready_chunks(4096);
         let mut shown = printer.render(&report)?;
@@ -138,16 +127,13 @@ fn heading(
 ) -> fmt::Result {
     let holds = |condition: &&Condition| condition.status == "True";
     write!(f, "{STRONG}{id}{STRONG:#}  {what}")?;
-    for Condition { type_, .. } in
-        conditions.iter().filter(holds).filter(|c| c.type_ != spread_core::condition::NODES_MATCHED)
-    {
+    let is_shown = |one: &&Condition| holds(one) && one.type_ != NODES_MATCHED;
+    for Condition { type_, .. } in conditions.iter().filter(is_shown) {
         write!(f, "  {GOOD}{type_}{GOOD:#}")?;
     }
     writeln!(f)?;
     let mut said = Vec::new();
-    for condition in
-        conditions.iter().filter(|condition| !condition.message.is_empty() || !holds(condition))
-    {
+    for condition in conditions.iter().filter(|one| !one.message.is_empty() || !holds(one)) {
         let Condition { type_, reason, message, .. } = condition;
         match holds(&condition) {
             _ if said.contains(&message) => {}

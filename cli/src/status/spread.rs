@@ -7,10 +7,7 @@ use serde::Serialize;
 use spread_core::{
     condition::name_list,
     objects::{Node, Phase, Pod, UNVERSIONED},
-    placement::{
-        openings::{self, Openings},
-        survey,
-    },
+    placement::{Openings, openings, survey},
     spread::{Policy, Spread},
     status::conditions,
 };
@@ -101,28 +98,21 @@ impl Revision {
         let openings = Openings::of(policy, &spread.status, &revision.name);
         let fallen_back = conditions::fallen_back(policy, revision);
         let subset = |(i, pods): (usize, &Vec<&Pod>)| {
-            let name = policy.subsets[i].name.clone();
+            let misplaced = revision.misplaced.iter().filter(|pod| subset_of(pod) == Some(i));
+            let fallen_back = fallen_back.iter().filter(|(_, to, _)| *to == i);
+            let reopens_at = |since| openings::reopens_at(policy, i, since);
             Subset {
-                name,
+                name: policy.subsets[i].name.clone(),
                 pods: pods.len() as u64,
                 wanted: revision.wanted[i],
                 pending: pods.iter().filter(|pod| pod.phase == Phase::Pending).count(),
-                misplaced: revision
-                    .misplaced
-                    .iter()
-                    .filter(|pod| subset_of(pod) == Some(i))
-                    .count(),
-                closed_until: openings
-                    .closed_since(i)
-                    .map(|since| openings::reopens_at(policy, i, since)),
+                misplaced: misplaced.count(),
+                closed_until: openings.closed_since(i).map(reopens_at),
                 blocked: openings.is_blocked(i),
-                fallen_back: fallen_back
-                    .iter()
-                    .filter(|(_, to, _)| *to == i)
-                    .map(|(.., pods)| pods)
-                    .sum(),
+                fallen_back: fallen_back.map(|(.., pods)| pods).sum(),
             }
         };
+        let order = revision.scale_in_order(&policy.target.kind);
         let leaver = |pod: &Pod| Leaver {
             pod: pod.id.name.clone(),
             subset: subset_of(pod).map(|i| policy.subsets[i].name.clone()),
@@ -132,13 +122,26 @@ impl Revision {
             replicas: revision.size,
             subsets: revision.members.iter().enumerate().map(subset).collect(),
             unplaced: revision.unplaced.len() as u64,
-            first_to_go: revision
-                .scale_in_order(&policy.target.kind)
-                .into_iter()
-                .take(FIRST_TO_GO)
-                .map(leaver)
-                .collect(),
+            first_to_go: order.into_iter().take(FIRST_TO_GO).map(leaver).collect(),
         }
+    }
+}
+
+impl Subset {
+    fn row(&self, largest: u64) -> Vec<String> {
+        let Self { pods, wanted, pending, misplaced, fallen_back, .. } = *self;
+        let closed = self.closed_until.map(|until| until.strftime("%H:%M:%S"));
+        let remarks = [
+            (pending > 0).then(|| format!("{pending} pending")),
+            (misplaced > 0).then(|| format!("{misplaced} on wrong nodes")),
+            (fallen_back > 0).then(|| format!("{fallen_back} fell back here")),
+            self.blocked.then(|| "older pods are in the way".into()),
+            closed.map(|until| format!("closed until {until} UTC")),
+        ];
+        let remarks = name_list(remarks.iter().flatten().map(String::as_str));
+        let remarks = (!remarks.is_empty()).then(|| format!("{ODD}{remarks}{ODD:#}"));
+        let cells = [self.name.clone(), format!("{pods}/{wanted}"), bar(pods, wanted, largest)];
+        cells.into_iter().chain(remarks).collect()
     }
 }
 
@@ -161,32 +164,7 @@ impl fmt::Display for Revision {
         }
         let sizes = self.subsets.iter().map(|subset| subset.pods.max(subset.wanted));
         let largest = sizes.fold(self.unplaced, u64::max);
-        let row = |Subset {
-                       name,
-                       pods,
-                       wanted,
-                       pending,
-                       misplaced,
-                       closed_until,
-                       blocked,
-                       fallen_back,
-                   }: &Subset| {
-            let remarks = [
-                (*pending > 0).then(|| format!("{pending} pending")),
-                (*misplaced > 0).then(|| format!("{misplaced} on wrong nodes")),
-                (*fallen_back > 0).then(|| format!("{fallen_back} fell back here")),
-                blocked.then(|| "older pods are in the way".into()),
-                closed_until
-                    .map(|until| format!("closed until {} UTC", until.strftime("%H:%M:%S"))),
-            ];
-            let remarks = name_list(remarks.iter().flatten().map(String::as_str));
-            let remarks = (!remarks.is_empty()).then(|| format!("{ODD}{remarks}{ODD:#}"));
-            [name.clone(), format!("{pods}/{wanted}"), bar(*pods, *wanted, largest)]
-                .into_iter()
-                .chain(remarks)
-                .collect()
-        };
-        let mut rows: Vec<Vec<_>> = self.subsets.iter().map(row).collect();
+        let mut rows: Vec<_> = self.subsets.iter().map(|subset| subset.row(largest)).collect();
         if self.unplaced > 0 {
             let bar = bar(self.unplaced, 0, largest);
             rows.push(vec!["(unplaced)".into(), self.unplaced.to_string(), bar]);

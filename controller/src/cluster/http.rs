@@ -41,18 +41,15 @@ impl Tls {
     /// Trusts these PEM certificates and no others. `None` if there are none.
     pub(crate) fn new(trusted: &str, name: Option<String>) -> Option<Self> {
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(
-            CertificateDer::pem_slice_iter(trusted.as_bytes()).flatten(),
-        );
-        let config = ClientConfig::builder_with_provider(process::crypto().into());
+        let certificates = CertificateDer::pem_slice_iter(trusted.as_bytes()).flatten();
+        roots.add_parsable_certificates(certificates);
         if roots.is_empty() {
             return None;
         }
+        let config = ClientConfig::builder_with_provider(process::crypto().into());
         let config = config.with_safe_default_protocol_versions().ok()?;
-        Some(Self {
-            connector: Arc::new(config.with_root_certificates(roots).with_no_client_auth()).into(),
-            name,
-        })
+        let config = config.with_root_certificates(roots).with_no_client_auth();
+        Some(Self { connector: Arc::new(config).into(), name })
     }
 }
 

@@ -20,8 +20,8 @@ use spread_core::{
     event::Event,
     hook,
     objects::{AllowList, Claim, Id, Kind, Object, Pod, RuntimeClass, Target, Workload},
-    placement::change::PodChange,
-    spread::Spread,
+    placement::PodChange,
+    spread::{Spread, stable_hash},
 };
 use spread_shared::cluster::{self, Client, Cluster, Error, Query, Result};
 use tokio::sync::mpsc;
@@ -61,11 +61,8 @@ impl Live {
 
     /// The client for a write. A former leader's cache may be older than the present one's.
     fn leader(&self) -> Result<&Client> {
-        if self.term.is_running() {
-            Ok(&self.client)
-        } else {
-            Err(Error::Refused("no longer the leader".into()))
-        }
+        let leader = self.term.is_running().then_some(&self.client);
+        leader.ok_or_else(|| Error::Refused("no longer the leader".into()))
     }
 }
 
@@ -130,8 +127,9 @@ impl Actions for Live {
 
     async fn failed_creates(&self, owner: &Workload) -> Result<Vec<Value>> {
         let fields = format!("involvedObject.uid={},reason=FailedCreate", owner.uid);
-        let events = ApiResource::erase::<core::Event>(&());
-        self.client.list_by_fields(&events, &owner.id.namespace, &fields).await
+        self.client
+            .select(&Query::all::<core::Event>(&owner.id.namespace).with_fields(fields))
+            .await
     }
 
     async fn nudge(&self, kind: &Kind, workload: &Workload) -> Result {
@@ -215,12 +213,10 @@ impl Resources for Live {
         };
         // The recorder folds events with one reason and action into a series that keeps the first
         // event. An action of its own keeps each distinct message.
-        let mut hasher = std::hash::DefaultHasher::new();
-        std::hash::Hash::hash(&event.message, &mut hasher);
         let event = events::Event {
             type_: if event.warning { EventType::Warning } else { EventType::Normal },
             reason: event.reason.into(),
-            action: format!("Reconcile-{:08x}", std::hash::Hasher::finish(&hasher) as u32),
+            action: format!("Reconcile-{:08x}", stable_hash(&event.message) as u32),
             note: Some(event.message),
             secondary: None,
         };

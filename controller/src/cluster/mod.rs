@@ -12,7 +12,7 @@ use spread_core::{
     event::Event,
     hook,
     objects::{Id, Kind, Node, Object, Pod, Target, Version, Workload},
-    placement::change::PodChange,
+    placement::PodChange,
     spread::Spread,
 };
 use spread_shared::cluster::{self, Client, Cluster, Query, Result};

@@ -15,6 +15,8 @@ use crate::{
 /// A metric's name and help, and the field of the status that it shows.
 pub type Gauge<Status> = (&'static str, &'static str, fn(&Status) -> i32);
 
+#[derive(derive_more::Debug)]
+#[debug("Gauges")]
 struct Gauges<O: Operator>(Arc<Objects<O::Object>>);
 
 pub fn register<O: Operator>(
@@ -34,12 +36,6 @@ pub fn register<O: Operator>(
         (stored.id.clone(), conditions)
     };
     (O::KIND, Box::new(move || objects.read().all().map(of_object).collect()))
-}
-
-impl<O: Operator> fmt::Debug for Gauges<O> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(O::KIND)
-    }
 }
 
 impl<O: Operator> Collector for Gauges<O> {

@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use spread_core::{
     clock::Clock,
     condition::Verdict,
-    validation::extension::{self, Extension, Findings},
+    validation::{Extension, Findings, extension},
 };
 use spread_shared::cluster::{Error, Event, Query, Result};
 use tokio::task::JoinSet;
@@ -142,8 +142,9 @@ impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
                 self.objects.write().learn(written);
             }
         };
-        let object = (query, stored.guard.meta(), status);
-        let scope = Scope::new((&self.context, request), object, &learn, O::ROUTINE);
+        let (metadata, routine) = (stored.guard.meta(), O::ROUTINE);
+        let current = scope::Current { query, metadata, status, learn: &learn, routine };
+        let scope = Scope::new(&self.context, request, current);
         let result = match checked {
             Ok(object) => Box::pin(operator.reconcile(&scope, object, &self.objects)).await,
             Err(why) => scope.fail(&Verdict::no("InvalidSpec", why), !scope.is_deleting()).await,

@@ -1,6 +1,6 @@
 //! What one reconcile of an object works with, and writing its status, finalizer and events.
 
-use std::{ops::Deref, sync::Arc};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
@@ -24,56 +24,41 @@ use crate::{
 };
 
 /// The object as it was when the reconcile began.
+#[derive(derive_more::Deref)]
 pub struct Scope<'a, C> {
     pub context: &'a Arc<Context<C>>,
+    #[deref(forward)]
     pub request: &'a Request,
     pub now: Timestamp,
     pub used_hooks: UsedHooks,
     /// What those are to be after this reconcile.
     next_hooks: Mutex<UsedHooks>,
-    query: Query,
-    metadata: &'a ObjectMeta,
-    /// As it is written, whatever the kind.
-    status: Value,
-    /// Takes our own write, so that the next reconcile starts from it and is not woken by it.
-    learn: &'a (dyn Fn(&Value) + Sync),
-    routine: &'static [&'static str],
+    object: Current<'a>,
     events: Mutex<Vec<Event>>,
 }
 
-impl<C> Deref for Scope<'_, C> {
-    type Target = Request;
-
-    fn deref(&self) -> &Request {
-        self.request
-    }
+/// The object, whatever its kind.
+pub(super) struct Current<'a> {
+    pub query: Query,
+    pub metadata: &'a ObjectMeta,
+    pub status: Value,
+    /// Takes our own write, so that the next reconcile starts from it and is not woken by it.
+    pub learn: &'a (dyn Fn(&Value) + Sync),
+    pub routine: &'static [&'static str],
 }
 
 impl<'a, C: Resources> Scope<'a, C> {
     pub(super) fn new(
-        (context, request): (&'a Arc<Context<C>>, &'a Request),
-        (query, metadata, status): (Query, &'a ObjectMeta, Value),
-        learn: &'a (dyn Fn(&Value) + Sync),
-        routine: &'static [&'static str],
+        context: &'a Arc<Context<C>>,
+        request: &'a Request,
+        object: Current<'a>,
     ) -> Self {
-        let noted = metadata.annotations.as_ref().and_then(|all| all.get(DRAINED_WITH));
+        let noted = object.metadata.annotations.as_ref().and_then(|all| all.get(DRAINED_WITH));
         let used_hooks: UsedHooks =
             noted.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
         let (now, next_hooks, events) =
             (context.cluster().now(), Mutex::new(used_hooks.clone()), Mutex::default());
-        Self {
-            context,
-            request,
-            now,
-            used_hooks,
-            next_hooks,
-            query,
-            metadata,
-            status,
-            learn,
-            routine,
-            events,
-        }
+        Self { context, request, now, used_hooks, next_hooks, object, events }
     }
 
     pub fn cluster(&self) -> &C {
@@ -86,7 +71,7 @@ impl<'a, C: Resources> Scope<'a, C> {
     }
 
     pub fn is_deleting(&self) -> bool {
-        self.metadata.deletion_timestamp.is_some()
+        self.object.metadata.deletion_timestamp.is_some()
     }
 
     /// Records an event, once the status that it goes with is written.
@@ -108,9 +93,9 @@ impl<'a, C: Resources> Scope<'a, C> {
         verdicts: &[(&str, &Verdict)],
         holds_drain: bool,
     ) -> Result {
-        let ObjectMeta { generation, resource_version, uid, .. } = self.metadata;
+        let ObjectMeta { generation, resource_version, uid, .. } = self.object.metadata;
         let previous =
-            Vec::<Condition>::deserialize(&self.status["conditions"]).unwrap_or_default();
+            Vec::<Condition>::deserialize(&self.object.status["conditions"]).unwrap_or_default();
         let conditions = verdicts.iter().map(|(type_, verdict)| {
             verdict.condition(type_, &previous, generation.unwrap_or(0), self.now)
         });
@@ -128,18 +113,18 @@ impl<'a, C: Resources> Scope<'a, C> {
         if holds_drain && !self.holds_drain() && !self.is_deleting() {
             version = self.set_finalizer(version, true).await?;
         }
-        if status != self.status {
+        if status != self.object.status {
             version = self.write("status", Write::Status(status, version)).await?;
         }
         let mut events = std::mem::take(&mut *self.events.lock());
         if let Some((_, ready)) = verdicts.iter().find(|(type_, _)| *type_ == READY)
-            && !(ready.holds || self.routine.contains(&ready.reason))
+            && !(ready.holds || self.object.routine.contains(&ready.reason))
             && !previous.iter().any(|old| old.type_ == READY && old.reason == ready.reason)
         {
             events.push(Event::unready(ready));
         }
         for event in events {
-            self.cluster().record(&self.query, uid.as_deref().unwrap_or_default(), event);
+            self.cluster().record(&self.object.query, uid.as_deref().unwrap_or_default(), event);
         }
         if hooks.is_empty() && !self.used_hooks.is_empty() {
             version = self.set_hooks(version, None).await?;
@@ -153,12 +138,12 @@ impl<'a, C: Resources> Scope<'a, C> {
     /// Says why the object is not being looked after, and leaves the rest of its status as it was.
     pub(super) async fn fail(&self, why: &Verdict, keeps_drain: bool) -> Result {
         self.events.lock().clear();
-        Box::pin(self.commit(&self.status, &[(READY, why)], keeps_drain && self.holds_drain()))
-            .await
+        let holds_drain = keeps_drain && self.holds_drain();
+        Box::pin(self.commit(&self.object.status, &[(READY, why)], holds_drain)).await
     }
 
     fn finalizers(&self) -> impl Iterator<Item = &str> {
-        self.metadata.finalizers.iter().flatten().map(String::as_str)
+        self.object.metadata.finalizers.iter().flatten().map(String::as_str)
     }
 
     fn holds_drain(&self) -> bool {
@@ -180,6 +165,11 @@ impl<'a, C: Resources> Scope<'a, C> {
     }
 
     async fn write(&self, action: &'static str, write: Write) -> Result<Version> {
-        Ok(self.context.write(action, &self.query, write).await.inspect(self.learn)?.version())
+        Ok(self
+            .context
+            .write(action, &self.object.query, write)
+            .await
+            .inspect(self.object.learn)?
+            .version())
     }
 }

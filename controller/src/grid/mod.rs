@@ -3,7 +3,6 @@
 mod apply;
 mod drain;
 mod inventory;
-
 mod unit;
 
 use std::{
@@ -31,6 +30,9 @@ use crate::{
     runtime::Queue,
     store::Stored,
 };
+
+/// The metadata of a child, of either kind.
+type Header = Stored<PartialObjectMeta<Service>>;
 
 const CONCURRENT_UNITS: usize = 16;
 
@@ -66,12 +68,7 @@ impl Operator for GridOperator {
         };
         let mut events = stream::select(follow(ChildKind::StatefulSet), follow(ChildKind::Service));
         while let Some(event) = events.next().await {
-            let (Event::Applied(child) | Event::Deleted(child)): Event<
-                Stored<PartialObjectMeta<Service>>,
-            > = event
-            else {
-                continue;
-            };
+            let (Event::<Header>::Applied(child) | Event::Deleted(child)) = event else { continue };
             // By its owner, since a label that was changed by hand is still to be repaired.
             for owner in child.guard.owner_references().iter().filter(|one| one.kind == Self::KIND)
             {

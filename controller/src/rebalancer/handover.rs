@@ -13,12 +13,8 @@ use spread_core::{
     condition::Verdict,
     drain::{Drain, DrainCause, DrainPhase},
     objects::{AllowList, Endpoint, Phase, Pod, Target, Workload},
-    placement::{change::PodChange, cost, membership::TargetView},
-    rebalancer::{
-        Handover, Rebalancer,
-        handover::{self, Side},
-        progress::moving,
-    },
+    placement::{PodChange, TargetView, cost},
+    rebalancer::{Handover, Rebalancer, Side, handover, moving},
 };
 use spread_shared::cluster::{Error, Query, Result};
 

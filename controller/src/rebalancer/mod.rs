@@ -14,8 +14,7 @@ use spread_core::{
     event::Event,
     objects::Pod,
     rebalancer::{
-        Rebalancer, RebalancerSpec, RebalancerStatus,
-        progress::{Pacing, describe, moving, rank, rival},
+        Pacing, Rebalancer, RebalancerSpec, RebalancerStatus, describe, moving, rank, rival,
     },
 };
 use spread_shared::cluster::Result;

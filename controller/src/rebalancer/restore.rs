@@ -8,14 +8,8 @@ use spread_core::{
     condition::Verdict,
     drain::{Drain, DrainPhase},
     event::Event,
-    placement::{
-        fit::{Fit, template::TemplateFit},
-        survey::{Survey, strays},
-    },
-    rebalancer::{
-        progress::{describe, moving},
-        restore::{Move, SpreadSnapshot},
-    },
+    placement::{Fit, Survey, TemplateFit, strays},
+    rebalancer::{Move, SpreadSnapshot, describe, moving},
     spread::{Policy, Spread},
     status::conditions,
 };

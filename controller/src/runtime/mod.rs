@@ -29,6 +29,7 @@ pub use self::schedule::now;
 
 /// Of one kind, which bounds memory and requests when every object wakes together.
 const CONCURRENT_RECONCILES: usize = 16;
+
 /// What looks after the objects of one kind. No object has two reconciles at once.
 pub trait Reconciler: Send + Sync + 'static {
     const KIND: &'static str;

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use spread_core::{
     clock::Clock,
     objects::{Id, Pod},
-    rescheduling::{pace::Pace, renewal},
+    rescheduling::{Pace, renewal},
     timers::RECOUNT_PAUSES,
 };
 use spread_shared::cluster::{Error, Result};

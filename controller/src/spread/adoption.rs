@@ -10,12 +10,7 @@ use spread_core::{
     api::marks::ADOPTED,
     event::Event,
     objects::{Node, Pod},
-    placement::{
-        adopt::{self, Orphan},
-        change::PodChange,
-        cost,
-        membership::TargetView,
-    },
+    placement::{Orphan, PodChange, TargetView, adopt, cost},
 };
 
 use super::{

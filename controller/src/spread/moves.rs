@@ -8,15 +8,8 @@ use spread_core::{
     event::Event,
     ledger::recount::{Circumstances, Plan},
     objects::Pod,
-    placement::{
-        fit::{Fit, template::TemplateFit},
-        survey::Survey,
-    },
-    rescheduling::{
-        pace::Pace,
-        renewal::{self, Outdated},
-        waiting::Waits,
-    },
+    placement::{Fit, Survey, TemplateFit},
+    rescheduling::{Outdated, Pace, Waits, renewal},
     spread::Spread,
 };
 

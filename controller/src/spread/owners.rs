@@ -3,9 +3,9 @@
 use spread_core::{
     condition::Verdict,
     objects::{Kind, Target, Workload},
-    outage::retry::Retry,
-    placement::membership::TargetView,
-    status::{refusal, shortage::Shortage},
+    outage::Retry,
+    placement::TargetView,
+    status::{Shortage, refusal},
 };
 use spread_shared::cluster::{Error, Result};
 

@@ -10,8 +10,8 @@ use spread_core::{
     clock::Clock,
     event::Event,
     objects::{Kind, Pod},
-    placement::{change::PodChange, cost},
-    rescheduling::renewal::Outdated,
+    placement::{PodChange, cost},
+    rescheduling::Outdated,
 };
 use spread_shared::{
     backoff::Backoff,

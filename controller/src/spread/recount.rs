@@ -1,4 +1,4 @@
-//! One reconcile over a spread: adopt, recount, write the status, then act on pods.
+//! One reconcile of a spread: adopt, recount, write the status, then act on pods.
 
 use std::{collections::HashSet, time::Duration};
 
@@ -7,13 +7,10 @@ use spread_core::{
     api::WorkloadSpreadStatus,
     clock::Clock,
     event::Event,
-    ledger::{
-        expiry::{Expired, Expiry},
-        recount::Snapshot,
-    },
+    ledger::{Expired, Expiry, recount::Snapshot},
     objects::{Pod, Workload},
-    placement::{membership::TargetView, openings, ordinal},
-    rescheduling::{renewal, reopening::Reopening},
+    placement::{TargetView, openings, ordinal},
+    rescheduling::{Reopening, renewal},
     timers::RECOUNT_PAUSES,
 };
 use spread_shared::cluster::{Error, Result};

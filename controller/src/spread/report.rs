@@ -11,16 +11,11 @@ use spread_core::{
     condition::{BALANCED, NODES_MATCHED, READY, Verdict},
     event::Event,
     objects::{Pod, Workload},
-    placement::{
-        cost,
-        fit::{Fit, template::TemplateFit},
-        membership::TargetView,
-        survey::Survey,
-    },
-    rescheduling::waiting::Waits,
+    placement::{Fit, Survey, TargetView, TemplateFit, cost},
+    rescheduling::Waits,
     spread::Spread,
     status::{conditions, health},
-    validation::target::check_target,
+    validation::check_target,
 };
 use spread_shared::cluster::{Error, Result};
 

@@ -1,13 +1,13 @@
 //! What one reconcile of a spread works with.
 
-use std::{ops::Deref, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use spread_core::{
     clock::Clock,
     condition::Verdict,
     event::Event,
     objects::Pod,
-    placement::membership::TargetView,
+    placement::TargetView,
     spread::{Policy, Spread},
 };
 use spread_shared::cluster::{Error, Result};
@@ -18,19 +18,13 @@ use crate::{cluster::Actions, context::Context, runtime::Request};
 const RIVAL_RECHECK: Duration = Duration::from_secs(10);
 
 /// The spread as it was when the reconcile began.
+#[derive(derive_more::Deref)]
 pub struct Scope<'a, C> {
     pub context: &'a Context<C>,
+    #[deref(forward)]
     pub request: &'a Request,
     pub spread: &'a Spread,
     pub policy: &'a Policy,
-}
-
-impl<C> Deref for Scope<'_, C> {
-    type Target = Request;
-
-    fn deref(&self) -> &Request {
-        self.request
-    }
 }
 
 impl<C: Actions> Scope<'_, C> {

@@ -12,11 +12,7 @@ use serde_json::Value;
 use spread_core::{
     clock::Clock,
     objects::{Claim, Pod},
-    placement::{
-        fit::{Barriers, UnplacedPod, template::TemplateFit},
-        membership::TargetView,
-        survey::strays,
-    },
+    placement::{Barriers, TargetView, TemplateFit, UnplacedPod, strays},
     spread::{Policy, Spread},
     validation::template_of,
 };

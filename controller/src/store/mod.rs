@@ -10,10 +10,7 @@ use spread_core::{
     objects::{
         AllowList, Endpoint, Id, Kind, Namespace, Node, Owner, Pod, Registration, Target, Workload,
     },
-    placement::{
-        membership::{self, TargetView},
-        survey::Survey,
-    },
+    placement::{Survey, TargetView, membership},
     spread::{Policy, Spread},
 };
 

@@ -6,9 +6,7 @@ pub mod marks;
 mod spec;
 mod status;
 
-pub use crd::crd;
-pub use spec::*;
-pub use status::*;
+pub use self::{crd::crd, marks::Matched, spec::*, status::*};
 
 /// The API group of our own kinds.
 pub const GROUP: &str = "workloadspread.io";

@@ -5,10 +5,7 @@ use super::{Config, ConfigSync};
 use crate::{
     api::marks,
     hook,
-    validation::{
-        self,
-        extension::{Extension, Findings, check_name},
-    },
+    validation::{self, Extension, Findings, check_name},
 };
 
 const MAX_RESTART_KEYS: usize = 100;

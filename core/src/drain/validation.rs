@@ -1,5 +1,5 @@
 use super::DrainHook;
-use crate::{hook, validation::extension::Findings};
+use crate::{hook, validation::Findings};
 
 pub fn check(drain: &DrainHook, found: &mut Findings) {
     hook::validation::check(&drain.hook, &drain.undo, "spec.drain", &|_| None, found);

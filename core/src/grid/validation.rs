@@ -8,10 +8,7 @@ use crate::{
     drain::{self, DrainCause},
     json::items,
     spread::Violations,
-    validation::{
-        self,
-        extension::{Extension, Findings, check_count, check_name},
-    },
+    validation::{self, Extension, Findings, check_count, check_name},
 };
 
 /// Leaves room for a unit in a StatefulSet's name.

@@ -9,7 +9,7 @@ use super::{Hook, HookContext, Request, Step, request::is_raw_yaml};
 use crate::{
     api::marks,
     objects::Endpoint,
-    validation::extension::{Findings, check_name},
+    validation::{Findings, check_name},
 };
 
 const MAX_STEPS: usize = 16;

@@ -10,10 +10,7 @@ use crate::{
     grid::StatefulGrid,
     rebalancer::Rebalancer,
     spread::Violations,
-    validation::{
-        self,
-        extension::{Extension, Findings, parse},
-    },
+    validation::{self, Extension, Findings, extension::parse},
 };
 
 pub const KINDS: [&str; 3] = ["Rebalancer", "StatefulGrid", "ConfigSync"];

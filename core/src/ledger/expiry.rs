@@ -15,7 +15,7 @@ use crate::{
     clock::Clock,
     event::Event,
     objects::Pod,
-    placement::membership::TargetView,
+    placement::TargetView,
     timers::{DELETION_LIFETIME, RECORD_LIFETIME, WATCH_SILENCE},
 };
 

@@ -3,9 +3,10 @@
 //! The webhook adds to it by [`admit`], and the controller corrects it by [`recount`].
 
 pub mod admit;
-pub mod expiry;
+mod expiry;
 pub mod recount;
 
+pub use self::expiry::{Expired, Expiry};
 use crate::{
     api::{SubsetStatus, to_i32},
     spread::Policy,

@@ -1,5 +1,6 @@
-use std::{collections::BTreeMap, net::IpAddr, ops::Deref};
+use std::{collections::BTreeMap, net::IpAddr};
 
+use derive_more::Deref;
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
@@ -8,9 +9,10 @@ use super::{Object, Phase, Pod, Version};
 use crate::{api::marks, json::items};
 
 /// A pod, with what it takes to call it.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Default, Deref, Deserialize, PartialEq)]
 #[serde(try_from = "Value")]
 pub struct Endpoint {
+    #[deref]
     pub pod: Pod,
     pub ip: Option<IpAddr>,
     pub host_network: bool,
@@ -43,14 +45,6 @@ impl Endpoint {
                 self.ip?.to_string().replace(['.', ':'], "-")
             ),
         })
-    }
-}
-
-impl Deref for Endpoint {
-    type Target = Pod;
-
-    fn deref(&self) -> &Pod {
-        &self.pod
     }
 }
 

@@ -1,11 +1,13 @@
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
+use derive_more::Display;
 use kube_core::{ApiResource, GroupVersionKind};
 
 use super::{Labels, UNVERSIONED};
 
 /// The kinds of workload that can be spread, by group and name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[display("{}.{}", self.name(), self.group())]
 pub enum Kind {
     Deployment,
     ReplicaSet,
@@ -101,23 +103,12 @@ impl Kind {
 }
 
 /// As kubectl writes it: `Deployment.apps`.
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.name(), self.group())
-    }
-}
-
 /// A workload within a namespace.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[display("{} {name}", kind.name())]
 pub struct Target {
     pub kind: Kind,
     pub name: String,
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind.name(), self.name)
-    }
 }
 
 /// The workload that controls an object.

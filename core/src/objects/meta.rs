@@ -1,5 +1,6 @@
 use std::{collections::BTreeMap, fmt};
 
+use derive_more::Display;
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer};
 
@@ -8,7 +9,8 @@ use super::{Kind, Owner, Target};
 pub type Labels = BTreeMap<String, String>;
 
 /// The namespace and name of an object.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[display("{namespace}/{name}")]
 pub struct Id {
     pub namespace: String,
     pub name: String,
@@ -20,14 +22,8 @@ impl Id {
     }
 }
 
-impl fmt::Display for Id {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
-
 /// A `resourceVersion`. Kubernetes promises its order from 1.35, and etcd has always kept it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub u64);
 
 impl<'de> Deserialize<'de> for Version {
@@ -36,12 +32,6 @@ impl<'de> Deserialize<'de> for Version {
             "" => Ok(Self::default()),
             digits => digits.parse().map(Self).map_err(serde::de::Error::custom),
         }
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 

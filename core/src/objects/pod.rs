@@ -7,7 +7,7 @@ use super::{
     Id, Kind, Labels, Object, Owner, Version,
     meta::{Condition, Wire, condition},
 };
-use crate::api::marks::{self, Matched};
+use crate::api::{Matched, marks};
 
 /// The revision of pods whose owner does not roll out by making new pods beside old ones.
 pub const UNVERSIONED: &str = "versionIgnored";

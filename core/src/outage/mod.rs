@@ -1,5 +1,7 @@
 //! When pods do not reach the webhook: noticing that, holding them, and getting their owners to retry.
 
-pub mod coverage;
+mod coverage;
 pub mod hold;
-pub mod retry;
+mod retry;
+
+pub use self::{coverage::*, retry::*};

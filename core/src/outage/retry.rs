@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::{
     clock::{Clock, Steady},
     objects::{Kind, Workload},
-    placement::membership::TargetView,
+    placement::TargetView,
 };
 
 /// How long an owner must make no progress before each nudge.

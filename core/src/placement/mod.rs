@@ -5,7 +5,7 @@
 //! [`inject`] changes the pod, and [`cost`] ranks it for a scale-down.
 
 pub mod adopt;
-pub mod change;
+mod change;
 pub mod cost;
 pub(crate) mod explain;
 pub mod fit;
@@ -15,6 +15,15 @@ pub mod openings;
 pub mod ordinal;
 pub mod surge;
 pub mod survey;
+
+pub use self::{
+    adopt::Orphan,
+    change::PodChange,
+    fit::{Barriers, Fit, Needs, TemplateFit, UnplacedPod},
+    membership::TargetView,
+    openings::Openings,
+    survey::{Revision, Subject, Survey, strays},
+};
 
 /// Where a new pod goes.
 #[derive(Clone, Debug, PartialEq)]

@@ -2,8 +2,13 @@
 
 mod api;
 pub mod handover;
-pub mod progress;
+mod progress;
 pub mod restore;
 mod validation;
 
-pub use self::api::*;
+pub use self::{
+    api::*,
+    handover::Side,
+    progress::*,
+    restore::{Move, SpreadSnapshot},
+};

@@ -5,12 +5,7 @@ use jiff::SignedDuration;
 use crate::{
     condition::{Verdict, name_list},
     objects::{Kind, Pod, Workload},
-    placement::{
-        cost,
-        fit::Barriers,
-        openings::Openings,
-        survey::{Revision, Survey},
-    },
+    placement::{Barriers, Openings, Revision, Survey, cost},
     spread::{Policy, Spread},
 };
 
@@ -172,7 +167,7 @@ fn immobility(pod: &Pod) -> Option<&'static str> {
 mod tests {
     use super::*;
     use crate::{
-        placement::survey::Subject,
+        placement::Subject,
         testing::{at, closed, owner, pod, spread},
     };
 

@@ -2,7 +2,7 @@ use super::{Rebalancer, RebalancerSpec};
 use crate::{
     drain,
     spread::Violations,
-    validation::extension::{Extension, Findings, check_count, check_name},
+    validation::{Extension, Findings, check_count, check_name},
 };
 
 impl RebalancerSpec {

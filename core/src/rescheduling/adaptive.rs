@@ -3,11 +3,11 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Toleration;
 
-use super::waiting::Waits;
+use super::Waits;
 use crate::{
     api::{Subset, SubsetCondition, SubsetStatus, stored_time},
     objects::{Node, Pod},
-    placement::{fit::Needs, openings::reopens_at},
+    placement::{Needs, openings::reopens_at},
     spread::Policy,
 };
 

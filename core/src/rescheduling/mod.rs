@@ -1,8 +1,10 @@
 //! Pods that find no node: when their subset closes, and when they are deleted to be made again.
 
 pub mod adaptive;
-pub mod pace;
+mod pace;
 pub mod renewal;
-pub mod reopening;
+mod reopening;
 pub(crate) mod rollout;
-pub mod waiting;
+mod waiting;
+
+pub use self::{pace::*, renewal::Outdated, reopening::Reopening, waiting::*};

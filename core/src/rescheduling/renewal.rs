@@ -8,11 +8,7 @@ use std::collections::{BTreeSet, HashSet};
 use crate::{
     api::marks,
     objects::Pod,
-    placement::{
-        fit::Barriers,
-        openings,
-        survey::{Survey, strays},
-    },
+    placement::{Barriers, Survey, openings, strays},
     spread::{Policy, Spread},
 };
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::renewal;
-use crate::{api::WorkloadSpreadStatus, placement::survey::Survey, spread::Policy};
+use crate::{api::WorkloadSpreadStatus, placement::Survey, spread::Policy};
 
 #[derive(Default)]
 pub struct Reopening {

@@ -14,11 +14,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     objects::Pod,
-    placement::{
-        cost,
-        fit::Barriers,
-        openings::{Leeway, Openings, outside},
-    },
+    placement::{Barriers, Openings, cost, openings::Leeway, openings::outside},
     spread::Policy,
 };
 

@@ -7,12 +7,8 @@ use crate::{
     api::WorkloadSpreadStatus,
     condition::{Verdict, name_list},
     objects::Pod,
-    placement::{
-        fit::{Barriers, Fit},
-        openings,
-        survey::{Revision, Survey},
-    },
-    rescheduling::waiting::Waits,
+    placement::{Barriers, Fit, Revision, Survey, openings},
+    rescheduling::Waits,
     spread::Policy,
 };
 

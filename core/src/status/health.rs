@@ -4,7 +4,7 @@ use crate::{
     api::{WorkloadSpreadStatus, to_i32},
     condition::{Verdict, name_list},
     objects::{Node, Phase, Pod},
-    placement::survey::{Revision, Survey},
+    placement::{Revision, Survey},
     spread::Policy,
 };
 
@@ -70,7 +70,7 @@ pub fn summarise(status: &mut WorkloadSpreadStatus, policy: &Policy, survey: &Su
 mod tests {
     use super::*;
     use crate::{
-        placement::survey::Subject,
+        placement::Subject,
         testing::{owner, pod, policy},
     };
 

@@ -3,4 +3,6 @@
 pub mod conditions;
 pub mod health;
 pub mod refusal;
-pub mod shortage;
+mod shortage;
+
+pub use self::shortage::Shortage;

@@ -7,7 +7,7 @@ use crate::{
     clock::Clock,
     condition::Verdict,
     objects::{Kind, Target, Workload},
-    placement::membership::TargetView,
+    placement::TargetView,
 };
 
 /// A refusal lasts once an owner has gained no pod for this long. It has tried ten times by then.

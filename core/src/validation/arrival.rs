@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::template_of;
 use crate::{
     objects::{Kind, Node, Pod, Target},
-    placement::{adopt::Orphan, cost},
+    placement::{Orphan, cost},
     spread::{Policy, Spread, Violations},
 };
 

@@ -11,7 +11,10 @@ use crate::{
     api::Subset,
     condition::name_list,
     objects::{Node, Workload},
-    placement::fit::{Fit, Needs, UnplacedPod, honours_affinity, is_hard},
+    placement::{
+        Fit, Needs, UnplacedPod,
+        fit::{honours_affinity, is_hard},
+    },
     spread::{Policy, Violations},
 };
 

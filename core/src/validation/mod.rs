@@ -8,22 +8,25 @@ mod flaws;
 mod patch;
 mod scheduling;
 mod surprises;
-pub mod target;
+mod target;
 mod unknown;
 
 use std::collections::HashSet;
 
 use serde_json::Value;
 
+pub(crate) use self::extension::{check_count, check_name};
 pub use self::{
     advice::{edit_warnings, patch_warnings, warnings},
     arrival::arrival_warnings,
+    extension::{Extension, Findings},
     patch::{
         check_pod_patch, check_quantities, template_of, warnings as pod_patch_warnings,
         with_text_quantities,
     },
     scheduling::check_label_selector,
     surprises::{dropped_nulls, fragile_nulls},
+    target::check_target,
     unknown::{typed, unknown_fields},
 };
 use crate::{

@@ -143,9 +143,8 @@ impl Client {
         resource: &ApiResource,
         id: &Id,
     ) -> Result<Option<T>> {
-        Error::optional(
-            self.send(request(resource, &id.namespace).get(&id.name, &GetParams::default())).await,
-        )
+        let request = request(resource, &id.namespace).get(&id.name, &GetParams::default());
+        Error::optional(self.send(request).await)
     }
 
     /// The objects with these labels, in one namespace or, if it is empty, in all.
@@ -159,19 +158,15 @@ impl Client {
     }
 
     pub async fn select<T: DeserializeOwned>(&self, query: &Query) -> Result<Vec<T>> {
-        let list = if query.is_metadata { Request::list_metadata } else { Request::list };
-        self.pages(query.params(), |params| list(&query.request(), params)).await
-    }
-
-    /// The objects of a namespace whose fields have these values.
-    pub async fn list_by_fields<T: DeserializeOwned>(
-        &self,
-        resource: &ApiResource,
-        namespace: &str,
-        fields: &str,
-    ) -> Result<Vec<T>> {
-        let request = request(resource, namespace);
-        self.pages(ListParams::default().fields(fields), |params| request.list(params)).await
+        let (mut all, mut token) = (Vec::new(), None);
+        loop {
+            let page = self.page(query, PAGE, token).await?;
+            all.extend(page.items);
+            token = page.next;
+            if token.is_none() {
+                return Ok(all);
+            }
+        }
     }
 
     /// Objects with only their metadata filled in.
@@ -190,11 +185,11 @@ impl Client {
 
     /// The spreads whose target has this name, and perhaps others of the namespace.
     pub async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>> {
-        let (resource, Id { namespace, name }) = (&Self::spread_resource(), target);
-        match self.list_by_fields(resource, namespace, &format!("spec.targetRef.name={name}")).await
-        {
+        let all = Query::all::<WorkloadSpread>(&target.namespace);
+        let named = all.clone().with_fields(format!("spec.targetRef.name={}", target.name));
+        match self.select(&named).await {
             // Kruise's CRD does not offer that selector.
-            Err(Error::Refused(_)) => self.list(resource, namespace, "").await,
+            Err(Error::Refused(_)) => self.select(&all).await,
             listed => listed,
         }
     }
@@ -220,13 +215,10 @@ impl Client {
         id: &Id,
         object: &Value,
     ) -> Result<T> {
-        let (request, params, body) =
-            (request(resource, &id.namespace), PostParams::default(), object.to_string().into());
-        let exists = object["metadata"]["resourceVersion"].is_string();
-        let request = if exists {
-            request.replace(&id.name, &params, body)
-        } else {
-            request.create(&params, body)
+        let (request, params) = (request(resource, &id.namespace), PostParams::default());
+        let request = match object["metadata"]["resourceVersion"] {
+            Value::String(_) => request.replace(&id.name, &params, object.to_string().into()),
+            _ => request.create(&params, object.to_string().into()),
         };
         self.send(request).await
     }
@@ -276,25 +268,15 @@ impl Client {
         Ok(Claim::new(name, &claim, &volume.unwrap_or_default()))
     }
 
-    async fn pages<T: DeserializeOwned>(
+    pub(super) async fn page<T: DeserializeOwned>(
         &self,
-        params: ListParams,
-        request: impl Fn(&ListParams) -> Built,
-    ) -> Result<Vec<T>> {
-        let mut params = params.limit(PAGE);
-        let mut all = Vec::new();
-        loop {
-            let page = self.page(request(&params)).await?;
-            all.extend(page.items);
-            params.continue_token = page.next;
-            if params.continue_token.is_none() {
-                return Ok(all);
-            }
-        }
-    }
-
-    pub(super) async fn page<T: DeserializeOwned>(&self, request: Built) -> Result<Page<T>> {
-        Page::parse(&self.text(request).await?)
+        query: &Query,
+        limit: u32,
+        continue_token: Option<String>,
+    ) -> Result<Page<T>> {
+        let params = ListParams { continue_token, ..query.params().limit(limit) };
+        let list = if query.is_metadata { Request::list_metadata } else { Request::list };
+        Page::parse(&self.text(list(&query.request(), &params)).await?)
     }
 
     pub async fn send<T: DeserializeOwned>(&self, request: Built) -> Result<T> {
@@ -378,9 +360,7 @@ impl Cluster for Client {
     }
 
     async fn pods(&self, of: &Workload) -> Result<Vec<Pod>> {
-        let request = request(&Self::pod_resource(), &of.id.namespace);
-        let unfinished = "status.phase!=Succeeded,status.phase!=Failed";
-        let params = ListParams::default().labels(&of.selector).fields(unfinished);
-        self.pages(params, |params| request.list_metadata(params)).await
+        let pods = Query::all::<core::Pod>(&of.id.namespace).labelled(&of.selector).metadata();
+        self.select(&pods.with_fields("status.phase!=Succeeded,status.phase!=Failed")).await
     }
 }

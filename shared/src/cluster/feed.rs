@@ -1,6 +1,6 @@
 //! The lists and watches of a real API server.
 
-use std::sync::atomic::Ordering;
+use std::{future::ready, sync::atomic::Ordering};
 
 use futures::{AsyncBufReadExt, Stream, StreamExt};
 use kube::{
@@ -46,44 +46,26 @@ impl Client {
         namespace: &str,
         config: watcher::Config,
     ) -> impl Stream<Item = Result<Event<T>>> + Send + use<T> {
-        let watcher::Config { label_selector, field_selector, .. } = config;
-        let scope = ListParams { label_selector, field_selector, ..ListParams::default() };
-        follow(self.feed(&Query::new(resource.clone(), namespace), scope))
+        let query = Query::new(resource.clone(), namespace);
+        let query = query.labelled(config.label_selector.unwrap_or_default());
+        follow(self.feed(query.with_fields(config.field_selector.unwrap_or_default())))
     }
 
     /// Watches what a query selects, for ever. Failures are logged and retried.
     pub fn follow<T: Object>(&self, query: &Query) -> impl Stream<Item = Event<T>> + Send + use<T> {
-        logged(&query.resource, follow(self.feed(query, query.params())))
+        let kind = query.resource.kind.clone();
+        let log = move |error: &Error| tracing::warn!(%kind, %error, "watch failed; retrying");
+        follow(self.feed(query.clone())).filter_map(move |one| ready(one.inspect_err(&log).ok()))
     }
 
-    fn feed(&self, query: &Query, scope: ListParams) -> Resource {
-        Resource {
-            is_metadata: query.is_metadata,
-            client: self.clone(),
-            request: query.request(),
-            scope,
-            // The version is etcd's, so one watch can ask on behalf of all.
-            checks_version: query.resource == Self::spread_resource(),
-            rewinds: 0,
-        }
+    fn feed(&self, query: Query) -> Resource {
+        Resource { client: self.clone(), query, rewinds: 0 }
     }
-}
-
-fn logged<T, S: Stream<Item = Result<Event<T>>>>(
-    resource: &ApiResource,
-    events: S,
-) -> impl Stream<Item = Event<T>> + use<T, S> {
-    let kind = resource.kind.clone();
-    let log = move |error: &Error| tracing::warn!(%kind, %error, "watch failed; retrying");
-    events.filter_map(move |event| std::future::ready(event.inspect_err(&log).ok()))
 }
 
 struct Resource {
     client: Client,
-    request: Request,
-    scope: ListParams,
-    is_metadata: bool,
-    checks_version: bool,
+    query: Query,
     /// How often the client had found the cluster rewound when we listed.
     rewinds: u64,
 }
@@ -93,22 +75,18 @@ impl<T: Object> Feed<T> for Resource {
         if continue_token.is_none() {
             self.rewinds = self.client.rewinds.load(Ordering::Relaxed);
         }
-        let params = ListParams { continue_token, ..self.scope.clone().limit(PAGE) };
-        let list = if self.is_metadata { Request::list_metadata } else { Request::list };
-        self.client.page(list(&self.request, &params)).await
+        self.client.page(&self.query, PAGE, continue_token).await
     }
 
     async fn open(&mut self, after: Version) -> Result<Option<Term<T>>> {
         if self.client.rewinds.load(Ordering::Relaxed) != self.rewinds {
             return Err(Error::Unavailable("etcd was restored".into()));
         }
-        let params = WatchParams {
-            label_selector: self.scope.label_selector.clone(),
-            field_selector: self.scope.field_selector.clone(),
-            ..WatchParams::default().timeout(WATCH_TERM.as_secs() as u32)
-        };
-        let watch = if self.is_metadata { Request::watch_metadata } else { Request::watch };
-        let request = watch(&self.request, &params, &after.to_string());
+        let ListParams { label_selector, field_selector, .. } = self.query.params();
+        let params = WatchParams { label_selector, field_selector, ..WatchParams::default() };
+        let params = params.timeout(WATCH_TERM.as_secs() as u32);
+        let watch = if self.query.is_metadata { Request::watch_metadata } else { Request::watch };
+        let request = watch(&self.query.request(), &params, &after.to_string());
         let request = request.map_err(|error| Error::Refused(error.to_string()))?;
         let read = |line: std::io::Result<String>| news(&line.map_err(kube::Error::ReadEvents)?);
         match self.client.kube().request_stream(request).await {
@@ -119,11 +97,12 @@ impl<T: Object> Feed<T> for Resource {
     }
 
     async fn has_reached(&mut self, version: Version) -> Result<bool> {
-        if !self.checks_version {
+        // The version is etcd's, so one watch can ask on behalf of all.
+        if self.query.resource != Client::spread_resource() {
             return Ok(true);
         }
-        let one = self.request.list_metadata(&self.scope.clone().limit(1));
-        let is_rewound = self.client.page::<IgnoredAny>(one).await?.version < version;
+        let query = self.query.clone().metadata();
+        let is_rewound = self.client.page::<IgnoredAny>(&query, 1, None).await?.version < version;
         self.client.rewinds.fetch_add(is_rewound.into(), Ordering::Relaxed);
         Ok(!is_rewound)
     }

@@ -14,13 +14,15 @@ pub struct Query {
     pub resource: ApiResource,
     pub id: Id,
     pub labels: String,
+    pub fields: String,
     /// Whether only their metadata is filled in.
     pub is_metadata: bool,
 }
 
 impl Query {
     pub fn new(resource: ApiResource, namespace: &str) -> Self {
-        Self { resource, id: Id::new(namespace, ""), labels: String::new(), is_metadata: false }
+        let (labels, fields) = Default::default();
+        Self { resource, id: Id::new(namespace, ""), labels, fields, is_metadata: false }
     }
 
     pub fn all<K: Resource<DynamicType = ()>>(namespace: &str) -> Self {
@@ -33,11 +35,15 @@ impl Query {
 
     pub fn named(mut self, name: &str) -> Self {
         self.id.name = name.into();
-        self
+        self.with_fields(format!("metadata.name={name}"))
     }
 
     pub fn labelled(self, labels: impl Into<String>) -> Self {
         Self { labels: labels.into(), ..self }
+    }
+
+    pub fn with_fields(self, fields: impl Into<String>) -> Self {
+        Self { fields: fields.into(), ..self }
     }
 
     pub fn metadata(self) -> Self {
@@ -50,8 +56,7 @@ impl Query {
 
     pub(super) fn params(&self) -> ListParams {
         let label_selector = (!self.labels.is_empty()).then(|| self.labels.clone());
-        let name = &self.id.name;
-        let field_selector = (!name.is_empty()).then(|| format!("metadata.name={name}"));
+        let field_selector = (!self.fields.is_empty()).then(|| self.fields.clone());
         ListParams { label_selector, field_selector, ..ListParams::default() }
     }
 }

@@ -20,12 +20,13 @@ pub struct Manifest {
     pub object: Value,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct Source {
     pub file: PathBuf,
     /// Counted from 1, without empty documents.
     pub document: usize,
     /// Its place in a List, counted from 1.
+    #[serde(skip)]
     pub item: Option<usize>,
 }
 

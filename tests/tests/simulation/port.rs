@@ -10,10 +10,7 @@ use spread_controller::{
     lease::{Leases, Term},
 };
 use spread_core::{
-    api::{
-        WorkloadSpreadStatus,
-        marks::{self, Matched},
-    },
+    api::{Matched, WorkloadSpreadStatus, marks},
     objects::{Id, Kind, Phase, Pod, Target, Workload},
     spread::Spread,
     timers::REQUEST_TIMEOUT,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use spread_core::{
-    api::marks::{self, Matched},
+    api::{Matched, marks},
     objects::{Kind, Labels, Phase, Pod},
     timers::{BEST_EFFORT_TIMEOUT, LONGEST_CREATE},
 };

@@ -8,7 +8,7 @@ use spread_core::{
     api::marks,
     objects::Pod,
     placement::{
-        fit::UnplacedPod,
+        UnplacedPod,
         inject::{self, late},
     },
     spread::{Policy, Spread},
@@ -130,7 +130,7 @@ impl<S: Source> Admission<S> {
         mut pod: UnplacedPod,
         deadline: Instant,
     ) -> Result<PodVolumes, cluster::Error> {
-        let cluster = &self.ledger.cluster;
+        let cluster = &self.cached.cluster;
         let claims = match until(deadline, cluster.claims(namespace, &pod.claims(policy))).await {
             // No retry will help, and a pod that is unplaced at least runs.
             Err(cluster::Error::Refused(why)) => {
@@ -156,13 +156,13 @@ impl<S: Source> Admission<S> {
 
     /// Labels a pod that the admission policy would otherwise test against each spread in turn.
     fn unrelated(&self, namespace: &str, pod: &Pod) -> Admitted {
-        if pod.owned && !self.ledger.cache.is_current() {
+        if pod.owned && !self.cached.cache.is_current() {
             let why = "cannot tell whether a WorkloadSpread applies: the watch of them is broken";
             return Admitted::Unchecked(why.into());
         }
         let needs_label = pod.owned
             && !pod.labels.contains_key(marks::CHECKED)
-            && self.ledger.cache.has_any_in(namespace);
+            && self.cached.cache.has_any_in(namespace);
         Admitted::Unrelated(needs_label.then(|| {
             let (path, value) = if pod.labels.is_empty() {
                 (PointerBuf::from_tokens(["metadata", "labels"]), json!({marks::CHECKED: "true"}))

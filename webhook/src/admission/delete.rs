@@ -24,7 +24,7 @@ impl<S: Source> Admission<S> {
             (Operation::Delete, "") if request.old_object.is_some() => {
                 let pod: Pod = request.old_object()?;
                 match pod.is_active() {
-                    true => note(&self.ledger, &self.committer, &request.namespace, pod).await,
+                    true => note(&self.cached, &self.committer, &request.namespace, pod).await,
                     false => Ok(false),
                 }
             }
@@ -44,15 +44,15 @@ impl<S: Source> Admission<S> {
 
     /// An eviction says nothing about its pod, which is read after the answer.
     async fn note_eviction(&self, id: Id) -> Result<bool, Error> {
-        if !self.ledger.cache.has_any_in(&id.namespace) {
+        if !self.cached.cache.has_any_in(&id.namespace) {
             return Ok(false);
         }
         let permit = self.evictions.clone().try_acquire_owned().map_err(|_| Error::Overloaded)?;
-        let (ledger, committer) = (self.ledger.clone(), self.committer.clone());
+        let (cached, committer) = (self.cached.clone(), self.committer.clone());
         let read_and_note = async move {
-            let (pod, _permit) = (ledger.cluster.pod(&id).await?, permit);
+            let (pod, _permit) = (cached.cluster.pod(&id).await?, permit);
             match pod {
-                Some(pod) => note(&ledger, &committer, &id.namespace, pod).await,
+                Some(pod) => note(&cached, &committer, &id.namespace, pod).await,
                 None => Ok(false),
             }
         };
@@ -66,13 +66,13 @@ impl<S: Source> Admission<S> {
 
 /// Returns whether the pod is in a ledger.
 async fn note<S: Source>(
-    ledger: &CachedCluster<S>,
+    cached: &CachedCluster<S>,
     committer: &Committer<S>,
     namespace: &str,
     pod: Pod,
 ) -> Result<bool, Error> {
     let matched = if pod.owner.is_some() { pod.matched.as_ref() } else { None };
-    let spread = matched.and_then(|matched| ledger.cache.get(&Id::new(namespace, &matched.name)));
+    let spread = matched.and_then(|matched| cached.cache.get(&Id::new(namespace, &matched.name)));
     let has_ledger = |spread: &Arc<Spread>| {
         spread.in_force().is_some_and(|policy| !policy.target.kind.is_ordinal())
     };

@@ -29,7 +29,7 @@ impl<S: Source> Admission<S> {
             && let Ok(new) = extension::parse::<Rebalancer>(&object)
         {
             // The controller checks this too, so a failure here loses nothing.
-            let others = briefly(deadline, self.ledger.cluster.rebalancers(&request.namespace))
+            let others = briefly(deadline, self.cached.cluster.rebalancers(&request.namespace))
                 .await
                 .unwrap_or_default();
             let is_rival = |other: &&Rebalancer| {

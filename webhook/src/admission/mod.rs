@@ -30,7 +30,7 @@ use crate::{
 const EVICTIONS: usize = 256;
 
 pub struct Admission<S> {
-    ledger: Arc<CachedCluster<S>>,
+    cached: Arc<CachedCluster<S>>,
     targets: Targets<S>,
     committer: Arc<Committer<S>>,
     evictions: Arc<Semaphore>,
@@ -39,15 +39,15 @@ pub struct Admission<S> {
 }
 
 impl<S: Source> Admission<S> {
-    pub fn new(ledger: Arc<CachedCluster<S>>, metrics: Metrics) -> Self {
-        let committer = Arc::new(Committer::new(ledger.clone(), metrics));
+    pub fn new(cached: Arc<CachedCluster<S>>, metrics: Metrics) -> Self {
+        let committer = Arc::new(Committer::new(cached.clone(), metrics));
         Self {
-            targets: Targets::new(ledger.clone()),
+            targets: Targets::new(cached.clone()),
             committer,
             evictions: Arc::new(Semaphore::new(EVICTIONS)),
             nodes: Mirror::new(|node| &node.id.name),
             runtime_classes: Mirror::new(|class| &class.id.name),
-            ledger,
+            cached,
         }
     }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, value::RawValue};
 use spread_core::{
     api::{Subset, WorkloadSpreadSpec},
     objects::{Node, Target},
-    placement::fit::UnplacedPod,
+    placement::UnplacedPod,
     spread::{Policy, Spread, Violation, Violations},
     validation,
 };
@@ -44,7 +44,7 @@ impl<S: Source> Admission<S> {
         let spec = WorkloadSpreadSpec::parse(current).map_err(refuse)?;
         let previous = WorkloadSpreadSpec::parse(previous).ok();
         let previous_target = previous.as_ref().and_then(|spec| spec.target_ref.target());
-        let (cluster, namespace) = (&self.ledger.cluster, &request.namespace);
+        let (cluster, namespace) = (&self.cached.cluster, &request.namespace);
         let allow_list = cluster.allow_list();
         let is_allowed =
             |target: &Target| !target.name.is_empty() && allow_list.check(&target.kind).is_ok();
@@ -66,11 +66,8 @@ impl<S: Source> Admission<S> {
         };
         let limit_ranges = async {
             let is_needed = spec.subsets.iter().any(|subset| subset.patch.is_some());
-            if is_needed {
-                briefly(deadline, cluster.limit_ranges(namespace)).await.ok()
-            } else {
-                None
-            }
+            let ranges = briefly(deadline, cluster.limit_ranges(namespace));
+            if is_needed { ranges.await.ok() } else { None }
         };
         let (surroundings, nodes, limit_ranges) =
             tokio::join!(until(deadline, surroundings), nodes, limit_ranges);
@@ -87,14 +84,12 @@ impl<S: Source> Admission<S> {
             tokio::try_join!(cluster.runtime_classes(&classes), cluster.claims(namespace, &claims))
         };
         let (runtime_classes, claims) = &briefly(deadline, named).await.unwrap_or_default();
+        let rival_name = rival.as_ref().map(|rival| rival.id.name.as_str());
         let context = validation::Context {
             runtime_classes,
             claims,
             previous_target: previous_target.as_ref(),
-            rival: rival
-                .as_ref()
-                .map(|rival| rival.id.name.as_str())
-                .filter(|name| *name != request.name),
+            rival: rival_name.filter(|name| *name != request.name),
             workload: workload.as_ref(),
             is_target_missing: workload.is_none(),
             versions: versions.as_deref(),
@@ -134,7 +129,7 @@ impl<S: Source> Admission<S> {
         workload: &Value,
         nodes: &[Node],
     ) -> Result<Violations, Error> {
-        let pods = self.ledger.cluster.bound_pods(namespace, &policy.target).await?;
+        let pods = self.cached.cluster.bound_pods(namespace, &policy.target).await?;
         Ok(validation::arrival_warnings(spread, policy, workload, &pods, nodes))
     }
 
@@ -151,7 +146,7 @@ impl<S: Source> Admission<S> {
         if keeps_nodes {
             return Ok(Violations::default());
         }
-        let pods = self.ledger.cluster.bound_pods(&request.namespace, &after.target).await?;
+        let pods = self.cached.cluster.bound_pods(&request.namespace, &after.target).await?;
         Ok(validation::edit_warnings(&request.name, [before, after], &pods, nodes))
     }
 }

@@ -68,10 +68,10 @@ type Placed = Result<Vec<Placement>, Unplaced>;
 
 impl<C: Cluster> Attempt<'_, C> {
     pub async fn run(mut self, batch: &[Ticket]) -> Result<Outcomes, cluster::Error> {
-        let (ledger, id) = (self.worker.ledger.clone(), &self.worker.id.clone());
-        let cached = ledger.cache.get(id);
+        let (cached, id) = (self.worker.cached.clone(), &self.worker.id.clone());
+        let known = cached.cache.get(id);
         let target =
-            cached.as_ref().and_then(|spread| spread.in_force()).map(|policy| &policy.target);
+            known.as_ref().and_then(|spread| spread.in_force()).map(|policy| &policy.target);
         let groups = groups(batch, target);
         // First the owners, so that the spread is as fresh as can be when it is written.
         for group in &groups {
@@ -82,7 +82,7 @@ impl<C: Cluster> Attempt<'_, C> {
         // No guarded write would tell us that a StatefulSet's pod was placed by an old spec.
         let reread = self.progress.must_reread
             || groups.iter().any(|group| group.owner.target.kind.is_ordinal());
-        let spread = if reread { ledger.reread(id).await? } else { ledger.cache.get(id) };
+        let spread = if reread { cached.reread(id).await? } else { cached.cache.get(id) };
         let mut outcomes =
             Outcomes { tickets: vec![Some(Ok(None)); batch.len()], needs: Vec::new() };
         let Some((spread, policy)) =
@@ -107,12 +107,8 @@ impl<C: Cluster> Attempt<'_, C> {
                     let selector: Arc<str> = owner.map_or("", |owner| &owner.selector).into();
                     let template = self.progress.templates.get(&group.owner.uid).cloned().flatten();
                     let answer = |placement| {
-                        let decision = Decision {
-                            policy: policy.clone(),
-                            placement,
-                            selector: selector.clone(),
-                        };
-                        Some(Ok(Some((decision, template.clone()))))
+                        let (policy, selector) = (policy.clone(), selector.clone());
+                        Some(Ok(Some((Decision { policy, placement, selector }, template.clone()))))
                     };
                     placements.into_iter().map(answer).collect()
                 }
@@ -127,11 +123,11 @@ impl<C: Cluster> Attempt<'_, C> {
             }
         }
         if status != amended {
-            ledger.write(spread, &status).await?;
+            cached.write(spread, &status).await?;
             self.worker.deletions.clear();
         } else if self.progress.may_list && !reread {
             // No write vouches for the spec that these pods were decided by.
-            let latest = ledger.reread(id).await?;
+            let latest = cached.reread(id).await?;
             if latest
                 .is_none_or(|now| (&now.uid, now.generation) != (&spread.uid, spread.generation))
             {
@@ -157,7 +153,7 @@ impl<C: Cluster> Attempt<'_, C> {
         };
         self.worker.metrics.pod_lists.inc();
         let (started, unseen_for) = (Instant::now(), self.worker.records.ages());
-        let cluster = &self.worker.ledger.cluster;
+        let cluster = &self.worker.cached.cluster;
         let pods = match group.template {
             Some(_) => cluster.whole_pods(owner).await?,
             None => cluster.pods(owner).await?,
@@ -227,7 +223,7 @@ impl<C: Cluster> Attempt<'_, C> {
         } else {
             let creates: Vec<_> =
                 pods.map(|new| Create { key: &new.key, dry_run: new.dry_run }).collect();
-            let now = self.worker.ledger.cluster.now();
+            let now = self.worker.cached.cluster.now();
             let (kind, indirect) = (&target.kind, group.stand_in.is_some());
             let mut details = Details::new(&barriers);
             details.template = group.template;
@@ -242,20 +238,18 @@ impl<C: Cluster> Attempt<'_, C> {
         &mut self,
         &Group { owner, stand_in, .. }: &Group<'_>,
     ) -> Result<(), cluster::Error> {
-        let Worker { ledger, id, .. } = &*self.worker;
+        let Worker { cached, id, .. } = &*self.worker;
         let target = stand_in.unwrap_or(&owner.target);
         let (found, template) =
-            ledger.cluster.workload_with_template(&id.namespace, target).await?.unzip();
+            cached.cluster.workload_with_template(&id.namespace, target).await?.unzip();
         self.progress.templates.insert(owner.uid.clone(), template.flatten().map(Arc::new));
         // A manifest that was never in a cluster has no UID.
-        match found.filter(|workload| {
-            workload.uid.is_empty() || workload.uid == owner.uid || stand_in.is_some()
-        }) {
-            Some(found) => self
-                .progress
-                .owners
-                .insert(owner.uid.clone(), Workload { uid: owner.uid.clone(), ..found }),
-            None => self.progress.owners.remove(&owner.uid),
+        let is_it =
+            |one: &Workload| one.uid.is_empty() || one.uid == owner.uid || stand_in.is_some();
+        let (owners, uid) = (&mut self.progress.owners, owner.uid.clone());
+        match found.filter(is_it) {
+            Some(found) => owners.insert(uid.clone(), Workload { uid, ..found }),
+            None => owners.remove(&uid),
         };
         Ok(())
     }

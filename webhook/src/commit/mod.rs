@@ -83,7 +83,7 @@ struct Ticket {
 /// Dropping it stops its tasks. Dropping one of its futures withdraws that admission, which at
 /// worst leaves a record without a pod.
 pub struct Committer<C> {
-    ledger: Arc<CachedCluster<C>>,
+    cached: Arc<CachedCluster<C>>,
     metrics: Metrics,
     workers: Mutex<Workers>,
 }
@@ -95,8 +95,8 @@ struct Workers {
 }
 
 impl<C: Cluster> Committer<C> {
-    pub fn new(ledger: Arc<CachedCluster<C>>, metrics: Metrics) -> Self {
-        Self { ledger, metrics, workers: Mutex::default() }
+    pub fn new(cached: Arc<CachedCluster<C>>, metrics: Metrics) -> Self {
+        Self { cached, metrics, workers: Mutex::default() }
     }
 
     /// Decides where a pod goes, and returns once that is recorded. `None` if the spread is gone.
@@ -157,7 +157,7 @@ impl<C: Cluster> Committer<C> {
         while workers.tasks.try_join_next().is_some() {}
         workers.queues.retain(|_, queue| !queue.is_closed());
         let (queue, jobs) = mpsc::channel(QUEUE);
-        let worker = worker::Worker::new(self.ledger.clone(), self.metrics.clone(), spread.clone());
+        let worker = worker::Worker::new(self.cached.clone(), self.metrics.clone(), spread.clone());
         workers.tasks.spawn(worker.run(jobs));
         workers.queues.insert(spread.clone(), queue);
     }
@@ -173,8 +173,8 @@ mod tests {
     #[tokio::test]
     async fn a_full_queue_refuses_at_once_and_only_for_its_own_spread() {
         let manifests = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/manifests");
-        let ledger = Arc::new(Manifests::load(manifests.as_ref()).unwrap());
-        let committer = Committer::new(ledger, Metrics::register(&mut Default::default()));
+        let cached = Arc::new(Manifests::load(manifests.as_ref()).unwrap());
+        let committer = Committer::new(cached, Metrics::register(&mut Default::default()));
         // Nothing is awaited, so no worker gets to run.
         let submit = |spread| {
             committer.record_deletion(&Id::new("default", spread), Pod::default()).now_or_never()

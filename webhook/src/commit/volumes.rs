@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use spread_core::{
     objects::{Claim, Node},
-    placement::fit::{Barriers, UnplacedPod},
+    placement::{Barriers, UnplacedPod},
     spread::Policy,
 };
 

@@ -34,7 +34,7 @@ const IDLE: Duration = Duration::from_secs(30);
 const MEMORY: Duration = Duration::from_secs(1200);
 
 pub struct Worker<C> {
-    pub ledger: Arc<CachedCluster<C>>,
+    pub cached: Arc<CachedCluster<C>>,
     pub metrics: Metrics,
     pub id: Id,
     pub records: Records,
@@ -46,17 +46,9 @@ pub struct Worker<C> {
 }
 
 impl<C: Cluster> Worker<C> {
-    pub fn new(ledger: Arc<CachedCluster<C>>, metrics: Metrics, id: Id) -> Self {
-        let (records, deletions) = Default::default();
-        Self {
-            ledger,
-            metrics,
-            id,
-            records,
-            deletions,
-            listed_until: Instant::now(),
-            awaited: None,
-        }
+    pub fn new(cached: Arc<CachedCluster<C>>, metrics: Metrics, id: Id) -> Self {
+        let (records, deletions, awaited) = Default::default();
+        Self { cached, metrics, id, records, deletions, listed_until: Instant::now(), awaited }
     }
 
     pub async fn run(mut self, mut queue: Receiver<Job>) {
@@ -93,7 +85,7 @@ impl<C: Cluster> Worker<C> {
         match job {
             Job::Create(ticket) => batch.push(*ticket),
             Job::Delete(pod, done) => {
-                if let Some(spread) = self.ledger.cache.get(&self.id) {
+                if let Some(spread) = self.cached.cache.get(&self.id) {
                     self.deletions.add(pod, done, spread.version);
                 }
             }
@@ -115,29 +107,29 @@ impl<C: Cluster> Worker<C> {
     /// The spread's status, with what we know and it does not say yet.
     pub fn amended(&self, spread: &Spread) -> WorkloadSpreadStatus {
         let mut status = spread.status.clone();
-        self.deletions.record(&self.id.name, &mut status, self.ledger.cluster.now());
+        self.deletions.record(&self.id.name, &mut status, self.cached.cluster.now());
         status.drop_records(&self.records.dead);
         status
     }
 
     /// Writes that, if no create has done so. It tries once, since creates come first.
     async fn tidy(&mut self, is_review_due: bool) -> Result<(), cluster::Error> {
-        let spread = self.ledger.cache.get(&self.id);
+        let spread = self.cached.cache.get(&self.id);
         let mut must_write = self.deletions.take_due(spread.as_deref());
         let Some(spread) = spread else {
             self.records = Records::default();
             return Ok(());
         };
         if is_review_due && self.records.review(&spread.status) {
-            self.records.trim(&self.ledger.cluster, &spread).await?;
+            self.records.trim(&self.cached.cluster, &spread).await?;
             must_write = true;
         }
-        let Some(spread) = self.ledger.cache.get(&self.id).filter(|_| must_write) else {
+        let Some(spread) = self.cached.cache.get(&self.id).filter(|_| must_write) else {
             return Ok(());
         };
         let status = self.amended(&spread);
         if status != spread.status {
-            self.ledger.write(&spread, &status).await?;
+            self.cached.write(&spread, &status).await?;
         }
         self.deletions.clear();
         Ok(())
@@ -175,8 +167,8 @@ impl<C: Cluster> Worker<C> {
                 Err(cluster::Error::Conflict) => {
                     self.metrics.conflicts.inc();
                     // The watch has mostly brought the winner's version by now.
-                    let cached = self.ledger.cache.get(&self.id).map(|spread| spread.version);
-                    progress.must_reread = cached <= progress.based_on;
+                    let known = self.cached.cache.get(&self.id).map(|spread| spread.version);
+                    progress.must_reread = known <= progress.based_on;
                     false
                 }
                 Err(cluster::Error::NotFound | cluster::Error::Unavailable(_)) => {
@@ -230,7 +222,7 @@ impl<C: Cluster> Worker<C> {
 
     /// Gives the controller a moment to make a list needless, if that is worth the wait.
     async fn await_recount(&mut self, progress: &Progress) {
-        let Some(seen) = self.ledger.cache.get(&self.id) else { return };
+        let Some(seen) = self.cached.cache.get(&self.id) else { return };
         let spec = Some((seen.uid.clone(), seen.generation));
         let awaits_count = !seen.is_counted() && self.awaited != spec;
         if awaits_count {
@@ -244,7 +236,7 @@ impl<C: Cluster> Worker<C> {
             |now: Arc<Spread>| now.version > seen.version && (now.is_counted() || !awaits_count);
         let started = Instant::now();
         while started.elapsed() < AWAIT_RECOUNT
-            && !self.ledger.cache.get(&self.id).is_none_or(recounted)
+            && !self.cached.cache.get(&self.id).is_none_or(recounted)
         {
             sleep(BATCH_GAPS.0).await;
         }

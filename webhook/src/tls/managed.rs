@@ -42,18 +42,10 @@ impl Managed {
         lifetime: Duration,
         identity: Arc<Identity>,
     ) -> anyhow::Result<Self> {
-        let issuer = Issuer {
-            host: format!("{}.{}.svc", id.name, id.namespace),
-            lifetime: lifetime.try_into()?,
-        };
-        Ok(Self {
-            client,
-            id,
-            issuer,
-            identity,
-            overlap: OVERLAP.min(lifetime / 10),
-            current: None,
-        })
+        let (host, overlap) =
+            (format!("{}.{}.svc", id.name, id.namespace), OVERLAP.min(lifetime / 10));
+        let issuer = Issuer { host, lifetime: lifetime.try_into()? };
+        Ok(Self { client, id, issuer, identity, overlap, current: None })
     }
 
     /// Returns once there is a trusted certificate, and then keeps it so in the background.

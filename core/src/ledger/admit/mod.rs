@@ -18,10 +18,7 @@ use crate::{
     api::{SubsetStatus, WorkloadSpreadStatus, to_i32},
     ledger,
     objects::{Kind, Pod, Workload},
-    placement::{
-        Need, Placement, cost, explain::explain, fit::Barriers, openings::Openings,
-        surge::Predecessors,
-    },
+    placement::{Barriers, Need, Openings, Placement, cost, explain::explain, surge::Predecessors},
     spread::{Cap, Policy, Spread},
     timers::{RECORD_LIFETIME, USUAL_CREATE},
 };
@@ -207,8 +204,8 @@ impl Batch<'_> {
     /// Whether a pod may start unplaced, which it stays for life, while records that may be dead
     /// hold the last slots.
     ///
-    /// Pods and records together are within the owner's desired replicas, so its shape has a pod outside, and
-    /// its last creates will prove those records dead. That takes a record of this pod too.
+    /// Pods and records together are within the owner's desired replicas, so its shape has a pod
+    /// outside, and its last creates will prove those records dead. That takes a record of this pod.
     fn may_pass_over(&self, unseen: &[String], list: PodList<'_>) -> bool {
         let knows_size = !self.policy.is_filtered() && self.owner.wants != Workload::UNBOUNDED;
         knows_size && unseen.iter().any(|key| list.unseen_for.get(key) >= Some(&USUAL_CREATE))

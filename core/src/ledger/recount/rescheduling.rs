@@ -8,11 +8,11 @@ use super::{Plan, Revision, Snapshot};
 use crate::{
     api::{SubsetCondition, SubsetStatus, WorkloadSpreadStatus, stored_time},
     objects::Pod,
-    placement::{fit::Barriers, openings::Openings, surge::template_revision},
+    placement::{Barriers, Openings, surge::template_revision},
     rescheduling::{
+        Waits,
         adaptive::{self, Case, Reopens},
         rollout::{Rollout, Step, Waiting},
-        waiting::Waits,
     },
     timers::NODE_WAIT,
 };

@@ -7,7 +7,7 @@
 mod barriers;
 mod clause;
 mod needs;
-pub mod template;
+mod template;
 mod topology;
 
 use k8s_openapi::api::core::v1::Taint;
@@ -16,6 +16,7 @@ use self::clause::Clause;
 pub use self::{
     barriers::{Barriers, UnplacedPod},
     needs::Needs,
+    template::TemplateFit,
 };
 pub(crate) use self::{needs::is_hard, topology::honours_affinity};
 use crate::{condition::name_list, objects::Node};

@@ -8,11 +8,7 @@ use fastrand::Rng;
 use serde_json::{Value, from_value, json};
 use spread_core::{
     objects::Node,
-    placement::{
-        Placement,
-        fit::{Fit, Needs},
-        inject,
-    },
+    placement::{Fit, Needs, Placement, inject},
     spread::Spread,
 };
 use spread_shared::cluster::{Client, Cluster as _};
