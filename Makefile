@@ -12,7 +12,7 @@ sandbox: build ## Run that control plane until Ctrl-C, and print its kubeconfig
 test: ## Every test
 	cargo test --workspace --locked -- --test-threads=4
 
-# The pattern names every test program but e2e.
+# The pattern names every test program but those that begin with e2e.
 test-fast: ## Every test that needs no cluster, on fewer seeds
 	SIM_SEEDS=100 cargo test --workspace --locked --lib --bins --test '[!e]*' -- --test-threads=4
 

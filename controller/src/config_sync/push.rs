@@ -222,23 +222,18 @@ impl Plan {
             || config.push_at(&known, &self.snapshots, Some(context.cluster().now()), is_change);
         let push = prepare();
         // Either way the pod is read afresh. If it has changed, the watch will bring it back here.
-        let Some(pod) = self
-            .mark(context, &known, push.before)
-            .await?
-            .filter(|pod| is_as_chosen(pod) && pod.all_restarts == known.all_restarts)
-        else {
-            return Ok(());
-        };
+        let fresh = self.mark(context, &known, push.before).await?;
+        let is_unchanged =
+            |pod: &Endpoint| is_as_chosen(pod) && pod.all_restarts == known.all_restarts;
+        let Some(pod) = fresh.filter(is_unchanged) else { return Ok(()) };
         let mut peers = Vec::new();
         if uses_peers(&spec.hook.steps) {
             let pods = self.pods.table.read();
             let others = pods.all().filter(|peer| peer.is_ready() && peer.uid != pod.uid);
             peers.extend(others.map(|peer| Endpoint::clone(peer)));
         }
-        let unit = [marks::UNIT, marks::SUBSET]
-            .iter()
-            .find_map(|label| pod.labels.get(*label))
-            .map_or("", String::as_str);
+        let unit = pod.labels.get(marks::UNIT).or(pod.labels.get(marks::SUBSET));
+        let unit = unit.map_or("", String::as_str);
         let more = &|name: &str| config.variable(name, &push.changes);
         Call { hook: &spec.hook, steps: &spec.hook.steps, pod: &pod, unit, peers: &peers, more }
             .run(context)

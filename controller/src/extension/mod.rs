@@ -128,10 +128,10 @@ impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
         let query = Query::one::<O::Object>(&request.id);
         let (status, checked) = match &stored.guard.0 {
             Ok(object) => (json!(object.status()), check(object)),
-            // It is read again, to name the field and to leave its status as it is.
+            // It is listed again, to name the field and to leave its status as it is.
             Err(invalid) => {
-                let mut manifest: Value =
-                    self.context.cluster().get(&query).await?.unwrap_or_default();
+                let listed = self.context.cluster().list(&query).await?.pop();
+                let mut manifest: Value = listed.unwrap_or_default();
                 let why = extension::parse::<O::Object>(&manifest).err();
                 let why = why.map_or_else(|| invalid.to_string(), |wrong| wrong.to_string());
                 (manifest["status"].take(), Err(why))

@@ -106,7 +106,7 @@ impl Server {
 impl World {
     fn take(&mut self, step: Step) {
         match step {
-            Step::Second => drop(self.turn()),
+            Step::Second => drop(self.reconcile()),
             Step::Edit(change) if change != self.change => {
                 (self.change, self.calls) = (change, Calls::default());
                 self.victims.clear();
@@ -130,7 +130,7 @@ impl World {
     }
 
     /// Returns whether the ConfigSync is ready.
-    fn turn(&mut self) -> bool {
+    fn reconcile(&mut self) -> bool {
         self.now += 1;
         self.servers.iter_mut().for_each(|server| server.probe(self.now));
         self.decide()
@@ -189,7 +189,7 @@ proptest! {
         };
         steps.into_iter().chain([Step::Edit(Change::Good(last))]).for_each(|step| world.take(step));
         (0..60).for_each(|_| world.take(Step::Second));
-        prop_assert_eq!(world.turn(), !has_broken);
+        prop_assert_eq!(world.reconcile(), !has_broken);
         for server in &world.servers[usize::from(has_broken)..] {
             prop_assert!(server.pod.is_ready() && server.runs.is_some_and(|(change, _)| change == world.change));
         }

@@ -18,7 +18,7 @@ use crate::{at, config};
 #[derive(Clone, Debug)]
 enum Step {
     /// With whether a call would pass.
-    Turn(bool),
+    Reconcile(bool),
     /// The StatefulSet controller's.
     Sync,
     Resize(u64),
@@ -33,7 +33,7 @@ enum Step {
 
 fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
-        12 => proptest::bool::weighted(0.7).prop_map(Step::Turn),
+        12 => proptest::bool::weighted(0.7).prop_map(Step::Reconcile),
         4 => Just(Step::Sync),
         6 => (0..4u64).prop_map(Step::Start),
         2 => (0..=4u64).prop_map(Step::Resize),
@@ -70,9 +70,9 @@ fn hook() -> Option<DrainHook> {
 impl World {
     fn take(&mut self, step: Step) {
         match step {
-            Step::Turn(passes) => {
+            Step::Reconcile(passes) => {
                 self.resize();
-                self.tend(passes);
+                self.reconcile(passes);
             }
             Step::Sync => self.sync(),
             Step::Resize(size) => (self.wanted, self.spec.drain) = (size, hook()),
@@ -93,7 +93,7 @@ impl World {
                 if !std::mem::replace(&mut pod.has_started, true) {
                     self.has_data.insert(i);
                     // The StatefulSet's status changes with it, which wakes the grid.
-                    self.take(Step::Turn(false));
+                    self.take(Step::Reconcile(false));
                 }
             }
             Step::Restart(i) => {
@@ -160,7 +160,7 @@ impl World {
         self.set.replicas = replicas;
     }
 
-    fn tend(&mut self, passes: bool) {
+    fn reconcile(&mut self, passes: bool) {
         let members = self.members();
         let pods = Vec::from_iter(&members);
         let (rules, mut is_calling) = (self.rules(&pods), true);
@@ -251,7 +251,7 @@ proptest! {
         world.is_old_broken = is_old_broken;
         for _ in 0..200 {
             [Step::Sync].into_iter().chain((0..4).map(Step::Start)).for_each(|step| world.take(step));
-            [Step::Sync, Step::Turn(true)].into_iter().for_each(|step| world.take(step));
+            [Step::Sync, Step::Reconcile(true)].into_iter().for_each(|step| world.take(step));
         }
         prop_assert_eq!((world.set.phase(world.wanted), &world.drain), (UnitPhase::Ready, &None));
         prop_assert_eq!(world.is_leaving.range(..world.wanted).next(), None, "it stays drained");

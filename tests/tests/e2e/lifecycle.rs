@@ -154,16 +154,16 @@ fn what_kruise_left_is_taken_over_beside_a_malformed_spread() {
 
     // A pass that finds nothing new writes nothing.
     let controller = &product.controllers()[0];
-    let (writes, passes) = (
+    let (writes, reconciles) = (
         controller.metric("controller_writes_total", &[]),
         controller.metric("reconciles_total", &[]),
     );
-    eventually_eq("three more passes", true, || {
+    eventually_eq("three more reconciles", true, || {
         ns.patch(
             "WorkloadSpread",
             json!({"metadata": {"annotations": {"touched": fastrand::u64(..).to_string()}}}),
         );
-        controller.metric("reconciles_total", &[]) >= passes + 3.0
+        controller.metric("reconciles_total", &[]) >= reconciles + 3.0
     });
     assert!(
         controller.metric("controller_writes_total", &[]) <= writes + 1.0,

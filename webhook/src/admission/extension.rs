@@ -29,15 +29,12 @@ impl<S: Source> Admission<S> {
             && let Ok(new) = extension::parse::<Rebalancer>(&object)
         {
             // The controller checks this too, so a failure here loses nothing.
-            let others = briefly(deadline, self.cached.cluster.rebalancers(&request.namespace))
-                .await
-                .unwrap_or_default();
-            let is_rival = |other: &&Rebalancer| {
-                other.metadata.name != new.metadata.name && other.spec.overlaps(&new.spec)
-            };
-            if let Some(rival) =
-                others.iter().find(is_rival).and_then(|rival| rival.metadata.name.as_ref())
-            {
+            let others = briefly(deadline, self.cached.cluster.rebalancers(&request.namespace));
+            let mut others = others.await.unwrap_or_default();
+            others.retain(|one| {
+                one.metadata.name != new.metadata.name && one.spec.overlaps(&new.spec)
+            });
+            if let Some(rival) = others.first().and_then(|rival| rival.metadata.name.as_ref()) {
                 let message =
                     format!("Rebalancer {rival:?} already moves these pods; edit that one");
                 found.errors.add("spec", message);

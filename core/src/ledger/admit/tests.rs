@@ -97,7 +97,7 @@ fn records_stay_in_order_under_a_clock_that_is_behind() {
 }
 
 #[test]
-fn a_request_beyond_the_owners_wish_finds_the_pod_that_failed() {
+fn a_request_beyond_the_desired_replicas_finds_the_pod_that_failed() {
     let mut case = Case::new(ledger_of("2 -", vec![entry("a", 2, &[]), entry("b", 1, &[])]), 3);
     assert_eq!(case.subsets(&["x"]), Err(Need::Look));
     let mut case = case.seeing(&[pod("p", "a"), pod("q", "b")]);
@@ -137,7 +137,7 @@ fn a_resized_owners_records_are_given_time() {
 }
 
 #[test]
-fn no_pod_goes_unplaced_without_a_look() {
+fn no_pod_goes_unplaced_without_a_list() {
     let mut case = Case::new(ledger_of("1", vec![entry("a", 1, &[])]), 5);
     assert_eq!(case.subsets(&["x"]), Err(Need::Look));
     let placed = case.seeing(&[pod("p", "a")]).place(&["x"]).unwrap();
@@ -214,7 +214,7 @@ fn a_pod_that_the_shape_leaves_out_goes_first_and_the_last_one_frees_the_claimed
 }
 
 #[test]
-fn deleting_records_never_outnumber_the_pods_and_a_look_drops_those_that_have_gone() {
+fn deleting_records_never_outnumber_the_pods_and_a_list_drops_those_that_have_gone() {
     let mut case = Case::new(ledger_of("-", vec![entry("a", 2, &[])]), 2);
     for name in ["p", "q", "r"] {
         record_deletion("web", &mut case.spread.status, &pod(name, "a"), at(0));

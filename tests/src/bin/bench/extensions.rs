@@ -57,7 +57,7 @@ pub fn grid(report: &mut Report) {
     let extra: f64 =
         await_quiet(work).iter().zip(before).map(|(after, before)| after - before).sum();
     println!(
-        "\n{UNITS} units of 2 pods over {NODES} nodes are ready in {took:.1} s, after {} passes and {} writes.",
+        "\n{UNITS} units of 2 pods over {NODES} nodes are ready in {took:.1} s, after {} reconciles and {} writes.",
         before[0], before[2]
     );
     report.at_most("Reconciles and writes for 2,000 node heartbeats", extra, 0.0);
@@ -115,7 +115,7 @@ pub fn idle_configs(report: &mut Report) {
             sandbox.product.start_controller(&sandbox);
         }
         let (operator, mut sockets) = (sandbox.product.operator(), 0);
-        eventually_eq("each has had a turn", true, || {
+        eventually_eq("each has been reconciled", true, || {
             sockets = operator.process.sockets().max(sockets);
             operator.metric("extension_reconciles_total", &[]) >= 1000.0
         });

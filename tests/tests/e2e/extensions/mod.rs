@@ -61,11 +61,11 @@ fn assert_settled(ns: &Namespace<'_>, kind: &str) {
     let product = &ns.sandbox().product;
     let controller =
         if kind == "Rebalancer" { product.controllers().remove(0) } else { product.operator() };
-    let turns = || controller.metric("extension_reconciles_total", &[kind]);
+    let reconciles = || controller.metric("extension_reconciles_total", &[kind]);
     let poke = || {
-        let before = turns();
+        let before = reconciles();
         ns.patch(kind, json!({"metadata": {"annotations": {"touched": before.to_string()}}}));
-        eventually_eq("another turn", true, || turns() > before);
+        eventually_eq("another reconcile", true, || reconciles() > before);
     };
     // The counter of the last write may be a moment behind its effect.
     poke();

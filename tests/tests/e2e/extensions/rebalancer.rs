@@ -294,3 +294,15 @@ fn a_pause_ends_the_wait_for_a_replacement() {
     ns.patch(KIND, json!({"spec": {"paused": true}}));
     ns.expect(KIND, "/metadata/finalizers", Value::Null);
 }
+
+#[test]
+fn one_that_cannot_be_read_names_the_field_and_stops_no_other() {
+    let (odd, other) = (out_of_shape(&EXTENDED, 1, 0), out_of_shape(&EXTENDED, 2, 1));
+    odd.create(&rebalancer(Value::Null));
+    odd.expect(KIND, "/status/phase", json!("Idle"));
+    // The API server accepts this time, and jiff does not.
+    odd.patch_status(KIND, "web", json!({"notBefore": "9999-12-31T23:59:59Z"}));
+    odd.expect_condition(KIND, "Ready", "InvalidSpec", "status.notBefore");
+    other.create(&rebalancer(Value::Null));
+    other.expect_shape("1/1");
+}

@@ -1,11 +1,7 @@
-//! Objects that the API server accepts, however odd or large.
+//! Objects that the API server accepts, however odd.
 
-use serde_json::{Value, json};
-use spread_tests::{
-    Namespace, Sandbox, eventually_eq,
-    manifests::{spread, subsets, with, workload},
-    sandbox::Options,
-};
+use serde_json::json;
+use spread_tests::{Namespace, Sandbox, sandbox::Options};
 
 use super::reviews;
 
@@ -37,42 +33,4 @@ fn no_time_in_any_object_stops_the_controller_or_refuses_a_pod() {
     ns.expect_shape("2/2");
     assert_eq!(reviews(&sandbox, "-pod", "refused"), 0.0);
     assert!(!sandbox.product.logs().contains("unreadable"));
-}
-
-#[test]
-fn patches_at_the_limit_cost_neither_the_lease_nor_another_spread() {
-    let sandbox = Sandbox::start(Options::default());
-    let other = Namespace::spreading(&sandbox, "Deployment", "1 -", 1, "1/0");
-    let env: Value = (0..2200).map(|i| json!({"name": format!("V{i}"), "value": ""})).collect();
-    let patch = json!({"spec": {"containers": [{"name": "main", "env": env}]}});
-    let subset =
-        |i| with(subsets("5%")[0].take(), json!({"name": format!("s{i}"), "patch": patch}));
-    let large: Value = (0..20).map(subset).collect();
-
-    let (ns, started) = (Namespace::new(&sandbox), std::time::Instant::now());
-    ns.create(&workload("Deployment", 0));
-    ns.create(&with(spread("Deployment", "-"), json!({"spec": {"subsets": large}})));
-    println!("applied after {:.1?}", started.elapsed());
-    ns.scale("Deployment", 20);
-    other.scale("Deployment", 3);
-    other.expect_counted("1/2");
-    println!("the other spread was counted after {:.1?}", started.elapsed());
-    eventually_eq("the counts", vec![1; 20], || {
-        ns.status().subset_statuses.iter().map(|entry| entry.replicas).collect::<Vec<_>>()
-    });
-    println!("counted after {:.1?}", started.elapsed());
-
-    // The controller tries each patch on the template, so a long one multiplies its work.
-    let own: Value = (0..8000).map(|i| json!({"name": format!("T{i}"), "value": ""})).collect();
-    let (idle, mut long) = (Namespace::new(&sandbox), workload("Deployment", 0));
-    long["spec"]["template"]["spec"]["containers"][0]["env"] = own;
-    idle.create(&with(spread("Deployment", "-"), json!({"spec": {"subsets": large}})));
-    idle.create(&long);
-    idle.expect_condition("WorkloadSpread", "Ready", "Placing", "");
-    other.scale("Deployment", 4);
-    other.expect_counted("1/3");
-    for pod in sandbox.product.pods() {
-        pod.process.assert_running();
-        println!("{} peaked at {} MiB", pod.name, pod.process.peak_memory());
-    }
 }

@@ -1,0 +1,48 @@
+//! End-to-end tests whose API server needs every core. Cargo runs one test program at a time.
+
+use serde_json::{Value, json};
+use spread_tests::{
+    Namespace, Sandbox, eventually_eq,
+    manifests::{spread, subsets, with, workload},
+    sandbox::Options,
+};
+
+/// Each status write of a spread this large takes the API server seconds. Beside other tests it takes
+/// longer than an admission may, and no pod is ever placed.
+#[test]
+fn patches_at_the_limit_cost_neither_the_lease_nor_another_spread() {
+    let sandbox = Sandbox::start(Options::default());
+    let other = Namespace::spreading(&sandbox, "Deployment", "1 -", 1, "1/0");
+    let env: Value = (0..2200).map(|i| json!({"name": format!("V{i}"), "value": ""})).collect();
+    let patch = json!({"spec": {"containers": [{"name": "main", "env": env}]}});
+    let subset =
+        |i| with(subsets("5%")[0].take(), json!({"name": format!("s{i}"), "patch": patch}));
+    let large: Value = (0..20).map(subset).collect();
+
+    let (ns, started) = (Namespace::new(&sandbox), std::time::Instant::now());
+    ns.create(&workload("Deployment", 0));
+    ns.create(&with(spread("Deployment", "-"), json!({"spec": {"subsets": large}})));
+    println!("applied after {:.1?}", started.elapsed());
+    ns.scale("Deployment", 20);
+    other.scale("Deployment", 3);
+    other.expect_counted("1/2");
+    println!("the other spread was counted after {:.1?}", started.elapsed());
+    eventually_eq("the counts", vec![1; 20], || {
+        ns.status().subset_statuses.iter().map(|entry| entry.replicas).collect::<Vec<_>>()
+    });
+    println!("counted after {:.1?}", started.elapsed());
+
+    // The controller tries each patch on the template, so a long one multiplies its work.
+    let own: Value = (0..8000).map(|i| json!({"name": format!("T{i}"), "value": ""})).collect();
+    let (idle, mut long) = (Namespace::new(&sandbox), workload("Deployment", 0));
+    long["spec"]["template"]["spec"]["containers"][0]["env"] = own;
+    idle.create(&with(spread("Deployment", "-"), json!({"spec": {"subsets": large}})));
+    idle.create(&long);
+    idle.expect_condition("WorkloadSpread", "Ready", "Placing", "");
+    other.scale("Deployment", 4);
+    other.expect_counted("1/3");
+    for pod in sandbox.product.pods() {
+        pod.process.assert_running();
+        println!("{} peaked at {} MiB", pod.name, pod.process.peak_memory());
+    }
+}
