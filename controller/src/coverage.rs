@@ -111,9 +111,8 @@ fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Opt
                 Err(Error::Unavailable(why)) => {
                     let words = why.find("failed calling webhook").map(|start| &why[start..]);
                     // Another's webhook for Leases is no failure of ours.
-                    words
-                        .filter(|words| words.contains("workloadspread.io"))
-                        .map(|words| Some(words.into()))
+                    let ours = words.filter(|words| words.contains("workloadspread.io"));
+                    ours.map(|words| Some(words.into()))
                 }
                 // A replica of an earlier release refuses the probe, which shows that it was called.
                 _ => Some(None),

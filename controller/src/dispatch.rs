@@ -78,17 +78,16 @@ impl<C: Actions> Controller<C> {
                     context.queues.hold.wake_all();
                 }
                 for id in cache.apply(event) {
-                    let kind = cache
-                        .get(&id)
-                        .and_then(|spread| Some(spread.in_force()?.target.kind.clone()));
+                    let spread = cache.get(&id);
+                    let kind = spread.as_ref().and_then(|one| Some(&one.in_force()?.target.kind));
                     let may_change_watches = match kind {
-                        Some(kind) => !kind.is_built_in() && !self.watches.contains_key(&kind),
+                        Some(kind) => !kind.is_built_in() && !self.watches.contains_key(kind),
                         None => !self.watches.is_empty(),
                     };
                     if may_change_watches {
                         self.adjust_watches();
                     }
-                    if cache.get(&id).is_none_or(|spread| spread.deleting || !spread.is_counted()) {
+                    if spread.is_none_or(|spread| spread.deleting || !spread.is_counted()) {
                         context.queues.abandoned.wake_all();
                         context.queues.hold.wake_all();
                     }

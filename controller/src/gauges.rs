@@ -55,10 +55,8 @@ impl From<&meta::Condition> for Condition {
 impl Reading {
     /// Of a spread that is not in force.
     pub fn of_conditions(status: &WorkloadSpreadStatus) -> Self {
-        Self {
-            conditions: status.conditions.iter().map(Condition::from).collect(),
-            ..Self::default()
-        }
+        let conditions = status.conditions.iter().map(Condition::from).collect();
+        Self { conditions, ..Self::default() }
     }
 
     pub fn new(policy: &Policy, survey: &Survey<'_>, status: &WorkloadSpreadStatus) -> Self {
@@ -123,9 +121,8 @@ impl Collector for Gauges {
             encode(&mut encoder, metric, series)?;
         }
         for (i, metric) in OF_SPREADS.into_iter().enumerate() {
-            let series = spreads
-                .iter()
-                .filter_map(|(spread, reading)| Some((of_spread(spread), reading.totals?[i])));
+            let found = spreads.iter().filter_map(|(one, reading)| Some((one, reading.totals?)));
+            let series = found.map(|(spread, totals)| (of_spread(spread), totals[i]));
             encode(&mut encoder, metric, series)?;
         }
 

@@ -194,9 +194,8 @@ pub(crate) fn identity(kinds: &[&str]) -> String {
 
 /// The first release does not say which kinds it serves.
 fn may_serve(holder: &str, kinds: &[&str]) -> bool {
-    holder
-        .rsplit_once('/')
-        .is_none_or(|(_, served)| served.split(',').any(|one| kinds.contains(&one)))
+    let Some((_, served)) = holder.rsplit_once('/') else { return true };
+    served.split(',').any(|one| kinds.contains(&one))
 }
 
 fn holder(lease: &Value) -> &str {

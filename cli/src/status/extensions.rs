@@ -3,7 +3,7 @@
 use std::fmt;
 
 use kube::core::ApiResource;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use spread_core::{
     config_sync::ConfigSync,
@@ -23,8 +23,9 @@ pub struct ExtensionReport {
     namespace: String,
     pub name: String,
     status: Value,
+    /// `None` if it is malformed.
     #[serde(skip)]
-    object: Object,
+    object: Option<Object>,
 }
 
 enum Object {
@@ -64,12 +65,12 @@ impl ExtensionReport {
             "StatefulGrid" => serde_json::from_value(manifest).map(Object::Grid),
             _ => serde_json::from_value(manifest).map(Object::Sync),
         };
-        Some(Self { kind: kind.into(), namespace, name, status, object: object.ok()? })
+        Some(Self { kind: kind.into(), namespace, name, status, object: object.ok() })
     }
 
     /// The spread whose pods it moves.
     pub fn spread(&self) -> Option<&str> {
-        let Object::Rebalancer(rebalancer) = &self.object else { return None };
+        let Object::Rebalancer(rebalancer) = self.object.as_ref()? else { return None };
         rebalancer.spec.workload_spread.as_deref()
     }
 }
@@ -78,9 +79,13 @@ impl fmt::Display for ExtensionReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let id = Id::new(&self.namespace, &self.name).to_string();
         match &self.object {
-            Object::Rebalancer(rebalancer) => moves(f, &id, rebalancer),
-            Object::Grid(grid) => units(f, &id, grid),
-            Object::Sync(sync) => versions(f, &id, sync),
+            Some(Object::Rebalancer(rebalancer)) => moves(f, &id, rebalancer),
+            Some(Object::Grid(grid)) => units(f, &id, grid),
+            Some(Object::Sync(sync)) => versions(f, &id, sync),
+            None => {
+                let conditions = Vec::deserialize(&self.status["conditions"]).unwrap_or_default();
+                heading(f, &id, &self.kind, &conditions)
+            }
         }
     }
 }
@@ -88,11 +93,10 @@ impl fmt::Display for ExtensionReport {
 fn moves(f: &mut fmt::Formatter<'_>, id: &str, rebalancer: &Rebalancer) -> fmt::Result {
     let Rebalancer { spec, status, .. } = rebalancer;
     let status = status.clone().unwrap_or_default();
+    let spread = spec.workload_spread.as_deref().unwrap_or_default();
     let task = match &spec.handover {
         Some(handover) => format!("from {} to {}", handover.from.target(), handover.to.target()),
-        None => {
-            format!("of WorkloadSpread {}", spec.workload_spread.as_deref().unwrap_or_default())
-        }
+        None => format!("of WorkloadSpread {spread}"),
     };
     heading(f, id, &format!("Rebalancer {task}"), &status.conditions)?;
     let phase = status.phase.map(|phase| format!("{phase:?}: ")).unwrap_or_default();

@@ -57,9 +57,8 @@ impl Peer {
     /// The status and the reply. An error quotes neither the request nor the reply.
     pub(super) async fn send(&self, request: &Request) -> Result<(u16, String), String> {
         let exchange = async {
-            let stream = TcpStream::connect(self.address)
-                .await
-                .map_err(|error| format!("cannot connect: {}", error.kind()))?;
+            let stream = TcpStream::connect(self.address).await;
+            let stream = stream.map_err(|error| format!("cannot connect: {}", error.kind()))?;
             let Some(Tls { connector, name }) = &self.tls else {
                 return self.exchange(stream, request).await;
             };
@@ -69,9 +68,8 @@ impl Peer {
             let stream = stream.map_err(|error| format!("TLS failed: {error}"))?;
             self.exchange(stream, request).await
         };
-        timeout(TIMEOUT, exchange)
-            .await
-            .map_err(|_| format!("no answer within {} s", TIMEOUT.as_secs()))?
+        let silence = |_| format!("no answer within {} s", TIMEOUT.as_secs());
+        timeout(TIMEOUT, exchange).await.map_err(silence)?
     }
 
     async fn exchange(
@@ -99,12 +97,11 @@ impl Peer {
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(failed)?;
         let answer = async move {
             let (head, body) = sender.send_request(message).await.map_err(failed)?.into_parts();
-            let reply = Limited::new(body, MAX_REPLY_MIB << 20).collect().await.map_err(
-                |error| match error.is::<LengthLimitError>() {
-                    true => format!("the reply is larger than {MAX_REPLY_MIB} MiB"),
-                    false => "the reply broke off".into(),
-                },
-            )?;
+            let reply = Limited::new(body, MAX_REPLY_MIB << 20).collect().await;
+            let reply = reply.map_err(|error| match error.is::<LengthLimitError>() {
+                true => format!("the reply is larger than {MAX_REPLY_MIB} MiB"),
+                false => "the reply broke off".into(),
+            })?;
             Ok((head.status.as_u16(), String::from_utf8_lossy(&reply.to_bytes()).into_owned()))
         };
         // The connection ends once `answer` has dropped its half.

@@ -92,9 +92,8 @@ impl Snapshots {
             let referred: BTreeSet<_> = staying.flat_map(|pod| config.referred_to(pod)).collect();
             for version in unused.difference(&referred) {
                 let revision = revisions().named(&format!("{prefix}-{version}"));
-                Error::optional(
-                    scope.context.write("snapshot", &revision, Write::Delete(None)).await,
-                )?;
+                let deleted = scope.context.write("snapshot", &revision, Write::Delete(None)).await;
+                Error::optional(deleted)?;
                 Arc::make_mut(known).remove(version);
             }
             unused.retain(|version| referred.contains(version));

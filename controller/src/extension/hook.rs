@@ -63,10 +63,11 @@ impl From<Error> for Failure {
 impl Call<'_> {
     pub async fn run(&self, context: &Context<impl Resources>) -> Result<(), Failure> {
         let result = self.attempt(context).await;
-        let outcome = result.as_ref().map_or_else(
-            |failure| if failure.is_pending { "pending" } else { "failed" },
-            |()| "ok",
-        );
+        let outcome = match &result {
+            Ok(()) => "ok",
+            Err(failure) if failure.is_pending => "pending",
+            Err(_) => "failed",
+        };
         context.metrics.hook_calls.get_or_create(&[("outcome", outcome)]).inc();
         result
     }
@@ -145,9 +146,8 @@ impl Call<'_> {
                 named::<ConfigMap>(cluster, &Id::new(namespace, &tls.ca_config_map)).await?;
             let certificates = trusted.data.as_ref().and_then(|data| data.get("ca.crt"));
             let found = certificates.and_then(|pem| Tls::new(pem, tls.server_name.clone()));
-            trust = Some(found.ok_or_else(|| {
-                format!("ConfigMap {} has no certificate in ca.crt", tls.ca_config_map)
-            })?);
+            let lack = || format!("ConfigMap {} has no certificate in ca.crt", tls.ca_config_map);
+            trust = Some(found.ok_or_else(lack)?);
         }
         if let Some(name) = &self.hook.auth_secret {
             let secret = named::<Secret>(cluster, &Id::new(namespace, name)).await?;
@@ -172,10 +172,9 @@ pub async fn behind(cluster: &impl Resources, service: &Id) -> Result<Vec<Endpoi
         cluster.list(&cluster::pods(&service.namespace).labelled(selector.join(","))).await?;
     pods.retain(|pod| pod.is_ready() || (pod.is_active() && pod.has_started));
     if !pods.iter().any(|pod| pod.is_ready()) {
-        Err(format!("Service {} selects no ready pod", service.name).into())
-    } else {
-        Ok(pods)
+        return Err(format!("Service {} selects no ready pod", service.name).into());
     }
+    Ok(pods)
 }
 
 async fn named<K: Resource<DynamicType = ()> + DeserializeOwned>(

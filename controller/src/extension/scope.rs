@@ -138,6 +138,10 @@ impl<'a, C: Resources> Scope<'a, C> {
     /// Says why the object is not being looked after, and leaves the rest of its status as it was.
     pub(super) async fn fail(&self, why: &Verdict, keeps_drain: bool) -> Result {
         self.events.lock().clear();
+        if self.holds_drain() && !keeps_drain {
+            let why = "It was deleted with an invalid spec, so its drain is not undone";
+            self.publish(Event::warning("DrainAbandoned", why.into()));
+        }
         let holds_drain = keeps_drain && self.holds_drain();
         Box::pin(self.commit(&self.object.status, &[(READY, why)], holds_drain)).await
     }

@@ -303,6 +303,20 @@ fn one_that_cannot_be_read_names_the_field_and_stops_no_other() {
     // The API server accepts this time, and jiff does not.
     odd.patch_status(KIND, "web", json!({"notBefore": "9999-12-31T23:59:59Z"}));
     odd.expect_condition(KIND, "Ready", "InvalidSpec", "status.notBefore");
+    let shown = odd.kubectl(&["spread", "status"]).unwrap();
+    assert!(shown.contains("Not Ready (InvalidSpec): status.notBefore"), "{shown}");
     other.create(&rebalancer(Value::Null));
     other.expect_shape("1/1");
+}
+
+#[test]
+fn deleting_an_invalid_one_in_mid_drain_says_that_nothing_is_undone() {
+    let ns = out_of_shape(&EXTENDED, 2, 1);
+    ns.create(&rebalancer(json!({"port": 1, "steps": [{"path": "/"}], "undo": [{"path": "/"}]})));
+    ns.expect(KIND, "/status/drain/phase", json!("Draining"));
+    ns.patch_status(KIND, "web", json!({"notBefore": "9999-12-31T23:59:59Z"}));
+    ns.expect_condition(KIND, "Ready", "InvalidSpec", "status.notBefore");
+    ns.delete(KIND, "web");
+    ns.expect_event("DrainAbandoned", "its drain is not undone");
+    eventually_eq("the Rebalancers", 0, || ns.list(KIND).len());
 }
