@@ -13,8 +13,9 @@ test: ## Every test
 	cargo test --workspace --locked -- --test-threads=4
 
 # The pattern names every test program but those that begin with e2e.
-test-fast: ## Every test that needs no cluster, on fewer seeds
-	SIM_SEEDS=100 cargo test --workspace --locked --lib --bins --test '[!e]*' -- --test-threads=4
+test-fast: ## Every test that needs no cluster, on fewer random cases
+	SIM_SEEDS=25 MERGE_CASES=20 PROPTEST_CASES=100 \
+		cargo test --workspace --locked --lib --bins --test '[!e]*' -- --test-threads=4
 
 test-upgrade: build ## Upgrade the last release and roll it back; ARGS=--capture renews tests/released
 	release=$$(tests/build-release.sh) && $(TARGET)/debug/sandbox upgrade "$$release" $(ARGS)

@@ -65,9 +65,8 @@ async fn names(
 ) -> anyhow::Result<Vec<String>> {
     let value = |flag: &str| {
         let joined = words.iter().find_map(|word| word.strip_prefix(flag)?.strip_prefix('='));
-        joined
-            .or_else(|| Some(words.get(words.iter().position(|word| word == flag)? + 1)?))
-            .map(String::from)
+        let next = || words.get(words.iter().position(|word| word == flag)? + 1).cloned();
+        joined.map(String::from).or_else(next)
     };
     let scope = Scope {
         namespace: value("-n").or(value("--namespace")),

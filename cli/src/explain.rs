@@ -43,10 +43,8 @@ struct Report {
 impl Args {
     pub async fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<()> {
         let (client, namespace) = scope.connect(false).await?;
-        let name = ["pod/", "pods/"]
-            .iter()
-            .find_map(|prefix| self.pod.strip_prefix(prefix))
-            .unwrap_or(&self.pod);
+        let bare = ["pod/", "pods/"].iter().find_map(|prefix| self.pod.strip_prefix(prefix));
+        let name = bare.unwrap_or(&self.pod);
         let manifest: Option<Value> =
             client.get(&Client::pod_resource(), &Id::new(&namespace, name)).await?;
         let manifest = manifest

@@ -60,9 +60,8 @@ pub fn table(f: &mut fmt::Formatter<'_>, indent: &str, rows: &[Vec<String>]) -> 
         anstream::adapter::strip_str(cell).map(|part| part.chars().count()).sum::<usize>()
     };
     let columns = 0..rows.iter().map(Vec::len).max().unwrap_or(0);
-    let widths: Vec<_> = columns
-        .map(|i| rows.iter().filter_map(|row| row.get(i)).map(width).max().unwrap_or(0))
-        .collect();
+    let widest = |i: usize| rows.iter().filter_map(|row| row.get(i)).map(width).max().unwrap_or(0);
+    let widths: Vec<_> = columns.map(widest).collect();
     rows.iter().try_for_each(|row| {
         let cells = row.iter().zip(&widths);
         let cells =

@@ -69,10 +69,8 @@ impl Args {
         let mut chosen = Vec::from_iter(&bundle.spreads);
         chosen.retain(|(id, _)| self.name.as_ref().is_none_or(|name| id.name == *name));
         let named = self.name.as_ref().map(|name| format!(" named {name:?}")).unwrap_or_default();
-        ensure!(
-            !chosen.is_empty(),
-            "the files hold no WorkloadSpread{named}; check the paths, or add -R"
-        );
+        let why = format!("the files hold no WorkloadSpread{named}; check the paths, or add -R");
+        ensure!(!chosen.is_empty(), why);
         let (count, is_clear) = (chosen.len(), self.pod.is_none() || chosen.len() == 1);
         ensure!(is_clear, "the files hold {count} WorkloadSpreads; name one before -f");
         let findings = chosen.iter().flat_map(|(id, one)| files::findings(&bundle, id, one));
@@ -91,10 +89,10 @@ impl Args {
                 return printer.print(&patched_pod(&spread, policy, target, barriers, nth)?);
             }
             let sizes = match &self.replicas[..] {
-                [] => vec![
-                    size_of(policy, target, bundle.allow_list.as_ref())?
-                        .map_or(DEFAULT_SIZES, |size| size..=size),
-                ],
+                [] => {
+                    let size = size_of(policy, target, bundle.allow_list.as_ref())?;
+                    vec![size.map_or(DEFAULT_SIZES, |size| size..=size)]
+                }
                 given => given.to_vec(),
             };
             items.push(plan(&spread, policy, barriers, sizes)?);
@@ -119,13 +117,9 @@ fn size_of(
 ) -> anyhow::Result<Option<u64>> {
     let Some(target) = target else { return Ok(None) };
     let field = if policy.target.kind == Kind::Job { "parallelism" } else { "replicas" };
+    let path = allow_list.and_then(|list| list.replicas_path(&policy.target.kind));
     let size = match (&policy.replicas_paths[..], &target.object["spec"][field]) {
-        ([], _)
-            if let Some(path) =
-                allow_list.and_then(|list| list.replicas_path(&policy.target.kind)) =>
-        {
-            replicas_path::read(&target.object, path)
-        }
+        ([], _) if let Some(path) = path => replicas_path::read(&target.object, path),
         ([], Value::Null) => return Ok(None),
         ([], size) => {
             size.as_u64().ok_or_else(|| format!("spec.{field}: must be a whole number, not {size}"))

@@ -24,8 +24,45 @@ pub mod rules {
         ledger::recount,
         placement::{Placement, adopt, cost, ordinal, survey},
         spread::*,
-        validation as validate,
     };
+
+    pub mod validate {
+        pub use spread_core::validation::*;
+        use spread_core::{api::WorkloadSpreadSpec, objects::*, spread::Violations, validation};
+
+        /// [`validation::Context`] with only its released fields, since callers name every one.
+        #[derive(Clone, Copy, Debug, Default)]
+        pub struct Context<'a> {
+            pub previous_target: Option<&'a Target>,
+            pub rival: Option<&'a str>,
+            pub workload: Option<&'a serde_json::Value>,
+            pub is_target_missing: bool,
+            pub versions: Option<&'a [String]>,
+            pub allow_list: Option<&'a AllowList>,
+            pub nodes: Option<&'a [Node]>,
+        }
+
+        fn widen(old: Context<'_>) -> validation::Context<'_> {
+            validation::Context {
+                previous_target: old.previous_target,
+                rival: old.rival,
+                workload: old.workload,
+                is_target_missing: old.is_target_missing,
+                versions: old.versions,
+                allow_list: old.allow_list,
+                nodes: old.nodes,
+                ..Default::default()
+            }
+        }
+
+        pub fn check(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
+            validation::check(spec, widen(context))
+        }
+
+        pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
+            validation::warnings(spec, widen(context))
+        }
+    }
 
     pub mod adaptive {
         pub use spread_core::{

@@ -160,3 +160,20 @@ mod renamed {
         moves
     }
 }
+
+#[test]
+fn a_context_that_names_every_released_field_still_counts() {
+    use spread_shared::{api::WorkloadSpreadSpec, rules::validate};
+
+    let context = validate::Context {
+        previous_target: None,
+        rival: Some("other"),
+        workload: None,
+        is_target_missing: false,
+        versions: None,
+        allow_list: None,
+        nodes: None,
+    };
+    let wrong = validate::check(&WorkloadSpreadSpec::default(), context).to_string();
+    assert!(wrong.contains("\"other\" already has this target"), "{wrong}");
+}

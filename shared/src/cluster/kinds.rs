@@ -75,9 +75,8 @@ impl Client {
             return Ok(workload);
         }
         let allow_list = self.catalog.allow_list.read().clone();
-        let size = allow_list
-            .replicas_path(kind)
-            .and_then(|path| replicas_path::read(manifest, path).ok());
+        let path = allow_list.replicas_path(kind);
+        let size = path.and_then(|path| replicas_path::read(manifest, path).ok());
         // Its own `selector` may select anything.
         workload.selector.clear();
         let served = self.served(kind).await?.filter(|served| served.has_scale);
@@ -131,12 +130,8 @@ impl Client {
         for version in group.versions {
             let list = self.discovery::<APIResourceList>(&version.group_version).await?;
             let resources = list.map(|list| list.resources).unwrap_or_default();
-            let Some(found) = resources
-                .iter()
-                .find(|found| found.kind == kind.name() && !found.name.contains('/'))
-            else {
-                continue;
-            };
+            let mut whole = resources.iter().filter(|found| !found.name.contains('/'));
+            let Some(found) = whole.find(|found| found.kind == kind.name()) else { continue };
             if chosen.is_none() || wanted.as_ref() == Some(&version.version) {
                 let name = GroupVersionKind::gvk(kind.group(), &version.version, kind.name());
                 let has_scale =

@@ -68,9 +68,7 @@ impl Bundle {
             (manifest.text("/apiVersion").to_owned(), manifest.text("/kind").to_owned());
         let namespace = Some(manifest.text("/metadata/namespace")).filter(|name| !name.is_empty());
         let id = Id::new(namespace.unwrap_or(default_namespace), manifest.text("/metadata/name"));
-        if let Some(metadata) =
-            manifest.object.get_mut("metadata").and_then(|found| found.as_object_mut())
-        {
+        if let Some(Value::Object(metadata)) = manifest.object.get_mut("metadata") {
             metadata.insert("namespace".into(), json!(id.namespace));
         }
         match (api_version.as_str(), kind.as_str()) {
@@ -81,9 +79,8 @@ impl Bundle {
                 self.spreads.push((id, manifest))
             }
             (_, "WorkloadSpread") => {
-                return Err(manifest.error(
-                    "apiVersion: must be apps.kruise.io/v1alpha1 or apps.kruise.io/v1beta1",
-                ));
+                let why = "apiVersion: must be apps.kruise.io/v1alpha1 or apps.kruise.io/v1beta1";
+                return Err(manifest.error(why));
             }
             (_, other)
                 if other.trim_end_matches(['s', '.']).eq_ignore_ascii_case("WorkloadSpread") =>

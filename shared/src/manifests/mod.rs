@@ -83,14 +83,12 @@ pub fn read(path: &Path, recursive: bool) -> Result<Vec<Manifest>, Error> {
     entries.sort_by_key(fs::DirEntry::path);
     let mut manifests = Vec::new();
     // Hidden ones are an editor's, git's, or the second copy in a mounted ConfigMap.
-    for entry in
-        entries.iter().filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'))
-    {
+    entries.retain(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
+    for entry in entries {
         let path = entry.path();
         let extension = path.extension().unwrap_or_default();
-        let is_tools = ["kustomization", "Chart", "values"]
-            .iter()
-            .any(|name| path.file_stem().is_some_and(|stem| stem == *name));
+        let stem = path.file_stem().unwrap_or_default();
+        let is_tools = ["kustomization", "Chart", "values"].iter().any(|name| stem == *name);
         let is_manifest = path.is_file()
             && !is_tools
             && ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known));

@@ -43,9 +43,8 @@ impl<S: Source> Admission<S> {
             Ok(spread) => spread,
             // Without our label the admission policy judges the pod, and holds it only if it must.
             Err(error) => {
-                return Ok(Admitted::Unchecked(format!(
-                    "cannot tell whether a WorkloadSpread applies: {error}"
-                )));
+                let why = format!("cannot tell whether a WorkloadSpread applies: {error}");
+                return Ok(Admitted::Unchecked(why));
             }
         };
         let Some((spread, policy)) = spread.as_deref().and_then(|one| Some((one, one.in_force()?)))
@@ -83,26 +82,26 @@ impl<S: Source> Admission<S> {
         let new =
             NewPod { key: Uuid::new_v4().to_string(), pod: pod.clone(), dry_run: request.dry_run };
         let unavailable = |cause: &dyn std::fmt::Display| {
-            Refusal::unavailable(format!(
-                "WorkloadSpread {name:?} cannot place this pod yet: {cause}"
-            ))
+            let why = format!("WorkloadSpread {name:?} cannot place this pod yet: {cause}");
+            Refusal::unavailable(why)
         };
         let volumes = self.volumes(&request.namespace, policy, unplaced, deadline).await;
         let volumes = volumes.map_err(|error| unavailable(&error))?;
         let decision = timeout_at(deadline, self.committer.place_within(&spread.id, new, volumes))
             .await
             .map_err(|_| unavailable(&"the API server is slow, or the last places are held for pods that were admitted and have not appeared"))?;
-        if let (Err(Error::Moved), Some(owner)) = (&decision, &pod.owner) {
-            self.targets.forget(owner);
-            let why = format!("{} has left the target of WorkloadSpread {name:?}", owner.target);
-            return Ok(Admitted::Unchecked(why));
-        }
-        if let (Err(Error::Cluster(cluster::Error::Conflict)), Some(owner)) =
-            (&decision, &pod.owner)
-        {
-            let owner = &owner.target;
-            let why = format!("{owner} was resized while pods were being made, and will ask again");
-            return Err(unavailable(&why));
+        match (&decision, &pod.owner) {
+            (Err(Error::Moved), Some(owner)) => {
+                self.targets.forget(owner);
+                let why =
+                    format!("{} has left the target of WorkloadSpread {name:?}", owner.target);
+                return Ok(Admitted::Unchecked(why));
+            }
+            (Err(Error::Cluster(cluster::Error::Conflict)), Some(owner)) => {
+                let why = "was resized while pods were being made, and will ask again";
+                return Err(unavailable(&format!("{} {why}", owner.target)));
+            }
+            _ => {}
         }
         let Some((Decision { policy, placement, selector }, template)) =
             decision.map_err(|error| unavailable(&error))?
@@ -186,7 +185,6 @@ fn reinvoke(spread: &Spread, policy: &Policy, pod: &Pod, before: Value) -> Outco
 
 fn unusable_patch(spread: &Spread, subset: &str, why: &str) -> Refusal {
     let name = &spread.id.name;
-    Refusal::malformed(format!(
-        "fix the patch of subset {subset:?} in WorkloadSpread {name:?}: {why}"
-    ))
+    let why = format!("fix the patch of subset {subset:?} in WorkloadSpread {name:?}: {why}");
+    Refusal::malformed(why)
 }

@@ -65,11 +65,9 @@ impl Records {
         let revisions = &spread.status.versioned_subset_statuses;
         if policy.target.kind.has_replica_sets() {
             for revision in revisions.keys() {
-                let set = Target {
-                    kind: Kind::ReplicaSet,
-                    name: format!("{}-{revision}", target.id.name),
-                };
-                let set = cluster.workload(namespace, &set).await?;
+                let name = format!("{}-{revision}", target.id.name);
+                let set =
+                    cluster.workload(namespace, &Target { kind: Kind::ReplicaSet, name }).await?;
                 if set.is_some_and(|set| set.settled && set.wants == 0) {
                     ended.insert(revision);
                 }

@@ -36,10 +36,8 @@ impl Bundle {
     /// `None` unless the Secret's data holds a usable pair and a CA.
     pub fn read(data: &BTreeMap<String, String>) -> Option<Self> {
         let pair = |name: &str| {
-            let pair = Pair {
-                cert: data.get(&format!("{name}.crt"))?.clone(),
-                key: data.get(&format!("{name}.key"))?.clone(),
-            };
+            let file = |extension: &str| data.get(&format!("{name}.{extension}")).cloned();
+            let pair = Pair { cert: file("crt")?, key: file("key")? };
             pair.load().is_ok().then_some(pair)
         };
         let trusted = data.get("ca.crt").filter(|pem| pem.contains(PEM_START))?.clone();
@@ -48,9 +46,8 @@ impl Bundle {
 
     pub fn data(&self) -> BTreeMap<String, String> {
         let mut data = BTreeMap::from([("ca.crt".into(), self.trusted.clone())]);
-        for (name, pair) in
-            [("tls", &self.serving)].into_iter().chain(self.next.iter().map(|next| ("next", next)))
-        {
+        let next = self.next.iter().map(|next| ("next", next));
+        for (name, pair) in next.chain([("tls", &self.serving)]) {
             data.insert(format!("{name}.crt"), pair.cert.clone());
             data.insert(format!("{name}.key"), pair.key.clone());
         }
@@ -82,11 +79,7 @@ impl Issuer {
                 let (ca, next) = self.issue(now)?;
                 let last_two = bundle.trusted.rmatch_indices(PEM_START).nth(1);
                 let current = &bundle.trusted[last_two.map_or(0, |(start, _)| start)..];
-                Bundle {
-                    trusted: format!("{current}{ca}"),
-                    serving: bundle.serving,
-                    next: Some(next),
-                }
+                Bundle { trusted: format!("{current}{ca}"), next: Some(next), ..bundle }
             }
             Some(unchanged) => unchanged,
         })

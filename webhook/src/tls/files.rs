@@ -28,12 +28,9 @@ impl Files {
                     continue;
                 }
                 last = read.as_ref().ok().cloned();
-                match read.and_then(|pair| identity.set(&pair)) {
+                match read.and_then(|pair| identity.set(&pair)).map_err(|why| format!("{why:#}")) {
                     Ok(()) => tracing::info!("reloaded the certificate"),
-                    Err(error) => tracing::warn!(
-                        error = format!("{error:#}"),
-                        "keeping the last good certificate"
-                    ),
+                    Err(error) => tracing::warn!(error, "keeping the last good certificate"),
                 }
             }
         });

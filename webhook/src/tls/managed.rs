@@ -89,9 +89,8 @@ impl Managed {
         let bundle = bundle.with_context(|| format!("cannot use the Secret {}", self.id))?;
 
         let previous = self.current.as_ref();
-        let mut since = previous
-            .filter(|(old, _)| old.trusted == bundle.trusted)
-            .map_or_else(Instant::now, |(_, since)| *since);
+        let unchanged = previous.filter(|(old, _)| old.trusted == bundle.trusted);
+        let mut since = unchanged.map_or_else(Instant::now, |(_, since)| *since);
         let trusted = json!(BASE64_STANDARD.encode(&bundle.trusted));
         for (resource, id, found) in configurations {
             let hooks = found["webhooks"].as_array().into_iter().flatten();

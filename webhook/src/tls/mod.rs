@@ -68,21 +68,16 @@ impl Identity {
 
     /// With a `client_ca`, only callers with a certificate that it signed are served.
     pub fn acceptor(self: Arc<Self>, client_ca: Option<&Path>) -> anyhow::Result<TlsAcceptor> {
-        let verifier = match client_ca {
-            None => WebPkiClientVerifier::no_client_auth(),
-            Some(file) => {
-                let unusable = || {
-                    format!("--tls-client-ca {} holds no usable PEM certificate", file.display())
-                };
-                let mut roots = RootCertStore::empty();
-                roots.add_parsable_certificates(
-                    CertificateDer::pem_file_iter(file).with_context(unusable)?.flatten(),
-                );
-                WebPkiClientVerifier::builder_with_provider(roots.into(), crypto().into())
-                    .build()
-                    .with_context(unusable)?
-            }
-        };
+        let mut verifier = WebPkiClientVerifier::no_client_auth();
+        if let Some(file) = client_ca {
+            let why =
+                || format!("--tls-client-ca {} holds no usable PEM certificate", file.display());
+            let certificates = CertificateDer::pem_file_iter(file).with_context(why)?;
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(certificates.flatten());
+            let built = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto().into());
+            verifier = built.build().with_context(why)?;
+        }
         let mut config = ServerConfig::builder_with_provider(crypto().into())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
