@@ -169,11 +169,8 @@ impl<'a, C: Resources> Scope<'a, C> {
     }
 
     async fn write(&self, action: &'static str, write: Write) -> Result<Version> {
-        Ok(self
-            .context
-            .write(action, &self.object.query, write)
-            .await
-            .inspect(self.object.learn)?
-            .version())
+        let written = self.context.write(action, &self.object.query, write).await?;
+        (self.object.learn)(&written);
+        Ok(written.version())
     }
 }

@@ -35,7 +35,7 @@ impl Query {
 
     pub fn named(mut self, name: &str) -> Self {
         self.id.name = name.into();
-        self.with_fields(format!("metadata.name={name}"))
+        self
     }
 
     pub fn labelled(self, labels: impl Into<String>) -> Self {
@@ -56,7 +56,11 @@ impl Query {
 
     pub(super) fn params(&self) -> ListParams {
         let label_selector = (!self.labels.is_empty()).then(|| self.labels.clone());
-        let field_selector = (!self.fields.is_empty()).then(|| self.fields.clone());
+        let mut fields = Vec::from_iter((!self.fields.is_empty()).then(|| self.fields.clone()));
+        if !self.id.name.is_empty() {
+            fields.push(format!("metadata.name={}", self.id.name));
+        }
+        let field_selector = (!fields.is_empty()).then(|| fields.join(","));
         ListParams { label_selector, field_selector, ..ListParams::default() }
     }
 }
