@@ -5,8 +5,8 @@ use std::{fmt, process::ExitCode};
 use serde::Serialize;
 
 use crate::{
-    cluster::Scope,
-    files::{self, Files, Finding, Severity},
+    connect::Scope,
+    files::{Files, Finding, Severity},
     output::Printer,
 };
 
@@ -30,12 +30,13 @@ struct Report {
 
 impl Args {
     pub fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<ExitCode> {
-        let bundle = self.files.read(scope)?;
+        let contents = self.files.read(scope)?;
+        let bundle = &contents.bundle;
         let checked: Vec<_> = bundle.spreads.iter().chain(&bundle.extensions).collect();
         let why = "the files hold no WorkloadSpread; check the paths, or add -R";
         anyhow::ensure!(!checked.is_empty(), why);
-        let findings = checked.iter().flat_map(|(id, one)| files::findings(&bundle, id, one));
-        let findings: Vec<_> = findings.collect();
+        let findings = checked.iter().flat_map(|(id, one)| contents.findings(id, one));
+        let findings: Vec<_> = contents.surprises.iter().cloned().chain(findings).collect();
         let errors = findings.iter().filter(|finding| finding.severity == Severity::Error).count();
         let warnings = findings.len() - errors;
         printer.print(&Report { checked: checked.len(), errors, warnings, findings })?;

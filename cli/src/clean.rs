@@ -18,7 +18,8 @@ use spread_core::{
 use spread_shared::cluster::{Client, Error};
 
 use crate::{
-    cluster::{self, Metadata, Named, Scope},
+    cluster::{self, Metadata, Named},
+    connect::Scope,
     output::Printer,
 };
 

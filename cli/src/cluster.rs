@@ -1,51 +1,14 @@
-//! Reaching the cluster as kubectl would, and reading a spread's target from it.
+//! Reading spreads and their targets from the cluster.
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use anyhow::Context;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use spread_core::{
     objects::{AllowList, Id, Kind, Labels, Node, Pod, Target, Workload},
     placement::{Survey, TargetView, membership},
     spread::{Policy, Spread},
 };
 use spread_shared::cluster::{Client, Cluster, Error};
-
-#[derive(Default, clap::Args)]
-pub struct Scope {
-    /// The namespace; by default that of the context
-    #[arg(short, long, global = true)]
-    pub namespace: Option<String>,
-
-    /// The kubeconfig context to use
-    #[arg(long, global = true, value_name = "NAME")]
-    pub context: Option<String>,
-
-    /// The kubeconfig file to use
-    #[arg(long, global = true, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
-}
-
-impl Scope {
-    /// The client, and the namespace to look in. That is empty for all of them.
-    pub async fn connect(&self, all_namespaces: bool) -> anyhow::Result<(Client, String)> {
-        let options =
-            KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let config = match (&self.kubeconfig, &self.context) {
-            (Some(file), _) => {
-                kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?
-            }
-            (None, Some(_)) => kube::Config::from_kubeconfig(&options).await?,
-            (None, None) => kube::Config::infer()
-                .await
-                .ok()
-                .context("no cluster is configured; set KUBECONFIG or --kubeconfig")?,
-        };
-        let namespace = self.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-        let namespace = if all_namespaces { String::new() } else { namespace };
-        Ok((kube::Client::try_from(config)?.into(), namespace))
-    }
-}
 
 /// Any object, for its metadata.
 #[derive(serde::Deserialize)]

@@ -2,14 +2,10 @@
 
 use std::{path::Path, process::ExitCode};
 
-use clap::{Arg, CommandFactory};
+use clap::{Arg, CommandFactory, FromArgMatches, ValueHint};
 use spread_shared::cluster::Client;
 
-use crate::{
-    Args,
-    cluster::{Named, Scope},
-    output,
-};
+use crate::{Args, cluster::Named, connect::Scope, output};
 
 /// Cobra's directives, which end the list.
 const OFFER_FILES: &str = ":0";
@@ -46,8 +42,7 @@ pub async fn run(words: &[String]) -> anyhow::Result<ExitCode> {
         (None, Some("explain")) => names(before, &Client::pod_resource()).await.unwrap_or_default(),
         (None, Some(_)) => command.get_positionals().flat_map(values).collect(),
     };
-    let is_path =
-        awaited.is_some_and(|flag| matches!(flag.get_long(), Some("filename" | "kubeconfig")));
+    let is_path = awaited.is_some_and(|flag| flag.get_value_hint() == ValueHint::AnyPath);
     let lines = offers.iter().map(String::as_str).filter(|offer| offer.starts_with(partial));
     let lines = lines.chain([if is_path { OFFER_FILES } else { OFFER_NO_FILES }]);
     output::write(&lines.flat_map(|line| [line, "\n"]).collect::<String>())?;
@@ -63,16 +58,9 @@ async fn names(
     words: &[String],
     resource: &kube::core::ApiResource,
 ) -> anyhow::Result<Vec<String>> {
-    let value = |flag: &str| {
-        let joined = words.iter().find_map(|word| word.strip_prefix(flag)?.strip_prefix('='));
-        let next = || words.get(words.iter().position(|word| word == flag)? + 1).cloned();
-        joined.map(String::from).or_else(next)
-    };
-    let scope = Scope {
-        namespace: value("-n").or(value("--namespace")),
-        context: value("--context"),
-        kubeconfig: value("--kubeconfig").map(Into::into),
-    };
+    let program = ["kubectl-spread"].into_iter().chain(words.iter().map(String::as_str));
+    let typed = Args::command().ignore_errors(true).try_get_matches_from(program)?;
+    let scope = Scope::from_arg_matches(&typed)?;
     let (client, namespace) = scope.connect(false).await?;
     let objects: Vec<Named> = client.list(resource, &namespace, "").await?;
     Ok(objects.into_iter().map(|object| object.metadata.name).collect())

@@ -13,7 +13,8 @@ use spread_core::{
 use spread_shared::cluster::{Client, Cluster};
 
 use crate::{
-    cluster::{self, Scope},
+    cluster,
+    connect::Scope,
     output::{self, Printer},
 };
 

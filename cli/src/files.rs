@@ -10,10 +10,10 @@ use spread_core::{
     spread::{Violation, Violations},
     validation::{self, Findings},
 };
-use spread_shared::manifests::{self, Bundle, Manifest};
+use spread_shared::manifests::{self, Bundle, Manifest, Surprise};
 
 use crate::{
-    cluster::Scope,
+    connect::Scope,
     output::{BAD, ODD},
 };
 
@@ -28,13 +28,64 @@ pub struct Files {
     recursive: bool,
 }
 
+/// What the files hold, as the webhook would get it.
+pub struct Contents {
+    pub bundle: Bundle,
+    /// What kubectl or the API server would make of them on the way there.
+    on_the_way: Vec<Finding>,
+    /// Those of any document, whatever its kind.
+    pub surprises: Vec<Finding>,
+}
+
 impl Files {
-    pub fn read(&self, scope: &Scope) -> Result<Bundle, manifests::Error> {
-        let mut all = Vec::new();
+    pub fn read(&self, scope: &Scope) -> Result<Contents, manifests::Error> {
+        let (mut all, mut surprises, mut on_the_way) = (Vec::new(), Vec::new(), Vec::new());
         for path in &self.filenames {
-            all.extend(manifests::read(path, self.recursive)?);
+            all.extend(manifests::read_noting(path, self.recursive, &mut surprises)?);
         }
-        Bundle::new(all, scope.namespace.as_deref().unwrap_or("default"))
+        for crd in kinds::crds() {
+            let is_of_it = |manifest: &&mut Manifest| {
+                manifest.text("/kind") == crd.spec.names.kind
+                    && manifest.text("/apiVersion").split('/').next() == Some(&crd.spec.group)
+            };
+            for manifest in all.iter_mut().filter(is_of_it) {
+                let found = validation::conform(&mut manifest.object, &crd);
+                on_the_way.extend(Finding::all(manifest, found));
+            }
+        }
+        let warning = |Surprise { source, name, field, message, .. }| Finding {
+            severity: Severity::Warning,
+            source,
+            name,
+            field,
+            message: message.into(),
+        };
+        let bundle = Bundle::new(all, scope.namespace.as_deref().unwrap_or("default"))?;
+        Ok(Contents { bundle, on_the_way, surprises: surprises.into_iter().map(warning).collect() })
+    }
+}
+
+impl Contents {
+    /// What applying a manifest would bring up, if the files were all that the cluster held.
+    pub fn findings(&self, id: &Id, manifest: &Manifest) -> Vec<Finding> {
+        let found = match manifest.text("/kind") {
+            "WorkloadSpread" => spec(manifest).map_or_else(
+                |errors| Findings { errors, ..Findings::default() },
+                |spec| judge(&self.bundle, id, manifest, &spec),
+            ),
+            _ => kinds::check(&manifest.object, None),
+        };
+        let webhooks = Vec::from_iter(Finding::all(manifest, found));
+        // Both can tell that a field is missing.
+        let is_new = |early: &&Finding| {
+            let (parent, name) = early.field.rsplit_once('.').unwrap_or(("", &early.field));
+            let missing = format!("missing field `{name}`");
+            !webhooks.iter().any(|late| {
+                late.field == early.field || (late.field == parent && late.message == missing)
+            })
+        };
+        let early = self.on_the_way.iter().filter(|early| early.source == manifest.source);
+        [Vec::from_iter(early.filter(is_new).cloned()), webhooks].concat()
     }
 }
 
@@ -45,7 +96,7 @@ pub enum Severity {
     Warning,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Finding {
     pub severity: Severity,
     #[serde(flatten)]
@@ -53,6 +104,17 @@ pub struct Finding {
     name: String,
     field: String,
     message: String,
+}
+
+impl Finding {
+    fn all(manifest: &Manifest, found: Findings) -> impl Iterator<Item = Self> {
+        let errors = found.errors.0.into_iter().map(|error| (error, Severity::Error));
+        let warnings = found.warnings.0.into_iter().map(|warning| (warning, Severity::Warning));
+        errors.chain(warnings).map(|(Violation { field, message }, severity)| {
+            let (source, name) = (manifest.source.clone(), manifest.text("/metadata/name").into());
+            Self { severity, source, name, field, message }
+        })
+    }
 }
 
 impl fmt::Display for Finding {
@@ -69,30 +131,13 @@ pub fn spec(manifest: &Manifest) -> Result<WorkloadSpreadSpec, Violations> {
     WorkloadSpreadSpec::parse(raw.as_deref())
 }
 
-/// What the webhook would say of a manifest, if the files were all that the cluster held.
-pub fn findings(bundle: &Bundle, id: &Id, manifest: &Manifest) -> Vec<Finding> {
-    let Findings { errors, warnings } = match manifest.text("/kind") {
-        "WorkloadSpread" => spec(manifest).map_or_else(
-            |errors| Findings { errors, ..Findings::default() },
-            |spec| judge(bundle, id, manifest, &spec),
-        ),
-        _ => kinds::check(&manifest.object, None),
-    };
-    let finding = |(Violation { field, message }, severity)| {
-        let (source, name) = (manifest.source.clone(), id.name.clone());
-        Finding { severity, source, name, field, message }
-    };
-    let errors = errors.0.into_iter().map(|error| (error, Severity::Error));
-    let warnings = warnings.0.into_iter().map(|warning| (warning, Severity::Warning));
-    errors.chain(warnings).map(finding).collect()
-}
-
 fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpec) -> Findings {
     let target = ours.target_ref.target();
     let workload = target.as_ref().and_then(|target| bundle.workload(&id.namespace, target));
     let mut earlier = bundle.spreads.iter().take_while(|(other, _)| other != id);
     let rival = earlier.find(|(other, manifest)| {
         other.namespace == id.namespace
+            && manifest.object["spec"]["targetRef"]["name"] == ours.target_ref.name
             && target.is_some()
             && spec(manifest).is_ok_and(|spec| spec.target_ref.target() == target)
     });
@@ -113,12 +158,7 @@ fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpe
         claims,
         ..validation::Context::default()
     };
-    let mut errors = validation::check(ours, context);
-    // In a cluster, kubectl's field validation refuses these.
-    for field in validation::unknown_fields::<WorkloadSpreadSpec>(&manifest.object["spec"]) {
-        let message = format!("spec.{field}");
-        errors.add(message, "is no field of a WorkloadSpread; check its spelling and indentation");
-    }
+    let errors = validation::check(ours, context);
     let mut warnings = validation::warnings(ours, context);
     warnings.0.extend(validation::fragile_nulls(&manifest.object).0);
     Findings { errors, warnings }

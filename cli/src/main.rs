@@ -4,6 +4,7 @@ mod check;
 mod clean;
 mod cluster;
 mod complete;
+mod connect;
 mod explain;
 mod files;
 mod output;
@@ -23,12 +24,12 @@ struct Args {
     #[command(subcommand)]
     command: Command,
 
-    #[command(flatten, next_help_heading = "Options of every command")]
-    scope: cluster::Scope,
-
     /// Print for programs instead of people
     #[arg(short, long, global = true, value_name = "FORMAT")]
     output: Option<output::Format>,
+
+    #[command(flatten, next_help_heading = "Options as in kubectl")]
+    scope: connect::Scope,
 }
 
 #[derive(Subcommand)]

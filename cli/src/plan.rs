@@ -16,8 +16,8 @@ use spread_core::{
 use spread_shared::manifests::{Bundle, Manifest};
 
 use crate::{
-    cluster::Scope,
-    files::{self, Files, Severity},
+    connect::Scope,
+    files::{Files, Severity},
     output::{self, Items, Printer, STRONG},
 };
 
@@ -65,7 +65,8 @@ struct PatchedPod(Value);
 
 impl Args {
     pub fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<()> {
-        let bundle = self.files.read(scope)?;
+        let contents = self.files.read(scope)?;
+        let bundle = &contents.bundle;
         let mut chosen = Vec::from_iter(&bundle.spreads);
         chosen.retain(|(id, _)| self.name.as_ref().is_none_or(|name| id.name == *name));
         let named = self.name.as_ref().map(|name| format!(" named {name:?}")).unwrap_or_default();
@@ -73,18 +74,18 @@ impl Args {
         ensure!(!chosen.is_empty(), why);
         let (count, is_clear) = (chosen.len(), self.pod.is_none() || chosen.len() == 1);
         ensure!(is_clear, "the files hold {count} WorkloadSpreads; name one before -f");
-        let findings = chosen.iter().flat_map(|(id, one)| files::findings(&bundle, id, one));
-        let findings: Vec<_> = findings.collect();
+        let findings = chosen.iter().flat_map(|(id, one)| contents.findings(id, one));
+        let findings: Vec<_> = contents.surprises.iter().cloned().chain(findings).collect();
         findings.iter().for_each(|finding| anstream::eprint!("{finding}"));
         let is_valid = findings.iter().all(|finding| finding.severity != Severity::Error);
-        ensure!(is_valid, "the webhook would refuse this");
+        ensure!(is_valid, "the cluster would refuse this");
 
         let mut items = Vec::new();
         for (id, manifest) in chosen {
             let spread: Spread = manifest.typed()?;
             let policy = spread.policy.as_ref().map_err(|wrong| manifest.error(wrong))?;
             let target = bundle.workload(&id.namespace, &policy.target);
-            let barriers = &barriers(&bundle, &id.namespace, policy, target);
+            let barriers = &barriers(bundle, &id.namespace, policy, target);
             if let Some(nth) = self.pod {
                 return printer.print(&patched_pod(&spread, policy, target, barriers, nth)?);
             }

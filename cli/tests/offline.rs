@@ -161,6 +161,32 @@ fn check_names_the_file_the_document_and_the_field() {
 }
 
 #[test]
+fn a_file_is_read_as_kubectl_reads_it() {
+    let cap = "maxReplicas: 3";
+    for (from, to, code, expected) in [
+        (cap, "maxReplicas: 3.0", 0, " 0 error(s), 0 warning(s)"),
+        (cap, "toleration: []", 1, "spec.subsets[0].toleration: is no field"),
+        (
+            "\n---",
+            "\nscheduleStrategy: {type: Adaptive}\n---",
+            1,
+            "1: scheduleStrategy: is no field",
+        ),
+        ("    - name: spot\n", "    -\n", 1, "1 error(s)"),
+    ] {
+        assert_prints("check -f -", &WEB.replace(from, to), code, expected);
+    }
+    let merged = WEB.replace(cap, "maxReplicas: 3\n      <<: {maxReplicas: 1}");
+    let warning = "spec.subsets[0].maxReplicas: kubectl lets the << after this field replace it";
+    assert_prints("check -f - --warnings-as-errors", &merged, 1, warning);
+    assert_prints("plan -f -", &merged, 0, warning);
+    assert_prints("plan -f -", &merged, 0, "  2         1          1\n");
+
+    let many = (0..1025).map(|i| WEB.replace("name: web", &format!("name: web-{i}")) + "---\n");
+    assert_prints("check -f -", &String::from_iter(many), 0, "1025 checked, 0 error(s)");
+}
+
+#[test]
 fn folders_are_entered_only_with_recursive() {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join("apps")).unwrap();

@@ -14,7 +14,8 @@ use spread_shared::cluster::{Client, Event};
 
 use self::{extensions::ExtensionReport, spread::SpreadReport};
 use crate::{
-    cluster::{self, Scope},
+    cluster,
+    connect::Scope,
     output::{self, BAD, Format, GOOD, Items, Printer, STRONG},
 };
 

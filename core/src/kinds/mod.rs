@@ -3,9 +3,11 @@
 #[cfg(test)]
 mod tests;
 
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde_json::{Value, json};
 
 use crate::{
+    api::{self, crd_of},
     config_sync::ConfigSync,
     grid::StatefulGrid,
     rebalancer::Rebalancer,
@@ -14,6 +16,11 @@ use crate::{
 };
 
 pub const KINDS: [&str; 3] = ["Rebalancer", "StatefulGrid", "ConfigSync"];
+
+/// Every CRD of the chart: the WorkloadSpread's, and those of the [`KINDS`].
+pub fn crds() -> [CustomResourceDefinition; 4] {
+    [api::crd(), crd_of::<Rebalancer>(), crd_of::<StatefulGrid>(), crd_of::<ConfigSync>()]
+}
 
 /// Checks a manifest of any of the [`KINDS`].
 pub fn check(manifest: &Value, previous: Option<&Value>) -> Findings {

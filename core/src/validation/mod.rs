@@ -7,6 +7,7 @@ mod fitness;
 mod flaws;
 mod patch;
 mod scheduling;
+mod schema;
 mod surprises;
 mod target;
 mod unknown;
@@ -25,6 +26,7 @@ pub use self::{
         with_text_quantities,
     },
     scheduling::check_label_selector,
+    schema::conform,
     surprises::{dropped_nulls, fragile_nulls},
     target::check_target,
     unknown::{typed, unknown_fields},

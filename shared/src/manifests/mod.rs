@@ -1,9 +1,11 @@
 //! Reading Kubernetes manifests from files, as people keep them.
 
 mod bundle;
+mod syntax;
 
 use std::{
-    fmt, fs,
+    fmt,
+    fs::{self, File},
     io::{self, Read},
     path::{Path, PathBuf},
 };
@@ -13,6 +15,8 @@ use serde_json::Value;
 
 pub use bundle::Bundle;
 
+const MAX_MEBIBYTES: usize = 64;
+
 /// One object, and where it came from.
 #[derive(Clone, Debug)]
 pub struct Manifest {
@@ -20,7 +24,18 @@ pub struct Manifest {
     pub object: Value,
 }
 
-#[derive(Clone, Debug, serde::Serialize)]
+/// A field that is read as kubectl reads it, which is hardly what its author meant.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Surprise {
+    pub source: Source,
+    /// The document's `metadata.name`.
+    pub name: String,
+    pub field: String,
+    pub message: &'static str,
+}
+
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct Source {
     pub file: PathBuf,
     /// Counted from 1, without empty documents.
@@ -68,15 +83,28 @@ impl Manifest {
 
 /// Reads a file, `-` for standard input, or a folder's `.yaml`, `.yml` and `.json` files by name.
 /// Kustomize's and Helm's own files in a folder are no manifests, and are passed over.
+/// Each [`Surprise`] is logged.
 pub fn read(path: &Path, recursive: bool) -> Result<Vec<Manifest>, Error> {
+    let mut surprises = Vec::new();
+    let manifests = read_noting(path, recursive, &mut surprises)?;
+    for Surprise { source, field, message, .. } in surprises {
+        tracing::warn!("{source}: {field}: {message}");
+    }
+    Ok(manifests)
+}
+
+/// The same as [`read`], collecting the surprises.
+pub fn read_noting(
+    path: &Path,
+    recursive: bool,
+    surprises: &mut Vec<Surprise>,
+) -> Result<Vec<Manifest>, Error> {
     let unreadable = |cause| Error::Read { path: path.into(), cause };
     if path == Path::new("-") {
-        let mut bytes = Vec::new();
-        io::stdin().read_to_end(&mut bytes).map_err(unreadable)?;
-        return parse(Path::new("standard input"), bytes);
+        return parse(Path::new("standard input"), io::stdin(), surprises);
     }
     if !path.is_dir() {
-        return parse(path, fs::read(path).map_err(unreadable)?);
+        return parse(path, File::open(path).map_err(unreadable)?, surprises);
     }
     let mut entries =
         fs::read_dir(path).and_then(Iterator::collect::<io::Result<Vec<_>>>).map_err(unreadable)?;
@@ -94,28 +122,43 @@ pub fn read(path: &Path, recursive: bool) -> Result<Vec<Manifest>, Error> {
             && ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known));
         // A link to a folder is not followed, since it may lead in a circle.
         if is_manifest || (recursive && entry.file_type().is_ok_and(|type_| type_.is_dir())) {
-            manifests.extend(read(&path, recursive)?);
+            manifests.extend(read_noting(&path, recursive, surprises)?);
         }
     }
     Ok(manifests)
 }
 
-fn parse(path: &Path, bytes: Vec<u8>) -> Result<Vec<Manifest>, Error> {
+fn parse(
+    path: &Path,
+    input: impl Read,
+    surprises: &mut Vec<Surprise>,
+) -> Result<Vec<Manifest>, Error> {
+    let unreadable = |cause| Error::Read { path: path.into(), cause };
+    let too_large = |what: String| unreadable(io::Error::other(format!("it has {what}")));
+    let (mut bytes, most) = (Vec::new(), MAX_MEBIBYTES << 20);
+    input.take(most as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    if bytes.len() > most {
+        return Err(too_large(format!("more than the limit of {MAX_MEBIBYTES} MiB; split it")));
+    }
     // With a byte order mark, also the UTF-16 that PowerShell's `>` writes and kubectl accepts.
     let (text, _, false) = encoding_rs::UTF_8.decode(&bytes) else {
         return Err(Error::Encoding(path.into()));
     };
-    let as_kubectl = serde_saphyr::options! { legacy_octal_numbers: true, duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
-    // JSON objects may follow one another, as `jq` prints them, which YAML does not allow.
-    let documents: Vec<Value> =
-        match serde_json::Deserializer::from_str(&text).into_iter().collect() {
-            Ok(documents) => documents,
-            Err(_) => serde_saphyr::from_str_multiple_with_options(&text, as_kubectl)
-                .map_err(|cause| Error::Syntax { path: path.into(), cause: Box::new(cause) })?,
-        };
+    let documents =
+        syntax::documents(&text).map_err(|cause| match syntax::passed_limit(&cause) {
+            Some(limit) => too_large(limit),
+            None => Error::Syntax { path: path.into(), cause },
+        })?;
 
     let mut manifests = Vec::new();
-    for (mut document, number) in documents.into_iter().zip(1..) {
+    for (syntax::Node { value: mut document, overridden }, number) in documents.into_iter().zip(1..)
+    {
+        surprises.extend(overridden.iter().map(|field| Surprise {
+            source: Source { file: path.into(), document: number, item: None },
+            name: document["metadata"]["name"].as_str().unwrap_or_default().into(),
+            field: field.trim_start_matches('.').into(),
+            message: "kubectl lets the << after this field replace it; move the << above it",
+        }));
         let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
         let objects = match document.get_mut("items") {
             Some(Value::Array(items)) if is_list => {
@@ -165,11 +208,21 @@ mod tests {
     }
 
     #[test]
-    fn octal_numbers_and_repeated_keys_are_read_as_kubectl_does() {
-        let read =
-            parse(Path::new(""), b"{apiVersion: v1, kind: A, mode: 0600, mode: 0644}".into())
-                .unwrap();
-        assert_eq!(read[0].object["mode"], 420);
+    fn a_large_file_is_read_and_a_limit_that_is_passed_is_named() {
+        let object = "apiVersion: v1\nkind: A\n";
+        let commented = format!("{object}list:\n-\n{}  a: 1\n---\n", "# note\n".repeat(40));
+        assert_eq!(kinds(commented.repeat(2000)).unwrap().len(), 2000);
+        let laughs = (1..30).map(|i| format!("a{i}: &a{i} [*a{0}, *a{0}, *a{0}]\n", i - 1));
+        for (content, expected) in [
+            (format!("{object}---\n").repeat(50_001), "more than the limit of 50000 documents"),
+            (format!("a: {}{}", "[".repeat(200), "]".repeat(200)), "limit of 128 levels"),
+            (format!("a0: &a0 x\n{}", String::from_iter(laughs)), "limit of 4000000 values"),
+        ] {
+            let error = kinds(content).unwrap_err();
+            assert!(error.contains(expected) && !error.contains("not valid"), "{error}");
+        }
+        let endless = parse(Path::new("pipe"), io::repeat(b' '), &mut Vec::new()).unwrap_err();
+        assert!(endless.to_string().contains("pipe: it has more than the limit of 64 MiB"));
     }
 
     #[test]
