@@ -15,6 +15,24 @@ crds:
 # quota allows it.
 priorityClassName: ""
 
+# For every pod, over runAsNonRoot and the default seccomp profile. Where the platform assigns the
+# user, as OpenShift does, set both of these to null.
+podSecurityContext:
+  runAsUser: 65532
+  runAsGroup: 65532
+# For every container, over a read-only root, no capabilities and no privilege escalation.
+securityContext: {}
+
+installCheck:
+  # helm install returns only once spreads can be applied. Turn off where no node can run a pod yet.
+  enabled: true
+
+# Admission never sees the pods of these, of the release's own namespace or of kube-system.
+skipNamespaces:
+  names: []
+  # Each is KEY or KEY=VALUE.
+  labels: [control-plane]
+
 # While the webhook is down, hold back the pods of spread workloads so that none starts in the
 # wrong place. Other workloads are never held. With false they start unplaced, and are adopted later.
 strict: true
@@ -79,8 +97,8 @@ tls:
 webhook:
   # Any number is safe: replicas share nothing but the WorkloadSpread's status.
   replicas: 2
-  # May be $(POD_IP). Use "[::]" in an IPv6 cluster.
-  bindAddress: 0.0.0.0
+  # Every address, IPv4 and IPv6. May be $(POD_IP).
+  bindAddress: "[::]"
   port: 9443
   # Serves /healthz, /readyz and /metrics.
   adminPort: 8080
@@ -94,14 +112,23 @@ webhook:
     requests:
       cpu: 100m
       memory: 32Mi
+  # For an API server that cannot reach pods' addresses. Both ports must then be free on the nodes.
+  hostNetwork: false
   nodeSelector: {}
   tolerations: []
+  # Replicas prefer different zones and nodes, unless this has a podAntiAffinity.
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  # On the mutating and the validating webhook configuration.
+  labels: {}
+  annotations: {}
 
 controller:
-  # One leads. More shorten the gap after a node is lost to about 15 s.
-  replicas: 1
-  # May be $(POD_IP). Use "[::]" in an IPv6 cluster.
-  bindAddress: 0.0.0.0
+  # One leads, and another takes over 15 s after its node is lost. A standby watches nothing.
+  replicas: 2
+  # Every address, IPv4 and IPv6. May be $(POD_IP).
+  bindAddress: "[::]"
   # Serves /healthz, /readyz and /metrics.
   adminPort: 8080
   # How long a pod may wait for a node before its spread is not Ready. Allow more than your
@@ -112,8 +139,13 @@ controller:
     requests:
       cpu: 50m
       memory: 64Mi
+  # As for the webhook.
+  hostNetwork: false
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
 
 networkPolicy:
   # Admit traffic only to the webhook's port and, from the peers below, to the admin ports.

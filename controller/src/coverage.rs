@@ -124,7 +124,7 @@ fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Opt
 }
 
 /// The chart sends a Lease with this label through the webhook, and fails the request with the call.
-async fn probe(client: &Client) -> Result {
+pub async fn probe(client: &Client) -> Result {
     let lease = json!({"metadata": {"generateName": "probe-", "labels": {marks::PROBE: "true"}}});
     let dry_run = PostParams { dry_run: true, ..PostParams::default() };
     let leases = request(&ApiResource::erase::<Lease>(&()), &client.namespace());

@@ -8,16 +8,17 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::coordination::v1::Lease as Object, apimachinery::pkg::apis::meta::v1::MicroTime,
+    api::{authentication::v1::SelfSubjectReview, coordination::v1::Lease as Object},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
 };
-use kube::core::ApiResource;
+use kube::{api::PostParams, core::ApiResource};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spread_core::{
     objects::Id,
     timers::{LEASE_DURATION, LEASE_POLL, LEASE_RENEWAL, LEASE_TERM},
 };
-use spread_shared::cluster::{Client, Error, Result};
+use spread_shared::cluster::{Client, Error, Result, request};
 use tokio::time::{Instant, sleep, timeout_at};
 
 /// Where Leases are kept. They are plain JSON, so that no time in one can make it unreadable.
@@ -26,6 +27,11 @@ pub trait Leases: Send + Sync {
 
     /// Replaces a Lease as of its `resourceVersion`, or creates it if it has none.
     fn write(&self, id: &Id, lease: &Value) -> impl Future<Output = Result<Value>> + Send;
+
+    /// A reference to the object that the Lease should be deleted with, if one is known.
+    fn owner(&self, _: &Id) -> impl Future<Output = Option<Value>> + Send {
+        std::future::ready(None)
+    }
 }
 
 impl Leases for Client {
@@ -35,6 +41,18 @@ impl Leases for Client {
 
     async fn write(&self, id: &Id, lease: &Value) -> Result<Value> {
         self.store(&ApiResource::erase::<Object>(&()), id, lease).await
+    }
+
+    /// Our service account. An uninstall takes that away before we can give up the Lease.
+    async fn owner(&self, id: &Id) -> Option<Value> {
+        let reviews = request(&ApiResource::erase::<SelfSubjectReview>(&()), "");
+        let review: Value =
+            self.send(reviews.create(&PostParams::default(), b"{}".into())).await.ok()?;
+        let user = &review["status"]["userInfo"];
+        let prefix = format!("system:serviceaccount:{}:", id.namespace);
+        let (name, uid) =
+            (user["username"].as_str()?.strip_prefix(&prefix)?, user["uid"].as_str()?);
+        Some(json!({"apiVersion": "v1", "kind": "ServiceAccount", "name": name, "uid": uid}))
     }
 }
 
@@ -154,6 +172,10 @@ impl<L: Leases> Lease<L> {
         if !(is_ours || self.is_abandoned() || holder(&lease).is_empty()) {
             return Ok(false);
         }
+        if !is_ours || lease["metadata"]["resourceVersion"].is_null() {
+            let owners = Vec::from_iter(self.leases.owner(&self.id).await);
+            lease["metadata"]["ownerReferences"] = owners.into();
+        }
         let (previous, now) = (&lease["spec"], json!(MicroTime(Timestamp::now())));
         let transitions = previous["leaseTransitions"].as_i64().unwrap_or(0) + i64::from(!is_ours);
         lease["spec"] = json!({
@@ -198,6 +220,6 @@ fn may_serve(holder: &str, kinds: &[&str]) -> bool {
     served.split(',').any(|one| kinds.contains(&one))
 }
 
-fn holder(lease: &Value) -> &str {
+pub(crate) fn holder(lease: &Value) -> &str {
     lease["spec"]["holderIdentity"].as_str().unwrap_or_default()
 }

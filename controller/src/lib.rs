@@ -5,6 +5,7 @@
 //! through [`Actions`] and [`Resources`]. Each kind has a folder: `spread`, `rebalancer`, `grid`
 //! and `config_sync`.
 
+mod check;
 mod cluster;
 mod config_sync;
 mod context;
@@ -27,6 +28,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use anyhow::Context as _;
@@ -85,6 +87,13 @@ pub struct Args {
     #[arg(long, value_name = "LEASE", requires = "enable")]
     pub beside: Option<String>,
 
+    /// Only check the installation, waiting this long for it to work
+    ///
+    /// It works once the API server calls the webhook, a spread can be applied, and a controller
+    /// renews the Lease, unless --lease is "". Only dry runs are made, in POD_NAMESPACE.
+    #[arg(long, value_name = "SECONDS")]
+    pub check: Option<u32>,
+
     #[command(flatten)]
     pub extensions: kinds::ExtensionArgs,
 
@@ -94,6 +103,12 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut shutdown = pin!(process::shutdown_signal()?);
+    if let Some(seconds) = args.check {
+        return tokio::select! {
+            checked = check::run(&args.lease, Duration::from_secs(seconds.into())) => checked,
+            () = shutdown => anyhow::bail!("stopped before the installation was seen to work"),
+        };
+    }
     let kinds: Vec<_> = args.extensions.enable.iter().map(|one| one.kind()).collect();
     let serves_spreads = args.beside.is_none();
     if !serves_spreads && kinds.contains(&"Rebalancer") {

@@ -1,5 +1,6 @@
 //! What every server needs around its work: flags, logs, probes, metrics and signals.
 
+mod listen;
 mod repeats;
 
 use std::{
@@ -25,11 +26,13 @@ use tracing_subscriber::{
     prelude::*,
 };
 
+pub use listen::{ListenError, listen, parse_address};
+
 /// The flags that both servers have.
 #[derive(Clone, Debug, clap::Args)]
 pub struct CommonArgs {
     /// Serve /healthz, /readyz and /metrics over plain HTTP on this address
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     pub admin_listen: Option<SocketAddr>,
 
     /// The least severe messages to log: error, warn, info, debug or trace
@@ -45,18 +48,6 @@ pub struct CommonArgs {
 pub enum LogFormat {
     Text,
     Json,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot listen on {address}: {cause}; choose another address with {flag}")]
-pub struct ListenError {
-    flag: &'static str,
-    address: SocketAddr,
-    cause: io::Error,
-}
-
-pub async fn listen(flag: &'static str, address: SocketAddr) -> Result<TcpListener, ListenError> {
-    TcpListener::bind(address).await.map_err(|cause| ListenError { flag, address, cause })
 }
 
 pub fn registry() -> Registry {

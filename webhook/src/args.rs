@@ -1,6 +1,6 @@
 use std::{net::SocketAddr, path::PathBuf};
 
-use spread_shared::process::CommonArgs;
+use spread_shared::process::{CommonArgs, parse_address};
 
 /// Admission webhook that places pods in the subsets of a WorkloadSpread.
 ///
@@ -9,7 +9,7 @@ use spread_shared::process::CommonArgs;
 #[command(name = "spread-webhook", version)]
 pub struct Args {
     /// Serve admission reviews over HTTPS on this address
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9443")]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9443", value_parser = parse_address)]
     pub listen: SocketAddr,
 
     /// The serving certificate, with its chain, in PEM. It is reloaded when it changes

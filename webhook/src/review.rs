@@ -143,6 +143,11 @@ impl Refusal {
         Self { code: 400, message }
     }
 
+    /// Nothing is at fault, and it is not yet time.
+    pub fn held(message: String) -> Self {
+        Self { code: 403, message }
+    }
+
     /// The caller should try again.
     pub fn unavailable(message: String) -> Self {
         Self { code: 503, message }

@@ -62,8 +62,6 @@ spec:
                     enum:
                     - Block
                     - Proceed
-                    - null
-                    nullable: true
                     type: string
                   port:
                     description: "The pod's port: a number, or the name of a container port."
@@ -298,8 +296,6 @@ spec:
                     enum:
                     - ScaleDown
                     - Update
-                    - null
-                    nullable: true
                     type: string
                   from:
                     description: The subset or workload that the pod leaves.
@@ -384,8 +380,6 @@ spec:
                 - Paused
                 - Blocked
                 - Completed
-                - null
-                nullable: true
                 type: string
               remaining:
                 default: 0

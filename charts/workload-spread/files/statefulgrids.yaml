@@ -66,8 +66,6 @@ spec:
                     enum:
                     - Block
                     - Proceed
-                    - null
-                    nullable: true
                     type: string
                   port:
                     description: "The pod's port: a number, or the name of a container port."
@@ -325,8 +323,6 @@ spec:
                           enum:
                           - ScaleDown
                           - Update
-                          - null
-                          nullable: true
                           type: string
                         from:
                           description: The subset or workload that the pod leaves.

@@ -85,8 +85,6 @@ spec:
                     - Adaptive
                     - Fixed
                     - ""
-                    - null
-                    nullable: true
                     type: string
                 type: object
               subsets:
@@ -839,8 +837,6 @@ spec:
                     - Adaptive
                     - Fixed
                     - ""
-                    - null
-                    nullable: true
                     type: string
                 type: object
               subsets:

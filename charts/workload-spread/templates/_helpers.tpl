@@ -1,4 +1,7 @@
-{{/* Each helper takes (list $ COMPONENT), unless it says otherwise. */}}
+{{/*
+Each helper takes (list $ COMPONENT), unless it says otherwise. An upgrade with --reuse-values does not
+see values.yaml, so a value that an earlier release lacked has its default in the templates too.
+*/}}
 
 {{- define "spread.name" -}}
 {{ (first .).Release.Name }}-{{ last . }}
@@ -48,23 +51,10 @@ subjects:
     name: {{ include "spread.name" . }}
 {{- end }}
 
-{{/* The operator is the controller's program, and has its values. */}}
-{{- define "spread.program" -}}
-{{ last . | replace "operator" "controller" }}
-{{- end }}
-
 {{/* The components that run, as a JSON list; takes $. */}}
 {{- define "spread.components" -}}
 {{- $hasOperator := or .Values.statefulGrid.enabled .Values.configSync.enabled }}
 {{- list "webhook" "controller" (ternary "operator" "" $hasOperator) | compact | toJson }}
-{{- end }}
-
-{{/* The flags of a component that runs hooks; takes $. */}}
-{{- define "spread.hookArgs" -}}
-- --cluster-domain={{ .Values.hooks.clusterDomain }}
-{{- if .Values.hooks.allowLoopback }}
-- --allow-loopback-hooks
-{{- end }}
 {{- end }}
 
 {{/* The rules for serving a kind of our own; takes its resource. */}}
@@ -79,97 +69,6 @@ subjects:
 - apiGroups: [""]
   resources: [secrets, configmaps, services]
   verbs: [get]
-{{- end }}
-
-{{- define "spread.pod" -}}
-serviceAccountName: {{ include "spread.name" . }}
-{{- $values := get (first .).Values (include "spread.program" .) }}
-{{- with (first .).Values.image.pullSecrets }}
-imagePullSecrets: {{ toJson . }}
-{{- end }}
-{{- with (first .).Values.priorityClassName }}
-priorityClassName: {{ . }}
-{{- end }}
-nodeSelector: {{ toJson $values.nodeSelector }}
-tolerations: {{ toJson $values.tolerations }}
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  seccompProfile:
-    type: RuntimeDefault
-{{- end }}
-
-{{/* What all containers share. It ends with the arguments, so that more can follow. */}}
-{{- define "spread.container" -}}
-{{- $root := first . }}
-{{- $values := get $root.Values (include "spread.program" .) -}}
-name: {{ last . }}
-image: {{ $root.Values.image.repository }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
-imagePullPolicy: {{ $root.Values.image.pullPolicy }}
-command: [spread-{{ include "spread.program" . }}]
-env:
-  - name: POD_NAMESPACE
-    valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
-  - name: POD_IP
-    valueFrom: {fieldRef: {fieldPath: status.podIP}}
-livenessProbe:
-  httpGet: {path: /healthz, port: admin}
-readinessProbe:
-  httpGet: {path: /readyz, port: admin}
-  periodSeconds: 2
-resources:
-  {{- toYaml $values.resources | nindent 2 }}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities:
-    drop: [ALL]
-args:
-  - --admin-listen={{ $values.bindAddress }}:{{ $values.adminPort }}
-  - --log-level={{ $root.Values.logLevel }}
-  - --log-format={{ $root.Values.logFormat }}
-{{- end }}
-
-{{/*
-The namespaces whose pods we touch; takes $. Leaving out our own lets the webhook's pods start
-while it is down.
-*/}}
-{{- define "spread.namespaceSelector" -}}
-matchExpressions:
-  - key: kubernetes.io/metadata.name
-    operator: NotIn
-    values: {{ list .Release.Namespace "kube-system" | uniq | toJson }}
-  - key: control-plane
-    operator: DoesNotExist
-{{- end }}
-
-{{/* The pods that the admission policies judge; takes $. */}}
-{{- define "spread.uncheckedPods" -}}
-matchConstraints:
-  resourceRules:
-    - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
-  namespaceSelector:
-    {{- include "spread.namespaceSelector" . | nindent 4 }}
-  # The first policy runs once per spread in the namespace. The webhook's label spares a pod that.
-  objectSelector:
-    matchExpressions:
-      - {key: workloadspread.io/checked, operator: DoesNotExist}
-{{- end }}
-
-{{/* How the API server calls the webhook; takes (list $ PATH BASE64_CA). */}}
-{{- define "spread.call" -}}
-{{- $root := first . -}}
-admissionReviewVersions: [v1]
-clientConfig:
-  service:
-    namespace: {{ $root.Release.Namespace }}
-    name: {{ include "spread.name" (list $root "webhook") }}
-    port: {{ $root.Values.webhook.servicePort }}
-    path: {{ index . 1 }}
-  {{- with last . }}
-  caBundle: {{ . }}
-  {{- end }}
 {{- end }}
 
 {{/* A Role of the component's name, bound to its account. Its rules follow. */}}
@@ -200,23 +99,6 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "spread.metadata" $role | nindent 2 }}
-{{- end }}
-
-{{/* The Secret to mount, or nothing if the webhook manages its own; takes $. */}}
-{{- define "spread.suppliedSecret" -}}
-{{- if .Values.tls.certManager.enabled -}}
-{{ .Values.tls.secretName | default (include "spread.name" (list $ "cert-manager")) }}
-{{- else -}}
-{{ .Values.tls.secretName }}
-{{- end -}}
-{{- end }}
-
-{{/* Asks cert-manager for a configuration's caBundle; takes $. */}}
-{{- define "spread.injectCA" -}}
-{{- if .Values.tls.certManager.enabled -}}
-annotations:
-  cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ include "spread.name" (list $ "webhook") }}
-{{- end -}}
 {{- end }}
 
 {{/* Rules that grant these verbs on every kind of workload; takes (list $ VERBS). */}}
@@ -255,4 +137,24 @@ annotations:
 {{- end }}
 {{- end }}
 {{- toJson $enabled }}
+{{- end }}
+
+{{/* One map with each key of another in place of its own, as JSON; takes (list OURS GIVEN). */}}
+{{- define "spread.over" -}}
+{{- $result := first . }}
+{{- range $key, $value := last . }}
+{{- $result = kindIs "invalid" $value | ternary (omit $result $key) (set $result $key $value) }}
+{{- end }}
+{{- toJson $result }}
+{{- end }}
+
+{{/* Labels or annotations as JSON. --set makes a boolean of "true", which Kubernetes refuses there. */}}
+{{- define "spread.strings" -}}
+{{- $result := dict }}
+{{- range $key, $value := . }}
+{{- if not (kindIs "invalid" $value) }}
+{{- $_ := set $result $key (kindIs "string" $value | ternary $value (toJson $value)) }}
+{{- end }}
+{{- end }}
+{{- toJson $result }}
 {{- end }}

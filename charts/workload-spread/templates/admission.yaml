@@ -1,17 +1,13 @@
 {{- $webhook := list $ "webhook" }}
 {{- $name := include "spread.name" $webhook }}
-{{- $ca := .Values.tls.caBundle | b64enc }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   # Webhooks run in order of name, and Kruise's SidecarSet should see the subset's labels.
   name: 00-{{ $name }}
-  labels:
-    {{- include "spread.labels" $webhook | nindent 4 }}
-  {{- include "spread.injectCA" $ | nindent 2 }}
+  {{- include "spread.configurationMetadata" $ | nindent 2 }}
 webhooks:
-  - name: create.pod.workloadspread.io
-    {{- include "spread.call" (list $ "/mutate-pod" $ca) | nindent 4 }}
+  - {{ include "spread.call" (list $ "create.pod" "/mutate-pod") | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     # Our outage must never block another workload. The admission policy holds our own.
     failurePolicy: Ignore
@@ -23,8 +19,7 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
   # The controller learns from a dry run of such a Lease whether the API server can call the webhook.
-  - name: probe.workloadspread.io
-    {{- include "spread.call" (list $ "/validate-workloadspread" $ca) | nindent 4 }}
+  - {{ include "spread.call" (list $ "probe" "/validate-workloadspread") | indent 4 | trim }}
     # Shorter than the controller waits for an answer, so that it hears the cause.
     timeoutSeconds: 5
     failurePolicy: Fail
@@ -39,11 +34,10 @@ webhooks:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
-  {{- include "spread.clusterMetadata" $webhook | nindent 2 }}
-  {{- include "spread.injectCA" $ | nindent 2 }}
+  name: {{ $name }}
+  {{- include "spread.configurationMetadata" $ | nindent 2 }}
 webhooks:
-  - name: delete.pod.workloadspread.io
-    {{- include "spread.call" (list $ "/validate-pod" $ca) | nindent 4 }}
+  - {{ include "spread.call" (list $ "delete.pod" "/validate-pod") | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Ignore
     sideEffects: NoneOnDryRun
@@ -60,8 +54,7 @@ webhooks:
             !has(oldObject.metadata.deletionTimestamp) &&
             has(oldObject.metadata.annotations) &&
             'apps.kruise.io/matched-workloadspread' in oldObject.metadata.annotations)
-  - name: validate.workloadspread.io
-    {{- include "spread.call" (list $ "/validate-workloadspread" $ca) | nindent 4 }}
+  - {{ include "spread.call" (list $ "validate" "/validate-workloadspread") | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Fail
     sideEffects: None
@@ -75,8 +68,7 @@ webhooks:
       - name: not-being-deleted
         expression: oldObject == null || !has(oldObject.metadata.deletionTimestamp)
   {{- with include "spread.extensions" $ | fromJsonArray }}
-  - name: extensions.workloadspread.io
-    {{- include "spread.call" (list $ "/validate-extension" $ca) | nindent 4 }}
+  - {{ include "spread.call" (list $ "extensions" "/validate-extension") | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Fail
     sideEffects: None

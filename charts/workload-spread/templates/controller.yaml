@@ -74,22 +74,7 @@ rules:
     resources: [leases]
     verbs: [create]
 ---
-apiVersion: apps/v1
-kind: Deployment
-metadata:
-  {{- include "spread.metadata" $controller | nindent 2 }}
-spec:
-  replicas: {{ .Values.controller.replicas }}
-  selector:
-    matchLabels:
-      {{- include "spread.selector" $controller | nindent 6 }}
-  template:
-    metadata:
-      labels:
-        {{- include "spread.labels" $controller | nindent 8 }}
-    spec:
-      {{- include "spread.pod" $controller | nindent 6 }}
-      containers:
+{{ include "spread.deployment" $controller }}
         - {{ include "spread.container" $controller | indent 10 | trim }}
             - --lease={{ include "spread.name" $controller }}
             {{- with .Values.controller.nodeWaitSeconds }}

@@ -63,22 +63,7 @@ rules:
     resources: [leases]
     verbs: [create]
 ---
-apiVersion: apps/v1
-kind: Deployment
-metadata:
-  {{- include "spread.metadata" $operator | nindent 2 }}
-spec:
-  replicas: {{ .Values.controller.replicas }}
-  selector:
-    matchLabels:
-      {{- include "spread.selector" $operator | nindent 6 }}
-  template:
-    metadata:
-      labels:
-        {{- include "spread.labels" $operator | nindent 8 }}
-    spec:
-      {{- include "spread.pod" $operator | nindent 6 }}
-      containers:
+{{ include "spread.deployment" $operator }}
         - {{ include "spread.container" $operator | indent 10 | trim }}
             - --lease={{ include "spread.name" $operator }}
             - --beside={{ $controller }}

@@ -1,6 +1,7 @@
 {{- if .Values.strict }}
 {{- $policy := list $ "hold" }}
 {{- $early := list $ "hold-early" }}
+{{- $awaiting := list $ "hold-awaiting" }}
 {{- $webhook := include "spread.name" (list $ "webhook") }}
 {{- $unseen := printf "' places this pod, but its webhook did not see it; check the Deployment %s in %s'" $webhook .Release.Namespace -}}
 # Refuses a pod that belongs to a WorkloadSpread's target and that the webhook did not see.
@@ -94,4 +95,29 @@ spec:
   paramRef:
     name: {{ include "spread.name" $policy }}
     parameterNotFoundAction: Allow
+---
+# Refuses a pod that awaits a spread, when the webhook could not say that it has one.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "spread.clusterMetadata" $awaiting | nindent 2 }}
+spec:
+  failurePolicy: Ignore
+  {{- include "spread.uncheckedPods" $ | nindent 2 }}
+        - {key: workloadspread.io/await-spread, operator: In, values: ["true"]}
+  validations:
+    - expression: >-
+        !object.metadata.?ownerReferences.orValue([]).exists(o, has(o.controller) && o.controller)
+      reason: Forbidden
+      message: >-
+        this pod awaits a WorkloadSpread, but its webhook did not see it; check the Deployment
+        {{ $webhook }} in {{ .Release.Namespace }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "spread.clusterMetadata" $awaiting | nindent 2 }}
+spec:
+  policyName: {{ include "spread.name" $awaiting }}
+  validationActions: [Deny]
 {{- end }}

@@ -60,22 +60,7 @@ spec:
       port: {{ .Values.webhook.servicePort }}
       targetPort: https
 ---
-apiVersion: apps/v1
-kind: Deployment
-metadata:
-  {{- include "spread.metadata" $webhook | nindent 2 }}
-spec:
-  replicas: {{ .Values.webhook.replicas }}
-  selector:
-    matchLabels:
-      {{- include "spread.selector" $webhook | nindent 6 }}
-  template:
-    metadata:
-      labels:
-        {{- include "spread.labels" $webhook | nindent 8 }}
-    spec:
-      {{- include "spread.pod" $webhook | nindent 6 }}
-      containers:
+{{ include "spread.deployment" $webhook }}
         - {{ include "spread.container" $webhook | indent 10 | trim }}
             - --listen={{ .Values.webhook.bindAddress }}:{{ .Values.webhook.port }}
             - --shutdown-delay={{ .Values.webhook.shutdownDelaySeconds }}
@@ -106,15 +91,6 @@ spec:
         {{- end }}
           {{- end }}
       terminationGracePeriodSeconds: {{ add .Values.webhook.shutdownDelaySeconds 15 }}
-      topologySpreadConstraints:
-        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
-        - topologyKey: {{ . }}
-          maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              {{- include "spread.selector" $webhook | nindent 14 }}
-        {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,5 +1,6 @@
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceConversion, CustomResourceDefinition, CustomResourceDefinitionVersion,
+    JSONSchemaProps, JSONSchemaPropsOrArray,
 };
 use kube_core::CustomResourceExt;
 
@@ -7,7 +8,7 @@ use super::WorkloadSpread;
 
 /// The CRD. Both versions share one schema, so no read depends on a conversion webhook.
 pub fn crd() -> CustomResourceDefinition {
-    let mut crd = WorkloadSpread::crd();
+    let mut crd = crd_of::<WorkloadSpread>();
     let beta = crd.spec.versions.first().map(|alpha| CustomResourceDefinitionVersion {
         name: "v1beta1".into(),
         storage: false,
@@ -16,4 +17,25 @@ pub fn crd() -> CustomResourceDefinition {
     crd.spec.versions.extend(beta);
     crd.spec.conversion = Some(CustomResourceConversion { strategy: "None".into(), webhook: None });
     crd
+}
+
+/// A kind's CRD, without the `null` that an optional enum is derived with. kubectl refuses a List
+/// that holds such a CRD.
+pub(crate) fn crd_of<K: CustomResourceExt>() -> CustomResourceDefinition {
+    let mut crd = K::crd();
+    let schemas = crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut());
+    schemas.filter_map(|schema| schema.open_api_v3_schema.as_mut()).for_each(drop_null_variants);
+    crd
+}
+
+fn drop_null_variants(schema: &mut JSONSchemaProps) {
+    if let Some(variants) = &mut schema.enum_ {
+        variants.retain(|variant| !variant.0.is_null());
+        // The API server then drops a null, instead of refusing it as no variant.
+        schema.nullable = None;
+    }
+    schema.properties.iter_mut().flatten().for_each(|(_, field)| drop_null_variants(field));
+    if let Some(JSONSchemaPropsOrArray::Schema(item)) = &mut schema.items {
+        drop_null_variants(item);
+    }
 }

@@ -42,6 +42,8 @@ pub const DRAINED_WITH: &str = "workloadspread.io/drained-with";
 pub const SUBSET: &str = "workloadspread.io/subset";
 /// Pod label: the webhook saw this pod, so the admission policy skips it.
 pub const CHECKED: &str = "workloadspread.io/checked";
+/// Pod label: `true` holds the pod back until a spread targets its workload.
+pub const AWAIT_SPREAD: &str = "workloadspread.io/await-spread";
 /// Role annotation: a line `GROUP/KIND/NAME=SPREAD` for each target in its namespace.
 pub const TARGETS: &str = "workloadspread.io/targets";
 /// Workload annotation: changed to make its controller retry refused pods at once.

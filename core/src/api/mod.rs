@@ -6,6 +6,7 @@ pub mod marks;
 mod spec;
 mod status;
 
+pub(crate) use self::crd::crd_of;
 pub use self::{crd::crd, marks::Matched, spec::*, status::*};
 
 /// The API group of our own kinds.

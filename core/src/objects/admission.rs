@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{Id, Labels, Object, Version, meta::Metadata};
 
-/// The names of the chart's entries in its MutatingWebhookConfiguration.
+/// How the names of the chart's entries in its MutatingWebhookConfiguration end.
 const PODS: &str = "create.pod.workloadspread.io";
 const PROBE: &str = "probe.workloadspread.io";
 
@@ -57,7 +57,7 @@ impl From<Wire> for Namespace {
 
 impl From<Wire> for Registration {
     fn from(Wire { metadata, webhooks }: Wire) -> Self {
-        let entry = |name| webhooks.iter().flatten().find(|entry| entry.name == name);
+        let entry = |name| webhooks.iter().flatten().find(|entry| entry.name.ends_with(name));
         let mismatch = entry(PODS).zip(entry(PROBE)).and_then(|(pods, probe)| {
             let (pods, probe) = (&pods.client_config, &probe.client_config);
             let service = |config: &WebhookClientConfig| {

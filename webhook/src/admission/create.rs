@@ -49,7 +49,7 @@ impl<S: Source> Admission<S> {
         };
         let Some((spread, policy)) = spread.as_deref().and_then(|one| Some((one, one.in_force()?)))
         else {
-            return Ok(self.unrelated(&request.namespace, &pod));
+            return self.untargeted(&request.namespace, &pod);
         };
         request.object.map_or(Ok(()), weight::check).map_err(|why| {
             let name = &spread.id.name;
@@ -106,7 +106,7 @@ impl<S: Source> Admission<S> {
         let Some((Decision { policy, placement, selector }, template)) =
             decision.map_err(|error| unavailable(&error))?
         else {
-            return Ok(self.unrelated(&request.namespace, &pod));
+            return self.untargeted(&request.namespace, &pod);
         };
 
         let before: Value = request.object()?;
@@ -151,6 +151,19 @@ impl<S: Source> Admission<S> {
             pod = pod.with_runtime_classes(classes.into_iter().map(Arc::unwrap_or_clone).collect());
         }
         Ok(PodVolumes { pod, claims, nodes, unreadable: None })
+    }
+
+    /// No spread targets this pod's workload.
+    fn untargeted(&self, namespace: &str, pod: &Pod) -> Outcome {
+        let awaits = pod.labels.get(marks::AWAIT_SPREAD).is_some_and(|value| value == "true");
+        if awaits && pod.owned && pod.is_active() {
+            let label = marks::AWAIT_SPREAD;
+            return Err(Refusal::held(format!(
+                "this pod awaits a WorkloadSpread, and none in namespace {namespace} targets its \
+                 workload; apply one, or remove the label {label} from the pod's template"
+            )));
+        }
+        Ok(self.unrelated(namespace, pod))
     }
 
     /// Labels a pod that the admission policy would otherwise test against each spread in turn.

@@ -1,0 +1,115 @@
+{{/* The parts of our pods. Each helper takes (list $ COMPONENT), unless it says otherwise. */}}
+
+{{/* The operator is the controller's program, and has its values. */}}
+{{- define "spread.program" -}}
+{{ last . | replace "operator" "controller" }}
+{{- end }}
+
+{{/* A Deployment, up to its list of containers. */}}
+{{- define "spread.deployment" -}}
+{{- $values := get (first .).Values (include "spread.program" .) }}
+{{- $selector := dict "matchLabels" (include "spread.selector" . | fromYaml) -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "spread.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ $values.replicas }}
+  {{- if $values.hostNetwork }}
+  # A new pod may need the ports that an old one holds.
+  strategy:
+    rollingUpdate: {maxUnavailable: 1}
+  {{- end }}
+  selector: {{ toJson $selector }}
+  template:
+    metadata:
+      {{- include "spread.podMetadata" (append . $values) | nindent 6 }}
+    spec:
+      {{- include "spread.pod" (append . $values) | nindent 6 }}
+      {{- /* Not a spread constraint, which counts for nothing where nodes have no zone. */}}
+      {{- $apart := list }}
+      {{- range list "topology.kubernetes.io/zone" "kubernetes.io/hostname" }}
+      {{- $term := dict "topologyKey" . "labelSelector" $selector "matchLabelKeys" (list "pod-template-hash") }}
+      {{- $apart = append $apart (dict "weight" 100 "podAffinityTerm" $term) }}
+      {{- end }}
+      {{- $affinity := dict "podAntiAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" $apart) }}
+      affinity: {{ include "spread.over" (list $affinity $values.affinity) }}
+      {{- /* The first that matches counts, and Kubernetes would add 300 s. */}}
+      {{- $tolerations := $values.tolerations | default list }}
+      {{- range list "not-ready" "unreachable" }}
+      {{- $key := print "node.kubernetes.io/" . }}
+      {{- $tolerations = append $tolerations (dict "key" $key "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 30) }}
+      {{- end }}
+      tolerations: {{ toJson $tolerations }}
+      containers:
+{{- end }}
+
+{{/* Takes (list $ COMPONENT VALUES). */}}
+{{- define "spread.podMetadata" -}}
+{{- $labels := include "spread.labels" (initial .) | fromYaml -}}
+labels: {{ include "spread.strings" (merge $labels ((last .).podLabels | default dict)) }}
+{{- with (last .).podAnnotations }}
+annotations: {{ include "spread.strings" . }}
+{{- end }}
+{{- end }}
+
+{{/* What the specs of all pods share; takes (list $ COMPONENT VALUES). */}}
+{{- define "spread.pod" -}}
+{{- $root := first . -}}
+serviceAccountName: {{ include "spread.name" (initial .) }}
+{{- with $root.Values.image.pullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- with $root.Values.priorityClassName }}
+priorityClassName: {{ . }}
+{{- end }}
+{{- if (last .).hostNetwork }}
+hostNetwork: true
+dnsPolicy: ClusterFirstWithHostNet
+{{- end }}
+nodeSelector: {{ toJson (last .).nodeSelector }}
+{{- $restricted := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- $given := dig "podSecurityContext" (dict "runAsUser" 65532 "runAsGroup" 65532) $root.Values.AsMap }}
+securityContext: {{ include "spread.over" (list $restricted $given) }}
+{{- end }}
+
+{{/* What all containers share; takes $. */}}
+{{- define "spread.image" -}}
+image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- $restricted := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) }}
+securityContext: {{ include "spread.over" (list $restricted .Values.securityContext) }}
+{{- end }}
+
+{{/* A server's container. It ends with the arguments, so that more can follow. */}}
+{{- define "spread.container" -}}
+{{- $root := first . }}
+{{- $values := get $root.Values (include "spread.program" .) -}}
+name: {{ last . }}
+{{ include "spread.image" $root }}
+command: [spread-{{ include "spread.program" . }}]
+env:
+  - name: POD_NAMESPACE
+    valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+  - name: POD_IP
+    valueFrom: {fieldRef: {fieldPath: status.podIP}}
+livenessProbe:
+  httpGet: {path: /healthz, port: admin}
+readinessProbe:
+  httpGet: {path: /readyz, port: admin}
+  periodSeconds: 2
+resources:
+  {{- toYaml $values.resources | nindent 2 }}
+args:
+  - --admin-listen={{ $values.bindAddress }}:{{ $values.adminPort }}
+  - --log-level={{ $root.Values.logLevel }}
+  - --log-format={{ $root.Values.logFormat }}
+{{- end }}
+
+{{/* The flags of a component that runs hooks; takes $. */}}
+{{- define "spread.hookArgs" -}}
+- --cluster-domain={{ .Values.hooks.clusterDomain }}
+{{- if .Values.hooks.allowLoopback }}
+- --allow-loopback-hooks
+{{- end }}
+{{- end }}

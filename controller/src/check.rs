@@ -1,0 +1,96 @@
+//! `--check`: waiting until an installation works, for `helm install` and `helm test`.
+//!
+//! Ready pods are not enough. The API server must also have the CRD, the webhook configurations,
+//! their `caBundle` and a route to the Service, and each of those takes a moment of its own.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use kube::api::PostParams;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+use spread_core::objects::Id;
+use spread_shared::cluster::{Client, Error, Result, request};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    coverage,
+    lease::{Leases, holder},
+};
+
+/// Each round has a connection of its own, and so may meet another API server.
+const ROUNDS: u32 = 5;
+const PAUSE: Duration = Duration::from_millis(300);
+
+pub async fn run(lease: &str, patience: Duration) -> anyhow::Result<()> {
+    let deadline = Instant::now() + patience;
+    let (mut passed, mut first_lease, mut last_said) = (0, None, String::new());
+    while passed < ROUNDS {
+        let client = Client::connect().await.context("cannot reach a cluster; set KUBECONFIG")?;
+        let leader = check_leader(&client, lease, &mut first_lease);
+        match check_admission(&client).await.and(leader.await) {
+            Ok(()) => passed += 1,
+            Err(why) if Instant::now() >= deadline => return Err(why),
+            Err(why) => {
+                passed = 0;
+                let why = format!("{why:#}");
+                if why != last_said {
+                    tracing::info!(why, "waiting");
+                    last_said = why;
+                }
+            }
+        }
+        sleep(PAUSE).await;
+    }
+    tracing::info!("spreads can be applied");
+    Ok(())
+}
+
+/// An API server that calls no webhook admits everything, so only our refusal proves a call.
+async fn check_admission(client: &Client) -> anyhow::Result<()> {
+    let expect_refusal = |outcome: Result, webhook: &str| match outcome {
+        Err(Error::Refused(why)) if why.contains("workloadspread.io\" denied the request") => {
+            Ok(())
+        }
+        Ok(()) => Err(anyhow!("the API server has no {webhook} of ours; helm upgrade restores it")),
+        Err(Error::NotFound) => Err(anyhow!("the cluster has no WorkloadSpread CRD")),
+        Err(error) => Err(anyhow!("cannot try the webhook: {error}")),
+    };
+    expect_refusal(coverage::probe(client).await, "MutatingWebhookConfiguration")?;
+    expect_refusal(apply_spread(client, -1).await, "ValidatingWebhookConfiguration")?;
+    apply_spread(client, 1).await.context("a valid spread cannot be applied")
+}
+
+async fn apply_spread(client: &Client, max_replicas: i32) -> Result {
+    let spread = json!({
+        "apiVersion": "apps.kruise.io/v1alpha1",
+        "kind": "WorkloadSpread",
+        "metadata": {"generateName": "check-"},
+        "spec": {
+            "targetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "check"},
+            "subsets": [{"name": "any", "maxReplicas": max_replicas}],
+        },
+    });
+    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+    let spreads = request(&Client::spread_resource(), &client.namespace());
+    client.send::<IgnoredAny>(spreads.create(&dry_run, spread.to_string().into())).await.map(drop)
+}
+
+/// A dead leader's name stays on its Lease, so that must differ from the `first` that was seen.
+async fn check_leader(
+    client: &Client,
+    name: &str,
+    first: &mut Option<Value>,
+) -> anyhow::Result<()> {
+    if name.is_empty() {
+        return Ok(());
+    }
+    let id = Id::new(client.namespace(), name);
+    let lease = client.read(&id).await.with_context(|| format!("cannot read the Lease {id}"))?;
+    let lease = lease.unwrap_or_default();
+    if *first.get_or_insert_with(|| lease["spec"].clone()) == lease["spec"] {
+        bail!("no controller renews the Lease {id}");
+    }
+    ensure!(!holder(&lease).is_empty(), "no controller holds the Lease {id}");
+    Ok(())
+}
