@@ -4,8 +4,9 @@ WORKDIR /src
 COPY . .
 RUN make binaries
 
+# release/pack.sh makes the same image, and reads ENV, USER and CMD from here.
 FROM scratch
-COPY --from=build /src/dist/ /bin/
+COPY --from=build /src/dist/spread-webhook /src/dist/spread-controller /bin/
 ENV PATH=/bin
 USER 65532:65532
 CMD ["spread-webhook", "--help"]

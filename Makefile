@@ -1,6 +1,12 @@
-.PHONY: demo test test-fast test-upgrade sandbox bench packages lint deny generate fixtures build binaries
+.PHONY: demo test test-fast test-nodes test-upgrade sandbox nodes bench packages lint deny generate fixtures build binaries release
 
-TARGET := $(or $(CARGO_TARGET_DIR),target)
+ROOT := $(or $(CARGO_TARGET_DIR),target)
+TARGET := $(ROOT)$(addprefix /,$(CARGO_BUILD_TARGET))
+
+# Naming the target keeps the flag off build scripts and macros, which cannot be static.
+HOST = $(shell rustc --print host-tuple)
+BUILD_STATIC = RUSTFLAGS='-C target-feature=+crt-static -C strip=symbols' cargo build --locked --release --target $(HOST)
+STATIC = $(ROOT)/$(HOST)/release
 
 demo: build ## Spread and scale two examples on a real control plane
 	$(TARGET)/debug/sandbox demo
@@ -16,6 +22,14 @@ test: ## Every test
 test-fast: ## Every test that needs no cluster, on fewer random cases
 	SIM_SEEDS=25 MERGE_CASES=20 PROPTEST_CASES=100 \
 		cargo test --workspace --locked --lib --bins --test '[!e]*' -- --test-threads=4
+
+test-nodes: build release ## Install the release on three real nodes; needs root and cgroup v1
+	tests/fetch-tools.sh helm 3
+	tests/fetch-tools.sh helm 4
+	tests/nodes/run.sh $(TARGET)/debug/sandbox nodes
+
+nodes: ## A shell beside those nodes, with nothing installed
+	tests/nodes/run.sh bash
 
 test-upgrade: build ## Upgrade the last release and roll it back; ARGS=--capture renews tests/released
 	release=$$(tests/build-release.sh) && $(TARGET)/debug/sandbox upgrade "$$release" $(ARGS)
@@ -41,12 +55,14 @@ fixtures: build ## Capture the fixtures from the API server again
 	$(TARGET)/debug/sandbox fixtures
 	$(MAKE) generate
 
+# With a test among the targets, the dependencies are built as for `make test`, and so only once.
 build:
-	cargo build --workspace --locked
+	cargo build --workspace --locked --bins --test cli
 
-# Naming the target keeps the flag off build scripts and macros, which cannot be static.
-HOST = $(shell rustc --print host-tuple)
 binaries: ## Static release binaries in dist/, as the image has them
-	RUSTFLAGS='-C target-feature=+crt-static -C strip=symbols' \
-		cargo build --locked --release --target $(HOST) -p spread-webhook -p spread-controller
-	install -D -t dist $(TARGET)/$(HOST)/release/spread-webhook $(TARGET)/$(HOST)/release/spread-controller
+	$(BUILD_STATIC) -p spread-webhook -p spread-controller
+	install -D -t dist $(STATIC)/spread-webhook $(STATIC)/spread-controller
+
+release: ## What a user downloads, in dist/; BINARIES=FOLDER packs other static binaries
+	$(if $(BINARIES),,$(BUILD_STATIC) -p spread-webhook -p spread-controller -p kubectl-spread)
+	release/pack.sh $(or $(BINARIES),$(STATIC))

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Prints the path of haproxy, caddy, prometheus or promtool. Those that are not installed are
-# unpacked from Debian's packages into a cache, which needs no root and starts no service.
+# Prints the path of haproxy, caddy, prometheus, promtool or lua5.1. Those that are not installed
+# are unpacked from Debian's packages into a cache, which needs no root and starts no service.
 set -euo pipefail
 
 program=$1
-packages=(haproxy caddy prometheus)
+packages=(haproxy caddy prometheus lua5.1)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/workload-spread/servers
 
 fail() { echo "fetch-server: $*" >&2; exit 1; }
@@ -21,7 +21,7 @@ if [ ! -x "$program" ]; then
   xargs apt-get download --quiet <<<"$missing" >&2
   for package in *.deb; do dpkg-deb --extract "$package" root && rm "$package"; done
   libraries=$cache/root/usr/lib/$(uname -m)-linux-gnu
-  for binary in "$cache"/root/usr/{bin/caddy,bin/prometheus,bin/promtool,sbin/haproxy}; do
+  for binary in "$cache"/root/usr/{bin/caddy,bin/prometheus,bin/promtool,bin/lua5.1,sbin/haproxy}; do
     printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' "$libraries" "$binary" >"${binary##*/}"
     chmod +x "${binary##*/}"
   done

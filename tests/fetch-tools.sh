@@ -1,12 +1,16 @@
 #!/usr/bin/env bash
 # Prints the folder that holds the control plane's programs, kubectl and helm, and fetches them
 # first if need be. In order: $SANDBOX_TOOLS, PATH, conda-forge, the makers' own releases.
+#
+#   fetch-tools.sh nodes    the same, with the kubelet and kube-proxy
+#   fetch-tools.sh helm N   prints the path of Helm 3 or 4
 set -euo pipefail
 
 kubernetes=1.34.3
 etcd=3.6.5
-helm=3.19.0
+helms=([3]=3.19.0 [4]=4.2.0)
 servers=(kube-apiserver kube-controller-manager kube-scheduler)
+[ "${1:-}" != nodes ] || servers+=(kubelet kube-proxy)
 programs=("${servers[@]}" kubectl etcd helm)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/workload-spread/$kubernetes
 
@@ -23,13 +27,15 @@ from_path() {
   for program in "${programs[@]}"; do ln -sf "$(command -v "$program")" "$cache/path/"; done
 }
 
+# from_conda FOLDER PACKAGE...
 from_conda() {
   local conda
+  [ ! -e "$1/complete" ] || return 0
   conda=$(command -v micromamba || command -v mamba || command -v conda) || return 1
-  echo "Installing Kubernetes $kubernetes, etcd and Helm from conda-forge into $cache" >&2
-  rm -rf "$cache/conda"
-  "$conda" create --yes --quiet --prefix "$cache/conda" --override-channels --channel conda-forge \
-    "kubernetes-server=$kubernetes" "kubernetes-client=$kubernetes" etcd kubernetes-helm >&2
+  echo "Installing ${*:2} from conda-forge into $cache" >&2
+  rm -rf "$1"
+  "$conda" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}" >&2 &&
+    touch "$1/complete"
 }
 
 # Saves a URL under its own name, and checks it against the published checksums.
@@ -40,12 +46,34 @@ download() {
   [ "$(sha256sum <"$name")" = "$expected  -" ] || fail "$url does not match its checksum"
 }
 
-from_releases() (
+architecture() {
   case $(uname -m) in
-    x86_64) arch=amd64 ;;
-    aarch64) arch=arm64 ;;
+    x86_64) echo amd64 ;;
+    aarch64) echo arm64 ;;
     *) fail "there are no releases for $(uname -m); put ${programs[*]} in a folder and set SANDBOX_TOOLS" ;;
   esac
+}
+
+# Saves one version as ./helm.
+download_helm() {
+  local arch url
+  arch=$(architecture)
+  url=https://get.helm.sh/helm-v$1-linux-$arch.tar.gz
+  download "$url" "$url.sha256sum"
+  tar -xzf helm-*.tar.gz --strip-components=1 "linux-$arch/helm"
+}
+
+one_helm() {
+  local version=${helms[$1]} folder=$cache/helm-$1
+  if [ ! -x "$folder/bin/helm" ] && ! from_conda "$folder" "kubernetes-helm=$version"; then
+    mkdir -p "$folder/bin" && cd "$folder/bin"
+    download_helm "$version"
+  fi
+  echo "$folder/bin/helm"
+}
+
+from_releases() (
+  arch=$(architecture)
   echo "Downloading Kubernetes $kubernetes, etcd and Helm into $cache" >&2
   rm -rf "$cache/partial" && mkdir "$cache/partial" && cd "$cache/partial"
   for program in "${servers[@]}" kubectl; do
@@ -55,15 +83,13 @@ from_releases() (
   url=https://github.com/etcd-io/etcd/releases/download/v$etcd
   download "$url/etcd-v$etcd-linux-$arch.tar.gz" "$url/SHA256SUMS"
   tar -xzf etcd-*.tar.gz --strip-components=1 "etcd-v$etcd-linux-$arch/etcd"
-  url=https://get.helm.sh/helm-v$helm-linux-$arch.tar.gz
-  download "$url" "$url.sha256sum"
-  tar -xzf helm-*.tar.gz --strip-components=1 "linux-$arch/helm"
+  download_helm "${helms[3]}"
   rm ./*.tar.gz && chmod +x ./*
-  mv "$cache/partial" "$cache/releases"
+  rm -rf "$cache/releases" && mv "$cache/partial" "$cache/releases"
 )
 
 [ "$(uname -s)" = Linux ] || fail "the Kubernetes control plane runs only on Linux"
-if [ -n "${SANDBOX_TOOLS:-}" ]; then
+if [ -n "${SANDBOX_TOOLS:-}" ] && [ "${1:-}" != helm ]; then
   has_all "$SANDBOX_TOOLS" || fail "SANDBOX_TOOLS=$SANDBOX_TOOLS must hold ${programs[*]}"
   realpath "$SANDBOX_TOOLS"
   exit
@@ -71,11 +97,13 @@ fi
 
 mkdir -p "$cache/path"
 exec 9>"$cache/lock" && flock 9
-if from_path; then
+if [ "${1:-}" = helm ]; then
+  one_helm "$2"
+elif from_path; then
   echo "$cache/path"
 elif has_all "$cache/releases"; then
   echo "$cache/releases"
-elif [ -e "$cache/conda/complete" ] || { from_conda && touch "$cache/conda/complete"; }; then
+elif from_conda "$cache/conda" kubernetes-{server,client}=$kubernetes etcd kubernetes-helm; then
   echo "$cache/conda/bin"
 else
   from_releases

@@ -1,13 +1,16 @@
 //! Steady pod churn, to run faults under.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::{
+    sync::atomic::{AtomicBool, AtomicU32, Ordering},
+    time::Duration,
+};
 
 use serde_json::json;
 use spread_core::objects::Pod;
 
 use crate::{
     Namespace, Sandbox, eventually_eq,
-    manifests::{named_workload, with},
+    manifests::{named_workload, spread, with, workload},
 };
 
 /// Runs `fault` while spread pods are replaced and unrelated ones created. No cap may be exceeded,
@@ -15,7 +18,18 @@ use crate::{
 ///
 /// `fault` is given a function that waits for some more rounds of churn.
 pub fn under_churn(sandbox: &Sandbox, fault: impl FnOnce(&Namespace<'_>, &dyn Fn())) {
-    let ns = Namespace::spreading(sandbox, "Deployment", "2 3 -", 7, "2/3/2");
+    under_churn_in(Namespace::new(sandbox), Duration::from_millis(100), fault);
+}
+
+/// The same in an empty namespace of any cluster, with this pause between rounds.
+pub fn under_churn_in(
+    ns: Namespace<'_>,
+    pause: Duration,
+    fault: impl FnOnce(&Namespace<'_>, &dyn Fn()),
+) {
+    ns.create(&spread("Deployment", "2 3 -"));
+    ns.create(&workload("Deployment", 7));
+    ns.expect_shape("2/3/2");
     // A Job that Kubernetes leaves alone, so that we can make its pods.
     let mut job = ns.create(&with(
         named_workload("other", "Job", 1),
@@ -36,7 +50,7 @@ pub fn under_churn(sandbox: &Sandbox, fault: impl FnOnce(&Namespace<'_>, &dyn Fn
             // before that is back, Kubernetes waits five minutes for it.
             let mut is_owner_behind = false;
             while !stop.load(Ordering::Relaxed) {
-                std::thread::sleep(std::time::Duration::from_millis(100));
+                std::thread::sleep(pause);
                 // The API server itself may be away.
                 let Ok(mut list) =
                     ns.api.get(&format!("{}?labelSelector=app%3Dweb", ns.path("Pod", "")))

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 pub mod churn;
+pub mod docs;
 pub mod manifests;
 mod namespace;
 pub mod released;

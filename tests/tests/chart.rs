@@ -4,19 +4,15 @@
 
 use std::{fs, process::Command};
 
-use kube::CustomResourceExt;
-use serde_json::Value;
-use spread_core::{config_sync::ConfigSync, grid::StatefulGrid, rebalancer::Rebalancer};
+use serde_json::{Value, json};
 use spread_tests::{
-    repository,
+    docs, repository,
     sandbox::{installed, output, tools},
 };
 
 #[test]
 fn the_crds_are_those_that_the_types_generate() {
-    for mut crd in
-        [spread_core::api::crd(), Rebalancer::crd(), StatefulGrid::crd(), ConfigSync::crd()]
-    {
+    for mut crd in spread_core::kinds::crds() {
         // Removing a CRD would delete every object of its kind with it.
         crd.metadata.annotations = Some([("helm.sh/resource-policy".into(), "keep".into())].into());
         let generated =
@@ -58,7 +54,7 @@ fn default_values_render_everything() {
         "ValidatingWebhookConfiguration",
         "ValidatingAdmissionPolicy",
     ];
-    assert_eq!(kinds.map(|kind| count(&objects, kind)), [1, 1, 1, 1, 2]);
+    assert_eq!(kinds.map(|kind| count(&objects, kind)), [1, 1, 1, 1, 3]);
     assert_eq!(count(&objects, "Deployment"), 2);
 }
 
@@ -218,4 +214,97 @@ fn viewers_may_read_each_kind_that_is_enabled() {
         rules,
         [r#""workloadspreads" ["get","list","watch"]"#, r#""configsyncs" ["get","list","watch"]"#]
     );
+}
+
+/// The templates of the Deployments and of the Job, and the Pod.
+fn pods(objects: &[Value]) -> Vec<&Value> {
+    let templates = objects.iter().filter_map(|object| object.pointer("/spec/template"));
+    templates.chain(objects.iter().filter(|object| object["kind"] == "Pod")).collect()
+}
+
+#[test]
+fn what_a_platform_needs_reaches_every_pod_and_both_configurations() {
+    let objects = render(&[
+        "podSecurityContext.runAsUser=null,podSecurityContext.fsGroup=7",
+        "securityContext.readOnlyRootFilesystem=false",
+        "webhook.podLabels.team=1,controller.podLabels.team=1,webhook.podAnnotations.a=b,controller.podAnnotations.a=b",
+        r"webhook.podLabels.app\.kubernetes\.io/name=other",
+        r"webhook.annotations.admissions\.enforcer/disabled=true,webhook.labels.team=1",
+        "skipNamespaces.names={legacy},skipNamespaces.labels={managed,control-plane=openkruise}",
+        "tls.certManager.enabled=true,configSync.enabled=true",
+    ]);
+    assert_eq!(pods(&objects).len(), 5);
+    for pod in pods(&objects) {
+        let (metadata, spec) = (&pod["metadata"], &pod["spec"]);
+        let user =
+            ["runAsUser", "fsGroup", "runAsNonRoot"].map(|key| &spec["securityContext"][key]);
+        assert_eq!(json!(user), json!([null, 7, true]));
+        let container = &spec["containers"][0]["securityContext"];
+        assert!(
+            container["readOnlyRootFilesystem"] == false && container["capabilities"].is_object()
+        );
+        assert!(metadata["labels"]["team"] == "1" && metadata["annotations"]["a"] == "b");
+        assert_eq!(metadata["labels"]["app.kubernetes.io/name"], "workload-spread");
+    }
+    for configuration in objects.iter().filter(|object| object["webhooks"].is_array()) {
+        let metadata = &configuration["metadata"];
+        assert_eq!(metadata["annotations"].as_object().unwrap().len(), 2);
+        assert!(
+            metadata["annotations"]["admissions.enforcer/disabled"] == "true"
+                && metadata["labels"]["team"] == "1"
+        );
+    }
+    let pointers = ["/webhooks/0/namespaceSelector", "/spec/matchConstraints/namespaceSelector"];
+    let selectors =
+        objects.iter().filter_map(|object| pointers.iter().find_map(|at| object.pointer(at)));
+    let expected = json!({"matchExpressions": [
+        {"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["default", "kube-system", "legacy"]},
+        {"key": "managed", "operator": "DoesNotExist"},
+        {"key": "control-plane", "operator": "NotIn", "values": ["openkruise"]},
+    ]});
+    assert_eq!(Vec::from_iter(selectors), [&expected; 5]);
+}
+
+#[test]
+fn on_the_hosts_network_a_rollout_frees_a_port_first_and_replicas_still_keep_apart() {
+    let objects = render(&["webhook.hostNetwork=true,webhook.affinity.nodeAffinity.mark=1"]);
+    let is_webhook = |object: &&Value| {
+        object["kind"] == "Deployment" && object["metadata"]["name"] == "ws-webhook"
+    };
+    let spec = &objects.iter().find(is_webhook).unwrap()["spec"];
+    let pod = &spec["template"]["spec"];
+    assert!(pod["hostNetwork"] == true && spec["strategy"]["rollingUpdate"]["maxUnavailable"] == 1);
+    assert!(
+        pod["affinity"]["nodeAffinity"]["mark"] == 1
+            && pod["affinity"]["podAntiAffinity"].is_object()
+    );
+}
+
+#[test]
+fn an_install_waits_for_the_webhook_unless_it_cannot_come() {
+    let jobs = |values: &[&str]| count(&render(values), "Job");
+    assert_eq!(
+        [jobs(&[]), jobs(&["webhook.replicas=0"]), jobs(&["installCheck.enabled=false"])],
+        [1, 0, 0]
+    );
+}
+
+#[test]
+fn argo_cds_health_check_lets_a_wave_pass_before_its_target_and_fails_on_a_fault() {
+    let recipe: Value =
+        serde_saphyr::from_str(&docs::block("docs/recipes.md", "customizations")).unwrap();
+    let script = recipe.as_object().unwrap().values().next().unwrap().as_str().unwrap();
+    let health = |status: &str, reason: &str, generation: u8| {
+        let condition = format!(
+            "{{type='Ready', status='{status}', reason='{reason}', observedGeneration={generation}}}"
+        );
+        let object =
+            format!("obj = {{metadata={{generation=2}}, status={{conditions={{{condition}}}}}}}");
+        let program = format!("{object}\nio.write((function()\n{script}\nend)().status)");
+        output(installed("lua5.1").args(["-e", &program])).unwrap()
+    };
+    assert_eq!(health("True", "Ready", 2), "Healthy");
+    assert_eq!(health("False", "TargetNotFound", 2), "Healthy");
+    assert_eq!(health("False", "WebhookUnreachable", 2), "Degraded");
+    assert_eq!(health("True", "Ready", 1), "Progressing");
 }

@@ -14,13 +14,14 @@ mod stub;
 use std::{
     path::{Path, PathBuf},
     process::Command,
-    sync::{LazyLock, OnceLock},
+    sync::{Arc, LazyLock, OnceLock},
 };
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use spread_webhook::tls::{Identity, Pair};
 
-use crate::repository;
+use crate::{RUNTIME, repository};
 
 pub use api::{Api, Refusal};
 
@@ -29,7 +30,7 @@ pub use link::Link;
 pub use pod::{Pod, built, sum_metric};
 pub use process::{Group, Process, free_port};
 pub use product::Product;
-pub use stub::Stub;
+pub use stub::{HOST, Stub};
 
 /// The folder with the control plane's programs, `kubectl` and `helm`.
 pub fn tools() -> &'static Path {
@@ -42,7 +43,16 @@ pub fn tools() -> &'static Path {
     &TOOLS
 }
 
-/// `haproxy`, `caddy`, `prometheus` or `promtool`.
+/// Helm 3 or 4.
+pub fn helm(major: u8) -> PathBuf {
+    let mut fetch = Command::new(repository("tests/fetch-tools.sh"));
+    output(fetch.args(["helm", &major.to_string()]))
+        .unwrap_or_else(|why| panic!("{why}"))
+        .trim()
+        .into()
+}
+
+/// `haproxy`, `caddy`, `prometheus`, `promtool` or `lua5.1`.
 pub fn installed(program: &str) -> Command {
     let found = output(Command::new(repository("tests/fetch-server.sh")).arg(program));
     Command::new(found.unwrap_or_else(|why| panic!("{why}")).trim())
@@ -86,6 +96,8 @@ pub struct Cluster {
     pub api: Api,
     pub kubeconfig: PathBuf,
     pub processes: Group,
+    /// The program that [`Cluster::tool`] takes for `helm`.
+    pub helm: PathBuf,
     /// A folder with `chart` and `bin`, to install and run in place of this checkout's.
     pub release: Mutex<Option<PathBuf>>,
     link: OnceLock<Link>,
@@ -104,6 +116,7 @@ impl Cluster {
             api,
             kubeconfig,
             processes,
+            helm: tools().join("helm"),
             release: Mutex::default(),
             link: OnceLock::new(),
             control_plane,
@@ -119,6 +132,19 @@ impl Cluster {
 
     pub fn add_node(&self, name: &str, labels: Value, taints: Value) {
         self.api.create("/api/v1/nodes", &kubelet::node(name, labels, taints)).unwrap();
+    }
+
+    /// Serves HTTPS on a loopback address, with the API server's own certificate.
+    pub fn serve(&self, address: &str, router: axum::Router) -> tokio::task::JoinSet<()> {
+        let read = |name| std::fs::read_to_string(self.processes.folder().join(name)).unwrap();
+        let identity = Arc::new(Identity::default());
+        identity.set(&Pair { cert: read("server.crt"), key: read("server.key") }).unwrap();
+        let listener = RUNTIME.block_on(tokio::net::TcpListener::bind(address)).unwrap();
+        let tls = identity.acceptor(None).unwrap();
+        let mut server = tokio::task::JoinSet::new();
+        let serve = spread_webhook::server::serve(listener, tls, router, std::future::pending());
+        server.spawn_on(serve, RUNTIME.handle());
+        server
     }
 
     pub fn restart_api_server(&self) {
@@ -140,7 +166,19 @@ impl Cluster {
 
     /// `kubectl` or `helm`, set up for this cluster and leaving nothing in the user's home.
     pub fn tool(&self, name: &str) -> Command {
-        let mut command = Command::new(tools().join(name));
+        self.command(&if name == "helm" { self.helm.clone() } else { tools().join(name) })
+    }
+
+    /// Runs lines of shell in the cluster's folder, with those two on the path.
+    pub fn shell(&self, script: &str) -> Result<String, String> {
+        let (helm, rest) = (self.helm.parent().unwrap(), std::env::var("PATH").unwrap());
+        let path = format!("{}:{}:{rest}", helm.display(), tools().display());
+        let mut shell = self.command(Path::new("sh"));
+        output(shell.args(["-ec", script]).env("PATH", path).current_dir(self.processes.folder()))
+    }
+
+    fn command(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
         let folder = self.processes.folder();
         command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", folder.join("kube-cache"));
         command
@@ -171,6 +209,12 @@ impl Sandbox {
     /// Installs the chart with these further flags.
     pub fn on(cluster: Cluster, flags: Vec<String>) -> Self {
         Self { product: Product::install(&cluster, flags), cluster }
+    }
+
+    /// Uninstalls the chart, and ends its processes.
+    pub fn uninstall(self) -> Cluster {
+        Product::helm(&self, "uninstall", &[]);
+        self.cluster
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Cluster, Pod, forwarder::Forwarder, free_port, output, pod::text};
 use crate::{eventually, manifests, repository};
@@ -36,6 +36,8 @@ impl Product {
             ["webhook", "controller"]
                 .map(|name| format!("--set={name}.bindAddress=$(POD_IP),{name}.adminPort={admin}")),
         );
+        // No kubelet would run the install's check, and the tests start each standby themselves.
+        args.extend(["--no-hooks".into(), "--set=controller.replicas=1".into()]);
         args.extend(flags);
         let chart =
             cluster.release.lock().as_ref().map(|of| of.join("chart").display().to_string());
@@ -60,8 +62,9 @@ impl Product {
         };
         for crd in cluster.api.list("/apis/apiextensions.k8s.io/v1/customresourcedefinitions") {
             let path = format!(
-                "/apis/{}/v1alpha1/{}",
+                "/apis/{}/{}/{}",
                 text(&crd["spec"]["group"]),
+                text(&crd["spec"]["versions"][0]["name"]),
                 text(&crd["spec"]["names"]["plural"])
             );
             eventually(&path, || cluster.api.text(&path).map_err(|refusal| refusal.message));
@@ -75,6 +78,18 @@ impl Product {
     pub fn chart() -> String {
         std::env::var("SANDBOX_CHART")
             .unwrap_or_else(|_| repository("charts/workload-spread").display().to_string())
+    }
+
+    /// Runs the pod of `helm test`, which waits this long, and returns its log.
+    pub fn check(cluster: &Cluster, seconds: u32) -> Result<String, String> {
+        let mut helm = cluster.tool("helm");
+        let hooks = output(helm.args(["get", "hooks", RELEASE, "--namespace", NAMESPACE])).unwrap();
+        let hooks: Vec<Value> = serde_saphyr::from_str_multiple(&hooks).unwrap();
+        let mut spec = hooks.into_iter().find(|hook| hook["kind"] == "Pod").unwrap()["spec"].take();
+        spec["containers"][0]["args"][0] = json!(format!("--check={seconds}"));
+        let name = format!("check-{}", PODS.fetch_add(1, Ordering::Relaxed));
+        let process = Pod::start(cluster, name, &spec, pod_ip()).process;
+        if process.await_exit() { Ok(process.log()) } else { Err(process.log()) }
     }
 
     /// Runs a Helm command on the release.

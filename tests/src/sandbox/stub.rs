@@ -3,20 +3,19 @@
 //! The API server reaches it as it reaches ours: through a Service, over HTTP/1.1, with a P-256
 //! certificate that it trusts directly.
 
-use std::{fs, sync::Arc};
+use std::fs;
 
 use axum::{Router, routing::post};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use spread_webhook::tls::{Identity, Pair};
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::task::JoinSet;
 
 use super::{Cluster, free_port};
-use crate::{RUNTIME, manifests::with};
+use crate::manifests::with;
 
 /// The API server's own certificate is also good for this name.
-pub(super) const HOST: &str = "stub.default.svc";
+pub const HOST: &str = "stub.default.svc";
 
 pub struct Stub {
     _server: JoinSet<()>,
@@ -66,21 +65,12 @@ impl Stub {
         };
         let file = |name| cluster.processes.folder().join(name);
         let read = |name| fs::read_to_string(file(name)).unwrap();
-        let identity = Arc::new(Identity::default());
-        identity.set(&Pair { cert: read("server.crt"), key: read("server.key") }).unwrap();
 
         let port = free_port();
         let service = json!({"metadata": {"name": "stub"}, "spec": {"ports": [{"port": port}]}});
         let service = cluster.api.create("/api/v1/namespaces/default/services", &service).unwrap();
         let address = format!("{}:{port}", service["spec"]["clusterIP"].as_str().unwrap());
-        let listener = RUNTIME.block_on(TcpListener::bind(address)).unwrap();
-        let (tls, router) =
-            (identity.acceptor(None).unwrap(), Router::new().route("/", post(answer)));
-        let mut server = JoinSet::new();
-        server.spawn_on(
-            spread_webhook::server::serve(listener, tls, router, std::future::pending()),
-            RUNTIME.handle(),
-        );
+        let server = cluster.serve(&address, Router::new().route("/", post(answer)));
 
         let ca = BASE64_STANDARD.encode(read("ca.crt") + &read("server.crt"));
         let webhook = json!({

@@ -4,12 +4,16 @@
 
 mod adaptive;
 mod adoption;
+mod awaiting;
+mod certificates;
+mod connect;
 mod edits;
 mod exactness;
 mod extensions;
 mod faults;
 mod fit;
 mod kinds;
+mod kruise;
 mod lifecycle;
 mod outage;
 mod placement;

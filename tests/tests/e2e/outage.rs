@@ -129,11 +129,17 @@ fn an_outage_holds_spread_pods_and_no_others() {
         ns.create(&workload(kind, 2));
         ns.expect_event("FailedCreate", "its webhook did not see it");
     }
+    let awaiting = Namespace::new(&sandbox);
+    awaiting.create(&crate::awaiting::awaiting("Deployment", 2));
+    awaiting
+        .expect_event("FailedCreate", "awaits a WorkloadSpread, but its webhook did not see it");
     assert_eq!([ns.shape(), others[0].1.shape(), others[1].1.shape()], ["1/0", "0/0", "0/0"]);
 
     sandbox.product.start_webhooks(&sandbox);
     ns.expect_shape("2/3");
     others.iter().for_each(|(_, ns)| ns.expect_shape("1/1"));
+    awaiting.create(&spread("Deployment", "1 -"));
+    awaiting.expect_shape("1/1");
 }
 
 #[test]

@@ -5,6 +5,7 @@
 
 mod demo;
 mod fixtures;
+mod nodes;
 mod upgrade;
 
 use std::path::PathBuf;
@@ -28,6 +29,8 @@ enum Command {
     Demo,
     /// Capture the AdmissionReviews in tests/fixtures again
     Fixtures,
+    /// Install dist/ on the real nodes of tests/nodes/run.sh, and put it through a bad day
+    Nodes,
     /// Upgrade a release to this checkout under churn, and roll it back
     Upgrade {
         /// A folder with the release's `chart` and `bin`
@@ -44,6 +47,7 @@ fn main() {
         Command::Up { bare: true } => up(&Cluster::start(false)),
         Command::Demo => demo::run(&start()),
         Command::Fixtures => fixtures::capture(&start()),
+        Command::Nodes => nodes::run(),
         Command::Upgrade { release, capture: false } => upgrade::run(&release),
         Command::Upgrade { release, capture: true } => upgrade::capture(&release),
     }

@@ -11,6 +11,7 @@ mod hooks;
 mod operator;
 mod rebalancer;
 mod reloads;
+mod typed;
 mod waves;
 
 use std::{net::IpAddr, process::Command, sync::LazyLock};

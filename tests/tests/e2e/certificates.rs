@@ -1,0 +1,97 @@
+//! Changing where the webhook's certificate comes from.
+
+use std::fs;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Value, json};
+use spread_tests::{
+    Namespace, Sandbox,
+    manifests::spread,
+    sandbox::{Cluster, Product, helm},
+};
+
+const SECRETS: &str = "/api/v1/namespaces/workload-spread/secrets";
+const OWN: &str = "--set=tls.certManager.enabled=false,tls.secretName=";
+const SUPPLIED: &str = "--set=tls.certManager.enabled=false,tls.secretName=mine";
+const CERT_MANAGER: &str = "--set=tls.certManager.enabled=true,tls.secretName=";
+
+/// Makes a Secret with a self-signed certificate unless there is one, and returns that in base64.
+fn issue(cluster: &Cluster, secret: &str, host: &str) -> Value {
+    let made = rcgen::generate_simple_self_signed([host.into()]).unwrap();
+    let pair = json!({"tls.crt": made.cert.pem(), "tls.key": made.signing_key.serialize_pem()});
+    let _ = cluster.api.create(SECRETS, &json!({"metadata": {"name": secret}, "stringData": pair}));
+    cluster.api.get(&format!("{SECRETS}/{secret}")).unwrap()["data"]["tls.crt"].take()
+}
+
+/// What cert-manager does: it issues each Certificate, and writes its CA where an annotation asks.
+fn run_cert_manager(cluster: &Cluster) {
+    for certificate in cluster.api.list("/apis/cert-manager.io/v1/certificates") {
+        let text = |pointer| certificate.pointer(pointer).unwrap().as_str().unwrap();
+        let ca = issue(cluster, text("/spec/secretName"), text("/spec/dnsNames/0"));
+        let id = format!("{}/{}", text("/metadata/namespace"), text("/metadata/name"));
+        for kind in ["mutating", "validating"] {
+            let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations");
+            let mut own = cluster.api.list(&path).remove(0);
+            assert_eq!(own["metadata"]["annotations"]["cert-manager.io/inject-ca-from"], id);
+            for entry in own["webhooks"].as_array_mut().unwrap() {
+                entry["clientConfig"]["caBundle"] = ca.clone();
+            }
+            let path = format!(
+                "{path}/{}?fieldManager=cainjector",
+                own["metadata"]["name"].as_str().unwrap()
+            );
+            cluster.api.patch(&path, &json!({"webhooks": own["webhooks"]})).unwrap();
+        }
+    }
+}
+
+fn change_among_all_sources(major: u8) {
+    let mut cluster = Cluster::start(true);
+    cluster.helm = helm(major);
+    for kind in ["Certificate", "Issuer"] {
+        let plural = format!("{}s", kind.to_lowercase());
+        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let versions = json!([{"name": "v1", "served": true, "storage": true, "schema": schema}]);
+        let names = json!({"kind": kind, "plural": plural});
+        let spec = json!({"group": "cert-manager.io", "scope": "Namespaced", "names": names, "versions": versions});
+        let crd = json!({"metadata": {"name": format!("{plural}.cert-manager.io")}, "spec": spec});
+        cluster
+            .api
+            .create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &crd)
+            .unwrap();
+    }
+    let sandbox = Sandbox::on(cluster, Vec::new());
+    let ca = issue(&sandbox, "mine", "workload-spread-webhook.workload-spread.svc");
+    let file = sandbox.processes.folder().join("mine.crt");
+    fs::write(&file, BASE64_STANDARD.decode(ca.as_str().unwrap()).unwrap()).unwrap();
+    let ca = format!("--set-file=tls.caBundle={}", file.display());
+
+    let ns = Namespace::spreading(&sandbox, "Deployment", "1 -", 1, "1/0");
+    let mut size = 1;
+    let mut change = |command, args: &[&str]| {
+        Product::helm(&sandbox, command, args);
+        run_cert_manager(&sandbox);
+        sandbox.product.start_webhooks(&sandbox);
+        Product::await_calls(&sandbox);
+        size += 1;
+        ns.scale("Deployment", size);
+        ns.expect_shape(&format!("1/{}", size - 1));
+    };
+    // Each of the six changes. The supplied CA stays among the values, as --reuse-values leaves it.
+    for source in [SUPPLIED, CERT_MANAGER, OWN, CERT_MANAGER, SUPPLIED, OWN] {
+        change("upgrade", &[&Product::chart(), "--reuse-values", source, &ca]);
+    }
+    change("rollback", &[]);
+    ns.patch("WorkloadSpread", json!({"spec": spread("Deployment", "1 7 -")["spec"]}));
+    ns.expect_condition("WorkloadSpread", "Ready", "Placing", "");
+}
+
+#[test]
+fn every_change_of_source_works_on_helm_3() {
+    change_among_all_sources(3);
+}
+
+#[test]
+fn every_change_of_source_works_on_helm_4() {
+    change_among_all_sources(4);
+}
