@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use kube::api::PostParams;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use spread_core::objects::Id;
+use spread_core::{api::marks, objects::Id};
 use spread_shared::cluster::{Client, Error, Result, request};
 use tokio::time::{Instant, sleep};
 
@@ -56,7 +56,8 @@ async fn check_admission(client: &Client) -> anyhow::Result<()> {
         Err(Error::NotFound) => Err(anyhow!("the cluster has no WorkloadSpread CRD")),
         Err(error) => Err(anyhow!("cannot try the webhook: {error}")),
     };
-    expect_refusal(coverage::probe(client).await, "MutatingWebhookConfiguration")?;
+    let probe = coverage::probe(client, marks::PROBE_TO_REFUSE).await;
+    expect_refusal(probe, "MutatingWebhookConfiguration")?;
     expect_refusal(apply_spread(client, -1).await, "ValidatingWebhookConfiguration")?;
     apply_spread(client, 1).await.context("a valid spread cannot be applied")
 }

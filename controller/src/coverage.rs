@@ -106,7 +106,7 @@ fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Opt
             sleep(pause).await;
             let spreads = context.spreads();
             let is_idle = spreads.is_synced() && spreads.is_empty();
-            let outcome = if is_idle { Ok(()) } else { probe(&client).await };
+            let outcome = if is_idle { Ok(()) } else { probe(&client, "probe").await };
             let outcome = match outcome {
                 Err(Error::Unavailable(why)) => {
                     let words = why.find("failed calling webhook").map(|start| &why[start..]);
@@ -124,8 +124,8 @@ fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Opt
 }
 
 /// The chart sends a Lease with this label through the webhook, and fails the request with the call.
-pub async fn probe(client: &Client) -> Result {
-    let lease = json!({"metadata": {"generateName": "probe-", "labels": {marks::PROBE: "true"}}});
+pub async fn probe(client: &Client, name: &str) -> Result {
+    let lease = json!({"metadata": {"name": name, "labels": {marks::PROBE: "true"}}});
     let dry_run = PostParams { dry_run: true, ..PostParams::default() };
     let leases = request(&ApiResource::erase::<Lease>(&()), &client.namespace());
     client.send::<IgnoredAny>(leases.create(&dry_run, lease.to_string().into())).await.map(drop)

@@ -6,6 +6,7 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
+use spread_core::api::marks;
 
 const API_VERSION: &str = "admission.k8s.io/v1";
 const KIND: &str = "AdmissionReview";
@@ -88,9 +89,12 @@ impl<'a> Request<'a> {
         Ok(review.request)
     }
 
-    /// Whether it is the controller's dry run, which asks only if the API server can call us.
-    pub fn is_probe(&self) -> bool {
-        self.dry_run && self.kind.kind == "Lease"
+    /// The answer, if it is the controller's dry run that asks only if the API server can call us.
+    pub fn answer_probe(&self) -> Option<Outcome> {
+        (self.dry_run && self.kind.kind == "Lease").then(|| match self.name.as_str() {
+            marks::PROBE_TO_REFUSE => Err(Refusal::held("as the probe asked".into())),
+            _ => Ok(Admitted::Unrelated(None)),
+        })
     }
 
     pub fn expect_kind(&self, expected: &[&str]) -> Result<(), Refusal> {

@@ -21,7 +21,7 @@ use crate::{
     admission::Admission,
     body::Bodies,
     metrics::Metrics,
-    review::{self, Admitted, Request, Route},
+    review::{self, Request, Route},
     source::Source,
 };
 
@@ -96,14 +96,16 @@ async fn handle<S: Source>(
         Err(message) => return reject(StatusCode::BAD_REQUEST, message),
     };
 
-    let mut outcome = Ok(Admitted::Unrelated(None));
-    if !request.is_probe() {
+    let outcome = if let Some(outcome) = request.answer_probe() {
+        outcome
+    } else {
         let Request { uid, namespace, .. } = &request;
         let span = tracing::info_span!("review", path = route.path(), namespace, uid);
         let deadline = started + allowance(query.as_deref());
-        outcome = admission.review(route, &request, deadline).instrument(span).await;
+        let outcome = admission.review(route, &request, deadline).instrument(span).await;
         metrics.answered(route, &outcome, started.elapsed());
-    }
+        outcome
+    };
     ([(CONTENT_TYPE, "application/json")], review::answer(&request, &outcome).to_string())
         .into_response()
 }

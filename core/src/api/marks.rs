@@ -18,6 +18,8 @@ pub const AWAITED_CONTAINERS: &str = "workloadspread.io/awaited-containers";
 pub const RECORD: &str = "workloadspread.io/record";
 /// Lease label: this dry run only asks whether the API server can call the webhook.
 pub const PROBE: &str = "workloadspread.io/probe";
+/// The name of a probe that the webhook refuses, which proves that there is a webhook.
+pub const PROBE_TO_REFUSE: &str = "probe-to-refuse";
 /// Pod annotation, holding the pod's UID: its Job no longer tracks it, and it is about to go.
 pub const MOVING: &str = "workloadspread.io/moving";
 /// Pod annotation, holding its former cost: a handover has given it the lowest one.
