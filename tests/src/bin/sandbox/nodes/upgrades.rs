@@ -52,7 +52,7 @@ pub fn hook(cluster: &Cluster) {
         let get = format!("curl -sS -m 5 http://{}:8080/cgi-bin/config", pod.ip.unwrap());
         eventually_eq("the pod's configuration", Ok("two".into()), || cluster.try_run(&get));
     }
-    ns.expect("ConfigSync", "/status/updatedPods", json!(2));
+    ns.expect("ConfigSync", "/status/updated", json!(2));
     ns.delete("ConfigSync", "web");
     ns.delete("Deployment", "web");
 }
