@@ -83,7 +83,8 @@ tls:
   # A kubernetes.io/tls Secret of your own, valid for RELEASE-webhook.NAMESPACE.svc. It is
   # reloaded when it changes, and never written.
   secretName: ""
-  # The PEM certificate of the CA that signed it, unless something else injects it.
+  # The PEM certificate of the CA that signed it, plain or in base64. Unless something else
+  # injects that, the API server cannot call the webhook without it.
   caBundle: ""
   certManager:
     # Have cert-manager issue the certificate and inject the CA.

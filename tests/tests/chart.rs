@@ -97,6 +97,13 @@ fn nothing_rendered_is_random_and_a_typo_is_refused() {
 }
 
 #[test]
+fn a_ca_may_be_given_in_base64() {
+    let with =
+        |ca: &str| template(&["tls.secretName=mine", &format!("tls.caBundle={ca}")]).unwrap();
+    assert_eq!(with("LS0tLS1CRUdJ\nTiBD\n"), with("-----BEGIN C"));
+}
+
+#[test]
 fn options_add_and_remove_their_objects() {
     let monitoring = "monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.labels.team=a";
     let objects = render(&[

@@ -69,7 +69,8 @@ clientConfig:
     port: {{ $root.Values.webhook.servicePort }}
     path: {{ last . }}
   {{- if and $tls.caBundle (or $isSupplied $root.Release.IsInstall) }}
-  caBundle: {{ b64enc $tls.caBundle }}
+  {{- /* It may be PEM in base64 already, as this field has it. */}}
+  caBundle: {{ hasPrefix "LS0tLS1" $tls.caBundle | ternary (nospace $tls.caBundle) (b64enc $tls.caBundle) }}
   {{- end }}
 {{- end }}
 

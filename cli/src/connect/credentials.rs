@@ -1,6 +1,7 @@
-//! Credentials that must be fetched: a plugin's, and an OIDC token that has expired.
+//! Credentials that must be fetched: a file's, a plugin's, and an OIDC token that has expired.
 
 use std::{
+    fs,
     io::{self, IsTerminal},
     process::{Command, Stdio},
 };
@@ -20,6 +21,8 @@ use super::{Scope, kubeconfig};
 /// kubectl and kube both refresh an OIDC token this long before it expires.
 const OIDC_MARGIN: SignedDuration = SignedDuration::from_secs(10);
 
+const TOKEN_FILE_LIFETIME: SignedDuration = SignedDuration::from_mins(1);
+
 #[derive(Deserialize)]
 struct ExecCredential {
     status: Credential,
@@ -36,9 +39,16 @@ struct Credential {
 
 /// Puts current credentials into `user`, and returns when to do that again.
 pub fn resolve(scope: &Scope, user: &mut AuthInfo) -> anyhow::Result<Option<Timestamp>> {
-    let has_own = user.token.is_some() || user.token_file.is_some();
+    let needs_user = user.impersonate_groups.is_some() || user.impersonate_uid.is_some();
+    ensure!(!needs_user || user.impersonate.is_some(), "--as-group and --as-uid need --as");
+    // kube would send the file's last newline too.
+    if let Some(file) = user.token_file.take() {
+        let token = fs::read_to_string(&file).with_context(|| format!("cannot read {file}"))?;
+        (user.token, user.exec) = (Some(token.trim().into()), None);
+        return Ok(Some(Timestamp::now() + TOKEN_FILE_LIFETIME));
+    }
     // kube would run it three times, and each may ask for a password or a touch.
-    if let Some(exec) = user.exec.take().filter(|_| !has_own) {
+    if let Some(exec) = user.exec.take().filter(|_| user.token.is_none()) {
         let credential = run_plugin(&exec)?;
         user.token = credential.token.map(Into::into);
         if let Some((cert, key)) =

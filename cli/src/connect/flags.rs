@@ -101,7 +101,8 @@ impl Scope {
             user.impersonate_groups = Some(self.as_group.clone());
         }
         if let Some(token) = &self.token {
-            (user.token, user.auth_provider) = (Some(token.as_str().into()), None);
+            user.token = Some(token.as_str().into());
+            (user.token_file, user.auth_provider) = (None, None);
         }
         if self.client_certificate.is_some() {
             user.client_certificate.clone_from(&self.client_certificate);

@@ -7,7 +7,7 @@ mod proxy;
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use http::{Request, Response, StatusCode};
 use jiff::Timestamp;
 use kube::client::Body;
@@ -20,6 +20,8 @@ pub use flags::Scope;
 struct Session {
     client: kube::Client,
     renew_at: Option<Timestamp>,
+    /// The server and any proxy, for errors.
+    route: String,
 }
 
 impl Scope {
@@ -42,8 +44,12 @@ impl Session {
     fn open(scope: &Scope) -> anyhow::Result<Self> {
         let mut config = kubeconfig::load(scope)?;
         let renew_at = credentials::resolve(scope, &mut config.auth_info)?;
+        let mut route = config.cluster_url.to_string();
+        if let Some(proxy) = config.proxy_url.as_ref().and_then(|url| url.host()) {
+            route += &format!(" through the proxy {proxy}");
+        }
         let client = config.try_into().context("cannot use the kubeconfig's credentials")?;
-        Ok(Self { client, renew_at })
+        Ok(Self { client, renew_at, route })
     }
 }
 
@@ -52,16 +58,18 @@ async fn send(
     session: &Mutex<Session>,
     request: Request<Body>,
 ) -> anyhow::Result<Response<Body>> {
-    let client = {
+    let (client, route) = {
         let mut session = session.lock().await;
         if session.renew_at.is_some_and(|time| time <= Timestamp::now()) {
             *session = Session::open(scope)?;
         }
-        session.client.clone()
+        (session.client.clone(), session.route.clone())
     };
     let patience = scope.request_timeout.filter(|time| !time.is_zero()).unwrap_or(Duration::MAX);
     let response = timeout(patience, client.send(request)).await;
-    let response = response.context("--request-timeout has passed")??;
+    let response = response.context("--request-timeout has passed")?.map_err(|error| {
+        anyhow!("cannot reach {route}: {}", anyhow::Error::from(error).root_cause())
+    })?;
     if response.status() == StatusCode::UNAUTHORIZED {
         session.lock().await.renew_at = Some(Timestamp::MIN);
     }

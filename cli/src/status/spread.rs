@@ -5,6 +5,7 @@ use std::fmt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::Serialize;
 use spread_core::{
+    api::to_i32,
     condition::name_list,
     objects::{Node, Phase, Pod, UNVERSIONED},
     placement::{Openings, openings, survey},
@@ -29,6 +30,9 @@ pub struct SpreadReport {
     target: String,
     conditions: Vec<Condition>,
     revisions: Vec<Revision>,
+    /// Whether the stored status counts other pods than there are.
+    #[serde(skip)]
+    is_behind: bool,
     /// Why there are no revisions.
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
@@ -82,8 +86,13 @@ impl SpreadReport {
         report.target = policy.target.to_string();
         match cluster::view(client, spread, policy).await {
             Ok(view) => {
-                let revisions = cluster::survey(&view, spread, policy, nodes).revisions;
-                let revisions = revisions.iter().map(|one| Revision::of(spread, policy, one));
+                let survey = cluster::survey(&view, spread, policy, nodes);
+                report.is_behind = spread.status.subset_statuses.iter().any(|entry| {
+                    let pods = policy.position(&entry.name).map(|i| survey.members(i).count());
+                    pods.is_some_and(|pods| to_i32(pods as u64) != entry.replicas)
+                });
+                let revisions =
+                    survey.revisions.iter().map(|one| Revision::of(spread, policy, one));
                 report.revisions = revisions.collect();
             }
             Err(error) => report.error = Some(format!("{error:#}")),
@@ -151,6 +160,10 @@ impl fmt::Display for SpreadReport {
         let is_said = |error: &str| self.conditions.iter().any(|one| one.message.contains(error));
         if let Some(error) = self.error.as_ref().filter(|error| !is_said(error)) {
             writeln!(f, "  {BAD}{error}{BAD:#}")?;
+        }
+        if self.is_behind {
+            let why = "Its status is behind these pods. If that lasts, check the controller";
+            writeln!(f, "  {ODD}{why}{ODD:#}")?;
         }
         self.revisions.iter().try_for_each(|revision| revision.fmt(f))
     }

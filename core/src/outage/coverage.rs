@@ -52,8 +52,8 @@ impl Coverage {
             let unmet = selector.clone().into_iter().find(|part| !part.matches(labels))?;
             let why = format!(
                 "Admission skips namespace {}, so its pods start unplaced: \
-                 MutatingWebhookConfiguration {} selects only those with {unmet}. Relabel the \
-                 namespace, or move the workload",
+                 MutatingWebhookConfiguration {} selects only those with {unmet}. Change the \
+                 chart's skipNamespaces or the namespace's labels, or move the workload",
                 id.name, registration.id.name
             );
             Some((id.name.clone(), why))
@@ -72,18 +72,25 @@ impl Coverage {
 /// two failures in a row to make an outage.
 #[derive(Default)]
 pub struct Probes {
-    /// The first words of an outage stay: they hold port numbers, and every status repeats them.
+    /// Its words stay until another cause has come twice in a row, since every status repeats them.
     pub failure: Option<String>,
     pub is_conclusive: bool,
-    in_a_row: u64,
+    last: Option<String>,
 }
 
 impl Probes {
-    /// Takes why a probe failed, if it did, and returns whether an outage has begun or ended.
+    /// Takes why a probe failed, if it did, and returns whether an outage has begun, changed or ended.
     pub fn note(&mut self, failure: Option<String>) -> bool {
-        self.in_a_row = if failure.is_some() { self.in_a_row + 1 } else { 0 };
-        self.is_conclusive |= self.in_a_row != 1;
-        let has_changed = self.in_a_row == 2 || (failure.is_none() && self.failure.is_some());
+        // Addresses and ports differ from one call to the next.
+        let cause = |why: &String| why.replace(|c: char| c.is_ascii_hexdigit(), "");
+        let last = std::mem::replace(&mut self.last, failure.clone());
+        self.is_conclusive |= failure.is_none() || last.is_some();
+        let has_changed = match [&self.failure, &last, &failure].map(|why| why.as_ref().map(cause))
+        {
+            [known, _, None] => known.is_some(),
+            [None, last, Some(_)] => last.is_some(),
+            [known, last, now] => now == last && now != known,
+        };
         if has_changed {
             self.failure = failure;
         }
@@ -119,6 +126,17 @@ mod tests {
             changes,
             [calm.clone(), calm.clone(), calm, (true, down.clone()), (false, down), (true, None)]
         );
+    }
+
+    #[test]
+    fn an_outages_words_change_with_its_cause_and_not_with_a_port() {
+        let mut probes = Probes::default();
+        let outcomes = ["refused :1", "refused :2", "refused :3", "no PEM", "no PEM"];
+        assert_eq!(
+            outcomes.map(|why| probes.note(Some(why.into()))),
+            [false, true, false, false, true]
+        );
+        assert_eq!(probes.failure.unwrap(), "no PEM");
     }
 
     #[test]

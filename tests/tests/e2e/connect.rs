@@ -129,6 +129,7 @@ fn it_goes_through_a_proxy_from_the_environment_or_the_kubeconfig() {
     let behind = json!({"server": format!("https://{HOST}")});
     laptop.configure(behind.clone(), json!({}));
     assert_connects(laptop.status().env("HTTPS_PROXY", format!("http://me:secret@{proxy}")));
+    assert_fails(laptop.status().env("HTTPS_PROXY", "127.0.0.1:1"), "through the proxy 127.0.0.1");
     assert_connects(laptop.status().env("https_proxy", &proxy).env("NO_PROXY", "other.test,"));
     for scheme in ["http", "socks5"] {
         let own = json!({"proxy-url": format!("{scheme}://{proxy}")});
@@ -236,4 +237,13 @@ fn an_expired_oidc_token_is_refreshed_once_and_kubectl_stays_logged_in() {
     laptop.configure(json!({}), user);
     assert_connects(laptop.status().env("PATH", laptop.home.path()).env("SSL_CERT_FILE", ca));
     assert_eq!(refreshes.load(Ordering::Relaxed), 2);
+}
+
+#[test]
+fn a_token_file_may_end_in_a_newline_and_a_group_needs_its_user() {
+    let laptop = Laptop::new();
+    fs::write(laptop.file("token"), laptop.viewers_token().trim().to_owned() + "\r\n").unwrap();
+    laptop.configure(json!({}), json!({"token": null, "tokenFile": laptop.file("token")}));
+    assert_connects(&mut laptop.status());
+    assert_fails(laptop.status().args(["--as-group", "ops"]), "need --as");
 }

@@ -118,3 +118,16 @@ fn kubectl_takes_our_crds_in_a_list_and_a_null_for_an_enum() {
     unset["spec"]["scheduleStrategy"] = json!({"type": null});
     assert_eq!(ns.create(&unset)["spec"]["scheduleStrategy"], json!({}));
 }
+
+#[test]
+fn the_plugin_says_when_no_controller_keeps_the_status() {
+    let sandbox = Sandbox::start(Options::default());
+    let ns = Namespace::spreading(&sandbox, "Deployment", "1 -", 3, "1/2");
+    ns.expect_counted("1/2");
+    let is_behind = || ns.kubectl(&["spread", "status"]).unwrap().contains("check the controller");
+    assert!(!is_behind());
+    sandbox.product.stop_controller();
+    ns.scale("Deployment", 1);
+    ns.expect_shape("1/0");
+    assert!(is_behind());
+}

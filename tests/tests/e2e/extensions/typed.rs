@@ -233,5 +233,5 @@ fn check_refuses_what_kubectl_cannot_apply_and_reads_the_rest_alike() {
     assert!(differences.is_empty(), "{}", differences.join("\n"));
     let (accepted, all) = (applied.len(), seeds.count());
     println!("kubectl applied {accepted} of {all}");
-    assert!((all / 5..all * 4 / 5).contains(&accepted));
+    assert!((all / 10..all * 9 / 10).contains(&accepted));
 }

@@ -92,6 +92,8 @@ fn uninstall(cluster: &Cluster) {
 
 pub fn plain_manifest(cluster: &Cluster) {
     uninstall(cluster);
+    let restricted = "pod-security.kubernetes.io/enforce=restricted";
+    cluster.run(&format!("kubectl label namespace {OURS} {restricted} --overwrite"));
     cluster.run(&docs::block("docs/install.md", "kubectl apply --server-side"));
     cluster.run("kubectl apply -f examples/three-zones.yaml");
     expect_example(cluster);
