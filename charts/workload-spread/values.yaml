@@ -104,6 +104,8 @@ webhook:
   # Serves /healthz, /readyz and /metrics.
   adminPort: 8080
   servicePort: 443
+  # Auto: the API server calls it only for namespaces that have spreads. All: for every pod.
+  scope: Auto
   # The longest that a hung webhook can delay a pod.
   timeoutSeconds: 10
   # How long a stopping replica goes on serving, while the Service forgets it.

@@ -1,7 +1,7 @@
 //! What the reconcilers share.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::{Arc, atomic::AtomicUsize},
 };
 
@@ -11,7 +11,7 @@ use serde_json::Value;
 use spread_core::{
     objects::{Id, Kind, Pod},
     outage::{Coverage, Probe},
-    placement::{PodChange, TargetView, TemplateFit},
+    placement::{NodeInterest, PodChange, TargetView, TemplateFit},
     rescheduling::{Budget, renewal},
     spread::Policy,
     timers::NODE_WAIT,
@@ -47,9 +47,11 @@ pub struct Context<C> {
     pub hooks: Hooks,
     pub renewals: Budget,
     /// By spread.
-    pub findings: Mutex<HashMap<Id, Findings>>,
+    pub findings: Mutex<BTreeMap<Id, Findings>>,
     /// By spread, the record keys of pods that are gone, and may never have been in a snapshot.
     pub departed: Mutex<HashMap<Id, HashSet<String>>>,
+    /// The objects other than spreads that need their namespace in the store.
+    store_users: Mutex<BTreeSet<Id>>,
     /// Held alone to retire a pod, so that no cost that was decided earlier lands afterwards.
     costs: tokio::sync::RwLock<()>,
 }
@@ -58,6 +60,8 @@ pub struct Context<C> {
 #[derive(Default)]
 pub struct Queues {
     pub spreads: Queue,
+    /// For those that have come into use.
+    pub namespaces: Queue,
     /// For pods that may be waiting under the rules of a spread that is gone.
     pub abandoned: Queue,
     /// For a spread that may have come, gone or been edited.
@@ -76,8 +80,10 @@ pub struct Hooks {
 }
 
 /// What a spread's last reconcile found that others read.
+#[derive(Default)]
 pub struct Findings {
     pub reading: Arc<Reading>,
+    pub nodes: NodeInterest,
     /// With the spread's generation that it is for. `None` if the spread is not in force.
     pub template: Option<(Arc<TemplateFit>, i64)>,
 }
@@ -86,7 +92,12 @@ impl<C: Actions> Context<C> {
     pub fn new(cluster: C, metrics: Metrics, retry_after_outage: bool) -> Self {
         Self {
             cached: CachedCluster::new(cluster),
-            store: RwLock::default(),
+            store: RwLock::new(if C::LISTS_NAMESPACES {
+                Store::sieved()
+            } else {
+                Store::default()
+            }),
+            store_users: Mutex::default(),
             watches: SharedWatches::default(),
             queues: Queues::default(),
             metrics,
@@ -117,6 +128,25 @@ impl<C: Actions> Context<C> {
 
     pub fn is_synced(&self) -> bool {
         self.spreads().is_synced() && self.store.read().is_synced()
+    }
+
+    pub fn set_store_user(&self, id: &Id, is_one: bool) {
+        match is_one {
+            true => self.store_users.lock().insert(id.clone()),
+            false => self.store_users.lock().remove(id),
+        };
+        self.review_use(&id.namespace);
+    }
+
+    /// Has the store fill or drop a namespace that may have gained or lost its only user.
+    pub fn review_use(&self, namespace: &str) {
+        let has_user = |users: &BTreeSet<Id>| {
+            users.range(Id::new(namespace, "")..).next().is_some_and(|id| id.namespace == namespace)
+        };
+        let is_in_use = self.spreads().has_any_in(namespace) || has_user(&self.store_users.lock());
+        if self.store.write().set_in_use(namespace, is_in_use) {
+            self.queues.namespaces.changed(&Id::new("", namespace), is_in_use.then_some(""));
+        }
     }
 
     /// The kinds beyond the built-in ones that it takes to count the pods of such a target.

@@ -78,17 +78,37 @@ async fn follow(
             let listed: Vec<&Registration> = registrations.all().map(|one| &**one).collect();
             let listed = registrations.is_synced().then_some(&listed[..]);
             let namespaces = namespaces.all().map(|one| &**one);
-            let new = Coverage::new(listed, namespaces, probes.failure.as_deref());
-            if *context.coverage.read() != new {
-                *context.coverage.write() = new;
-                context.queues.spreads.wake_all();
-                context.queues.rebalancers.wake_all();
-            }
+            replace(&context, Coverage::new(listed, namespaces, probes.failure.as_deref()));
         }
         if probes.is_conclusive && namespaces.is_synced() && registrations.is_synced() {
             known.take();
         }
     }
+}
+
+/// Wakes the objects of each namespace for which that makes a difference.
+fn replace(context: &Context<Live>, new: Coverage) {
+    let mut known = context.coverage.write();
+    if *known == new {
+        return;
+    }
+    for name in context.spreads().namespaces() {
+        let state =
+            |coverage: &Coverage| (coverage.obstacle(&name), coverage.is_terminating(&name));
+        if state(&known) != state(&new) {
+            context.queues.spreads.wake_namespace(&name);
+            context.queues.hold.wake_all();
+        }
+        // No probe fails while a configuration is missing, and its return is a recovery all the same.
+        if let Some(probe) = &context.webhook
+            && known.obstacle(&name).is_some()
+            && new.obstacle(&name).is_none()
+        {
+            probe.lock().answer(false);
+        }
+    }
+    context.queues.rebalancers.wake_all();
+    *known = new;
 }
 
 /// Returns whether there is anything new to judge.

@@ -10,7 +10,10 @@ use futures::{
     Stream, StreamExt,
     stream::{self, Abortable, BoxStream, SelectAll},
 };
-use spread_core::objects::{Id, Kind, Node, Pod, Target, Workload};
+use spread_core::{
+    objects::{Id, Kind, Node, Pod, Target, Workload},
+    placement::NodeChange,
+};
 use spread_shared::cluster::Event;
 use tokio::task::JoinSet;
 
@@ -18,6 +21,7 @@ use crate::{
     cluster::{Actions, Change},
     context::{Context, Queues},
     metrics::Metrics,
+    namespaces::Namespaces,
     runtime::Queue,
     spread::{Abandoned, Spreads},
     store::Diff,
@@ -47,6 +51,7 @@ impl<C: Actions> Controller<C> {
         let mut changes = pin!(changes);
         let context = self.context.clone();
         self.tasks.spawn(context.queues.spreads.serve(Spreads(context.clone())));
+        self.tasks.spawn(context.queues.namespaces.serve(Namespaces(context.clone())));
         self.tasks.spawn(context.queues.abandoned.serve(Abandoned(context.clone())));
         loop {
             let change = tokio::select! {
@@ -78,6 +83,7 @@ impl<C: Actions> Controller<C> {
                     context.queues.hold.wake_all();
                 }
                 for id in cache.apply(event) {
+                    context.review_use(&id.namespace);
                     let spread = cache.get(&id);
                     let kind = spread.as_ref().and_then(|one| Some(&one.in_force()?.target.kind));
                     let may_change_watches = match kind {
@@ -108,20 +114,8 @@ impl<C: Actions> Controller<C> {
                 }
             }
             Change::Node(event) => {
-                let mut store = context.store.write();
-                for Diff { old, new } in store.nodes.apply(event) {
-                    store.node_changes += 1;
-                    let Queues { spreads, rebalancers, grids, .. } = &context.queues;
-                    [spreads, rebalancers, grids].into_iter().for_each(Queue::nodes_changed);
-                    // Any subset may have lost its last node, and any pod its right to be there.
-                    let is_as_good = |old: &Node, new: &Node| {
-                        new.labels == old.labels
-                            && new.taints.iter().all(|taint| old.taints.contains(taint))
-                    };
-                    if old.is_some_and(|old| new.is_none_or(|new| !is_as_good(&old, &new))) {
-                        self.context.queues.spreads.wake_all();
-                    }
-                }
+                let diffs = context.store.write().nodes.apply(event);
+                diffs.iter().for_each(|diff| self.node_changed(diff));
             }
             Change::AllowList => {
                 // An entry says how its kind is read, so each is listed again.
@@ -135,7 +129,7 @@ impl<C: Actions> Controller<C> {
     fn workload_changed(&self, kind: Kind, event: Event<Workload>) {
         let mut store = self.context.store.write();
         let was_listed = store.has_listed(&kind);
-        let diffs = store.workloads.entry(kind.clone()).or_default().apply(event);
+        let diffs = store.workloads_of(&kind).apply(event);
         if !was_listed && store.has_listed(&kind) {
             store.unreadable.remove(&kind);
             self.context.queues.spreads.wake_all();
@@ -175,6 +169,16 @@ impl<C: Actions> Controller<C> {
             store.workloads.remove(&kind);
             store.unreadable.remove(&kind);
         }
+    }
+
+    fn node_changed(&self, Diff { old, new }: &Diff<Node>) {
+        self.context.store.write().node_changes += 1;
+        let Queues { spreads, rebalancers, grids, .. } = &self.context.queues;
+        [spreads, rebalancers, grids].into_iter().for_each(Queue::nodes_changed);
+        let change = NodeChange::new(old.as_deref(), new.as_deref());
+        let findings = self.context.findings.lock();
+        let touched = findings.iter().filter(|(_, found)| found.nodes.is_touched_by(&change));
+        touched.for_each(|(id, _)| spreads.wake(id));
     }
 
     fn pod_changed(&self, Diff { old, new }: &Diff<Pod>) {

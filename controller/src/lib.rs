@@ -17,6 +17,7 @@ mod grid;
 mod kinds;
 pub mod lease;
 mod metrics;
+mod namespaces;
 mod rebalancer;
 mod runtime;
 mod spread;

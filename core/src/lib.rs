@@ -28,6 +28,7 @@ pub mod placement;
 mod quantity;
 pub mod rebalancer;
 pub mod rescheduling;
+pub mod scope;
 pub mod spread;
 pub mod status;
 #[cfg(test)]

@@ -26,6 +26,13 @@ pub const WATCH_TERM: Duration = secs(9);
 /// A watch that has neither spoken nor ended for this long is dead.
 pub const WATCH_SILENCE: Duration = WATCH_TERM.saturating_add(secs(3));
 
+/// Between two sweeps of the webhook's scope. By then a spread that was being admitted at the first
+/// is stored, and the watch has told of it.
+pub const SCOPE_SWEEP: Duration = RECORD_LIFETIME.saturating_add(WATCH_SILENCE);
+/// How much later than our own watch an API server may learn of a wider scope. Beyond it, only the
+/// admission policy keeps a new namespace's first pods from starting unplaced.
+pub const SCOPE_GRACE: Duration = millis(100);
+
 /// A candidate takes a Lease that it has seen unchanged for this long. Kubernetes' default.
 pub const LEASE_DURATION: Duration = secs(15);
 /// The leader decides nothing later than this after its last renewal began. Kubernetes' default.
@@ -51,7 +58,7 @@ pub const LEASE_POLL: Duration = secs(1);
 /// The longest that a request is held up which would be admitted in any case.
 pub const BEST_EFFORT_TIMEOUT: Duration = secs(2);
 /// An owner's concurrent creates trickle in as the API server gets to them, so a batch is complete
-/// after a gap. A lone pod waits for the shortest. The larger a round, the wider its gaps.
+/// after a gap. A lone pod waits for none. The larger a round, the wider its gaps.
 pub const BATCH_GAPS: (Duration, Duration) = (millis(2), millis(10));
 /// The longest that a batch gathers, however steadily admissions come.
 pub const BATCH_LINGER: Duration = millis(300);

@@ -81,7 +81,10 @@ fn a_supplied_certificate_replaces_the_charts_own() {
             rules.clone().filter(|rule| rule["resources"].to_string().contains(resource));
         granting.map(|rule| rule["verbs"].to_string()).collect::<String>()
     };
-    assert_eq!(["secrets", "webhookconfigurations"].map(verbs), ["", r#"["list","watch"]"#]);
+    assert_eq!(
+        ["secrets", "webhookconfigurations"].map(verbs),
+        ["", r#"["list","watch"]["get","list","watch","patch"]"#]
+    );
     let text = Value::from(objects).to_string();
     assert!(
         text.contains(r#""secretName":"mine""#) && text.contains(r#""caBundle":"UEVN""#),

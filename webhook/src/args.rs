@@ -2,6 +2,8 @@ use std::{net::SocketAddr, path::PathBuf};
 
 use spread_shared::process::{CommonArgs, parse_address};
 
+use crate::scope::Mode;
+
 /// Admission webhook that places pods in the subsets of a WorkloadSpread.
 ///
 /// It finds its cluster through KUBECONFIG or the pod's service account.
@@ -26,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pub tls_client_ca: Option<PathBuf>,
 
-    /// For a certificate of our own: the webhook's Service, in POD_NAMESPACE
+    /// For a certificate of our own, and for --scope: the webhook's Service, in POD_NAMESPACE
     ///
     /// The Secret and the ValidatingWebhookConfiguration have this name too, and the
     /// MutatingWebhookConfiguration has it after "00-".
@@ -36,6 +38,12 @@ pub struct Args {
     /// For a certificate of our own: how long it lasts. It is replaced after two thirds of that
     #[arg(long, value_name = "SECONDS", default_value_t = 365 * 86_400, value_parser = clap::value_parser!(u32).range(30..))]
     pub tls_lifetime: u32,
+
+    /// Whose pods the API server sends to the webhook
+    ///
+    /// With "auto" it keeps a match condition in its two configurations, if it may watch and patch them.
+    #[arg(long, value_name = "MODE", default_value = "all")]
+    pub scope: Mode,
 
     /// After SIGTERM, go on serving this long, while the Service stops sending requests
     #[arg(long, value_name = "SECONDS", default_value_t = 0)]

@@ -7,11 +7,13 @@ mod admission;
 mod args;
 mod body;
 pub mod commit;
+mod configurations;
 mod metrics;
 mod mirror;
 mod offline;
 mod review;
 mod routes;
+mod scope;
 pub mod server;
 mod source;
 pub mod targets;
@@ -39,12 +41,14 @@ use spread_shared::{
 use crate::{
     admission::Admission,
     offline::Manifests,
+    scope::Narrowing,
     source::Source,
     tls::{Identity, Pair, files::Files, managed::Managed},
 };
 
 pub use args::Args;
 pub use metrics::Metrics;
+pub use scope::Mode;
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let identity = Arc::new(Identity::default());
@@ -57,7 +61,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             identity.set(&Pair::self_signed()?)?;
         }
         let cached = Arc::new(Manifests::load(folder)?);
-        return serve(args, cached, identity, std::future::ready(())).await;
+        return serve(args, cached, identity, std::future::ready(None)).await;
     }
 
     let client = Client::connect().await.context(
@@ -67,14 +71,19 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         (Id::new(client.namespace(), &args.service), Duration::from_secs(args.tls_lifetime.into()));
     let managed = Managed::new(client.clone(), service, lifetime, identity.clone())?;
     let cached = Arc::new(CachedCluster::new(client));
-    let watched = cached.clone();
+    let (watched, mode, service) = (cached.clone(), args.scope, args.service.clone());
     let prepared = async move {
         if !is_supplied {
             managed.start().await;
         }
         let mut allow_list = Box::pin(watched.cluster.follow_allow_list());
-        tokio::join!(allow_list.next(), watch_spreads(watched));
+        tokio::join!(allow_list.next(), watch_spreads(watched.clone()));
         tokio::spawn(allow_list.count());
+        if mode == Mode::All {
+            tokio::spawn(scope::widen(watched.cluster.clone(), service));
+            return None;
+        }
+        Some(Narrowing::start(watched, &service))
     };
     serve(args, cached, identity, prepared).await
 }
@@ -82,7 +91,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 /// The routes of `--manifests`, for calling them without a socket.
 pub fn offline_router(folder: &Path) -> anyhow::Result<axum::Router> {
     let metrics = Metrics::register(&mut process::registry());
-    let admission = Admission::new(Arc::new(Manifests::load(folder)?), metrics.clone());
+    let admission = Admission::new(Arc::new(Manifests::load(folder)?), metrics.clone(), None);
     Ok(routes::router(admission, metrics, || true))
 }
 
@@ -104,7 +113,7 @@ async fn serve<S: Source>(
     args: Args,
     cached: Arc<CachedCluster<S>>,
     identity: Arc<Identity>,
-    prepared: impl Future<Output = ()>,
+    prepared: impl Future<Output = Option<Narrowing>>,
 ) -> anyhow::Result<()> {
     let mut shutdown = pin!(process::shutdown_signal()?);
     let mut registry = process::registry();
@@ -122,15 +131,15 @@ async fn serve<S: Source>(
     args.common.serve_admin(registry, ready.clone()).await?;
 
     // An empty cache would pass every pod as unrelated. A closed port lets the policy hold them.
-    tokio::select! {
-        () = prepared => {}
+    let narrowing = tokio::select! {
+        narrowing = prepared => narrowing,
         () = &mut shutdown => return Ok(()),
-    }
+    };
     let listener = process::listen("--listen", args.listen).await?;
     tracing::info!(address = %listener.local_addr()?, "serving admissions");
     serving.store(true, Ordering::Relaxed);
 
-    let admission = Admission::new(cached, metrics.clone());
+    let admission = Admission::new(cached, metrics.clone(), narrowing);
     let router = routes::router(admission, metrics, move || ready().is_ok());
     let shutdown = async move {
         shutdown.await;

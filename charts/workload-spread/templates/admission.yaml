@@ -18,6 +18,11 @@ webhooks:
       {{- include "spread.namespaceSelector" $ | nindent 6 }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    {{- if ne (.Values.webhook.scope | default "Auto") "All" }}
+    matchConditions:
+      # While this is here, the webhook keeps one of its own beside it, and one in the entry for deletions.
+      - {name: workloadspread.io/may-narrow, expression: "true"}
+    {{- end }}
   # The controller learns from a dry run of such a Lease whether the API server can call the webhook.
   - {{ include "spread.call" (list $ "probe" "/validate-workloadspread") | indent 4 | trim }}
     # Shorter than the controller waits for an answer, so that it hears the cause.
@@ -54,10 +59,17 @@ webhooks:
             !has(oldObject.metadata.deletionTimestamp) &&
             has(oldObject.metadata.annotations) &&
             'apps.kruise.io/matched-workloadspread' in oldObject.metadata.annotations)
+      # These delete by the hundred, and leave no slot that anyone wants filled.
+      - name: not-a-scale-in
+        expression: >-
+          !(request.userInfo.username in [
+            'system:serviceaccount:kube-system:replicaset-controller',
+            'system:serviceaccount:kube-system:namespace-controller',
+            'system:serviceaccount:kube-system:generic-garbage-collector'])
   - {{ include "spread.call" (list $ "validate" "/validate-workloadspread") | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Fail
-    sideEffects: None
+    sideEffects: NoneOnDryRun
     rules:
       - apiGroups: [apps.kruise.io]
         apiVersions: ["*"]

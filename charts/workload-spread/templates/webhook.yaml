@@ -40,13 +40,11 @@ rules:
     resources: [rebalancers]
     verbs: [list]
   {{- end }}
-  {{- if not $secret }}
-  # To keep the caBundle of its own two configurations.
+  # To keep the scope and the caBundle of its own two configurations.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [00-{{ $name }}, {{ $name }}]
-    verbs: [get, patch]
-  {{- end }}
+    verbs: [get, list, watch, patch]
 ---
 apiVersion: v1
 kind: Service
@@ -64,11 +62,14 @@ spec:
         - {{ include "spread.container" $webhook | indent 10 | trim }}
             - --listen={{ .Values.webhook.bindAddress }}:{{ .Values.webhook.port }}
             - --shutdown-delay={{ .Values.webhook.shutdownDelaySeconds }}
+            - --service={{ $name }}
+            {{- if ne (.Values.webhook.scope | default "Auto") "All" }}
+            - --scope=auto
+            {{- end }}
             {{- if $secret }}
             - --tls-cert=/etc/tls/tls.crt
             - --tls-key=/etc/tls/tls.key
             {{- else }}
-            - --service={{ $name }}
             - --tls-lifetime={{ int .Values.tls.lifetimeSeconds }}
             {{- end }}
             {{- if .Values.tls.clientCASecretName }}

@@ -23,7 +23,7 @@ use spread_core::{
     placement::PodChange,
     spread::{Spread, stable_hash},
 };
-use spread_shared::cluster::{self, Client, Cluster, Error, Query, Result};
+use spread_shared::cluster::{self, Client, Cluster, Error, Page, Query, Result};
 use tokio::sync::mpsc;
 
 use super::{Actions, Change, Resources, Write, http::Peer, watches};
@@ -97,6 +97,17 @@ impl Cluster for Live {
 }
 
 impl Actions for Live {
+    const LISTS_NAMESPACES: bool = true;
+
+    async fn pods_in(&self, namespace: &str) -> Result<Page<Pod>> {
+        self.client.whole_list(&super::pods(namespace)).await
+    }
+
+    async fn workloads_in(&self, kind: &Kind, namespace: &str) -> Result<Page<Workload>> {
+        let resource = kind.resource().ok_or(Error::NotFound)?;
+        self.client.whole_list(&Query::new(resource, namespace)).await
+    }
+
     fn watch(&self, kind: &Kind) -> BoxStream<'static, Change> {
         watches::on_demand(self.client.clone(), kind.clone())
     }

@@ -15,7 +15,7 @@ use spread_core::{
     placement::PodChange,
     spread::Spread,
 };
-use spread_shared::cluster::{self, Client, Cluster, Query, Result};
+use spread_shared::cluster::{self, Client, Cluster, Error, Page, Query, Result};
 
 use self::http::Peer;
 
@@ -33,6 +33,22 @@ pub enum Change {
 /// What the controller does to a [`Cluster`], beyond writing the ledger.
 #[trait_variant::make(Send)]
 pub trait Actions: Cluster {
+    /// Whether it has the next two methods. Without them, every namespace is kept in memory.
+    const LISTS_NAMESPACES: bool = false;
+
+    fn pods_in(&self, _namespace: &str) -> impl Future<Output = Result<Page<Pod>>> + Send {
+        std::future::ready(Err(Error::NotFound))
+    }
+
+    /// Of a built-in kind.
+    fn workloads_in(
+        &self,
+        _: &Kind,
+        _namespace: &str,
+    ) -> impl Future<Output = Result<Page<Workload>>> + Send {
+        std::future::ready(Err(Error::NotFound))
+    }
+
     /// Watches a kind that is not built in. While its CRD is missing, it has no objects.
     fn watch(&self, kind: &Kind) -> BoxStream<'static, Change>;
 

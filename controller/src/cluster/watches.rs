@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::{
-    Stream, StreamExt,
+    FutureExt, Stream, StreamExt,
     stream::{self, BoxStream},
 };
 use kube::runtime::watcher;
@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use spread_core::objects::{Kind, Workload};
 use spread_shared::cluster::{Client, Error, Event, Result};
-use tokio::time::sleep;
+use tokio::{sync::oneshot, time::sleep};
 
 use super::Change;
 
@@ -26,13 +26,21 @@ pub async fn permanent(client: &Client) -> impl Stream<Item = Change> + Send + u
         let events = client.watch(&kind.resource()?);
         Some(events.map(move |event| Change::Workload(kind.clone(), event)).boxed())
     });
-    let others = [
+    let pods = client.watch(&Client::pod_resource()).map(Change::Pod).boxed();
+    let namespaced = stream::select_all(workloads.chain([pods]));
+
+    // The spreads say which namespaces to keep, and so spare each of them a list of its own.
+    let (listed, is_listed) = oneshot::channel();
+    let mut listed = Some(listed);
+    let spreads = client.watch(&Client::spread_resource()).inspect(move |event| {
+        listed.take_if(|_| matches!(event, Event::ListEnded)).map(|listed| listed.send(()));
+    });
+    stream::select_all([
         allow_list,
-        client.watch(&Client::spread_resource()).map(Change::Spread).boxed(),
-        client.watch(&Client::pod_resource()).map(Change::Pod).boxed(),
+        spreads.map(Change::Spread).boxed(),
+        is_listed.map(|_| namespaced).flatten_stream().boxed(),
         client.watch(&Client::node_resource()).map(Change::Node).boxed(),
-    ];
-    stream::select_all(workloads.chain(others))
+    ])
 }
 
 /// For a process that serves no spreads: the nodes if it needs them, and nothing of any other kind.

@@ -21,6 +21,7 @@ use serde_json::{Value, json};
 use spread_core::{
     clock::Clock,
     condition::Verdict,
+    objects::Id,
     validation::{Extension, Findings, extension},
 };
 use spread_shared::cluster::{Error, Event, Query, Result};
@@ -46,6 +47,8 @@ pub trait Operator: Default + Send + 'static {
     const GAUGES: &'static [Gauge<Status<Self>>];
     /// The reasons for not being ready that are worth no warning.
     const ROUTINE: &'static [&'static str];
+    /// Whether it reads pods or workloads from the store.
+    const USES_STORE: bool = false;
 
     fn conditions(status: &Status<Self>) -> &[Condition];
 
@@ -124,6 +127,12 @@ impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
 
     async fn reconcile(&self, request: &Request, operator: &mut O) -> Result {
         let Some(stored) = self.objects.read().get(&request.id).cloned() else { return Ok(()) };
+        if O::USES_STORE {
+            self.context.set_store_user(&request.id, true);
+            if !self.context.store.read().has_all_in(&request.id.namespace) {
+                return Ok(());
+            }
+        }
         self.context.metrics.extension_reconciles.get_or_create(&[("kind", O::KIND)]).inc();
         let query = Query::one::<O::Object>(&request.id);
         let (status, checked) = match &stored.guard.0 {
@@ -159,6 +168,12 @@ impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
             result => result?,
         }
         Ok(())
+    }
+
+    fn forget(&self, id: &Id) {
+        if O::USES_STORE {
+            self.context.set_store_user(id, false);
+        }
     }
 }
 

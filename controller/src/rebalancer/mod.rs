@@ -59,6 +59,7 @@ impl Operator for Mover {
         ("rebalancer_moved_pods", "Pods that were moved", |status| status.moved),
     ];
     const ROUTINE: &[&str] = &[];
+    const USES_STORE: bool = true;
 
     fn conditions(status: &RebalancerStatus) -> &[Condition] {
         &status.conditions

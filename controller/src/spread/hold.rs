@@ -78,6 +78,7 @@ impl<C: Resources> Reconciler for Roles<C> {
         for spread in context.spreads().all() {
             namespaces.entry(spread.id.namespace.clone()).or_default().push(spread);
         }
+        namespaces.retain(|name, _| !context.coverage.read().is_terminating(name));
         for (namespace, spreads) in namespaces {
             let (id, spreads) =
                 (Id::new(namespace, &request.id.name), spreads.iter().map(|one| &**one));

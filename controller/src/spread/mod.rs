@@ -45,6 +45,9 @@ impl<C: Actions> Reconciler for Spreads<C> {
         else {
             return Ok(());
         };
+        if context.coverage.read().is_terminating(&request.id.namespace) {
+            return Ok(());
+        }
         if state.generation.replace(spread.generation) != Some(spread.generation) {
             context.queues.hold.wake_all();
         }

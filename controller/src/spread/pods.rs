@@ -72,15 +72,20 @@ impl Writer {
         pods: &[&Pod],
         costs: &[(&Pod, i32)],
     ) {
-        let costs: HashMap<_, _> = costs.iter().map(|(pod, cost)| (&pod.uid, *cost)).collect();
-        let changes = pods.iter().filter(|pod| pod.is_active()).filter_map(|pod| {
-            let cost = costs.get(&pod.uid).copied();
-            Some((*pod, PodChange::repair(scope.spread, scope.policy, pod, cost)?))
+        let ranked = costs.iter().map(|(pod, cost)| (*pod, Some(*cost)));
+        let costs: HashSet<_> = costs.iter().map(|(pod, _)| &pod.uid).collect();
+        let others = pods.iter().filter(|pod| pod.is_active() && !costs.contains(&pod.uid));
+        let changes = ranked.chain(others.map(|pod| (*pod, None))).filter_map(|(pod, cost)| {
+            Some((pod, PodChange::repair(scope.spread, scope.policy, pod, cost)?))
         });
         let mut marked = self.change(scope, "PatchPodDeletionCostFailed", changes.collect()).await;
+        if !marked.is_empty() {
+            // The store has taken the results, so no watch will say that the status is out of date.
+            scope.requeue_now();
+        }
         let had_own =
             |pod: &Pod| self.costed.contains(&pod.uid) || cost::is_anothers(scope.policy, pod);
-        marked.retain(|pod| costs.contains_key(&pod.uid) && had_own(pod));
+        marked.retain(|pod| costs.contains(&pod.uid) && had_own(pod));
         if !marked.is_empty() {
             scope.publish(Event::costs_overwritten(&marked));
         }

@@ -111,6 +111,7 @@ impl State {
             waits: &self.rescheduler.waits,
             volumes: &self.volumes,
             refusal: self.owners.shortage.refusal.as_ref(),
+            outdated_costs: plan.costs.len(),
         };
         self.reporter.describe(scope, evidence, &spread, &mut plan.status);
 
@@ -132,9 +133,6 @@ impl State {
         }
         scope.report_closures(&spread.status, &plan.status);
         scope.report_unplaced(&plan.unplaced, &mut self.reported_unplaced);
-        if !plan.unplaced.is_empty() || self.reopening.is_waiting() {
-            scope.requeue_on_node_change();
-        }
         scope.requeue_by(now, plan.until);
 
         self.rescheduler.run(scope, (&pods, &plan, outdated), &template, &mut self.writer).await;

@@ -11,9 +11,9 @@ use spread_core::{
     condition::{BALANCED, NODES_MATCHED, READY, Verdict},
     event::Event,
     objects::{Pod, Workload},
-    placement::{Fit, Survey, TargetView, TemplateFit, cost},
-    rescheduling::Waits,
-    spread::Spread,
+    placement::{Fit, Revision, Survey, TargetView, TemplateFit, cost},
+    rescheduling::{Waits, reopening},
+    spread::{Spread, stable_hash},
     status::{conditions, health},
     validation::check_target,
 };
@@ -61,6 +61,7 @@ pub struct Evidence<'a> {
     pub volumes: &'a Volumes,
     /// Why the target's pods are being refused, if they are.
     pub refusal: Option<&'a Verdict>,
+    pub outdated_costs: usize,
 }
 
 impl Reporter {
@@ -113,7 +114,7 @@ impl Reporter {
     pub fn describe<C: Actions>(
         &mut self,
         scope: &Scope<'_, C>,
-        Evidence { survey, template, fits, waits, volumes, refusal }: Evidence<'_>,
+        Evidence { survey, template, fits, waits, volumes, refusal, outdated_costs }: Evidence<'_>,
         base: &Spread,
         status: &mut WorkloadSpreadStatus,
     ) {
@@ -125,13 +126,11 @@ impl Reporter {
         let is_down = |name: &str| store.node(name).is_none_or(|node| node.is_down());
         let takes_pods =
             |i: usize| fits[i] == Fit::Fits && status.subset_statuses[i].closed_since().is_none();
-        let mut balanced = conditions::balanced(policy, survey, is_down, takes_pods, held);
+        let balanced = conditions::balanced(policy, survey, is_down, takes_pods, held);
+        let mut balanced = conditions::with_ranks(balanced, outdated_costs);
         let (fit, waiting) = ((fits, &template.barriers), (waits, context.node_wait));
         let (scheduling, until) = conditions::scheduling(policy, survey, status, fit, waiting, now);
         scope.requeue_by(now, until);
-        if fits.iter().any(|fit| *fit != Fit::Fits) || balanced.reason == "NodesNotReady" {
-            scope.requeue_on_node_change();
-        }
 
         let ready = match &self.checked {
             Some(Checked { ready: spec, .. }) => {
@@ -156,9 +155,17 @@ impl Reporter {
             policy.has_fallbacks().then(|| to_i32(fallen_back.map(|(.., pods)| pods).sum()));
         let verdicts = [(READY, &ready), (BALANCED, &balanced), (NODES_MATCHED, &nodes)];
         set_conditions(context, base, status, &verdicts);
-        let reading = Arc::new(Reading::new(policy, survey, status));
-        let template = Some((template.clone(), base.generation));
-        context.findings.lock().insert(base.id.clone(), Findings { reading, template });
+        let mut findings = context.findings.lock();
+        let found = findings.entry(base.id.clone()).or_default();
+        found.reading = Arc::new(Reading::new(policy, survey, status));
+        found.template = Some((template.clone(), base.generation));
+        let pods = survey.revisions.iter().flat_map(Revision::pods);
+        found.nodes.renew(
+            (template, &reopening::watched(policy, status, survey)),
+            pods.filter_map(|pod| pod.node.as_deref()),
+            (store.all_nodes(), |name| store.node(name).map(|node| &**node)),
+            stable_hash(&base.uid),
+        );
     }
 
     /// Says why a spread is not in force, and leaves its ledger as it is.
@@ -172,7 +179,7 @@ impl Reporter {
         let mut status = spread.status.pruned();
         set_conditions(context, spread, &mut status, &[(READY, why), (BALANCED, why)]);
         let findings =
-            Findings { reading: Arc::new(Reading::of_conditions(&status)), template: None };
+            Findings { reading: Arc::new(Reading::of_conditions(&status)), ..Findings::default() };
         context.findings.lock().insert(spread.id.clone(), findings);
         self.commit(context, spread, &status).await
     }

@@ -58,7 +58,7 @@ impl<C: Actions> Scope<'_, C> {
     }
 }
 
-/// The policy to count by, or why there is none. `None` while its target's kinds are being listed.
+/// The policy to count by, or why there is none. `None` while its namespace or kinds are being listed.
 pub fn usable<'a, C: Actions>(
     context: &Context<C>,
     spread: &'a Spread,
@@ -82,5 +82,7 @@ pub fn usable<'a, C: Actions>(
         let why = format!("Grant the right to read it, as the chart's customWorkloads does: {why}");
         return Err(Verdict::no("TargetUnreadable", why));
     }
-    Ok(kinds.iter().all(|kind| store.has_listed(kind)).then_some(policy))
+    let is_known =
+        store.has_all_in(&spread.id.namespace) && kinds.iter().all(|kind| store.has_listed(kind));
+    Ok(is_known.then_some(policy))
 }

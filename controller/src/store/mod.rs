@@ -1,6 +1,7 @@
 //! What the controller knows of pods, workloads and nodes.
 
 pub mod shared_watch;
+mod sieve;
 mod stored;
 mod table;
 
@@ -14,21 +15,45 @@ use spread_core::{
     spread::{Policy, Spread},
 };
 
+use sieve::Sieve;
 pub use stored::Stored;
 pub use table::{Diff, Row, Table};
 
 #[derive(Default)]
 pub struct Store {
-    pub pods: Table<Pod>,
+    pub pods: Sieve<Pod>,
     pub nodes: Table<Node>,
     /// Grows with each change to a node that matters.
     pub node_changes: u64,
-    pub workloads: BTreeMap<Kind, Table<Workload>>,
+    pub workloads: BTreeMap<Kind, Sieve<Workload>>,
     /// Why the watch of a kind has failed.
     pub unreadable: BTreeMap<Kind, String>,
 }
 
 impl Store {
+    /// One that keeps pods and built-in workloads only for the namespaces in use.
+    pub fn sieved() -> Self {
+        let workloads = Kind::BUILT_IN.map(|kind| (kind, Sieve::closed())).into();
+        Self { pods: Sieve::closed(), workloads, ..Self::default() }
+    }
+
+    /// Returns whether that is news.
+    pub fn set_in_use(&mut self, namespace: &str, is_in_use: bool) -> bool {
+        for workloads in self.workloads.values_mut() {
+            workloads.set_in_use(namespace, is_in_use);
+        }
+        self.pods.set_in_use(namespace, is_in_use)
+    }
+
+    pub fn has_all_in(&self, namespace: &str) -> bool {
+        self.pods.has_all_in(namespace)
+            && self.workloads.values().all(|one| one.has_all_in(namespace))
+    }
+
+    pub fn workloads_of(&mut self, kind: &Kind) -> &mut Sieve<Workload> {
+        self.workloads.entry(kind.clone()).or_default()
+    }
+
     pub fn is_synced(&self) -> bool {
         self.pods.is_synced()
             && self.nodes.is_synced()
@@ -36,7 +61,7 @@ impl Store {
     }
 
     pub fn has_listed(&self, kind: &Kind) -> bool {
-        self.workloads.get(kind).is_some_and(Table::is_synced)
+        self.workloads.get(kind).is_some_and(|workloads| workloads.is_synced())
     }
 
     pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
@@ -109,6 +134,11 @@ impl Row for Pod {
         self.owner.is_some()
     }
 
+    /// Its spread may have been the namespace's last.
+    fn matters_anywhere(&self) -> bool {
+        self.matched.is_some() && self.is_unschedulable()
+    }
+
     fn is_like(&self, other: &Self) -> bool {
         *self == Self { version: self.version, ..other.clone() }
     }
@@ -153,7 +183,7 @@ impl Row for Namespace {
     }
 
     fn is_like(&self, other: &Self) -> bool {
-        self.labels == other.labels
+        (&self.labels, self.terminating) == (&other.labels, other.terminating)
     }
 }
 
@@ -167,7 +197,8 @@ impl Row for Registration {
     }
 
     fn is_like(&self, other: &Self) -> bool {
-        (&self.namespaces, &self.mismatch) == (&other.namespaces, &other.mismatch)
+        (&self.namespaces, &self.mismatch, &self.scope)
+            == (&other.namespaces, &other.mismatch, &other.scope)
     }
 }
 

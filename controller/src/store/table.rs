@@ -25,6 +25,11 @@ pub trait Row: Object {
         true
     }
 
+    /// Whether it is of use even in a namespace that nothing of ours is in.
+    fn matters_anywhere(&self) -> bool {
+        false
+    }
+
     /// Whether the two differ in nothing but their version.
     fn is_like(&self, other: &Self) -> bool;
 
@@ -89,6 +94,13 @@ impl<T: Row> Table<T> {
         if let Some(known) = known.filter(|known| known.object.version() < object.version()) {
             self.insert(object, known.epoch);
         }
+    }
+
+    pub fn retain_in(&mut self, namespace: &str, keep: impl Fn(&T) -> bool) {
+        let rows = self.rows.range(Id::new(namespace, "")..).map(|row| &row.object);
+        let rows = rows.take_while(|object| object.id().namespace == namespace);
+        let unwanted: Vec<_> = rows.filter(|object| !keep(object)).cloned().collect();
+        unwanted.iter().for_each(|object| drop(self.remove(object.id())));
     }
 
     pub fn is_synced(&self) -> bool {

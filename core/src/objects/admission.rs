@@ -1,12 +1,13 @@
 //! The objects that say whose pods the API server sends to the webhook.
 
 use k8s_openapi::{
-    api::admissionregistration::v1::WebhookClientConfig,
+    api::admissionregistration::v1::{MatchCondition, WebhookClientConfig},
     apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
 use serde::Deserialize;
 
 use super::{Id, Labels, Object, Version, meta::Metadata};
+use crate::scope::{self, Scope};
 
 /// How the names of the chart's entries in its MutatingWebhookConfiguration end.
 const PODS: &str = "create.pod.workloadspread.io";
@@ -19,6 +20,7 @@ pub struct Namespace {
     pub id: Id,
     pub version: Version,
     pub labels: Labels,
+    pub terminating: bool,
 }
 
 /// A MutatingWebhookConfiguration.
@@ -32,6 +34,8 @@ pub struct Registration {
     pub namespaces: Option<LabelSelector>,
     /// The field in which its entry for pods differs from that for the probe, if any does.
     pub mismatch: Option<String>,
+    /// What the webhook has narrowed those to.
+    pub scope: Option<Scope>,
 }
 
 #[derive(Deserialize)]
@@ -45,13 +49,15 @@ struct Wire {
 struct Entry {
     name: String,
     namespace_selector: Option<LabelSelector>,
+    match_conditions: Option<Vec<MatchCondition>>,
     client_config: WebhookClientConfig,
 }
 
 impl From<Wire> for Namespace {
     fn from(Wire { metadata, .. }: Wire) -> Self {
         let (id, version) = (metadata.id(), metadata.resource_version);
-        Self { id, version, labels: metadata.labels.unwrap_or_default() }
+        let terminating = metadata.deletion_timestamp.is_some();
+        Self { id, version, labels: metadata.labels.unwrap_or_default(), terminating }
     }
 }
 
@@ -69,7 +75,11 @@ impl From<Wire> for Registration {
             ];
             differing.into_iter().find_map(|(field, differs)| differs.then(|| field.into()))
         });
+        let mut conditions =
+            entry(PODS).into_iter().flat_map(|pods| &pods.match_conditions).flatten();
+        let narrowing = conditions.find(|condition| condition.name == scope::CONDITION);
         Self {
+            scope: narrowing.and_then(|condition| Scope::parse(&condition.expression)),
             id: metadata.id(),
             version: metadata.resource_version,
             namespaces: entry(PODS).map(|pods| pods.namespace_selector.clone().unwrap_or_default()),

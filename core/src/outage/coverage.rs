@@ -1,12 +1,13 @@
 //! Whether a namespace's new pods reach the webhook.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kube_core::{Selector, SelectorExt};
 
 use crate::{
     condition::Verdict,
     objects::{Namespace, Registration},
+    scope::Scope,
 };
 
 /// The default knows of nothing in the way.
@@ -16,6 +17,9 @@ pub struct Coverage {
     outage: Option<String>,
     /// By namespace, why admission skips it.
     skipped: BTreeMap<String, String>,
+    /// With the name of its configuration.
+    scope: Option<(String, Scope)>,
+    terminating: BTreeSet<String>,
 }
 
 impl Coverage {
@@ -44,7 +48,14 @@ impl Coverage {
             )),
             _ => None,
         };
-        let skipped = namespaces.filter_map(|Namespace { id, labels, .. }| {
+        let scope = match &ours[..] {
+            [(only, _)] => only.scope.clone().map(|scope| (only.id.name.clone(), scope)),
+            _ => None,
+        };
+        let namespaces: Vec<_> = namespaces.collect();
+        let terminating = namespaces.iter().filter(|one| one.terminating);
+        let terminating = terminating.map(|one| one.id.name.clone()).collect();
+        let skipped = namespaces.into_iter().filter_map(|Namespace { id, labels, .. }| {
             let (registration, selector) = ours.first()?;
             if ours.iter().any(|(_, selector)| selector.matches(labels)) {
                 return None;
@@ -58,13 +69,26 @@ impl Coverage {
             );
             Some((id.name.clone(), why))
         });
-        Self { skipped: skipped.collect(), outage }
+        Self { skipped: skipped.collect(), outage, scope, terminating }
+    }
+
+    /// Whether the namespace is being deleted, and so admits nothing new.
+    pub fn is_terminating(&self, namespace: &str) -> bool {
+        self.terminating.contains(namespace)
     }
 
     /// Why a new pod of this namespace would not be placed.
     pub fn obstacle(&self, namespace: &str) -> Option<Verdict> {
         let skipped = self.skipped.get(namespace).map(|why| Verdict::no("NamespaceSkipped", why));
-        skipped.or_else(|| self.outage.as_ref().map(|why| Verdict::no("WebhookUnreachable", why)))
+        let outage = || self.outage.as_ref().map(|why| Verdict::no("WebhookUnreachable", why));
+        skipped.or_else(outage).or_else(|| {
+            let (name, _) = self.scope.as_ref().filter(|(_, scope)| !scope.covers(namespace))?;
+            let why = format!(
+                "Admission skips namespace {namespace}, which the webhook has not added to \
+                 MutatingWebhookConfiguration {name}. Read its log, or set webhook.scope to All"
+            );
+            Some(Verdict::no("NamespaceSkipped", why))
+        })
     }
 }
 
@@ -103,6 +127,7 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
+    use crate::scope::Entry;
 
     fn obstacle(webhooks: Option<Value>, labels: Value, failure: Option<&str>) -> String {
         let registration = |webhooks| json!({"metadata": {"name": "ours"}, "webhooks": webhooks});
@@ -147,6 +172,9 @@ mod tests {
         let probe =
             json!({"name": "probe.workloadspread.io", "clientConfig": {"caBundle": "UEVN"}});
         let skipped = json!({"control-plane": "x"});
+        let mut narrowed = json!({"webhooks": [pods]});
+        narrowed =
+            Entry::Create.patch(&narrowed, Some(&Scope::default())).unwrap()["webhooks"].take();
         assert_eq!(obstacle(Some(json!([pods])), json!({}), None), "");
         assert_eq!(obstacle(None, skipped.clone(), None), "");
         for (webhooks, labels, failure, expected) in [
@@ -154,6 +182,7 @@ mod tests {
             (json!([pods]), json!({}), Some("refused"), "cannot call the webhook: refused"),
             (json!([]), json!({}), None, "WebhookUnreachable: No MutatingWebhookConfiguration"),
             (json!([pods, probe]), json!({}), None, "ours has another caBundle"),
+            (narrowed, json!({}), None, "NamespaceSkipped: Admission skips namespace ns, which"),
         ] {
             let found = obstacle(Some(webhooks), labels, failure);
             assert!(found.contains(expected), "{found}");

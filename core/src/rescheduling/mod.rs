@@ -3,7 +3,7 @@
 pub mod adaptive;
 mod pace;
 pub mod renewal;
-mod reopening;
+pub mod reopening;
 pub(crate) mod rollout;
 mod waiting;
 

@@ -41,13 +41,14 @@ impl Reopening {
         };
         self.known = watched(policy, status, survey).into_iter().map(entry).collect();
     }
-
-    pub fn is_waiting(&self) -> bool {
-        !self.known.is_empty()
-    }
 }
 
-fn watched(policy: &Policy, status: &WorkloadSpreadStatus, survey: &Survey<'_>) -> BTreeSet<usize> {
+/// The subsets for which a new node is news.
+pub fn watched(
+    policy: &Policy,
+    status: &WorkloadSpreadStatus,
+    survey: &Survey<'_>,
+) -> BTreeSet<usize> {
     let entries =
         status.versioned_subset_statuses.values().flatten().chain(&status.subset_statuses);
     let avoided = entries.filter(|entry| entry.is_avoided());

@@ -159,6 +159,18 @@ pub fn balanced(
     }
 }
 
+/// That verdict, given how many pods have a deletion cost that is out of date.
+pub fn with_ranks(balanced: Verdict, outdated: usize) -> Verdict {
+    if outdated == 0 || !(balanced.holds || balanced.reason == "ShapeDrifted") {
+        return balanced;
+    }
+    let why = format!(
+        "{outdated} pod(s) await a new deletion cost, and until then a scale-in may miss the shape. {}",
+        balanced.message
+    );
+    Verdict::no("RanksOutdated", why.trim_end_matches(['.', ' ']))
+}
+
 /// The pods that are in a named fallback of their subset, as `(from, to, how many)`.
 pub fn fallen_back(policy: &Policy, revision: &Revision<'_>) -> Vec<(usize, usize, u64)> {
     let held: Vec<_> = revision.members.iter().map(|pods| pods.len() as u64).collect();
@@ -195,6 +207,15 @@ mod tests {
         testing::{at, pod, policy, survey, tied_to, unschedulable},
         timers::NODE_WAIT,
     };
+
+    #[test]
+    fn outdated_ranks_end_a_balance_and_hide_nothing_graver() {
+        let reason = |verdict, outdated| with_ranks(verdict, outdated).reason;
+        assert_eq!(reason(Verdict::yes("InShape", ""), 0), "InShape");
+        assert_eq!(reason(Verdict::yes("InShape", ""), 1), "RanksOutdated");
+        assert_eq!(reason(Verdict::no("ShapeDrifted", ""), 1), "RanksOutdated");
+        assert_eq!(reason(Verdict::no("NodesNotReady", ""), 1), "NodesNotReady");
+    }
 
     fn ready(fit: Fit, pods: &[Pod], second: i64) -> (bool, &'static str, Option<Timestamp>) {
         let (policy, status) = (policy("1 -"), WorkloadSpreadStatus::default());

@@ -1,5 +1,5 @@
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -115,6 +115,15 @@ impl SpreadCache {
 
     pub fn all(&self) -> Vec<Arc<Spread>> {
         self.0.read().all().cloned().collect()
+    }
+
+    /// Those that have any.
+    pub fn namespaces(&self) -> BTreeSet<String> {
+        self.0.read().namespaces.keys().cloned().collect()
+    }
+
+    pub fn count_in(&self, namespace: &str) -> usize {
+        self.0.read().namespaces.get(namespace).map_or(0, |namespace| namespace.spreads.len())
     }
 
     pub fn has_any_in(&self, namespace: &str) -> bool {

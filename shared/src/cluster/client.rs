@@ -158,15 +158,18 @@ impl Client {
     }
 
     pub async fn select<T: DeserializeOwned>(&self, query: &Query) -> Result<Vec<T>> {
-        let (mut all, mut token) = (Vec::new(), None);
-        loop {
-            let page = self.page(query, PAGE, token).await?;
-            all.extend(page.items);
-            token = page.next;
-            if token.is_none() {
-                return Ok(all);
-            }
+        Ok(self.whole_list(query).await?.items)
+    }
+
+    /// The same, with the version that it is as of.
+    pub async fn whole_list<T: DeserializeOwned>(&self, query: &Query) -> Result<Page<T>> {
+        let mut all = self.page(query, PAGE, None).await?;
+        while let Some(token) = all.next.take() {
+            let page = self.page(query, PAGE, Some(token)).await?;
+            all.items.extend(page.items);
+            all.next = page.next;
         }
+        Ok(all)
     }
 
     /// Objects with only their metadata filled in.

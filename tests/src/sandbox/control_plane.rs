@@ -21,6 +21,8 @@ const VOLUMES: &str = ",persistentvolume-binder,pvc-protection";
 /// They have the identities that they have in a cluster. An admin would be exempt from flow control.
 const CLIENTS: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
 
+const RATE: &str = "--kube-api-qps=2000 --kube-api-burst=2000";
+
 pub struct ControlPlane {
     pub admin_kubeconfig: PathBuf,
     folder: PathBuf,
@@ -66,8 +68,7 @@ impl ControlPlane {
         let api = Api::connect(&plane.admin_kubeconfig);
         plane.await_ready("the API server", || api.text("/readyz").map(drop));
 
-        let client =
-            "--leader-elect=false --secure-port=0 --kube-api-qps=2000 --kube-api-burst=2000";
+        let client = format!("--leader-elect=false --secure-port=0 {RATE}");
         plane.run(
             group,
             "kube-controller-manager",
@@ -115,6 +116,16 @@ impl ControlPlane {
         self.await_ready("the API server", || api.text("/readyz").map(drop));
     }
 
+    pub fn use_default_rate(&self, group: &Group) {
+        let (process, args) = self.processes.lock().remove("kube-controller-manager").unwrap();
+        drop(process);
+        self.run(group, "kube-controller-manager", &args.replace(RATE, ""));
+    }
+
+    pub fn pid(&self, program: &str) -> u32 {
+        self.processes.lock()[program].0.id()
+    }
+
     pub fn back_up(&self) {
         let processes = self.processes.lock();
         processes["etcd"].0.signal("STOP");
@@ -154,11 +165,12 @@ impl ControlPlane {
 }
 
 fn write_credentials(folder: &Path, admin_token: &str) {
+    let key = || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.distinguished_name.push(DnType::CommonName, "sandbox");
-    let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-    let (server, accounts) = (KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
+    let ca = CertifiedIssuer::self_signed(params, key()).unwrap();
+    let (server, accounts) = (key(), key());
     let certificate = CertificateParams::new(["127.0.0.1".into(), super::stub::HOST.into()])
         .unwrap()
         .signed_by(&server, &ca)

@@ -25,7 +25,7 @@ use crate::{RUNTIME, repository};
 
 pub use api::{Api, Refusal};
 
-pub use kubelet::{START_SECONDS, STOP_SECONDS, UNREADY};
+pub use kubelet::{START_SECONDS, STOP_SECONDS, UNREADY, node};
 pub use link::Link;
 pub use pod::{Pod, built, sum_metric};
 pub use process::{Group, Process, free_port};
@@ -149,6 +149,16 @@ impl Cluster {
 
     pub fn restart_api_server(&self) {
         self.control_plane.restart_api_server(&self.processes, &self.api);
+    }
+
+    /// Restarts the controller manager with Kubernetes' own limit of 20 requests a second.
+    pub fn use_default_rate(&self) {
+        self.control_plane.use_default_rate(&self.processes);
+    }
+
+    /// Of a program of the control plane.
+    pub fn pid(&self, program: &str) -> u32 {
+        self.control_plane.pid(program)
     }
 
     pub fn back_up_etcd(&self) {

@@ -20,6 +20,7 @@ mod placement;
 mod plugin;
 mod released;
 mod rollouts;
+mod scope;
 mod status;
 mod stress;
 mod validation;

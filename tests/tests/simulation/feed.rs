@@ -38,8 +38,8 @@ impl<T: Clone + Send + 'static> Feed<T> for Resource<T> {
     async fn list(&mut self, _: Option<String>) -> Result<Page<T>, Error> {
         let table = self.table.clone();
         let list = move |world: &mut World| {
-            let items = table(world).rows.values().cloned().collect();
-            Ok(Page { items, version: world.stored.version, next: None })
+            let version = world.stored.version;
+            Ok(table(world).list(version))
         };
         self.port.request(list).await
     }

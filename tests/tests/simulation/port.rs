@@ -15,7 +15,7 @@ use spread_core::{
     spread::Spread,
     timers::REQUEST_TIMEOUT,
 };
-use spread_shared::cluster::{Cluster, Error};
+use spread_shared::cluster::{Cluster, Error, Page};
 use spread_webhook::targets::Directory;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -151,6 +151,21 @@ impl Leases for Port {
 }
 
 impl Actions for Port {
+    const LISTS_NAMESPACES: bool = true;
+
+    async fn pods_in(&self, _: &str) -> Result<Page<Pod>, Error> {
+        self.request(|world| Ok(world.stored.pods.list(world.stored.version))).await
+    }
+
+    async fn workloads_in(&self, kind: &Kind, _: &str) -> Result<Page<Workload>, Error> {
+        let kind = kind.clone();
+        self.request(move |world| {
+            let version = world.stored.version;
+            Ok(world.workloads(&kind).list(version))
+        })
+        .await
+    }
+
     fn watch(&self, kind: &Kind) -> BoxStream<'static, Change> {
         panic!("the simulation has no {kind}")
     }

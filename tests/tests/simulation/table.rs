@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use spread_core::objects::Version;
-use spread_shared::cluster::Event;
+use spread_shared::cluster::{Event, Page};
 use tokio::sync::Notify;
 
 #[derive(Clone)]
@@ -28,6 +28,10 @@ impl<T: Clone> Table<T> {
     pub fn remove(&mut self, name: &str, version: Version, last: T) {
         self.rows.remove(name);
         self.tell(name, version, Event::Deleted(last));
+    }
+
+    pub fn list(&self, version: Version) -> Page<T> {
+        Page { items: self.rows.values().cloned().collect(), version, next: None }
     }
 
     pub fn since(&self, version: Version) -> &[(Version, String, Event<T>)] {

@@ -25,6 +25,9 @@ use crate::{
     weight,
 };
 
+/// A pod without an owner is its user's own manifest, which we leave as it is beside this many spreads.
+const CHEAP_POLICY: usize = 8;
+
 impl<S: Source> Admission<S> {
     pub(super) async fn create(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
         if request.operation != Operation::Create || !request.sub_resource.is_empty() {
@@ -172,9 +175,9 @@ impl<S: Source> Admission<S> {
             let why = "cannot tell whether a WorkloadSpread applies: the watch of them is broken";
             return Admitted::Unchecked(why.into());
         }
-        let needs_label = pod.owned
-            && !pod.labels.contains_key(marks::CHECKED)
-            && self.cached.cache.has_any_in(namespace);
+        let spared = if pod.owned { 0 } else { CHEAP_POLICY };
+        let needs_label = !pod.labels.contains_key(marks::CHECKED)
+            && self.cached.cache.count_in(namespace) > spared;
         Admitted::Unrelated(needs_label.then(|| {
             let (path, value) = if pod.labels.is_empty() {
                 (PointerBuf::from_tokens(["metadata", "labels"]), json!({marks::CHECKED: "true"}))

@@ -3,6 +3,7 @@
 mod create;
 mod delete;
 mod extension;
+mod node_list;
 mod spread;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use crate::{
     metrics::Metrics,
     mirror::Mirror,
     review::{Admitted, Outcome, Request, Route},
+    scope::Narrowing,
     source::Source,
     targets::Targets,
 };
@@ -34,12 +36,18 @@ pub struct Admission<S> {
     targets: Targets<S>,
     committer: Arc<Committer<S>>,
     evictions: Arc<Semaphore>,
+    narrowing: Option<Narrowing>,
+    node_list: node_list::NodeList,
     nodes: Mirror<Node>,
     runtime_classes: Mirror<RuntimeClass>,
 }
 
 impl<S: Source> Admission<S> {
-    pub fn new(cached: Arc<CachedCluster<S>>, metrics: Metrics) -> Self {
+    pub fn new(
+        cached: Arc<CachedCluster<S>>,
+        metrics: Metrics,
+        narrowing: Option<Narrowing>,
+    ) -> Self {
         let committer = Arc::new(Committer::new(cached.clone(), metrics));
         Self {
             targets: Targets::new(cached.clone()),
@@ -47,6 +55,8 @@ impl<S: Source> Admission<S> {
             evictions: Arc::new(Semaphore::new(EVICTIONS)),
             nodes: Mirror::new(|node| &node.id.name),
             runtime_classes: Mirror::new(|class| &class.id.name),
+            node_list: Default::default(),
+            narrowing,
             cached,
         }
     }
@@ -56,7 +66,7 @@ impl<S: Source> Admission<S> {
         let outcome = match route {
             Route::MutatePod => self.create(request, deadline).await,
             Route::ValidatePod => self.delete(request).await,
-            Route::ValidateSpread => self.validate(request, deadline).await,
+            Route::ValidateSpread => self.admit_spread(request, deadline).await,
             Route::ValidateExtension => self.validate_extension(request, deadline).await,
         };
         let (path, namespace) = (route.path(), &request.namespace);

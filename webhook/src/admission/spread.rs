@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use spread_core::{
-    api::{Subset, WorkloadSpreadSpec},
+    api::{Subset, WorkloadSpreadSpec, marks::is_domain},
     objects::{Node, Target},
     placement::UnplacedPod,
     spread::{Policy, Spread, Violation, Violations},
@@ -26,7 +26,28 @@ struct Object<'a> {
 }
 
 impl<S: Source> Admission<S> {
-    pub(super) async fn validate(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
+    pub(super) async fn admit_spread(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
+        let namespace = &request.namespace;
+        let is_new =
+            request.operation == Operation::Create && !request.dry_run && is_domain(namespace);
+        let Some(narrowing) = self.narrowing.as_ref().filter(|_| is_new) else {
+            return self.validate(request, deadline).await;
+        };
+        let (outcome, covered) = tokio::join!(
+            self.validate(request, deadline),
+            until(deadline, narrowing.cover(namespace))
+        );
+        outcome.and_then(|admitted| {
+            covered.map(|()| admitted).map_err(|error| {
+                Refusal::unavailable(format!(
+                    "cannot add namespace {namespace} to the webhook's configuration, so its pods \
+                     would not be placed: {error}; try again, or set the chart's webhook.scope to All"
+                ))
+            })
+        })
+    }
+
+    async fn validate(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
         request.expect_kind(&["WorkloadSpread"])?;
         let previous = match (request.operation, request.sub_resource.as_str()) {
             (Operation::Create, "") => None,
@@ -62,7 +83,11 @@ impl<S: Source> Admission<S> {
             let is_confined =
                 |subset: &Subset| subset.required().is_some() || subset.patch.is_some();
             let is_needed = spec.subsets.iter().any(is_confined) || previous.is_none();
-            if is_needed { briefly(deadline, cluster.nodes()).await.ok().flatten() } else { None }
+            if is_needed {
+                briefly(deadline, self.node_list.get(cluster)).await.ok().flatten()
+            } else {
+                None
+            }
         };
         let limit_ranges = async {
             let is_needed = spec.subsets.iter().any(|subset| subset.patch.is_some());

@@ -41,14 +41,17 @@ pub struct Worker<C> {
     pub deletions: Deletions,
     /// Until when the last list counts as recent. The longer it took, the longer that is.
     pub listed_until: Instant,
+    /// Whether the last batch had more than one pod, as those of an owner's burst do.
+    is_bursting: bool,
     /// The last spec, by UID and generation, whose first count we waited for.
     awaited: Option<(String, i64)>,
 }
 
 impl<C: Cluster> Worker<C> {
     pub fn new(cached: Arc<CachedCluster<C>>, metrics: Metrics, id: Id) -> Self {
-        let (records, deletions, awaited) = Default::default();
-        Self { cached, metrics, id, records, deletions, listed_until: Instant::now(), awaited }
+        let (records, deletions, is_bursting, awaited) = Default::default();
+        let listed_until = Instant::now();
+        Self { cached, metrics, id, records, deletions, listed_until, is_bursting, awaited }
     }
 
     pub async fn run(mut self, mut queue: Receiver<Job>) {
@@ -60,9 +63,13 @@ impl<C: Cluster> Worker<C> {
                 Ok(Some(job)) => {
                     let mut batch = Vec::new();
                     self.accept(job, &mut batch);
-                    self.gather(&mut batch, &mut queue).await;
+                    if self.is_bursting || !queue.is_empty() {
+                        self.gather(&mut batch, &mut queue).await;
+                    }
+                    self.is_bursting = batch.len() > 1;
                     // Boxed, so that an idle worker is small.
                     Box::pin(self.commit(batch, &mut queue)).await;
+                    self.is_bursting |= !queue.is_empty();
                     busy = Instant::now();
                 }
                 Err(_) => {}
@@ -229,15 +236,14 @@ impl<C: Cluster> Worker<C> {
             self.awaited = spec;
         }
         let is_costly = progress.owners.values().any(|owner| owner.counted > CHEAP_LIST);
+        let mut deadline = Instant::now() + AWAIT_RECOUNT;
         if !(awaits_count || is_costly) {
-            return;
+            // A list also scans the pods that it leaves out, such as those that a Job has finished.
+            deadline = deadline.min(self.listed_until);
         }
         let recounted =
             |now: Arc<Spread>| now.version > seen.version && (now.is_counted() || !awaits_count);
-        let started = Instant::now();
-        while started.elapsed() < AWAIT_RECOUNT
-            && !self.cached.cache.get(&self.id).is_none_or(recounted)
-        {
+        while Instant::now() < deadline && !self.cached.cache.get(&self.id).is_none_or(recounted) {
             sleep(BATCH_GAPS.0).await;
         }
     }

@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, time::SystemTime};
 use jiff::{SignedDuration, Timestamp};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
-    KeyPair,
+    KeyPair, PKCS_ECDSA_P256_SHA256,
 };
 
 use super::Pair;
@@ -95,12 +95,12 @@ impl Issuer {
         let mut ca = params.clone();
         ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         ca.distinguished_name.push(DnType::CommonName, format!("workload-spread CA of {now:.0}"));
-        let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?;
+        let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?)?;
 
         params.distinguished_name.push(DnType::CommonName, "spread-webhook");
         params.subject_alt_names = CertificateParams::new([self.host.clone()])?.subject_alt_names;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         let cert = params.signed_by(&key, &ca)?.pem();
         Ok((ca.pem() + &cert, Pair { cert, key: key.serialize_pem() }))
     }
@@ -108,7 +108,17 @@ impl Issuer {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use rustls::{
+        ClientConfig, NamedGroup, RootCertStore, SignatureScheme,
+        pki_types::{CertificateDer, pem::PemObject},
+    };
+    use spread_shared::process::crypto;
+    use tokio_rustls::TlsConnector;
+
     use super::*;
+    use crate::tls::Identity;
 
     fn advance(stored: Option<&Bundle>, is_known: bool, day: i64) -> Bundle {
         let issuer =
@@ -134,6 +144,33 @@ mod tests {
         let third = advance(Some(&second), true, 122);
         assert_eq!(third.trusted.matches(PEM_START).count(), 4);
         assert!(!third.trusted.contains(&first.trusted));
+    }
+
+    #[tokio::test]
+    async fn a_handshake_takes_the_curves_that_cost_the_api_server_least() {
+        let issuer = Issuer { host: "webhook".into(), lifetime: SignedDuration::from_hours(1) };
+        let (trusted, pair) = issuer.issue(Timestamp::now()).unwrap();
+        let p256 = [SignatureScheme::ECDSA_NISTP256_SHA256];
+        assert!(pair.load().unwrap().0.key.choose_scheme(&p256).is_some());
+
+        let (identity, mut roots) = (Arc::new(Identity::default()), RootCertStore::empty());
+        identity.set(&pair).unwrap();
+        roots.add_parsable_certificates(
+            CertificateDer::pem_slice_iter(trusted.as_bytes()).flatten(),
+        );
+        let client = ClientConfig::builder_with_provider(crypto().into());
+        let client = client.with_safe_default_protocol_versions().unwrap();
+        let client = TlsConnector::from(Arc::new(
+            client.with_root_certificates(roots).with_no_client_auth(),
+        ));
+        let (near, far) = tokio::io::duplex(1 << 16);
+        let (_, accepted) = tokio::try_join!(
+            client.connect("webhook".try_into().unwrap(), near),
+            identity.acceptor(None).unwrap().accept(far)
+        )
+        .unwrap();
+        let group = accepted.get_ref().1.negotiated_key_exchange_group().unwrap();
+        assert_eq!(group.name(), NamedGroup::X25519);
     }
 
     #[test]

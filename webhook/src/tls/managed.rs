@@ -18,6 +18,7 @@ use super::{
     Identity,
     bundle::{Bundle, Issuer},
 };
+use crate::configurations::Configuration;
 
 /// How long the API servers get to learn a new CA before it is needed.
 const OVERLAP: Duration = Duration::from_secs(60);
@@ -74,15 +75,11 @@ impl Managed {
     async fn step(&mut self) -> anyhow::Result<()> {
         // Before the Secret, so that we cannot overwrite a newer `caBundle` with an older one.
         let mut configurations = Vec::new();
-        for (kind, prefix) in
-            [("MutatingWebhookConfiguration", "00-"), ("ValidatingWebhookConfiguration", "")]
-        {
-            let name = GroupVersionKind::gvk("admissionregistration.k8s.io", "v1", kind);
-            let resource = ApiResource::from_gvk(&name);
-            let id = Id::new("", format!("{prefix}{}", self.id.name));
-            let found = self.client.get(&resource, &id).await;
-            let found: Option<Value> =
-                found.with_context(|| format!("cannot read {kind} {}", id.name))?;
+        for configuration in Configuration::both(&self.id.name) {
+            let found = configuration.read(&self.client).await;
+            let Configuration { resource, id } = configuration;
+            let found =
+                found.with_context(|| format!("cannot read {} {}", resource.kind, id.name))?;
             configurations.extend(found.map(|found| (resource, id, found)));
         }
         let bundle = self.advance_secret().await;

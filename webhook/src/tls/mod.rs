@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use parking_lot::RwLock;
 use prometheus_client::metrics::gauge::Gauge;
 use rustls::{
-    RootCertStore, ServerConfig,
+    NamedGroup, RootCertStore, ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier},
     sign::CertifiedKey,
@@ -78,7 +78,10 @@ impl Identity {
             let built = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto().into());
             verifier = built.build().with_context(why)?;
         }
-        let mut config = ServerConfig::builder_with_provider(crypto().into())
+        // rustls would ask the API server for a second hello with P-384, which is slow on both sides.
+        let mut provider = crypto();
+        provider.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+        let mut config = ServerConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
             .with_cert_resolver(self);

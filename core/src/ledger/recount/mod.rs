@@ -19,6 +19,9 @@ use crate::{
     spread::{Policy, Spread},
 };
 
+/// A ReplicaSet deletes up to this many pods at once, and they go in any order.
+const DELETION_BURST: u64 = 500;
+
 /// What the controller knows of one spread.
 #[derive(Clone, Copy, Debug)]
 pub struct Snapshot<'a> {
@@ -40,6 +43,7 @@ pub struct Snapshot<'a> {
 #[derive(Clone, Debug, Default)]
 pub struct Plan<'a> {
     pub status: WorkloadSpreadStatus,
+    /// Those first that the smallest scale-in would miss.
     pub costs: Vec<(&'a Pod, i32)>,
     /// Pods to delete, so that they are made again elsewhere, once the status is written.
     pub moves: Vec<&'a Pod>,
@@ -97,6 +101,7 @@ impl<'a> Snapshot<'a> {
             }
             plan.unplaced.extend(revision.unplaced);
         }
+        plan.costs.sort_by_key(|(pod, cost)| pod.cost.unwrap_or(0).min(*cost));
         plan
     }
 
@@ -178,7 +183,10 @@ impl<'a> Snapshot<'a> {
         let size = owner.wants.max(entries.iter().map(SubsetStatus::occupancy).sum());
         // In a rollout, a revision may hold any slots of the whole shape.
         let size = if is_rolling { size.max(self.size) } else { size };
-        let sequence = &self.policy.sequence;
+        // The gaps that a scale-in leaves among the last ranks close by themselves.
+        let is_shrinking = revision.pods().count() as u64 > owner.wants;
+        let gaps = if is_shrinking { DELETION_BURST } else { 0 };
+        let (size, sequence) = (size.saturating_add(gaps), &self.policy.sequence);
         let uncapped =
             sequence.shares_closed_parts() && entries.iter().any(|e| e.closed_since().is_some());
         let held_back: HashSet<_> = held_back.iter().map(|pod| &pod.uid).collect();
@@ -186,7 +194,7 @@ impl<'a> Snapshot<'a> {
         for (subset, (pods, entry)) in revision.subsets.iter().zip(entries).enumerate() {
             let (held, pods): (Vec<&Pod>, _) =
                 pods.iter().partition(|pod| held_back.contains(&pod.uid));
-            let creating = (entry.creating_pods.len() + held.len()) as u64;
+            let creating = (entry.creating_pods.len() + held.len()) as u64 + gaps;
             let cap = if uncapped { None } else { sequence.cap(subset, size) };
             let members = cost::Members { subset, pods, creating, cap, age: cost::Age::Latest };
             costs.extend(cost::repair(self.policy, members));
@@ -254,6 +262,29 @@ mod tests {
     fn an_old_revision_keeps_its_order_while_a_newer_one_wants_pods() {
         let pods = [pod("p", "a"), pod("q", "b"), pod("r", "gone")];
         let newer = Workload { uid: "newer".into(), rollout: 2, ..owner(1) };
-        assert_eq!(recount(&spread("1 -"), &[&owner(3), &newer], &pods, &[]).1, [200, 100, -300]);
+        assert_eq!(recount(&spread("1 -"), &[&owner(3), &newer], &pods, &[]).1, [-300, 200, 100]);
+    }
+
+    fn ranked(slots: &[(&str, i32)]) -> Vec<Pod> {
+        let pod = |(subset, slot): &(&str, i32)| Pod {
+            cost: Some(1_000_000 - slot),
+            ..pod(&slot.to_string(), subset)
+        };
+        slots.iter().map(pod).collect()
+    }
+
+    #[test]
+    fn the_gaps_of_a_scale_in_are_left_until_it_has_ended() {
+        let pods = ranked(&[("a", 1), ("b", 2), ("a", 5), ("a", 7)]);
+        let patches = |wants, pods| recount(&spread("50% 50%"), &[&owner(wants)], pods, &[]).1;
+        assert_eq!(patches(2, &pods), [0; 0]);
+        assert_eq!(patches(3, &pods[..3]), [999_997]);
+    }
+
+    #[test]
+    fn the_ranks_that_a_scale_in_reaches_first_are_repaired_first() {
+        let pods = ranked(&[("a", 2), ("a", 3), ("b", 1), ("b", 9)]);
+        let costs = recount(&spread("50% 50%"), &[&owner(4)], &pods, &[]).1;
+        assert_eq!(costs, [999_996, 999_999, 999_998]);
     }
 }

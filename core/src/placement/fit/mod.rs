@@ -6,6 +6,7 @@
 
 mod barriers;
 mod clause;
+mod interest;
 mod needs;
 mod template;
 mod topology;
@@ -15,6 +16,7 @@ use k8s_openapi::api::core::v1::Taint;
 use self::clause::Clause;
 pub use self::{
     barriers::{Barriers, UnplacedPod},
+    interest::{NodeChange, NodeInterest},
     needs::Needs,
     template::TemplateFit,
 };
@@ -73,8 +75,6 @@ impl Needs {
             let why = format!("its nodes are not ready, cordoned or starting: {down}");
             return Fit::NoNodeYet { why, are_down: true };
         }
-        let is_for_workloads =
-            |node: &&Node| !node.taints.iter().any(|taint| SYSTEM.contains(&&*taint.key));
         let mut tainted = matching.filter(is_for_workloads);
         match tainted.find_map(|node| Some((node, self.lasting_taint(node)?))) {
             Some((node, Taint { key, value, effect, .. })) => Fit::Never(format!(
@@ -83,7 +83,10 @@ impl Needs {
                 value.iter().map(|value| format!("={value}")).collect::<String>(),
                 node.id.name
             )),
-            None => missing(self.unmet(nodes.filter(is_for_workloads))),
+            None => missing(match self.culprits(nodes).unwrap_or_default()[..] {
+                [] => "the cluster has none for workloads".into(),
+                ref culprits => format!("none meets {}", clause::join(culprits)),
+            }),
         }
     }
 
@@ -112,16 +115,18 @@ impl Needs {
         repelling(node).find(|taint| !is_passing(taint) && !self.tolerates(taint))
     }
 
-    /// The least that no node has.
-    fn unmet<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> String {
+    /// The least that no node for workloads has.
+    fn culprits<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> Option<Vec<&Clause>> {
+        let nodes = nodes.filter(is_for_workloads);
         let is_unmet = |some: &[&Clause]| {
             !nodes.clone().any(|node| some.iter().all(|clause| clause.is_met_by(node)))
         };
-        match clause::fewest(&self.clauses, is_unmet).unwrap_or_default()[..] {
-            [] => "the cluster has none for workloads".into(),
-            ref culprits => format!("none meets {}", clause::join(culprits)),
-        }
+        clause::fewest(&self.clauses, is_unmet)
     }
+}
+
+fn is_for_workloads(node: &&Node) -> bool {
+    !node.taints.iter().any(|taint| SYSTEM.contains(&&*taint.key))
 }
 
 fn repelling(node: &Node) -> impl Iterator<Item = &Taint> {

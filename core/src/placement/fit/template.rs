@@ -44,6 +44,10 @@ impl TemplateFit {
         }
     }
 
+    pub(super) fn all_needs(&self) -> impl Iterator<Item = &Needs> {
+        self.needs.iter().chain(&self.own_needs)
+    }
+
     pub fn has_nodes<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> Vec<bool> {
         self.own_needs.iter().map(|needs| nodes.clone().any(|node| needs.admits(node))).collect()
     }

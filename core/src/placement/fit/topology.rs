@@ -81,7 +81,7 @@ impl Needs {
         })
     }
 
-    fn minimums(&self) -> impl Iterator<Item = (&TopologySpreadConstraint, usize)> {
+    pub(super) fn minimums(&self) -> impl Iterator<Item = (&TopologySpreadConstraint, usize)> {
         let hard = self.constraints.iter().filter(|constraint| is_hard(constraint));
         hard.filter_map(|constraint| Some((constraint, constraint.min_domains?.try_into().ok()?)))
     }

@@ -1,0 +1,180 @@
+//! Which changes to nodes can change what a spread reports or does.
+//!
+//! In a large cluster nodes come and go all the time, and hardly any concerns a given spread: a
+//! subset that has a node has one for as long as that very node stays as it is.
+
+use std::collections::BTreeSet;
+
+use super::{Needs, TemplateFit, clause::Clause};
+use crate::{objects::Node, spread::stable_hash};
+
+#[derive(Default)]
+pub struct NodeInterest {
+    /// The sorted hashes of the names of nodes that run its pods, or are witnesses.
+    named: Vec<u64>,
+    /// For each of the template's needs, the name of a node that admits it.
+    witnesses: Vec<Option<String>>,
+    /// For each need that no node admits, what a node must meet to bear on that.
+    sought: Vec<Vec<Clause>>,
+    /// Those of the subsets for which any further node is news.
+    awaited: Vec<Needs>,
+    /// The labels whose values a `minDomains` counts.
+    domain_keys: Vec<String>,
+    lacks_domains: bool,
+}
+
+/// Either side is `None` if the node did not or does not exist.
+pub struct NodeChange<'a> {
+    name: u64,
+    sides: [Option<&'a Node>; 2],
+}
+
+impl<'a> NodeChange<'a> {
+    pub fn new(old: Option<&'a Node>, new: Option<&'a Node>) -> Self {
+        Self { name: old.or(new).map_or(0, |node| stable_hash(&node.id.name)), sides: [old, new] }
+    }
+}
+
+impl NodeInterest {
+    /// Replaces this one. `hosts` are the nodes of the spread's pods, and `awaited` are subsets.
+    ///
+    /// The `seed` chooses among witnesses, so that the loss of one node does not wake every spread.
+    pub fn renew<'a, 'b>(
+        &mut self,
+        (template, awaited): (&TemplateFit, &BTreeSet<usize>),
+        hosts: impl Iterator<Item = &'b str>,
+        (nodes, node): (impl Iterator<Item = &'a Node> + Clone, impl Fn(&str) -> Option<&'a Node>),
+        seed: u64,
+    ) {
+        let mut former = std::mem::take(self).witnesses.into_iter();
+        for needs in template.all_needs() {
+            let stays = |name: &String| node(name).is_some_and(|node| needs.admits(node));
+            let witness = former.next().flatten().filter(stays).or_else(|| {
+                let admitting = nodes.clone().filter(|node| needs.admits(node));
+                let rank = |node: &&Node| stable_hash(&node.id.name) ^ seed;
+                admitting.min_by_key(rank).map(|node| node.id.name.clone())
+            });
+            if witness.is_none() {
+                let culprits = needs.culprits(nodes.clone());
+                let sought = culprits.unwrap_or_else(|| needs.clauses.iter().collect());
+                self.sought.push(sought.into_iter().cloned().collect());
+            } else if needs.minimums().next().is_some() {
+                self.domain_keys.extend(needs.minimums().map(|(one, _)| one.topology_key.clone()));
+                self.lacks_domains |= needs.missing_domains(nodes.clone()).is_some();
+            }
+            self.witnesses.push(witness);
+        }
+        let witnesses = self.witnesses.iter().flatten().map(|name| stable_hash(name));
+        let named: BTreeSet<_> = hosts.map(stable_hash).chain(witnesses).collect();
+        self.named = named.into_iter().collect();
+        self.awaited = awaited.iter().map(|subset| template.needs[*subset].clone()).collect();
+    }
+
+    pub fn is_touched_by(&self, NodeChange { name, sides }: &NodeChange<'_>) -> bool {
+        let nodes = || sides.iter().flatten();
+        let meets = |all: &[Clause]| nodes().any(|node| all.iter().all(|one| one.is_met_by(node)));
+        let differs = |needs: &Needs| {
+            let [before, after] = sides.map(|side| side.is_some_and(|node| needs.admits(node)));
+            before != after
+        };
+        // A node that only appears, or loses a taint, takes no domain away.
+        let may_lose = |old: &Node| {
+            sides[1].is_none_or(|new| {
+                new.labels != old.labels || !new.taints.iter().all(|one| old.taints.contains(one))
+            })
+        };
+        let has_domain = |key: &String| nodes().any(|node| node.labels.contains_key(key));
+        self.named.binary_search(name).is_ok()
+            || self.sought.iter().any(|clauses| meets(clauses))
+            || self.awaited.iter().any(differs)
+            || (self.domain_keys.iter().any(has_domain)
+                && (self.lacks_domains || sides[0].is_some_and(may_lose)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+    use crate::{
+        placement::{Fit, UnplacedPod},
+        spread::Policy,
+    };
+
+    type Nodes = BTreeMap<String, Node>;
+
+    fn template(spec: Value) -> TemplateFit {
+        let subset = |pool| {
+            let term =
+                json!({"matchExpressions": [{"key": "pool", "operator": "In", "values": [pool]}]});
+            json!({"name": pool, "requiredNodeSelectorTerm": term})
+        };
+        let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"});
+        let spread = json!({"targetRef": target, "subsets": (["0", "1"].map(subset))});
+        let policy = Policy::new(from_value(spread).unwrap()).unwrap();
+        let pod = json!({"metadata": {"labels": {"app": "web"}}, "spec": spec});
+        TemplateFit::new(&policy, &pod, UnplacedPod::new(&pod), &[])
+    }
+
+    fn node(name: u32, (pool, zone, taint): (u8, u8, usize)) -> Node {
+        let labels = json!({"pool": pool.to_string(), "zone": zone.to_string()});
+        let key = ["node.kubernetes.io/not-ready", "dedicated"].get(taint);
+        let taints = Vec::from_iter(key.map(|key| json!({"key": key, "effect": "NoSchedule"})));
+        let metadata = json!({"name": name.to_string(), "labels": labels});
+        from_value(json!({"metadata": metadata, "spec": {"taints": taints}})).unwrap()
+    }
+
+    fn interest(template: &TemplateFit, awaited: &[usize], nodes: &Nodes) -> NodeInterest {
+        let (mut interest, awaited) = (NodeInterest::default(), awaited.iter().copied().collect());
+        let nodes = (nodes.values(), |name: &str| nodes.get(name));
+        interest.renew((template, &awaited), ["7"].into_iter(), nodes, 0);
+        interest
+    }
+
+    #[test]
+    fn a_joining_node_touches_only_a_spread_that_waits_for_it() {
+        let template = template(json!({}));
+        let touched = |pools: &[u8], awaited: &[usize], (name, pool)| {
+            let nodes = pools.iter().map(|pool| node((*pool).into(), (*pool, 0, 2)));
+            let nodes = nodes.map(|node| (node.id.name.clone(), node)).collect();
+            let new = node(name, (pool, 0, 2));
+            interest(&template, awaited, &nodes).is_touched_by(&NodeChange::new(None, Some(&new)))
+        };
+        assert!(!touched(&[0, 1], &[], (9, 0)) && touched(&[0, 1], &[], (7, 0)));
+        assert!(!touched(&[0], &[], (9, 0)) && touched(&[0], &[], (9, 1)));
+        assert!(!touched(&[0, 1], &[1], (9, 0)) && touched(&[0, 1], &[1], (9, 1)));
+    }
+
+    proptest! {
+        #[test]
+        fn no_fit_changes_unnoticed(
+            changes in prop::collection::vec((0..5u32, prop::option::of((0..3u8, 0..2u8, 0..4usize))), 1..30),
+            variant in 0..3usize,
+        ) {
+            let constraint = json!({
+                "topologyKey": "zone", "maxSkew": 1, "minDomains": 2, "nodeTaintsPolicy": "Honor",
+                "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {"app": "web"}},
+            });
+            let specs = [json!({}), json!({"nodeSelector": {"zone": "1"}}), json!({"topologySpreadConstraints": [constraint]})];
+            let (template, mut nodes) = (template(specs[variant].clone()), Nodes::new());
+            // The words for a subset that no node matches may lag while the cluster shrinks.
+            let fits = |nodes: &Nodes| Vec::from_iter(template.fits(nodes.values()).into_iter().map(|fit| match fit {
+                Fit::NoNodeYet { are_down: false, .. } => None,
+                fit => Some(fit),
+            }));
+            let (mut known, mut interest_now) = (fits(&nodes), interest(&template, &[], &nodes));
+            for (name, state) in changes {
+                let old = nodes.remove(&name.to_string());
+                nodes.extend(state.map(|state| (name.to_string(), node(name, state))));
+                if interest_now.is_touched_by(&NodeChange::new(old.as_ref(), nodes.get(&name.to_string()))) {
+                    (known, interest_now) = (fits(&nodes), interest(&template, &[], &nodes));
+                }
+                prop_assert_eq!(&known, &fits(&nodes));
+            }
+        }
+    }
+}

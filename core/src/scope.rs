@@ -1,0 +1,197 @@
+//! The namespaces whose pods the API server sends to the webhook.
+//!
+//! They stand in a match condition of the webhook's own. That list merges by name, so Helm and GitOps
+//! tools leave the entry alone, as they would not a `namespaceSelector`.
+//!
+//! A namespace is added before its first spread is admitted, and nothing tells when that spread is
+//! stored. So it goes in two sweeps, which are further apart than a create can take: the first finds
+//! it unused and calls it leaving, and the second drops it unless a spread has asked for it since.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::{api::marks, json::items, objects::Version};
+
+/// The name of our match condition.
+pub const CONDITION: &str = "workloadspread.io/has-spreads";
+/// The name of the chart's, which is always true. Ours goes when that does, as in a rollback.
+pub const PERMISSION: &str = "workloadspread.io/may-narrow";
+
+/// The API server compiles no expression beyond 100,000 characters.
+const LONGEST: usize = 90_000;
+const IS_AMONG: &str = "request.namespace in ";
+const LEAVING: &str = " // leaving, as of sweep ";
+const OPEN: &str = "true // not narrowed at present";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Scope {
+    used: BTreeSet<String>,
+    leaving: BTreeSet<String>,
+    /// Tells one sweep from another.
+    pub sweep: Version,
+    /// Whether it lets every namespace through, and only keeps the lists.
+    pub is_open: bool,
+}
+
+/// An entry of a webhook configuration that is called for pods.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Entry {
+    Create,
+    Delete,
+}
+
+impl Entry {
+    /// Its place in a configuration's `webhooks`.
+    fn position(self, configuration: &Value) -> Option<usize> {
+        let end = match self {
+            Self::Create => "create.pod.workloadspread.io",
+            Self::Delete => "delete.pod.workloadspread.io",
+        };
+        let is_it = |hook: &Value| hook["name"].as_str().is_some_and(|name| name.ends_with(end));
+        items(&configuration["webhooks"]).position(is_it)
+    }
+
+    /// The expression of one of its match conditions.
+    pub fn condition<'a>(self, configuration: &'a Value, name: &str) -> Option<&'a str> {
+        let conditions =
+            &configuration["webhooks"][self.position(configuration)?]["matchConditions"];
+        items(conditions).find(|condition| condition["name"] == name)?["expression"].as_str()
+    }
+
+    /// The guarded merge patch that gives it this scope or none, unless it has that already.
+    pub fn patch(self, configuration: &Value, scope: Option<&Scope>) -> Option<Value> {
+        let wanted = scope.map(|scope| scope.expression(self));
+        if self.condition(configuration, CONDITION) == wanted.as_deref() {
+            return None;
+        }
+        let mut webhooks = configuration["webhooks"].clone();
+        let conditions = &mut webhooks[self.position(configuration)?]["matchConditions"];
+        let others = items(conditions).filter(|condition| condition["name"] != CONDITION).cloned();
+        let ours = wanted.map(|expression| json!({"name": CONDITION, "expression": expression}));
+        *conditions = others.chain(ours).collect();
+        let version = &configuration["metadata"]["resourceVersion"];
+        Some(json!({"metadata": {"resourceVersion": version}, "webhooks": webhooks}))
+    }
+}
+
+impl Scope {
+    /// `None` if someone else wrote the expression.
+    pub fn parse(expression: &str) -> Option<Self> {
+        let names = |term: &str| serde_json::from_str(term.strip_prefix(IS_AMONG)?).ok();
+        let mut terms = expression.split("\n|| ");
+        let used = names(terms.next()?)?;
+        let (leaving, sweep) = terms.next()?.split_once(LEAVING)?;
+        let (leaving, sweep) = (names(leaving)?, Version(sweep.parse().ok()?));
+        Some(Self { used, leaving, sweep, is_open: terms.any(|term| term == OPEN) })
+    }
+
+    fn expression(&self, entry: Entry) -> String {
+        let mut lists = [&self.used, &self.leaving].map(|names| json!(names).to_string());
+        let is_too_long = lists.iter().map(String::len).sum::<usize>() > LONGEST;
+        if is_too_long {
+            lists.fill("[]".into());
+        }
+        let ([used, leaving], sweep, label) = (lists, self.sweep, marks::AWAIT_SPREAD);
+        let mut terms =
+            vec![format!("{IS_AMONG}{used}"), format!("{IS_AMONG}{leaving}{LEAVING}{sweep}")];
+        if entry == Entry::Create {
+            terms.push(format!(
+                "has(object.metadata.labels) && '{label}' in object.metadata.labels"
+            ));
+        }
+        if self.is_open || is_too_long {
+            terms.push(OPEN.into());
+        }
+        terms.join("\n|| ")
+    }
+
+    pub fn covers(&self, namespace: &str) -> bool {
+        self.is_open || self.used.contains(namespace) || self.leaving.contains(namespace)
+    }
+
+    pub fn add<'a>(&mut self, namespaces: impl IntoIterator<Item = &'a String>) {
+        for namespace in namespaces {
+            self.leaving.remove(namespace);
+            self.used.insert(namespace.clone());
+        }
+    }
+
+    /// Whether it names just these, so that a sweep would change nothing.
+    pub fn is_exactly(&self, namespaces: &BTreeSet<String>) -> bool {
+        self.used == *namespaces && self.leaving.is_empty()
+    }
+
+    /// `with_spreads` are the namespaces that have any. `version` is the configuration's.
+    pub fn sweep(&mut self, with_spreads: &BTreeSet<String>, version: Version) {
+        if !(self.used.is_subset(with_spreads) && self.leaving.is_empty()) {
+            self.leaving = &self.used - with_spreads;
+            (self.used, self.sweep) = (with_spreads.clone(), version);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(text: &str) -> BTreeSet<String> {
+        text.split_whitespace().map(String::from).collect()
+    }
+
+    fn scope(namespaces: &BTreeSet<String>) -> Scope {
+        let mut scope = Scope::default();
+        scope.add(namespaces);
+        scope
+    }
+
+    #[test]
+    fn a_namespace_goes_in_two_sweeps_unless_a_spread_asks_for_it_between_them() {
+        let mut scope = scope(&names("kept gone asked"));
+        let covered = |scope: &Scope| ["kept", "gone", "asked"].map(|name| scope.covers(name));
+        scope.sweep(&names("kept"), Version(1));
+        assert_eq!(covered(&scope), [true; 3]);
+        scope.add(&names("asked"));
+        scope.sweep(&names("kept"), Version(2));
+        assert_eq!(covered(&scope), [true, false, true]);
+        scope.sweep(&names("kept"), Version(3));
+        scope.sweep(&names("kept"), Version(4));
+        assert_eq!((scope.is_exactly(&names("kept")), scope.sweep), (true, Version(3)));
+    }
+
+    #[test]
+    fn a_scope_is_read_as_it_was_written() {
+        let mut scope = scope(&names("a b"));
+        scope.sweep(&names("a"), Version(7));
+        for (entry, is_open) in
+            [(Entry::Create, true), (Entry::Create, false), (Entry::Delete, true)]
+        {
+            scope.is_open = is_open;
+            assert_eq!(Scope::parse(&scope.expression(entry)).as_ref(), Some(&scope));
+        }
+        assert_eq!(Scope::parse("false"), None);
+    }
+
+    #[test]
+    fn more_namespaces_than_an_expression_holds_are_all_covered() {
+        let many = (0..2000).map(|i| format!("{i:063}")).collect();
+        let expression = scope(&many).expression(Entry::Create);
+        assert!(expression.len() < 1000 && Scope::parse(&expression).unwrap().covers("any"));
+    }
+
+    #[test]
+    fn a_patch_leaves_the_other_conditions_first_and_is_not_repeated() {
+        let chart = json!({"name": PERMISSION, "expression": "true"});
+        let hook =
+            json!({"name": "supplied-ca.create.pod.workloadspread.io", "matchConditions": [chart]});
+        let rendered =
+            json!({"metadata": {"resourceVersion": "7"}, "webhooks": [{"name": "probe"}, hook]});
+        let scope = scope(&names("a"));
+        let narrowed = Entry::Create.patch(&rendered, Some(&scope)).unwrap();
+        assert_eq!(narrowed["webhooks"][1]["matchConditions"][0], chart);
+        assert_eq!(Entry::Create.patch(&narrowed, Some(&scope)), None);
+        assert_eq!(Entry::Create.patch(&narrowed, None), Some(rendered.clone()));
+        assert_eq!(Entry::Delete.patch(&rendered, Some(&scope)), None);
+    }
+}

@@ -1,0 +1,37 @@
+//! The nodes, for the warnings on a spread.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use spread_core::objects::Node;
+use spread_shared::cluster::Result;
+use tokio::time::sleep;
+
+use crate::source::Source;
+
+/// A list of this many serves for a while, since one sync may apply hundreds of spreads.
+const COSTLY: usize = 250;
+const LIFETIME: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct NodeList(Arc<Mutex<Option<Nodes>>>);
+
+type Nodes = Arc<[Node]>;
+
+impl NodeList {
+    pub async fn get(&self, source: &impl Source) -> Result<Option<Nodes>> {
+        if let Some(nodes) = self.0.lock().clone() {
+            return Ok(Some(nodes));
+        }
+        let nodes = source.nodes().await?.map(Nodes::from);
+        if nodes.as_ref().is_some_and(|nodes| nodes.len() >= COSTLY) {
+            let kept = self.0.clone();
+            kept.lock().clone_from(&nodes);
+            tokio::spawn(async move {
+                sleep(LIFETIME).await;
+                kept.lock().take();
+            });
+        }
+        Ok(nodes)
+    }
+}

@@ -1,0 +1,37 @@
+//! Our two webhook configurations.
+
+use kube::{
+    api::{Patch, PatchParams},
+    core::{ApiResource, GroupVersionKind},
+};
+use serde_json::Value;
+use spread_core::objects::Id;
+use spread_shared::cluster::{Client, Result, request};
+
+#[derive(Clone)]
+pub struct Configuration {
+    pub resource: ApiResource,
+    pub id: Id,
+}
+
+impl Configuration {
+    /// The mutating and the validating one, which are named after the Service.
+    pub fn both(service: &str) -> [Self; 2] {
+        [("MutatingWebhookConfiguration", "00-"), ("ValidatingWebhookConfiguration", "")].map(
+            |(kind, prefix)| {
+                let kind = GroupVersionKind::gvk("admissionregistration.k8s.io", "v1", kind);
+                let id = Id::new("", format!("{prefix}{service}"));
+                Self { resource: ApiResource::from_gvk(&kind), id }
+            },
+        )
+    }
+
+    pub async fn read(&self, client: &Client) -> Result<Option<Value>> {
+        client.get(&self.resource, &self.id).await
+    }
+
+    pub async fn merge(&self, client: &Client, patch: &Value) -> Result<Value> {
+        let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+        client.send(request(&self.resource, "").patch(&self.id.name, &params, &patch)).await
+    }
+}

@@ -1,0 +1,177 @@
+//! The task that reads and writes the scope. Spreads that arrive together share one write.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use serde_json::Value;
+use spread_core::{
+    json::{containers, items},
+    objects::{Object, Version},
+    scope::{CONDITION, Entry, PERMISSION, Scope},
+    timers::SCOPE_SWEEP,
+};
+use spread_shared::cluster::{CachedCluster, Client, Error, Query, Result};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, sleep},
+};
+
+use super::{RETRY, Seen, WAITING_SPREADS};
+use crate::configurations::Configuration;
+
+/// How soon a change is noticed that no watch tells of.
+const POLL: Duration = Duration::from_secs(10);
+const CONFLICTS: usize = 10;
+const REPLICAS: &str = "app.kubernetes.io/name=workload-spread,app.kubernetes.io/component=webhook";
+
+pub struct Ask {
+    pub namespace: String,
+    /// A version of the configuration that covers the namespace, or `None` if it is not narrowed.
+    pub reply: oneshot::Sender<Result<Option<Version>>>,
+}
+
+pub struct Keeper {
+    cached: Arc<CachedCluster<Client>>,
+    configurations: [Configuration; 2],
+    /// The last scope that the mutating one had. Its lists serve again if someone removes it.
+    scope: Scope,
+    /// Whether it has that now, and lets nothing else through.
+    is_narrowed: bool,
+    version: Version,
+    /// Since when we have known of that version.
+    changed: Instant,
+    /// Since when we have known of the last sweep.
+    swept: Instant,
+}
+
+impl Keeper {
+    pub fn new(cached: Arc<CachedCluster<Client>>, configurations: [Configuration; 2]) -> Self {
+        let (scope, is_narrowed, version) = Default::default();
+        let (changed, swept) = (Instant::now(), Instant::now());
+        Self { cached, configurations, scope, is_narrowed, version, changed, swept }
+    }
+
+    pub async fn run(mut self, mut asked: mpsc::Receiver<Ask>, mut seen: Seen) {
+        let (mut asks, mut due) = (Vec::<Ask>::new(), Instant::now());
+        loop {
+            if !asks.is_empty() || due <= Instant::now() || self.has_work() {
+                due = Instant::now() + POLL;
+                if let Err(error) = self.serve(std::mem::take(&mut asks)).await {
+                    tracing::warn!(%error, "cannot keep the webhook's scope");
+                }
+            }
+            tokio::select! {
+                biased;
+                _ = asked.recv_many(&mut asks, WAITING_SPREADS) => {}
+                Ok(()) = seen.changed() => if seen.borrow().0 != self.version {
+                    due = Instant::now();
+                },
+                () = sleep(RETRY) => {}
+            }
+        }
+    }
+
+    /// Whether a sweep is due, or a spread was stored that we did not admit.
+    fn has_work(&self) -> bool {
+        let namespaces = self.cached.cache.namespaces();
+        let lacks_one = !namespaces.iter().all(|namespace| self.scope.covers(namespace));
+        self.is_narrowed && (lacks_one || (self.may_sweep() && !self.scope.is_exactly(&namespaces)))
+    }
+
+    /// Not just after a change, which is most likely for a spread that is about to be stored.
+    fn may_sweep(&self) -> bool {
+        self.swept.elapsed() >= SCOPE_SWEEP
+            && self.changed.elapsed() >= RETRY
+            && self.cached.cache.is_current()
+    }
+
+    async fn serve(&mut self, asks: Vec<Ask>) -> Result {
+        let namespaces = asks.iter().map(|ask| ask.namespace.clone()).collect();
+        let mut result = Err(Error::Conflict);
+        for _ in 0..CONFLICTS {
+            result = self.narrow(&namespaces).await;
+            if result != Err(Error::Conflict) {
+                break;
+            }
+        }
+        for Ask { namespace, reply } in asks {
+            let answer = match &result {
+                Err(error) if self.is_narrowed && !self.scope.covers(&namespace) => {
+                    Err(error.clone())
+                }
+                _ => Ok(self.is_narrowed.then_some(self.version)),
+            };
+            drop(reply.send(answer));
+        }
+        // Deletions are only hints, so no spread waits for this.
+        let [_, validating] = &self.configurations;
+        match set(&self.cached.cluster, validating, Entry::Delete, result?.as_ref()).await {
+            Err(Error::Conflict) => Ok(()),
+            written => written,
+        }
+    }
+
+    /// Brings the mutating configuration up to date, and returns its scope.
+    async fn narrow(&mut self, asked: &BTreeSet<String>) -> Result<Option<Scope>> {
+        let (cached, [mutating, _]) = (self.cached.clone(), self.configurations.clone());
+        let found = mutating.read(&cached.cluster).await?.unwrap_or_default();
+        self.note(&found);
+        let mut wanted = None;
+        if Entry::Create.condition(&found, PERMISSION).is_some() {
+            let scope = wanted.insert(self.scope.clone());
+            scope.is_open = !self.is_narrowed && !self.may_narrow().await;
+            let with_spreads = cached.cache.namespaces();
+            if self.may_sweep() {
+                scope.sweep(&with_spreads, self.version);
+            }
+            scope.add(with_spreads.iter().chain(asked));
+        }
+        if let Some(patch) = Entry::Create.patch(&found, wanted.as_ref()) {
+            self.note(&mutating.merge(&cached.cluster, &patch).await?);
+        }
+        Ok(wanted)
+    }
+
+    fn note(&mut self, configuration: &Value) {
+        let scope = Entry::Create.condition(configuration, CONDITION).and_then(Scope::parse);
+        let is_narrowed = scope.as_ref().is_some_and(|scope| !scope.is_open);
+        if is_narrowed != self.is_narrowed {
+            tracing::info!(is_narrowed, "the webhook's scope has changed");
+        }
+        if configuration.version() != self.version {
+            self.changed = Instant::now();
+        }
+        (self.is_narrowed, self.version) = (is_narrowed, configuration.version());
+        if let Some(scope) = scope {
+            if scope.sweep != self.scope.sweep {
+                self.swept = Instant::now();
+            }
+            self.scope = scope;
+        }
+    }
+
+    /// Not beside a replica that would admit a spread without adding its namespace, as in an upgrade.
+    async fn may_narrow(&self) -> bool {
+        let CachedCluster { cluster, cache } = &*self.cached;
+        let running = Query::new(Client::pod_resource(), &cluster.namespace())
+            .labelled(REPLICAS)
+            .with_fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
+        let narrows = |pod: &Value| {
+            containers(pod).flat_map(|one| items(&one["args"])).any(|arg| arg == "--scope=auto")
+        };
+        let replicas = cluster.select::<Value>(&running).await;
+        replicas.is_ok_and(|pods| pods.iter().all(narrows)) && cache.is_current()
+    }
+}
+
+pub async fn set(
+    client: &Client,
+    configuration: &Configuration,
+    entry: Entry,
+    scope: Option<&Scope>,
+) -> Result {
+    let found = configuration.read(client).await?.unwrap_or_default();
+    match entry.patch(&found, scope) {
+        Some(patch) => configuration.merge(client, &patch).await.map(drop),
+        None => Ok(()),
+    }
+}
