@@ -8,12 +8,12 @@ use std::{
 };
 
 use serde_json::json;
-use spread_shared::cluster::{Client, Cluster};
-use spread_tests::{Namespace, RUNTIME, eventually_eq, manifests::spread, sandbox::Api};
+use spread_tests::{Namespace, eventually_eq, manifests::spread, sandbox::Api};
 
 use crate::{
+    duel::Cost,
     report::{Report, median},
-    rig::{Rig, await_quiet, exempt_namespace, requests, scale_up},
+    rig::{Rig, await_quiet, exempt_namespace, scale_up, shape, writes},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,6 +60,7 @@ pub fn compare(report: &mut Report, variants: &[Variant], pods: u64, runs: u32) 
         let (sandbox, product) = (&rig.sandbox, &rig.sandbox.product);
         // A cluster slows down as it fills, so each variant gets each place in the order.
         for variant in variants.iter().copied().cycle().skip(run).take(variants.len()) {
+            eprintln!("{pods} pods, run {}, {}", run + 1, variant.name());
             let sample = if matches!(variant, Variant::NoWebhook | Variant::FixedPatch) {
                 // The baselines do not pay for our controller's watch.
                 product.stop_controller();
@@ -68,40 +69,41 @@ pub fn compare(report: &mut Report, variants: &[Variant], pods: u64, runs: u32) 
                 } else {
                     rig.fixed_patch_namespace()
                 };
-                Sample { seconds: scale_up(&ns, pods).as_secs_f64(), ..Sample::default() }
+                Sample {
+                    seconds: Cost::of(&rig, || scale_up(&ns, pods)).seconds,
+                    ..Sample::default()
+                }
             } else {
                 product
                     .scale_webhooks(sandbox, if variant == Variant::TwoReplicas { 2 } else { 1 });
                 if product.controllers().is_empty() {
                     product.start_controller(sandbox);
                 }
-                spread_burst(&rig.namespace(), variant, pods)
+                let mut sample = Sample::default();
+                Cost::of(&rig, || {
+                    sample = spread_burst(&rig.namespace(), variant, pods);
+                    Duration::from_secs_f64(sample.seconds)
+                });
+                sample
             };
-            eprintln!(
-                "{pods} pods, run {}, {}: {:.2} s, {} writes",
-                run + 1,
-                variant.name(),
-                sample.seconds,
-                sample.status_writes
-            );
             samples.entry(variant).or_default().push(sample);
         }
     }
 
     print(&samples, pods, Variant::FixedPatch);
-    // Two replicas are shown without a target: they also pay for the forwarder between them.
-    for variant in [Variant::Counts, Variant::Percentages] {
+    for &variant in variants.iter().filter(|variant| **variant >= Variant::Counts) {
+        let replicas = if variant == Variant::TwoReplicas { 2 } else { 1 };
         let (all, what) =
             (&samples[&variant], format!("{pods} pods, {}", variant.name().to_lowercase()));
         report.at_most(
             &format!("{what}: time over the fixed patch's"),
             seconds(all) / seconds(&samples[&Variant::FixedPatch]),
-            1.4,
+            if replicas == 2 { 1.3 } else { 1.2 },
         );
         report.at_most(
             &format!("{what}: status writes"),
             median(all.iter().map(|s| s.status_writes)),
-            (pods * 60 / 1000) as f64,
+            (replicas * pods * 60 / 1000) as f64,
         );
         report.at_most(
             &format!("{what}: pod patches and misplaced pods"),
@@ -109,6 +111,21 @@ pub fn compare(report: &mut Report, variants: &[Variant], pods: u64, runs: u32) 
             0.0,
         );
     }
+}
+
+/// The controller manager's limit sets the pace, so no two creates meet in a batch.
+pub fn at_default_rate(report: &mut Report) {
+    let rig = Rig::start();
+    rig.sandbox.use_default_rate();
+    let baseline = scale_up(&exempt_namespace(&rig.sandbox.api), 300).as_secs_f64();
+    let Sample { seconds, status_writes, pod_patches, misplaced, .. } =
+        spread_burst(&rig.namespace(), Variant::Counts, 300);
+    println!(
+        "\nAt 20 requests a second 300 pods take {seconds:.1} s and {status_writes} status writes, \
+         and {baseline:.1} s with no webhook."
+    );
+    report.at_most("At 20 a second: time over no webhook's", seconds / baseline, 1.05);
+    report.at_most("At 20 a second: pod patches and misplaced pods", pod_patches + misplaced, 0.0);
 }
 
 pub fn elsewhere(kubeconfig: &Path, pods: u64, runs: u32) {
@@ -134,14 +151,9 @@ pub fn elsewhere(kubeconfig: &Path, pods: u64, runs: u32) {
 }
 
 fn spread_burst(ns: &Namespace<'_>, variant: Variant, pods: u64) -> Sample {
-    let shape = [pods * 4 / 10, pods * 3 / 10, pods - pods * 4 / 10 - pods * 3 / 10];
-    let counts = shape.map(|count| count.to_string()).join(" ");
-    let writes = || {
-        (
-            requests(ns.api, "workloadspreads", &["PUT", "PATCH"]),
-            requests(ns.api, "pods", &["PUT", "PATCH"]),
-        )
-    };
+    let wanted = [pods * 4 / 10, pods * 3 / 10, pods - pods * 4 / 10 - pods * 3 / 10];
+    let counts = wanted.map(|count| count.to_string()).join(" ");
+    let writes = || writes(ns.api);
     let before = writes();
     ns.create(&spread(
         "Deployment",
@@ -169,15 +181,7 @@ fn spread_burst(ns: &Namespace<'_>, variant: Variant, pods: u64) -> Sample {
         ns.status().subset_statuses.iter().any(|entry| entry.replicas > 0)
     });
     let last = await_quiet(writes);
-    let deployment = serde_json::from_value(ns.get("Deployment", "web")).unwrap();
-    let made = RUNTIME.block_on(Client::from(ns.api.0.clone()).pods(&deployment)).unwrap();
-    let in_subset =
-        |subset| made.iter().filter(|pod| pod.subset_in("web") == Some(subset)).count() as u64;
-    let in_place: u64 = ["a", "b", "c"]
-        .into_iter()
-        .zip(shape)
-        .map(|(subset, wanted)| in_subset(subset).min(wanted))
-        .sum();
+    let in_place: u64 = shape(ns).into_iter().zip(wanted).map(|(has, wants)| has.min(wants)).sum();
     Sample {
         seconds: took.as_secs_f64(),
         status_writes: last.0 - before.0,

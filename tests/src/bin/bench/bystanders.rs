@@ -10,8 +10,9 @@ use spread_tests::{
 };
 
 use crate::{
+    duel::{Cost, Duel},
     report::{Report, median},
-    rig::{Rig, await_quiet, requests, scale_up},
+    rig::{Rig, await_quiet, exempt_namespace, requests, scale_up},
 };
 
 const BLOCKS: usize = 10;
@@ -21,6 +22,80 @@ pub fn measure(report: &mut Report, runs: u32) {
     let rig = Rig::start();
     beside_a_burst(&rig, report, runs);
     untargeted(&rig, report);
+}
+
+/// Pods in a namespace that has no spread, while others have.
+pub fn outsiders(report: &mut Report, runs: u32) {
+    let rig = Rig::start();
+    let (api, product) = (&rig.sandbox.api, &rig.sandbox.product);
+    let calls =
+        || api.metric("apiserver_admission_webhook_request_total", &[".pod.workloadspread.io"]);
+    let before = calls();
+    let [burst] = Duel::run(["1,000 pods in a namespace without spreads"], runs, |is_ours| {
+        let ns = if is_ours { rig.namespace() } else { exempt_namespace(api) };
+        let cost = Cost::of(&rig, || scale_up(&ns, 1000));
+        let pods = ns.pods();
+        ns.evict(&pods[0].id.name).unwrap();
+        ns.delete("Pod", &pods[1].id.name);
+        [cost]
+    });
+    burst.at_most(report, 1.05);
+    report.at_most("The same, with a deletion and an eviction: calls", calls() - before, 0.0);
+
+    let [watched] = Duel::run([""], runs, |is_watching| {
+        if is_watching {
+            product.start_controller(&rig.sandbox)
+        } else {
+            product.stop_controller()
+        }
+        let ns = exempt_namespace(api);
+        [Cost::of(&rig, || scale_up(&ns, 1000))]
+    });
+    let ratio = watched.ours.seconds / watched.baseline.seconds;
+    println!(
+        "\nThe controller's watch of all pods makes any such burst take {ratio:.2} times as long."
+    );
+}
+
+/// The median milliseconds that a create of each pod takes, one at a time and in alternating blocks.
+fn lone_creates<const N: usize>(pods: [(&Namespace<'_>, &Value); N]) -> [f64; N] {
+    let mut millis = [(); N].map(|()| Vec::new());
+    for _ in 0..BLOCKS {
+        for ((ns, pod), millis) in pods.iter().zip(&mut millis) {
+            millis.extend((0..20).map(|_| time_create(ns, pod)));
+        }
+    }
+    millis.map(median)
+}
+
+fn time_create(ns: &Namespace<'_>, pod: &Value) -> f64 {
+    let started = Instant::now();
+    ns.create(pod);
+    started.elapsed().as_secs_f64() * 1000.0
+}
+
+pub fn one_create(report: &mut Report) {
+    let rig = Rig::start();
+    let ns = rig.namespace();
+    ns.create(&spread("Job", "40% 30% 30%"));
+    let [placed, untargeted] = ["web", "other"].map(|job| own_pod(&ns, job));
+    let [placed, untargeted] = lone_creates([(&ns, &placed), (&ns, &untargeted)]);
+    println!(
+        "\nOne create takes {placed:.1} ms, and {untargeted:.1} ms for an untargeted pod beside it."
+    );
+    let mean = |resource: &str, verb: &str| {
+        let labels = [format!(",resource=\"{resource}\""), format!("verb=\"{verb}\"")];
+        let [sum, count] = ["sum", "count"].map(|part| {
+            let name = format!("apiserver_request_duration_seconds_{part}");
+            ns.api.metric(&name, &[&labels[0], &labels[1], "scope=\"resource\""])
+        });
+        sum * 1000.0 / count
+    };
+    let (read, write) = (mean("jobs", "GET"), mean("workloadspreads", "PUT"));
+    println!(
+        "The API server takes {read:.1} ms for the owner's read, and {write:.1} ms for a status write."
+    );
+    report.at_most("One create: time over an untargeted pod's", placed / untargeted, 2.0);
 }
 
 /// A pod of a Job that Kubernetes leaves to us, so that we can create its pods one at a time.
@@ -110,6 +185,15 @@ fn untargeted(rig: &Rig, report: &mut Report) {
         thousand / one,
         1.1,
     );
+
+    let [(beside_one, pod), (beside_many, _)] = &namespaces;
+    let bare = with(pod.clone(), json!({"metadata": {"ownerReferences": null}}));
+    let [none, one, many] =
+        lone_creates([&rig.namespace(), beside_one, beside_many].map(|ns| (ns, &bare)));
+    println!(
+        "\nA pod without an owner takes {none:.1} ms beside no spread, {one:.1} ms beside 1 and {many:.1} ms beside 1,000."
+    );
+    report.at_most("A pod without an owner: time beside 1,000 spreads over none", many / none, 2.0);
 }
 
 /// A burst takes the whole machine, so the control is a burst that does not involve us.
@@ -120,11 +204,7 @@ fn beside_a_burst(rig: &Rig, report: &mut Report, runs: u32) {
     let during = |busy: Namespace<'_>| {
         std::thread::scope(|scope| {
             let burst = scope.spawn(|| scale_up(&busy, 2000));
-            let create = || {
-                let started = Instant::now();
-                quiet.create(&pod);
-                started.elapsed().as_secs_f64() * 1000.0
-            };
+            let create = || time_create(&quiet, &pod);
             std::iter::from_fn(|| (!burst.is_finished()).then(create)).collect::<Vec<_>>()
         })
     };

@@ -2,47 +2,115 @@
 
 use std::{fs, time::Duration};
 
+use serde_json::{Value, json};
 use spread_tests::{
-    eventually_eq,
-    manifests::{named_spread, named_workload},
+    Namespace, eventually_eq,
+    manifests::{named_spread, named_workload, spread, with, workload},
 };
 
 use crate::{
     report::Report,
-    rig::{Rig, await_quiet, requests, scale_up},
+    rig::{self, Rig, await_quiet, create_all, requests, time_until},
 };
 
 const SETTLED_WINDOW: Duration = Duration::from_secs(30);
+const MANY_PODS: u64 = 50_000;
 
-pub fn measure(report: &mut Report) {
-    let rig = Rig::start();
-    println!("\nIdle, both processes hold {:.1} MiB.", mebibytes(&rig, "VmRSS"));
-    scale_up(&rig.namespace(), 10_000);
-    report.at_most("10,000 untargeted pods: peak MiB", peak_through_restart(&rig), 30.0);
-    drop(rig);
+/// With the labels that charts commonly have. A StatefulSet adds three, of which two are the pod's own.
+fn labelled(workload: Value) -> Value {
+    let keys = ["name", "instance", "version", "component", "part-of", "managed-by"];
+    let labels = keys.map(|key| (format!("app.kubernetes.io/{key}"), format!("the-{key}-of-it")));
+    with(
+        workload,
+        json!({"spec": {"template": {"metadata": {"labels": (Value::from_iter(labels))}}}}),
+    )
+}
 
+fn fill(ns: &Namespace<'_>, pods: u64) {
+    let set = labelled(with(
+        workload("StatefulSet", pods),
+        json!({"spec": {"podManagementPolicy": "Parallel"}}),
+    ));
+    time_until(
+        ns,
+        "StatefulSet",
+        move |set| set["status"]["replicas"] == pods,
+        || drop(ns.create(&set)),
+    );
+}
+
+pub fn beside_other_pods(report: &mut Report) {
     let rig = Rig::start();
-    let namespaces: Vec<_> = (0..10).map(|_| rig.namespace()).collect();
-    let apps: Vec<_> =
-        namespaces.iter().flat_map(|ns| (0..100).map(move |i| (ns, format!("app-{i}")))).collect();
-    apps.iter()
-        .for_each(|(ns, name)| drop(ns.create(&named_spread(name, "Deployment", "40% 30% 30%"))));
-    apps.iter().for_each(|(ns, name)| drop(ns.create(&named_workload(name, "Deployment", 10))));
-    for (ns, name) in &apps {
-        eventually_eq("the pods that are counted", 10, || {
-            let spread = ns.get("WorkloadSpread", name);
-            spread["status"]["subsetStatuses"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter_map(|entry| entry["replicas"].as_u64())
+    let idle = peak_through_restart(&rig);
+    for ns in (0..10).map(|_| rig.namespace()) {
+        let workloads = (0..50)
+            .map(|i| labelled(named_workload(&format!("app-{i}"), "Deployment", MANY_PODS / 500)));
+        create_all(ns.api, workloads.map(|workload| (ns.path("Deployment", ""), workload)));
+        eventually_eq("the pods", MANY_PODS / 10, || {
+            ns.list("ReplicaSet")
+                .iter()
+                .filter_map(|set| set["status"]["replicas"].as_u64())
                 .sum::<u64>()
         });
     }
-    report.at_most("10,000 pods under 1,000 spreads: peak MiB", peak_through_restart(&rig), 80.0);
+    let more = peak_through_restart(&rig) - idle;
+    report.at_most("50,000 pods in namespaces without spreads: MiB more than idle", more, 5.0);
+}
+
+/// What the chart's requests are derived from.
+pub fn per_pod() {
+    let (rig, pods) = (Rig::start(), 20_000);
+    let controller = || {
+        rig.sandbox.product.start_controller(&rig.sandbox);
+        let controller = rig.sandbox.product.controllers().remove(0);
+        await_quiet(|| controller.metric("reconciles_total", &[]));
+        peak_kibibytes(controller.process.id())
+    };
+    let idle = controller();
+    for ns in (0..40).map(|_| rig.namespace()) {
+        ns.create(&spread("StatefulSet", "40% 30% 30%"));
+        fill(&ns, pods / 40);
+    }
+    let running = peak_kibibytes(rig.sandbox.product.controllers()[0].process.id());
+    let [running, restarted] = [running, controller()].map(|peak| (peak - idle) / pods as f64);
+    println!(
+        "\nOf {pods} StatefulSet pods with ten labels, each takes {running:.2} KiB of the controller's \
+         memory as they are made, and {restarted:.2} KiB in a restart."
+    );
+}
+
+pub fn many_namespaces(report: &mut Report) {
+    let rig = Rig::start();
+    let api = &rig.sandbox.api;
+    let names: Vec<_> = (0..1000).map(|i| format!("team-{i}")).collect();
+    let in_each = |path: &dyn Fn(&str) -> String, object: &dyn Fn(&str) -> Value| {
+        create_all(api, names.iter().map(|name| (path(name), object(name))));
+    };
+    let path = |kind| {
+        let sandbox = &rig.sandbox;
+        move |name: &str| Namespace::existing(sandbox, name).path(kind, "")
+    };
+    in_each(&|_| "/api/v1/namespaces".into(), &|name| json!({"metadata": {"name": name}}));
+    in_each(&path("WorkloadSpread"), &|_| named_spread("web", "Deployment", "40% 30% 30%"));
+    in_each(&path("Deployment"), &|_| labelled(workload("Deployment", 10)));
+    let mut sockets = 0;
+    for ns in names.iter().map(|name| Namespace::existing(&rig.sandbox, name)) {
+        ns.expect_counted("4/3/3");
+        let pods = rig.sandbox.product.pods();
+        sockets = sockets.max(pods.iter().map(|pod| pod.process.sockets()).sum());
+    }
+    let what = "1,000 namespaces, each with a spread and 10 pods";
+    let controller = rig.sandbox.product.controllers()[0].process.sockets();
+    println!(
+        "\n{what}: up to {sockets} sockets while they are made, the API server's calls included."
+    );
+    await_quiet(|| rig::writes(api));
+    let webhook = rig.sandbox.product.webhooks()[0].process.sockets();
+    report.at_most(&format!("{what}: sockets"), (webhook + controller) as f64, 100.0);
+    report.at_most(&format!("{what}: peak MiB"), peak_through_restart(&rig), 80.0);
 
     // Kubernetes' own controllers are still reporting on their Deployments, and we watch those.
-    let (api, verbs) = (&rig.sandbox.api, ["POST", "PUT", "PATCH", "DELETE"]);
+    let verbs = ["POST", "PUT", "PATCH", "DELETE"];
     await_quiet(|| requests(api, "replicasets", &verbs) + requests(api, "deployments", &verbs));
     // Everything that our accounts may write, but the Lease. Kubernetes' events are in the core group.
     let writes = || {
@@ -59,9 +127,11 @@ pub fn measure(report: &mut Report) {
         let events = api.metric("apiserver_request_total", &["group=\"events.k8s.io\""]);
         events + resources.map(|resource| requests(api, resource, &verbs)).iter().sum::<f64>()
     };
-    let before = (writes(), cpu_seconds(&rig));
+    let pids: Vec<_> = rig.sandbox.product.pods().iter().map(|pod| pod.process.id()).collect();
+    let cpu_seconds = || rig::cpu_seconds(&pids);
+    let before = (writes(), cpu_seconds());
     std::thread::sleep(SETTLED_WINDOW);
-    let millicores = (cpu_seconds(&rig) - before.1) * 1000.0 / SETTLED_WINDOW.as_secs_f64();
+    let millicores = (cpu_seconds() - before.1) * 1000.0 / SETTLED_WINDOW.as_secs_f64();
     report.at_most("The same, settled: writes in 30 s", writes() - before.0, 0.0);
     report.at_most("The same, settled: millicores", millicores, 5.0);
 }
@@ -69,38 +139,29 @@ pub fn measure(report: &mut Report) {
 /// The higher of the peak so far and that of new processes, through their first pass.
 fn peak_through_restart(rig: &Rig) -> f64 {
     let (sandbox, product) = (&rig.sandbox, &rig.sandbox.product);
-    let running = mebibytes(rig, "VmHWM");
+    let running = peak_mebibytes(rig);
     product.start_webhooks(sandbox);
     product.start_controller(sandbox);
     let spreads = sandbox.api.list("/apis/apps.kruise.io/v1alpha1/workloadspreads").len() as f64;
     eventually_eq("every spread has had a pass", true, || {
         product.controllers()[0].metric("reconciles_total", &[]) >= spreads
     });
-    let restarted = mebibytes(rig, "VmHWM");
+    let restarted = peak_mebibytes(rig);
     println!(
         "\nThey peaked at {running:.1} MiB while the pods were made, and at {restarted:.1} MiB in a restart."
     );
     running.max(restarted)
 }
 
-fn mebibytes(rig: &Rig, field: &str) -> f64 {
-    let kib = |pid| {
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap()
-    };
-    let each: Vec<_> =
-        rig.sandbox.product.pods().iter().map(|pod| kib(pod.process.id()) / 1024.0).collect();
-    eprintln!("{field} of the webhook and the controller: {each:.1?} MiB");
+fn peak_mebibytes(rig: &Rig) -> f64 {
+    let pods = rig.sandbox.product.pods();
+    let each: Vec<_> = pods.iter().map(|pod| peak_kibibytes(pod.process.id()) / 1024.0).collect();
+    eprintln!("The peaks of the webhook and the controller: {each:.1?} MiB");
     each.iter().sum()
 }
 
-fn cpu_seconds(rig: &Rig) -> f64 {
-    let pods = rig.sandbox.product.pods();
-    let threads = pods
-        .iter()
-        .flat_map(|pod| fs::read_dir(format!("/proc/{}/task", pod.process.id())).unwrap());
-    let nanos =
-        threads.map(|thread| fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap());
-    nanos.map(|line| line.split(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>() / 1e9
+fn peak_kibibytes(pid: u32) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }

@@ -5,8 +5,11 @@
 
 mod burst;
 mod bystanders;
+mod duel;
 mod extensions;
 mod footprint;
+mod life;
+mod nodes;
 mod report;
 mod rig;
 
@@ -42,9 +45,31 @@ enum Part {
     Burst,
     /// The same to 10,000 pods
     Large,
+    /// The same to 300 pods, at Kubernetes' default of 20 requests a second
+    DefaultRate,
+    /// One pod at a time
+    OneCreate,
+    /// A rollout of 1,000 pods
+    Rollout,
+    /// A scale-in, and deleting a namespace
+    Shrink,
+    /// A Job of 2,000 pods
+    Job,
+    /// The same, and one of 20,000
+    LargeJob,
+    /// An edit of the percentages of 3,000 pods
+    RatioEdit,
+    /// Pods in a namespace without spreads
+    Outsiders,
     /// Pods that no spread targets, and a spread beside a busy one
     Bystanders,
-    /// Memory, and a settled cluster
+    /// Nodes that join beside 1,000 spreads
+    Nodes,
+    /// Memory beside 50,000 pods in namespaces without spreads
+    OtherPods,
+    /// Memory for each pod of a StatefulSet
+    PerPod,
+    /// Memory and sockets for 1,000 namespaces with a spread each, and their cost once settled
     Footprint,
     /// A grid of 200 units over 2,000 nodes
     Grid,
@@ -69,7 +94,18 @@ fn main() -> std::process::ExitCode {
                 burst::compare(&mut report, &Variant::TARGETED, 10_000, args.runs.div_ceil(2))
             }
             Part::Bystanders => bystanders::measure(&mut report, args.runs.div_ceil(2)),
-            Part::Footprint => footprint::measure(&mut report),
+            Part::DefaultRate => burst::at_default_rate(&mut report),
+            Part::OneCreate => bystanders::one_create(&mut report),
+            Part::Rollout => life::rollout(&mut report, args.runs.div_ceil(2)),
+            Part::Shrink => life::shrink(&mut report, args.runs.div_ceil(2)),
+            Part::Job => life::job(&mut report, args.runs.div_ceil(2), false),
+            Part::LargeJob => life::job(&mut report, 1, true),
+            Part::RatioEdit => life::ratio_edit(&mut report),
+            Part::Outsiders => bystanders::outsiders(&mut report, args.runs * 2),
+            Part::Nodes => nodes::measure(&mut report),
+            Part::OtherPods => footprint::beside_other_pods(&mut report),
+            Part::PerPod => footprint::per_pod(),
+            Part::Footprint => footprint::many_namespaces(&mut report),
             Part::Grid => extensions::grid(&mut report),
             Part::Config => extensions::config(&mut report, args.runs),
             Part::IdleConfigs => extensions::idle_configs(&mut report),

@@ -1,23 +1,28 @@
 //! What the parts share: a sandbox with the baselines, and a timed scale-up.
 
-use std::time::{Duration, Instant};
+use std::{
+    fs,
+    future::ready,
+    time::{Duration, Instant},
+};
 
-use futures::{StreamExt, TryStreamExt};
-use k8s_openapi::api::apps::v1::ReplicaSet;
-use kube::runtime::{WatchStreamExt, watcher};
+use futures::{StreamExt, stream};
+use http::Method;
 use serde_json::{Value, json};
 use spread_core::{
+    objects::Kind,
     placement::{Placement, inject},
     spread::Spread,
 };
+use spread_shared::cluster::{Client, Cluster, Event, Query};
 use spread_tests::{
     Namespace, RUNTIME, Sandbox, eventually,
-    manifests::{spread, workload},
+    manifests::{api_version, spread, workload},
     sandbox::{Api, Options, Stub, sum_metric},
 };
 
-/// A burst that takes longer has failed.
-const LONGEST_BURST: Duration = Duration::from_secs(900);
+/// A step that takes longer has failed.
+const LONGEST_STEP: Duration = Duration::from_secs(900);
 
 /// A sandbox without a scheduler, with one webhook replica and the fixed-patch webhook.
 pub struct Rig {
@@ -47,6 +52,17 @@ impl Rig {
 
     pub fn namespace(&self) -> Namespace<'_> {
         Namespace::labelled(&self.sandbox.api, json!({}))
+    }
+
+    /// The processes of each.
+    pub fn programs(&self) -> [(&'static str, Vec<u32>); 6] {
+        let product = &self.sandbox.product;
+        let [webhooks, controllers] = [product.webhooks(), product.controllers()]
+            .map(|pods| pods.iter().map(|pod| pod.process.id()).collect());
+        let [api, etcd, manager] = ["kube-apiserver", "etcd", "kube-controller-manager"]
+            .map(|name| (name, vec![self.sandbox.pid(name)]));
+        let bench = ("bench", vec![std::process::id()]);
+        [api, etcd, manager, ("webhook", webhooks), ("controller", controllers), bench]
     }
 
     pub fn fixed_patch_namespace(&self) -> Namespace<'_> {
@@ -86,21 +102,69 @@ pub fn scale_up(ns: &Namespace<'_>, pods: u64) -> Duration {
             .filter(|set| set["status"]["observedGeneration"] == 1)
             .ok_or(String::new())
     });
-    let sets = kube::Api::<ReplicaSet>::namespaced(ns.api.0.clone(), &ns.name);
-    let counts = watcher(sets, watcher::Config::default())
-        .default_backoff()
-        .applied_objects()
-        .map_ok(|set| set.status.map(|status| status.replicas));
-    let mut full = Box::pin(counts.filter(move |count| {
-        std::future::ready(matches!(count, Ok(Some(count)) if *count as u64 == pods))
-    }));
-    let done = RUNTIME.spawn(async move {
-        tokio::time::timeout(LONGEST_BURST, full.next()).await.map(|_| Instant::now())
-    });
+    time_until(
+        ns,
+        "ReplicaSet",
+        move |set| set["status"]["replicas"] == pods,
+        || ns.scale("Deployment", pods),
+    )
+}
 
+/// The time from the start of `step` until an object of this kind is done.
+pub fn time_until(
+    ns: &Namespace<'_>,
+    kind: &str,
+    is_done: impl Fn(&Value) -> bool + Send + 'static,
+    step: impl FnOnce(),
+) -> Duration {
+    let resource = Kind::find(api_version(kind), kind).and_then(|kind| kind.resource());
+    let query = Query::new(resource.unwrap_or_else(Client::spread_resource), &ns.name);
+    let is_it = move |event: &_| ready(matches!(event, Event::Applied(object) if is_done(object)));
+    let mut done = Box::pin(Client::from(ns.api.0.clone()).follow(&query).filter(is_it));
+    let done = RUNTIME.spawn(async move {
+        tokio::time::timeout(LONGEST_STEP, done.next()).await.map(|_| Instant::now())
+    });
     let started = Instant::now();
-    ns.scale("Deployment", pods);
-    RUNTIME.block_on(done).unwrap().expect("the burst to end") - started
+    step();
+    RUNTIME.block_on(done).unwrap().expect("the step to end") - started
+}
+
+/// Posts each object to its path, several at a time.
+pub fn create_all(api: &Api, objects: impl Iterator<Item = (String, Value)>) {
+    RUNTIME.block_on(stream::iter(objects).for_each_concurrent(32, async |(path, object)| {
+        api.send(Method::POST, &path, Some(&object)).await.unwrap();
+    }));
+}
+
+/// How many pods of the Deployment `web` are in each subset.
+pub fn shape(ns: &Namespace<'_>) -> [u64; 3] {
+    let deployment = serde_json::from_value(ns.get("Deployment", "web")).unwrap();
+    let pods = RUNTIME.block_on(Client::from(ns.api.0.clone()).pods(&deployment)).unwrap();
+    ["a", "b", "c"]
+        .map(|name| pods.iter().filter(|pod| pod.subset_in("web") == Some(name)).count() as u64)
+}
+
+pub fn cpu_seconds(pids: &[u32]) -> f64 {
+    let threads = pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).unwrap());
+    let lines =
+        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+    lines.map(|line| line.split(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>() / 1e9
+}
+
+/// Our writes of a status and of a pod so far, with any outcome. A kubelet writes only a pod's status.
+pub fn writes(api: &Api) -> (f64, f64) {
+    let metrics = api.text("/metrics").unwrap();
+    let count = |labels: &[&str]| sum_metric(&metrics, "apiserver_request_total", labels);
+    let writes = |resource, subresource| {
+        ["verb=\"PUT\"", "verb=\"PATCH\""]
+            .map(|verb| count(&[resource, subresource, verb]))
+            .iter()
+            .sum()
+    };
+    (
+        writes(",resource=\"workloadspreads\"", "subresource=\"status\""),
+        writes(",resource=\"pods\"", "subresource=\"\""),
+    )
 }
 
 /// Requests that the API server has served for a resource, with any outcome.
