@@ -118,6 +118,8 @@ pub fn at_default_rate(report: &mut Report) {
     let rig = Rig::start();
     rig.sandbox.use_default_rate();
     let baseline = scale_up(&exempt_namespace(&rig.sandbox.api), 300).as_secs_f64();
+    // The limit allows a burst of 30, which the baseline had and has used up.
+    std::thread::sleep(Duration::from_secs(2));
     let Sample { seconds, status_writes, pod_patches, misplaced, .. } =
         spread_burst(&rig.namespace(), Variant::Counts, 300);
     println!(

@@ -27,7 +27,7 @@ pub fn measure(report: &mut Report, runs: u32) {
 /// Pods in a namespace that has no spread, while others have.
 pub fn outsiders(report: &mut Report, runs: u32) {
     let rig = Rig::start();
-    let (api, product) = (&rig.sandbox.api, &rig.sandbox.product);
+    let api = &rig.sandbox.api;
     let calls =
         || api.metric("apiserver_admission_webhook_request_total", &[".pod.workloadspread.io"]);
     let before = calls();
@@ -41,20 +41,6 @@ pub fn outsiders(report: &mut Report, runs: u32) {
     });
     burst.at_most(report, 1.05);
     report.at_most("The same, with a deletion and an eviction: calls", calls() - before, 0.0);
-
-    let [watched] = Duel::run([""], runs, |is_watching| {
-        if is_watching {
-            product.start_controller(&rig.sandbox)
-        } else {
-            product.stop_controller()
-        }
-        let ns = exempt_namespace(api);
-        [Cost::of(&rig, || scale_up(&ns, 1000))]
-    });
-    let ratio = watched.ours.seconds / watched.baseline.seconds;
-    println!(
-        "\nThe controller's watch of all pods makes any such burst take {ratio:.2} times as long."
-    );
 }
 
 /// The median milliseconds that a create of each pod takes, one at a time and in alternating blocks.

@@ -41,6 +41,9 @@ fn fill(ns: &Namespace<'_>, pods: u64) {
 
 pub fn beside_other_pods(report: &mut Report) {
     let rig = Rig::start();
+    // New processes, which have not served the warm-up.
+    rig.sandbox.product.start_webhooks(&rig.sandbox);
+    rig.sandbox.product.start_controller(&rig.sandbox);
     let idle = peak_through_restart(&rig);
     for ns in (0..10).map(|_| rig.namespace()) {
         let workloads = (0..50)

@@ -102,7 +102,7 @@ fn run_job(rig: &Rig, is_ours: bool, pods: u64) -> Cost {
         time_until(
             &ns,
             "Job",
-            move |job| job["status"]["succeeded"] == pods,
+            move |job| job["status"]["succeeded"].as_u64() >= Some(pods),
             || drop(ns.create(&job)),
         )
     })
