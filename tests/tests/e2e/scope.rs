@@ -6,7 +6,7 @@ use spread_core::{
     scope::{CONDITION, Entry, Scope},
 };
 use spread_tests::{
-    Namespace, Sandbox, eventually, eventually_eq,
+    Namespace, Sandbox, docs, eventually, eventually_eq,
     manifests::{named_spread, spread, with, workload},
     sandbox::{Cluster, Options, Product, helm},
 };
@@ -81,6 +81,9 @@ fn survives_helm(major: u8) {
     let upgrade =
         |value| Product::helm(&sandbox, "upgrade", &[&Product::chart(), "--reuse-values", value]);
     eventually_eq("the scope", [false; 2], || covers(&outsider));
+
+    let shown = sandbox.shell(&docs::block("docs/operations.md", "matchConditions")).unwrap();
+    assert!(shown.contains(&ns.name) && !shown.contains(&outsider.name), "{shown}");
 
     let drift = "helm get manifest workload-spread -n workload-spread | kubectl diff --server-side --field-manager helm -f -";
     upgrade("--set=webhook.timeoutSeconds=9");
