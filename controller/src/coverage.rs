@@ -93,16 +93,15 @@ fn replace(context: &Context<Live>, new: Coverage) {
         return;
     }
     for name in context.spreads().namespaces() {
-        let state =
-            |coverage: &Coverage| (coverage.obstacle(&name), coverage.is_terminating(&name));
-        if state(&known) != state(&new) {
+        let (before, after) = (known.obstacle(&name), new.obstacle(&name));
+        if before != after || known.is_terminating(&name) != new.is_terminating(&name) {
             context.queues.spreads.wake_namespace(&name);
             context.queues.hold.wake_all();
         }
         // No probe fails while a configuration is missing, and its return is a recovery all the same.
         if let Some(probe) = &context.webhook
-            && known.obstacle(&name).is_some()
-            && new.obstacle(&name).is_none()
+            && before.is_some()
+            && after.is_none()
         {
             probe.lock().answer(false);
         }

@@ -18,6 +18,9 @@ pub const CONDITION: &str = "workloadspread.io/has-spreads";
 /// The name of the chart's, which is always true. Ours goes when that does, as in a rollback.
 pub const PERMISSION: &str = "workloadspread.io/may-narrow";
 
+/// How the name of the chart's entry for new pods ends.
+pub(crate) const CREATE_ENTRY: &str = "create.pod.workloadspread.io";
+
 /// The API server compiles no expression beyond 100,000 characters.
 const LONGEST: usize = 90_000;
 const IS_AMONG: &str = "request.namespace in ";
@@ -46,7 +49,7 @@ impl Entry {
     /// Its place in a configuration's `webhooks`.
     fn position(self, configuration: &Value) -> Option<usize> {
         let end = match self {
-            Self::Create => "create.pod.workloadspread.io",
+            Self::Create => CREATE_ENTRY,
             Self::Delete => "delete.pod.workloadspread.io",
         };
         let is_it = |hook: &Value| hook["name"].as_str().is_some_and(|name| name.ends_with(end));

@@ -10,7 +10,7 @@ use super::{Id, Labels, Object, Version, meta::Metadata};
 use crate::scope::{self, Scope};
 
 /// How the names of the chart's entries in its MutatingWebhookConfiguration end.
-const PODS: &str = "create.pod.workloadspread.io";
+const PODS: &str = scope::CREATE_ENTRY;
 const PROBE: &str = "probe.workloadspread.io";
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]

@@ -104,9 +104,13 @@ impl Process {
 
     /// The most that it has had resident, in MiB.
     pub fn peak_memory(&self) -> u64 {
+        self.peak_kibibytes() >> 10
+    }
+
+    pub fn peak_kibibytes(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
         let kib = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next());
-        kib.unwrap().parse::<u64>().unwrap() >> 10
+        kib.unwrap().parse().unwrap()
     }
 
     pub fn sockets(&self) -> usize {

@@ -38,7 +38,6 @@ pub enum Mode {
 /// The mutating configuration's version as our watch last told it, and when.
 type Seen = watch::Receiver<(Version, Instant)>;
 
-#[derive(Clone)]
 pub struct Narrowing {
     asks: mpsc::Sender<Ask>,
     seen: Seen,

@@ -1,6 +1,6 @@
 //! Memory, and what a settled cluster costs. One webhook replica and the controller, added up.
 
-use std::{fs, time::Duration};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use spread_tests::{
@@ -67,14 +67,14 @@ pub fn per_pod() {
         rig.sandbox.product.start_controller(&rig.sandbox);
         let controller = rig.sandbox.product.controllers().remove(0);
         await_quiet(|| controller.metric("reconciles_total", &[]));
-        peak_kibibytes(controller.process.id())
+        controller.process.peak_kibibytes() as f64
     };
     let idle = controller();
     for ns in (0..40).map(|_| rig.namespace()) {
         ns.create(&spread("StatefulSet", "40% 30% 30%"));
         fill(&ns, pods / 40);
     }
-    let running = peak_kibibytes(rig.sandbox.product.controllers()[0].process.id());
+    let running = rig.sandbox.product.controllers()[0].process.peak_kibibytes() as f64;
     let [running, restarted] = [running, controller()].map(|peak| (peak - idle) / pods as f64);
     println!(
         "\nOf {pods} StatefulSet pods with ten labels, each takes {running:.2} KiB of the controller's \
@@ -158,13 +158,8 @@ fn peak_through_restart(rig: &Rig) -> f64 {
 
 fn peak_mebibytes(rig: &Rig) -> f64 {
     let pods = rig.sandbox.product.pods();
-    let each: Vec<_> = pods.iter().map(|pod| peak_kibibytes(pod.process.id()) / 1024.0).collect();
+    let each: Vec<_> =
+        pods.iter().map(|pod| pod.process.peak_kibibytes() as f64 / 1024.0).collect();
     eprintln!("The peaks of the webhook and the controller: {each:.1?} MiB");
     each.iter().sum()
-}
-
-fn peak_kibibytes(pid: u32) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
