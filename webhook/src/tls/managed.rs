@@ -10,7 +10,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
 use kube::core::{ApiResource, GroupVersionKind};
 use serde_json::{Value, json};
-use spread_core::objects::Id;
+use spread_core::{json::items, objects::Id};
 use spread_shared::cluster::{self, Client};
 use tokio::time::{Instant, sleep};
 
@@ -24,6 +24,9 @@ use crate::configurations::Configuration;
 const OVERLAP: Duration = Duration::from_secs(60);
 /// How soon an overwritten `caBundle` is repaired.
 const POLL: Duration = Duration::from_secs(5);
+/// How the chart begins the name of an entry whose `caBundle` it sets itself.
+const SUPPLIED: &str = "supplied-ca.";
+const CERT_MANAGER: &str = "cert-manager.io/inject-ca-from";
 
 pub struct Managed {
     client: Client,
@@ -90,11 +93,7 @@ impl Managed {
         let mut since = unchanged.map_or_else(Instant::now, |(_, since)| *since);
         let trusted = json!(BASE64_STANDARD.encode(&bundle.trusted));
         for (resource, id, found) in configurations {
-            let hooks = found["webhooks"].as_array().into_iter().flatten();
-            let wrong = hooks.filter(|hook| hook["clientConfig"]["caBundle"] != trusted);
-            let repairs: Vec<_> = wrong
-                .map(|hook| json!({"name": hook["name"], "clientConfig": {"caBundle": trusted}}))
-                .collect();
+            let repairs = repairs(&found, &trusted);
             if !repairs.is_empty() {
                 let patch = json!({"metadata": {"resourceVersion": found["metadata"]["resourceVersion"]}, "webhooks": repairs});
                 let patched = self.client.patch::<Value>(&resource, &id, &patch).await;
@@ -137,5 +136,36 @@ impl Managed {
             self.client.store::<Value>(&resource, &self.id, &secret).await?;
         }
         Ok(bundle)
+    }
+}
+
+/// The entries that should trust our CAs and do not.
+///
+/// An upgrade to another source of certificates reaches the configurations while we still run. Nobody
+/// would mend a supplied `caBundle` that we overwrote then.
+fn repairs(configuration: &Value, trusted: &Value) -> Vec<Value> {
+    if configuration["metadata"]["annotations"][CERT_MANAGER].is_string() {
+        return Vec::new();
+    }
+    items(&configuration["webhooks"])
+        .filter(|hook| !hook["name"].as_str().is_some_and(|name| name.starts_with(SUPPLIED)))
+        .filter(|hook| hook["clientConfig"]["caBundle"] != *trusted)
+        .map(|hook| json!({"name": hook["name"], "clientConfig": {"caBundle": trusted}}))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_bundle_that_no_other_source_keeps_is_repaired() {
+        let entry = |name, ca| json!({"name": name, "clientConfig": {"caBundle": ca}});
+        let hooks = [entry("a", "old"), entry("b", "ours"), entry("supplied-ca.c", "theirs")];
+        let mut configuration = json!({"webhooks": hooks});
+        assert_eq!(repairs(&configuration, &json!("ours")), [entry("a", "ours")]);
+
+        configuration["metadata"] = json!({"annotations": {CERT_MANAGER: "ns/name"}});
+        assert!(repairs(&configuration, &json!("ours")).is_empty());
     }
 }
