@@ -8,7 +8,7 @@ HOST = $(shell rustc --print host-tuple)
 BUILD_STATIC = RUSTFLAGS='-C target-feature=+crt-static -C strip=symbols' cargo build --locked --release --target $(HOST)
 STATIC = $(ROOT)/$(HOST)/release
 
-demo: build ## Spread and scale two examples on a real control plane
+demo: build ## Spread and scale three examples on a real control plane
 	$(TARGET)/debug/sandbox demo
 
 sandbox: build ## Run that control plane until Ctrl-C, and print its kubeconfig

@@ -23,7 +23,7 @@ use crate::{
     output::Printer,
 };
 
-const LABELS: [&str; 2] = [marks::SUBSET, marks::CHECKED];
+const LABELS: [&str; 3] = [marks::SUBSET, marks::CHECKED, marks::BALANCED];
 const ANNOTATIONS: [&str; 7] = [
     marks::AWAITED_CONTAINERS,
     marks::MATCHED,

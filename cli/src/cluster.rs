@@ -1,6 +1,9 @@
 //! Reading spreads and their targets from the cluster.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use anyhow::Context;
 use spread_core::{
@@ -46,6 +49,16 @@ pub async fn nodes(client: &Client) -> Vec<Node> {
     client.node_labels().await.unwrap_or_default()
 }
 
+/// The kinds that make the pods of a Deployment or a CronJob.
+pub const DELEGATES: [Kind; 2] = [Kind::ReplicaSet, Kind::Job];
+
+/// Some pods of a namespace, and the workloads that may stand between those and a target.
+pub struct Inventory {
+    /// By the UID of their owner.
+    pods: HashMap<String, Vec<Arc<Pod>>>,
+    links: Vec<(Kind, Arc<Workload>)>,
+}
+
 /// A spread's target and pods.
 pub async fn view(client: &Client, spread: &Spread, policy: &Policy) -> anyhow::Result<TargetView> {
     let (Id { namespace, name }, kind) = (&spread.id, &policy.target.kind);
@@ -54,34 +67,80 @@ pub async fn view(client: &Client, spread: &Spread, policy: &Policy) -> anyhow::
     else {
         return Ok(TargetView::default());
     };
-    let pods = client.list(&Client::pod_resource(), namespace, &target.selector).await;
-    let mut pods: Vec<Arc<Pod>> = pods.with_context(context)?;
-    pods.retain(|pod| policy.covers(pod));
-    let mut sets: Vec<Arc<Workload>> = Vec::new();
-    if let Some(resource) = Kind::ReplicaSet.resource()
-        && (kind.has_replica_sets() || kind.is_custom())
+    let link = if kind.is_custom() { Some(Kind::ReplicaSet) } else { kind.delegate() };
+    let inventory = Inventory::read(client, namespace, &target.selector, link.as_slice()).await;
+    Ok(inventory.with_context(context)?.view(name, policy, target))
+}
+
+/// The same for several spreads of one namespace, in a few lists. `None` where those do not tell.
+pub async fn views(client: &Client, spreads: &[Spread]) -> Option<Vec<Option<TargetView>>> {
+    let namespace = &spreads.first()?.id.namespace;
+    let inventory = Inventory::read(client, namespace, "", &DELEGATES).await.ok()?;
+    let mut targets = HashMap::new();
+    for kind in
+        BTreeSet::from_iter(spreads.iter().filter_map(|one| Some(&one.in_force()?.target.kind)))
     {
-        sets = client.list(&resource, namespace, &target.selector).await.with_context(context)?;
+        let Some(resource) = kind.resource() else { continue };
+        let listed: Vec<Workload> = client.list(&resource, namespace, "").await.ok()?;
+        targets.extend(
+            listed
+                .into_iter()
+                .map(|one| (Target { kind: kind.clone(), name: one.id.name.clone() }, one)),
+        );
+    }
+    let view = |spread: &Spread| {
+        let policy = spread.in_force()?;
+        Some(inventory.view(&spread.id.name, policy, targets.get(&policy.target)?.clone()))
+    };
+    Some(spreads.iter().map(view).collect())
+}
+
+impl Inventory {
+    pub async fn read(
+        client: &Client,
+        namespace: &str,
+        labels: &str,
+        kinds: &[Kind],
+    ) -> Result<Self, Error> {
+        let (mut pods, mut links) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        for pod in client.list::<Arc<Pod>>(&Client::pod_resource(), namespace, labels).await? {
+            pods.entry(pod.owner.as_ref().map(|owner| owner.uid.clone()).unwrap_or_default())
+                .or_default()
+                .push(pod);
+        }
+        pods.remove("");
+        for (kind, resource) in kinds.iter().filter_map(|kind| Some((kind, kind.resource()?))) {
+            let listed = client.list::<Arc<Workload>>(&resource, namespace, labels).await?;
+            links.extend(listed.into_iter().map(|link| (kind.clone(), link)));
+        }
+        Ok(Self { pods, links })
     }
 
-    // A user may not read the allow-list, so what else is below a custom kind is known by its marks.
-    let (marked, rest): (Vec<_>, Vec<_>) =
-        pods.into_iter().partition(|pod| kind.is_custom() && pod.subset_in(name).is_some());
-    let children = |parent: &Target| {
-        let is_child = |set: &&Arc<Workload>| {
-            set.owner.as_ref().is_some_and(|owner| owner.target == *parent)
-                || (*parent == policy.target && marked.iter().any(|pod| pod.is_owned_by(&set.uid)))
+    pub fn view(&self, spread: &str, policy: &Policy, target: Workload) -> TargetView {
+        let kind = &policy.target.kind;
+        // A user may not read the allow-list, so what else is below a custom kind is known by its marks.
+        let is_marked = |pod: &Pod| kind.is_custom() && pod.subset_in(spread).is_some();
+        let marked = self.pods.values().filter(|_| kind.is_custom()).flatten();
+        let marked: Vec<_> = marked.filter(|pod| is_marked(pod)).cloned().collect();
+        let children = |parent: &Target| {
+            let is_child = |(_, link): &&(Kind, Arc<Workload>)| {
+                link.owner.as_ref().is_some_and(|owner| owner.target == *parent)
+                    || (*parent == policy.target
+                        && marked.iter().any(|pod| pod.is_owned_by(&link.uid)))
+            };
+            self.links.iter().filter(is_child).cloned().collect()
         };
-        sets.iter().filter(is_child).map(|set| (Kind::ReplicaSet, set.clone())).collect()
-    };
-    let below = membership::descendants(&AllowList::of(kind), &policy.target, children, |_| false);
-    let pods_of = |owner: &str| {
-        Vec::from_iter(rest.iter().filter(|pod| pod.is_owned_by(owner)).cloned()).into_iter()
-    };
-    let mut view = TargetView::new(kind, Some(Arc::new(target)), below, pods_of);
-    view.pods.extend(marked);
-    view.pods.sort_by(|a, b| a.id.cmp(&b.id));
-    Ok(view)
+        let below =
+            membership::descendants(&AllowList::of(kind), &policy.target, children, |_| false);
+        let pods_of = |owner: &str| {
+            self.pods.get(owner).into_iter().flatten().filter(|pod| !is_marked(pod)).cloned()
+        };
+        let mut view = TargetView::new(kind, Some(Arc::new(target)), below, pods_of);
+        view.pods.extend(marked);
+        view.pods.retain(|pod| policy.covers(pod));
+        view.pods.sort_by(|a, b| a.id.cmp(&b.id));
+        view
+    }
 }
 
 pub fn survey<'v>(

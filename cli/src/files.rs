@@ -1,10 +1,12 @@
-//! The files of the commands that need no cluster, and what is wrong in them.
+//! The files that a command is given, and what is wrong in them.
 
 use std::{fmt, path::PathBuf};
 
 use serde::Serialize;
+use serde_json::json;
 use spread_core::{
     api::WorkloadSpreadSpec,
+    fleet::in_template,
     kinds,
     objects::Id,
     spread::{Violation, Violations},
@@ -15,6 +17,7 @@ use spread_shared::manifests::{self, Bundle, Manifest, Surprise};
 use crate::{
     connect::Scope,
     output::{BAD, ODD},
+    preview::Preview,
 };
 
 #[derive(clap::Args)]
@@ -39,6 +42,11 @@ pub struct Contents {
 
 impl Files {
     pub fn read(&self, scope: &Scope) -> Result<Contents, manifests::Error> {
+        self.read_into(scope.namespace.as_deref().unwrap_or("default"))
+    }
+
+    /// Objects without a namespace get this one.
+    pub fn read_into(&self, namespace: &str) -> Result<Contents, manifests::Error> {
         let (mut all, mut surprises, mut on_the_way) = (Vec::new(), Vec::new(), Vec::new());
         for path in &self.filenames {
             all.extend(manifests::read_noting(path, self.recursive, &mut surprises)?);
@@ -60,7 +68,7 @@ impl Files {
             field,
             message: message.into(),
         };
-        let bundle = Bundle::new(all, scope.namespace.as_deref().unwrap_or("default"))?;
+        let bundle = Bundle::new(all, namespace)?;
         Ok(Contents { bundle, on_the_way, surprises: surprises.into_iter().map(warning).collect() })
     }
 }
@@ -73,6 +81,13 @@ impl Contents {
                 |errors| Findings { errors, ..Findings::default() },
                 |spec| judge(&self.bundle, id, manifest, &spec),
             ),
+            "SpreadPolicy" => {
+                let mut found = kinds::check(&manifest.object, None);
+                let as_spread = json!({"spec": manifest.object["spec"]["template"]});
+                found.warnings.0.extend(in_template(validation::fragile_nulls(&as_spread)));
+                found.warnings.0.extend(Preview::of(&self.bundle, manifest).warnings.0);
+                found
+            }
             _ => kinds::check(&manifest.object, None),
         };
         let webhooks = Vec::from_iter(Finding::all(manifest, found));

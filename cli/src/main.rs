@@ -5,17 +5,24 @@ mod clean;
 mod cluster;
 mod complete;
 mod connect;
+mod diff;
 mod explain;
 mod files;
+mod fleet;
 mod output;
 mod plan;
+mod preview;
+mod reference;
 mod status;
+mod switch;
 
 use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-/// Shows, explains, plans and checks WorkloadSpreads.
+use crate::switch::{SubsetArgs, Switch};
+
+/// Shows, explains, previews and pauses WorkloadSpreads and SpreadPolicies.
 ///
 /// It exits with 1 if a command fails or finds a mistake, and with 2 if it is used wrongly.
 #[derive(Parser)]
@@ -36,14 +43,24 @@ struct Args {
 enum Command {
     /// Show the wanted and the actual pods of each subset, and who goes first on scale-in
     ///
-    /// It also shows the progress of Rebalancers, StatefulGrids and ConfigSyncs.
+    /// It also shows the progress of SpreadPolicies, Rebalancers, StatefulGrids and ConfigSyncs.
     Status(status::Args),
-    /// Say why a pod is where it is, and what was injected into it
+    /// Say why a pod is where it is, or why a workload has the spread that it has
     Explain(explain::Args),
     /// Show the shape at each size, from files and without a cluster
     Plan(plan::Args),
     /// Validate files without a cluster
     Check(check::Args),
+    /// Show what applying files would do to the cluster, and write nothing
+    Diff(diff::Args),
+    /// Let new pods start unplaced, and free those that are pending
+    Pause(switch::Args),
+    /// End a pause
+    Resume(switch::Args),
+    /// Send a subset's new and pending pods to its fallback, or to the other subsets
+    Close(SubsetArgs),
+    /// Let a subset that was closed by hand take pods again
+    Open(SubsetArgs),
     /// Remove our labels, annotations and deletion costs from pods
     Clean(clean::Args),
     /// Print a completion script for calling kubectl-spread directly
@@ -76,6 +93,19 @@ async fn run(Args { command, scope, output }: Args) -> anyhow::Result<ExitCode> 
         Command::Explain(args) => args.run(&scope, printer).await?,
         Command::Plan(args) => args.run(&scope, printer)?,
         Command::Check(args) => return args.run(&scope, printer),
+        Command::Diff(args) => args.run(&scope, printer).await?,
+        Command::Pause(args) => {
+            return args.run(Switch { subset: None, is_on: true }, &scope, printer).await;
+        }
+        Command::Resume(args) => {
+            return args.run(Switch { subset: None, is_on: false }, &scope, printer).await;
+        }
+        Command::Close(SubsetArgs { subset, args }) => {
+            return args.run(Switch { subset: Some(&subset), is_on: true }, &scope, printer).await;
+        }
+        Command::Open(SubsetArgs { subset, args }) => {
+            return args.run(Switch { subset: Some(&subset), is_on: false }, &scope, printer).await;
+        }
         Command::Clean(args) => return args.run(&scope, printer).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();

@@ -9,7 +9,7 @@ use spread_core::{
     api::WorkloadSpreadStatus,
     ledger::admit::{Batch, Create, Details, PodList},
     objects::{AllowList, Kind, UNVERSIONED, Workload},
-    placement::{Barriers, Placement, UnplacedPod, inject, ordinal},
+    placement::{Barriers, Placement, UnplacedPod, balance, inject, ordinal},
     spread::{Policy, Spread, replicas_path},
     validation,
 };
@@ -19,6 +19,7 @@ use crate::{
     connect::Scope,
     files::{Files, Severity},
     output::{self, Items, Printer, STRONG},
+    preview::Preview,
 };
 
 /// Kubernetes is built for no more pods in a whole cluster.
@@ -27,7 +28,7 @@ const DEFAULT_SIZES: RangeInclusive<u64> = 1..=10;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The WorkloadSpread; by default all that the files hold
+    /// The WorkloadSpread or SpreadPolicy, or a workload of such a policy; by default all that the files hold
     name: Option<String>,
 
     #[command(flatten)]
@@ -67,12 +68,27 @@ impl Args {
     pub fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<()> {
         let contents = self.files.read(scope)?;
         let bundle = &contents.bundle;
-        let mut chosen = Vec::from_iter(&bundle.spreads);
-        chosen.retain(|(id, _)| self.name.as_ref().is_none_or(|name| id.name == *name));
+        let is_chosen = |name: &str| self.name.as_ref().is_none_or(|chosen| chosen == name);
+        let (mut chosen, mut spreads) = (Vec::new(), Vec::new());
+        for (id, manifest) in bundle.spreads.iter().filter(|(id, _)| is_chosen(&id.name)) {
+            chosen.push((id, manifest));
+            spreads.push((manifest.typed::<Spread>(), manifest));
+        }
+        for (id, manifest) in
+            bundle.extensions.iter().filter(|(_, one)| one.text("/kind") == "SpreadPolicy")
+        {
+            let mut its = Preview::of(bundle, manifest).spreads;
+            its.retain(|one| {
+                is_chosen(&id.name)
+                    || one.in_force().is_some_and(|policy| is_chosen(&policy.target.name))
+            });
+            chosen.extend((is_chosen(&id.name) || !its.is_empty()).then_some((id, manifest)));
+            spreads.extend(its.into_iter().map(|spread| (Ok(spread), manifest)));
+        }
         let named = self.name.as_ref().map(|name| format!(" named {name:?}")).unwrap_or_default();
         let why = format!("the files hold no WorkloadSpread{named}; check the paths, or add -R");
         ensure!(!chosen.is_empty(), why);
-        let (count, is_clear) = (chosen.len(), self.pod.is_none() || chosen.len() == 1);
+        let (count, is_clear) = (spreads.len(), self.pod.is_none() || spreads.len() <= 1);
         ensure!(is_clear, "the files hold {count} WorkloadSpreads; name one before -f");
         let findings = chosen.iter().flat_map(|(id, one)| contents.findings(id, one));
         let findings: Vec<_> = contents.surprises.iter().cloned().chain(findings).collect();
@@ -81,9 +97,10 @@ impl Args {
         ensure!(is_valid, "the cluster would refuse this");
 
         let mut items = Vec::new();
-        for (id, manifest) in chosen {
-            let spread: Spread = manifest.typed()?;
-            let policy = spread.policy.as_ref().map_err(|wrong| manifest.error(wrong))?;
+        for (spread, manifest) in spreads {
+            let spread = spread?;
+            let (id, policy) =
+                (&spread.id, spread.policy.as_ref().map_err(|wrong| manifest.error(wrong))?);
             let target = bundle.workload(&id.namespace, &policy.target);
             let barriers = &barriers(bundle, &id.namespace, policy, target);
             if let Some(nth) = self.pod {
@@ -117,9 +134,15 @@ fn size_of(
     allow_list: Option<&AllowList>,
 ) -> anyhow::Result<Option<u64>> {
     let Some(target) = target else { return Ok(None) };
-    let field = if policy.target.kind == Kind::Job { "parallelism" } else { "replicas" };
+    let (spec, field) = match &policy.target.kind {
+        kind if kind.is_cron_job() => {
+            (&target.object["spec"]["jobTemplate"]["spec"], "parallelism")
+        }
+        Kind::Job => (&target.object["spec"], "parallelism"),
+        _ => (&target.object["spec"], "replicas"),
+    };
     let path = allow_list.and_then(|list| list.replicas_path(&policy.target.kind));
-    let size = match (&policy.replicas_paths[..], &target.object["spec"][field]) {
+    let size = match (&policy.replicas_paths[..], &spec[field]) {
         ([], _) if let Some(path) = path => replicas_path::read(&target.object, path),
         ([], Value::Null) => return Ok(None),
         ([], size) => {
@@ -187,7 +210,7 @@ fn admit(
     } else {
         let keys: Vec<_> = (1..=count).map(|nth| nth.to_string()).collect();
         let creates = &Vec::from_iter(keys.iter().map(|key| Create { key, dry_run: false }));
-        let kind = if kind.has_replica_sets() { &Kind::ReplicaSet } else { kind };
+        let kind = &kind.delegate().unwrap_or_else(|| kind.clone());
         let (revision, now) = (UNVERSIONED, jiff::Timestamp::now());
         let batch = Batch { spread, policy, revision, kind, owner, indirect: false, creates, now };
         let (mut status, barriers) = (spread.status.clone(), vec![barriers; creates.len()]);
@@ -206,7 +229,8 @@ fn patched_pod(
 ) -> anyhow::Result<PatchedPod> {
     let target =
         target.with_context(|| format!("the files lack {}; add it with -f", policy.target))?;
-    let template = &target.object["spec"]["template"];
+    let template =
+        validation::template_of(&target.object).unwrap_or(&target.object["spec"]["template"]);
     if !template["spec"].is_object() {
         bail!(target.error("spec.template: holds no pod"));
     }
@@ -214,6 +238,9 @@ fn patched_pod(
     if let Some(placement) = admit(spread, policy, barriers, nth)?.pop() {
         let placement = Placement { record: None, ..placement };
         inject::apply_knowing(&mut pod, Some(template), &spread.id.name, policy, &placement)?;
+        if let Some(across) = policy.balance.as_ref().filter(|_| placement.subset.is_some()) {
+            balance::constrain(&mut pod, across, &target.typed::<Workload>()?.selector, 0);
+        }
     }
     Ok(PatchedPod(pod))
 }

@@ -216,3 +216,52 @@ fn commands_and_flags_are_completed() {
     assert_eq!(complete(&["plan", "-o", ""]), "json\nyaml\n:4\n");
     assert_eq!(complete(&["plan", "-f", ""]), ":0\n");
 }
+
+#[test]
+fn plan_and_check_take_a_policy_with_or_without_its_workloads() {
+    let policy = "-f examples/fleet/stateless.yaml";
+    let shapes = "  3         2          1\n  90        27         63\n";
+    assert_prints(&format!("plan {policy} --replicas 3,90"), "", 0, shapes);
+
+    let deployment = |namespace: &str, name: &str, pool: Value| {
+        let pod = json!({"nodeSelector": {"pool": pool}, "containers": [{"name": "main", "image": "app"}]});
+        let spec = json!({"replicas": 12, "selector": {"matchLabels": {"app": name}}, "template": {"metadata": {"labels": {"app": name}}, "spec": pod}});
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"namespace": namespace, "name": name}, "spec": spec})
+    };
+    let other = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "other"}});
+    let items = [
+        deployment("shop", "web", Value::Null),
+        deployment("shop", "train", json!("gpu")),
+        deployment("other", "far", json!("gpu")),
+        other,
+    ];
+    let input = json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string();
+    assert_prints(
+        &format!("plan web {policy} -f -"),
+        &input,
+        0,
+        "Deployment web\n  replicas  on-demand  spot\n  12        4 ",
+    );
+    assert_prints(
+        &format!("plan web {policy} -f - --pod 1"),
+        &input,
+        0,
+        "whenUnsatisfiable: ScheduleAnyway",
+    );
+    let check = format!("check {policy} -f - --warnings-as-errors");
+    assert_prints(
+        &check,
+        &input,
+        1,
+        "skips Deployment shop/train: No pod can run in subset on-demand",
+    );
+    assert_prints(&check, &input, 1, "0 error(s), 1 warning(s)");
+}
+
+#[test]
+fn a_switch_needs_to_be_told_what_to_set() {
+    assert_prints("pause", "", 2, "<OBJECTS>");
+    assert_prints("close spot", "", 2, "<OBJECTS>");
+    assert_prints("pause web -A", "", 2, "cannot be used with");
+    assert_prints("resume svc/web", "", 2, "write a kind such as deploy");
+}

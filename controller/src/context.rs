@@ -21,6 +21,7 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::{
     cluster::{Actions, Resources, Write},
+    fleet,
     gauges::Reading,
     metrics::Metrics,
     runtime::Queue,
@@ -46,6 +47,7 @@ pub struct Context<C> {
     pub node_wait: SignedDuration,
     pub hooks: Hooks,
     pub renewals: Budget,
+    pub fleet: fleet::Shared,
     /// By spread.
     pub findings: Mutex<BTreeMap<Id, Findings>>,
     /// By spread, the record keys of pods that are gone, and may never have been in a snapshot.
@@ -69,6 +71,15 @@ pub struct Queues {
     pub rebalancers: Queue,
     pub grids: Queue,
     pub config_syncs: Queue,
+    pub policies: Queue,
+    /// For the namespaces whose generated spreads may have to change.
+    pub sites: Queue,
+}
+
+impl Queues {
+    pub fn wake_site(&self, namespace: &str) {
+        self.sites.changed(&Id::new("", namespace), Some(""));
+    }
 }
 
 pub struct Hooks {
@@ -112,6 +123,7 @@ impl<C: Actions> Context<C> {
                 rotation: AtomicUsize::new(0),
             },
             renewals: Budget::default(),
+            fleet: fleet::Shared::default(),
             findings: Mutex::default(),
             departed: Mutex::default(),
             costs: tokio::sync::RwLock::default(),

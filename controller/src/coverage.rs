@@ -107,6 +107,10 @@ fn replace(context: &Context<Live>, new: Coverage) {
         }
     }
     context.queues.rebalancers.wake_all();
+    context.queues.policies.wake_all();
+    if !known.selects_like(&new) {
+        context.queues.sites.wake_all();
+    }
     *known = new;
 }
 
@@ -124,7 +128,8 @@ fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Opt
         async move {
             sleep(pause).await;
             let spreads = context.spreads();
-            let is_idle = spreads.is_synced() && spreads.is_empty();
+            let is_idle =
+                spreads.is_synced() && spreads.is_empty() && !context.fleet.has_policies();
             let outcome = if is_idle { Ok(()) } else { probe(&client, "probe").await };
             let outcome = match outcome {
                 Err(Error::Unavailable(why)) => {

@@ -93,6 +93,9 @@ impl<C: Actions> Controller<C> {
                     if may_change_watches {
                         self.adjust_watches();
                     }
+                    if spread.as_ref().is_none_or(|spread| spread.origin().is_some()) {
+                        context.queues.policies.wake_all();
+                    }
                     if spread.is_none_or(|spread| spread.deleting || !spread.is_counted()) {
                         context.queues.abandoned.wake_all();
                         context.queues.hold.wake_all();

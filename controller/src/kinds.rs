@@ -8,6 +8,7 @@ use crate::{
     config_sync::ConfigSyncer,
     dispatch::Controller,
     extension::{self, Operator},
+    fleet::PolicyReporter,
     grid::GridOperator,
     rebalancer::Mover,
     spread,
@@ -34,6 +35,7 @@ pub enum Feature {
     Rebalancer,
     StatefulGrid,
     ConfigSync,
+    SpreadPolicy,
 }
 
 impl Feature {
@@ -42,6 +44,7 @@ impl Feature {
             Self::Rebalancer => Mover::KIND,
             Self::StatefulGrid => GridOperator::KIND,
             Self::ConfigSync => ConfigSyncer::KIND,
+            Self::SpreadPolicy => PolicyReporter::KIND,
         }
     }
 }
@@ -58,6 +61,7 @@ impl<C: Resources> Controller<C> {
                 Feature::Rebalancer => extension::serve::<Mover, C>,
                 Feature::StatefulGrid => extension::serve::<GridOperator, C>,
                 Feature::ConfigSync => extension::serve::<ConfigSyncer, C>,
+                Feature::SpreadPolicy => extension::serve::<PolicyReporter, C>,
             };
             gauges.other_kinds.push(serve(self.context.clone(), registry, &mut self.tasks));
         }

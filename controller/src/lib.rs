@@ -2,8 +2,8 @@
 //!
 //! Watches feed the `store`, and the [`Controller`] tells the `runtime` which objects a change
 //! concerns. A reconciler takes a snapshot, asks `spread_core` for a plan, and carries it out
-//! through [`Actions`] and [`Resources`]. Each kind has a folder: `spread`, `rebalancer`, `grid`
-//! and `config_sync`.
+//! through [`Actions`] and [`Resources`]. Each kind has a folder: `spread`, `fleet`, `rebalancer`,
+//! `grid` and `config_sync`.
 
 mod check;
 mod cluster;
@@ -12,6 +12,7 @@ mod context;
 mod coverage;
 mod dispatch;
 mod extension;
+mod fleet;
 mod gauges;
 mod grid;
 mod kinds;
@@ -112,9 +113,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     let kinds: Vec<_> = args.extensions.enable.iter().map(|one| one.kind()).collect();
     let serves_spreads = args.beside.is_none();
-    if !serves_spreads && kinds.contains(&"Rebalancer") {
+    let needs_spreads = |kind: &&&str| ["Rebalancer", "SpreadPolicy"].contains(kind);
+    if let Some(kind) = kinds.iter().find(needs_spreads).filter(|_| !serves_spreads) {
         anyhow::bail!(
-            "a Rebalancer needs the controller of spreads; enable it there, without --beside"
+            "a {kind} needs the controller of spreads; enable it there, without --beside"
         );
     }
     let needs_nodes = kinds.contains(&"StatefulGrid");

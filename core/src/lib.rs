@@ -8,7 +8,7 @@
 //! 1. [`json`], [`timers`], [`clock`], [`merge`], [`api`], [`condition`], [`objects`], [`event`]
 //! 2. [`spread`], [`placement`], [`rescheduling`], [`ledger`], [`status`], [`outage`], [`validation`]
 //! 3. [`hook`], [`drain`]
-//! 4. [`rebalancer`], [`grid`], [`config_sync`], [`kinds`]
+//! 4. [`fleet`], [`rebalancer`], [`grid`], [`config_sync`], [`kinds`]
 
 pub mod api;
 pub mod clock;
@@ -16,6 +16,7 @@ pub mod condition;
 pub mod config_sync;
 pub mod drain;
 pub mod event;
+pub mod fleet;
 pub mod grid;
 pub mod hook;
 pub mod json;

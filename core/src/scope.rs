@@ -6,6 +6,9 @@
 //! A namespace is added before its first spread is admitted, and nothing tells when that spread is
 //! stored. So it goes in two sweeps, which are further apart than a create can take: the first finds
 //! it unused and calls it leaving, and the second drops it unless a spread has asked for it since.
+//!
+//! A SpreadPolicy must reach a namespace that does not exist yet, and a match condition cannot see a
+//! namespace's labels. So while there is one, a third list names those that no policy selects.
 
 use std::collections::BTreeSet;
 
@@ -25,6 +28,8 @@ pub(crate) const CREATE_ENTRY: &str = "create.pod.workloadspread.io";
 const LONGEST: usize = 90_000;
 const IS_AMONG: &str = "request.namespace in ";
 const LEAVING: &str = " // leaving, as of sweep ";
+const NOT: &str = "!(";
+const UNREACHED: &str = ") // which no SpreadPolicy selects";
 const OPEN: &str = "true // not narrowed at present";
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,10 +37,19 @@ const OPEN: &str = "true // not narrowed at present";
 pub struct Scope {
     used: BTreeSet<String>,
     leaving: BTreeSet<String>,
+    reach: Reach,
     /// Tells one sweep from another.
     pub sweep: Version,
     /// Whether it lets every namespace through, and only keeps the lists.
     pub is_open: bool,
+}
+
+/// The namespaces in which a SpreadPolicy may make a spread.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Reach {
+    #[default]
+    Nowhere,
+    AllBut(BTreeSet<String>),
 }
 
 /// An entry of a webhook configuration that is called for pods.
@@ -87,16 +101,25 @@ impl Scope {
         let used = names(terms.next()?)?;
         let (leaving, sweep) = terms.next()?.split_once(LEAVING)?;
         let (leaving, sweep) = (names(leaving)?, Version(sweep.parse().ok()?));
-        Some(Self { used, leaving, sweep, is_open: terms.any(|term| term == OPEN) })
+        let unreached =
+            terms.clone().find_map(|term| names(term.strip_prefix(NOT)?.strip_suffix(UNREACHED)?));
+        let reach = unreached.map_or(Reach::Nowhere, Reach::AllBut);
+        Some(Self { used, leaving, reach, sweep, is_open: terms.any(|term| term == OPEN) })
     }
 
     fn expression(&self, entry: Entry) -> String {
-        let mut lists = [&self.used, &self.leaving].map(|names| json!(names).to_string());
+        let unreached = match &self.reach {
+            Reach::AllBut(names) if entry == Entry::Create => Some(names),
+            _ => None,
+        };
+        let lists = [&self.used, &self.leaving, unreached.unwrap_or(&BTreeSet::new())]
+            .map(|names| json!(names));
+        let mut lists = lists.map(|names| names.to_string());
         let is_too_long = lists.iter().map(String::len).sum::<usize>() > LONGEST;
         if is_too_long {
             lists.fill("[]".into());
         }
-        let ([used, leaving], sweep, label) = (lists, self.sweep, marks::AWAIT_SPREAD);
+        let ([used, leaving, others], sweep, label) = (lists, self.sweep, marks::AWAIT_SPREAD);
         let mut terms =
             vec![format!("{IS_AMONG}{used}"), format!("{IS_AMONG}{leaving}{LEAVING}{sweep}")];
         if entry == Entry::Create {
@@ -104,6 +127,7 @@ impl Scope {
                 "has(object.metadata.labels) && '{label}' in object.metadata.labels"
             ));
         }
+        terms.extend(unreached.map(|_| format!("{NOT}{IS_AMONG}{others}{UNREACHED}")));
         if self.is_open || is_too_long {
             terms.push(OPEN.into());
         }
@@ -111,7 +135,28 @@ impl Scope {
     }
 
     pub fn covers(&self, namespace: &str) -> bool {
-        self.is_open || self.used.contains(namespace) || self.leaving.contains(namespace)
+        let is_reached =
+            matches!(&self.reach, Reach::AllBut(others) if !others.contains(namespace));
+        self.is_open
+            || is_reached
+            || self.used.contains(namespace)
+            || self.leaving.contains(namespace)
+    }
+
+    /// Reaches every namespace, for a policy that is about to be stored. That counts as a sweep, so
+    /// the next one knows the policy.
+    pub fn reach_all(&mut self, version: Version) {
+        (self.reach, self.sweep) = (Reach::AllBut(BTreeSet::new()), version);
+    }
+
+    /// Takes up what the policies have come to reach. What they no longer do goes only in a sweep.
+    pub fn follow(&mut self, reach: &Reach, sweep: Option<Version>) {
+        match (reach, &mut self.reach, sweep) {
+            (new, old, Some(version)) if new != old => (*old, self.sweep) = (new.clone(), version),
+            (Reach::AllBut(new), Reach::AllBut(old), _) => old.retain(|name| new.contains(name)),
+            (Reach::AllBut(_), old, _) => *old = Reach::AllBut(BTreeSet::new()),
+            (Reach::Nowhere, ..) => {}
+        }
     }
 
     pub fn add<'a>(&mut self, namespaces: impl IntoIterator<Item = &'a String>) {
@@ -196,5 +241,28 @@ mod tests {
         assert_eq!(Entry::Create.patch(&narrowed, Some(&scope)), None);
         assert_eq!(Entry::Create.patch(&narrowed, None), Some(rendered.clone()));
         assert_eq!(Entry::Delete.patch(&rendered, Some(&scope)), None);
+    }
+
+    #[test]
+    fn a_policy_reaches_new_namespaces_at_once_and_lets_others_go_only_in_a_sweep() {
+        let all_but =
+            |names: &[&str]| Reach::AllBut(names.iter().map(|name| name.to_string()).collect());
+        let covered = |scope: &Scope| {
+            let stored = Scope::parse(&scope.expression(Entry::Create)).unwrap();
+            assert_eq!(stored, *scope);
+            ["a", "b", "new"].map(|namespace| stored.covers(namespace))
+        };
+        let mut scope = Scope::default();
+        scope.follow(&all_but(&["a", "b"]), None);
+        assert_eq!(covered(&scope), [true; 3]);
+        scope.follow(&all_but(&["a", "b"]), Some(Version(1)));
+        assert_eq!(covered(&scope), [false, false, true]);
+        scope.follow(&all_but(&["b"]), None);
+        scope.follow(&Reach::Nowhere, None);
+        assert_eq!(covered(&scope), [true, false, true]);
+        scope.reach_all(Version(2));
+        assert_eq!((covered(&scope), scope.sweep), ([true; 3], Version(2)));
+        scope.follow(&Reach::Nowhere, Some(Version(3)));
+        assert_eq!(covered(&scope), [false; 3]);
     }
 }

@@ -120,6 +120,17 @@ tests:
         eval_time: 61m
         exp_samples: [{labels: '{alertname="WorkloadSpreadTargetMissing"}', value: 1}]
 
+  - name: a pause is forgotten
+    interval: 2m
+    input_series:
+      - *webhook
+      - *controller
+      - {series: 'workloadspread_condition{kind="WorkloadSpread", namespace="n", name="web", type="Balanced", reason="Paused"}', values: 0x200}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 241m
+        exp_samples: [{labels: '{alertname="WorkloadSpreadPaused"}', value: 1}]
+
   - name: a pod stays pending
     interval: 1m
     input_series:

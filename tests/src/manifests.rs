@@ -76,7 +76,7 @@ pub fn with(mut object: Value, patch: Value) -> Value {
 pub fn api_version(kind: &str) -> &'static str {
     match kind {
         "Deployment" | "ReplicaSet" | "StatefulSet" | "ControllerRevision" => "apps/v1",
-        "Job" => "batch/v1",
+        "Job" | "CronJob" => "batch/v1",
         "PodDisruptionBudget" => "policy/v1",
         "WorkloadSpread" | "CloneSet" => "apps.kruise.io/v1alpha1",
         "Rebalancer" | "StatefulGrid" | "ConfigSync" => "workloadspread.io/v1alpha1",

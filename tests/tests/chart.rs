@@ -54,7 +54,7 @@ fn default_values_render_everything() {
         "ValidatingWebhookConfiguration",
         "ValidatingAdmissionPolicy",
     ];
-    assert_eq!(kinds.map(|kind| count(&objects, kind)), [1, 1, 1, 1, 3]);
+    assert_eq!(kinds.map(|kind| count(&objects, kind)), [2, 1, 1, 1, 3]);
     assert_eq!(count(&objects, "Deployment"), 2);
 }
 
@@ -111,7 +111,7 @@ fn options_add_and_remove_their_objects() {
     let monitoring = "monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.labels.team=a";
     let objects = render(&[
         monitoring,
-        "tls.certManager.enabled=true,tls.clientCASecretName=ca,crds.install=false",
+        "tls.certManager.enabled=true,tls.clientCASecretName=ca,crds.install=false,spreadPolicy.enabled=false",
     ]);
     let kinds = [
         "ServiceMonitor",
@@ -175,13 +175,22 @@ fn an_extension_brings_its_own_crd_flag_and_rights_and_no_others() {
             "configSync",
             ["configsyncs.workloadspread.io", "--enable=config-sync", "controllerrevisions"],
         ),
+        (
+            "spreadPolicy",
+            [
+                "spreadpolicies.workloadspread.io",
+                "--enable=spread-policy",
+                "[create, update, delete]",
+            ],
+        ),
     ];
-    let off = template(&[]).unwrap();
+    let none = "spreadPolicy.enabled=false";
+    let off = template(&[none]).unwrap();
     assert!(
         !["validate-extension", "--enable", "-extensions"].iter().any(|text| off.contains(text))
     );
     for (switch, _) in switches {
-        let on = template(&[&format!("{switch}.enabled=true")]).unwrap();
+        let on = template(&[none, &format!("{switch}.enabled=true")]).unwrap();
         assert!(!on.contains("aggregate-to-edit") && !on.contains("--allow-loopback-hooks"));
         for (other, traces) in switches {
             assert_eq!(
@@ -212,7 +221,7 @@ fn each_alert_fires_on_its_outage_and_none_in_normal_operation() {
 
 #[test]
 fn viewers_may_read_each_kind_that_is_enabled() {
-    let objects = render(&["configSync.enabled=true"]);
+    let objects = render(&["configSync.enabled=true,spreadPolicy.enabled=false"]);
     let aggregated =
         |role: &&Value| role["metadata"]["labels"].to_string().contains("aggregate-to");
     let roles: Vec<_> = objects.iter().filter(aggregated).collect();

@@ -45,6 +45,10 @@ pub struct Args {
     #[arg(long, value_name = "MODE", default_value = "all")]
     pub scope: Mode,
 
+    /// Further kinds to serve. The others need only the controller's flag
+    #[arg(long, value_name = "KINDS", value_delimiter = ',')]
+    pub enable: Vec<Feature>,
+
     /// After SIGTERM, go on serving this long, while the Service stops sending requests
     #[arg(long, value_name = "SECONDS", default_value_t = 0)]
     pub shutdown_delay: u16,
@@ -57,4 +61,11 @@ pub struct Args {
 
     #[command(flatten)]
     pub common: CommonArgs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Feature {
+    /// Makes the spread that a SpreadPolicy gives a workload, if a pod comes before the controller has
+    SpreadPolicy,
 }

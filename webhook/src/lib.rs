@@ -11,6 +11,7 @@ mod configurations;
 mod metrics;
 mod mirror;
 mod offline;
+mod policies;
 mod review;
 mod routes;
 mod scope;
@@ -39,14 +40,15 @@ use spread_shared::{
 };
 
 use crate::{
-    admission::Admission,
+    admission::{Admission, Extras},
     offline::Manifests,
+    policies::Policies,
     scope::Narrowing,
     source::Source,
     tls::{Identity, Pair, files::Files, managed::Managed},
 };
 
-pub use args::Args;
+pub use args::{Args, Feature};
 pub use metrics::Metrics;
 pub use scope::Mode;
 
@@ -61,7 +63,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             identity.set(&Pair::self_signed()?)?;
         }
         let cached = Arc::new(Manifests::load(folder)?);
-        return serve(args, cached, identity, std::future::ready(None)).await;
+        return serve(args, cached, identity, std::future::ready(Extras::default())).await;
     }
 
     let client = Client::connect().await.context(
@@ -72,6 +74,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let managed = Managed::new(client.clone(), service, lifetime, identity.clone())?;
     let cached = Arc::new(CachedCluster::new(client));
     let (watched, mode, service) = (cached.clone(), args.scope, args.service.clone());
+    let policies = args
+        .enable
+        .contains(&Feature::SpreadPolicy)
+        .then(|| Arc::new(Policies::new(cached.clone())));
     let prepared = async move {
         if !is_supplied {
             managed.start().await;
@@ -81,9 +87,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         tokio::spawn(allow_list.count());
         if mode == Mode::All {
             tokio::spawn(scope::widen(watched.cluster.clone(), service));
-            return None;
+            return Extras { narrowing: None, policies };
         }
-        Some(Narrowing::start(watched, &service))
+        Extras { narrowing: Some(Narrowing::start(watched, &service, policies.clone())), policies }
     };
     serve(args, cached, identity, prepared).await
 }
@@ -91,7 +97,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 /// The routes of `--manifests`, for calling them without a socket.
 pub fn offline_router(folder: &Path) -> anyhow::Result<axum::Router> {
     let metrics = Metrics::register(&mut process::registry());
-    let admission = Admission::new(Arc::new(Manifests::load(folder)?), metrics.clone(), None);
+    let admission =
+        Admission::new(Arc::new(Manifests::load(folder)?), metrics.clone(), Extras::default());
     Ok(routes::router(admission, metrics, || true))
 }
 
@@ -113,7 +120,7 @@ async fn serve<S: Source>(
     args: Args,
     cached: Arc<CachedCluster<S>>,
     identity: Arc<Identity>,
-    prepared: impl Future<Output = Option<Narrowing>>,
+    prepared: impl Future<Output = Extras>,
 ) -> anyhow::Result<()> {
     let mut shutdown = pin!(process::shutdown_signal()?);
     let mut registry = process::registry();
@@ -131,15 +138,15 @@ async fn serve<S: Source>(
     args.common.serve_admin(registry, ready.clone()).await?;
 
     // An empty cache would pass every pod as unrelated. A closed port lets the policy hold them.
-    let narrowing = tokio::select! {
-        narrowing = prepared => narrowing,
+    let extras = tokio::select! {
+        extras = prepared => extras,
         () = &mut shutdown => return Ok(()),
     };
     let listener = process::listen("--listen", args.listen).await?;
     tracing::info!(address = %listener.local_addr()?, "serving admissions");
     serving.store(true, Ordering::Relaxed);
 
-    let admission = Admission::new(cached, metrics.clone(), narrowing);
+    let admission = Admission::new(cached, metrics.clone(), extras);
     let router = routes::router(admission, metrics, move || ready().is_ok());
     let shutdown = async move {
         shutdown.await;

@@ -1,4 +1,4 @@
-//! The objects of a cluster-scoped kind, watched from the first pod on that needs them.
+//! The objects of a cluster-scoped kind, watched from when they are first needed.
 
 use std::{
     collections::BTreeMap,
@@ -30,16 +30,41 @@ impl<T: Send + Sync + 'static> Mirror<T> {
         patience: Duration,
         watch: impl FnOnce() -> BoxStream<'static, Event<T>>,
     ) -> Vec<Arc<T>> {
-        let start = || {
-            let (sender, receiver) = watch::channel(None);
-            tokio::spawn(follow(watch(), self.name, sender));
-            receiver
-        };
-        let mut known = self.known.get_or_init(start).clone();
+        let mut known = self.start(watch).clone();
         let Ok(Ok(known)) = timeout(patience, known.wait_for(Option::is_some)).await else {
             return Vec::new();
         };
         known.iter().flat_map(Known::values).cloned().collect()
+    }
+
+    /// The same, without waiting.
+    pub fn known(
+        &self,
+        watch: impl FnOnce() -> BoxStream<'static, Event<T>>,
+    ) -> Option<Vec<Arc<T>>> {
+        Some(self.start(watch).borrow().as_ref()?.values().cloned().collect())
+    }
+
+    /// Returns at the next change.
+    pub async fn changed(&self) {
+        if let Some(mut known) = self.known.get().cloned() {
+            known.mark_unchanged();
+            if known.changed().await.is_ok() {
+                return;
+            }
+        }
+        std::future::pending().await
+    }
+
+    fn start(
+        &self,
+        watch: impl FnOnce() -> BoxStream<'static, Event<T>>,
+    ) -> &watch::Receiver<Option<Known<T>>> {
+        self.known.get_or_init(|| {
+            let (sender, receiver) = watch::channel(None);
+            tokio::spawn(follow(watch(), self.name, sender));
+            receiver
+        })
     }
 }
 

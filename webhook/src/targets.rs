@@ -73,6 +73,12 @@ impl<S: Directory> Targets<S> {
         Ok(find(&met.above))
     }
 
+    /// An owner that [`spread_of`](Self::spread_of) has met, and the workloads above it.
+    pub fn lineage(&self, owner: &Owner) -> Vec<Target> {
+        let above = self.lineages.get(&owner.uid).map(|known| known.above).unwrap_or_default();
+        [std::slice::from_ref(&owner.target), &above].concat()
+    }
+
     pub fn forget(&self, owner: &Owner) {
         self.lineages.remove(&owner.uid);
     }
@@ -84,7 +90,7 @@ impl<S: Directory> Targets<S> {
         let spreads = cluster.spreads_for(&Id::new(namespace, &target.name)).await?;
         let spreads: Vec<_> = spreads.into_iter().map(learn).collect();
         let is_for_it = |one: &Arc<Spread>| one.in_force().is_some_and(|p| p.target == *target);
-        Ok(spreads.into_iter().find(is_for_it))
+        Ok(spreads.into_iter().filter(is_for_it).min_by_key(|spread| spread.origin().is_some()))
     }
 
     async fn meet(&self, namespace: &str, owner: &Owner) -> Result<Lineage> {

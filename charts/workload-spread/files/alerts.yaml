@@ -77,6 +77,12 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "Subset {{ $labels.subset }} of {{ $labels.namespace }}/{{ $labels.spread }} keeps finding no nodes."
+      - alert: WorkloadSpreadPaused
+        expr: count(workloadspread_condition{kind="WorkloadSpread", type="Balanced", reason="Paused"}) > 0
+        for: 4h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} spreads have been paused for hours. kubectl spread status -A --problems lists them."
       - alert: WorkloadSpreadBelowMinimum
         expr: max by (namespace, spread, subset) (workloadspread_subset_below_minimum_pods) > 0
         for: 15m

@@ -54,6 +54,37 @@ spec:
           spec:
             description: How the pods of one workload are shared among subsets of nodes.
             properties:
+              balanceAcross:
+                description: Keeps the pods of all subsets even over zones or other domains, on scale-in too.
+                nullable: true
+                properties:
+                  maxSkew:
+                    description: As in a topology spread constraint. Defaults to 1.
+                    format: int32
+                    nullable: true
+                    type: integer
+                  topologyKey:
+                    description: >-
+                      The node label whose values are the domains, such as
+                      topology.kubernetes.io/zone.
+                    type: string
+                  whenUnsatisfiable:
+                    description: >-
+                      ScheduleAnyway, the default, strands no pod when a domain is lost.
+                      DoNotSchedule does.
+                    enum:
+                    - ScheduleAnyway
+                    - DoNotSchedule
+                    type: string
+                required:
+                - topologyKey
+                type: object
+              paused:
+                description: >-
+                  While true, new pods start unplaced, pending ones are made again, and running
+                  ones are left alone.
+                nullable: true
+                type: boolean
               scheduleStrategy:
                 description: What happens to pods that cannot be scheduled in their subset.
                 nullable: true
@@ -91,10 +122,16 @@ spec:
                 description: Where pods go. Earlier subsets fill first.
                 items:
                   properties:
+                    closed:
+                      description: >-
+                        While true, its new and pending pods go where they would if Adaptive had closed
+                        it.
+                      nullable: true
+                      type: boolean
                     fallback:
                       description: |-
-                        Under Adaptive, while this subset is closed its pods go to the first of these that is open,
-                        beyond that one's cap if need be.
+                        While this subset is closed its pods go to the first of these that is open, beyond that
+                        one's cap if need be.
                       items:
                         type: string
                       nullable: true
@@ -586,6 +623,10 @@ spec:
                   - type
                   type: object
                 type: array
+              domains:
+                description: With balanceAcross, the pods in each domain, as in "zone-a=3 zone-b=2".
+                nullable: true
+                type: string
               fallenBackPods:
                 description: Pods that are in a subset because it is the fallback of another.
                 format: int32
@@ -806,6 +847,37 @@ spec:
           spec:
             description: How the pods of one workload are shared among subsets of nodes.
             properties:
+              balanceAcross:
+                description: Keeps the pods of all subsets even over zones or other domains, on scale-in too.
+                nullable: true
+                properties:
+                  maxSkew:
+                    description: As in a topology spread constraint. Defaults to 1.
+                    format: int32
+                    nullable: true
+                    type: integer
+                  topologyKey:
+                    description: >-
+                      The node label whose values are the domains, such as
+                      topology.kubernetes.io/zone.
+                    type: string
+                  whenUnsatisfiable:
+                    description: >-
+                      ScheduleAnyway, the default, strands no pod when a domain is lost.
+                      DoNotSchedule does.
+                    enum:
+                    - ScheduleAnyway
+                    - DoNotSchedule
+                    type: string
+                required:
+                - topologyKey
+                type: object
+              paused:
+                description: >-
+                  While true, new pods start unplaced, pending ones are made again, and running
+                  ones are left alone.
+                nullable: true
+                type: boolean
               scheduleStrategy:
                 description: What happens to pods that cannot be scheduled in their subset.
                 nullable: true
@@ -843,10 +915,16 @@ spec:
                 description: Where pods go. Earlier subsets fill first.
                 items:
                   properties:
+                    closed:
+                      description: >-
+                        While true, its new and pending pods go where they would if Adaptive had closed
+                        it.
+                      nullable: true
+                      type: boolean
                     fallback:
                       description: |-
-                        Under Adaptive, while this subset is closed its pods go to the first of these that is open,
-                        beyond that one's cap if need be.
+                        While this subset is closed its pods go to the first of these that is open, beyond that
+                        one's cap if need be.
                       items:
                         type: string
                       nullable: true
@@ -1338,6 +1416,10 @@ spec:
                   - type
                   type: object
                 type: array
+              domains:
+                description: With balanceAcross, the pods in each domain, as in "zone-a=3 zone-b=2".
+                nullable: true
+                type: string
               fallenBackPods:
                 description: Pods that are in a subset because it is the fallback of another.
                 format: int32

@@ -74,6 +74,16 @@ clientConfig:
   {{- end }}
 {{- end }}
 
+{{/* A match condition that lets a pause begin and end while the webhook is down. */}}
+{{- define "spread.notOnlyPaused" -}}
+name: not-only-paused
+expression: >-
+  oldObject == null || !has(object.spec) || !has(oldObject.spec) ||
+  object.spec.?paused.orValue(false) == oldObject.spec.?paused.orValue(false) ||
+  oldObject.spec.exists(key, key != 'paused' && !(key in object.spec)) ||
+  object.spec.exists(key, key != 'paused' && !(key in oldObject.spec && object.spec[key] == oldObject.spec[key]))
+{{- end }}
+
 {{/* The Secret to mount, or nothing if the webhook manages its own; takes $. */}}
 {{- define "spread.suppliedSecret" -}}
 {{- if .Values.tls.certManager.enabled -}}

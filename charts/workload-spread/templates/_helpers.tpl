@@ -108,7 +108,7 @@ metadata:
   resources: [deployments, replicasets, statefulsets]
   verbs: {{ $verbs }}
 - apiGroups: [batch]
-  resources: [jobs]
+  resources: [jobs, cronjobs]
   verbs: {{ $verbs }}
 - apiGroups: [apps.kruise.io]
   resources: [clonesets, statefulsets]
@@ -128,13 +128,21 @@ metadata:
 {{- end }}
 {{- end }}
 
-{{/* The enabled kinds of our own, as a JSON list; takes $. */}}
+{{/* Something, if SpreadPolicies are served; takes $. */}}
+{{- define "spread.hasPolicies" -}}
+{{ if dig "spreadPolicy" "enabled" true .Values.AsMap }}true{{ end }}
+{{- end }}
+
+{{/* The resources of our own kinds that are enabled, as a JSON list; takes $. */}}
 {{- define "spread.extensions" -}}
 {{- $enabled := list }}
 {{- range $value := list "rebalancer" "statefulGrid" "configSync" }}
 {{- if (get $.Values $value).enabled }}
-{{- $enabled = append $enabled (dict "flag" (kebabcase $value) "resource" (printf "%ss" (lower $value))) }}
+{{- $enabled = append $enabled (printf "%ss" (lower $value)) }}
 {{- end }}
+{{- end }}
+{{- if include "spread.hasPolicies" $ }}
+{{- $enabled = append $enabled "spreadpolicies" }}
 {{- end }}
 {{- toJson $enabled }}
 {{- end }}

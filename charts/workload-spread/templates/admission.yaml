@@ -79,17 +79,27 @@ webhooks:
       # Its finalizers must go while the webhook is down.
       - name: not-being-deleted
         expression: oldObject == null || !has(oldObject.metadata.deletionTimestamp)
+      - {{ include "spread.notOnlyPaused" $ | indent 8 | trim }}
+      {{- if include "spread.hasPolicies" $ }}
+      # Their policy was checked, and they were checked against their targets.
+      - name: not-generated
+        expression: >-
+          !(request.userInfo.username in [
+            'system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}',
+            'system:serviceaccount:{{ .Release.Namespace }}:{{ include "spread.name" (list $ "controller") }}'])
+      {{- end }}
   {{- with include "spread.extensions" $ | fromJsonArray }}
   - {{ include "spread.call" (list $ "extensions" "/validate-extension") | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Fail
-    sideEffects: None
+    sideEffects: NoneOnDryRun
     rules:
       {{- range . }}
-      - {apiGroups: [workloadspread.io], apiVersions: ["*"], resources: [{{ .resource }}], operations: [CREATE, UPDATE]}
+      - {apiGroups: [workloadspread.io], apiVersions: ["*"], resources: [{{ . }}], operations: [CREATE, UPDATE]}
       {{- end }}
     matchConditions:
       # A finalizer must come and go while the webhook is down.
       - name: new-spec
         expression: oldObject == null || object.spec != oldObject.spec
+      - {{ include "spread.notOnlyPaused" $ | indent 8 | trim }}
   {{- end }}

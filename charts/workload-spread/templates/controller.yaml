@@ -41,6 +41,21 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
+  {{- if include "spread.hasPolicies" $ }}
+  # To keep the spreads of policies, and to skip a workload whose patched pods would be refused.
+  - apiGroups: [workloadspread.io]
+    resources: [spreadpolicies]
+    verbs: [list, watch]
+  - apiGroups: [workloadspread.io]
+    resources: [spreadpolicies/status]
+    verbs: [update]
+  - apiGroups: [apps.kruise.io]
+    resources: [workloadspreads]
+    verbs: [create, update, delete]
+  - apiGroups: [""]
+    resources: [limitranges]
+    verbs: [list]
+  {{- end }}
   {{- if .Values.strict }}
   # To make owners retry the pods that the admission policy held back.
   - apiGroups: [apps]
@@ -82,6 +97,9 @@ rules:
             {{- end }}
             - --retry-after-outage={{ .Values.strict }}
             - --hold-binding={{ if .Values.strict }}{{ include "spread.name" (list $ "hold") }}{{ end }}
+            {{- if include "spread.hasPolicies" $ }}
+            - --enable=spread-policy
+            {{- end }}
             {{- if .Values.rebalancer.enabled }}
             - --enable=rebalancer
             {{- include "spread.hookArgs" $ | nindent 12 }}

@@ -1,7 +1,7 @@
 {{- $enabled := include "spread.extensions" $ | fromJsonArray }}
 {{- range $enabled }}
 ---
-{{ $.Files.Get (printf "files/%s.yaml" .resource) }}
+{{ $.Files.Get (printf "files/%s.yaml" .) }}
 {{- end }}
 {{- if .Values.rebalancer.enabled }}
 {{- $role := list $ "extensions" }}

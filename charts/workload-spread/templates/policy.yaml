@@ -25,11 +25,13 @@ spec:
         variables.target.kind == 'Rollout' ? object.metadata.?labels[?'rollouts-pod-template-hash'].orValue('') : ''
   validations:
     - expression: >-
-        has(params.metadata.deletionTimestamp) ||
+        has(params.metadata.deletionTimestamp) || params.spec.?paused.orValue(false) ||
         !object.metadata.?ownerReferences.orValue([]).exists(owner,
           has(owner.controller) && owner.controller && (
             (owner.kind == variables.target.kind && owner.name == variables.target.name &&
               owner.apiVersion.split('/')[0] == variables.target.apiVersion.split('/')[0]) ||
+            (owner.kind == 'Job' && variables.target.kind == 'CronJob' && owner.name.matches('-[0-9]{8}$') &&
+              owner.name.substring(0, size(owner.name) - 9) == variables.target.name) ||
             (owner.kind == 'ReplicaSet' && variables.hash != '' &&
               owner.name == variables.target.name + '-' + variables.hash)))
       reason: Forbidden
@@ -63,13 +65,15 @@ spec:
   variables:
     - name: owners
       expression: object.metadata.?ownerReferences.orValue([]).filter(o, has(o.controller) && o.controller)
-    # A ReplicaSet is named after its own owner and the pod's hash.
+    # A ReplicaSet is named after its own owner and the pod's hash, and a Job after its CronJob and a minute.
     - name: parents
       expression: >-
         [['pod-template-hash', 'apps/Deployment/'], ['rollouts-pod-template-hash', 'argoproj.io/Rollout/']]
         .filter(kind, variables.owners.exists(o, o.kind == 'ReplicaSet' &&
           o.name.endsWith('-' + object.metadata.?labels[?kind[0]].orValue(''))))
-        .map(kind, kind[1] + variables.owners[0].name.substring(0, variables.owners[0].name.lastIndexOf('-')))
+        .map(kind, kind[1] + variables.owners[0].name.substring(0, variables.owners[0].name.lastIndexOf('-'))) +
+        variables.owners.filter(o, o.kind == 'Job' && o.name.matches('-[0-9]{8}$'))
+        .map(o, 'batch/CronJob/' + o.name.substring(0, size(o.name) - 9))
     - name: spreads
       expression: >-
         (variables.owners.map(o, o.apiVersion.split('/')[0] + '/' + o.kind + '/' + o.name) + variables.parents)

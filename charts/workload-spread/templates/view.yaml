@@ -10,6 +10,6 @@ rules:
     verbs: [get, list, watch]
   {{- range include "spread.extensions" $ | fromJsonArray }}
   - apiGroups: [workloadspread.io]
-    resources: [{{ .resource }}, {{ .resource }}/status]
+    resources: [{{ . }}, {{ . }}/status]
     verbs: [get, list, watch]
   {{- end }}

@@ -40,6 +40,18 @@ rules:
     resources: [rebalancers]
     verbs: [list]
   {{- end }}
+  {{- if include "spread.hasPolicies" $ }}
+  # To make a workload's spread for its first pod, and to reach the namespaces that policies select.
+  - apiGroups: [apps.kruise.io]
+    resources: [workloadspreads]
+    verbs: [create]
+  - apiGroups: [workloadspread.io]
+    resources: [spreadpolicies]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, list, watch]
+  {{- end }}
   # To keep the scope and the caBundle of its own two configurations.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
@@ -65,6 +77,9 @@ spec:
             - --service={{ $name }}
             {{- if ne (.Values.webhook.scope | default "Auto") "All" }}
             - --scope=auto
+            {{- end }}
+            {{- if include "spread.hasPolicies" $ }}
+            - --enable=spread-policy
             {{- end }}
             {{- if $secret }}
             - --tls-cert=/etc/tls/tls.crt

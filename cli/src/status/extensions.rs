@@ -1,18 +1,20 @@
-//! The status of Rebalancers, StatefulGrids and ConfigSyncs, as their controller wrote it.
+//! The status of our own kinds, as their controller wrote it.
 
 use std::fmt;
 
-use kube::core::ApiResource;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use spread_core::{
+    condition::READY,
     config_sync::ConfigSync,
     drain::Drain,
+    fleet::{Problem, SpreadPolicy},
     grid::{StatefulGrid, StatefulGridStatus},
+    json::items,
     objects::Id,
     rebalancer::Rebalancer,
 };
-use spread_shared::cluster::{Client, Error};
+use spread_shared::cluster::{Client, Error, Query};
 
 use super::{bar, heading};
 use crate::output::{self, BAD, ODD};
@@ -32,26 +34,31 @@ enum Object {
     Rebalancer(Box<Rebalancer>),
     Grid(Box<StatefulGrid>),
     Sync(Box<ConfigSync>),
+    Policy(Box<SpreadPolicy>),
 }
 
-pub fn resources() -> [ApiResource; 3] {
-    [
-        ApiResource::erase::<Rebalancer>(&()),
-        ApiResource::erase::<StatefulGrid>(&()),
-        ApiResource::erase::<ConfigSync>(&()),
-    ]
+/// A SpreadPolicy is in no namespace.
+pub fn queries(namespace: &str, with_policies: bool) -> impl Iterator<Item = Query> {
+    let policies = with_policies.then(|| Query::all::<SpreadPolicy>(""));
+    let others = [Query::all::<Rebalancer>, Query::all::<StatefulGrid>, Query::all::<ConfigSync>];
+    policies.into_iter().chain(others.map(|query| query(namespace)))
 }
 
 impl ExtensionReport {
     /// A kind that is not installed, or that the user may not see, has no objects.
-    pub async fn read_all(client: &Client, namespace: &str) -> Result<Vec<Self>, Error> {
+    pub async fn read_all(
+        client: &Client,
+        queries: impl Iterator<Item = Query>,
+    ) -> Result<Vec<Self>, Error> {
         let mut reports = Vec::new();
-        for resource in resources() {
-            let manifests: Vec<Value> = match client.list(&resource, namespace, "").await {
+        for query in queries {
+            let manifests: Vec<Value> = match client.select(&query).await {
                 Err(Error::NotFound | Error::Refused(_)) => continue,
                 listed => listed?,
             };
-            reports.extend(manifests.into_iter().filter_map(|one| Self::of(&resource.kind, one)));
+            reports.extend(
+                manifests.into_iter().filter_map(|one| Self::of(&query.resource.kind, one)),
+            );
         }
         Ok(reports)
     }
@@ -59,13 +66,22 @@ impl ExtensionReport {
     fn of(kind: &str, manifest: Value) -> Option<Self> {
         let text = |field: &str| manifest["metadata"][field].as_str().map(String::from);
         let (namespace, name, status) =
-            (text("namespace")?, text("name")?, manifest["status"].clone());
+            (text("namespace").unwrap_or_default(), text("name")?, manifest["status"].clone());
         let object = match kind {
             "Rebalancer" => serde_json::from_value(manifest).map(Object::Rebalancer),
             "StatefulGrid" => serde_json::from_value(manifest).map(Object::Grid),
+            "SpreadPolicy" => serde_json::from_value(manifest).map(Object::Policy),
             _ => serde_json::from_value(manifest).map(Object::Sync),
         };
         Some(Self { kind: kind.into(), namespace, name, status, object: object.ok() })
+    }
+
+    pub fn has_problem(&self) -> bool {
+        let is_ready = |one: &Value| {
+            one["type"] == READY && one["status"] == "True" && one["reason"] != "Paused"
+        };
+        !items(&self.status["conditions"]).any(is_ready)
+            || items(&self.status["problems"]).next().is_some()
     }
 
     /// The spread whose pods it moves.
@@ -82,12 +98,29 @@ impl fmt::Display for ExtensionReport {
             Some(Object::Rebalancer(rebalancer)) => moves(f, &id, rebalancer),
             Some(Object::Grid(grid)) => units(f, &id, grid),
             Some(Object::Sync(sync)) => versions(f, &id, sync),
+            Some(Object::Policy(policy)) => workloads(f, &self.name, policy),
             None => {
                 let conditions = Vec::deserialize(&self.status["conditions"]).unwrap_or_default();
                 heading(f, &id, &self.kind, &conditions)
             }
         }
     }
+}
+
+fn workloads(f: &mut fmt::Formatter<'_>, name: &str, policy: &SpreadPolicy) -> fmt::Result {
+    let status = policy.status.clone().unwrap_or_default();
+    heading(f, name, "SpreadPolicy", &status.conditions)?;
+    if status.observed_generation != policy.metadata.generation {
+        writeln!(
+            f,
+            "  {ODD}Its status is behind its spec. If that lasts, check the controller{ODD:#}"
+        )?;
+    }
+    let rows =
+        status.problems.into_iter().map(|Problem { namespace, kind, name, reason, message }| {
+            vec![namespace, format!("{kind} {name}"), format!("{ODD}{reason}{ODD:#}"), message]
+        });
+    output::table(f, "    ", &rows.collect::<Vec<_>>())
 }
 
 fn moves(f: &mut fmt::Formatter<'_>, id: &str, rebalancer: &Rebalancer) -> fmt::Result {

@@ -1,6 +1,7 @@
 //! `status`: what is there beside what was declared, once or as it changes.
 
 mod extensions;
+mod overview;
 mod spread;
 
 use std::{fmt, io::IsTerminal};
@@ -9,27 +10,38 @@ use futures::{StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::runtime::watcher;
 use serde_json::Value;
-use spread_core::condition::NODES_MATCHED;
-use spread_shared::cluster::{Client, Event};
+use spread_core::{api::WorkloadSpread, condition::NODES_MATCHED};
+use spread_shared::cluster::{Client, Event, Query};
 
-use self::{extensions::ExtensionReport, spread::SpreadReport};
+pub use self::spread::SpreadReport;
+use self::{extensions::ExtensionReport, overview::Overview};
 use crate::{
     cluster,
     connect::Scope,
     output::{self, BAD, Format, GOOD, Items, Printer, STRONG},
 };
 
+/// Beyond this many spreads, a namespace is listed whole.
+const FEW: usize = 4;
 /// Moves the cursor home and clears the screen.
 const CLEAR: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Show only what has this name, and the Rebalancer of such a spread
+    /// Show only what has this name, with the Rebalancer of such a spread and the generated spread of such a workload
     name: Option<String>,
 
-    /// Look in every namespace
+    /// Look in every namespace, and without a name show a line for each workload
     #[arg(short = 'A', long)]
     all_namespaces: bool,
+
+    /// With -A, show each spread in full
+    #[arg(long)]
+    details: bool,
+
+    /// Show only what is not Ready, not Balanced, paused or closed, and policies that skip workloads
+    #[arg(long)]
+    problems: bool,
 
     /// Print again after each change, until interrupted
     #[arg(short, long)]
@@ -38,7 +50,7 @@ pub struct Args {
 
 #[derive(derive_more::Display, serde::Serialize)]
 #[serde(untagged)]
-enum Report {
+pub enum Report {
     Spread(SpreadReport),
     Extension(ExtensionReport),
 }
@@ -47,7 +59,7 @@ impl Args {
     pub async fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<()> {
         let (client, namespace) = scope.connect(self.all_namespaces).await?;
         let report = self.report(&client, &namespace).await?;
-        if report.items.is_empty() {
+        if report.is_empty() {
             let place = match namespace.as_str() {
                 "" => "any namespace".into(),
                 name => format!("namespace {name}"),
@@ -57,8 +69,12 @@ impl Args {
             }
             eprintln!("No WorkloadSpread found in {place}.");
         }
+        let mut shown = self.render(report, printer)?;
         if !self.watch {
-            return printer.print(&report);
+            if shown.is_empty() && self.problems {
+                eprintln!("No problem found.");
+            }
+            return Ok(output::write(&shown)?);
         }
 
         let separator = match printer.0 {
@@ -68,24 +84,33 @@ impl Args {
             Some(Format::Json) => "",
         };
         // Whatever happens to a spread's pods shows in its status, so pods need no watch.
-        let resources = [Client::spread_resource()].into_iter().chain(extensions::resources());
-        let watch = |one| client.try_watch(&one, &namespace, watcher::Config::default()).boxed();
+        let queries =
+            [Query::all::<WorkloadSpread>(&namespace)].into_iter().chain(self.queries(&namespace));
+        let watch = |one: Query| {
+            client.try_watch(&one.resource, &one.id.namespace, watcher::Config::default()).boxed()
+        };
         let is_news = |event: &Result<Event<Value>, _>| match event {
             Ok(Event::Applied(object) | Event::Deleted(object)) => {
-                ["/metadata/name", "/spec/workloadSpread"].iter().any(|name| {
-                    self.is_chosen(object.pointer(name).and_then(Value::as_str).unwrap_or_default())
-                })
+                ["/metadata/name", "/spec/workloadSpread", "/spec/targetRef/name"].iter().any(
+                    |name| {
+                        self.is_chosen(
+                            object.pointer(name).and_then(Value::as_str).unwrap_or_default(),
+                        )
+                    },
+                )
             }
             Ok(Event::ListEnded) => true,
             Ok(Event::ListStarted) | Err(_) => false,
         };
-        let mut changes = stream::select_all(resources.map(watch))
+        let mut changes = stream::select_all(queries.map(watch))
             .filter(|event| std::future::ready(is_news(event)))
             .ready_chunks(4096);
-        let mut shown = printer.render(&report)?;
         output::write(&format!("{separator}{shown}"))?;
         while changes.next().await.is_some() {
-            match self.report(&client, &namespace).await.and_then(|report| printer.render(&report))
+            match self
+                .report(&client, &namespace)
+                .await
+                .and_then(|report| self.render(report, printer))
             {
                 Ok(text) if text == shown => {}
                 Ok(text) => {
@@ -102,20 +127,49 @@ impl Args {
         self.name.as_ref().is_none_or(|chosen| chosen == name)
     }
 
-    async fn report(&self, client: &Client, namespace: &str) -> anyhow::Result<Items<Report>> {
+    fn queries(&self, namespace: &str) -> impl Iterator<Item = Query> {
+        extensions::queries(namespace, self.all_namespaces || self.name.is_some())
+    }
+
+    fn render(&self, mut items: Vec<Report>, printer: Printer) -> anyhow::Result<String> {
+        items.retain(|item| match item {
+            _ if !self.problems => true,
+            Report::Spread(spread) => spread.problem().is_some(),
+            Report::Extension(other) => other.has_problem(),
+        });
+        match self.all_namespaces && self.name.is_none() && !self.details {
+            true => printer.render(&Overview { items }),
+            false => printer.render(&Items { items }),
+        }
+    }
+
+    async fn report(&self, client: &Client, namespace: &str) -> anyhow::Result<Vec<Report>> {
         let mut spreads = cluster::spreads(client, namespace).await?;
-        spreads.retain(|spread| self.is_chosen(&spread.id.name));
-        let nodes = cluster::nodes(client).await;
-        let reports =
-            stream::iter(&spreads).map(|spread| SpreadReport::read(client, spread, &nodes));
-        let mut items: Vec<_> = reports.buffered(8).map(Report::Spread).collect().await;
-        let mut others = ExtensionReport::read_all(client, namespace).await?;
+        spreads.retain(|spread| {
+            let generated = spread.in_force().filter(|policy| policy.origin.is_some());
+            self.is_chosen(&spread.id.name)
+                || generated.is_some_and(|policy| self.is_chosen(&policy.target.name))
+        });
+        let nodes = &cluster::nodes(client).await;
+        let namespaces =
+            spreads.chunk_by(|a, b| a.id.namespace == b.id.namespace).map(async |spreads| {
+                let views =
+                    if spreads.len() > FEW { cluster::views(client, spreads).await } else { None };
+                let views = views.into_iter().flatten().chain(std::iter::repeat_with(|| None));
+                let reports = spreads
+                    .iter()
+                    .zip(views)
+                    .map(|(spread, view)| SpreadReport::knowing(client, spread, view, nodes));
+                stream::iter(reports).buffered(FEW).map(Report::Spread).collect::<Vec<_>>().await
+            });
+        let mut items = stream::iter(namespaces).buffered(8).concat().await;
+        let mut others = ExtensionReport::read_all(client, self.queries(namespace)).await?;
         others.retain(|other| {
             self.is_chosen(&other.name)
                 || other.spread().is_some_and(|spread| self.is_chosen(spread))
         });
         items.extend(others.into_iter().map(Report::Extension));
-        Ok(Items { items })
+        Ok(items)
     }
 }
 

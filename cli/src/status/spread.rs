@@ -1,14 +1,14 @@
 //! The status of one WorkloadSpread.
 
-use std::fmt;
+use std::{collections::HashMap, fmt};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::Serialize;
 use spread_core::{
     api::to_i32,
-    condition::name_list,
+    condition::{BALANCED, READY, name_list},
     objects::{Node, Phase, Pod, UNVERSIONED},
-    placement::{Openings, openings, survey},
+    placement::{Openings, TargetView, balance, openings, survey},
     spread::{Policy, Spread},
     status::conditions,
 };
@@ -28,11 +28,17 @@ pub struct SpreadReport {
     namespace: String,
     name: String,
     target: String,
+    /// The SpreadPolicy that keeps it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    policy: Option<String>,
+    shape: String,
     conditions: Vec<Condition>,
     revisions: Vec<Revision>,
     /// Whether the stored status counts other pods than there are.
     #[serde(skip)]
     is_behind: bool,
+    #[serde(skip)]
+    generation: i64,
     /// Why there are no revisions.
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
@@ -45,6 +51,9 @@ struct Revision {
     replicas: u64,
     subsets: Vec<Subset>,
     unplaced: u64,
+    /// With `balanceAcross`, the pods in each domain.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    domains: String,
     first_to_go: Vec<Leaver>,
 }
 
@@ -58,6 +67,8 @@ struct Subset {
     misplaced: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     closed_until: Option<jiff::Timestamp>,
+    /// Whether it is closed by hand.
+    closed: bool,
     /// Whether the pods of another revision are in the way.
     blocked: bool,
     fallen_back: u64,
@@ -70,12 +81,26 @@ struct Leaver {
 }
 
 impl SpreadReport {
+    pub const HEADER: [&str; 6] = ["NAMESPACE", "WORKLOAD", "SPREAD", "SHAPE", "READY", "PROBLEM"];
+
     /// One spread that cannot be read hides no other.
     pub async fn read(client: &Client, spread: &Spread, nodes: &[Node]) -> Self {
+        Self::knowing(client, spread, None, nodes).await
+    }
+
+    /// The same, with its target and pods if they have been read.
+    pub async fn knowing(
+        client: &Client,
+        spread: &Spread,
+        view: Option<TargetView>,
+        nodes: &[Node],
+    ) -> Self {
         let mut report = Self {
             kind: "WorkloadSpread",
             namespace: spread.id.namespace.clone(),
             name: spread.id.name.clone(),
+            policy: spread.origin().map(|origin| origin.grant.policy.clone()),
+            generation: spread.generation,
             conditions: spread.status.conditions.clone(),
             ..Self::default()
         };
@@ -84,7 +109,11 @@ impl SpreadReport {
             Err(wrong) => return Self { error: Some(wrong.clone()), ..report },
         };
         report.target = policy.target.to_string();
-        match cluster::view(client, spread, policy).await {
+        let view = match view {
+            Some(view) => Ok(view),
+            None => cluster::view(client, spread, policy).await,
+        };
+        match view {
             Ok(view) => {
                 let survey = cluster::survey(&view, spread, policy, nodes);
                 report.is_behind = spread.status.subset_statuses.iter().any(|entry| {
@@ -92,23 +121,74 @@ impl SpreadReport {
                     pods.is_some_and(|pods| to_i32(pods as u64) != entry.replicas)
                 });
                 let revisions =
-                    survey.revisions.iter().map(|one| Revision::of(spread, policy, one));
+                    survey.revisions.iter().map(|one| Revision::of(spread, policy, one, nodes));
+                report.shape = survey.shape(policy);
                 report.revisions = revisions.collect();
             }
             Err(error) => report.error = Some(format!("{error:#}")),
         }
         report
     }
+
+    /// The gravest thing that is not as declared.
+    pub fn problem(&self) -> Option<&str> {
+        let failed =
+            |type_| self.conditions.iter().find(|one| one.type_ == type_ && one.status != "True");
+        let is_closed = self
+            .revisions
+            .iter()
+            .flat_map(|one| &one.subsets)
+            .any(|one| one.closed || one.closed_until.is_some());
+        let is_outdated =
+            self.conditions.iter().any(|one| one.observed_generation != Some(self.generation));
+        match (failed(READY), failed(BALANCED)) {
+            (Some(ready), _) => Some(&ready.reason),
+            _ if self.error.is_some() => Some("Unreadable"),
+            _ if self.is_behind || is_outdated => Some("StatusBehind"),
+            (_, Some(balanced)) => Some(&balanced.reason),
+            _ if self.conditions.is_empty() => Some("NoConditions"),
+            _ => is_closed.then_some("SubsetClosed"),
+        }
+    }
+
+    pub fn row(&self) -> Vec<String> {
+        let source = self
+            .policy
+            .as_ref()
+            .map_or_else(|| self.name.clone(), |policy| format!("policy/{policy}"));
+        let ready = self
+            .conditions
+            .iter()
+            .find(|one| one.type_ == READY)
+            .map_or("Unknown", |ready| &ready.status);
+        let style = if ready == "True" { ODD } else { BAD };
+        let problem =
+            self.problem().map(|problem| format!("{style}{problem}{style:#}")).unwrap_or_default();
+        vec![
+            self.namespace.clone(),
+            self.target.clone(),
+            source,
+            self.shape.clone(),
+            ready.into(),
+            problem,
+        ]
+    }
 }
 
 impl Revision {
-    fn of(spread: &Spread, policy: &Policy, revision: &survey::Revision<'_>) -> Self {
+    fn of(
+        spread: &Spread,
+        policy: &Policy,
+        revision: &survey::Revision<'_>,
+        nodes: &[Node],
+    ) -> Self {
         let subset_of = |pod: &Pod| policy.subset_of(&spread.id.name, pod);
         let openings = Openings::of(policy, &spread.status, &revision.name);
         let fallen_back = conditions::fallen_back(policy, revision);
         let subset = |(i, pods): (usize, &Vec<&Pod>)| {
             let misplaced = revision.misplaced.iter().filter(|pod| subset_of(pod) == Some(i));
             let fallen_back = fallen_back.iter().filter(|(_, to, _)| *to == i);
+            let closed = policy.subsets[i].is_closed();
             let reopens_at = |since| openings::reopens_at(policy, i, since);
             Subset {
                 name: policy.subsets[i].name.clone(),
@@ -116,7 +196,8 @@ impl Revision {
                 wanted: revision.wanted[i],
                 pending: pods.iter().filter(|pod| pod.phase == Phase::Pending).count(),
                 misplaced: misplaced.count(),
-                closed_until: openings.closed_since(i).map(reopens_at),
+                closed_until: openings.closed_since(i).filter(|_| !closed).map(reopens_at),
+                closed,
                 blocked: openings.is_blocked(i),
                 fallen_back: fallen_back.map(|(.., pods)| pods).sum(),
             }
@@ -126,7 +207,16 @@ impl Revision {
             pod: pod.id.name.clone(),
             subset: subset_of(pod).map(|i| policy.subsets[i].name.clone()),
         };
+        let domains = policy.balance.iter().flat_map(|across| {
+            nodes.iter().filter_map(|node| {
+                Some((&node.id.name, node.labels.get(&across.topology_key)?.as_str()))
+            })
+        });
+        let domains: HashMap<_, _> = domains.collect();
         Self {
+            domains: balance::summary(
+                revision.pods().filter_map(|pod| domains.get(pod.node.as_ref()?).copied()),
+            ),
             name: revision.name.clone(),
             replicas: revision.size,
             subsets: revision.members.iter().enumerate().map(subset).collect(),
@@ -145,6 +235,7 @@ impl Subset {
             (misplaced > 0).then(|| format!("{misplaced} on wrong nodes")),
             (fallen_back > 0).then(|| format!("{fallen_back} fell back here")),
             self.blocked.then(|| "older pods are in the way".into()),
+            self.closed.then(|| "closed by hand".into()),
             closed.map(|until| format!("closed until {until} UTC")),
         ];
         let remarks = name_list(remarks.iter().flatten().map(String::as_str));
@@ -156,7 +247,9 @@ impl Subset {
 
 impl fmt::Display for SpreadReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        heading(f, &format!("{}/{}", self.namespace, self.name), &self.target, &self.conditions)?;
+        let source = self.policy.as_ref().map(|policy| format!(", by SpreadPolicy {policy}"));
+        let what = format!("{}{}", self.target, source.unwrap_or_default());
+        heading(f, &format!("{}/{}", self.namespace, self.name), &what, &self.conditions)?;
         let is_said = |error: &str| self.conditions.iter().any(|one| one.message.contains(error));
         if let Some(error) = self.error.as_ref().filter(|error| !is_said(error)) {
             writeln!(f, "  {BAD}{error}{BAD:#}")?;
@@ -183,6 +276,9 @@ impl fmt::Display for Revision {
             rows.push(vec!["(unplaced)".into(), self.unplaced.to_string(), bar]);
         }
         output::table(f, "    ", &rows)?;
+        if !self.domains.is_empty() {
+            writeln!(f, "    across: {}", self.domains)?;
+        }
         let leaver = |Leaver { pod, subset }: &Leaver| {
             format!("{pod} ({})", subset.as_deref().unwrap_or("unplaced"))
         };

@@ -177,6 +177,7 @@ impl Resources for Live {
         };
         let request = match write {
             Write::Create(object) => request.create(&post, object.to_string().into()),
+            Write::Replace(object) => request.replace(name, &post, object.to_string().into()),
             Write::Patch(patch) => return client.patch(resource, id, &patch).await,
             Write::Managed { patch, manager, dry_run } => {
                 let force = matches!(patch, Patch::Apply(_));
@@ -217,7 +218,7 @@ impl Resources for Live {
         let reference = ObjectReference {
             api_version: Some(resource.api_version.clone()),
             kind: Some(resource.kind.clone()),
-            namespace: Some(id.namespace.clone()),
+            namespace: Some(id.namespace.clone()).filter(|namespace| !namespace.is_empty()),
             name: Some(id.name.clone()),
             uid: Some(uid.into()),
             ..ObjectReference::default()

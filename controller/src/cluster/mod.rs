@@ -101,6 +101,8 @@ pub trait Resources: Actions {
 #[non_exhaustive]
 pub enum Write {
     Create(Value),
+    /// As of the `resourceVersion` that it has.
+    Replace(Value),
     /// A strategic merge patch, or a JSON merge patch for a custom resource.
     Patch(Value),
     /// A server-side apply or a JSON merge patch, in the name of a field manager.

@@ -55,7 +55,7 @@ pub trait Operator: Default + Send + 'static {
     fn queue(queues: &Queues) -> &Queue;
 
     /// Wakes objects when something changes that only this kind watches.
-    fn watch(_: &Context<impl Resources>) -> impl Future<Output = ()> + Send {
+    fn watch(_: &Arc<Context<impl Resources>>) -> impl Future<Output = ()> + Send {
         ready(())
     }
 

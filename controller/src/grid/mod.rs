@@ -7,7 +7,7 @@ mod unit;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::atomic::AtomicBool,
+    sync::{Arc, atomic::AtomicBool},
 };
 
 use futures::{StreamExt, stream};
@@ -62,7 +62,7 @@ impl Operator for GridOperator {
     }
 
     /// A pod that matters to a unit changes its StatefulSet's status, so pods need no watch.
-    async fn watch(context: &Context<impl Resources>) {
+    async fn watch(context: &Arc<Context<impl Resources>>) {
         let follow = |kind| {
             context.cluster().follow(&apply::query(kind, "").labelled(marks::GRID).metadata())
         };

@@ -69,7 +69,7 @@ impl Adoption {
         let size = reporter.size(&view);
         let mut held = HashMap::<_, u64>::new();
         for pod in view.pods.iter().filter(|pod| pod.is_active()) {
-            *held.entry((pod.revision(), scope.subset_of(pod))).or_default() += 1;
+            *held.entry((scope.policy.revision_of(pod), scope.subset_of(pod))).or_default() += 1;
         }
         let (mut changes, mut beyond_cap) = (Vec::new(), HashSet::new());
         for chunk in candidates.chunks(CONCURRENT_WRITES) {
@@ -79,7 +79,10 @@ impl Adoption {
             for (candidate, manifest) in chunk.iter().zip(manifests) {
                 let (pod, orphan) = (&*candidate.pod, candidate.orphan(scope));
                 let has_room = |subset| {
-                    let held = held.get(&(pod.revision(), Some(subset))).copied().unwrap_or(0);
+                    let held = held
+                        .get(&(scope.policy.revision_of(pod), Some(subset)))
+                        .copied()
+                        .unwrap_or(0);
                     scope.policy.sequence.cap(subset, size).is_none_or(|cap| held < cap)
                 };
                 match manifest.map(|manifest| orphan.choose(&manifest?, has_room)) {
@@ -87,7 +90,8 @@ impl Adoption {
                         if !has_room(subset) {
                             beyond_cap.insert(&pod.uid);
                         }
-                        *held.entry((pod.revision(), Some(subset))).or_default() += 1;
+                        *held.entry((scope.policy.revision_of(pod), Some(subset))).or_default() +=
+                            1;
                         let reason = format!("{ADOPTED} on node {}", candidate.node.id.name);
                         let patch = adopt::patch(scope.spread, scope.policy, pod, subset, &reason);
                         changes.push((pod, PodChange::Adopt(patch)));
@@ -125,6 +129,9 @@ impl Adoption {
         view: &TargetView,
         writer: &Writer,
     ) -> Vec<Candidate> {
+        if scope.policy.is_paused {
+            return Vec::new();
+        }
         let store = scope.context.store.read();
         let node = |pod: &Pod| store.node(pod.node.as_ref()?).cloned();
         let orphans =

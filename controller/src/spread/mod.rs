@@ -48,8 +48,10 @@ impl<C: Actions> Reconciler for Spreads<C> {
         if context.coverage.read().is_terminating(&request.id.namespace) {
             return Ok(());
         }
-        if state.generation.replace(spread.generation) != Some(spread.generation) {
+        let spec = (spread.generation, spread.origin().cloned());
+        if state.spec.replace(spec.clone()) != Some(spec) {
             context.queues.hold.wake_all();
+            context.queues.wake_site(&request.id.namespace);
         }
         match usable(context, &spread, request) {
             Ok(Some(policy)) => {
@@ -64,6 +66,7 @@ impl<C: Actions> Reconciler for Spreads<C> {
         self.0.findings.lock().remove(id);
         self.0.departed.lock().remove(id);
         self.0.queues.hold.wake_all();
+        self.0.queues.wake_site(&id.namespace);
     }
 }
 

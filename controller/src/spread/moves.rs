@@ -57,7 +57,7 @@ impl Rescheduler {
         })
     }
 
-    pub fn circumstances<'a, C>(
+    pub fn circumstances<'a, C: Actions>(
         &'a self,
         (scope, spread): (&Scope<'_, C>, &Spread),
         (pods, outdated): (&[&'a Pod], &[Outdated<'a>]),
@@ -79,6 +79,7 @@ impl Rescheduler {
         known.fits = fits.iter().map(|fit| *fit == Fit::Fits).collect();
         known.is_template_new = self.template.is_some_and(|hash| hash != template.template_hash);
         known.min_ready = template.min_ready;
+        known.domains = scope.domains(pods.iter().copied());
         known.node_wait = Some(scope.context.node_wait);
         known
     }
@@ -103,7 +104,9 @@ impl Rescheduler {
         writer.reschedule(scope, pods, &plan.moves).await;
 
         // A replacement that admission does not see would be held, or stay unplaced for life.
-        if scope.context.coverage.read().obstacle(&scope.spread.id.namespace).is_some() {
+        let is_unseen =
+            scope.context.coverage.read().obstacle(&scope.spread.id.namespace).is_some();
+        if is_unseen && !scope.policy.is_paused {
             return;
         }
         let detours =

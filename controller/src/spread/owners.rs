@@ -2,7 +2,7 @@
 
 use spread_core::{
     condition::Verdict,
-    objects::{Kind, Target, Workload},
+    objects::{Target, Workload},
     outage::Retry,
     placement::TargetView,
     status::{Shortage, refusal},
@@ -34,12 +34,12 @@ impl Owners {
     pub async fn nudge<C: Actions>(&mut self, scope: &Scope<'_, C>, view: &TargetView) {
         let (context, cluster) = (scope.context, scope.context.cluster());
         let Some(probe) = &context.webhook else { return };
-        let kind = match &scope.policy.target.kind {
-            // We have no right to change these.
-            Kind::Custom(_) => return,
-            kind if kind.has_replica_sets() => &Kind::ReplicaSet,
-            kind => kind,
-        };
+        let target = &scope.policy.target.kind;
+        // We have no right to change these.
+        if target.is_custom() {
+            return;
+        }
+        let kind = &target.delegate().unwrap_or_else(|| target.clone());
         let stalled = self.retry.stalled(kind, view, scope.request);
         if stalled.is_empty() {
             return;
@@ -47,7 +47,7 @@ impl Owners {
         if let Some(is_up) = cluster.probe_webhook(scope.spread).await {
             probe.lock().answer(is_up);
         }
-        if !self.retry.nudges(&probe.lock(), scope.spread.generation) {
+        if !self.retry.nudges(&probe.lock(), scope.spread.generation, scope.policy.is_paused) {
             return;
         }
         for owner in stalled {

@@ -11,6 +11,7 @@ use spread_core::{
     objects::{Pod, Workload},
     placement::{TargetView, openings, ordinal},
     rescheduling::{Reopening, renewal},
+    spread::Origin,
     timers::RECOUNT_PAUSES,
 };
 use spread_shared::cluster::{Error, Result};
@@ -31,7 +32,8 @@ const INCOMPLETE_RECHECK: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct State {
-    pub generation: Option<i64>,
+    /// The generation and the origin that others have been told of.
+    pub spec: Option<(i64, Option<Origin>)>,
     pub expiry: Expiry,
     pub reporter: Reporter,
     adoption: Adoption,
@@ -112,6 +114,7 @@ impl State {
             volumes: &self.volumes,
             refusal: self.owners.shortage.refusal.as_ref(),
             outdated_costs: plan.costs.len(),
+            domains: &known.domains,
         };
         self.reporter.describe(scope, evidence, &spread, &mut plan.status);
 
@@ -132,11 +135,13 @@ impl State {
             scope.requeue_now();
         }
         scope.report_closures(&spread.status, &plan.status);
-        scope.report_unplaced(&plan.unplaced, &mut self.reported_unplaced);
         scope.requeue_by(now, plan.until);
 
         self.rescheduler.run(scope, (&pods, &plan, outdated), &template, &mut self.writer).await;
-        self.writer.mark(scope, &pods, &plan.costs).await;
+        if !policy.is_paused {
+            scope.report_unplaced(&plan.unplaced, &mut self.reported_unplaced);
+            self.writer.mark(scope, &pods, &plan.costs).await;
+        }
         self.owners.nudge(scope, &view).await;
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! Writing the status, with the conditions and the summary that people and pipelines read.
 
 use std::{
+    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,7 +12,7 @@ use spread_core::{
     condition::{BALANCED, NODES_MATCHED, READY, Verdict},
     event::Event,
     objects::{Pod, Workload},
-    placement::{Fit, Revision, Survey, TargetView, TemplateFit, cost},
+    placement::{Fit, Revision, Survey, TargetView, TemplateFit, balance, cost, openings},
     rescheduling::{Waits, reopening},
     spread::{Spread, stable_hash},
     status::{conditions, health},
@@ -62,6 +63,8 @@ pub struct Evidence<'a> {
     /// Why the target's pods are being refused, if they are.
     pub refusal: Option<&'a Verdict>,
     pub outdated_costs: usize,
+    /// By node.
+    pub domains: &'a HashMap<&'a str, String>,
 }
 
 impl Reporter {
@@ -114,7 +117,7 @@ impl Reporter {
     pub fn describe<C: Actions>(
         &mut self,
         scope: &Scope<'_, C>,
-        Evidence { survey, template, fits, waits, volumes, refusal, outdated_costs }: Evidence<'_>,
+        Evidence { survey, template, fits, waits, volumes, refusal, outdated_costs, domains }: Evidence<'_>,
         base: &Spread,
         status: &mut WorkloadSpreadStatus,
     ) {
@@ -124,8 +127,8 @@ impl Reporter {
         let held = |one| conditions::held_by_volumes(one, |pod: &Pod| volumes.barriers(pod));
         let held = survey.revisions.iter().map(held).sum();
         let is_down = |name: &str| store.node(name).is_none_or(|node| node.is_down());
-        let takes_pods =
-            |i: usize| fits[i] == Fit::Fits && status.subset_statuses[i].closed_since().is_none();
+        let closures = openings::closures(policy, status);
+        let takes_pods = |i: usize| fits[i] == Fit::Fits && closures[i].is_none();
         let balanced = conditions::balanced(policy, survey, is_down, takes_pods, held);
         let mut balanced = conditions::with_ranks(balanced, outdated_costs);
         let (fit, waiting) = ((fits, &template.barriers), (waits, context.node_wait));
@@ -136,6 +139,8 @@ impl Reporter {
             Some(Checked { ready: spec, .. }) => {
                 let obstacle = context.coverage.read().obstacle(&base.id.namespace);
                 let ready = conditions::ready(spec, obstacle.as_ref(), refusal, &scheduling);
+                let (ready, switched) = conditions::with_switches(policy, ready, balanced);
+                balanced = switched;
                 self.announce(context, base, &ready);
                 ready
             }
@@ -148,6 +153,9 @@ impl Reporter {
             }
         };
         health::summarise(status, policy, survey);
+        let pods = survey.revisions.iter().flat_map(Revision::pods);
+        let landed = pods.filter_map(|pod| Some(domains.get(pod.node.as_deref()?)?.as_str()));
+        status.domains = policy.balance.as_ref().map(|_| balance::summary(landed));
         status.volume_held_pods = Some(to_i32(held));
         let fallen_back =
             survey.revisions.iter().flat_map(|one| conditions::fallen_back(policy, one));

@@ -1,6 +1,6 @@
 //! What one reconcile of a spread works with.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use spread_core::{
     clock::Clock,
@@ -34,6 +34,15 @@ impl<C: Actions> Scope<'_, C> {
 
     pub fn subset_of(&self, pod: &Pod) -> Option<usize> {
         self.policy.subset_of(&self.spread.id.name, pod)
+    }
+
+    /// Under `balanceAcross`, the domain of each node that has one of these pods.
+    pub fn domains<'p>(&self, pods: impl Iterator<Item = &'p Pod>) -> HashMap<&'p str, String> {
+        let Some(balance) = &self.policy.balance else { return HashMap::new() };
+        let store = self.context.store.read();
+        let domain =
+            |node| Some((node, store.node(node)?.labels.get(&balance.topology_key)?.clone()));
+        pods.filter_map(|pod| pod.node.as_deref()).filter_map(domain).collect()
     }
 
     pub fn publish(&self, event: Event) {
@@ -73,6 +82,10 @@ pub fn usable<'a, C: Actions>(
     let first = context.spreads().targeting(&spread.id.namespace, &policy.target);
     if let Some(rival) = first.filter(|first| first.id != spread.id) {
         request.requeue_in(RIVAL_RECHECK);
+        if policy.origin.is_some() {
+            // Its policy is about to remove it.
+            return Ok(None);
+        }
         let name = &rival.id.name;
         let why = format!("WorkloadSpread {name:?} has the same target; delete one of the two");
         return Err(idle("DuplicateTarget", &why));

@@ -42,6 +42,13 @@ pub const DRAIN_FINALIZER: &str = "workloadspread.io/drain";
 pub const DRAINED_WITH: &str = "workloadspread.io/drained-with";
 /// Pod label: the subset, when its name is a valid label value.
 pub const SUBSET: &str = "workloadspread.io/subset";
+/// Pod label: the pods that `balanceAcross` counts together, where their owner has no selector.
+pub const BALANCED: &str = "workloadspread.io/balanced-with";
+/// Label on a generated WorkloadSpread: its SpreadPolicy. On a workload or namespace, [`NO_POLICY`].
+pub const POLICY: &str = "workloadspread.io/policy";
+pub const NO_POLICY: &str = "none";
+/// Annotation of a generated WorkloadSpread: what its SpreadPolicy last gave it, as JSON.
+pub const GENERATED: &str = "workloadspread.io/generated";
 /// Pod label: the webhook saw this pod, so the admission policy skips it.
 pub const CHECKED: &str = "workloadspread.io/checked";
 /// Pod label: `true` holds the pod back until a spread targets its workload.

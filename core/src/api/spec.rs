@@ -43,6 +43,37 @@ pub struct WorkloadSpreadSpec {
     pub subsets: Vec<Subset>,
     /// What happens to pods that cannot be scheduled in their subset.
     pub schedule_strategy: Option<ScheduleStrategy>,
+    /// Keeps the pods of all subsets even over zones or other domains, on scale-in too.
+    pub balance_across: Option<BalanceAcross>,
+    /// While true, new pods start unplaced, pending ones are made again, and running ones are left alone.
+    pub paused: Option<bool>,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct BalanceAcross {
+    /// The node label whose values are the domains, such as topology.kubernetes.io/zone.
+    pub topology_key: String,
+    /// As in a topology spread constraint. Defaults to 1.
+    pub max_skew: Option<i32>,
+    /// ScheduleAnyway, the default, strands no pod when a domain is lost. DoNotSchedule does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub when_unsatisfiable: Option<WhenUnsatisfiable>,
+}
+
+impl BalanceAcross {
+    pub fn is_hard(&self) -> bool {
+        self.when_unsatisfiable == Some(WhenUnsatisfiable::DoNotSchedule)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[non_exhaustive]
+pub enum WhenUnsatisfiable {
+    #[default]
+    ScheduleAnyway,
+    DoNotSchedule,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
@@ -87,9 +118,11 @@ pub struct Subset {
     pub min_replicas: Option<i32>,
     /// The most pods per revision: a count, or a percentage such as "30%". Absent means no cap.
     pub max_replicas: Option<IntOrString>,
-    /// Under Adaptive, while this subset is closed its pods go to the first of these that is open,
-    /// beyond that one's cap if need be.
+    /// While this subset is closed its pods go to the first of these that is open, beyond that
+    /// one's cap if need be.
     pub fallback: Option<Vec<String>>,
+    /// While true, its new and pending pods go where they would if Adaptive had closed it.
+    pub closed: Option<bool>,
     /// A strategic merge patch for this subset's pods.
     #[schemars(default, schema_with = "schemaless")]
     pub patch: Option<Value>,
@@ -108,6 +141,11 @@ impl Subset {
     pub fn preferred(&self) -> &[PreferredSchedulingTerm] {
         let terms = self.preferred_node_selector_terms.as_deref();
         terms.or(self.preferred_node_selector.as_deref()).unwrap_or_default()
+    }
+
+    /// Whether it is closed by hand.
+    pub fn is_closed(&self) -> bool {
+        self.closed == Some(true)
     }
 
     pub fn tolerations(&self) -> &[Toleration] {

@@ -24,6 +24,8 @@ pub struct WorkloadSpreadStatus {
     pub conditions: Vec<Condition>,
     /// Each subset's pods and how many it should have, as in "a=3/3 b=1/2".
     pub shape: Option<String>,
+    /// With balanceAcross, the pods in each domain, as in "zone-a=3 zone-b=2".
+    pub domains: Option<String>,
     /// The number of pods that the shape is for.
     pub target_replicas: Option<i32>,
     /// Pods that have not started.

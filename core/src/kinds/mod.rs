@@ -9,27 +9,37 @@ use serde_json::{Value, json};
 use crate::{
     api::{self, crd_of},
     config_sync::ConfigSync,
+    fleet::SpreadPolicy,
     grid::StatefulGrid,
     rebalancer::Rebalancer,
     spread::Violations,
     validation::{self, Extension, Findings, extension::parse},
 };
 
+/// Those that are off by default.
 pub const KINDS: [&str; 3] = ["Rebalancer", "StatefulGrid", "ConfigSync"];
+pub const ALL_KINDS: [&str; 4] = [KINDS[0], KINDS[1], KINDS[2], "SpreadPolicy"];
 
-/// Every CRD of the chart: the WorkloadSpread's, and those of the [`KINDS`].
-pub fn crds() -> [CustomResourceDefinition; 4] {
-    [api::crd(), crd_of::<Rebalancer>(), crd_of::<StatefulGrid>(), crd_of::<ConfigSync>()]
+/// Every CRD of the chart: the WorkloadSpread's, and those of [`ALL_KINDS`].
+pub fn crds() -> [CustomResourceDefinition; 5] {
+    [
+        api::crd(),
+        crd_of::<Rebalancer>(),
+        crd_of::<StatefulGrid>(),
+        crd_of::<ConfigSync>(),
+        crd_of::<SpreadPolicy>(),
+    ]
 }
 
-/// Checks a manifest of any of the [`KINDS`].
+/// Checks a manifest of any of [`ALL_KINDS`].
 pub fn check(manifest: &Value, previous: Option<&Value>) -> Findings {
     match manifest["kind"].as_str() {
         Some("Rebalancer") => check_as::<Rebalancer>(manifest, previous),
         Some("StatefulGrid") => check_as::<StatefulGrid>(manifest, previous),
         Some("ConfigSync") => check_as::<ConfigSync>(manifest, previous),
+        Some("SpreadPolicy") => check_as::<SpreadPolicy>(manifest, previous),
         _ => Findings {
-            errors: Violations::of("kind", format!("must be one of {}", KINDS.join(", "))),
+            errors: Violations::of("kind", format!("must be one of {}", ALL_KINDS.join(", "))),
             ..Findings::default()
         },
     }

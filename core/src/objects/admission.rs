@@ -1,5 +1,6 @@
 //! The objects that say whose pods the API server sends to the webhook.
 
+use jiff::Timestamp;
 use k8s_openapi::{
     api::admissionregistration::v1::{MatchCondition, WebhookClientConfig},
     apimachinery::pkg::apis::meta::v1::LabelSelector,
@@ -21,6 +22,7 @@ pub struct Namespace {
     pub version: Version,
     pub labels: Labels,
     pub terminating: bool,
+    pub created: Timestamp,
 }
 
 /// A MutatingWebhookConfiguration.
@@ -57,7 +59,8 @@ impl From<Wire> for Namespace {
     fn from(Wire { metadata, .. }: Wire) -> Self {
         let (id, version) = (metadata.id(), metadata.resource_version);
         let terminating = metadata.deletion_timestamp.is_some();
-        Self { id, version, labels: metadata.labels.unwrap_or_default(), terminating }
+        let created = metadata.creation_timestamp.unwrap_or_default();
+        Self { id, version, labels: metadata.labels.unwrap_or_default(), terminating, created }
     }
 }
 

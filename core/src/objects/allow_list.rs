@@ -75,13 +75,14 @@ impl AllowList {
     pub fn links(&self, target: &Kind, link: &Kind) -> bool {
         match self.get(target) {
             Some(entry) if target.is_custom() => link.is_built_in() || entry.links.contains(link),
-            _ => target.has_replica_sets() && *link == Kind::ReplicaSet,
+            _ => target.delegate().as_ref() == Some(link),
         }
     }
 
     /// Whether a workload of this kind may have a target of any kind above it.
     pub fn is_link(&self, link: &Kind) -> bool {
-        *link == Kind::ReplicaSet || self.entries.iter().any(|entry| self.links(&entry.kind, link))
+        matches!(link, Kind::ReplicaSet | Kind::Job)
+            || self.entries.iter().any(|entry| self.links(&entry.kind, link))
     }
 }
 
@@ -158,7 +159,7 @@ mod tests {
         let links = [kind("Shard"), Kind::Job, Kind::CloneSet]
             .map(|link| list.links(&kind("Fleet"), &link));
         assert_eq!(links, [true, true, false]);
-        assert!(list.is_link(&Kind::Job) && !AllowList::default().is_link(&Kind::Job));
+        assert!(list.is_link(&Kind::CloneSet) && !AllowList::default().is_link(&Kind::CloneSet));
     }
 
     #[test]

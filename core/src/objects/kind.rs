@@ -19,15 +19,33 @@ pub enum Kind {
     /// Argo's Rollout.
     Rollout,
     /// Any other custom resource. It is spread only if the [`AllowList`](super::AllowList) has it.
+    ///
+    /// [`Kind::cron_job`] is one of these too, since a new variant would break every caller's `match`.
     Custom(Arc<(String, String)>),
 }
 
 impl Kind {
-    /// The kinds that every cluster has.
+    /// The kinds that every cluster has, and that the controller always watches.
     pub const BUILT_IN: [Self; 4] =
         [Self::Deployment, Self::ReplicaSet, Self::StatefulSet, Self::Job];
     /// The kinds that need their CRD, and no entry in the allow-list.
     pub const WELL_KNOWN: [Self; 3] = [Self::CloneSet, Self::AdvancedStatefulSet, Self::Rollout];
+
+    pub fn cron_job() -> Self {
+        Self::Custom(Arc::new(("batch".into(), "CronJob".into())))
+    }
+
+    pub fn is_cron_job(&self) -> bool {
+        (self.group(), self.name()) == ("batch", "CronJob")
+    }
+
+    /// Those that need no entry in the allow-list.
+    pub fn known() -> impl Iterator<Item = Self> {
+        Self::BUILT_IN
+            .into_iter()
+            .chain(std::iter::once_with(Self::cron_job))
+            .chain(Self::WELL_KNOWN)
+    }
 
     /// Finds a kind by group and name, whatever the version.
     pub fn find(api_version: &str, name: &str) -> Option<Self> {
@@ -35,11 +53,10 @@ impl Kind {
     }
 
     pub fn in_group(group: &str, name: &str) -> Option<Self> {
-        let mut known = Self::BUILT_IN.into_iter().chain(Self::WELL_KNOWN);
         // The group of a CRD has a dot. Groups go into request paths, so nothing else will do.
         let is_custom =
             || group.contains('.') && crate::api::marks::is_domain(group) && !name.is_empty();
-        known
+        Self::known()
             .find(|kind| kind.group() == group && kind.name() == name)
             .or_else(|| is_custom().then(|| Self::Custom(Arc::new((group.into(), name.into())))))
     }
@@ -71,7 +88,7 @@ impl Kind {
     }
 
     pub fn is_custom(&self) -> bool {
-        matches!(self, Self::Custom(_))
+        matches!(self, Self::Custom(_)) && !self.is_cron_job()
     }
 
     /// Whether its pods are placed by their ordinal, without the ledger.
@@ -84,10 +101,18 @@ impl Kind {
         matches!(self, Self::Deployment | Self::Rollout)
     }
 
-    /// Where a built-in kind is served. The others must be discovered.
+    /// The kind that makes its pods for it, one object for each revision, if that is fixed.
+    pub fn delegate(&self) -> Option<Self> {
+        match self {
+            _ if self.has_replica_sets() => Some(Self::ReplicaSet),
+            _ => self.is_cron_job().then_some(Self::Job),
+        }
+    }
+
+    /// Where a kind of Kubernetes' own is served. The others must be discovered.
     pub fn resource(&self) -> Option<ApiResource> {
         let version = || GroupVersionKind::gvk(self.group(), "v1", self.name());
-        self.is_built_in().then(|| ApiResource::from_gvk(&version()))
+        (self.is_built_in() || self.is_cron_job()).then(|| ApiResource::from_gvk(&version()))
     }
 
     /// The revision of a pod with these labels that an object of this kind owns.
@@ -102,7 +127,6 @@ impl Kind {
     }
 }
 
-/// As kubectl writes it: `Deployment.apps`.
 /// A workload within a namespace.
 #[derive(Clone, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[display("{} {name}", kind.name())]

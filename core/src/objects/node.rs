@@ -1,10 +1,12 @@
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{
     Id, Labels, Object, Version,
     meta::{Condition, Wire, condition},
 };
+use crate::{json::entries, quantity};
 
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
@@ -20,12 +22,24 @@ pub struct Node {
     pub taints: Vec<Taint>,
     /// Ready and not cordoned.
     pub usable: bool,
+    /// Its processors, memory and devices, if it has reported any.
+    pub allocatable: Vec<(Box<str>, f64)>,
 }
 
 impl Node {
     /// Whether its pods have stopped running, for all that can be told.
     pub fn is_down(&self) -> bool {
         self.taints.iter().any(|taint| taint.key == NOT_READY || taint.key == UNREACHABLE)
+    }
+
+    /// Whether it could hold a pod that asks for this, were it empty. What we do not keep is no obstacle.
+    pub fn may_hold(&self, resource: &str, amount: f64) -> bool {
+        let has = self
+            .allocatable
+            .iter()
+            .find(|(name, _)| **name == *resource)
+            .map_or(0.0, |(_, has)| *has);
+        self.allocatable.is_empty() || !is_kept(resource) || amount <= has
     }
 
     /// Whether the node meets every requirement. As in Kubernetes, an empty term matches nothing.
@@ -44,6 +58,12 @@ impl Node {
         let mut taints = self.taints.iter().filter(|taint| effects.contains(&&*taint.effect));
         taints.all(|taint| tolerations.iter().copied().flatten().any(|t| tolerates(t, taint)))
     }
+}
+
+fn is_kept(resource: &str) -> bool {
+    matches!(resource, "cpu" | "memory")
+        || resource.contains('/')
+        || resource.starts_with("hugepages-")
 }
 
 pub(crate) fn meets(value: Option<&String>, requirement: &NodeSelectorRequirement) -> bool {
@@ -97,6 +117,7 @@ struct Timeless {
 #[serde(default)]
 struct Status {
     conditions: Vec<Condition>,
+    allocatable: Value,
 }
 
 impl From<Wire<Spec, Status>> for Node {
@@ -116,7 +137,11 @@ impl From<Wire<Spec, Status>> for Node {
                 taints.push(Taint { key: key.into(), effect, ..Taint::default() });
             }
         }
+        let kept = entries(&status.allocatable).filter(|(name, _)| is_kept(name));
+        let amounts =
+            kept.filter_map(|(name, amount)| Some((name.as_str().into(), quantity::of(amount)?)));
         Self {
+            allocatable: amounts.filter(|(_, amount)| *amount > 0.0).collect(),
             id: metadata.id(),
             version: metadata.resource_version,
             labels: metadata.labels.unwrap_or_default(),

@@ -23,7 +23,7 @@ pub struct Workload {
     pub generation: i64,
     pub owner: Option<Owner>,
     pub deleting: bool,
-    /// Its declared size: `replicas`, or a Job's `parallelism`.
+    /// Its declared size: `replicas`, or the `parallelism` of a Job or of a CronJob's.
     pub size: u64,
     /// How many active pods it asks for now. Less than `size` for a Job near its end.
     pub wants: u64,
@@ -102,6 +102,19 @@ struct Spec {
     reserve_ordinals: Lenient<Vec<IntOrString>>,
     selector: Lenient<Option<LabelSelector>>,
     template: Lenient<Template>,
+    job_template: Lenient<JobTemplate>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct JobTemplate {
+    spec: JobSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct JobSpec {
+    parallelism: Option<u32>,
 }
 
 #[derive(Default, Deserialize)]
@@ -137,7 +150,12 @@ impl From<Wire<Lenient<Spec>, Lenient<Status>>> for Workload {
     fn from(wire: Wire<Lenient<Spec>, Lenient<Status>>) -> Self {
         let Wire { metadata, spec: Lenient(spec), status: Lenient(status) } = wire;
         let holds = |type_| condition(&status.conditions.0, type_, "True").is_some();
-        let size = spec.replicas.0.or(spec.parallelism.0).unwrap_or(1);
+        let size = spec
+            .replicas
+            .0
+            .or(spec.parallelism.0)
+            .or(spec.job_template.0.spec.parallelism)
+            .unwrap_or(1);
         let left = spec.completions.0.map_or(size, |all| all.saturating_sub(status.succeeded.0));
         let idle = spec.suspend.0 || holds("Complete") || holds("Failed");
         let rollout = ["deployment.kubernetes.io/revision", "rollout.argoproj.io/revision"]

@@ -6,7 +6,7 @@ use kube_core::{Selector, SelectorExt};
 
 use crate::{
     condition::Verdict,
-    objects::{Namespace, Registration},
+    objects::{Labels, Namespace, Registration},
     scope::Scope,
 };
 
@@ -20,6 +20,8 @@ pub struct Coverage {
     /// With the name of its configuration.
     scope: Option<(String, Scope)>,
     terminating: BTreeSet<String>,
+    /// The namespaces that each of our configurations selects, with its name.
+    selectors: Vec<(String, Selector)>,
 }
 
 impl Coverage {
@@ -55,21 +57,35 @@ impl Coverage {
         let namespaces: Vec<_> = namespaces.collect();
         let terminating = namespaces.iter().filter(|one| one.terminating);
         let terminating = terminating.map(|one| one.id.name.clone()).collect();
+        let selectors: Vec<_> =
+            ours.into_iter().map(|(one, selector)| (one.id.name.clone(), selector)).collect();
         let skipped = namespaces.into_iter().filter_map(|Namespace { id, labels, .. }| {
-            let (registration, selector) = ours.first()?;
-            if ours.iter().any(|(_, selector)| selector.matches(labels)) {
-                return None;
-            }
-            let unmet = selector.clone().into_iter().find(|part| !part.matches(labels))?;
-            let why = format!(
-                "Admission skips namespace {}, so its pods start unplaced: \
-                 MutatingWebhookConfiguration {} selects only those with {unmet}. Change the \
-                 chart's skipNamespaces or the namespace's labels, or move the workload",
-                id.name, registration.id.name
-            );
-            Some((id.name.clone(), why))
+            Some((id.name.clone(), why_skipped(&selectors, &id.name, labels)?))
         });
-        Self { skipped: skipped.collect(), outage, scope, terminating }
+        Self { skipped: skipped.collect(), outage, scope, terminating, selectors }
+    }
+
+    /// Why no pod at all is placed, if none is.
+    pub fn outage(&self) -> Option<Verdict> {
+        self.outage.as_ref().map(|why| Verdict::no("WebhookUnreachable", why))
+    }
+
+    /// Whether both make the same [exclusions](Self::exclusion).
+    pub fn selects_like(&self, other: &Self) -> bool {
+        self.selectors == other.selectors
+    }
+
+    /// Why a policy should leave a namespace with these labels alone. While nothing says which
+    /// namespaces admission skips, that is any in which policies are not in use yet.
+    pub fn exclusion(&self, namespace: &str, labels: &Labels, is_in_use: bool) -> Option<Verdict> {
+        if self.selectors.is_empty() && !is_in_use {
+            return Some(Verdict::no(
+                "WebhookUnreachable",
+                "No MutatingWebhookConfiguration is known to select it",
+            ));
+        }
+        why_skipped(&self.selectors, namespace, labels)
+            .map(|why| Verdict::no("NamespaceSkipped", why))
     }
 
     /// Whether the namespace is being deleted, and so admits nothing new.
@@ -80,8 +96,7 @@ impl Coverage {
     /// Why a new pod of this namespace would not be placed.
     pub fn obstacle(&self, namespace: &str) -> Option<Verdict> {
         let skipped = self.skipped.get(namespace).map(|why| Verdict::no("NamespaceSkipped", why));
-        let outage = || self.outage.as_ref().map(|why| Verdict::no("WebhookUnreachable", why));
-        skipped.or_else(outage).or_else(|| {
+        skipped.or_else(|| self.outage()).or_else(|| {
             let (name, _) = self.scope.as_ref().filter(|(_, scope)| !scope.covers(namespace))?;
             let why = format!(
                 "Admission skips namespace {namespace}, which the webhook has not added to \
@@ -90,6 +105,23 @@ impl Coverage {
             Some(Verdict::no("NamespaceSkipped", why))
         })
     }
+}
+
+fn why_skipped(
+    selectors: &[(String, Selector)],
+    namespace: &str,
+    labels: &Labels,
+) -> Option<String> {
+    let (configuration, selector) = selectors.first()?;
+    if selectors.iter().any(|(_, selector)| selector.matches(labels)) {
+        return None;
+    }
+    let unmet = selector.clone().into_iter().find(|part| !part.matches(labels))?;
+    Some(format!(
+        "Admission skips namespace {namespace}, so its pods start unplaced: \
+         MutatingWebhookConfiguration {configuration} selects only those with {unmet}. Change the \
+         chart's skipNamespaces or the namespace's labels, or move the workload"
+    ))
 }
 
 /// What the probes of the webhook add up to. One may meet a replica that is just going, so it takes

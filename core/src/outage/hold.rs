@@ -19,7 +19,7 @@ const LONGEST: usize = 250 << 10;
 const PAUSE_PER_OWNER: Duration = Duration::from_millis(25);
 pub const PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));
 
-/// The Role for these spreads, of one namespace. `None` if none of them is in force.
+/// The Role for these spreads, of one namespace. `None` if none of them places pods.
 pub fn role<'a>(
     binding: &ObjectMeta,
     spreads: impl Iterator<Item = &'a Spread>,
@@ -33,7 +33,7 @@ pub fn role<'a>(
     let mut targets = String::from("\n");
     for spread in spreads {
         if targets.len() < LONGEST
-            && let Some(policy) = spread.in_force()
+            && let Some(policy) = spread.in_force().filter(|policy| !policy.is_paused)
         {
             let (Target { kind, name: target }, name) = (&policy.target, &spread.id.name);
             let _ = writeln!(targets, "{}/{}/{target}={name}", kind.group(), kind.name());

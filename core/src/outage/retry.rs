@@ -69,13 +69,14 @@ impl Retry {
         Vec::new()
     }
 
-    /// Whether to nudge the stalled owners now.
-    pub fn nudges(&mut self, probe: &Probe, generation: i64) -> bool {
-        if probe.is_up && self.occasion != (probe.recoveries, generation) {
+    /// Whether to nudge the stalled owners now. No pod is held for a spread that `is_paused`.
+    pub fn nudges(&mut self, probe: &Probe, generation: i64, is_paused: bool) -> bool {
+        let may_succeed = probe.is_up || is_paused;
+        if may_succeed && self.occasion != (probe.recoveries, generation) {
             (self.occasion, self.nudges_left) =
                 ((probe.recoveries, generation), NUDGES_PER_RECOVERY);
         }
-        let nudges = probe.is_up && self.nudges_left > 0;
+        let nudges = may_succeed && self.nudges_left > 0;
         self.nudges_left -= u8::from(nudges);
         nudges
     }
@@ -105,7 +106,7 @@ mod tests {
         let nudges = [(false, 1), (true, 1), (true, 1), (true, 2), (false, 2), (true, 2)].map(
             |(is_up, generation)| {
                 probe.answer(is_up);
-                (0..9).filter(|_| retry.nudges(&probe, generation)).count()
+                (0..9).filter(|_| retry.nudges(&probe, generation, false)).count()
             },
         );
         assert_eq!(nudges, [0, 3, 0, 3, 0, 3]);

@@ -15,6 +15,9 @@ const STEP: i32 = 100;
 /// A ranked pod costs this, less its slot's number.
 const RANK_BASE: i32 = 1_000_000;
 
+/// Under `balanceAcross` a pod without a slot is ranked too, from here down.
+const SLOTLESS_BASE: i32 = 750_000;
+
 /// Below every other cost: the pod that a handover removes next.
 pub const LOWEST: i32 = -i32::MAX;
 
@@ -62,6 +65,10 @@ pub fn of_slot(policy: &Policy, subset: usize, nth: u64, age: Age) -> i32 {
         // A pod in a fallback subset has no slot and takes the other arm: below every rank.
         Some(slot) if policy.sequence.is_ranked() => {
             (RANK_BASE - to_i32(slot)).max(STEP * (subsets + 1))
+        }
+        None if policy.balance.is_some() => {
+            let turn = nth.saturating_mul(policy.subsets.len() as u64) + subset as u64;
+            (SLOTLESS_BASE - to_i32(turn)).max(RANK_BASE / 2)
         }
         _ => STEP * (subsets - order(policy, subset, age)),
     }

@@ -25,6 +25,7 @@ pub(crate) fn explain(
     let is_barred = |subset| !barriers.allows(subset) && (barriers.is_tied() || !is_full(subset));
     let obstacle = |subset: usize| match (openings.closed_since(subset), cap(subset)) {
         _ if is_barred(subset) => barriers.reason(subset).map(String::from),
+        _ if policy.subsets[subset].is_closed() => Some(format!("{} is closed", name(subset))),
         (Some(since), _) => {
             let until = openings::reopens_at(policy, subset, since).strftime("%H:%M");
             Some(format!("{} is unschedulable until {until} UTC", name(subset)))

@@ -54,7 +54,7 @@ pub fn descendants(
 #[derive(Default)]
 pub struct TargetView {
     pub target: Option<Arc<Workload>>,
-    /// What may own its pods: a Deployment's ReplicaSets, or the target and the workloads below it.
+    /// What may own its pods: a Deployment's ReplicaSets, a CronJob's Jobs, or the target and the workloads below it.
     pub owners: Vec<Arc<Workload>>,
     /// Inactive ones too.
     pub pods: Vec<Arc<Pod>>,
@@ -67,7 +67,7 @@ impl TargetView {
         descendants: Vec<Arc<Workload>>,
         pods_of: impl Fn(&str) -> Pods,
     ) -> Self {
-        let itself = if kind.has_replica_sets() { None } else { target.clone() };
+        let itself = if kind.delegate().is_some() { None } else { target.clone() };
         let owners: Vec<_> =
             itself.into_iter().chain(descendants).filter(|owner| !owner.deleting).collect();
         let pods = owners.iter().flat_map(|owner| pods_of(&owner.uid)).collect();

@@ -5,10 +5,12 @@
 //! [`inject`] changes the pod, and [`cost`] ranks it for a scale-down.
 
 pub mod adopt;
+pub mod balance;
 mod change;
 pub mod cost;
 pub(crate) mod explain;
 pub mod fit;
+pub mod forecast;
 pub mod inject;
 pub mod membership;
 pub mod openings;
@@ -35,6 +37,13 @@ pub struct Placement {
     pub cost: Option<i32>,
     /// Why, for people.
     pub reason: String,
+}
+
+impl Placement {
+    /// That of any pod of a paused spread, unless only a subset lets it reach its volumes.
+    pub(crate) fn paused(cost: Option<i32>) -> Self {
+        Self { subset: None, record: None, cost, reason: "its WorkloadSpread was paused".into() }
+    }
 }
 
 /// What a decision waits for. The status is unchanged.

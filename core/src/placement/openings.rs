@@ -9,10 +9,13 @@ use crate::{
     spread::Policy,
 };
 
+/// Stands for the time of a closure that the spec makes.
+const BY_HAND: Timestamp = Timestamp::UNIX_EPOCH;
+
 #[derive(Clone, Debug)]
 pub struct Openings<'a> {
     policy: &'a Policy,
-    /// By subset, when Adaptive closed it.
+    /// By subset, when it was closed.
     pub(crate) closures: Vec<Option<Timestamp>>,
     /// By subset, since when the pods of another revision have been in this one's way.
     pub(crate) blocked: Vec<Option<Timestamp>>,
@@ -60,7 +63,9 @@ impl<'a> Openings<'a> {
             // A subset that has nodes may have room for a revision other than the one that closed it.
             let all = all.filter(|all| all.condition(SubsetCondition::HAS_NODES).is_none());
             // The status may predate a spec that dropped Adaptive or moved this subset to the end.
-            if policy.can_close(i) {
+            if subset.is_closed() {
+                openings.closures[i] = Some(BY_HAND);
+            } else if policy.can_close(i) {
                 openings.closures[i] =
                     all.into_iter().chain(own).find_map(SubsetStatus::closed_since);
             }
@@ -167,8 +172,8 @@ impl<'a> Openings<'a> {
             self.by_volumes(held, size, barriers)
         } else {
             // An owner who names fallbacks has said where pods may go, so this one waits.
-            (self.policy.has_fallbacks() && !self.is_open(home) && barriers.allows(home))
-                .then_some(home)
+            let may_reopen = !self.is_open(home) && !self.policy.subsets[home].is_closed();
+            (self.policy.has_fallbacks() && may_reopen && barriers.allows(home)).then_some(home)
         }
     }
 
@@ -225,9 +230,12 @@ pub(crate) fn fallen_back(
     found
 }
 
-/// When each subset was closed as unschedulable, to any revision.
+/// When each subset was closed, by hand or as unschedulable to any revision.
 pub fn closures(policy: &Policy, status: &WorkloadSpreadStatus) -> Vec<Option<Timestamp>> {
     let closed = |(i, subset): (usize, &Subset)| {
+        if subset.is_closed() {
+            return Some(BY_HAND);
+        }
         // The status may predate a spec that dropped Adaptive or moved this subset to the end.
         let entry = status.subset_statuses.iter().find(|entry| entry.name == subset.name)?;
         if policy.can_close(i) { entry.closed_since() } else { None }

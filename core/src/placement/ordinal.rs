@@ -40,6 +40,9 @@ pub fn place_within(
     pods: Option<&[Pod]>,
     barriers: &Barriers,
 ) -> Result<Placement, Need> {
+    if policy.is_paused && !barriers.needs_subset() {
+        return Ok(Placement::paused(None));
+    }
     let placement = |subset, reason| Placement { subset, record: None, cost: None, reason };
     let Some(index) = ordinal.and_then(|ordinal| owner.index_of(ordinal)) else {
         return Ok(placement(None, "its name has no ordinal of this StatefulSet".into()));

@@ -52,15 +52,16 @@ pub struct Revision<'pod> {
 impl<'pod> Subject<'_, 'pod> {
     pub fn survey<'node>(&self, node: impl Fn(&str) -> Option<&'node Node>) -> Survey<'pod> {
         let is_versioned = |owner: &&&Workload| {
-            self.policy.target.kind.has_replica_sets()
+            self.policy.target.kind.delegate().is_some()
                 || owner.revision != UNVERSIONED && owner.rollout > 0
         };
         let sets = self.owners.iter().filter(is_versioned);
-        let sets: BTreeMap<_, _> = sets.map(|set| (set.revision.as_str(), *set)).collect();
+        let sets: BTreeMap<_, _> =
+            sets.map(|set| (self.policy.revision_made_by(set), *set)).collect();
         let wanting = sets.iter().filter(|(_, set)| set.wants > 0);
         let mut pods: BTreeMap<_, _> = wanting.map(|(name, _)| (*name, Vec::new())).collect();
         for pod in self.pods.iter().filter(|pod| pod.is_active()) {
-            pods.entry(pod.revision()).or_default().push(*pod);
+            pods.entry(self.policy.revision_of(pod)).or_default().push(*pod);
         }
         if pods.is_empty() {
             pods.insert(UNVERSIONED, Vec::new());
@@ -71,7 +72,9 @@ impl<'pod> Subject<'_, 'pod> {
             (!self.policy.is_filtered() && owner.wants != Workload::UNBOUNDED)
                 .then_some(owner.wants)
         };
-        let declared = self.declared.or_else(|| desired(self.target?));
+        // A CronJob has as many pods as its Jobs together.
+        let target = self.target.filter(|_| !self.policy.target.kind.is_cron_job());
+        let declared = self.declared.or_else(|| desired(target?));
         let is_alone = pods.len() == 1;
         let revision = |(name, pods): (&str, Vec<&'pod Pod>)| {
             let whole = if is_alone { declared } else { None };

@@ -48,6 +48,9 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         let mut entries = self.spread.status.versioned_subset_statuses.values().flatten();
         let is_creating = entries.any(|entry| !entry.creating_pods.is_empty());
         let is_unobserved = self.policy.target.kind.is_built_in() && !self.target.settled;
+        if self.policy.is_paused {
+            return Some(Verdict::yes("SpreadPaused", "Waiting for the spread to be resumed"));
+        }
         if self.survey.revisions.len() > 1 {
             return Some(Verdict::yes("RolloutInProgress", "Waiting for the rollout to end"));
         }

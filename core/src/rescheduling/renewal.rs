@@ -53,7 +53,18 @@ pub fn outdated<'pod, 'a>(
                     && closures[other].is_none()
                     && barriers.is_some_and(|barriers| barriers.allows(other))
             });
+            let needs_subset = barriers.is_none_or(Barriers::needs_subset);
             let why = match subset {
+                _ if policy.is_paused && pod.matched.is_some() && !needs_subset => {
+                    "its spread is paused"
+                }
+                _ if policy.is_paused => continue,
+                Some(subset)
+                    if policy.subsets[subset].is_closed()
+                        && !has_no_alternative(spread, policy, pod, barriers) =>
+                {
+                    "its subset is closed"
+                }
                 None if pod.subset_in(&spread.id.name).is_some() => "its subset was removed",
                 None if barriers.is_some_and(Barriers::needs_subset) => {
                     "only a subset lets it reach its volumes"

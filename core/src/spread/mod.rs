@@ -1,5 +1,6 @@
 //! A WorkloadSpread in working form: its [`Policy`], and the [`Sequence`] of slots that it defines.
 
+mod origin;
 mod policy;
 pub mod replicas_path;
 mod sequence;
@@ -14,6 +15,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 pub use self::{
+    origin::{Grant, Origin, Switches, generated_name, short_name},
     policy::{Adaptive, Policy, Violation, Violations, stable_hash},
     sequence::{Cap, Limits, Sequence},
 };
@@ -53,6 +55,11 @@ impl Spread {
         if is_elsewhere { self.status.target_replicas?.try_into().ok() } else { None }
     }
 
+    /// If a SpreadPolicy keeps it.
+    pub fn origin(&self) -> Option<&Origin> {
+        self.policy.as_ref().ok()?.origin.as_ref()
+    }
+
     /// Whether the controller has adopted and counted pods under the present spec.
     pub fn is_counted(&self) -> bool {
         self.status.observed_generation == Some(self.generation)
@@ -81,7 +88,12 @@ impl From<Wire> for Spread {
             generation: metadata.generation,
             deleting: metadata.deletion_timestamp.is_some(),
             patches_adopted: !ignore.is_some_and(|value| value.eq_ignore_ascii_case("true")),
-            policy: policy(spec.as_deref()),
+            policy: policy(spec.as_deref()).map(|mut policy| {
+                if let Some(origin) = Origin::of(&metadata, &policy.target, spec.as_deref()) {
+                    Arc::make_mut(&mut policy).origin = Some(origin);
+                }
+                policy
+            }),
             // An unreadable status counts as none, which makes both processes list the pods.
             status: status.and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default(),
             uid: metadata.uid,

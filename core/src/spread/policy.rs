@@ -7,10 +7,10 @@ use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr
 use kube_core::{Selector, SelectorExt};
 use serde_json::{json, value::RawValue};
 
-use super::{Cap, Limits, Sequence};
+use super::{Cap, Limits, Origin, Sequence};
 use crate::{
-    api::{StrategyType, Subset, TargetRef, WorkloadSpreadSpec, marks},
-    objects::{Kind, Labels, Pod, Target},
+    api::{BalanceAcross, StrategyType, Subset, TargetRef, WorkloadSpreadSpec, marks},
+    objects::{Kind, Labels, Pod, Target, Workload},
 };
 
 /// Far above the zones or pools of any cluster, and low enough to keep a status write small.
@@ -25,13 +25,17 @@ pub struct Policy {
     pub subsets: Vec<Subset>,
     pub sequence: Sequence,
     pub adaptive: Option<Adaptive>,
+    pub balance: Option<BalanceAcross>,
+    pub is_paused: bool,
+    /// If a SpreadPolicy keeps the spread.
+    pub origin: Option<Origin>,
     /// Paths into the target whose counts add up to its size.
     pub replicas_paths: Vec<String>,
     selector: Selector,
     hashes: Vec<Option<u64>>,
     /// By subset, whether its patch sets a label that the filter reads.
     relabels: Vec<bool>,
-    /// By subset. Empty unless it is adaptive.
+    /// By subset. Empty unless a subset can be closed.
     fallbacks: Vec<Vec<usize>>,
 }
 
@@ -108,6 +112,7 @@ impl Policy {
         let target = target(&spec.target_ref, &mut wrong);
         check_names(&spec.subsets, &mut wrong);
         let limits = limits(&spec.subsets, &mut wrong);
+        spec.balance_across.iter().for_each(|balance| check_balance(balance, &mut wrong));
         let filter = spec.target_filter.unwrap_or_default();
         let replicas_paths = filter.replicas_path_list.unwrap_or_default();
         let relabels =
@@ -132,11 +137,15 @@ impl Policy {
             });
         match target {
             Some(target) if wrong.is_empty() => {
-                let sequence = Sequence::new(limits);
-                let hashes = spec.subsets.iter().map(hash).collect();
-                let fallbacks = adaptive.map(|_| fallbacks(&spec.subsets)).unwrap_or_default();
+                let balance = spec.balance_across;
+                let sequence = Sequence::new(limits).ranked_if(balance.is_some());
+                let hashes = spec.subsets.iter().map(|one| hash(one, balance.as_ref())).collect();
+                let may_close = adaptive.is_some() || spec.subsets.iter().any(Subset::is_closed);
                 Ok(Self {
-                    fallbacks,
+                    fallbacks: if may_close { fallbacks(&spec.subsets) } else { Vec::new() },
+                    balance,
+                    is_paused: spec.paused == Some(true),
+                    origin: None,
                     target,
                     subsets: spec.subsets,
                     sequence,
@@ -149,6 +158,19 @@ impl Policy {
             }
             _ => Err(wrong),
         }
+    }
+
+    /// The key of a pod's list in the ledger. Each Job of a CronJob is a revision.
+    pub fn revision_of<'a>(&self, pod: &'a Pod) -> &'a str {
+        match &pod.owner {
+            Some(job) if self.target.kind.is_cron_job() => &job.target.name,
+            _ => pod.revision(),
+        }
+    }
+
+    /// The same, for the pods of an owner.
+    pub fn revision_made_by<'a>(&self, owner: &'a Workload) -> &'a str {
+        if self.target.kind.is_cron_job() { &owner.id.name } else { &owner.revision }
     }
 
     /// Whether the target filter lets a pod with these labels through.
@@ -218,9 +240,14 @@ fn fallbacks(subsets: &[Subset]) -> Vec<Vec<usize>> {
     subsets.iter().map(of_subset).collect()
 }
 
-/// A hash of all that a subset does to a pod, if it does anything.
-fn hash(subset: &Subset) -> Option<u64> {
-    let rules = json!([subset.required(), subset.preferred(), subset.tolerations(), subset.patch]);
+/// A hash of all that a subset does to a pod, if it does anything. A balance is part of that if it
+/// can keep a pod pending.
+fn hash(subset: &Subset, balance: Option<&BalanceAcross>) -> Option<u64> {
+    let mut rules =
+        json!([subset.required(), subset.preferred(), subset.tolerations(), subset.patch]);
+    if let Some(balance) = balance.filter(|balance| balance.is_hard()) {
+        rules = json!([rules, balance]);
+    }
     (rules != json!([null, [], [], null])).then(|| stable_hash(&rules.to_string()))
 }
 
@@ -236,8 +263,7 @@ fn target(reference: &TargetRef, wrong: &mut Violations) -> Option<Target> {
     }
     let target = reference.target();
     if target.is_none() {
-        let known = Kind::BUILT_IN.iter().chain(&Kind::WELL_KNOWN);
-        let known = known.map(|kind| format!("{} in {}", kind.name(), kind.group()));
+        let known = Kind::known().map(|kind| format!("{} in {}", kind.name(), kind.group()));
         let known = known.collect::<Vec<_>>().join(", ");
         let TargetRef { api_version, kind, .. } = reference;
         let fix = format!("use a custom resource or one of: {known}");
@@ -245,6 +271,19 @@ fn target(reference: &TargetRef, wrong: &mut Violations) -> Option<Target> {
         wrong.add("spec.targetRef", message);
     }
     target
+}
+
+/// The API server would refuse every pod that had such a constraint.
+fn check_balance(balance: &BalanceAcross, wrong: &mut Violations) {
+    if !marks::is_label_key(&balance.topology_key) {
+        let key = &balance.topology_key;
+        let message =
+            format!("{key:?} is no key of a node label, such as topology.kubernetes.io/zone");
+        wrong.add("spec.balanceAcross.topologyKey", message);
+    }
+    if balance.max_skew.is_some_and(|skew| skew < 1) {
+        wrong.add("spec.balanceAcross.maxSkew", "must be 1 or more");
+    }
 }
 
 fn check_names(subsets: &[Subset], wrong: &mut Violations) {

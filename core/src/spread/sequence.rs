@@ -72,6 +72,11 @@ impl Sequence {
         Self { limits, base, ranked }
     }
 
+    /// The same, in which each pod has a deletion cost of its own if `is_needed`.
+    pub(super) fn ranked_if(self, is_needed: bool) -> Self {
+        Self { ranked: self.ranked || is_needed, ..self }
+    }
+
     pub fn limits(&self) -> &[Limits] {
         &self.limits
     }

@@ -37,6 +37,25 @@ pub fn ready(
     }
 }
 
+/// Those two verdicts, saying what is paused or closed. That is no failure, and not as declared either.
+pub fn with_switches(policy: &Policy, ready: Verdict, balanced: Verdict) -> (Verdict, Verdict) {
+    let closed = policy.subsets.iter().filter(|subset| subset.is_closed());
+    let closed = name_list(closed.map(|subset| subset.name.as_str()));
+    let noted = |reason, note: &str| match ready.message.as_str() {
+        _ if !ready.holds => ready.clone(),
+        "" => Verdict::yes(reason, note),
+        message => Verdict::yes(reason, format!("{note}. {message}")),
+    };
+    if policy.is_paused {
+        let note = "New pods start unplaced; kubectl spread resume ends that";
+        (noted("Paused", note), Verdict::no("Paused", note))
+    } else if !closed.is_empty() {
+        (noted(ready.reason, &format!("Closed by hand: {closed}")), balanced)
+    } else {
+        (ready, balanced)
+    }
+}
+
 /// Whether a node would take a pod of every subset, or else the gravest reason why not.
 pub fn nodes_matched(policy: &Policy, fits: &[Fit]) -> Verdict {
     let mut unfit: Vec<_> = (0..fits.len()).filter_map(|i| unfit(policy, i, &fits[i])).collect();
@@ -82,7 +101,9 @@ pub fn scheduling(
     let cannot_fit = (0..fits.len()).find(|&i| {
         // Admission may yet add a toleration that we do not know of, so a taint needs a witness.
         let is_witnessed = || waiting(i).next().is_some() || closures[i].is_some();
-        let takes_pods = policy.sequence.cap(i, 1) != Some(0);
+        let takes_pods = policy.sequence.cap(i, 1) != Some(0)
+            && !policy.subsets[i].is_closed()
+            && !policy.is_paused;
         matches!(fits[i], Fit::Never(_)) && takes_pods && (!barriers.allows(i) || is_witnessed())
     });
     if let Some(why) = cannot_fit.and_then(|i| unfit(policy, i, &fits[i])) {

@@ -85,6 +85,7 @@ fn lack<'a>(
     // A ReplicaSet says when it is refused. The others may just be taking their time.
     let (kind, has) = match &target.kind {
         _ if owner.failing => (&Kind::ReplicaSet, owner.counted),
+        kind if kind.is_cron_job() => (&Kind::Job, owner.counted),
         kind if !is_target || *kind == Kind::ReplicaSet => return None,
         kind if kind.is_custom() => {
             (kind, view.pods().filter(|pod| pod.is_active()).count() as u64)

@@ -10,7 +10,7 @@ use crate::{
     condition::name_list,
     merge,
     objects::{Node, Pod},
-    placement::cost,
+    placement::{cost, inject::late},
     spread::{Cap, Policy, Violations, replicas_path},
 };
 
@@ -19,6 +19,7 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     let mut found = about_patches(&spec.subsets, context.workload, context.limit_ranges);
     about_target(spec, &policy, context, &mut found);
     fitness::warn(&policy, context, &mut found);
+    fitness::warn_of_balance(&policy, context, &mut found);
 
     let is_adaptive =
         spec.schedule_strategy.as_ref().is_some_and(|s| s.type_ == Some(StrategyType::Adaptive));
@@ -30,10 +31,10 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     }
     let naming =
         spec.subsets.iter().position(|subset| subset.fallback.iter().flatten().next().is_some());
-    if let (Some(i), None) = (naming, policy.adaptive) {
+    if let (Some(i), false) = (naming, policy.has_fallbacks()) {
         found.add(
             format!("spec.subsets[{i}].fallback"),
-            "has no effect, since no subset ever closes; set scheduleStrategy.type to Adaptive, with rescheduleCriticalSeconds",
+            "has no effect, since no subset ever closes by itself; set scheduleStrategy.type to Adaptive, with rescheduleCriticalSeconds",
         );
     }
     // With rescheduling, later subsets are fallbacks.
@@ -60,7 +61,6 @@ fn about_patches(subsets: &[Subset], workload: Option<&Value>, ranges: &[Value])
     let template = workload.and_then(template_of);
     // A limit that a LimitRange would default may be in the template that we lack.
     let (template, ranges) = template.map_or((&blank, &[][..]), |template| (template, ranges));
-    let known = flaws::of(template, ranges);
     for (i, subset) in subsets.iter().enumerate() {
         let Some(patch) = &subset.patch else { continue };
         let mut messages = patch::warnings(patch, workload);
@@ -70,8 +70,7 @@ fn about_patches(subsets: &[Subset], workload: Option<&Value>, ranges: &[Value])
         }
         let mut patched = template.clone();
         if merge::apply(&mut patched, patch).is_ok() {
-            let new = flaws::of(&patched, ranges).into_iter().filter(|flaw| !known.contains(flaw));
-            messages.extend(new.map(|flaw| format!("its pods will be refused: {flaw}")));
+            messages.extend(new_flaws(template, &patched, ranges));
             messages.extend(surprises::early_references(template, &patched));
         }
         messages
@@ -79,6 +78,27 @@ fn about_patches(subsets: &[Subset], workload: Option<&Value>, ranges: &[Value])
             .for_each(|message| found.add(format!("spec.subsets[{i}].patch"), message));
     }
     found
+}
+
+/// The patches that would get the pods of this template refused.
+pub fn refusals(subsets: &[Subset], template: &Value, ranges: &[Value]) -> Violations {
+    let mut found = Violations::default();
+    for (i, patch) in
+        subsets.iter().enumerate().filter_map(|(i, one)| Some((i, one.patch.as_ref()?)))
+    {
+        let mut patched = template.clone();
+        if merge::apply(&mut patched, &late::split(patch, template).0).is_ok() {
+            new_flaws(template, &patched, ranges)
+                .for_each(|flaw| found.add(format!("spec.subsets[{i}].patch"), flaw));
+        }
+    }
+    found
+}
+
+fn new_flaws(template: &Value, patched: &Value, ranges: &[Value]) -> impl Iterator<Item = String> {
+    let known = flaws::of(template, ranges);
+    let new = flaws::of(patched, ranges).into_iter().filter(move |flaw| !known.contains(flaw));
+    new.map(|flaw| format!("its pods will be refused: {flaw}"))
 }
 
 fn about_target(

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::template_of;
 use crate::{
     objects::{Kind, Node, Pod, Target},
-    placement::{Orphan, cost},
+    placement::{cost, forecast},
     spread::{Policy, Spread, Violations},
 };
 
@@ -19,30 +19,30 @@ pub fn arrival_warnings(
     pods: &[Pod],
     nodes: &[Node],
 ) -> Violations {
-    let nodes: HashMap<_, _> = nodes.iter().map(|node| (&node.id.name, node)).collect();
+    let nodes: HashMap<_, _> = nodes.iter().map(|node| (&*node.id.name, node)).collect();
     let template = template_of(workload).unwrap_or(&Value::Null);
     let is_ours = |pod: &&Pod| {
         pod.is_active() && policy.selects(&pod.labels) && belongs_to(pod, &policy.target)
     };
-    let running: Vec<_> = (pods.iter().filter(is_ours))
-        .filter_map(|pod| Some((pod, *nodes.get(pod.node.as_ref()?)?)))
-        .collect();
-    let cap = |subset| policy.sequence.cap(subset, running.len() as u64);
+    let node = |name: &str| nodes.get(name).copied();
+    let is_running = |pod: &&Pod| pod.node.as_deref().and_then(node).is_some();
+    let running: Vec<_> = pods.iter().filter(is_ours).filter(is_running).collect();
+    let size = running.len() as u64;
 
     let (mut unplaced, mut surplus) = (0, 0);
     let mut held = HashMap::<_, u64>::new();
-    for &(pod, node) in &running {
-        let has_room = |subset| {
-            let held = held.get(&(pod.revision(), subset)).copied().unwrap_or(0);
-            cap(subset).is_none_or(|cap| held < cap)
-        };
-        let adopted = || Orphan { spread, policy, pod, node }.choose(template, has_room);
-        let Some(subset) = policy.subset_of(&spread.id.name, pod).or_else(adopted) else {
-            unplaced += 1;
-            continue;
-        };
-        surplus += u64::from(!has_room(subset));
-        *held.entry((pod.revision(), subset)).or_default() += 1;
+    for (pod, subset) in
+        running.iter().zip(forecast::subsets((spread, policy), &running, (template, size), node))
+    {
+        let held = held.entry((policy.revision_of(pod), subset)).or_default();
+        *held += 1;
+        match subset {
+            Some(subset) => {
+                surplus +=
+                    u64::from(policy.sequence.cap(subset, size).is_some_and(|cap| *held > cap))
+            }
+            None => unplaced += u64::from(!policy.is_paused),
+        }
     }
 
     let (mut found, all) = (Violations::default(), running.len());
@@ -69,9 +69,13 @@ pub fn arrival_warnings(
     found
 }
 
-/// A Deployment names each ReplicaSet after itself and the revision.
+/// A Deployment names each ReplicaSet after itself and the revision, and a CronJob each Job after a time.
 fn belongs_to(pod: &Pod, target: &Target) -> bool {
-    let set =
-        Target { kind: Kind::ReplicaSet, name: format!("{}-{}", target.name, pod.revision()) };
-    pod.owner.as_ref().is_some_and(|owner| owner.target == *target || owner.target == set)
+    let Some(owner) = pod.owner.as_ref().map(|owner| &owner.target) else { return false };
+    let end = owner.name.strip_prefix(&target.name).and_then(|rest| rest.strip_prefix('-'));
+    match (&owner.kind, end) {
+        (Kind::ReplicaSet, Some(end)) => end == pod.revision(),
+        (Kind::Job, Some(end)) => target.kind.is_cron_job() && end.parse::<u64>().is_ok(),
+        _ => owner == target,
+    }
 }

@@ -12,7 +12,7 @@ use crate::{
     condition::name_list,
     objects::{Node, Workload},
     placement::{
-        Fit, Needs, UnplacedPod,
+        Fit, Needs, UnplacedPod, balance,
         fit::{honours_affinity, is_hard},
     },
     spread::{Policy, Violations},
@@ -57,6 +57,50 @@ pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
             blocked(policy, &needs, rule, size.map_or(0, |target| target.size), context.nodes)
         };
         message.into_iter().for_each(|message| found.add("spec.subsets", message));
+    }
+}
+
+/// Why a hard rule of the template's would leave pods pending at this size, if one would.
+pub fn deadlock(policy: &Policy, pod: &UnplacedPod, size: u64, nodes: &[&Node]) -> Option<String> {
+    let unplaced = pod.needs(None);
+    let mut rules = unplaced
+        .constraints()
+        .iter()
+        .filter(|rule| rule.topology_key != HOSTNAME && !honours_affinity(rule));
+    rules.find_map(|rule| {
+        let needs: Vec<_> = policy.subsets.iter().map(|subset| pod.needs(Some(subset))).collect();
+        let nodes: Vec<_> = nodes.iter().copied().cloned().collect();
+        blocked(policy, &needs, rule, size, Some(&nodes))
+    })
+}
+
+pub fn warn_of_balance(policy: &Policy, context: Context<'_>, found: &mut Violations) {
+    let Some(across) = &policy.balance else { return };
+    let (key, field) = (&across.topology_key, "spec.balanceAcross");
+    let template = context.workload.and_then(template_of).unwrap_or(&Value::Null);
+    if balance::has_own(template, across) {
+        let message = format!(
+            "the template has such a constraint on {key}, and a pod can have no second, so the \
+             template's is used; give it nodeAffinityPolicy: Ignore, or remove it"
+        );
+        found.add(field, message);
+    }
+    let Some(nodes) = context.nodes else { return };
+    let all: BTreeSet<_> = nodes.iter().filter_map(|node| node.labels.get(key)).collect();
+    if all.is_empty() {
+        return found.add(field, format!("no node has the label {key}; check its spelling"));
+    }
+    for subset in policy.subsets.iter().filter(|_| across.is_hard()) {
+        let needs = Needs::of(template, Some(subset));
+        let own = needs.domains(key, context.nodes).unwrap_or_default();
+        if let Some(lacking) = all.difference(&own).next() {
+            let message = format!(
+                "subset {:?} has no node in {lacking}, so its pods wait whenever that has the \
+                 fewest; use whenUnsatisfiable: ScheduleAnyway",
+                subset.name
+            );
+            found.add(field, message);
+        }
     }
 }
 

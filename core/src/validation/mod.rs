@@ -16,7 +16,12 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-pub(crate) use self::extension::{check_count, check_name};
+pub(crate) use self::{
+    advice::refusals,
+    extension::{check_count, check_name},
+    fitness::deadlock,
+    surprises::LAST_APPLIED,
+};
 pub use self::{
     advice::{edit_warnings, patch_warnings, warnings},
     arrival::arrival_warnings,

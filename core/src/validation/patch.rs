@@ -125,7 +125,9 @@ pub fn warnings(patch: &Value, workload: Option<&Value>) -> Vec<String> {
 
 /// A custom kind may keep its template elsewhere, and a Rollout may borrow a Deployment's.
 pub fn template_of(workload: &Value) -> Option<&Value> {
-    let template = &workload["spec"]["template"];
+    let spec = &workload["spec"];
+    let spec = if workload["kind"] == "CronJob" { &spec["jobTemplate"]["spec"] } else { spec };
+    let template = &spec["template"];
     items(&template["spec"]["containers"]).next().is_some().then_some(template)
 }
 

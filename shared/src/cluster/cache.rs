@@ -117,6 +117,17 @@ impl SpreadCache {
         self.0.read().all().cloned().collect()
     }
 
+    pub fn all_in(&self, namespace: &str) -> Vec<Arc<Spread>> {
+        let state = self.0.read();
+        state
+            .namespaces
+            .get(namespace)
+            .iter()
+            .flat_map(|one| one.spreads.values())
+            .cloned()
+            .collect()
+    }
+
     /// Those that have any.
     pub fn namespaces(&self) -> BTreeSet<String> {
         self.0.read().namespaces.keys().cloned().collect()
@@ -143,11 +154,14 @@ impl SpreadCache {
         spreads.any(|spread| spread.status.versioned_subset_statuses.contains_key(revision))
     }
 
-    /// The spread in force for a target. Of several, every process picks the same.
+    /// The spread in force for a target. Of several, every process picks the same, and a team's
+    /// own before one that a SpreadPolicy keeps.
     pub fn targeting(&self, namespace: &str, target: &Target) -> Option<Arc<Spread>> {
         let state = self.0.read();
         let namespace = state.namespaces.get(namespace)?;
-        namespace.spreads.get(namespace.by_target.get(target)?.iter().min()?).cloned()
+        let spreads =
+            namespace.by_target.get(target)?.iter().filter_map(|name| namespace.spreads.get(name));
+        spreads.min_by_key(|spread| (spread.origin().is_some(), &spread.id.name)).cloned()
     }
 }
 

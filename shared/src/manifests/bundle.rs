@@ -1,9 +1,10 @@
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 use spread_core::{
     api::GROUP,
-    objects::{AllowList, Claim, Id, Kind, Node, Pod, RuntimeClass, Target},
+    objects::{AllowList, Claim, Id, Kind, Labels, Node, Pod, RuntimeClass, Target},
 };
 
 use super::{Error, Manifest};
@@ -13,14 +14,14 @@ use super::{Error, Manifest};
 pub struct Bundle {
     /// In the order of the files.
     pub spreads: Vec<(Id, Manifest)>,
-    /// Rebalancers, StatefulGrids and ConfigSyncs.
+    /// Those of our own kinds.
     pub extensions: Vec<(Id, Manifest)>,
     pub workloads: BTreeMap<(Kind, Id), Manifest>,
     pub pods: BTreeMap<Id, Pod>,
     pub nodes: Vec<Node>,
     pub runtime_classes: Vec<RuntimeClass>,
     pub allow_list: Option<AllowList>,
-    /// LimitRanges, PersistentVolumeClaims and PersistentVolumes.
+    /// Namespaces, LimitRanges, PersistentVolumeClaims and PersistentVolumes.
     pub others: Vec<(Id, Manifest)>,
 }
 
@@ -36,6 +37,21 @@ impl Bundle {
 
     pub fn workload(&self, namespace: &str, target: &Target) -> Option<&Manifest> {
         self.workloads.get(&(target.kind.clone(), Id::new(namespace, &target.name)))
+    }
+
+    pub fn policies(&self) -> impl Iterator<Item = &Manifest> {
+        self.extensions
+            .iter()
+            .map(|(_, manifest)| manifest)
+            .filter(|one| one.text("/kind") == "SpreadPolicy")
+    }
+
+    /// With the one that the API server adds. `None` if the files lack that namespace.
+    pub fn namespace_labels(&self, name: &str) -> Option<Labels> {
+        let (_, namespace) = self.of_kind("Namespace").find(|(id, _)| id.name == name)?;
+        let mut labels = Labels::deserialize(&namespace["metadata"]["labels"]).unwrap_or_default();
+        labels.insert("kubernetes.io/metadata.name".into(), name.into());
+        Some(labels)
     }
 
     pub fn limit_ranges(&self, namespace: &str) -> Vec<Value> {
@@ -90,10 +106,13 @@ impl Bundle {
             (version, _) if version.split('/').next() == Some(GROUP) => {
                 self.extensions.push((id, manifest))
             }
+            (version, "SpreadPolicy") if version.starts_with("apps.kruise.io/") => {
+                return Err(manifest.error(format!("apiVersion: must be {GROUP}/v1alpha1")));
+            }
             ("v1", "Pod") => drop(self.pods.insert(id, manifest.typed()?)),
             ("v1", "Node") => self.nodes.push(manifest.typed()?),
             ("node.k8s.io/v1", "RuntimeClass") => self.runtime_classes.push(manifest.typed()?),
-            ("v1", "LimitRange" | "PersistentVolume" | "PersistentVolumeClaim") => {
+            ("v1", "Namespace" | "LimitRange" | "PersistentVolume" | "PersistentVolumeClaim") => {
                 self.others.push((id, manifest))
             }
             ("v1", "ConfigMap") if id.name == AllowList::CONFIG_MAP => {

@@ -236,6 +236,7 @@ impl Drop for Namespace<'_> {
                     "jsonpath={.items[*].status}",
                 ]),
                 self.kubectl(&["get", "workloadspreads", "-o", "jsonpath={.items[*].status}"]),
+                self.kubectl(&["get", "spreadpolicies", "-o", "jsonpath={.items[*].status}"]),
                 self.kubectl(&["events", "--types=Warning"]),
             ];
             shown.into_iter().flatten().for_each(|text| eprintln!("{text}"));

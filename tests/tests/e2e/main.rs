@@ -12,6 +12,7 @@ mod exactness;
 mod extensions;
 mod faults;
 mod fit;
+mod fleet;
 mod kinds;
 mod kruise;
 mod lifecycle;

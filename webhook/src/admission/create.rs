@@ -6,12 +6,12 @@ use json_patch::{AddOperation, Patch, PatchOperation, jsonptr::PointerBuf};
 use serde_json::{Value, json};
 use spread_core::{
     api::marks,
-    objects::Pod,
+    objects::{Owner, Pod},
     placement::{
-        UnplacedPod,
+        UnplacedPod, balance,
         inject::{self, late},
     },
-    spread::{Policy, Spread},
+    spread::{Policy, Spread, stable_hash},
 };
 use spread_shared::cluster;
 use tokio::time::{Instant, timeout_at};
@@ -36,10 +36,7 @@ impl<S: Source> Admission<S> {
         request.expect_kind(&["Pod"])?;
         let pod: Pod = request.object()?;
         let spread = match &pod.owner {
-            Some(owner) if pod.is_active() => {
-                let lookup = self.targets.spread_of(&request.namespace, owner, pod.revision());
-                briefly(deadline, lookup).await
-            }
+            Some(owner) if pod.is_active() => self.spread_of(request, owner, &pod, deadline).await,
             _ => Ok(None),
         };
         let spread = match spread {
@@ -71,6 +68,28 @@ impl<S: Source> Admission<S> {
             self.place(request, (spread, policy), (pod, unplaced), deadline).await
         } else {
             Ok(self.unrelated(&request.namespace, &pod))
+        }
+    }
+
+    async fn spread_of(
+        &self,
+        request: &Request<'_>,
+        owner: &Owner,
+        pod: &Pod,
+        deadline: Instant,
+    ) -> Result<Option<Arc<Spread>>, cluster::Error> {
+        let namespace = &request.namespace;
+        match (
+            briefly(deadline, self.targets.spread_of(namespace, owner, pod.revision())).await?,
+            &self.policies,
+        ) {
+            (None, Some(policies)) if !request.dry_run => {
+                let lineage = self.targets.lineage(owner);
+                // The other half is for placing the pod.
+                let halfway = Instant::now() + deadline.duration_since(Instant::now()) / 2;
+                until(halfway, policies.spread_for(namespace, (owner, &lineage), &self.nodes)).await
+            }
+            (spread, _) => Ok(spread),
         }
     }
 
@@ -119,6 +138,10 @@ impl<S: Source> Admission<S> {
             .map_err(|error| error.to_string())
             .and_then(|()| inject::check_selected(&pod.labels, &after, &selector))
             .map_err(|why| unusable_patch(spread, subset.unwrap_or_default(), &why))?;
+        if let Some(across) = policy.balance.as_ref().filter(|_| subset.is_some()) {
+            let group = stable_hash(&format!("{name}/{}", policy.revision_of(&pod)));
+            balance::constrain(&mut after, across, &selector, group);
+        }
         tracing::debug!(spread = %spread.id, subset, reason = placement.reason, "admitted");
         let patch = json_patch::diff(&before, &after);
         Ok(if subset.is_some() { Admitted::Placed(patch) } else { Admitted::Unplaced(patch) })

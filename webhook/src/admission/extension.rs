@@ -1,16 +1,18 @@
-//! CREATE and UPDATE of a Rebalancer, a StatefulGrid or a ConfigSync: refuse what could not work.
+//! CREATE and UPDATE of one of our own kinds: refuse what could not work.
 
 use serde_json::Value;
 use spread_core::{
-    kinds::{self, KINDS},
+    fleet::{Mode, SpreadPolicy},
+    kinds::{self, ALL_KINDS},
     rebalancer::Rebalancer,
     validation::extension,
 };
 use tokio::time::Instant;
 
-use super::{Admission, briefly};
+use super::{Admission, briefly, until};
 use crate::{
     review::{Admitted, Outcome, Refusal, Request},
+    scope::Wanted,
     source::Source,
 };
 
@@ -20,7 +22,7 @@ impl<S: Source> Admission<S> {
         request: &Request<'_>,
         deadline: Instant,
     ) -> Outcome {
-        request.expect_kind(&KINDS)?;
+        request.expect_kind(&ALL_KINDS)?;
         let object: Value = request.object()?;
         let previous = request.old_object.map(|_| request.old_object::<Value>()).transpose()?;
         let mut found = kinds::check(&object, previous.as_ref());
@@ -42,6 +44,21 @@ impl<S: Source> Admission<S> {
         }
         if !found.errors.is_empty() {
             return Err(Refusal::malformed(found.errors.to_string()));
+        }
+        if request.kind.kind == "SpreadPolicy"
+            && let Ok(policy) = extension::parse::<SpreadPolicy>(&object)
+        {
+            let nodes = briefly(deadline, self.node_list.get(&self.cached.cluster)).await;
+            found.warnings = policy.spec.warnings(nodes.ok().flatten().as_deref());
+            let takes_effect = policy.spec.mode != Some(Mode::Audit) && !request.dry_run;
+            if let Some(narrowing) = self.narrowing.as_ref().filter(|_| takes_effect) {
+                until(deadline, narrowing.cover(Wanted::Everywhere)).await.map_err(|error| {
+                    Refusal::unavailable(format!(
+                        "cannot widen the webhook's configuration, so first pods would not be \
+                         placed: {error}; try again, or set the chart's webhook.scope to All"
+                    ))
+                })?;
+            }
         }
         Ok(Admitted::Accepted(found.warnings.0.iter().map(ToString::to_string).collect()))
     }

@@ -22,6 +22,7 @@ use crate::{
     commit::Committer,
     metrics::Metrics,
     mirror::Mirror,
+    policies::Policies,
     review::{Admitted, Outcome, Request, Route},
     scope::Narrowing,
     source::Source,
@@ -31,12 +32,20 @@ use crate::{
 /// How many evicted pods are read at once: those of two full nodes.
 const EVICTIONS: usize = 256;
 
+/// What needs a real cluster, and a flag.
+#[derive(Default)]
+pub struct Extras {
+    pub narrowing: Option<Narrowing>,
+    pub policies: Option<Arc<Policies>>,
+}
+
 pub struct Admission<S> {
     cached: Arc<CachedCluster<S>>,
     targets: Targets<S>,
     committer: Arc<Committer<S>>,
     evictions: Arc<Semaphore>,
     narrowing: Option<Narrowing>,
+    policies: Option<Arc<Policies>>,
     node_list: node_list::NodeList,
     nodes: Mirror<Node>,
     runtime_classes: Mirror<RuntimeClass>,
@@ -46,7 +55,7 @@ impl<S: Source> Admission<S> {
     pub fn new(
         cached: Arc<CachedCluster<S>>,
         metrics: Metrics,
-        narrowing: Option<Narrowing>,
+        Extras { narrowing, policies }: Extras,
     ) -> Self {
         let committer = Arc::new(Committer::new(cached.clone(), metrics));
         Self {
@@ -57,6 +66,7 @@ impl<S: Source> Admission<S> {
             runtime_classes: Mirror::new(|class| &class.id.name),
             node_list: Default::default(),
             narrowing,
+            policies,
             cached,
         }
     }

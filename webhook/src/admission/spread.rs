@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use super::{Admission, briefly, until};
 use crate::{
     review::{Admitted, Operation, Outcome, Refusal, Request},
+    scope::Wanted,
     source::Source,
 };
 
@@ -35,7 +36,7 @@ impl<S: Source> Admission<S> {
         };
         let (outcome, covered) = tokio::join!(
             self.validate(request, deadline),
-            until(deadline, narrowing.cover(namespace))
+            until(deadline, narrowing.cover(Wanted::Namespace(namespace.clone())))
         );
         outcome.and_then(|admitted| {
             covered.map(|()| admitted).map_err(|error| {
@@ -82,7 +83,9 @@ impl<S: Source> Admission<S> {
         let nodes = async {
             let is_confined =
                 |subset: &Subset| subset.required().is_some() || subset.patch.is_some();
-            let is_needed = spec.subsets.iter().any(is_confined) || previous.is_none();
+            let is_needed = spec.subsets.iter().any(is_confined)
+                || spec.balance_across.is_some()
+                || previous.is_none();
             if is_needed {
                 briefly(deadline, self.node_list.get(cluster)).await.ok().flatten()
             } else {
@@ -109,7 +112,11 @@ impl<S: Source> Admission<S> {
             tokio::try_join!(cluster.runtime_classes(&classes), cluster.claims(namespace, &claims))
         };
         let (runtime_classes, claims) = &briefly(deadline, named).await.unwrap_or_default();
-        let rival_name = rival.as_ref().map(|rival| rival.id.name.as_str());
+        // A team's own spread takes over from a generated one.
+        let rival_name = rival
+            .as_ref()
+            .filter(|rival| rival.origin().is_none())
+            .map(|rival| rival.id.name.as_str());
         let context = validation::Context {
             runtime_classes,
             claims,

@@ -70,17 +70,17 @@ impl<C: Cluster> Attempt<'_, C> {
     pub async fn run(mut self, batch: &[Ticket]) -> Result<Outcomes, cluster::Error> {
         let (cached, id) = (self.worker.cached.clone(), &self.worker.id.clone());
         let known = cached.cache.get(id);
-        let target =
-            known.as_ref().and_then(|spread| spread.in_force()).map(|policy| &policy.target);
-        let groups = groups(batch, target);
+        let policy = known.as_ref().and_then(|spread| spread.in_force()).map(|policy| &**policy);
+        let groups = groups(batch, policy);
         // First the owners, so that the spread is as fresh as can be when it is written.
         for group in &groups {
             if !self.progress.owners.contains_key(&group.owner.uid) {
                 self.read_owner(group).await?;
             }
         }
-        // No guarded write would tell us that a StatefulSet's pod was placed by an old spec.
+        // No guarded write would tell us that such a pod was decided by an old spec.
         let reread = self.progress.must_reread
+            || policy.is_some_and(|policy| policy.is_paused)
             || groups.iter().any(|group| group.owner.target.kind.is_ordinal());
         let spread = if reread { cached.reread(id).await? } else { cached.cache.get(id) };
         let mut outcomes =
@@ -255,12 +255,13 @@ impl<C: Cluster> Attempt<'_, C> {
     }
 }
 
-fn groups<'a>(batch: &'a [Ticket], target: Option<&'a Target>) -> Vec<Group<'a>> {
+fn groups<'a>(batch: &'a [Ticket], policy: Option<&'a Policy>) -> Vec<Group<'a>> {
     let mut groups = BTreeMap::new();
     for (i, Ticket { new, volumes, .. }) in batch.iter().enumerate() {
         if let Some(owner) = &new.pod.owner {
-            let (revision, template) = (new.pod.revision(), surge::template_revision(&new.pod));
-            let stand_in = target.filter(|target| {
+            let revision = policy.map_or(new.pod.revision(), |policy| policy.revision_of(&new.pod));
+            let template = surge::template_revision(&new.pod);
+            let stand_in = policy.map(|policy| &policy.target).filter(|target| {
                 target.kind.is_custom() && **target != owner.target && revision == UNVERSIONED
             });
             let group = groups.entry((&owner.uid, revision, template));

@@ -1,12 +1,13 @@
 //! The task that reads and writes the scope. Spreads that arrive together share one write.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
+use futures::future::OptionFuture;
 use serde_json::Value;
 use spread_core::{
     json::{containers, items},
     objects::{Object, Version},
-    scope::{CONDITION, Entry, PERMISSION, Scope},
+    scope::{CONDITION, Entry, PERMISSION, Reach, Scope},
     timers::SCOPE_SWEEP,
 };
 use spread_shared::cluster::{CachedCluster, Client, Error, Query, Result};
@@ -15,8 +16,8 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{RETRY, Seen, WAITING_SPREADS};
-use crate::configurations::Configuration;
+use super::{RETRY, Seen, WAITING_SPREADS, Wanted};
+use crate::{configurations::Configuration, policies::Policies};
 
 /// How soon a change is noticed that no watch tells of.
 const POLL: Duration = Duration::from_secs(10);
@@ -24,14 +25,15 @@ const CONFLICTS: usize = 10;
 const REPLICAS: &str = "app.kubernetes.io/name=workload-spread,app.kubernetes.io/component=webhook";
 
 pub struct Ask {
-    pub namespace: String,
-    /// A version of the configuration that covers the namespace, or `None` if it is not narrowed.
+    pub wanted: Wanted,
+    /// A version of the configuration that covers that, or `None` if it is not narrowed.
     pub reply: oneshot::Sender<Result<Option<Version>>>,
 }
 
 pub struct Keeper {
     cached: Arc<CachedCluster<Client>>,
     configurations: [Configuration; 2],
+    policies: Option<Arc<Policies>>,
     /// The last scope that the mutating one had. Its lists serve again if someone removes it.
     scope: Scope,
     /// Whether it has that now, and lets nothing else through.
@@ -44,10 +46,14 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(cached: Arc<CachedCluster<Client>>, configurations: [Configuration; 2]) -> Self {
+    pub fn new(
+        cached: Arc<CachedCluster<Client>>,
+        configurations: [Configuration; 2],
+        policies: Option<Arc<Policies>>,
+    ) -> Self {
         let (scope, is_narrowed, version) = Default::default();
         let (changed, swept) = (Instant::now(), Instant::now());
-        Self { cached, configurations, scope, is_narrowed, version, changed, swept }
+        Self { cached, configurations, policies, scope, is_narrowed, version, changed, swept }
     }
 
     pub async fn run(mut self, mut asked: mpsc::Receiver<Ask>, mut seen: Seen) {
@@ -65,16 +71,28 @@ impl Keeper {
                 Ok(()) = seen.changed() => if seen.borrow().0 != self.version {
                     due = Instant::now();
                 },
+                Some(()) = OptionFuture::from(self.policies.as_deref().map(Policies::changed)) => {}
                 () = sleep(RETRY) => {}
             }
         }
     }
 
-    /// Whether a sweep is due, or a spread was stored that we did not admit.
+    /// Whether a sweep is due, a spread was stored that we did not admit, or the policies reach further.
     fn has_work(&self) -> bool {
         let namespaces = self.cached.cache.namespaces();
         let lacks_one = !namespaces.iter().all(|namespace| self.scope.covers(namespace));
-        self.is_narrowed && (lacks_one || (self.may_sweep() && !self.scope.is_exactly(&namespaces)))
+        let mut followed = self.scope.clone();
+        self.follow_policies(&mut followed);
+        let is_untidy = self.may_sweep() && !self.scope.is_exactly(&namespaces);
+        self.is_narrowed && (lacks_one || is_untidy || followed != self.scope)
+    }
+
+    fn follow_policies(&self, scope: &mut Scope) {
+        if let Some(reach) =
+            self.policies.as_ref().map_or(Some(Reach::Nowhere), |policies| policies.reach())
+        {
+            scope.follow(&reach, self.may_sweep().then_some(self.version));
+        }
     }
 
     /// Not just after a change, which is most likely for a spread that is about to be stored.
@@ -85,19 +103,18 @@ impl Keeper {
     }
 
     async fn serve(&mut self, asks: Vec<Ask>) -> Result {
-        let namespaces = asks.iter().map(|ask| ask.namespace.clone()).collect();
+        let wanted: Vec<_> = asks.iter().map(|ask| &ask.wanted).collect();
         let mut result = Err(Error::Conflict);
         for _ in 0..CONFLICTS {
-            result = self.narrow(&namespaces).await;
+            result = self.narrow(&wanted).await;
             if result != Err(Error::Conflict) {
                 break;
             }
         }
-        for Ask { namespace, reply } in asks {
+        for Ask { wanted, reply } in asks {
+            let is_covered = matches!(wanted, Wanted::Namespace(name) if self.scope.covers(&name));
             let answer = match &result {
-                Err(error) if self.is_narrowed && !self.scope.covers(&namespace) => {
-                    Err(error.clone())
-                }
+                Err(error) if self.is_narrowed && !is_covered => Err(error.clone()),
                 _ => Ok(self.is_narrowed.then_some(self.version)),
             };
             drop(reply.send(answer));
@@ -111,7 +128,7 @@ impl Keeper {
     }
 
     /// Brings the mutating configuration up to date, and returns its scope.
-    async fn narrow(&mut self, asked: &BTreeSet<String>) -> Result<Option<Scope>> {
+    async fn narrow(&mut self, asked: &[&Wanted]) -> Result<Option<Scope>> {
         let (cached, [mutating, _]) = (self.cached.clone(), self.configurations.clone());
         let found = mutating.read(&cached.cluster).await?.unwrap_or_default();
         self.note(&found);
@@ -123,7 +140,14 @@ impl Keeper {
             if self.may_sweep() {
                 scope.sweep(&with_spreads, self.version);
             }
-            scope.add(with_spreads.iter().chain(asked));
+            self.follow_policies(scope);
+            scope.add(&with_spreads);
+            for one in asked {
+                match one {
+                    Wanted::Namespace(name) => scope.add([name]),
+                    Wanted::Everywhere => scope.reach_all(self.version),
+                }
+            }
         }
         if let Some(patch) = Entry::Create.patch(&found, wanted.as_ref()) {
             self.note(&mutating.merge(&cached.cluster, &patch).await?);

@@ -21,7 +21,7 @@ use tokio::{
 };
 
 use self::keeper::{Ask, Keeper};
-use crate::configurations::Configuration;
+use crate::{configurations::Configuration, policies::Policies};
 
 const WAITING_SPREADS: usize = 1024;
 const RETRY: Duration = Duration::from_secs(1);
@@ -35,6 +35,12 @@ pub enum Mode {
     All,
 }
 
+/// Whose pods the API server must send before a spread or a policy is admitted.
+pub enum Wanted {
+    Namespace(String),
+    Everywhere,
+}
+
 /// The mutating configuration's version as our watch last told it, and when.
 type Seen = watch::Receiver<(Version, Instant)>;
 
@@ -44,7 +50,11 @@ pub struct Narrowing {
 }
 
 impl Narrowing {
-    pub fn start(cached: Arc<CachedCluster<Client>>, service: &str) -> Self {
+    pub fn start(
+        cached: Arc<CachedCluster<Client>>,
+        service: &str,
+        policies: Option<Arc<Policies>>,
+    ) -> Self {
         let configurations = Configuration::both(service);
         let (saw, seen) = watch::channel((Version::default(), Instant::now()));
         let [mutating, _] = &configurations;
@@ -56,14 +66,14 @@ impl Narrowing {
             ready(())
         }));
         let (asks, asked) = mpsc::channel(WAITING_SPREADS);
-        tokio::spawn(Keeper::new(cached, configurations).run(asked, seen.clone()));
+        tokio::spawn(Keeper::new(cached, configurations, policies).run(asked, seen.clone()));
         Self { asks, seen }
     }
 
-    /// Returns once the API server sends us this namespace's new pods.
-    pub async fn cover(&self, namespace: &str) -> Result {
+    /// Returns once the API server sends us those new pods.
+    pub async fn cover(&self, wanted: Wanted) -> Result {
         let (reply, answer) = oneshot::channel();
-        drop(self.asks.send(Ask { namespace: namespace.into(), reply }).await);
+        drop(self.asks.send(Ask { wanted, reply }).await);
         let stopped = || Err(Error::Unavailable("the webhook is stopping".into()));
         let Some(version) = answer.await.unwrap_or_else(|_| stopped())? else { return Ok(()) };
 

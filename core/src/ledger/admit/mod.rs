@@ -106,6 +106,10 @@ impl Batch<'_> {
         details: Details<'_>,
     ) -> Result<Vec<Placement>, Need> {
         let Details { barriers, template, has_just_listed } = details;
+        if self.policy.is_paused && !barriers.iter().any(|one| one.needs_subset()) {
+            let cost = cost::applies_to(self.kind).then(|| cost::of_unplaced(self.policy));
+            return Ok(vec![Placement::paused(cost); self.creates.len()]);
+        }
         let known = status.versioned_subset_statuses.get(self.revision);
         let mut entries = ledger::align(self.policy, known.cloned().unwrap_or_default());
         // An earlier write of this very batch may have landed although it reported failure.
@@ -154,7 +158,9 @@ impl Batch<'_> {
                 (None, _) => None,
             };
             let cost = match subset {
-                Some(subset) if self.is_beyond_count(subset, &held) => {
+                Some(subset)
+                    if self.policy.balance.is_none() && self.is_beyond_count(subset, &held) =>
+                {
                     cost::of_surplus(self.policy, subset, cost::Age::Latest)
                 }
                 Some(subset) => {
@@ -259,7 +265,7 @@ impl Batch<'_> {
             if entries.iter().any(|entry| entry.creating_pods.contains_key(pod.record_key())) {
                 seen.insert(pod.record_key(), pod.is_active());
             } else if pod.is_active()
-                && pod.revision() == self.revision
+                && self.policy.revision_of(pod) == self.revision
                 && let Some(subset) = self.policy.subset_of(&self.spread.id.name, pod)
             {
                 live[subset] += 1;
@@ -323,7 +329,12 @@ fn whole_micros(time: Timestamp) -> Timestamp {
 ///
 /// Either can still be refused, so the record frees nothing. It makes the next create list the pods.
 pub fn record_deletion(spread: &str, status: &mut WorkloadSpreadStatus, pod: &Pod, now: Timestamp) {
-    let entries = status.versioned_subset_statuses.get_mut(pod.revision()).into_iter().flatten();
+    let revisions = &mut status.versioned_subset_statuses;
+    // Under a CronJob, that is the name of its Job.
+    let job = pod.owner.as_ref().map(|owner| &owner.target);
+    let job = job.filter(|job| job.kind == Kind::Job && revisions.contains_key(&job.name));
+    let entries =
+        revisions.get_mut(job.map_or(pod.revision(), |job| &job.name)).into_iter().flatten();
     for entry in entries.filter(|entry| Some(entry.name.as_str()) == pod.subset_in(spread)) {
         // No more pods can be going than there are.
         if (entry.deleting_pods.len() as u64) < entry.occupancy() {

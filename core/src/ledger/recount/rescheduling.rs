@@ -39,6 +39,8 @@ pub struct Circumstances<'a> {
     pub node_wait: Option<SignedDuration>,
     /// The target's `minReadySeconds`.
     pub min_ready: SignedDuration,
+    /// Under `balanceAcross`, the domain of each node that has one of the pods.
+    pub domains: HashMap<&'a str, String>,
 }
 
 pub(super) struct Rescheduler<'s, 'a> {
@@ -217,9 +219,12 @@ impl<'s, 'a> Rescheduler<'s, 'a> {
 
     fn has_somewhere_to_go(&self, pod: &Pod, status: &WorkloadSpreadStatus) -> bool {
         let (spread, policy) = (self.snapshot.spread, self.snapshot.policy);
-        let openings = Openings::of(policy, status, pod.revision());
-        let mut held: Vec<_> =
-            self.revisions[pod.revision()].subsets.iter().map(|pods| pods.len() as u64).collect();
+        let openings = Openings::of(policy, status, policy.revision_of(pod));
+        let mut held: Vec<_> = self.revisions[policy.revision_of(pod)]
+            .subsets
+            .iter()
+            .map(|pods| pods.len() as u64)
+            .collect();
         policy.subset_of(&spread.id.name, pod).inspect(|&subset| held[subset] -= 1);
         let barriers = self.known.barriers.get(&*pod.uid).copied().unwrap_or(&self.unbarred);
         openings.choose(&held, barriers).is_some_and(|to| openings.is_open(to))

@@ -107,7 +107,8 @@ impl Needs {
         self.matches(node) && !repelling(node).any(is_passing) && self.lasting_taint(node).is_none()
     }
 
-    fn matches(&self, node: &Node) -> bool {
+    /// Whether the node has the labels that the pod asks for.
+    pub(crate) fn matches(&self, node: &Node) -> bool {
         self.clauses.iter().all(|clause| clause.is_met_by(node))
     }
 

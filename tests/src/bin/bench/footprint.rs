@@ -1,7 +1,5 @@
 //! Memory, and what a settled cluster costs. One webhook replica and the controller, added up.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 use spread_tests::{
     Namespace, eventually_eq,
@@ -13,7 +11,6 @@ use crate::{
     rig::{self, Rig, await_quiet, create_all, requests, time_until},
 };
 
-const SETTLED_WINDOW: Duration = Duration::from_secs(30);
 const MANY_PODS: u64 = 50_000;
 
 /// With the labels that charts commonly have. A StatefulSet adds three, of which two are the pod's own.
@@ -115,27 +112,8 @@ pub fn many_namespaces(report: &mut Report) {
     // Kubernetes' own controllers are still reporting on their Deployments, and we watch those.
     let verbs = ["POST", "PUT", "PATCH", "DELETE"];
     await_quiet(|| requests(api, "replicasets", &verbs) + requests(api, "deployments", &verbs));
-    // Everything that our accounts may write, but the Lease. Kubernetes' events are in the core group.
-    let writes = || {
-        let resources = [
-            "workloadspreads",
-            "pods",
-            "replicasets",
-            "statefulsets",
-            "jobs",
-            "secrets",
-            "mutatingwebhookconfigurations",
-            "validatingwebhookconfigurations",
-        ];
-        let events = api.metric("apiserver_request_total", &["group=\"events.k8s.io\""]);
-        events + resources.map(|resource| requests(api, resource, &verbs)).iter().sum::<f64>()
-    };
-    let pids: Vec<_> = rig.sandbox.product.pods().iter().map(|pod| pod.process.id()).collect();
-    let cpu_seconds = || rig::cpu_seconds(&pids);
-    let before = (writes(), cpu_seconds());
-    std::thread::sleep(SETTLED_WINDOW);
-    let millicores = (cpu_seconds() - before.1) * 1000.0 / SETTLED_WINDOW.as_secs_f64();
-    report.at_most("The same, settled: writes in 30 s", writes() - before.0, 0.0);
+    let (writes, millicores) = rig::at_rest(&rig.sandbox);
+    report.at_most("The same, settled: writes in 30 s", writes, 0.0);
     report.at_most("The same, settled: millicores", millicores, 5.0);
 }
 

@@ -7,6 +7,7 @@ mod burst;
 mod bystanders;
 mod duel;
 mod extensions;
+mod fleet;
 mod footprint;
 mod life;
 mod nodes;
@@ -71,6 +72,8 @@ enum Part {
     PerPod,
     /// Memory and sockets for 1,000 namespaces with a spread each, and their cost once settled
     Footprint,
+    /// One policy for 2,000 workloads in 200 namespaces
+    Fleet,
     /// A grid of 200 units over 2,000 nodes
     Grid,
     /// One change of a configuration to 1,000 pods
@@ -106,6 +109,7 @@ fn main() -> std::process::ExitCode {
             Part::OtherPods => footprint::beside_other_pods(&mut report),
             Part::PerPod => footprint::per_pod(),
             Part::Footprint => footprint::many_namespaces(&mut report),
+            Part::Fleet => fleet::measure(&mut report),
             Part::Grid => extensions::grid(&mut report),
             Part::Config => extensions::config(&mut report, args.runs),
             Part::IdleConfigs => extensions::idle_configs(&mut report),

@@ -22,7 +22,8 @@ use spread_tests::{
 };
 
 /// A step that takes longer has failed.
-const LONGEST_STEP: Duration = Duration::from_secs(900);
+pub const LONGEST_STEP: Duration = Duration::from_secs(900);
+const SETTLED_WINDOW: Duration = Duration::from_secs(30);
 
 /// A sandbox without a scheduler, with one webhook replica and the fixed-patch webhook.
 pub struct Rig {
@@ -180,6 +181,34 @@ pub fn requests(api: &Api, resource: &str, verbs: &[&str]) -> f64 {
             )
         })
         .sum()
+}
+
+/// Everything that our accounts may write, but the Lease. Kubernetes' events are in the core group.
+pub fn our_writes(api: &Api) -> f64 {
+    let resources = [
+        "workloadspreads",
+        "spreadpolicies",
+        "pods",
+        "replicasets",
+        "statefulsets",
+        "jobs",
+        "roles",
+        "secrets",
+        "mutatingwebhookconfigurations",
+        "validatingwebhookconfigurations",
+    ];
+    let verbs = ["POST", "PUT", "PATCH", "APPLY", "DELETE"];
+    let events = api.metric("apiserver_request_total", &["group=\"events.k8s.io\"", "verb=\"P"]);
+    events + resources.map(|resource| requests(api, resource, &verbs)).iter().sum::<f64>()
+}
+
+/// Those writes, and our millicores, over the next half minute.
+pub fn at_rest(sandbox: &Sandbox) -> (f64, f64) {
+    let pids: Vec<_> = sandbox.product.pods().iter().map(|pod| pod.process.id()).collect();
+    let before = (our_writes(&sandbox.api), cpu_seconds(&pids));
+    std::thread::sleep(SETTLED_WINDOW);
+    let millicores = (cpu_seconds(&pids) - before.1) * 1000.0 / SETTLED_WINDOW.as_secs_f64();
+    (our_writes(&sandbox.api) - before.0, millicores)
 }
 
 /// Waits until a value has stood still for a second, and returns it.

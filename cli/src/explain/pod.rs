@@ -1,4 +1,4 @@
-//! `explain`: why a pod is where it is, and what was injected.
+//! Why a pod is where it is, and what was injected.
 
 use std::fmt;
 
@@ -12,21 +12,11 @@ use spread_core::{
 };
 use spread_shared::cluster::{Client, Cluster};
 
-use crate::{
-    cluster,
-    connect::Scope,
-    output::{self, Printer},
-};
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// The pod, as NAME or pod/NAME
-    pod: String,
-}
+use crate::{cluster, output};
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Report {
+pub struct Report {
     pod: String,
     node: Option<String>,
     spread: Option<String>,
@@ -41,46 +31,43 @@ struct Report {
     injected: Option<Value>,
 }
 
-impl Args {
-    pub async fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<()> {
-        let (client, namespace) = scope.connect(false).await?;
-        let bare = ["pod/", "pods/"].iter().find_map(|prefix| self.pod.strip_prefix(prefix));
-        let name = bare.unwrap_or(&self.pod);
-        let manifest: Option<Value> =
-            client.get(&Client::pod_resource(), &Id::new(&namespace, name)).await?;
-        let manifest = manifest
-            .with_context(|| format!("no pod is named {name:?} in namespace {namespace}"))?;
-        let pod = Pod::deserialize(&manifest)?;
-        let placement = manifest["metadata"]["annotations"][marks::PLACEMENT].as_str();
-        let spreads = cluster::spreads(&client, &namespace).await?;
-        let mut report = Report {
-            pod: pod.id.name.clone(),
-            node: pod.node.clone(),
-            spread: pod.matched.as_ref().map(|matched| matched.name.clone()),
-            subset: pod.matched.as_ref().map(|matched| matched.subset.clone()),
-            deletion_cost: pod.cost,
-            notes: pod.unschedulable.iter().map(|why| format!("it finds no node: {why}")).collect(),
-            ..Report::default()
-        };
-        let awaited = manifest["metadata"]["annotations"][marks::AWAITED_CONTAINERS].as_str();
-        report.notes.extend(awaited.map(|names| {
+pub async fn explain(client: &Client, namespace: &str, name: &str) -> anyhow::Result<Report> {
+    let manifest: Option<Value> =
+        client.get(&Client::pod_resource(), &Id::new(namespace, name)).await?;
+    let manifest =
+        manifest.with_context(|| format!("no pod is named {name:?} in namespace {namespace}"))?;
+    let pod = Pod::deserialize(&manifest)?;
+    let placement = manifest["metadata"]["annotations"][marks::PLACEMENT].as_str();
+    let spreads = cluster::spreads(client, namespace).await?;
+    let mut report = Report {
+        pod: pod.id.name.clone(),
+        node: pod.node.clone(),
+        spread: pod.matched.as_ref().map(|matched| matched.name.clone()),
+        subset: pod.matched.as_ref().map(|matched| matched.subset.clone()),
+        deletion_cost: pod.cost,
+        notes: pod.unschedulable.iter().map(|why| format!("it finds no node: {why}")).collect(),
+        ..Report::default()
+    };
+    let awaited = manifest["metadata"]["annotations"][marks::AWAITED_CONTAINERS].as_str();
+    report.notes.extend(
+        awaited.map(|names| {
             format!("its subset patches containers that no webhook injected: {names}")
-        }));
-        let found = spread_of(&client, &pod, &spreads).await?;
-        report.why = placement
-            .map_or_else(|| unmarked(&pod, found.map(|(_, policy)| &**policy)), String::from);
-        match found {
-            Some((spread, policy)) => {
-                let is_adopted = placement.is_some_and(|why| why.starts_with(marks::ADOPTED));
-                report.relate(&client, &pod, spread, policy, is_adopted).await?;
-            }
-            None if let Some(name) = &report.spread => {
-                report.notes.push(format!("WorkloadSpread {name} is gone or invalid"));
-            }
-            None => {}
+        }),
+    );
+    let found = spread_of(client, &pod, &spreads).await?;
+    report.why =
+        placement.map_or_else(|| unmarked(&pod, found.map(|(_, policy)| &**policy)), String::from);
+    match found {
+        Some((spread, policy)) => {
+            let is_adopted = placement.is_some_and(|why| why.starts_with(marks::ADOPTED));
+            report.relate(client, &pod, spread, policy, is_adopted).await?;
         }
-        printer.print(&report)
+        None if let Some(name) = &report.spread => {
+            report.notes.push(format!("WorkloadSpread {name} is gone or invalid"));
+        }
+        None => {}
     }
+    Ok(report)
 }
 
 /// The spread that the pod is marked with, or else the one that targets its owner or the one above.
@@ -93,7 +80,7 @@ async fn spread_of<'a>(
     let marked = in_force().find(|(spread, _)| pod.subset_in(&spread.id.name).is_some());
     let (None, Some(owner)) = (marked, &pod.owner) else { return Ok(marked) };
     let parent = match owner.target.kind {
-        Kind::ReplicaSet => {
+        Kind::ReplicaSet | Kind::Job => {
             client.workload(&pod.id.namespace, &owner.target).await?.and_then(|set| set.owner)
         }
         _ => None,

@@ -1,0 +1,295 @@
+//! `diff`: what applying some files would do to the cluster. It only reads.
+
+mod item;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
+
+use anyhow::{Context, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1 as core;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use spread_core::{
+    api::WorkloadSpreadSpec,
+    fleet::{Change, Fleet, Outcome, StoredPolicy},
+    objects::{Id, Labels, Namespace, Node, Target},
+    outage::Coverage,
+    spread::Spread,
+    validation,
+};
+use spread_shared::{
+    cluster::{Client, Query},
+    manifests::{Bundle, Manifest},
+};
+
+use self::item::{Action, Item, Measure};
+use crate::{
+    cluster::{self, Inventory},
+    connect::Scope,
+    files::{self, Files, Severity},
+    fleet::{self, Surroundings},
+    output::{self, Printer},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    files: Files,
+
+    /// Show what a policy does in every namespace
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Report {
+    items: Vec<Item>,
+    /// Those that the files' policies select, and that were not looked at.
+    other_namespaces: usize,
+}
+
+/// What is the same for every namespace.
+struct Comparison<'a> {
+    client: &'a Client,
+    files: &'a Bundle,
+    nodes: &'a [Node],
+    /// The policies as they will be. `None` if the files hold none.
+    fleet: Option<Fleet>,
+    coverage: Option<Coverage>,
+}
+
+impl Args {
+    pub async fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<()> {
+        let (client, current) = scope.connect(false).await?;
+        let contents = self.files.read_into(&current)?;
+        let files = &contents.bundle;
+        let why = "the files hold no WorkloadSpread or SpreadPolicy; check the paths, or add -R";
+        ensure!(!files.spreads.is_empty() || files.policies().next().is_some(), why);
+        let findings = files
+            .spreads
+            .iter()
+            .chain(&files.extensions)
+            .flat_map(|(id, one)| contents.findings(id, one));
+        let errors: Vec<_> =
+            findings.filter(|finding| finding.severity == Severity::Error).collect();
+        errors.iter().for_each(|error| anstream::eprint!("{error}"));
+        ensure!(errors.is_empty(), "the cluster would refuse this");
+
+        let nodes: Vec<Node> =
+            client.list(&Client::node_resource(), "", "").await.context("cannot list nodes")?;
+        let mut comparison =
+            Comparison { client: &client, files, nodes: &nodes, fleet: None, coverage: None };
+        let mut namespaces: BTreeMap<_, _> =
+            files.spreads.iter().map(|(id, _)| (id.namespace.clone(), None)).collect();
+        let mut other_namespaces = 0;
+        if files.policies().next().is_some() {
+            let (before, after) = comparison.fleets().await?;
+            let named: BTreeSet<_> =
+                files.policies().map(|one| one.text("/metadata/name")).collect();
+            let theirs =
+                || before.all().chain(after.all()).filter(|policy| named.contains(&*policy.name));
+            let is_named = |name: &String| {
+                *name == current || files.workloads.keys().any(|(_, id)| id.namespace == *name)
+            };
+            for (name, labels) in comparison.namespaces().await? {
+                let is_selected = theirs().any(|policy| policy.selects_namespace(&labels));
+                if namespaces.contains_key(&name)
+                    || (is_selected && (self.all_namespaces || is_named(&name)))
+                {
+                    namespaces.insert(name, Some(labels));
+                } else {
+                    other_namespaces += usize::from(is_selected);
+                }
+            }
+            (comparison.fleet, comparison.coverage) = (Some(after), fleet::coverage(&client).await);
+        }
+        let items = stream::iter(namespaces).map(|(name, labels)| comparison.within(name, labels));
+        printer.print(&Report { items: items.buffered(8).try_concat().await?, other_namespaces })
+    }
+}
+
+impl Comparison<'_> {
+    /// The policies now, and after the apply.
+    async fn fleets(&self) -> anyhow::Result<(Fleet, Fleet)> {
+        let mut all = fleet::policies(self.client).await?;
+        let before = Fleet::new(&all);
+        for Manifest { object, source } in self.files.policies() {
+            let mut object = object.clone();
+            let old = all.extract_if(.., |one| object["metadata"]["name"] == one.id.name).next();
+            object["metadata"]["uid"] =
+                old.and_then(|old| Some(old.policy?.uid.clone())).unwrap_or_default().into();
+            let stored = StoredPolicy::from(object);
+            for warning in
+                stored.policy.iter().flat_map(|policy| policy.spec.warnings(Some(self.nodes)).0)
+            {
+                eprintln!("warning: {source}: {warning}");
+            }
+            all.push(stored);
+        }
+        Ok((before, Fleet::new(&all)))
+    }
+
+    /// Every namespace, with the labels that it will have.
+    async fn namespaces(&self) -> anyhow::Result<BTreeMap<String, Labels>> {
+        let live = self.client.select::<Namespace>(&Query::all::<core::Namespace>("")).await;
+        let live =
+            live.context("cannot list namespaces")?.into_iter().filter(|one| !one.terminating);
+        let mut all: BTreeMap<_, _> = live.map(|one| (one.id.name, one.labels)).collect();
+        for (id, _) in &self.files.others {
+            if let Some(labels) = self.files.namespace_labels(&id.name) {
+                all.entry(id.name.clone()).or_default().extend(labels);
+            }
+        }
+        Ok(all)
+    }
+
+    async fn within(&self, namespace: String, labels: Option<Labels>) -> anyhow::Result<Vec<Item>> {
+        let (&Self { client, files, nodes, .. }, namespace) = (self, namespace.as_str());
+        let before: Vec<_> =
+            cluster::spreads(client, namespace).await?.into_iter().map(Arc::new).collect();
+        let inventory = &Inventory::read(client, namespace, "", &cluster::DELEGATES).await?;
+        let measure = Measure { namespace, inventory, nodes, before: &before };
+        let mut items = BTreeMap::new();
+        for (id, manifest) in files.spreads.iter().filter(|(id, _)| id.namespace == namespace) {
+            let (target, item) = self.own_spread(id, manifest, &measure).await?;
+            items.insert(target, item);
+        }
+        let Some((fleet, labels)) = self.fleet.as_ref().zip(labels) else {
+            return Ok(items.into_values().collect());
+        };
+
+        let mut surroundings = Surroundings::in_files(files, namespace, fleet);
+        let staying =
+            before.iter().filter(|old| !files.spreads.iter().any(|(id, _)| *id == old.id));
+        surroundings.spreads.extend(staying.cloned());
+        let is_in_use = before.iter().any(|spread| spread.origin().is_some());
+        surroundings.unseen =
+            self.coverage.as_ref().and_then(|known| known.exclusion(namespace, &labels, is_in_use));
+        surroundings.labels = labels;
+        surroundings.complete(client, namespace, fleet).await?;
+        let nodes = &Vec::from_iter(nodes);
+        let plan = surroundings.site(nodes).plan(fleet, &surroundings.workloads);
+        let changes: BTreeMap<_, _> =
+            plan.changes.iter().filter_map(|change| Some((change.target()?, change))).collect();
+
+        // Of the rulings on one workload, the one that takes effect is shown, or else that of a policy in the files.
+        let mut rulings = Vec::from_iter(&plan.rulings);
+        rulings.sort_by_key(|ruling| !matches!(changes.get(&ruling.workload.target), Some(Change::Create(by, _) | Change::Update(by, ..)) if by.name == ruling.policy.name));
+        for ruling in rulings {
+            let (policy, target) = (ruling.policy, &ruling.workload.target);
+            let is_given = files.policies().any(|one| one.text("/metadata/name") == policy.name);
+            let action = match (&ruling.outcome, changes.get(target)) {
+                _ if items.contains_key(target) => continue,
+                (Outcome::Covered, Some(Change::Create(..))) if policy.is_enforced() => {
+                    Action::Create
+                }
+                (Outcome::Covered, Some(Change::Update(..))) if policy.is_enforced() => {
+                    Action::Update
+                }
+                (_, Some(Change::Delete(_))) => Action::Delete,
+                _ if !is_given => continue,
+                (Outcome::Covered, _) if policy.is_enforced() => Action::Unchanged,
+                (Outcome::Covered, _) => Action::Audit,
+                _ => Action::Skip,
+            };
+            let mut after = None;
+            if !matches!(action, Action::Skip | Action::Delete) {
+                after = Some(Spread::deserialize(policy.manifest(namespace, target, None))?);
+            }
+            let mut item =
+                measure.item(action, target, Some(&ruling.workload.manifest), after.as_ref());
+            (item.policy, (item.reason, item.message)) =
+                (Some(policy.name.clone()), fleet::obstacle(&ruling.outcome).unzip());
+            items.insert(target.clone(), item);
+        }
+        for (target, _) in changes.iter().filter(|(_, change)| matches!(change, Change::Delete(_)))
+        {
+            if !items.contains_key(*target) {
+                let manifest: Option<Value> = client.target(namespace, target).await?;
+                let mut item = measure.item(Action::Delete, target, manifest.as_ref(), None);
+                (item.reason, item.message) =
+                    (Some("NotSelected"), Some("No policy selects it any more".into()));
+                items.insert((*target).clone(), item);
+            }
+        }
+        Ok(items.into_values().collect())
+    }
+
+    async fn own_spread(
+        &self,
+        id: &Id,
+        manifest: &Manifest,
+        measure: &Measure<'_>,
+    ) -> anyhow::Result<(Target, Item)> {
+        let (after, spec): (Spread, _) = (manifest.typed()?, files::spec(manifest)?);
+        let target = &after.policy.as_ref().map_err(|wrong| manifest.error(wrong))?.target;
+        let workload = match self.files.workload(&id.namespace, target) {
+            Some(given) => Some(given.object.clone()),
+            None => self
+                .client
+                .target(&id.namespace, target)
+                .await
+                .with_context(|| format!("cannot read {target}"))?,
+        };
+        let live: Option<Value> = self.client.get(&Client::spread_resource(), id).await?;
+        let live = live.and_then(|live| WorkloadSpreadSpec::deserialize(&live["spec"]).ok());
+        let (previous_target, rival) =
+            (live.as_ref().and_then(|spec| spec.target_ref.target()), measure.in_force(target));
+        let context = validation::Context {
+            previous_target: previous_target.as_ref(),
+            rival: rival
+                .filter(|one| one.origin().is_none() && one.id != *id)
+                .map(|one| &*one.id.name),
+            workload: workload.as_ref(),
+            is_target_missing: workload.is_none(),
+            nodes: Some(self.nodes),
+            ..validation::Context::default()
+        };
+        let wrong = validation::check(&spec, context);
+        ensure!(
+            wrong.is_empty(),
+            manifest.error(format!("the cluster would refuse this: {wrong}"))
+        );
+        for warning in validation::warnings(&spec, context).0 {
+            eprintln!("warning: {}: {warning}", manifest.source);
+        }
+        let action = live.map_or(Action::Create, |live| {
+            if live == spec { Action::Unchanged } else { Action::Update }
+        });
+        Ok((target.clone(), measure.item(action, target, workload.as_ref(), Some(&after))))
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_news = |item: &&Item| item.action != Action::Unchanged || item.policy.is_none();
+        let shown: Vec<_> = self.items.iter().filter(is_news).collect();
+        if !shown.is_empty() {
+            let header = Item::HEADER.map(String::from).to_vec();
+            output::table(
+                f,
+                "",
+                &Vec::from_iter([header].into_iter().chain(shown.iter().map(|item| item.row()))),
+            )?;
+        }
+        shown.iter().try_for_each(|item| item.notes(f))?;
+        let mut counts = BTreeMap::<_, usize>::new();
+        self.items.iter().for_each(|item| *counts.entry(item.action).or_default() += 1);
+        let counts: Vec<_> =
+            counts.iter().map(|(action, count)| format!("{count} {}", action.summary())).collect();
+        writeln!(
+            f,
+            "{}.",
+            if counts.is_empty() { "No workload is concerned".into() } else { counts.join(", ") }
+        )?;
+        match self.other_namespaces {
+            0 => Ok(()),
+            others => writeln!(f, "{others} more namespace(s) are selected; add -A to see them."),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Reading what policies rule by, from the cluster or from files.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use k8s_openapi::api::{
+    admissionregistration::v1::MutatingWebhookConfiguration,
+    core::v1::{self as core, LimitRange},
+};
+use serde_json::Value;
+use spread_core::{
+    condition::Verdict,
+    fleet::{Candidate, Fleet, Outcome, Site, SpreadPolicy, StoredPolicy},
+    objects::{Id, Labels, Namespace, Node, Registration, RuntimeClass},
+    outage::Coverage,
+    spread::Spread,
+};
+use spread_shared::{
+    cluster::{Client, Cluster, Error, Query},
+    manifests::Bundle,
+};
+
+/// All that a [`Site`] holds, but for the nodes.
+#[derive(Default)]
+pub struct Surroundings {
+    pub labels: Labels,
+    pub unseen: Option<Verdict>,
+    pub spreads: Vec<Arc<Spread>>,
+    pub workloads: Vec<Candidate>,
+    runtime_classes: Vec<RuntimeClass>,
+    limit_ranges: Vec<Value>,
+}
+
+pub async fn policies(client: &Client) -> anyhow::Result<Vec<StoredPolicy>> {
+    let listed = Error::optional(client.select(&Query::all::<SpreadPolicy>("")).await);
+    let listed = listed.context("cannot list SpreadPolicies")?;
+    listed.context("the cluster has no SpreadPolicy CRD; set the chart's spreadPolicy.enabled")
+}
+
+/// `None` without the right to read the webhook configurations.
+pub async fn coverage(client: &Client) -> Option<Coverage> {
+    let all: Vec<Registration> =
+        client.select(&Query::all::<MutatingWebhookConfiguration>("")).await.ok()?;
+    Some(Coverage::new(Some(&Vec::from_iter(&all)), [].iter(), None))
+}
+
+pub async fn namespace(client: &Client, name: &str) -> anyhow::Result<Option<Namespace>> {
+    let query = Query::all::<core::Namespace>("");
+    client
+        .get(&query.resource, &Id::new("", name))
+        .await
+        .with_context(|| format!("cannot read namespace {name}"))
+}
+
+impl Surroundings {
+    /// Of a namespace as the files have it, were they all that the cluster held.
+    pub fn in_files(files: &Bundle, namespace: &str, fleet: &Fleet) -> Self {
+        let kinds = fleet.kinds();
+        let workloads = files
+            .workloads
+            .iter()
+            .filter(|((kind, id), _)| id.namespace == namespace && kinds.contains(kind));
+        let spreads = files.spreads.iter().filter(|(id, _)| id.namespace == namespace);
+        Self {
+            labels: files.namespace_labels(namespace).unwrap_or_default(),
+            unseen: None,
+            spreads: spreads.filter_map(|(_, manifest)| manifest.typed().ok()).collect(),
+            workloads: workloads
+                .filter_map(|((kind, _), one)| Candidate::new(kind, one.object.clone()))
+                .collect(),
+            runtime_classes: files.runtime_classes.clone(),
+            limit_ranges: files.limit_ranges(namespace),
+        }
+    }
+
+    /// Adds what the cluster holds. The workloads that are here already stand for their namesakes.
+    pub async fn complete(
+        &mut self,
+        client: &Client,
+        namespace: &str,
+        fleet: &Fleet,
+    ) -> anyhow::Result<()> {
+        let fleet = fleet.within(&self.labels);
+        let given: Vec<_> = self.workloads.iter().map(|workload| workload.target.clone()).collect();
+        for kind in fleet.kinds() {
+            let Some(resource) = kind.resource() else { continue };
+            let listed: Vec<Value> =
+                (client.list(&resource, namespace, "").await).with_context(|| {
+                    format!("cannot list the {} of namespace {namespace}", resource.plural)
+                })?;
+            let listed = listed.into_iter().filter_map(|manifest| Candidate::new(&kind, manifest));
+            self.workloads.extend(listed.filter(|workload| !given.contains(&workload.target)));
+        }
+        self.workloads.sort_by(|a, b| a.target.cmp(&b.target));
+        let classes = client.runtime_classes(&fleet.runtime_classes(&self.workloads)).await;
+        self.runtime_classes.extend(classes.context("cannot read RuntimeClasses")?);
+        if fleet.has_patches() {
+            let ranges = client.select::<Value>(&Query::all::<LimitRange>(namespace)).await;
+            self.limit_ranges.extend(ranges.context("cannot list LimitRanges")?);
+        }
+        Ok(())
+    }
+
+    pub fn site<'a>(&'a self, nodes: &'a [&'a Node]) -> Site<'a> {
+        let Self { labels, unseen, spreads, runtime_classes, limit_ranges, .. } = self;
+        Site { labels, unseen: unseen.as_ref(), spreads, nodes, runtime_classes, limit_ranges }
+    }
+}
+
+/// Why a workload does not get a policy's spread, as a reason and in words.
+pub fn obstacle(outcome: &Outcome) -> Option<(&'static str, String)> {
+    Some(match outcome {
+        Outcome::Covered => return None,
+        Outcome::OptedOut => {
+            ("OptedOut", "It or its namespace has the label workloadspread.io/policy: none".into())
+        }
+        Outcome::OwnSpread(name) => ("OwnSpread", format!("It has its own WorkloadSpread, {name}")),
+        Outcome::Outranked(name) => ("Outranked", format!("SpreadPolicy {name} wins it")),
+        Outcome::Skipped(why) => (why.reason, why.message.clone()),
+    })
+}

@@ -1,0 +1,132 @@
+//! The SpreadPolicy. [`watches`] wake the namespaces that a change concerns, [`sites`] keeps the
+//! spreads of each, and a policy's own reconcile only adds up what those found.
+
+mod sites;
+mod watches;
+mod writes;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use parking_lot::{Mutex, RwLock};
+use spread_core::{
+    condition::{READY, Verdict},
+    fleet::{self, FleetPolicy, SpreadPolicy, SpreadPolicyStatus, StoredPolicy, Tally},
+    objects::Namespace,
+};
+use spread_shared::cluster::Result;
+
+use crate::{
+    cluster::Resources,
+    context::{Context, Queues},
+    extension::{Gauge, Objects, Operator, Scope},
+    runtime::Queue,
+    store::Table,
+};
+
+/// A status is written no more often, however many of its spreads change.
+const STATUS_PAUSE: Duration = Duration::from_secs(1);
+
+/// What the three parts share.
+#[derive(Default)]
+pub struct Shared {
+    policies: RwLock<Table<StoredPolicy>>,
+    /// Empty while there is no policy.
+    namespaces: RwLock<Table<Namespace>>,
+    /// By namespace, what its last reconcile found, or why that failed.
+    findings: Mutex<BTreeMap<String, Result<Tallies>>>,
+    pace: writes::Pace,
+}
+
+impl Shared {
+    pub fn has_policies(&self) -> bool {
+        self.policies.read().all().next().is_some()
+    }
+}
+
+/// By the UID and the generation of the policy.
+type Tallies = HashMap<(String, i64), Tally>;
+
+#[derive(Default)]
+pub struct PolicyReporter;
+
+impl Operator for PolicyReporter {
+    type Object = SpreadPolicy;
+    const KIND: &str = "SpreadPolicy";
+    const GAUGES: &[Gauge<SpreadPolicyStatus>] = &[
+        ("policy_workloads", "Workloads that it selects", |status| status.workloads),
+        ("policy_covered_workloads", "Those whose spread is up to date", |status| status.covered),
+        ("policy_skipped_workloads", "Those that a spread might keep from running", |status| {
+            status.skipped
+        }),
+    ];
+    const ROUTINE: &[&str] = &["Progressing"];
+
+    fn conditions(status: &SpreadPolicyStatus) -> &[Condition] {
+        &status.conditions
+    }
+
+    fn queue(queues: &Queues) -> &Queue {
+        &queues.policies
+    }
+
+    async fn watch(context: &Arc<Context<impl Resources>>) {
+        let serve = context.queues.sites.serve(sites::Sites(context.clone()));
+        tokio::join!(serve, watches::follow(context));
+    }
+
+    async fn reconcile(
+        &mut self,
+        scope: &Scope<'_, impl Resources>,
+        object: &SpreadPolicy,
+        _: &Objects<SpreadPolicy>,
+    ) -> Result {
+        scope.pause_for(STATUS_PAUSE);
+        let policy = FleetPolicy::new(object.clone()).filter(|_| !scope.is_deleting());
+        match policy.and_then(|policy| summarise(scope.context, &policy, object)) {
+            Some((status, ready)) => scope.commit(&status, &[(READY, &ready)], false).await,
+            None => Ok(()),
+        }
+    }
+}
+
+/// `None` while there is nothing to say that is better than what the status says.
+fn summarise<C: Resources>(
+    context: &Context<C>,
+    policy: &FleetPolicy,
+    object: &SpreadPolicy,
+) -> Option<(SpreadPolicyStatus, Verdict)> {
+    let outage = context.coverage.read().outage().filter(|_| policy.is_enforced());
+    let (namespaces, findings) = (context.fleet.namespaces.read(), context.fleet.findings.lock());
+    let selected =
+        namespaces.all().filter(|one| !one.terminating && policy.selects_namespace(&one.labels));
+    let (mut tallies, mut unjudged, mut failure) = (Vec::new(), 0, None);
+    for name in selected.map(|namespace| &namespace.id.name) {
+        match findings.get(name) {
+            Some(Ok(all))
+                if let Some(tally) = all.get(&(policy.uid.clone(), policy.generation)) =>
+            {
+                tallies.push(tally)
+            }
+            Some(Err(error)) => {
+                failure = Some(Verdict::no("ReconcileFailed", format!("Namespace {name}: {error}")))
+            }
+            _ => unjudged += 1,
+        }
+    }
+    // A new leader has found nothing yet, and nor has any leader of a namespace that is new.
+    let is_reported = object.status.as_ref().is_some_and(|status| {
+        status.observed_generation == Some(policy.generation)
+            && status.conditions.iter().all(|condition| condition.reason != "Progressing")
+    });
+    if !namespaces.is_synced() || (unjudged > 0 && is_reported && failure.is_none()) {
+        return None;
+    }
+    let (status, ready) =
+        fleet::summarise(policy, (&tallies, unjudged), |id| context.spreads().get(id));
+    Some((status, outage.or(failure).unwrap_or(ready)))
+}

@@ -1,0 +1,178 @@
+//! Writing generated spreads, at one pace for the whole cluster.
+
+use std::{
+    collections::HashMap,
+    sync::atomic::{AtomicU64, Ordering},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::Value;
+use spread_core::{
+    api::WorkloadSpread,
+    clock::Clock,
+    condition::Verdict,
+    fleet::{self, Change},
+    objects::Id,
+    spread::Spread,
+};
+use spread_shared::cluster::{Error, Query, Result};
+
+use crate::{
+    cluster::{Resources, Write},
+    context::Context,
+    runtime::{Request, now},
+};
+
+/// 50 a second.
+const SPACING: Duration = Duration::from_millis(20);
+/// A pause or a closure is for an incident, and changes no running pod.
+const URGENT_SPACING: Duration = Duration::from_millis(5);
+/// The rest waits for fresh lists.
+const WRITES_PER_RECONCILE: usize = 100;
+
+#[derive(Default)]
+pub struct Pace {
+    next: Mutex<Option<Instant>>,
+    /// Counts the changes to policies.
+    turn: AtomicU64,
+}
+
+impl Pace {
+    pub fn turn(&self) -> u64 {
+        self.turn.load(Ordering::Relaxed)
+    }
+
+    /// Stops the writes that were planned so far.
+    pub fn interrupt(&self) {
+        self.turn.fetch_add(1, Ordering::Relaxed);
+    }
+
+    async fn wait(&self, spacing: Duration) {
+        let at = {
+            let mut next = self.next.lock();
+            let at = next.map_or(now(), |next| next.max(now()));
+            *next = Some(at + spacing);
+            at
+        };
+        tokio::time::sleep_until(at.into()).await;
+    }
+}
+
+/// The writes of one namespace.
+#[derive(Default)]
+pub struct Writer {
+    /// By the spread's name.
+    refused: HashMap<String, Verdict>,
+    /// The spreads that were not stored as they were written. Writing them again would never end.
+    altered: HashMap<String, Attempt>,
+}
+
+/// The UID and generation of the policy, and those of the spread.
+type Attempt = [(String, i64); 2];
+
+impl Writer {
+    pub async fn run<C: Resources>(
+        &mut self,
+        context: &Context<C>,
+        request: &Request,
+        turn: u64,
+        changes: &[Change<'_>],
+    ) {
+        let (pace, altered) = (&context.fleet.pace, std::mem::take(&mut self.altered));
+        self.refused.clear();
+        let mut written = 0;
+        for change in changes {
+            let name = change.name();
+            if let Some(known) = altered
+                .get(&name)
+                .filter(|known| attempt(change, change.spread()).as_ref() == Some(known))
+            {
+                self.altered.insert(name, known.clone());
+                continue;
+            }
+            if written == WRITES_PER_RECONCILE || pace.turn() != turn {
+                request.requeue_now();
+                continue;
+            }
+            let is_urgent =
+                matches!(change, Change::Update(policy, _, spread) if policy.has_given(spread));
+            pace.wait(if is_urgent { URGENT_SPACING } else { SPACING }).await;
+            match (write(context, &Id::new(&request.id.name, &name), change).await, change) {
+                (Ok(Some(stored)), Change::Create(policy, _) | Change::Update(policy, ..))
+                    if !policy.is_kept_by(&stored) =>
+                {
+                    self.altered
+                        .extend(attempt(change, Some(&stored)).map(|attempt| (name, attempt)));
+                }
+                (Ok(_), _) => written += 1,
+                (Err(Error::Conflict | Error::NotFound), _) => request.requeue_now(),
+                (Err(error), _) => {
+                    tracing::warn!(spread = name, %error, "cannot write a generated spread");
+                    self.refused.insert(name, Verdict::no("WriteFailed", error.to_string()));
+                }
+            }
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        !self.refused.is_empty()
+    }
+
+    pub fn failure(&self, spread: &str) -> Option<Verdict> {
+        let why = "Its spread was stored with another spec. Kruise's CRD drops our fields; install the chart's";
+        let altered = self.altered.contains_key(spread).then(|| Verdict::no("SpecAltered", why));
+        self.refused.get(spread).cloned().or(altered)
+    }
+}
+
+fn attempt(change: &Change<'_>, spread: Option<&Spread>) -> Option<Attempt> {
+    let (Change::Create(policy, _) | Change::Update(policy, ..)) = change else { return None };
+    spread.map(|spread| {
+        [(policy.uid.clone(), policy.generation), (spread.uid.clone(), spread.generation)]
+    })
+}
+
+/// Returns the spread, if it is stored and the policy's.
+async fn write<C: Resources>(
+    context: &Context<C>,
+    id: &Id,
+    change: &Change<'_>,
+) -> Result<Option<Spread>> {
+    let query = Query::one::<WorkloadSpread>(id);
+    let mut existing = None;
+    if let Some(known) = change.spread() {
+        let manifest: Value = context.cluster().get(&query).await?.ok_or(Error::NotFound)?;
+        let present = Spread::deserialize(&manifest).map_err(Error::unreadable)?;
+        if present.uid != known.uid || present.origin() != known.origin() {
+            return Err(Error::Conflict);
+        }
+        if fleet::is_applied_over(&manifest) {
+            return context
+                .write("release", &query, Write::Replace(fleet::release(manifest)))
+                .await
+                .map(|_| None);
+        }
+        existing = Some(manifest);
+    }
+    let write = match change {
+        Change::Create(policy, target) => {
+            Write::Create(policy.manifest(&id.namespace, target, None))
+        }
+        Change::Update(policy, target, _) => {
+            Write::Replace(policy.manifest(&id.namespace, target, existing))
+        }
+        Change::Delete(spread) => {
+            return context
+                .write("retract", &query, Write::Delete(Some(spread.uid.clone())))
+                .await
+                .map(|_| None);
+        }
+    };
+    let learn = context.spreads().learner();
+    let stored = Spread::deserialize(context.write("generate", &query, write).await?)
+        .map_err(Error::unreadable)?;
+    learn(stored.clone());
+    Ok(Some(stored))
+}

@@ -1,0 +1,164 @@
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
+use kube_derive::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::{
+    api::{BalanceAcross, ScheduleStrategy, Subset, TargetFilter, TargetRef, WorkloadSpreadSpec},
+    objects::{Kind, Target},
+};
+
+/// Which workloads get which spread.
+#[skip_serializing_none]
+#[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[kube(
+    crates(kube_core = "::kube_core"),
+    group = "workloadspread.io",
+    version = "v1alpha1",
+    kind = "SpreadPolicy",
+    doc = "A SpreadPolicy keeps a WorkloadSpread for each workload that it selects.",
+    status = "SpreadPolicyStatus",
+    printcolumn = r#"{"name":"Priority","type":"integer","jsonPath":".spec.priority"}"#,
+    printcolumn = r#"{"name":"Workloads","type":"integer","jsonPath":".status.workloads"}"#,
+    printcolumn = r#"{"name":"Covered","type":"integer","jsonPath":".status.covered"}"#,
+    printcolumn = r#"{"name":"Skipped","type":"integer","jsonPath":".status.skipped"}"#,
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type == \"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type == \"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct SpreadPolicySpec {
+    /// Absent or empty means every namespace that admission sees.
+    pub namespace_selector: Option<LabelSelector>,
+    /// Absent means every Deployment.
+    pub workloads: Option<Workloads>,
+    /// Of the policies that select a workload the highest wins, and then the first by name. Defaults to 0.
+    pub priority: Option<i32>,
+    /// Enforce, the default, keeps the spreads. Audit keeps none, and reports what Enforce would do.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
+    /// While true, each of its spreads is paused.
+    pub paused: Option<bool>,
+    /// The spec of each spread, without its target.
+    pub template: SpreadTemplate,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+pub struct Workloads {
+    /// Defaults to Deployment. Job means those that no CronJob owns.
+    pub kinds: Option<Vec<SelectedKind>>,
+    /// By the workload's own labels, not its pods'. Absent or empty means all.
+    pub selector: Option<LabelSelector>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[non_exhaustive]
+pub enum SelectedKind {
+    Deployment,
+    StatefulSet,
+    CronJob,
+    Job,
+}
+
+impl From<SelectedKind> for Kind {
+    fn from(kind: SelectedKind) -> Self {
+        match kind {
+            SelectedKind::Deployment => Self::Deployment,
+            SelectedKind::StatefulSet => Self::StatefulSet,
+            SelectedKind::CronJob => Self::cron_job(),
+            SelectedKind::Job => Self::Job,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[non_exhaustive]
+pub enum Mode {
+    Enforce,
+    Audit,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct SpreadTemplate {
+    /// Narrows the pods that are placed.
+    pub target_filter: Option<TargetFilter>,
+    /// Where pods go. Earlier subsets fill first.
+    pub subsets: Vec<Subset>,
+    /// What happens to pods that cannot be scheduled in their subset.
+    pub schedule_strategy: Option<ScheduleStrategy>,
+    /// Keeps the pods of all subsets even over zones or other domains, on scale-in too.
+    pub balance_across: Option<BalanceAcross>,
+    /// The same as the policy's own.
+    pub paused: Option<bool>,
+}
+
+impl SpreadPolicySpec {
+    /// The spec that it gives a workload.
+    pub fn spec_for(&self, Target { kind, name }: &Target) -> WorkloadSpreadSpec {
+        let SpreadTemplate { target_filter, subsets, schedule_strategy, balance_across, paused } =
+            self.template.clone();
+        let target_ref = TargetRef {
+            api_version: format!("{}/v1", kind.group()),
+            kind: kind.name().into(),
+            name: name.clone(),
+        };
+        let paused = [self.paused, paused].contains(&Some(true)).then_some(true);
+        WorkloadSpreadSpec {
+            target_ref,
+            target_filter,
+            subsets,
+            schedule_strategy,
+            balance_across,
+            paused,
+        }
+    }
+}
+
+/// What has become of the workloads that it selects. Under Audit, what would.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SpreadPolicyStatus {
+    /// The generation that this status is about.
+    pub observed_generation: Option<i64>,
+    /// Ready.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+    /// All that it selects.
+    pub workloads: i32,
+    /// Those whose spread is up to date.
+    pub covered: i32,
+    /// Those among the covered whose spread is not Ready.
+    pub not_ready: i32,
+    /// Those whose spread has yet to be written or counted.
+    pub updating: i32,
+    /// Those that a spread might keep from running.
+    pub skipped: i32,
+    /// Those that have, or whose namespace has, the label workloadspread.io/policy: none.
+    pub opted_out: i32,
+    /// Those that have a spread of their own.
+    pub own_spreads: i32,
+    /// Those that another policy wins.
+    pub outranked: i32,
+    /// The first ten workloads that are not Ready, cannot be updated or are skipped.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+pub struct Problem {
+    /// The workload's namespace.
+    pub namespace: String,
+    /// Its kind.
+    pub kind: String,
+    /// Its name.
+    pub name: String,
+    /// Such as SubsetCannotFit.
+    pub reason: String,
+    /// The cause, and the fix.
+    pub message: String,
+}

@@ -1,0 +1,84 @@
+//! The manifest of a spread that a policy keeps.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::FleetPolicy;
+use crate::{
+    api::{GROUP, marks},
+    json::{self, items, object_at},
+    objects::Target,
+    spread::{Grant, Origin, Spread, generated_name, short_name},
+    validation::LAST_APPLIED,
+};
+
+const KIND: &str = "SpreadPolicy";
+
+impl FleetPolicy {
+    /// The spread for a workload, made from the one that it has, if any. That keeps whatever others
+    /// have added to its metadata, and a pause or a closure that was set by hand.
+    pub fn manifest(&self, namespace: &str, target: &Target, existing: Option<Value>) -> Value {
+        let known = existing.as_ref().and_then(|existing| Spread::deserialize(existing).ok());
+        let by_hand =
+            known.as_ref().and_then(Spread::origin).map(Origin::set_by_hand).unwrap_or_default();
+        let switches = self.origin.switches.without(&by_hand);
+        let grant = Grant { policy: self.name.clone(), uid: self.uid.clone(), switches };
+        let mut spec = self.spec.spec_for(target);
+        self.origin.switches.with(&by_hand).set(&mut spec);
+
+        let metadata = json!({"namespace": namespace, "name": generated_name(target)});
+        let new = || json!({"apiVersion": "apps.kruise.io/v1alpha1", "kind": "WorkloadSpread", "metadata": metadata});
+        let mut manifest = release(existing.unwrap_or_else(new));
+        object_at(&mut manifest, &[]).insert("spec".into(), json!(spec));
+        object_at(&mut manifest, &["metadata", "labels"])
+            .insert(marks::POLICY.into(), json!(short_name(&self.name)));
+        let grant = json!(json!(grant).to_string());
+        object_at(&mut manifest, &["metadata", "annotations"])
+            .insert(marks::GENERATED.into(), grant);
+        // So that deleting the policy removes its spreads also while no controller runs.
+        let owner = json!({"apiVersion": format!("{GROUP}/v1alpha1"), "kind": KIND, "name": self.name, "uid": self.uid});
+        let owners =
+            items(&manifest["metadata"]["ownerReferences"]).cloned().chain([owner]).collect();
+        object_at(&mut manifest, &["metadata"]).insert("ownerReferences".into(), owners);
+        manifest
+    }
+
+    /// Whether a spread is generated and has this template, pause and closures aside.
+    pub fn has_given(&self, spread: &Spread) -> bool {
+        spread.origin().is_some_and(|origin| origin.spec_hash == self.origin.spec_hash)
+    }
+
+    /// Whether [`manifest`](Self::manifest) would change nothing in a spread.
+    pub fn is_kept_by(&self, spread: &Spread) -> bool {
+        spread.origin().is_some_and(|origin| {
+            let (Grant { policy, uid, switches }, by_hand) = (&origin.grant, origin.set_by_hand());
+            self.has_given(spread)
+                && (policy, uid) == (&self.name, &self.uid)
+                && *switches == self.origin.switches.without(&by_hand)
+                && origin.switches == self.origin.switches.with(&by_hand)
+        })
+    }
+}
+
+/// A generated spread as its team's own.
+pub fn release(mut manifest: Value) -> Value {
+    object_at(&mut manifest, &["metadata", "labels"]).remove(marks::POLICY);
+    object_at(&mut manifest, &["metadata", "annotations"]).remove(marks::GENERATED);
+    json::retain(&mut manifest["metadata"], "ownerReferences", |owner| owner["kind"] != KIND);
+    manifest
+}
+
+/// Whether someone has applied a spread of their own under a generated one's name. That leaves our
+/// label on it, although their file has none.
+pub fn is_applied_over(manifest: &Value) -> bool {
+    let metadata = &manifest["metadata"];
+    let last_applied = metadata["annotations"][LAST_APPLIED].as_str();
+    let is_own_apply = |manager: &Value| {
+        let fields = &manager["fieldsV1"];
+        manager["operation"] == "Apply"
+            && fields["f:spec"].get("f:subsets").is_some()
+            && fields["f:metadata"]["f:labels"].get(format!("f:{}", marks::POLICY)).is_none()
+    };
+    last_applied.is_some_and(|file| !file.contains(marks::POLICY))
+        || items(&metadata["managedFields"]).any(is_own_apply)
+}

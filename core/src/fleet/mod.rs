@@ -1,0 +1,26 @@
+//! The SpreadPolicy: one ordinary WorkloadSpread for each workload that it selects.
+//!
+//! The [`Fleet`] is all policies together. A [`Site`], which is one namespace, rules on each
+//! [`Candidate`] there, and plans the spreads. The controller, the webhook and `kubectl spread diff`
+//! all ask it, so they agree.
+
+mod api;
+mod candidate;
+mod fitness;
+mod generated;
+mod policy;
+mod site;
+mod tally;
+#[cfg(test)]
+mod tests;
+mod validation;
+
+pub use self::{
+    api::*,
+    candidate::{Candidate, Outline},
+    generated::{is_applied_over, release},
+    policy::{Fleet, FleetPolicy, StoredPolicy},
+    site::{Change, Outcome, Plan, Ruling, Site},
+    tally::{Tally, summarise},
+    validation::in_template,
+};

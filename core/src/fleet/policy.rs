@@ -1,0 +1,179 @@
+//! SpreadPolicies in working form, and which of them wins.
+
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
+
+use kube_core::{Selector, SelectorExt};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    Candidate, Mode, SelectedKind, SpreadPolicy, SpreadPolicySpec, validation::any_target,
+};
+use crate::{
+    api::marks,
+    objects::{Id, Kind, Labels, Object, Version},
+    spread::{Grant, Origin, Policy},
+    validation::{Extension, Findings, extension::parse},
+};
+
+/// One version of a SpreadPolicy. Any spec deserialises, so that a malformed one harms no other.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Value")]
+#[non_exhaustive]
+pub struct StoredPolicy {
+    pub id: Id,
+    pub version: Version,
+    pub deleting: bool,
+    /// `None` if it is invalid.
+    pub policy: Option<Arc<FleetPolicy>>,
+}
+
+#[derive(Debug)]
+pub struct FleetPolicy {
+    pub name: String,
+    pub uid: String,
+    pub generation: i64,
+    pub spec: SpreadPolicySpec,
+    pub kinds: BTreeSet<Kind>,
+    /// The template in working form, with a target that means nothing.
+    pub template: Policy,
+    /// Of a spread that nobody has touched since the policy wrote it.
+    pub(super) origin: Origin,
+    namespaces: Selector,
+    workloads: Selector,
+}
+
+/// Every policy, with the one that wins first.
+#[derive(Clone, Debug, Default)]
+pub struct Fleet {
+    policies: Vec<Arc<FleetPolicy>>,
+    /// Their spreads stay as they are.
+    invalid: BTreeSet<String>,
+}
+
+impl From<Value> for StoredPolicy {
+    fn from(manifest: Value) -> Self {
+        let metadata = &manifest["metadata"];
+        let object = parse(&json!({"metadata": metadata, "spec": manifest["spec"]})).ok();
+        Self {
+            id: Id::new("", metadata["name"].as_str().unwrap_or_default()),
+            version: manifest.version(),
+            deleting: !metadata["deletionTimestamp"].is_null(),
+            policy: object.and_then(FleetPolicy::new).map(Arc::new),
+        }
+    }
+}
+
+impl Object for StoredPolicy {
+    fn version(&self) -> Version {
+        self.version
+    }
+}
+
+impl FleetPolicy {
+    /// `None` if it is invalid.
+    pub fn new(object: SpreadPolicy) -> Option<Self> {
+        let mut found = Findings::default();
+        object.check(&mut found);
+        found.errors.is_empty().then_some(())?;
+        let SpreadPolicy { metadata, spec, .. } = object;
+        let (workloads, template) =
+            (spec.workloads.clone().unwrap_or_default(), spec.spec_for(&any_target()));
+        let kinds = workloads.kinds.unwrap_or_else(|| vec![SelectedKind::Deployment]);
+        Some(Self {
+            name: metadata.name.unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
+            generation: metadata.generation.unwrap_or(0),
+            kinds: kinds.into_iter().map(Kind::from).collect(),
+            template: Policy::new(template.clone()).ok()?,
+            origin: Origin::new(Grant::default(), template),
+            namespaces: spec.namespace_selector.clone().unwrap_or_default().try_into().ok()?,
+            workloads: workloads.selector.unwrap_or_default().try_into().ok()?,
+            spec,
+        })
+    }
+
+    pub fn is_enforced(&self) -> bool {
+        self.spec.mode != Some(Mode::Audit)
+    }
+
+    pub fn selects_namespace(&self, labels: &Labels) -> bool {
+        self.namespaces.matches(labels)
+    }
+
+    pub(super) fn selects_every_namespace(&self) -> bool {
+        self.namespaces.selects_all()
+    }
+
+    pub(super) fn selects(&self, workload: &Candidate) -> bool {
+        self.kinds.contains(&workload.target.kind) && self.workloads.matches(&workload.labels)
+    }
+}
+
+impl Fleet {
+    pub fn new<'a>(stored: impl IntoIterator<Item = &'a StoredPolicy>) -> Self {
+        let mut fleet = Self::default();
+        for one in stored.into_iter().filter(|one| !one.deleting) {
+            match &one.policy {
+                Some(policy) => fleet.policies.push(policy.clone()),
+                None => drop(fleet.invalid.insert(one.id.name.clone())),
+            }
+        }
+        fleet
+            .policies
+            .sort_by_key(|one| (Reverse(one.spec.priority.unwrap_or(0)), one.name.clone()));
+        fleet
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &FleetPolicy> + Clone {
+        self.policies.iter().map(|policy| &**policy)
+    }
+
+    /// Those that select a namespace with these labels.
+    pub fn within(&self, labels: &Labels) -> Self {
+        let policies = self.policies.iter().filter(|policy| policy.selects_namespace(labels));
+        Self { policies: policies.cloned().collect(), invalid: self.invalid.clone() }
+    }
+
+    /// Those that are not just audited.
+    pub fn enforced(mut self) -> Self {
+        self.policies.retain(|policy| policy.is_enforced());
+        self
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.policies.is_empty()
+    }
+
+    pub fn kinds(&self) -> BTreeSet<Kind> {
+        self.all().flat_map(|policy| policy.kinds.iter().cloned()).collect()
+    }
+
+    /// Whether a namespace with these labels may be given spreads.
+    pub fn reaches(&self, labels: &Labels) -> bool {
+        !is_opted_out(labels)
+            && self.all().any(|one| one.is_enforced() && one.selects_namespace(labels))
+    }
+
+    /// Whether it takes a namespace's LimitRanges to rule on its workloads.
+    pub fn has_patches(&self) -> bool {
+        self.all().flat_map(|policy| &policy.template.subsets).any(|subset| subset.patch.is_some())
+    }
+
+    /// The RuntimeClasses that it takes to rule on these.
+    pub fn runtime_classes(&self, workloads: &[Candidate]) -> BTreeSet<String> {
+        let of_workload = |workload: &Candidate| {
+            let pod = workload.pod();
+            Vec::from_iter(self.all().flat_map(|policy| pod.runtime_classes(&policy.template)))
+        };
+        workloads.iter().flat_map(of_workload).collect()
+    }
+
+    pub(super) fn is_invalid(&self, policy: &str) -> bool {
+        self.invalid.contains(policy)
+    }
+}
+
+pub(super) fn is_opted_out(labels: &Labels) -> bool {
+    labels.get(marks::POLICY).is_some_and(|value| value.eq_ignore_ascii_case(marks::NO_POLICY))
+}

@@ -1,0 +1,170 @@
+//! What the policies make of one namespace.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use serde_json::Value;
+
+use super::{Candidate, Fleet, FleetPolicy, fitness, policy::is_opted_out};
+use crate::{
+    condition::Verdict,
+    objects::{Labels, Node, RuntimeClass, Target},
+    spread::{Spread, generated_name},
+};
+
+/// One namespace, at one moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Site<'a> {
+    pub labels: &'a Labels,
+    /// Why admission never sees its pods, if it does not.
+    pub unseen: Option<&'a Verdict>,
+    /// Read before its workloads, so that none is for a workload too new to be among those.
+    pub spreads: &'a [Arc<Spread>],
+    /// Empty if they are not known.
+    pub nodes: &'a [&'a Node],
+    pub runtime_classes: &'a [RuntimeClass],
+    pub limit_ranges: &'a [Value],
+}
+
+/// What one policy makes of one workload that it selects.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Ruling<'a> {
+    pub policy: &'a FleetPolicy,
+    pub workload: &'a Candidate,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    /// It gets the policy's spread, or under Audit it would.
+    Covered,
+    OptedOut,
+    /// With the name of that spread.
+    OwnSpread(String),
+    /// With the name of the policy that wins.
+    Outranked(String),
+    Skipped(Verdict),
+}
+
+#[derive(Clone, Debug)]
+pub enum Change<'a> {
+    Create(&'a FleetPolicy, &'a Target),
+    Update(&'a FleetPolicy, &'a Target, &'a Spread),
+    Delete(&'a Spread),
+}
+
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Plan<'a> {
+    pub rulings: Vec<Ruling<'a>>,
+    /// Those first whose pods are waiting.
+    pub changes: Vec<Change<'a>>,
+}
+
+impl<'a> Site<'a> {
+    /// `workloads` are all that the namespace has of the kinds that the policies name.
+    pub fn plan(&self, fleet: &'a Fleet, workloads: &'a [Candidate]) -> Plan<'a> {
+        let named: HashMap<_, _> =
+            self.spreads.iter().map(|one| (one.id.name.as_str(), &**one)).collect();
+        let own = self.spreads.iter().filter(|spread| spread.origin().is_none());
+        let own: HashMap<_, _> =
+            own.filter_map(|one| Some((&one.in_force()?.target, &one.id.name))).collect();
+        let is_frozen = |spread: &Spread| {
+            spread.deleting
+                || spread.origin().is_some_and(|origin| fleet.is_invalid(&origin.grant.policy))
+        };
+
+        let (mut plan, mut wanted) = (Plan::default(), HashSet::new());
+        for workload in workloads {
+            let (target, name) = (&workload.target, generated_name(&workload.target));
+            let existing = named.get(name.as_str()).copied();
+            let own = [target].into_iter().chain(&workload.above).find_map(|one| own.get(one));
+            let mut winner: Option<&FleetPolicy> = None;
+            for policy in
+                fleet.all().filter(|policy| self.is_selected_by(policy) && policy.selects(workload))
+            {
+                let outcome = match (own, winner) {
+                    _ if is_opted_out(self.labels) || is_opted_out(&workload.labels) => {
+                        Outcome::OptedOut
+                    }
+                    (Some(own), _) => Outcome::OwnSpread(own.to_string()),
+                    (None, Some(winner)) => Outcome::Outranked(winner.name.clone()),
+                    (None, None) => self
+                        .obstacle(policy, workload, existing)
+                        .map_or(Outcome::Covered, Outcome::Skipped),
+                };
+                if policy.is_enforced() {
+                    winner.get_or_insert(policy);
+                }
+                if policy.is_enforced() && outcome == Outcome::Covered {
+                    wanted.insert(name.clone());
+                    plan.changes.extend(match existing {
+                        None => Some(Change::Create(policy, target)),
+                        Some(spread) if is_frozen(spread) || policy.is_kept_by(spread) => None,
+                        Some(spread) => Some(Change::Update(policy, target, spread)),
+                    });
+                }
+                plan.rulings.push(Ruling { policy, workload, outcome });
+            }
+        }
+        let generated =
+            self.spreads.iter().filter(|spread| spread.origin().is_some() && !is_frozen(spread));
+        let unwanted = generated.filter(|spread| !wanted.contains(&spread.id.name));
+        plan.changes.extend(unwanted.map(|spread| Change::Delete(spread)));
+        plan.changes.sort_by_key(|change| {
+            change.spread().is_none_or(|one| one.status.pending_pods < Some(1))
+        });
+        plan
+    }
+
+    /// A policy for every namespace does not mean those that admission skips, such as kube-system.
+    fn is_selected_by(&self, policy: &FleetPolicy) -> bool {
+        policy.selects_namespace(self.labels)
+            && !(self.unseen.is_some() && policy.selects_every_namespace())
+    }
+
+    fn obstacle(
+        &self,
+        policy: &FleetPolicy,
+        workload: &Candidate,
+        existing: Option<&Spread>,
+    ) -> Option<Verdict> {
+        if let Some(other) = existing.filter(|spread| spread.origin().is_none() && !spread.deleting)
+        {
+            let why = format!(
+                "WorkloadSpread {:?} has the name that its spread would get",
+                other.id.name
+            );
+            return Some(Verdict::no("NameTaken", why));
+        }
+        let has_it = existing.is_some_and(|spread| policy.has_given(spread));
+        self.unseen.cloned().or_else(|| fitness::obstacle(self, &policy.template, workload, has_it))
+    }
+}
+
+impl<'a> Change<'a> {
+    /// The one that it changes or deletes.
+    pub fn spread(&self) -> Option<&'a Spread> {
+        match self {
+            Self::Create(..) => None,
+            Self::Update(.., spread) | Self::Delete(spread) => Some(spread),
+        }
+    }
+
+    pub fn target(&self) -> Option<&'a Target> {
+        match self {
+            Self::Create(_, target) | Self::Update(_, target, _) => Some(target),
+            Self::Delete(spread) => spread.policy.as_ref().ok().map(|policy| &policy.target),
+        }
+    }
+
+    pub fn name(&self) -> String {
+        match self {
+            Self::Create(_, target) | Self::Update(_, target, _) => generated_name(target),
+            Self::Delete(spread) => spread.id.name.clone(),
+        }
+    }
+}

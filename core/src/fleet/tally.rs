@@ -1,0 +1,164 @@
+//! A policy's status, from what was found in each namespace.
+
+use std::sync::Arc;
+
+use super::{FleetPolicy, Outcome, Problem, Ruling, SpreadPolicyStatus};
+use crate::{
+    api::to_i32,
+    condition::{READY, Verdict},
+    objects::{Id, Target},
+    spread::{Spread, generated_name},
+};
+
+const MAX_PROBLEMS: usize = 10;
+const MAX_MESSAGE_BYTES: usize = 400;
+
+/// What one version of a policy makes of one namespace.
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    namespace: String,
+    /// The workloads that are to have its spread, each with why that cannot be written.
+    covered: Vec<(Target, Option<Verdict>)>,
+    /// Of all the others.
+    counts: SpreadPolicyStatus,
+}
+
+impl Tally {
+    /// `failure` says why the spread of this name cannot be written, if it cannot.
+    pub fn new<'a>(
+        namespace: &str,
+        rulings: impl Iterator<Item = &'a Ruling<'a>>,
+        failure: impl Fn(&str) -> Option<Verdict>,
+    ) -> Self {
+        let mut tally = Self { namespace: namespace.into(), ..Self::default() };
+        for Ruling { workload, outcome, .. } in rulings {
+            let (counts, target) = (&mut tally.counts, &workload.target);
+            match outcome {
+                Outcome::Covered => {
+                    tally.covered.push((target.clone(), failure(&generated_name(target))))
+                }
+                Outcome::OptedOut => counts.opted_out += 1,
+                Outcome::OwnSpread(_) => counts.own_spreads += 1,
+                Outcome::Outranked(_) => counts.outranked += 1,
+                Outcome::Skipped(why) => {
+                    counts.skipped += 1;
+                    counts.problems.push(problem(namespace, target, why.reason, &why.message));
+                    counts.problems.truncate(MAX_PROBLEMS);
+                }
+            }
+        }
+        tally
+    }
+}
+
+/// The status and `Ready`. `unjudged` is how many of its namespaces have no tally yet.
+pub fn summarise(
+    policy: &FleetPolicy,
+    (tallies, unjudged): (&[&Tally], usize),
+    spread: impl Fn(&Id) -> Option<Arc<Spread>>,
+) -> (SpreadPolicyStatus, Verdict) {
+    let (mut status, mut unwritten) = (SpreadPolicyStatus::default(), Vec::new());
+    for Tally { namespace, covered, counts } in tallies {
+        status.skipped += counts.skipped;
+        status.opted_out += counts.opted_out;
+        status.own_spreads += counts.own_spreads;
+        status.outranked += counts.outranked;
+        status.workloads += to_i32(covered.len() as u64);
+        for (target, failure) in covered {
+            let spread = spread(&Id::new(namespace, generated_name(target)));
+            let spread = spread.filter(|spread| policy.is_kept_by(spread));
+            let conditions = spread.iter().flat_map(|spread| {
+                spread
+                    .status
+                    .conditions
+                    .iter()
+                    .filter(|one| one.observed_generation == Some(spread.generation))
+            });
+            let unready = conditions.clone().find(|one| one.type_ == READY && one.status != "True");
+            match (&spread, unready) {
+                _ if !policy.is_enforced() => status.covered += 1,
+                // The controller of spreads has yet to see a new workload, or we to see that it is gone.
+                (_, Some(unready)) if unready.reason == "TargetNotFound" => status.updating += 1,
+                (_, Some(unready)) => {
+                    status.covered += 1;
+                    status.not_ready += 1;
+                    status.problems.push(problem(
+                        namespace,
+                        target,
+                        &unready.reason,
+                        &unready.message,
+                    ));
+                    status.problems.truncate(MAX_PROBLEMS);
+                }
+                (Some(spread), None) if spread.is_counted() => status.covered += 1,
+                _ => {
+                    status.updating += 1;
+                    let failure = failure.as_ref().filter(|_| spread.is_none());
+                    unwritten.extend(
+                        failure.map(|why| problem(namespace, target, why.reason, &why.message)),
+                    );
+                }
+            }
+        }
+    }
+    status.workloads += status.skipped + status.opted_out + status.own_spreads + status.outranked;
+    let skipped = tallies.iter().flat_map(|tally| &tally.counts.problems);
+    let problems = unwritten.iter().chain(&status.problems).chain(skipped);
+    status.problems = problems.take(MAX_PROBLEMS).cloned().collect();
+    let ready = ready(policy, &status, unwritten.len(), unjudged);
+    (status, ready)
+}
+
+fn ready(
+    policy: &FleetPolicy,
+    status: &SpreadPolicyStatus,
+    unwritten: usize,
+    unjudged: usize,
+) -> Verdict {
+    let SpreadPolicyStatus { workloads, covered, not_ready, updating, skipped, .. } = *status;
+    let first =
+        status.problems.first().map(|Problem { namespace, kind, name, message, .. }| {
+            format!("such as {kind} {namespace}/{name}: {message}")
+        });
+    let first = first.unwrap_or_default();
+    let share = format!("{covered} of {workloads} workload(s)");
+    let share = if skipped > 0 {
+        format!("{share}; {skipped} skipped, as status.problems says")
+    } else {
+        share
+    };
+    if unwritten > 0 {
+        Verdict::no(
+            "SpreadsNotWritten",
+            format!("{unwritten} spread(s) cannot be written, {first}"),
+        )
+    } else if not_ready > 0 {
+        Verdict::no("SpreadsNotReady", format!("{not_ready} spread(s) are not Ready, {first}"))
+    } else if unjudged > 0 || updating > 0 {
+        Verdict::no(
+            "Progressing",
+            format!("{unjudged} namespace(s) and {updating} workload(s) are yet to be reached"),
+        )
+    } else if !policy.is_enforced() {
+        Verdict::yes("Auditing", format!("Enforce would cover {share}"))
+    } else if covered == 0 && skipped > 0 {
+        Verdict::no(
+            "AllSkipped",
+            format!("It covers nothing, and skips {skipped} workload(s), {first}"),
+        )
+    } else if policy.template.is_paused {
+        Verdict::yes("Paused", format!("New pods start unplaced in {share}"))
+    } else {
+        Verdict::yes("Enforcing", format!("It covers {share}"))
+    }
+}
+
+fn problem(namespace: &str, target: &Target, reason: &str, message: &str) -> Problem {
+    Problem {
+        namespace: namespace.into(),
+        kind: target.kind.name().into(),
+        name: target.name.clone(),
+        reason: reason.into(),
+        message: message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].into(),
+    }
+}

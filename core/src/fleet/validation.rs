@@ -1,0 +1,49 @@
+//! What a SpreadPolicy must satisfy to be applied.
+
+use super::{SpreadPolicy, SpreadPolicySpec};
+use crate::{
+    objects::{Kind, Node, Target},
+    spread::{Violation, Violations},
+    validation::{self, Context, Extension, Findings, check_label_selector},
+};
+
+impl Extension for SpreadPolicy {
+    fn check(&self, found: &mut Findings) {
+        let workloads = self.spec.workloads.clone().unwrap_or_default();
+        for (selector, field) in [
+            (&self.spec.namespace_selector, "spec.namespaceSelector"),
+            (&workloads.selector, "spec.workloads.selector"),
+        ] {
+            selector
+                .iter()
+                .for_each(|selector| check_label_selector(selector, field, &mut found.errors));
+        }
+        if workloads.kinds.is_some_and(|kinds| kinds.is_empty()) {
+            found.errors.add("spec.workloads.kinds", "is empty; name a kind, such as Deployment");
+        }
+        let spec = self.spec.spec_for(&any_target());
+        found.errors.0.extend(in_template(validation::check(&spec, Context::default())));
+        found.warnings.0.extend(self.spec.warnings(None).0);
+    }
+}
+
+impl SpreadPolicySpec {
+    /// What is probably not meant, whatever the workload.
+    pub fn warnings(&self, nodes: Option<&[Node]>) -> Violations {
+        let context = Context { nodes, ..Context::default() };
+        Violations(
+            in_template(validation::warnings(&self.spec_for(&any_target()), context)).collect(),
+        )
+    }
+}
+
+pub(super) fn any_target() -> Target {
+    Target { kind: Kind::Deployment, name: "any".into() }
+}
+
+/// What was found in a spread, by its field in a policy.
+pub fn in_template(found: Violations) -> impl Iterator<Item = Violation> {
+    let moved =
+        |one: Violation| Violation { field: one.field.replacen("spec", "spec.template", 1), ..one };
+    found.0.into_iter().map(moved)
+}

@@ -1,0 +1,117 @@
+//! The deletion costs that one revision's pods should have.
+
+use std::collections::{HashMap, HashSet};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Revision, Snapshot};
+use crate::{
+    api::SubsetStatus,
+    objects::{Pod, Workload},
+    placement::{balance, cost},
+};
+
+/// A ReplicaSet deletes up to this many pods at once, and they go in any order.
+const DELETION_BURST: u64 = 500;
+/// A pod that the scheduler has not tried by then is not waited for.
+const LANDING: SignedDuration = SignedDuration::from_secs(30);
+
+type Costs<'a> = Vec<(&'a Pod, i32)>;
+
+pub(super) struct Ranker<'r, 'a> {
+    pub snapshot: &'r Snapshot<'a>,
+    pub revision: &'r Revision<'a>,
+    pub entries: &'r [SubsetStatus],
+    /// Whether more than one revision has pods.
+    pub is_rolling: bool,
+}
+
+impl<'a> Ranker<'_, 'a> {
+    /// The costs to change, and when to ask again. `domains` are by node.
+    pub fn costs(
+        &self,
+        held_back: &[&Pod],
+        domains: &HashMap<&str, String>,
+    ) -> (Costs<'a>, Option<Timestamp>) {
+        let Snapshot { policy, owners, size, now, .. } = *self.snapshot;
+        let pod = self
+            .revision
+            .pods()
+            .next()
+            .filter(|pod| pod.owner_kind().is_some_and(cost::applies_to));
+        let owner = pod.and_then(|pod| owners.iter().find(|owner| pod.is_owned_by(&owner.uid)));
+        let Some(owner) = owner else { return (Vec::new(), None) };
+
+        let held_back: HashSet<_> = held_back.iter().map(|pod| pod.uid.as_str()).collect();
+        let pods = self.revision.pods().count() as u64;
+        let is_in_passing = pods > owner.wants || (self.is_rolling && owner.wants < size);
+        if policy.balance.is_none() || is_in_passing {
+            return (self.by_slot(owner, &held_back), None);
+        }
+        // Ranking by domain waits for the last pod, or the others would be patched again for it.
+        let untried =
+            self.revision.pods().filter(|pod| pod.node.is_none() && pod.unschedulable.is_none());
+        let until = untried.filter_map(|pod| pod.created.checked_add(LANDING).ok()).max();
+        let until = until.filter(|until| now < *until);
+        if until.is_some() || (pods < owner.wants && !owner.failing && !policy.is_filtered()) {
+            return (Vec::new(), until);
+        }
+        (self.by_domain(self.by_slot(owner, &held_back), &held_back, domains), None)
+    }
+
+    /// Every revision keeps the same order, so an old one keeps its base.
+    fn by_slot(&self, owner: &Workload, held_back: &HashSet<&str>) -> Costs<'a> {
+        let (policy, entries) = (self.snapshot.policy, self.entries);
+        // Never less than what is there: the ranks of a scale-down in progress are right as they are.
+        let size = owner.wants.max(entries.iter().map(SubsetStatus::occupancy).sum());
+        // In a rollout, a revision may hold any slots of the whole shape.
+        let size = if self.is_rolling { size.max(self.snapshot.size) } else { size };
+        // The gaps that a scale-in leaves among the last ranks close by themselves.
+        let is_shrinking = self.revision.pods().count() as u64 > owner.wants;
+        let gaps = if is_shrinking { DELETION_BURST } else { 0 };
+        let (size, sequence) = (size.saturating_add(gaps), &policy.sequence);
+        let is_any_closed = policy.subsets.iter().any(|subset| subset.is_closed())
+            || entries.iter().any(|entry| entry.closed_since().is_some());
+        let uncapped =
+            policy.balance.is_some() || (sequence.shares_closed_parts() && is_any_closed);
+        let mut costs = Vec::new();
+        for (subset, (pods, entry)) in self.revision.subsets.iter().zip(entries).enumerate() {
+            let (held, mut pods): (Vec<&Pod>, Vec<_>) =
+                pods.iter().partition(|pod| held_back.contains(&*pod.uid));
+            if policy.balance.is_some() {
+                // Of two with one rank the older keeps it, and the newer takes the place that it fills.
+                pods.sort_by_key(|pod| (pod.created, pod.version));
+            }
+            let creating = (entry.creating_pods.len() + held.len()) as u64 + gaps;
+            let cap = if uncapped { None } else { sequence.cap(subset, size) };
+            let members = cost::Members { subset, pods, creating, cap, age: cost::Age::Latest };
+            costs.extend(cost::repair(policy, members));
+        }
+        let cost = cost::of_unplaced(policy);
+        let unplaced = self.revision.unplaced.iter().filter(|pod| pod.cost != Some(cost));
+        costs.extend(unplaced.map(|pod| (*pod, cost)));
+        costs
+    }
+
+    /// Those `repairs`, with the ranks of each subset dealt out anew among its pods.
+    fn by_domain(
+        &self,
+        mut repairs: Costs<'a>,
+        held_back: &HashSet<&str>,
+        domains: &HashMap<&str, String>,
+    ) -> Costs<'a> {
+        let repaired: HashMap<_, _> = repairs.iter().map(|(pod, cost)| (&pod.uid, *cost)).collect();
+        let members = self.revision.subsets.iter().enumerate();
+        let members = members.flat_map(|(subset, pods)| pods.iter().map(move |pod| (subset, *pod)));
+        let members = members.filter(|(_, pod)| !pod.retiring && !held_back.contains(&*pod.uid));
+        let ranked = members.filter_map(|(subset, pod)| {
+            let cost = repaired.get(&pod.uid).copied().or(pod.cost)?;
+            Some(balance::Ranked { pod, subset, domain: domains.get(pod.node.as_deref()?)?, cost })
+        });
+        let ranked = balance::rank(ranked.collect());
+        let is_ranked: HashSet<_> = ranked.iter().map(|(pod, _)| &pod.uid).collect();
+        repairs.retain(|(pod, _)| !is_ranked.contains(&pod.uid));
+        repairs.extend(ranked.iter().filter(|(pod, cost)| pod.cost != Some(*cost)));
+        repairs
+    }
+}

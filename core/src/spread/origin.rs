@@ -1,0 +1,151 @@
+//! How a spread that a SpreadPolicy keeps is told from a team's own.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{json, value::RawValue};
+
+use super::stable_hash;
+use crate::{
+    api::{TargetRef, WorkloadSpreadSpec, marks},
+    objects::{Metadata, Target},
+};
+
+/// The longest value of a label.
+const LONGEST_NAME: usize = 63;
+
+/// What is known of a generated spread: one that has both the label and the name of one. A copy
+/// under another name is its author's own.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Origin {
+    pub grant: Grant,
+    /// As its spec has them, be they the policy's or set by hand.
+    pub switches: Switches,
+    /// Of the rest of its spec, without the target.
+    pub spec_hash: u64,
+}
+
+/// What [`marks::GENERATED`] holds.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Grant {
+    pub policy: String,
+    pub uid: String,
+    /// Those that are on only because of the policy, and so go when it drops them.
+    #[serde(flatten)]
+    pub switches: Switches,
+}
+
+/// The fields that are set in an incident.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Switches {
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
+    /// The names of the subsets.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub closed: BTreeSet<String>,
+}
+
+impl Origin {
+    pub(super) fn of(
+        metadata: &Metadata,
+        target: &Target,
+        spec: Option<&RawValue>,
+    ) -> Option<Self> {
+        let label = metadata.labels.as_ref()?.get(marks::POLICY)?;
+        if metadata.name != generated_name(target) {
+            return None;
+        }
+        let grant =
+            metadata.annotation(marks::GENERATED).and_then(|text| serde_json::from_str(text).ok());
+        let grant = grant.unwrap_or_else(|| Grant { policy: label.clone(), ..Grant::default() });
+        Some(Self::new(grant, WorkloadSpreadSpec::parse(spec).ok()?))
+    }
+
+    pub(crate) fn new(grant: Grant, mut spec: WorkloadSpreadSpec) -> Self {
+        let switches = Switches::of(&spec);
+        Switches::default().set(&mut spec);
+        spec.target_ref = TargetRef::default();
+        Self { grant, switches, spec_hash: stable_hash(&json!(spec).to_string()) }
+    }
+
+    pub fn set_by_hand(&self) -> Switches {
+        self.switches.without(&self.grant.switches)
+    }
+}
+
+impl Switches {
+    pub fn of(spec: &WorkloadSpreadSpec) -> Self {
+        let closed = spec.subsets.iter().filter(|subset| subset.is_closed());
+        Self {
+            paused: spec.paused == Some(true),
+            closed: closed.map(|one| one.name.clone()).collect(),
+        }
+    }
+
+    /// Turns these on, and all others off.
+    pub(crate) fn set(&self, spec: &mut WorkloadSpreadSpec) {
+        spec.paused = self.paused.then_some(true);
+        for subset in &mut spec.subsets {
+            subset.closed = self.closed.contains(&subset.name).then_some(true);
+        }
+    }
+
+    pub(crate) fn with(&self, other: &Self) -> Self {
+        Self { paused: self.paused || other.paused, closed: &self.closed | &other.closed }
+    }
+
+    pub(crate) fn without(&self, other: &Self) -> Self {
+        Self { paused: self.paused && !other.paused, closed: &self.closed - &other.closed }
+    }
+}
+
+/// As in `web-deployment-1a2b3c4d`. It names no policy, so a workload keeps its spread, and its pods
+/// their marks, when another policy takes over. It must stay the same in every release.
+pub fn generated_name(target: &Target) -> String {
+    let kind = target.kind.name().to_lowercase();
+    with_suffix(&target.name, &format!("-{kind}-{:08x}", fold(&target.to_string())))
+}
+
+/// An object's name as the value of a label.
+pub fn short_name(name: &str) -> String {
+    match name.len() {
+        ..=LONGEST_NAME => name.into(),
+        _ => with_suffix(name, &format!("-{:08x}", fold(name))),
+    }
+}
+
+fn with_suffix(name: &str, suffix: &str) -> String {
+    let start = &name[..name.floor_char_boundary(LONGEST_NAME.saturating_sub(suffix.len()))];
+    format!("{}{suffix}", start.trim_end_matches(['.', '-']))
+}
+
+fn fold(text: &str) -> u32 {
+    let hash = stable_hash(text);
+    (hash ^ (hash >> 32)) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::objects::Kind;
+
+    #[test]
+    fn names_are_valid_distinct_and_the_same_in_every_release() {
+        let name = |kind: &Kind, name: &str| {
+            generated_name(&Target { kind: kind.clone(), name: name.into() })
+        };
+        assert_eq!(name(&Kind::Deployment, "web"), "web-deployment-952337f0");
+        let long = (0..253).map(|dot| format!("a{}.{}", "b".repeat(dot % 70), dot + 1000));
+        let long: Vec<_> = long.map(|start| start + &"c".repeat(170)).collect();
+        let kinds = [Kind::Deployment, Kind::cron_job()];
+        let all = kinds.iter().flat_map(|kind| long.iter().map(move |one| name(kind, one)));
+        let all: BTreeSet<_> = all.chain(long.iter().map(|one| short_name(one))).collect();
+        assert_eq!(all.len(), 3 * long.len());
+        assert!(all.iter().all(|one| marks::is_domain(one) && marks::is_label_value(one)));
+    }
+}

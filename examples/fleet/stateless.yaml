@@ -1,0 +1,27 @@
+# For every Deployment and CronJob in the namespaces labelled tier=apps: 30% on on-demand nodes and at
+# least two, the rest on spot, on-demand when spot runs out, and even over the zones.
+apiVersion: workloadspread.io/v1alpha1
+kind: SpreadPolicy
+metadata:
+  name: stateless
+spec:
+  namespaceSelector:
+    matchLabels: {tier: apps}
+  workloads:
+    kinds: [Deployment, CronJob]
+  template:
+    balanceAcross: {topologyKey: topology.kubernetes.io/zone}
+    scheduleStrategy:
+      type: Adaptive
+      # Long enough for an autoscaler to add a node.
+      adaptive: {rescheduleCriticalSeconds: 180}
+    subsets:
+      - name: on-demand
+        minReplicas: 2
+        maxReplicas: 30%
+        requiredNodeSelectorTerm:
+          matchExpressions: [{key: pool, operator: In, values: [on-demand]}]
+      - name: spot
+        fallback: [on-demand]
+        requiredNodeSelectorTerm:
+          matchExpressions: [{key: pool, operator: In, values: [spot]}]

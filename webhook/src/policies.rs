@@ -1,0 +1,162 @@
+//! SpreadPolicies: making a workload's spread for its first pod, which may come before the
+//! controller has heard of the workload, and telling the scope which namespaces they may reach.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use futures::StreamExt;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1 as core;
+use kube::core::ApiResource;
+use quick_cache::sync::Cache;
+use spread_core::{
+    fleet::{Candidate, Change, Fleet, Site, SpreadPolicy, StoredPolicy},
+    objects::{Id, Namespace, Node, Owner, Target},
+    scope::Reach,
+    spread::Spread,
+    timers::BEST_EFFORT_TIMEOUT,
+};
+use spread_shared::cluster::{CachedCluster, Client, Cluster, Error, Query, Result};
+use tokio::time::Instant;
+
+use crate::{mirror::Mirror, source::Source};
+
+const KNOWN_OWNERS: usize = 10_000;
+/// How long an owner that got no spread is not asked about again. The controller sees any change sooner.
+const DECLINED_FOR: Duration = Duration::from_secs(60);
+/// A namespace is often labelled just after it is made, and given workloads just after that.
+const YOUTH: SignedDuration = SignedDuration::from_secs(60);
+
+pub struct Policies {
+    cached: Arc<CachedCluster<Client>>,
+    policies: Mirror<StoredPolicy>,
+    namespaces: Mirror<Namespace>,
+    /// By the owner's UID, when it was ruled on, and by which policies as far as our watch knew.
+    ruled: Cache<String, (Instant, Vec<(String, i64)>)>,
+}
+
+impl Policies {
+    pub fn new(cached: Arc<CachedCluster<Client>>) -> Self {
+        let (policies, namespaces) = (
+            Mirror::new(|one: &StoredPolicy| &one.id.name),
+            Mirror::new(|one: &Namespace| &one.id.name),
+        );
+        Self { cached, policies, namespaces, ruled: Cache::new(KNOWN_OWNERS) }
+    }
+
+    /// The spread that a policy gives the workload of an owner that has none. `lineage` is the owner
+    /// and those above it.
+    pub async fn spread_for(
+        &self,
+        namespace: &str,
+        (owner, lineage): (&Owner, &[Target]),
+        nodes: &Mirror<Node>,
+    ) -> Result<Option<Arc<Spread>>> {
+        let is_delegate =
+            |pair: &&[Target]| pair[1].kind.delegate().as_ref() == Some(&pair[0].kind);
+        let target = lineage.get(..2).filter(is_delegate).map_or(&owner.target, |pair| &pair[1]);
+        let watched = self.watched().unwrap_or_default();
+        let watched: Vec<_> = watched.all().map(|one| (one.uid.clone(), one.generation)).collect();
+        if self
+            .ruled
+            .get(&owner.uid)
+            .is_some_and(|(at, by)| at.elapsed() > DECLINED_FOR || by != watched)
+        {
+            self.ruled.remove(&owner.uid);
+        }
+        // Concurrent first pods share one ruling.
+        let rule = async {
+            self.generate(namespace, target, nodes).await.map(|()| (Instant::now(), watched))
+        };
+        self.ruled.get_or_insert_async(&owner.uid, rule).await?;
+        let spread = self.cached.cache.targeting(namespace, target);
+        if spread.is_some() {
+            self.ruled.remove(&owner.uid);
+        }
+        Ok(spread)
+    }
+
+    /// Everything but the nodes is read afresh: the policy and the namespace may be as new as the workload.
+    async fn generate(&self, namespace: &str, target: &Target, nodes: &Mirror<Node>) -> Result {
+        let CachedCluster { cluster, cache } = &*self.cached;
+        let policies = match cluster.select(&Query::all::<SpreadPolicy>("")).await {
+            Err(Error::NotFound | Error::Refused(_)) => Vec::new(),
+            listed => listed?,
+        };
+        let fleet = Fleet::new(&policies).enforced();
+        if !fleet.kinds().contains(&target.kind) {
+            return Ok(());
+        }
+        let (resource, id) = (ApiResource::erase::<core::Namespace>(&()), Id::new("", namespace));
+        let found = cluster.get::<Namespace>(&resource, &id).await?;
+        let Some(Namespace { labels, .. }) =
+            &found.filter(|one| !one.terminating && fleet.reaches(&one.labels))
+        else {
+            return Ok(());
+        };
+        let fleet = fleet.within(labels);
+        let manifest = cluster.manifest(namespace, target).await?;
+        let workloads =
+            &Vec::from_iter(manifest.and_then(|manifest| Candidate::new(&target.kind, manifest)));
+        let runtime_classes = &cluster.runtime_classes(&fleet.runtime_classes(workloads)).await?;
+        let limit_ranges =
+            &if fleet.has_patches() { cluster.limit_ranges(namespace).await? } else { Vec::new() };
+        let nodes = nodes.all(BEST_EFFORT_TIMEOUT, || cluster.watch_nodes()).await;
+        if nodes.is_empty() {
+            return Ok(());
+        }
+        let (nodes, spreads) =
+            (&Vec::from_iter(nodes.iter().map(|node| &**node)), &cache.all_in(namespace));
+        let site = Site { labels, unseen: None, spreads, nodes, runtime_classes, limit_ranges };
+        for change in site.plan(&fleet, workloads).changes {
+            if let Change::Create(policy, _) = change {
+                let (id, learn) = (Id::new(namespace, change.name()), cache.learner());
+                match cluster
+                    .store(
+                        &Client::spread_resource(),
+                        &id,
+                        &policy.manifest(namespace, target, None),
+                    )
+                    .await
+                {
+                    Ok(spread) => drop(learn(spread)),
+                    // The controller, or another replica, was first.
+                    Err(Error::Conflict) => drop(self.cached.reread(&id).await?),
+                    Err(Error::Refused(why)) => {
+                        tracing::warn!(spread = %id, why, "cannot make a policy's spread")
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` until the policies have been listed.
+    pub fn reach(&self) -> Option<Reach> {
+        let fleet = self.watched()?.enforced();
+        if fleet.is_empty() {
+            return Some(Reach::Nowhere);
+        }
+        let watch = || self.cached.cluster.follow(&Query::all::<core::Namespace>("")).boxed();
+        let namespaces = self.namespaces.known(watch).unwrap_or_default();
+        let is_settled =
+            |one: &&Arc<Namespace>| Timestamp::now().duration_since(one.created) > YOUTH;
+        let beyond = namespaces.iter().filter(is_settled).filter(|one| !fleet.reaches(&one.labels));
+        Some(Reach::AllBut(BTreeSet::from_iter(beyond.map(|one| one.id.name.clone()))))
+    }
+
+    /// Returns when that may have changed.
+    pub async fn changed(&self) {
+        tokio::select! {
+            () = self.policies.changed() => {}
+            () = self.namespaces.changed() => {}
+        }
+    }
+
+    fn watched(&self) -> Option<Fleet> {
+        let policies = self
+            .policies
+            .known(|| self.cached.cluster.follow(&Query::all::<SpreadPolicy>("")).boxed())?;
+        Some(Fleet::new(policies.iter().map(|one| &**one)))
+    }
+}
