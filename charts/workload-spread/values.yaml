@@ -64,6 +64,8 @@ spreadPolicy:
 # Deployment of their own, RELEASE-operator, which takes the values of the controller.
 rebalancer:
   enabled: false
+  # The most pods that all Rebalancers together move at once.
+  maxMoves: 20
 statefulGrid:
   enabled: false
 configSync:

@@ -7,24 +7,25 @@ use std::{fmt, process::ExitCode};
 use anyhow::Context;
 use futures::{StreamExt, stream};
 use kube::core::ApiResource;
-use serde::{Serialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use spread_core::{
     api::{Matched, marks},
     grid::StatefulGrid,
-    objects::{Id, Labels},
+    objects::{Id, Labels, Pod},
     rebalancer::Rebalancer,
 };
 use spread_shared::cluster::{Client, Error};
 
 use crate::{
-    cluster::{self, Metadata, Named},
+    cluster::{self, Metadata},
     connect::Scope,
     output::Printer,
 };
 
 const LABELS: [&str; 3] = [marks::SUBSET, marks::CHECKED, marks::BALANCED];
-const ANNOTATIONS: [&str; 7] = [
+const ANNOTATIONS: [&str; 8] = [
+    marks::RELEASED,
     marks::AWAITED_CONTAINERS,
     marks::MATCHED,
     marks::PLACEMENT,
@@ -80,6 +81,9 @@ struct Cleaning {
     uid: String,
     #[serde(skip)]
     spread: Option<String>,
+    /// The patch that puts it back into its ReplicaSet, if a surge has left it out.
+    #[serde(skip)]
+    restoration: Option<Value>,
 }
 
 impl Args {
@@ -87,8 +91,8 @@ impl Args {
         let (client, namespace) = scope.connect(self.all_namespaces).await?;
         let live = cluster::spreads_if_installed(&client, &namespace).await?.unwrap_or_default();
         let pods = client.list(&Client::pod_resource(), &namespace, &self.selector).await;
-        let pods: Vec<Named> = pods.context("cannot list pods")?;
-        let marked = pods.into_iter().filter_map(|pod| Cleaning::of(pod.metadata));
+        let pods: Vec<Value> = pods.context("cannot list pods")?;
+        let marked = pods.iter().filter_map(Cleaning::of);
         let is_live = |pod: &Cleaning| {
             let id = pod.spread.as_ref().map(|name| Id::new(&pod.namespace, name));
             live.iter().any(|spread| Some(&spread.id) == id.as_ref())
@@ -144,15 +148,27 @@ async fn release(client: &Client, namespace: &str, dry_run: bool) -> Result<Vec<
 }
 
 impl Cleaning {
-    fn of(Metadata { namespace, name, uid, labels, annotations }: Metadata) -> Option<Self> {
+    fn of(manifest: &Value) -> Option<Self> {
+        let Metadata { namespace, name, uid, labels, annotations } =
+            Metadata::deserialize(&manifest["metadata"]).ok()?;
+        let restoration =
+            Pod::deserialize(manifest).ok().and_then(|pod| Some(pod.released.as_ref()?.end(&pod)));
         let spread =
             annotations.get(marks::MATCHED).and_then(|text| Some(Matched::parse(text)?.name));
         let ours = |keys: &[&'static str], map: &Labels| {
             keys.iter().copied().filter(|key| map.contains_key(*key)).collect()
         };
         let (labels, found) = (ours(&LABELS, &labels), ours(&ANNOTATIONS, &annotations));
-        let mut cleaning =
-            Self { namespace, name, labels, annotations: found, error: None, uid, spread };
+        let mut cleaning = Self {
+            namespace,
+            name,
+            labels,
+            annotations: found,
+            error: None,
+            uid,
+            spread,
+            restoration,
+        };
         // On a pod that no spread has placed, a cost is someone else's.
         if !cleaning.annotations.is_empty() && annotations.contains_key(marks::DELETION_COST) {
             cleaning.annotations.push(marks::DELETION_COST);
@@ -164,7 +180,13 @@ impl Cleaning {
         let nulls = |keys: &[&str]| keys.iter().map(|key| (*key, Value::Null)).collect::<Value>();
         let patch = json!({"metadata": {"uid": self.uid, "labels": nulls(&self.labels), "annotations": nulls(&self.annotations)}});
         let id = Id::new(&self.namespace, &self.name);
-        let patched = client.patch::<IgnoredAny>(&Client::pod_resource(), &id, &patch).await;
+        let patched = async {
+            for patch in self.restoration.iter().chain([&patch]) {
+                client.patch::<IgnoredAny>(&Client::pod_resource(), &id, patch).await?;
+            }
+            Ok(())
+        };
+        let patched = patched.await;
         self.error = Error::optional(patched).err().map(|error| error.to_string());
     }
 }

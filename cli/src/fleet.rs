@@ -10,7 +10,7 @@ use k8s_openapi::api::{
 use serde_json::Value;
 use spread_core::{
     condition::Verdict,
-    fleet::{Candidate, Fleet, Outcome, Site, SpreadPolicy, StoredPolicy},
+    fleet::{Candidate, Fleet, Outcome, Prerequisite, Site, SpreadPolicy, StoredPolicy},
     objects::{Id, Labels, Namespace, Node, Registration, RuntimeClass},
     outage::Coverage,
     spread::Spread,
@@ -29,6 +29,7 @@ pub struct Surroundings {
     pub workloads: Vec<Candidate>,
     runtime_classes: Vec<RuntimeClass>,
     limit_ranges: Vec<Value>,
+    missing: Vec<Prerequisite>,
 }
 
 pub async fn policies(client: &Client) -> anyhow::Result<Vec<StoredPolicy>> {
@@ -70,6 +71,7 @@ impl Surroundings {
                 .collect(),
             runtime_classes: files.runtime_classes.clone(),
             limit_ranges: files.limit_ranges(namespace),
+            missing: Vec::new(),
         }
     }
 
@@ -97,13 +99,23 @@ impl Surroundings {
         if fleet.has_patches() {
             let ranges = client.select::<Value>(&Query::all::<LimitRange>(namespace)).await;
             self.limit_ranges.extend(ranges.context("cannot list LimitRanges")?);
+            let missing = client.missing(&fleet, namespace).await;
+            self.missing = missing.context("cannot look for what the patches name")?;
         }
         Ok(())
     }
 
     pub fn site<'a>(&'a self, nodes: &'a [&'a Node]) -> Site<'a> {
-        let Self { labels, unseen, spreads, runtime_classes, limit_ranges, .. } = self;
-        Site { labels, unseen: unseen.as_ref(), spreads, nodes, runtime_classes, limit_ranges }
+        let Self { labels, unseen, spreads, runtime_classes, limit_ranges, missing, .. } = self;
+        Site {
+            labels,
+            unseen: unseen.as_ref(),
+            spreads,
+            nodes,
+            runtime_classes,
+            limit_ranges,
+            missing,
+        }
     }
 }
 

@@ -258,7 +258,7 @@ impl Switch<'_> {
                 let has = || object.subsets().collect::<Vec<_>>().join(", ");
                 let i = object
                     .position(subset)
-                    .with_context(|| format!("it has no such subset, but {}", has()))?;
+                    .with_context(|| format!("it has no subset {subset:?}; it has {}", has()))?;
                 let path = format!("{}/subsets/{i}", object.spec());
                 (
                     vec![format!("{path}/closed")],
@@ -283,7 +283,7 @@ impl Switch<'_> {
         }
         let (patch, params) = (
             Patch::<()>::Json(serde_json::from_value(operations.into())?),
-            PatchParams { dry_run, ..PatchParams::default() },
+            PatchParams { dry_run, ..PatchParams::apply("kubectl-spread") },
         );
         let stored: Value = client
             .send(object.query.request().patch(&object.query.id.name, &params, &patch))
@@ -314,7 +314,7 @@ impl fmt::Display for Report {
             let id =
                 if namespace.is_empty() { name.clone() } else { format!("{namespace}/{name}") };
             match error {
-                Some(error) => writeln!(f, "{kind} {id}: not {done}: {error}"),
+                Some(error) => writeln!(f, "{kind} {id}: failed: {error}"),
                 None if *changed => writeln!(f, "{kind} {id}: {done}{dry_run}"),
                 None => writeln!(f, "{kind} {id}: unchanged"),
             }

@@ -211,7 +211,7 @@ fn commands_and_flags_are_completed() {
     let complete = |words: &[&str]| {
         String::from_utf8(Command::new(&link).args(words).output().unwrap().stdout).unwrap()
     };
-    assert_eq!(complete(&["c"]), "check\nclean\ncompletion\n:4\n");
+    assert_eq!(complete(&["c"]), "check\nclose\nclean\ncompletion\n:4\n");
     assert_eq!(complete(&["plan", "--rep"]), "--replicas\n:4\n");
     assert_eq!(complete(&["plan", "-o", ""]), "json\nyaml\n:4\n");
     assert_eq!(complete(&["plan", "-f", ""]), ":0\n");

@@ -12,6 +12,7 @@ use spread_core::{
     objects::{Id, Kind, Pod},
     outage::{Coverage, Probe},
     placement::{NodeInterest, PodChange, TargetView, TemplateFit},
+    rebalancer::budget::{DEFAULT_MAX_MOVES, MoveBudget},
     rescheduling::{Budget, renewal},
     spread::Policy,
     timers::NODE_WAIT,
@@ -24,6 +25,7 @@ use crate::{
     fleet,
     gauges::Reading,
     metrics::Metrics,
+    rebalancer::Claims,
     runtime::Queue,
     store::{Store, shared_watch::SharedWatches},
 };
@@ -48,6 +50,8 @@ pub struct Context<C> {
     pub hooks: Hooks,
     pub renewals: Budget,
     pub fleet: fleet::Shared,
+    pub moves: Mutex<MoveBudget>,
+    pub claims: Claims,
     /// By spread.
     pub findings: Mutex<BTreeMap<Id, Findings>>,
     /// By spread, the record keys of pods that are gone, and may never have been in a snapshot.
@@ -69,6 +73,8 @@ pub struct Queues {
     /// For a spread that may have come, gone or been edited.
     pub hold: Queue,
     pub rebalancers: Queue,
+    /// For pods that a surge has taken out of their ReplicaSet.
+    pub released: Queue,
     pub grids: Queue,
     pub config_syncs: Queue,
     pub policies: Queue,
@@ -124,6 +130,8 @@ impl<C: Actions> Context<C> {
             },
             renewals: Budget::default(),
             fleet: fleet::Shared::default(),
+            moves: Mutex::new(MoveBudget::new(DEFAULT_MAX_MOVES)),
+            claims: Claims::default(),
             findings: Mutex::default(),
             departed: Mutex::default(),
             costs: tokio::sync::RwLock::default(),

@@ -69,6 +69,7 @@ impl<C: Actions> Controller<C> {
                 tracing::info!("caches are synced");
                 context.queues.hold.wake_all();
                 context.queues.abandoned.changed(&Id::default(), Some(""));
+                context.queues.released.changed(&Id::default(), Some(""));
                 context.spreads().all().iter().for_each(|spread| self.spread_changed(&spread.id));
             }
         }
@@ -191,6 +192,9 @@ impl<C: Actions> Controller<C> {
         }
         if new.as_ref().is_some_and(|pod| context.abandonment(pod).is_some()) {
             queues.abandoned.wake_all();
+        }
+        if old.iter().chain(new).any(|pod| pod.released.is_some()) {
+            queues.released.wake_all();
         }
         let is_unschedulable =
             |pod: &Option<Arc<Pod>>| pod.as_ref().is_some_and(|pod| pod.is_unschedulable());

@@ -2,6 +2,7 @@
 
 use clap::ValueEnum;
 use prometheus_client::registry::Registry;
+use spread_core::rebalancer::budget::DEFAULT_MAX_MOVES;
 
 use crate::{
     cluster::Resources,
@@ -10,7 +11,7 @@ use crate::{
     extension::{self, Operator},
     fleet::PolicyReporter,
     grid::GridOperator,
-    rebalancer::Mover,
+    rebalancer::{Mover, Released},
     spread,
 };
 
@@ -19,6 +20,10 @@ pub struct ExtensionArgs {
     /// Further kinds to serve
     #[arg(long, value_name = "KINDS", value_delimiter = ',')]
     pub(crate) enable: Vec<Feature>,
+
+    /// The most pods that all Rebalancers together move at once
+    #[arg(long, value_name = "COUNT", default_value_t = DEFAULT_MAX_MOVES, value_parser = clap::value_parser!(u32).range(1..))]
+    pub(crate) max_moves: u32,
 
     /// Let hooks call pods that have loopback addresses, as those of the sandbox do
     #[arg(long)]
@@ -53,6 +58,8 @@ impl<C: Resources> Controller<C> {
     /// Serves these kinds too, and registers the gauges of every kind. It is called once.
     pub fn enable(&mut self, features: &[Feature], registry: &mut Registry) {
         let mut gauges = spread::gauges(self.context.clone());
+        self.tasks.spawn(self.context.queues.released.serve(Released(self.context.clone())));
+        self.context.fleet.set_rebalancing(features.contains(&Feature::Rebalancer));
         if !features.is_empty() {
             self.context.metrics.register_extensions(registry);
         }

@@ -133,6 +133,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let register = if serves_spreads { Metrics::register } else { Metrics::register_writes };
     let mut context = Context::new(live, register(&mut registry), args.retry_after_outage);
     context.node_wait = SignedDuration::from_secs(args.node_wait.into());
+    context.moves.get_mut().limit = args.extensions.max_moves as usize;
     context.hooks.allow_loopback = args.extensions.allow_loopback_hooks;
     context.hooks.cluster_domain = args.extensions.cluster_domain;
     let mut controller = Controller::with_context(context);

@@ -6,6 +6,7 @@ metadata:
   name: web
 spec:
   workloadSpread: web
+  strategy: Surge
   drain:
     service: haproxy
     # Each HAProxy has connections and states of its own.

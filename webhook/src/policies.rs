@@ -106,7 +106,9 @@ impl Policies {
         }
         let (nodes, spreads) =
             (&Vec::from_iter(nodes.iter().map(|node| &**node)), &cache.all_in(namespace));
-        let site = Site { labels, unseen: None, spreads, nodes, runtime_classes, limit_ranges };
+        let missing = &cluster.missing(&fleet, namespace).await?;
+        let site =
+            Site { labels, unseen: None, spreads, nodes, runtime_classes, limit_ranges, missing };
         for change in site.plan(&fleet, workloads).changes {
             if let Change::Create(policy, _) = change {
                 let (id, learn) = (Id::new(namespace, change.name()), cache.learner());

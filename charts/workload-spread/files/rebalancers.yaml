@@ -35,7 +35,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: "A Rebalancer moves pods one at a time: into a spread's shape, or to another workload."
+        description: A Rebalancer moves pods into a spread's shape, or to another workload.
         properties:
           spec:
             description: Which pods to move, and how carefully.
@@ -221,6 +221,10 @@ spec:
                 - from
                 - to
                 type: object
+              maxMoves:
+                description: "The most pods that move at once: a count, or a percentage such as \"10%\". Defaults to 1."
+                nullable: true
+                x-kubernetes-int-or-string: true
               minReadySeconds:
                 description: The calm before the first move, and the pause between moves. Defaults to 30.
                 format: int32
@@ -230,6 +234,32 @@ spec:
                 default: false
                 description: Starts no move, and withdraws one that has not removed its pod.
                 type: boolean
+              strategy:
+                description: Evict, the default, removes a pod first. Surge starts its replacement first.
+                enum:
+                - Evict
+                - Surge
+                type: string
+              windows:
+                description: When moves may start. Absent means at any time.
+                items:
+                  properties:
+                    duration:
+                      description: How long it stays open, as in 4h or 90m.
+                      type: string
+                    schedule:
+                      description: When it opens, in the five fields of cron, as in "0 22 * * 1-5".
+                      type: string
+                    timeZone:
+                      description: An IANA name, such as Europe/Berlin. Defaults to UTC.
+                      nullable: true
+                      type: string
+                  required:
+                  - duration
+                  - schedule
+                  type: object
+                nullable: true
+                type: array
               workloadSpread:
                 description: The WorkloadSpread whose shape to restore. Give this or handover.
                 nullable: true
@@ -288,7 +318,7 @@ spec:
                   type: object
                 type: array
               drain:
-                description: The present move.
+                description: The pod that is being drained or removed, or the first of several.
                 nullable: true
                 properties:
                   cause:
@@ -356,6 +386,72 @@ spec:
                 items:
                   type: string
                 type: array
+              moreDrains:
+                description: The others.
+                items:
+                  description: >-
+                    The one pod that is on its way out. It is written before the first call, so a
+                    restart resumes.
+                  properties:
+                    cause:
+                      description: Why the pod of a StatefulSet goes.
+                      enum:
+                      - ScaleDown
+                      - Update
+                      type: string
+                    from:
+                      description: The subset or workload that the pod leaves.
+                      nullable: true
+                      type: string
+                    message:
+                      description: What the drain waits for.
+                      nullable: true
+                      type: string
+                    phase:
+                      description: Draining, Drained, Removing and AwaitingReplacement in turn, or Undoing.
+                      enum:
+                      - Draining
+                      - Drained
+                      - Removing
+                      - AwaitingReplacement
+                      - Undoing
+                      type: string
+                    pod:
+                      description: The pod's name.
+                      type: string
+                    replicas:
+                      description: In a handover, the size that is lowered by one.
+                      format: int32
+                      nullable: true
+                      type: integer
+                    restarts:
+                      description: >-
+                        The restarts of the pod's containers when it was drained. A further one voids
+                        the drain.
+                      format: int32
+                      nullable: true
+                      type: integer
+                    startedAt:
+                      description: When the drain began, or its undoing.
+                      format: date-time
+                      type: string
+                    to:
+                      description: The subset or workload that takes over.
+                      nullable: true
+                      type: string
+                    uid:
+                      description: The pod's UID.
+                      type: string
+                    undone:
+                      description: Whether undo has succeeded.
+                      type: boolean
+                  required:
+                  - phase
+                  - pod
+                  - startedAt
+                  - uid
+                  type: object
+                type: array
               moved:
                 default: 0
                 description: Pods that have been moved.
@@ -381,9 +477,14 @@ spec:
                 - Blocked
                 - Completed
                 type: string
+              readyBefore:
+                description: Under Evict, how many pods were ready when the present moves began.
+                format: int32
+                nullable: true
+                type: integer
               remaining:
                 default: 0
-                description: Pods yet to be moved, the present one included.
+                description: Pods yet to be moved, the present ones included.
                 format: int32
                 type: integer
               setbacks:
@@ -391,6 +492,90 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              streak:
+                description: Moves in a row that did good. One more than that may start at once.
+                format: int32
+                nullable: true
+                type: integer
+              surge:
+                description: Under Surge, the present moves.
+                nullable: true
+                properties:
+                  moves:
+                    default: []
+                    description: Those that have not ended.
+                    items:
+                      properties:
+                        failure:
+                          description: Why, if that is a setback.
+                          nullable: true
+                          type: string
+                        from:
+                          description: The subset that it leaves.
+                          nullable: true
+                          type: string
+                        phase:
+                          description: Releasing, Waiting and Leaving in turn, or TakingBack.
+                          enum:
+                          - Releasing
+                          - Waiting
+                          - Leaving
+                          - TakingBack
+                          type: string
+                        pod:
+                          description: The old pod's name.
+                          type: string
+                        replacement:
+                          description: The new pod, once it is available or given up.
+                          nullable: true
+                          type: string
+                        takenBackAt:
+                          description: When it was given up.
+                          format: date-time
+                          nullable: true
+                          type: string
+                        to:
+                          description: The subset that takes over.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                      required:
+                      - phase
+                      - pod
+                      - to
+                      - uid
+                      type: object
+                    type: array
+                  newestPod:
+                    description: When the newest pod had been created by then. A replacement is no older.
+                    format: date-time
+                    type: string
+                  notNew:
+                    default: []
+                    description: >-
+                      The pods that are no older either, and were there before or stand for a move
+                      already.
+                    items:
+                      type: string
+                    type: array
+                  replicaSet:
+                    description: The one that their pods are released from.
+                    type: string
+                  spreadGeneration:
+                    description: An edit of the spread takes them back.
+                    format: int64
+                    type: integer
+                  startedAt:
+                    description: When they began.
+                    format: date-time
+                    type: string
+                required:
+                - newestPod
+                - replicaSet
+                - spreadGeneration
+                - startedAt
+                type: object
             type: object
         required:
         - spec

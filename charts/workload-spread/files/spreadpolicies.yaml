@@ -106,6 +106,191 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              rebalance:
+                description: Gives each Deployment a Rebalancer. It needs the chart's rebalancer.enabled.
+                nullable: true
+                properties:
+                  drain:
+                    description: Empties each pod first.
+                    nullable: true
+                    properties:
+                      authSecret:
+                        description: "A Secret with username and password, or token, labelled workloadspread.io/hook-auth: \"true\"."
+                        nullable: true
+                        type: string
+                      everyPod:
+                        description: With service, call every ready pod that it selects. All of them must pass.
+                        type: boolean
+                      member:
+                        description: >-
+                          The application's name for a pod, such as "emqx@${pod.ip}". Defaults to the
+                          pod's name.
+                        nullable: true
+                        type: string
+                      onTimeout:
+                        description: Block, the default, keeps trying. Proceed removes the pod undrained.
+                        enum:
+                        - Block
+                        - Proceed
+                        type: string
+                      port:
+                        description: "The pod's port: a number, or the name of a container port."
+                        x-kubernetes-int-or-string: true
+                      service:
+                        description: Call a ready pod that this Service selects, instead of the pod itself.
+                        nullable: true
+                        type: string
+                      steps:
+                        description: >-
+                          Each attempt runs these from the first and stops at a mismatch, so they must be
+                          idempotent.
+                        items:
+                          properties:
+                            body:
+                              description: What to send.
+                              nullable: true
+                              type: string
+                            contentType:
+                              description: Defaults to application/json.
+                              nullable: true
+                              type: string
+                            expect:
+                              description: Any one of these lets the step pass. Defaults to any 2xx.
+                              items:
+                                properties:
+                                  matches:
+                                    description: A regular expression that must be found in the reply.
+                                    nullable: true
+                                    type: string
+                                  notMatches:
+                                    description: A regular expression that must not be found in the reply.
+                                    nullable: true
+                                    type: string
+                                  status:
+                                    description: Defaults to any 2xx.
+                                    format: int32
+                                    nullable: true
+                                    type: integer
+                                type: object
+                              type: array
+                            method:
+                              description: Defaults to GET.
+                              nullable: true
+                              type: string
+                            path:
+                              description: The path, and any query.
+                              type: string
+                          required:
+                          - path
+                          type: object
+                        type: array
+                      timeoutSeconds:
+                        description: When onTimeout applies. Defaults to 900.
+                        format: int32
+                        nullable: true
+                        type: integer
+                      tls:
+                        description: Use HTTPS.
+                        nullable: true
+                        properties:
+                          caConfigMap:
+                            description: A ConfigMap whose ca.crt holds the certificates to trust.
+                            type: string
+                          serverName:
+                            description: The name in the pod's certificate. Defaults to its IP address.
+                            nullable: true
+                            type: string
+                        required:
+                        - caConfigMap
+                        type: object
+                      undo:
+                        description: Run when a drain is withdrawn, and on a replacement of the same name.
+                        items:
+                          properties:
+                            body:
+                              description: What to send.
+                              nullable: true
+                              type: string
+                            contentType:
+                              description: Defaults to application/json.
+                              nullable: true
+                              type: string
+                            expect:
+                              description: Any one of these lets the step pass. Defaults to any 2xx.
+                              items:
+                                properties:
+                                  matches:
+                                    description: A regular expression that must be found in the reply.
+                                    nullable: true
+                                    type: string
+                                  notMatches:
+                                    description: A regular expression that must not be found in the reply.
+                                    nullable: true
+                                    type: string
+                                  status:
+                                    description: Defaults to any 2xx.
+                                    format: int32
+                                    nullable: true
+                                    type: integer
+                                type: object
+                              type: array
+                            method:
+                              description: Defaults to GET.
+                              nullable: true
+                              type: string
+                            path:
+                              description: The path, and any query.
+                              type: string
+                          required:
+                          - path
+                          type: object
+                        type: array
+                    required:
+                    - port
+                    - steps
+                    type: object
+                  maxMoves:
+                    description: "The most pods of one workload that move at once: a count, or a percentage. Defaults to 1."
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                  minReadySeconds:
+                    description: The calm before the first move, and the pause between moves. Defaults to 30.
+                    format: int32
+                    nullable: true
+                    type: integer
+                  paused:
+                    description: Starts no move, and withdraws those that have not removed their pod.
+                    nullable: true
+                    type: boolean
+                  strategy:
+                    description: >-
+                      Surge, the default, starts a pod's replacement first. Evict removes the pod
+                      first.
+                    enum:
+                    - Evict
+                    - Surge
+                    type: string
+                  windows:
+                    description: When moves may start. Absent means at any time.
+                    items:
+                      properties:
+                        duration:
+                          description: How long it stays open, as in 4h or 90m.
+                          type: string
+                        schedule:
+                          description: When it opens, in the five fields of cron, as in "0 22 * * 1-5".
+                          type: string
+                        timeZone:
+                          description: An IANA name, such as Europe/Berlin. Defaults to UTC.
+                          nullable: true
+                          type: string
+                      required:
+                      - duration
+                      - schedule
+                      type: object
+                    nullable: true
+                    type: array
+                type: object
               template:
                 description: The spec of each spread, without its target.
                 properties:

@@ -12,7 +12,7 @@ rules:
   - apiGroups: [apps.kruise.io]
     resources: [workloadspreads/status]
     verbs: [update]
-  # Patch to adopt and rank; delete to reschedule.
+  # Patch to adopt, rank and release; delete to reschedule.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, patch, delete]
@@ -55,6 +55,12 @@ rules:
   - apiGroups: [""]
     resources: [limitranges]
     verbs: [list]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [get]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [get]
   {{- end }}
   {{- if .Values.strict }}
   # To make owners retry the pods that the admission policy held back.
@@ -102,6 +108,9 @@ rules:
             {{- end }}
             {{- if .Values.rebalancer.enabled }}
             - --enable=rebalancer
+            {{- with .Values.rebalancer.maxMoves }}
+            - --max-moves={{ int . }}
+            {{- end }}
             {{- include "spread.hookArgs" $ | nindent 12 }}
             {{- end }}
           ports:

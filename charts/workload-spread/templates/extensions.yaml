@@ -25,6 +25,12 @@ metadata:
   {{- include "spread.clusterMetadata" $role | nindent 2 }}
 rules:
   {{- include "spread.kindRules" "rebalancers" | nindent 2 }}
+  {{- if include "spread.hasPolicies" $ }}
+  # For a policy's spec.rebalance.
+  - apiGroups: [workloadspread.io]
+    resources: [rebalancers]
+    verbs: [create, update, delete]
+  {{- end }}
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]

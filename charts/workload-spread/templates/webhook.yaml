@@ -51,6 +51,13 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get, list, watch]
+  # To skip a workload whose patched pods would be refused.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [get]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [get]
   {{- end }}
   # To keep the scope and the caBundle of its own two configurations.
   - apiGroups: [admissionregistration.k8s.io]

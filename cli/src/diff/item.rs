@@ -1,6 +1,10 @@
 //! One workload, before and after.
 
-use std::{collections::HashMap, fmt, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -40,6 +44,8 @@ pub struct Item {
     /// As a spread's `status.shape`.
     now: Option<String>,
     after: Option<String>,
+    /// The subsets that are closed by hand, and that the file has open.
+    reopened: Vec<String>,
     out_of_place: Vec<Stray>,
 }
 
@@ -91,6 +97,13 @@ impl Measure<'_> {
             Some((survey.shape(policy), strays.collect()))
         });
         let (shape, out_of_place) = forecast.unzip();
+        let named = |spread: Option<&Spread>, is_closed: bool| {
+            let subsets =
+                spread.and_then(Spread::in_force).into_iter().flat_map(|one| &one.subsets);
+            BTreeSet::from_iter(
+                subsets.filter(|one| one.is_closed() == is_closed).map(|one| one.name.clone()),
+            )
+        };
         Item {
             namespace: self.namespace.into(),
             target: target.to_string(),
@@ -104,6 +117,7 @@ impl Measure<'_> {
             message: None,
             after: if action == Action::Skip { now.clone() } else { shape },
             now,
+            reopened: Vec::from_iter(&named(before, true) & &named(after, false)),
             out_of_place: out_of_place.unwrap_or_default(),
         }
     }
@@ -195,7 +209,9 @@ impl Item {
         let strays = self.out_of_place.chunk_by(|a, b| a.why == b.why).map(|alike| {
             format!("Pods {}: {}", alike[0].why, name_list(alike.iter().map(|stray| &*stray.pod)))
         });
-        let mut notes = self.message.clone().into_iter().chain(strays);
+        let reopened =
+            self.reopened.iter().map(|name| format!("It reopens subset {name}, which is closed"));
+        let mut notes = self.message.clone().into_iter().chain(reopened).chain(strays);
         notes.try_for_each(|note| writeln!(f, "{}, {}: {note}", self.namespace, self.target))
     }
 }

@@ -18,7 +18,7 @@ use spread_core::{
     fleet::{Change, Fleet, Outcome, StoredPolicy},
     objects::{Id, Labels, Namespace, Node, Target},
     outage::Coverage,
-    spread::Spread,
+    spread::{Spread, Switches},
     validation,
 };
 use spread_shared::{
@@ -199,7 +199,14 @@ impl Comparison<'_> {
             };
             let mut after = None;
             if !matches!(action, Action::Skip | Action::Delete) {
-                after = Some(Spread::deserialize(policy.manifest(namespace, target, None))?);
+                // What was set by hand on its spread stays.
+                let mut existing = None;
+                if let Some(spread) = measure.in_force(target).filter(|one| {
+                    one.origin().is_some_and(|origin| origin.set_by_hand() != Switches::default())
+                }) {
+                    existing = client.get(&Client::spread_resource(), &spread.id).await?;
+                }
+                after = Some(Spread::deserialize(policy.manifest(namespace, target, existing))?);
             }
             let mut item =
                 measure.item(action, target, Some(&ruling.workload.manifest), after.as_ref());

@@ -236,7 +236,7 @@ impl Subset {
             (fallen_back > 0).then(|| format!("{fallen_back} fell back here")),
             self.blocked.then(|| "older pods are in the way".into()),
             self.closed.then(|| "closed by hand".into()),
-            closed.map(|until| format!("closed until {until} UTC")),
+            closed.map(|until| format!("closed until {until} UTC at the earliest")),
         ];
         let remarks = name_list(remarks.iter().flatten().map(String::as_str));
         let remarks = (!remarks.is_empty()).then(|| format!("{ODD}{remarks}{ODD:#}"));

@@ -19,7 +19,7 @@ use spread_core::{
     api::{WorkloadSpread, WorkloadSpreadStatus, marks},
     event::Event,
     hook,
-    objects::{AllowList, Claim, Id, Kind, Object, Pod, RuntimeClass, Target, Workload},
+    objects::{AllowList, Claim, Id, Kind, Object, Pod, RuntimeClass, Target, Version, Workload},
     placement::PodChange,
     spread::{Spread, stable_hash},
 };
@@ -172,8 +172,11 @@ impl Resources for Live {
     async fn write(&self, query: &Query, write: Write) -> Result<Value> {
         let (client, Query { resource, id, .. }) = (self.leader()?, query);
         let (request, name, post) = (query.request(), &id.name, PostParams::default());
-        let only = |uid| {
-            DeleteParams::background().preconditions(Preconditions { uid, resource_version: None })
+        let only = |uid, version: Option<Version>| {
+            DeleteParams::background().preconditions(Preconditions {
+                uid,
+                resource_version: version.map(|version| version.to_string()),
+            })
         };
         let request = match write {
             Write::Create(object) => request.create(&post, object.to_string().into()),
@@ -196,10 +199,10 @@ impl Resources for Live {
                     Patch::Merge(json!({"metadata": metadata, "spec": {"replicas": replicas}}));
                 request.patch_subresource("scale", name, &PatchParams::default(), &patch)
             }
-            Write::Delete(uid) => request.delete(name, &only(uid)),
-            Write::Evict { uid, dry_run } => {
+            Write::Delete(uid) => request.delete(name, &only(uid, None)),
+            Write::Evict { uid, version, dry_run } => {
                 let (delete_options, post_options) =
-                    (Some(only(Some(uid))), PostParams { dry_run, ..post });
+                    (Some(only(Some(uid), version)), PostParams { dry_run, ..post });
                 request.evict(name, &EvictParams { delete_options, post_options })
             }
         };

@@ -117,9 +117,10 @@ pub enum Write {
     Scale(u64, Version),
     /// With a UID, no later object of its name is deleted.
     Delete(Option<String>),
-    /// Of the pod with this UID.
+    /// Of the pod with this UID, and perhaps only as of one version.
     Evict {
         uid: String,
+        version: Option<Version>,
         dry_run: bool,
     },
 }

@@ -59,6 +59,9 @@ pub trait Operator: Default + Send + 'static {
         ready(())
     }
 
+    /// Called once an object is gone.
+    fn forget(_: &Context<impl Resources>, _: &Id) {}
+
     fn reconcile(
         &mut self,
         scope: &Scope<'_, impl Resources>,
@@ -171,6 +174,7 @@ impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
     }
 
     fn forget(&self, id: &Id) {
+        O::forget(&self.context, id);
         if O::USES_STORE {
             self.context.set_store_user(id, false);
         }

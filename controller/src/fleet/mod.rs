@@ -7,7 +7,10 @@ mod writes;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -40,9 +43,15 @@ pub struct Shared {
     /// By namespace, what its last reconcile found, or why that failed.
     findings: Mutex<BTreeMap<String, Result<Tallies>>>,
     pace: writes::Pace,
+    /// Whether Rebalancers are served.
+    is_rebalancing: AtomicBool,
 }
 
 impl Shared {
+    pub fn set_rebalancing(&self, is_served: bool) {
+        self.is_rebalancing.store(is_served, Ordering::Relaxed);
+    }
+
     pub fn has_policies(&self) -> bool {
         self.policies.read().all().next().is_some()
     }
@@ -128,5 +137,13 @@ fn summarise<C: Resources>(
     }
     let (status, ready) =
         fleet::summarise(policy, (&tallies, unjudged), |id| context.spreads().get(id));
-    Some((status, outage.or(failure).unwrap_or(ready)))
+    let is_idle =
+        policy.spec.rebalance.is_some() && !context.fleet.is_rebalancing.load(Ordering::Relaxed);
+    let idle = is_idle.then(|| {
+        Verdict::no(
+            "RebalancerDisabled",
+            "spec.rebalance moves nothing; set the chart's rebalancer.enabled",
+        )
+    });
+    Some((status, outage.or(failure).or(idle.filter(|_| ready.holds)).unwrap_or(ready)))
 }

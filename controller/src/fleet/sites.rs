@@ -3,15 +3,21 @@
 //! The caches only say whether there is anything to do. What is done follows from fresh lists,
 //! since the webhook may have made a spread for a workload or a policy that a cache still lacks.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{self as core, LimitRange};
 use serde_json::Value;
 use spread_core::{
     clock::Clock,
-    fleet::{Candidate, Fleet, Outcome, Site, SpreadPolicy, StoredPolicy, Tally},
+    fleet::{
+        Candidate, Fleet, Outcome, Site, SpreadPolicy, StoredPolicy, Tally, rebalancer_changes,
+    },
     objects::{Id, Namespace},
+    rebalancer::Rebalancer,
     spread::Spread,
 };
 use spread_shared::{
@@ -19,7 +25,10 @@ use spread_shared::{
     cluster::{Error, Query, Result},
 };
 
-use super::{Tallies, writes::Writer};
+use super::{
+    Tallies,
+    writes::{self, Writer},
+};
 use crate::{
     cluster::Resources,
     context::Context,
@@ -71,7 +80,10 @@ impl<C: Resources> Sites<C> {
         let mut policies = policies.all().filter_map(|one| one.policy.as_ref());
         let is_selected = namespace
             .is_some_and(|one| policies.any(|policy| policy.selects_namespace(&one.labels)));
-        is_selected || spreads.iter().any(|spread| spread.origin().is_some())
+        // A Rebalancer can outlive its spread.
+        let findings = self.0.fleet.findings.lock();
+        let was_selected = matches!(findings.get(&id.name), Some(Ok(all)) if !all.is_empty());
+        is_selected || was_selected || spreads.iter().any(|spread| spread.origin().is_some())
     }
 
     async fn keep(
@@ -101,19 +113,41 @@ impl<C: Resources> Sites<C> {
         if fleet.has_patches() {
             limit_ranges = cluster.list(&Query::all::<LimitRange>(name)).await?;
         }
+        let mut missing = Vec::new();
+        for one in fleet.prerequisites() {
+            let (resource, id) = one.address(name);
+            let query = Query::new(resource, &id.namespace).named(&id.name).metadata();
+            missing.extend(cluster.get::<Value>(&query).await?.is_none().then_some(one));
+        }
         let nodes: Vec<_> = context.store.read().nodes.all().cloned().collect();
         let (nodes, limit_ranges) =
             (&Vec::from_iter(nodes.iter().map(|node| &**node)), &limit_ranges);
-        let site =
-            Site { labels, unseen: unseen.as_ref(), spreads, nodes, runtime_classes, limit_ranges };
+        let site = Site {
+            labels,
+            unseen: unseen.as_ref(),
+            spreads,
+            nodes,
+            runtime_classes,
+            limit_ranges,
+            missing: &missing,
+        };
         let plan = site.plan(&fleet, &workloads);
         // However often a large namespace changes, listing it takes a small part of our time.
         request.pause_for(((request.instant() - started) * 5).min(RECHECKS.0));
 
         state.writer.run(context, request, turn, &plan.changes).await;
+        let mut failures = Vec::new();
+        if context.fleet.is_rebalancing.load(Ordering::Relaxed) {
+            let existing = cluster.list(&Query::all::<Rebalancer>(name)).await?;
+            let changes = rebalancer_changes((&fleet, name), &plan.rulings, &existing);
+            let refused = writes::rebalancers(context, request, turn, changes).await;
+            failures.extend(refused.into_iter().map(|(ruling, why)| {
+                (ruling.policy.uid.clone(), ruling.workload.target.clone(), why)
+            }));
+        }
         let has_skipped =
             plan.rulings.iter().any(|ruling| matches!(ruling.outcome, Outcome::Skipped(_)));
-        if has_skipped || state.writer.has_failed() {
+        if has_skipped || state.writer.has_failed() || !failures.is_empty() {
             request
                 .requeue_in(state.rechecks.get_or_insert_with(|| Backoff::new(RECHECKS)).pause());
         } else {
@@ -121,7 +155,11 @@ impl<C: Resources> Sites<C> {
         }
         let tallies = fleet.all().map(|policy| {
             let own = plan.rulings.iter().filter(|ruling| ruling.policy.uid == policy.uid);
-            let tally = Tally::new(name, own, |spread| state.writer.failure(spread));
+            let mut tally = Tally::new(name, own, |spread| state.writer.failure(spread));
+            failures
+                .iter()
+                .filter(|(uid, ..)| *uid == policy.uid)
+                .for_each(|(_, target, why)| tally.add_failure(target, why));
             ((policy.uid.clone(), policy.generation), tally)
         });
         Ok(tallies.collect())

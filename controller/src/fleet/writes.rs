@@ -13,8 +13,9 @@ use spread_core::{
     api::WorkloadSpread,
     clock::Clock,
     condition::Verdict,
-    fleet::{self, Change},
+    fleet::{self, Change, RebalancerChange, Ruling},
     objects::Id,
+    rebalancer::Rebalancer,
     spread::Spread,
 };
 use spread_shared::cluster::{Error, Query, Result};
@@ -29,6 +30,7 @@ use crate::{
 const SPACING: Duration = Duration::from_millis(20);
 /// A pause or a closure is for an incident, and changes no running pod.
 const URGENT_SPACING: Duration = Duration::from_millis(5);
+const RETRY: Duration = Duration::from_secs(2);
 /// The rest waits for fresh lists.
 const WRITES_PER_RECONCILE: usize = 100;
 
@@ -125,6 +127,41 @@ impl Writer {
         let altered = self.altered.contains_key(spread).then(|| Verdict::no("SpecAltered", why));
         self.refused.get(spread).cloned().or(altered)
     }
+}
+
+/// Returns the workloads whose Rebalancer cannot be written.
+pub async fn rebalancers<'a, C: Resources>(
+    context: &Context<C>,
+    request: &Request,
+    turn: u64,
+    changes: Vec<RebalancerChange<'a>>,
+) -> Vec<(&'a Ruling<'a>, Verdict)> {
+    let (pace, all, mut refused) =
+        (&context.fleet.pace, Query::all::<Rebalancer>(&request.id.name), Vec::new());
+    for change in changes.into_iter().take_while(|_| pace.turn() == turn) {
+        pace.wait(SPACING).await;
+        let (ruling, action, name, write) = match change {
+            RebalancerChange::Delete { name, uid } => {
+                (None, "retract", name.to_owned(), Write::Delete(Some(uid.into())))
+            }
+            RebalancerChange::Put(ruling, manifest) => {
+                let name = manifest["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+                let write = if manifest["metadata"]["resourceVersion"].is_null() {
+                    Write::Create
+                } else {
+                    Write::Replace
+                };
+                (ruling, "generate", name, write(manifest))
+            }
+        };
+        match (context.write(action, &all.clone().named(&name), write).await, ruling) {
+            (Ok(_), _) => {}
+            (Err(error @ (Error::Refused(_) | Error::Unavailable(_))), Some(ruling)) => refused
+                .push((ruling, Verdict::no("WriteFailed", format!("Its Rebalancer: {error}")))),
+            (Err(_), _) => request.requeue_in(RETRY),
+        }
+    }
+    refused
 }
 
 fn attempt(change: &Change<'_>, spread: Option<&Spread>) -> Option<Attempt> {

@@ -14,7 +14,7 @@ use spread_core::{
     drain::{Drain, DrainCause, DrainPhase},
     objects::{AllowList, Endpoint, Phase, Pod, Target, Workload},
     placement::{PodChange, TargetView, cost},
-    rebalancer::{Handover, Rebalancer, Side, handover, moving},
+    rebalancer::{Handover, Side, handover, moving},
 };
 use spread_shared::cluster::{Error, Query, Result};
 
@@ -22,7 +22,6 @@ use super::{RECHECK, Reconcile};
 use crate::{
     cluster::{self, Resources, Write},
     extension::{
-        Objects,
         drain::{DrainRequest, Peers, Progress},
         removal,
     },
@@ -33,11 +32,7 @@ use crate::{
 const COST_DELAY: Duration = Duration::from_secs(1);
 
 impl<C: Resources> Reconcile<'_, C> {
-    pub(super) async fn hand_over(
-        &mut self,
-        handover: &Handover,
-        all: &Objects<Rebalancer>,
-    ) -> Result<Verdict> {
+    pub(super) async fn hand_over(&mut self, handover: &Handover) -> Result<Verdict> {
         let (from, to) = (&handover.from.target(), &handover.to.target());
         let (store, namespace) = (&self.scope.context.store, &self.scope.id.namespace);
         let view = |target| store.read().view(namespace, target, &AllowList::default(), |_| false);
@@ -70,7 +65,7 @@ impl<C: Resources> Reconcile<'_, C> {
         let draining = self.status.drain.take();
         let chosen = match self.halt.clone() {
             Some(halt) => Err(halt),
-            None if let Some(pod) = self.awaiting_undo(&pods[1], all) => Err(Verdict::yes(
+            None if let Some(pod) = self.awaiting_undo(&pods[1]) => Err(Verdict::yes(
                 "DestinationUnavailable",
                 format!("Waiting for the drain of {pod} to be undone"),
             )),
@@ -82,10 +77,11 @@ impl<C: Resources> Reconcile<'_, C> {
             return self.retire(old.ok(), new.ok(), chosen.ok(), drain).await;
         }
 
-        let pod = match chosen.and_then(|pod| self.await_calm(&pods.concat(), 0).map(|()| pod)) {
-            Ok(pod) => pod,
-            Err(why) => return Ok(why),
-        };
+        let pod =
+            match chosen.and_then(|pod| self.await_start(&pods.concat(), 0, false).map(|()| pod)) {
+                Ok(pod) => pod,
+                Err(why) => return Ok(why),
+            };
         if let Err(why) = self.read_source(from).await? {
             self.scope.requeue_in(RECHECK);
             return Ok(why);
@@ -96,12 +92,16 @@ impl<C: Resources> Reconcile<'_, C> {
             to: Some(to.name.clone()),
             ..Drain::new(pod, DrainPhase::Draining, self.scope.now)
         };
-        Ok(self.begin(pod, drain).await)
+        if let Err(why) = self.may_evict(pod).await.and_then(|()| self.reserve(1)) {
+            return Ok(why);
+        }
+        self.announce(&drain);
+        Ok(moving(self.status.drain.insert(drain)))
     }
 
     /// One of these pods that an earlier handover drained, and that takes no work yet.
-    fn awaiting_undo<'p>(&self, pods: &[&'p Pod], all: &Objects<Rebalancer>) -> Option<&'p str> {
-        let all = all.read();
+    fn awaiting_undo<'p>(&self, pods: &[&'p Pod]) -> Option<&'p str> {
+        let all = self.all.read();
         let statuses =
             all.children(&self.scope.id.namespace).filter_map(|one| one.object()?.status.as_ref());
         let drained: HashSet<_> = statuses.flat_map(|status| &status.drained_pods).collect();
@@ -120,7 +120,7 @@ impl<C: Resources> Reconcile<'_, C> {
             is_wanted: false,
             is_replaced: true,
         };
-        match self.mover.drainer.advance(self.scope, &mut drain, request).await? {
+        match self.mover.drainer(&drain).advance(self.scope, &mut drain, request).await? {
             Progress::Finished => {
                 drain.remember(&mut self.status.drained_pods, self.scope.used_hooks.of(&drain.pod))
             }
@@ -159,11 +159,12 @@ impl<C: Resources> Reconcile<'_, C> {
             is_replaced: old.is_none_or(|old| old.pods.iter().all(|pod| pod.uid != drain.uid)),
         };
         self.is_calling = request.is_wanted && drain.phase == DrainPhase::Draining;
-        let is_refused = self.mover.drainer.is_refused(request.hook);
-        match (self.mover.drainer.advance(self.scope, &mut drain, request).await?, &source) {
+        let is_refused = self.is_refused(&drain);
+        match (self.mover.drainer(&drain).advance(self.scope, &mut drain, request).await?, &source)
+        {
             (Progress::Prepare(pod), Some((_, live))) if self.cheapen(&pod).await? => {
                 let answer = removal::may_evict(self.scope, &pod).await;
-                if self.mover.drainer.note_budget(self.scope, &mut drain, answer) {
+                if self.mover.drainer(&drain).note_budget(self.scope, &mut drain, answer) {
                     (drain.phase, drain.replicas) = (DrainPhase::Removing, Some(to_i32(live.size)));
                 }
             }

@@ -1,29 +1,29 @@
-//! Restoring a spread's shape, by evicting one pod at a time.
+//! Restoring a spread's shape, in waves of moves.
 
 use std::{collections::HashSet, sync::Arc};
 
+use jiff::SignedDuration;
 use spread_core::{
     api::to_i32,
     clock::Clock,
     condition::Verdict,
     drain::{Drain, DrainPhase},
-    event::Event,
     placement::{Fit, Survey, TemplateFit, strays},
-    rebalancer::{Move, SpreadSnapshot, describe, moving},
+    rebalancer::{Move, SpreadSnapshot, Strategy, Surge, Terms, moving, surge},
     spread::{Policy, Spread},
     status::conditions,
 };
 use spread_shared::cluster::Result;
 
-use super::{RECHECK, Reconcile};
+use super::{RECHECK, Reconcile, settling};
 use crate::{
     cluster::Resources,
-    extension::{
-        drain::{DrainRequest, Peers, Progress},
-        removal,
-    },
+    extension::drain::{DrainRequest, Peers, Progress},
     spread::read_template,
 };
+
+/// How many pods that their disruption budget holds are passed over in one reconcile.
+const PASSED_OVER: usize = 3;
 
 impl<C: Resources> Reconcile<'_, C> {
     pub(super) async fn restore(&mut self, name: &str) -> Result<Verdict> {
@@ -54,102 +54,143 @@ impl<C: Resources> Reconcile<'_, C> {
         let fits = self.note_nodes(spread, &template, survey);
         let has_node = &Vec::from_iter(fits.iter().map(|fit| *fit == Fit::Fits));
         let has_strays = || survey.revisions.iter().any(|one| strays(one).next().is_some());
-        if self.halt.is_none() && (self.status.drain.is_some() || has_strays()) {
+        if self.halt.is_none() && (self.status.moves() > 0 || has_strays()) {
             // A replacement that admission does not see would be held, or land anywhere.
             self.halt = context.coverage.read().obstacle(&spread.id.namespace);
         }
         let snapshot = SpreadSnapshot { spread, policy, target, survey, pods: &pods, has_node };
-        if let Some(drain) = self.status.drain.take() {
-            return self.go_on(Some(snapshot), drain).await;
+        let is_surge = self.spec.strategy == Some(Strategy::Surge);
+        let may_ask =
+            |(i, fit)| matches!(fit, &Fit::NoNodeYet { .. }) && (is_surge || policy.can_close(i));
+        let may_ask = &Vec::from_iter(fits.iter().enumerate().map(may_ask));
+        let terms = Terms { is_surge, may_ask, ..Terms::default() };
+        if let Some(surge) = self.status.surge.take() {
+            return self.surge(surge, Some(snapshot), template.min_ready).await;
+        } else if self.status.drain.is_some() {
+            return self.evict(Some(snapshot), Terms { is_surge: false, ..terms }).await;
         }
 
         self.status.remaining = to_i32(snapshot.remaining());
         if self.status.remaining == 0 && !survey.is_scaling {
-            (self.status.setbacks, self.status.not_before) = (None, None);
+            self.status.start_afresh();
         }
-        let chosen = self.halt.clone().map_or_else(|| snapshot.choose(None), Err);
-        let Move { pod, from, to } = match chosen
-            .and_then(|chosen| self.await_calm(&pods, spread.generation).map(|()| chosen))
-        {
-            Ok(chosen) => chosen,
+        Ok(match self.start_wave(snapshot, terms).await {
             Err(why) if why.reason == "NoUsableNode" => {
                 self.scope.requeue_in(RECHECK);
-                return Ok(never_fits(policy, survey, &fits).unwrap_or(why));
+                never_fits(policy, survey, &fits).unwrap_or(why)
             }
-            Err(why) => return Ok(why),
-        };
-        let name = |subset: usize| policy.subsets[subset].name.clone();
-        let drain = Drain::new(pod, DrainPhase::Draining, self.scope.now);
-        Ok(self.begin(pod, Drain { from: from.map(name), to: Some(name(to)), ..drain }).await)
+            Ok(verdict) | Err(verdict) => verdict,
+        })
     }
 
     async fn without_target(&mut self, why: Verdict) -> Result<Verdict> {
-        match self.status.drain.take() {
-            Some(drain) => self.go_on(None, drain).await,
+        match self.status.surge.take() {
+            Some(surge) => self.surge(surge, None, SignedDuration::ZERO).await,
+            None if self.status.drain.is_some() => self.evict(None, Terms::default()).await,
             None => Ok(why),
         }
     }
 
-    /// `status.remaining` stays as it was before the move, to be compared with afterwards.
-    async fn go_on(
+    /// Only writes it to the status. The next reconcile acts on that.
+    async fn start_wave(
         &mut self,
+        snapshot: SpreadSnapshot<'_, '_>,
+        terms: Terms<'_>,
+    ) -> Result<Verdict, Verdict> {
+        self.halt.clone().map_or(Ok(()), Err)?;
+        if terms.is_surge && self.status.remaining > 0 {
+            surge::forbidden(&snapshot).map_or(Ok(()), Err)?;
+        }
+        let width = self.status.width(self.spec, snapshot.target);
+        let mut moves = snapshot.choose_under(terms, width)?;
+        // A workload that has some slack is calm enough for as long as it stays within that.
+        let still = if snapshot.slack(terms) == 0 { snapshot.pods } else { &[] };
+        self.await_start(still, snapshot.spread.generation, width > 1 && terms.is_surge)?;
+        if !terms.is_surge {
+            moves = self.evictable(snapshot, terms, moves).await?;
+        }
+        moves.truncate(self.reserve(moves.len())?);
+
+        let (name, now) =
+            (|subset: usize| snapshot.policy.subsets[subset].name.clone(), self.scope.now);
+        for &Move { pod, from, to } in &moves {
+            let drain = Drain {
+                from: from.map(name),
+                to: Some(name(to)),
+                ..Drain::new(pod, DrainPhase::Draining, now)
+            };
+            self.announce(&drain);
+            if !terms.is_surge {
+                self.status.push_drain(drain);
+            }
+        }
+        if terms.is_surge {
+            self.status.surge = Surge::new(&snapshot, &moves, now);
+        } else {
+            self.status.ready_before =
+                Some(to_i32(snapshot.pods.iter().filter(|pod| pod.is_ready()).count() as u64));
+        }
+        let surging = || self.status.surge.as_ref()?.verdict();
+        Ok(self.status.drain.as_ref().map(moving).or_else(surging).unwrap_or_else(settling))
+    }
+
+    /// Those moves, or others in place of the few that a disruption budget holds.
+    async fn evictable<'pod>(
+        &self,
+        snapshot: SpreadSnapshot<'_, 'pod>,
+        terms: Terms<'_>,
+        mut moves: Vec<Move<'pod>>,
+    ) -> Result<Vec<Move<'pod>>, Verdict> {
+        let (mut passed, mut held) = (0, Vec::new());
+        while let Some(&Move { pod, .. }) = moves.get(passed) {
+            let Err(why) = self.may_evict(pod).await else {
+                passed += 1;
+                continue;
+            };
+            held.push(pod.uid.as_str());
+            match snapshot.choose_under(Terms { held: &held, ..terms }, moves.len()) {
+                Ok(others) if held.len() <= PASSED_OVER && others.len() > passed => moves = others,
+                _ if passed == 0 => return Err(why),
+                _ => moves.truncate(passed),
+            }
+        }
+        Ok(moves)
+    }
+
+    /// One step of a drain, under either strategy.
+    pub(super) async fn advance(
+        &mut self,
+        drain: &mut Drain,
         snapshot: Option<SpreadSnapshot<'_, '_>>,
-        mut drain: Drain,
-    ) -> Result<Verdict> {
-        let unrest = snapshot.and_then(|snapshot| snapshot.unrest(None));
-        let peers = |snapshot: SpreadSnapshot<'_, '_>| Peers {
+        is_wanted: bool,
+        is_replaced: bool,
+    ) -> Result<Progress> {
+        let staying = |snapshot: SpreadSnapshot<'_, '_>| Peers {
             selector: snapshot.target.selector.clone(),
-            uids: snapshot.pods.iter().map(|pod| pod.uid.clone()).collect(),
+            uids: snapshot
+                .pods
+                .iter()
+                .map(|pod| pod.uid.clone())
+                .filter(|uid| !self.leaving.contains(uid))
+                .collect(),
         };
-        let unit = drain.from.clone().unwrap_or_default();
-        let is_refused = self.mover.drainer.is_refused(self.spec.drain.as_ref());
+        let (unit, peers) =
+            (&drain.from.clone().unwrap_or_default(), snapshot.map(staying).unwrap_or_default());
         let request = DrainRequest {
             hook: self.spec.drain.as_ref(),
             stand_in: None,
-            unit: &unit,
-            peers: snapshot.map(peers).unwrap_or_default(),
-            is_wanted: self.halt.is_none()
-                && snapshot.is_some_and(|snapshot| snapshot.choose(Some(&drain.uid)).is_ok()),
-            is_replaced: (unrest.is_none() || self.halt.is_some())
-                && snapshot
-                    .is_none_or(|snapshot| snapshot.pods.iter().all(|pod| pod.uid != drain.uid)),
+            unit,
+            peers,
+            is_wanted,
+            is_replaced,
         };
-        self.is_calling = request.is_wanted && drain.phase == DrainPhase::Draining;
-        match self.mover.drainer.advance(self.scope, &mut drain, request).await? {
-            Progress::Nothing if drain.phase == DrainPhase::AwaitingReplacement => {
-                drain.message = unrest.map(|why| why.message)
-            }
-            Progress::Nothing => {}
-            Progress::Prepare(_) => {
-                drain.phase = DrainPhase::Removing;
-                self.scope.requeue_now();
-            }
-            Progress::Remove(pod) => {
-                let answer = removal::evict(self.scope, &pod, "a Rebalancer moves it").await;
-                self.mover.drainer.note_budget(self.scope, &mut drain, answer);
-            }
-            Progress::Finished => {
-                let (before, after) =
-                    (self.status.remaining, snapshot.map(|snapshot| to_i32(snapshot.remaining())));
-                let is_setback =
-                    drain.phase != DrainPhase::Undoing && unrest.is_none() && after >= Some(before);
-                if drain.phase != DrainPhase::Undoing
-                    && let Some(why) = unrest
-                {
-                    // Its pod has gone, and has no working replacement yet.
-                    let message =
-                        format!("Halted while moving {}. {}", describe(&drain), why.message);
-                    self.scope.publish(Event::normal("MoveUnconfirmed", message));
-                    self.scope.requeue_now();
-                    return Ok(why);
-                }
-                let setback = is_setback
-                    .then_some("its replacement landed no better")
-                    .or(is_refused.then_some("its eviction was refused"));
-                return Ok(self.finish(&drain, setback));
-            }
+        self.is_calling |= is_wanted && drain.phase == DrainPhase::Draining;
+        let progress = self.mover.drainer(drain).advance(self.scope, drain, request).await?;
+        if matches!(progress, Progress::Prepare(_)) {
+            drain.phase = DrainPhase::Removing;
+            self.scope.requeue_now();
         }
-        Ok(moving(self.status.drain.insert(drain)))
+        Ok(progress)
     }
 
     /// How each subset fits. A new node, or a new spec, ends a backoff early.

@@ -48,7 +48,9 @@ impl<C: Actions> Reconciler for Spreads<C> {
         if context.coverage.read().is_terminating(&request.id.namespace) {
             return Ok(());
         }
-        let spec = (spread.generation, spread.origin().cloned());
+        // A policy lets go of some workloads whose spread is not Ready.
+        let origin = spread.origin().map(|origin| (origin.clone(), spread.is_unready()));
+        let spec = (spread.generation, origin);
         if state.spec.replace(spec.clone()) != Some(spec) {
             context.queues.hold.wake_all();
             context.queues.wake_site(&request.id.namespace);

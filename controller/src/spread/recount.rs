@@ -33,7 +33,7 @@ const INCOMPLETE_RECHECK: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub struct State {
     /// The generation and the origin that others have been told of.
-    pub spec: Option<(i64, Option<Origin>)>,
+    pub spec: Option<(i64, Option<(Origin, bool)>)>,
     pub expiry: Expiry,
     pub reporter: Reporter,
     adoption: Adoption,

@@ -19,6 +19,9 @@ use sieve::Sieve;
 pub use stored::Stored;
 pub use table::{Diff, Row, Table};
 
+/// The key that released pods are found under, in place of an owner's UID.
+const RELEASED: &str = "released";
+
 #[derive(Default)]
 pub struct Store {
     pub pods: Sieve<Pod>,
@@ -62,6 +65,10 @@ impl Store {
 
     pub fn has_listed(&self, kind: &Kind) -> bool {
         self.workloads.get(kind).is_some_and(|workloads| workloads.is_synced())
+    }
+
+    pub fn released(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        self.pods.children(RELEASED)
     }
 
     pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
@@ -127,16 +134,19 @@ impl Row for Pod {
     }
 
     fn parent(&self) -> Option<String> {
-        self.owner.as_ref().map(|owner| owner.uid.clone())
+        self.owner
+            .as_ref()
+            .map(|owner| owner.uid.clone())
+            .or_else(|| self.released.as_ref().map(|_| RELEASED.into()))
     }
 
     fn is_relevant(&self) -> bool {
-        self.owner.is_some()
+        self.owner.is_some() || self.released.is_some()
     }
 
-    /// Its spread may have been the namespace's last.
+    /// Its spread or its Rebalancer may have been the namespace's last.
     fn matters_anywhere(&self) -> bool {
-        self.matched.is_some() && self.is_unschedulable()
+        (self.matched.is_some() && self.is_unschedulable()) || self.released.is_some()
     }
 
     fn is_like(&self, other: &Self) -> bool {

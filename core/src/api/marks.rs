@@ -22,8 +22,10 @@ pub const PROBE: &str = "workloadspread.io/probe";
 pub const PROBE_TO_REFUSE: &str = "probe-to-refuse";
 /// Pod annotation, holding the pod's UID: its Job no longer tracks it, and it is about to go.
 pub const MOVING: &str = "workloadspread.io/moving";
-/// Pod annotation, holding its former cost: a handover has given it the lowest one.
+/// Pod annotation, holding its former cost: a Rebalancer has given it the lowest one.
 pub const RETIRING: &str = "workloadspread.io/retiring";
+/// Pod annotation: a [`Release`](crate::objects::Release), while a surge keeps it out of its ReplicaSet.
+pub const RELEASED: &str = "workloadspread.io/released";
 /// Label on what a StatefulGrid makes: the grid's name.
 pub const GRID: &str = "workloadspread.io/grid";
 /// Label on what a StatefulGrid makes: the unit's name.

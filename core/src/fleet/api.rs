@@ -1,4 +1,7 @@
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
+use k8s_openapi::apimachinery::pkg::{
+    apis::meta::v1::{Condition, LabelSelector},
+    util::intstr::IntOrString,
+};
 use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -6,7 +9,9 @@ use serde_with::skip_serializing_none;
 
 use crate::{
     api::{BalanceAcross, ScheduleStrategy, Subset, TargetFilter, TargetRef, WorkloadSpreadSpec},
+    drain::DrainHook,
     objects::{Kind, Target},
+    rebalancer::{RebalancerSpec, Strategy, Window},
 };
 
 /// Which workloads get which spread.
@@ -42,6 +47,44 @@ pub struct SpreadPolicySpec {
     pub paused: Option<bool>,
     /// The spec of each spread, without its target.
     pub template: SpreadTemplate,
+    /// Gives each Deployment a Rebalancer. It needs the chart's rebalancer.enabled.
+    pub rebalance: Option<RebalanceTemplate>,
+}
+
+/// A Rebalancer's spec, without its spread.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct RebalanceTemplate {
+    /// Surge, the default, starts a pod's replacement first. Evict removes the pod first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub strategy: Option<Strategy>,
+    /// The most pods of one workload that move at once: a count, or a percentage. Defaults to 1.
+    pub max_moves: Option<IntOrString>,
+    /// The calm before the first move, and the pause between moves. Defaults to 30.
+    pub min_ready_seconds: Option<i32>,
+    /// When moves may start. Absent means at any time.
+    pub windows: Option<Vec<Window>>,
+    /// Starts no move, and withdraws those that have not removed their pod.
+    pub paused: Option<bool>,
+    /// Empties each pod first.
+    pub drain: Option<DrainHook>,
+}
+
+impl RebalanceTemplate {
+    pub fn spec_for(self, spread: &str) -> RebalancerSpec {
+        let Self { strategy, max_moves, min_ready_seconds, windows, paused, drain } = self;
+        RebalancerSpec {
+            workload_spread: Some(spread.into()),
+            handover: None,
+            strategy: strategy.or(Some(Strategy::Surge)),
+            paused: paused == Some(true),
+            max_moves,
+            min_ready_seconds,
+            windows,
+            drain,
+        }
+    }
 }
 
 #[skip_serializing_none]

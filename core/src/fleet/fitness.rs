@@ -7,16 +7,16 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Candidate, Site, validation::in_template};
+use super::{Candidate, Prerequisite, Site, crowding, validation::in_template};
 use crate::{
     api::Subset,
     condition::Verdict,
     json::{entries, items},
     merge,
     objects::Node,
-    placement::{Fit, Needs, inject::late},
+    placement::{Fit, Needs, UnplacedPod, balance, inject::late},
     quantity,
-    spread::{Policy, Violations},
+    spread::{Policy, Spread, Violations},
     status::conditions::unfit,
     validation,
 };
@@ -26,15 +26,15 @@ const ANY_SIZE: u64 = 100;
 
 /// Why the workload must not get this spread, if it must not.
 ///
-/// One that `has_it` already keeps it through what befalls a whole pool, which is what fallbacks are for.
+/// One that was `given` it already keeps it through what befalls a whole pool, which is what
+/// fallbacks are for, and through a shortage of nodes for as long as an autoscaler may end that.
 pub(super) fn obstacle(
     site: &Site<'_>,
     policy: &Policy,
     workload: &Candidate,
-    has_it: bool,
+    given: Option<&Spread>,
 ) -> Option<Verdict> {
-    let mut wrong = validation::check_patches(&policy.subsets, Some(&workload.manifest));
-    wrong.0.extend(validation::refusals(&policy.subsets, workload.template(), site.limit_ranges).0);
+    let wrong = harmful_patches(site, policy, workload);
     if !wrong.is_empty() {
         return Some(Verdict::no(
             "InvalidPatch",
@@ -49,7 +49,57 @@ pub(super) fn obstacle(
         return Some(Verdict::no("PodAffinity", why));
     }
 
-    let pod = workload.pod().with_runtime_classes(site.runtime_classes.to_vec());
+    let with_classes =
+        |template| UnplacedPod::new(template).with_runtime_classes(site.runtime_classes.to_vec());
+    let mut balanced = workload.template().clone();
+    if let Some(across) = policy.balance.as_ref().filter(|across| across.is_hard()) {
+        balance::constrain(&mut balanced, across, "", 0);
+    }
+    let (own, balanced) = (with_classes(workload.template()), with_classes(&balanced));
+    if let Some(unfit) = without_nodes(site, policy, (workload, &balanced), given.is_some()) {
+        return Some(unfit);
+    }
+    let is_well = given.is_some_and(|spread| !spread.is_unready());
+    let pod = if is_well { &own } else { &balanced };
+    if let Some(why) = validation::conflict(policy, pod, ANY_SIZE, site.nodes) {
+        return Some(Verdict::no("TopologyConflict", why));
+    }
+    let why = crowding::shortage(policy, (workload, &own), site.nodes).filter(|_| !is_well)?;
+    Some(Verdict::no("TooFewNodes", why))
+}
+
+/// The patches that would get its pods refused, or out of their Services.
+fn harmful_patches(site: &Site<'_>, policy: &Policy, workload: &Candidate) -> Violations {
+    let mut wrong = validation::check_patches(&policy.subsets, Some(&workload.manifest));
+    wrong.0.extend(validation::refusals(&policy.subsets, workload.template(), site.limit_ranges).0);
+    let own = &workload.template()["metadata"]["labels"];
+    for (i, subset) in policy.subsets.iter().enumerate() {
+        let field = format!("spec.subsets[{i}].patch");
+        for missing in Prerequisite::of(subset).filter(|one| site.missing.contains(one)) {
+            let (resource, id) = missing.address("");
+            wrong.add(
+                &field,
+                format!("its pods will be refused: there is no {} {:?}", resource.kind, id.name),
+            );
+        }
+        let labels = subset.patch.iter().flat_map(|patch| entries(&patch["metadata"]["labels"]));
+        for (key, _) in labels.filter(|(key, new)| own.get(key).is_some_and(|old| old != *new)) {
+            wrong.add(
+                &field,
+                format!("changes the template's label {key}, which a Service may select by"),
+            );
+        }
+    }
+    wrong
+}
+
+/// Why some subset has no node for this pod, if that is not for an autoscaler to mend.
+fn without_nodes(
+    site: &Site<'_>,
+    policy: &Policy,
+    (workload, pod): (&Candidate, &UnplacedPod),
+    has_it: bool,
+) -> Option<Verdict> {
     let (nodes, mut has_any_node) = (site.nodes.iter().copied(), false);
     for (i, subset) in
         policy.subsets.iter().enumerate().filter(|(i, _)| policy.sequence.cap(*i, 1) != Some(0))
@@ -78,11 +128,8 @@ pub(super) fn obstacle(
             fit => return unfit(policy, i, &fit),
         }
     }
-    if !has_any_node && !has_it && !site.nodes.is_empty() {
-        return Some(Verdict::no("NoMatchingNode", "No subset has a node; check their terms"));
-    }
-    let deadlock = validation::deadlock(policy, &pod, ANY_SIZE, site.nodes)?;
-    Some(Verdict::no("TopologyConflict", deadlock))
+    (!has_any_node && !has_it && !site.nodes.is_empty())
+        .then(|| Verdict::no("NoMatchingNode", "No subset has a node; check their terms"))
 }
 
 /// The resource, as in `the nvidia.com/gpu`, that none of these nodes has enough of for one pod.

@@ -8,7 +8,7 @@ use crate::{
     api::{GROUP, marks},
     json::{self, items, object_at},
     objects::Target,
-    spread::{Grant, Origin, Spread, generated_name, short_name},
+    spread::{Grant, Origin, Spread, Switches, generated_name, short_name},
     validation::LAST_APPLIED,
 };
 
@@ -22,14 +22,21 @@ impl FleetPolicy {
         let by_hand =
             known.as_ref().and_then(Spread::origin).map(Origin::set_by_hand).unwrap_or_default();
         let switches = self.origin.switches.without(&by_hand);
-        let grant = Grant { policy: self.name.clone(), uid: self.uid.clone(), switches };
         let mut spec = self.spec.spec_for(target);
         self.origin.switches.with(&by_hand).set(&mut spec);
 
         let metadata = json!({"namespace": namespace, "name": generated_name(target)});
         let new = || json!({"apiVersion": "apps.kruise.io/v1alpha1", "kind": "WorkloadSpread", "metadata": metadata});
-        let mut manifest = release(existing.unwrap_or_else(new));
-        object_at(&mut manifest, &[]).insert("spec".into(), json!(spec));
+        self.claim(existing.unwrap_or_else(new), json!(spec), switches)
+    }
+
+    /// An object with this spec, and marked as this policy's. `switches` are on only because of the policy.
+    pub(super) fn claim(&self, manifest: Value, spec: Value, switches: Switches) -> Value {
+        let (mut manifest, grant) = (
+            release(manifest),
+            Grant { policy: self.name.clone(), uid: self.uid.clone(), switches },
+        );
+        object_at(&mut manifest, &[]).insert("spec".into(), spec);
         object_at(&mut manifest, &["metadata", "labels"])
             .insert(marks::POLICY.into(), json!(short_name(&self.name)));
         let grant = json!(json!(grant).to_string());
@@ -76,7 +83,9 @@ pub fn is_applied_over(manifest: &Value) -> bool {
     let is_own_apply = |manager: &Value| {
         let fields = &manager["fieldsV1"];
         manager["operation"] == "Apply"
-            && fields["f:spec"].get("f:subsets").is_some()
+            && ["f:subsets", "f:workloadSpread"]
+                .iter()
+                .any(|field| fields["f:spec"].get(field).is_some())
             && fields["f:metadata"]["f:labels"].get(format!("f:{}", marks::POLICY)).is_none()
     };
     last_applied.is_some_and(|file| !file.contains(marks::POLICY))

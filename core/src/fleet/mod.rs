@@ -6,9 +6,12 @@
 
 mod api;
 mod candidate;
+mod crowding;
 mod fitness;
 mod generated;
 mod policy;
+mod prerequisite;
+mod rebalancers;
 mod site;
 mod tally;
 #[cfg(test)]
@@ -20,6 +23,8 @@ pub use self::{
     candidate::{Candidate, Outline},
     generated::{is_applied_over, release},
     policy::{Fleet, FleetPolicy, StoredPolicy},
+    prerequisite::Prerequisite,
+    rebalancers::{RebalancerChange, rebalancer_changes},
     site::{Change, Outcome, Plan, Ruling, Site},
     tally::{Tally, summarise},
     validation::in_template,

@@ -7,7 +7,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Candidate, Mode, SelectedKind, SpreadPolicy, SpreadPolicySpec, validation::any_target,
+    Candidate, Mode, Prerequisite, SelectedKind, SpreadPolicy, SpreadPolicySpec,
+    validation::any_target,
 };
 use crate::{
     api::marks,
@@ -158,6 +159,10 @@ impl Fleet {
     /// Whether it takes a namespace's LimitRanges to rule on its workloads.
     pub fn has_patches(&self) -> bool {
         self.all().flat_map(|policy| &policy.template.subsets).any(|subset| subset.patch.is_some())
+    }
+
+    pub fn prerequisites(&self) -> BTreeSet<Prerequisite> {
+        self.all().flat_map(|policy| &policy.template.subsets).flat_map(Prerequisite::of).collect()
     }
 
     /// The RuntimeClasses that it takes to rule on these.

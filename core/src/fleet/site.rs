@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Candidate, Fleet, FleetPolicy, fitness, policy::is_opted_out};
+use super::{Candidate, Fleet, FleetPolicy, Prerequisite, fitness, policy::is_opted_out};
 use crate::{
     condition::Verdict,
     objects::{Labels, Node, RuntimeClass, Target},
@@ -26,6 +26,8 @@ pub struct Site<'a> {
     pub nodes: &'a [&'a Node],
     pub runtime_classes: &'a [RuntimeClass],
     pub limit_ranges: &'a [Value],
+    /// Those of the fleet's that do not exist.
+    pub missing: &'a [Prerequisite],
 }
 
 /// What one policy makes of one workload that it selects.
@@ -140,8 +142,8 @@ impl<'a> Site<'a> {
             );
             return Some(Verdict::no("NameTaken", why));
         }
-        let has_it = existing.is_some_and(|spread| policy.has_given(spread));
-        self.unseen.cloned().or_else(|| fitness::obstacle(self, &policy.template, workload, has_it))
+        let given = existing.filter(|spread| policy.has_given(spread));
+        self.unseen.cloned().or_else(|| fitness::obstacle(self, &policy.template, workload, given))
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Tally {
     namespace: String,
     /// The workloads that are to have its spread, each with why that cannot be written.
     covered: Vec<(Target, Option<Verdict>)>,
+    /// Those whose Rebalancer cannot be written.
+    unwritten: Vec<Problem>,
     /// Of all the others.
     counts: SpreadPolicyStatus,
 }
@@ -49,6 +51,11 @@ impl Tally {
         }
         tally
     }
+
+    /// Notes that a workload's Rebalancer cannot be written.
+    pub fn add_failure(&mut self, target: &Target, why: &Verdict) {
+        self.unwritten.push(problem(&self.namespace, target, why.reason, &why.message));
+    }
 }
 
 /// The status and `Ready`. `unjudged` is how many of its namespaces have no tally yet.
@@ -58,7 +65,8 @@ pub fn summarise(
     spread: impl Fn(&Id) -> Option<Arc<Spread>>,
 ) -> (SpreadPolicyStatus, Verdict) {
     let (mut status, mut unwritten) = (SpreadPolicyStatus::default(), Vec::new());
-    for Tally { namespace, covered, counts } in tallies {
+    for Tally { namespace, covered, counts, unwritten: rebalancers } in tallies {
+        unwritten.extend_from_slice(rebalancers);
         status.skipped += counts.skipped;
         status.opted_out += counts.opted_out;
         status.own_spreads += counts.own_spreads;
@@ -130,7 +138,7 @@ fn ready(
     if unwritten > 0 {
         Verdict::no(
             "SpreadsNotWritten",
-            format!("{unwritten} spread(s) cannot be written, {first}"),
+            format!("{unwritten} spread(s) or Rebalancer(s) cannot be written, {first}"),
         )
     } else if not_ready > 0 {
         Verdict::no("SpreadsNotReady", format!("{not_ready} spread(s) are not Ready, {first}"))

@@ -11,6 +11,7 @@ use crate::{
     objects::{Kind, Labels, Node, Target},
     spread::Spread,
     testing::{node, term},
+    validation::HOSTNAME,
 };
 
 fn merged(mut object: Value, changes: &Value) -> Value {
@@ -84,6 +85,7 @@ fn rule(
         nodes,
         runtime_classes: &[],
         limit_ranges: &[],
+        missing: &[Prerequisite::ServiceAccount("absent".into())],
     };
     let workloads = [workload];
     let Plan { rulings, changes } = site.plan(fleet, &workloads);
@@ -132,18 +134,8 @@ fn a_spread_goes_with_an_opt_out_an_own_spread_or_its_policy_but_not_with_a_malf
 
 #[test]
 fn a_workload_that_a_subset_might_strand_is_skipped_with_the_reason() {
-    let skip = |fleet: &Fleet, pod: Value, nodes: &[Node]| match rule(
-        fleet,
-        web(json!({}), pod),
-        &[],
-        nodes,
-    )
-    .0
-    .remove(0)
-    {
-        Outcome::Skipped(Verdict { reason, message, .. }) => format!("{reason}: {message}"),
-        _ => "covered".into(),
-    };
+    let skip =
+        |fleet: &Fleet, pod: Value, nodes: &[Node]| skip(fleet, web(json!({}), pod), &[], nodes);
     let asking = |limits| json!({"containers": [{"name": "main", "image": "app", "resources": {"limits": limits}}]});
     let required =
         json!({"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone"}]});
@@ -182,6 +174,108 @@ fn a_workload_that_a_subset_might_strand_is_skipped_with_the_reason() {
         found.starts_with("InvalidPatch: spec.template.subsets[0].patch: its pods will be refused"),
         "{found}"
     );
+}
+
+/// Why the first policy skips the workload, as `reason: message`.
+fn skip(fleet: &Fleet, workload: Candidate, spreads: &[&Value], nodes: &[Node]) -> String {
+    match rule(fleet, workload, spreads, nodes).0.remove(0) {
+        Outcome::Skipped(Verdict { reason, message, .. }) => format!("{reason}: {message}"),
+        _ => "covered".into(),
+    }
+}
+
+#[test]
+fn a_patch_that_names_what_is_missing_or_changes_a_label_skips_the_workload() {
+    for (patch, expected) in [
+        (json!({"spec": {"serviceAccountName": "present"}}), "covered"),
+        (
+            json!({"spec": {"serviceAccountName": "absent"}}),
+            "there is no ServiceAccount \"absent\"",
+        ),
+        (json!({"metadata": {"labels": {"app": "web", "pool": "a"}}}), "covered"),
+        (json!({"metadata": {"labels": {"app": "spot"}}}), "changes the template's label app"),
+        (json!({"metadata": {"labels": {"app": null}}}), "changes the template's label app"),
+    ] {
+        let one =
+            fleet(&[("p", json!({"template": {"subsets": [{"name": "a", "patch": patch}]}}))]);
+        let found = skip(&one, plain(), &[], &nodes(&[]));
+        assert!(found.contains(expected), "{patch}: {found}");
+    }
+}
+
+#[test]
+fn a_hard_constraint_that_the_shape_would_block_or_defeat_skips_the_workload() {
+    let (one, mut all) = (fleet(&[("p", json!({}))]), nodes(&[]));
+    all.extend([
+        node("4", json!({"pool": "od", "zone": "b"}), &[]),
+        node("5", json!({"pool": "spot", "zone": "a"}), &[]),
+    ]);
+    for (key, affinity, expected) in [
+        ("zone", "Honor", "covered"),
+        ("zone", "Ignore", "covered"),
+        (HOSTNAME, "Honor", "covered"),
+        (HOSTNAME, "Ignore", "even over all nodes"),
+        ("pool", "Honor", "so it will not hold"),
+        ("pool", "Ignore", "so pods will stay pending"),
+    ] {
+        let rule = json!({"topologyKey": key, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule",
+            "nodeAffinityPolicy": affinity, "labelSelector": {"matchLabels": {"app": "web"}}});
+        let found = skip(
+            &one,
+            web(json!({}), json!({"topologySpreadConstraints": [rule]})),
+            &[],
+            &named(&all),
+        );
+        assert!(found.contains(expected), "{key} {affinity}: {found}");
+    }
+    for (key, nodes, expected) in [
+        ("zone", &all[..], "covered"),
+        ("zoen", &all, "NoMatchingNode"),
+        ("zone", &all[..3], "TopologyConflict"),
+    ] {
+        let across = json!({"topologyKey": key, "whenUnsatisfiable": "DoNotSchedule"});
+        let found = skip(
+            &fleet(&[("p", json!({"template": {"balanceAcross": across}}))]),
+            plain(),
+            &[],
+            nodes,
+        );
+        assert!(found.starts_with(expected), "{key}: {found}");
+    }
+}
+
+/// With the label that a kubelet sets.
+fn named(nodes: &[Node]) -> Vec<Node> {
+    let mut nodes = nodes.to_vec();
+    for node in &mut nodes {
+        node.labels.insert(HOSTNAME.into(), node.id.name.clone());
+    }
+    nodes
+}
+
+#[test]
+fn a_workload_with_one_pod_to_a_node_is_skipped_if_it_needs_nodes_that_no_subset_has() {
+    let term = json!({"topologyKey": HOSTNAME, "labelSelector": {"matchLabels": {"app": "web"}}});
+    let apart = json!({"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}});
+    let port = json!({"containers": [{"name": "main", "image": "app", "ports": [{"containerPort": 80, "hostPort": 80}]}]});
+    let (one, all) = (fleet(&[("p", json!({}))]), named(&nodes(&[])));
+    let well = generated(&one, None);
+    let ready = json!({"type": "Ready", "status": "False", "reason": "X", "message": "", "observedGeneration": 0, "lastTransitionTime": "2026-01-01T00:00:00Z"});
+    let unready = merged(well.clone(), &json!({"status": {"conditions": [ready]}}));
+    for pod in [apart, port] {
+        let judge = |size: u64, surge: u64, spreads: &[&Value], nodes: &[Node]| {
+            let mut web = web(json!({}), pod.clone());
+            web.manifest["spec"]["replicas"] = json!(size);
+            web.manifest["spec"]["strategy"] = json!({"rollingUpdate": {"maxSurge": surge}});
+            skip(&one, web, spreads, nodes).starts_with("TooFewNodes")
+        };
+        assert!(!judge(2, 0, &[], &all) && judge(2, 1, &[], &all) && judge(3, 0, &[], &all));
+        assert!(
+            !judge(3, 1, &[], &[all[0].clone(), all[2].clone()]),
+            "it has no other node to lose"
+        );
+        assert!(!judge(3, 0, &[&well], &all) && judge(3, 0, &[&unready], &all));
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use super::{SpreadPolicy, SpreadPolicySpec};
 use crate::{
     objects::{Kind, Node, Target},
+    rebalancer::Rebalancer,
     spread::{Violation, Violations},
     validation::{self, Context, Extension, Findings, check_label_selector},
 };
@@ -23,17 +24,27 @@ impl Extension for SpreadPolicy {
         }
         let spec = self.spec.spec_for(&any_target());
         found.errors.0.extend(in_template(validation::check(&spec, Context::default())));
+        found.errors.0.extend(self.spec.about_rebalance().errors.0);
         found.warnings.0.extend(self.spec.warnings(None).0);
     }
 }
 
 impl SpreadPolicySpec {
+    fn about_rebalance(&self) -> Findings {
+        let mut found = Findings::default();
+        if let Some(template) = self.rebalance.clone() {
+            Rebalancer::new("any", template.spec_for("any")).check(&mut found);
+        }
+        let [errors, warnings] = [found.errors, found.warnings]
+            .map(|all| Violations(below("spec.rebalance", all).collect()));
+        Findings { errors, warnings }
+    }
+
     /// What is probably not meant, whatever the workload.
     pub fn warnings(&self, nodes: Option<&[Node]>) -> Violations {
         let context = Context { nodes, ..Context::default() };
-        Violations(
-            in_template(validation::warnings(&self.spec_for(&any_target()), context)).collect(),
-        )
+        let found = in_template(validation::warnings(&self.spec_for(&any_target()), context));
+        Violations(found.chain(self.about_rebalance().warnings.0).collect())
     }
 }
 
@@ -43,7 +54,12 @@ pub(super) fn any_target() -> Target {
 
 /// What was found in a spread, by its field in a policy.
 pub fn in_template(found: Violations) -> impl Iterator<Item = Violation> {
-    let moved =
-        |one: Violation| Violation { field: one.field.replacen("spec", "spec.template", 1), ..one };
-    found.0.into_iter().map(moved)
+    below("spec.template", found)
+}
+
+fn below(parent: &str, found: Violations) -> impl Iterator<Item = Violation> {
+    found
+        .0
+        .into_iter()
+        .map(move |one| Violation { field: one.field.replacen("spec", parent, 1), ..one })
 }

@@ -159,7 +159,7 @@ mod tests {
         let links = [kind("Shard"), Kind::Job, Kind::CloneSet]
             .map(|link| list.links(&kind("Fleet"), &link));
         assert_eq!(links, [true, true, false]);
-        assert!(list.is_link(&Kind::CloneSet) && !AllowList::default().is_link(&Kind::CloneSet));
+        assert!(list.is_link(&kind("Shard")) && !AllowList::default().is_link(&kind("Shard")));
     }
 
     #[test]

@@ -10,8 +10,8 @@ mod kind;
 mod meta;
 mod node;
 mod pod;
+mod release;
 mod runtime_class;
-
 mod volume;
 mod workload;
 
@@ -24,7 +24,9 @@ pub use meta::{Id, Labels, Object, Version};
 pub use node::Node;
 pub(crate) use node::{meets, tolerates};
 pub use pod::{Phase, Pod, UNVERSIONED};
+pub use release::Release;
 pub use runtime_class::RuntimeClass;
 pub use volume::Claim;
 pub(crate) use volume::requirement;
 pub use workload::Workload;
+pub(crate) use workload::scaled;

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{
-    Id, Kind, Labels, Object, Owner, Version,
+    Id, Kind, Labels, Object, Owner, Release, Version,
     meta::{Condition, Wire, condition},
 };
 use crate::api::{Matched, marks};
@@ -36,6 +36,8 @@ pub struct Pod {
     pub moving: bool,
     /// See [`marks::RETIRING`].
     pub retiring: bool,
+    /// See [`marks::RELEASED`]. Nothing controls such a pod.
+    pub released: Option<Box<Release>>,
     /// Whether it asks autoscalers, and so us, not to evict it.
     pub protected: bool,
     /// Whether it is bound to a PersistentVolumeClaim.
@@ -163,6 +165,11 @@ impl From<Wire<Spec, Status>> for Pod {
             cost: metadata.annotation(marks::DELETION_COST).and_then(|cost| cost.parse().ok()),
             moving: metadata.annotation(marks::MOVING) == Some(&metadata.uid),
             retiring: metadata.annotation(marks::RETIRING).is_some(),
+            released: metadata
+                .annotation(marks::RELEASED)
+                .and_then(|text| serde_json::from_str::<Release>(text).ok())
+                .filter(|release| release.uid == metadata.uid && !metadata.is_owned())
+                .map(Box::new),
             protected: metadata.annotation(DO_NOT_DISRUPT).is_some_and(|value| value != "false")
                 || metadata.annotation(SAFE_TO_EVICT) == Some("false"),
             has_claim: spec

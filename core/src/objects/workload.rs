@@ -37,6 +37,8 @@ pub struct Workload {
     pub rollout: u64,
     /// The revision of its pods, if it is a ReplicaSet.
     pub revision: String,
+    /// How many pods beyond its size a Deployment allows itself.
+    pub max_surge: u64,
     /// Whether it makes each pod only once the one before is ready.
     pub ordered: bool,
     /// A StatefulSet's first ordinal.
@@ -103,6 +105,19 @@ struct Spec {
     selector: Lenient<Option<LabelSelector>>,
     template: Lenient<Template>,
     job_template: Lenient<JobTemplate>,
+    strategy: Lenient<Strategy>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Strategy {
+    rolling_update: RollingUpdate,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct RollingUpdate {
+    max_surge: Option<IntOrString>,
 }
 
 #[derive(Default, Deserialize)]
@@ -181,12 +196,29 @@ impl From<Wire<Lenient<Spec>, Lenient<Status>>> for Workload {
             revision: Kind::ReplicaSet
                 .revision(&template.metadata.labels.unwrap_or_default())
                 .into(),
+            max_surge: spec
+                .strategy
+                .0
+                .rolling_update
+                .max_surge
+                .and_then(|most| scaled(&most, size.into()))
+                .unwrap_or(0),
             ordered: spec.pod_management_policy.0 == "OrderedReady",
             first_ordinal: spec.ordinals.0.start.into(),
             reserved,
             selector: selector.map(|selector| selector.to_string()).unwrap_or_default(),
             tolerations: template.spec.tolerations,
             uid: metadata.uid,
+        }
+    }
+}
+
+/// A count, or a percentage of `size` rounded up. `None` if it is neither.
+pub(crate) fn scaled(value: &IntOrString, size: u64) -> Option<u64> {
+    match value {
+        IntOrString::Int(count) => u64::try_from(*count).ok(),
+        IntOrString::String(text) => {
+            Some((u64::from(text.strip_suffix('%')?.parse::<u32>().ok()?) * size).div_ceil(100))
         }
     }
 }

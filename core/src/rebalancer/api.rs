@@ -1,4 +1,7 @@
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::apimachinery::pkg::{
+    apis::meta::v1::{Condition, Time},
+    util::intstr::IntOrString,
+};
 use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -17,7 +20,7 @@ use crate::{
     group = "workloadspread.io",
     version = "v1alpha1",
     kind = "Rebalancer",
-    doc = "A Rebalancer moves pods one at a time: into a spread's shape, or to another workload.",
+    doc = "A Rebalancer moves pods into a spread's shape, or to another workload.",
     namespaced,
     status = "RebalancerStatus",
     printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
@@ -40,6 +43,32 @@ pub struct RebalancerSpec {
     pub paused: bool,
     /// Empties each pod first.
     pub drain: Option<DrainHook>,
+    /// Evict, the default, removes a pod first. Surge starts its replacement first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub strategy: Option<Strategy>,
+    /// The most pods that move at once: a count, or a percentage such as "10%". Defaults to 1.
+    pub max_moves: Option<IntOrString>,
+    /// When moves may start. Absent means at any time.
+    pub windows: Option<Vec<Window>>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[non_exhaustive]
+pub enum Strategy {
+    Evict,
+    Surge,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct Window {
+    /// When it opens, in the five fields of cron, as in "0 22 * * 1-5".
+    pub schedule: String,
+    /// How long it stays open, as in 4h or 90m.
+    pub duration: String,
+    /// An IANA name, such as Europe/Berlin. Defaults to UTC.
+    pub time_zone: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
@@ -91,14 +120,23 @@ pub struct RebalancerStatus {
     pub conditions: Vec<Condition>,
     /// Idle, Waiting, Moving, Paused, Blocked or Completed.
     pub phase: Option<RebalancerPhase>,
-    /// Pods yet to be moved, the present one included.
+    /// Pods yet to be moved, the present ones included.
     #[serde(default)]
     pub remaining: i32,
     /// Pods that have been moved.
     #[serde(default)]
     pub moved: i32,
-    /// The present move.
+    /// The pod that is being drained or removed, or the first of several.
     pub drain: Option<Drain>,
+    /// The others.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more_drains: Vec<Drain>,
+    /// Under Surge, the present moves.
+    pub surge: Option<Surge>,
+    /// Under Evict, how many pods were ready when the present moves began.
+    pub ready_before: Option<i32>,
+    /// Moves in a row that did good. One more than that may start at once.
+    pub streak: Option<i32>,
     /// A StatefulSet's pods that went drained. If one of the same name starts, undo is run on it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drained_pods: Vec<String>,
@@ -116,4 +154,60 @@ pub enum RebalancerPhase {
     Paused,
     Blocked,
     Completed,
+}
+
+/// Moves that began together, each by starting a replacement.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Surge {
+    /// The one that their pods are released from.
+    pub replica_set: String,
+    /// An edit of the spread takes them back.
+    pub spread_generation: i64,
+    /// When they began.
+    pub started_at: Time,
+    /// When the newest pod had been created by then. A replacement is no older.
+    pub newest_pod: Time,
+    /// The pods that are no older either, and were there before or stand for a move already.
+    #[serde(default)]
+    pub not_new: Vec<String>,
+    /// Those that have not ended.
+    #[serde(default)]
+    pub moves: Vec<SurgeMove>,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct SurgeMove {
+    /// The old pod's name.
+    pub pod: String,
+    /// Its UID.
+    pub uid: String,
+    /// The subset that it leaves.
+    pub from: Option<String>,
+    /// The subset that takes over.
+    pub to: String,
+    /// Releasing, Waiting and Leaving in turn, or TakingBack.
+    pub phase: SurgePhase,
+    /// The new pod, once it is available or given up.
+    pub replacement: Option<String>,
+    /// When it was given up.
+    pub taken_back_at: Option<Time>,
+    /// Why, if that is a setback.
+    pub failure: Option<String>,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq, PartialOrd,
+)]
+#[non_exhaustive]
+pub enum SurgePhase {
+    #[default]
+    Releasing,
+    Waiting,
+    Leaving,
+    TakingBack,
 }

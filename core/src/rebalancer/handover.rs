@@ -54,7 +54,7 @@ pub fn choose<'a>(
         from.active().max_by_key(|pod| pod.ordinal())
     } else {
         from.active().min_by_key(|pod| {
-            (cost::health(pod), draining != Some(&pod.uid), cost::expendability(pod))
+            (cost::health(pod), pod.protected, draining != Some(&pod.uid), cost::expendability(pod))
         })
     };
     let next =

@@ -1,4 +1,4 @@
-//! Which pod to evict, so that admission puts its replacement in a better place.
+//! Which pods to move, so that admission puts their replacements in a better place.
 
 use jiff::SignedDuration;
 
@@ -32,6 +32,21 @@ pub struct Move<'pod> {
     pub to: usize,
 }
 
+/// What a choice of moves goes by, beyond the workload. The default is one eviction.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Terms<'a> {
+    /// Whether replacements start first.
+    pub is_surge: bool,
+    /// By subset, whether one pod may be sent there although it has no node, so that an autoscaler adds one.
+    pub may_ask: &'a [bool],
+    /// The UIDs of the pods that are being moved, and may be unready or replaced for that reason.
+    pub leaving: &'a [&'a str],
+    /// The UIDs of pods to pass over.
+    pub held: &'a [&'a str],
+    /// The UID of the only pod to consider.
+    pub only: Option<&'a str>,
+}
+
 impl<'pod> SpreadSnapshot<'_, 'pod> {
     /// How many pods must move before the workload holds its first slots.
     pub fn remaining(&self) -> u64 {
@@ -43,32 +58,88 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         self.survey.revisions.iter().map(lacking).sum()
     }
 
+    /// How many pods may be missing or unready while the workload still counts as calm. A large one
+    /// is never quite still, and a surge takes nothing from a small one.
+    pub fn slack(&self, terms: Terms<'_>) -> u64 {
+        (self.survey.size / 10).max(u64::from(terms.is_surge && self.survey.size > 1))
+    }
+
     /// Why no pod can be spared now. The one that is `draining` may be unready for that reason.
     pub fn unrest(&self, draining: Option<&str>) -> Option<Verdict> {
-        let mut entries = self.spread.status.versioned_subset_statuses.values().flatten();
-        let is_creating = entries.any(|entry| !entry.creating_pods.is_empty());
-        let is_unobserved = self.policy.target.kind.is_built_in() && !self.target.settled;
+        self.unrest_under(Terms { leaving: draining.as_slice(), ..Terms::default() })
+    }
+
+    fn unrest_under(&self, terms: Terms<'_>) -> Option<Verdict> {
         if self.policy.is_paused {
             return Some(Verdict::yes("SpreadPaused", "Waiting for the spread to be resumed"));
         }
-        if self.survey.revisions.len() > 1 {
+        let [revision] = &self.survey.revisions[..] else {
             return Some(Verdict::yes("RolloutInProgress", "Waiting for the rollout to end"));
-        }
-        let is_changing = self.survey.is_scaling || is_creating || is_unobserved;
-        if is_changing || self.target.deleting || !self.spread.is_counted() {
+        };
+        let slack = self.slack(terms) + terms.leaving.len().saturating_sub(1) as u64;
+        let entries = self.spread.status.versioned_subset_statuses.values().flatten();
+        let creating = entries.map(|entry| entry.creating_pods.len() as u64).sum();
+        let (pods, size) = (revision.pods().count() as u64, self.survey.size);
+        let changing = pods.abs_diff(size).max(pods.abs_diff(revision.size));
+        let is_unobserved =
+            slack == 0 && self.policy.target.kind.is_built_in() && !self.target.settled;
+        if changing.max(creating) > slack
+            || is_unobserved
+            || self.target.deleting
+            || !self.spread.is_counted()
+        {
             return Some(Verdict::yes("WorkloadChanging", "Waiting for the workload to settle"));
         }
-        unavailable(self.pods, draining)
+        // One that finds no room may be joined by each that we evict.
+        let is_short_of_room =
+            !terms.is_surge && self.pods.iter().any(|pod| pod.is_unschedulable());
+        let is_unsteady = changing + self.unavailable(terms.leaving).count() as u64 > slack;
+        (is_short_of_room || is_unsteady).then(|| self.awaiting(terms.leaving))
     }
 
-    /// The best move, or why there is none. With `only`, whether that pod is still worth moving.
+    /// Why the evictions of these pods are not yet made good, if they are not. `ready_before` pods were ready.
+    pub fn unreplaced(&self, leaving: &[&str], ready_before: Option<i32>) -> Option<Verdict> {
+        let serves =
+            |pod: &&&Pod| pod.is_ready() || (pod.is_active() && leaving.contains(&&*pod.uid));
+        let needed =
+            ready_before.map_or(u64::MAX, |pods| pods.unsigned_abs().into()).min(self.survey.size);
+        let is_short = (self.pods.iter().filter(serves).count() as u64) < needed;
+        self.unrest_under(Terms { leaving, ..Terms::default() })
+            .or_else(|| is_short.then(|| self.awaiting(leaving)))
+    }
+
+    fn unavailable(&self, except: &[&str]) -> impl Iterator<Item = &'pod Pod> {
+        let is_out = |pod: &&Pod| {
+            (pod.terminating || pod.is_active()) && !pod.is_ready() && !except.contains(&&*pod.uid)
+        };
+        self.pods.iter().copied().filter(is_out)
+    }
+
+    fn awaiting(&self, except: &[&str]) -> Verdict {
+        let names = name_list(self.unavailable(except).map(|pod| pod.id.name.as_str()));
+        Verdict::yes("PodsUnavailable", format!("Waiting for pods to be ready or gone: {names}"))
+    }
+
+    /// The best eviction, or why there is none. With `only`, whether that pod is still worth moving.
     pub fn choose(&self, only: Option<&str>) -> Result<Move<'pod>, Verdict> {
+        Ok(self.choose_under(Terms { leaving: only.as_slice(), only, ..Terms::default() }, 1)?[0])
+    }
+
+    /// The best moves, from one up to `most`, or why there is none.
+    pub fn choose_under(&self, terms: Terms<'_>, most: usize) -> Result<Vec<Move<'pod>>, Verdict> {
         let in_shape = Verdict::yes("InShape", "");
-        let Some(revision) = self.survey.revisions.first().filter(|_| self.remaining() > 0) else {
+        let Some(revision) = self
+            .survey
+            .revisions
+            .first()
+            .filter(|_| self.remaining() > 0 || terms.leaving.len() > 1)
+        else {
             return Err(in_shape);
         };
         let mut strays = strays(revision);
-        strays.retain(|(pod, _)| only.is_none_or(|uid| pod.uid == uid));
+        strays.retain(|(pod, _)| {
+            terms.only.is_none_or(|uid| pod.uid == uid) && !terms.held.contains(&&*pod.uid)
+        });
         let fixed: Vec<_> = strays.extract_if(.., |(pod, _)| immobility(pod).is_some()).collect();
         let mut obstacle = fixed.first().and_then(|(pod, _)| immobility(pod)).map(|why| {
             let names = name_list(fixed.iter().map(|(pod, _)| pod.id.name.as_str()));
@@ -77,58 +148,82 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         if obstacle.is_some() && strays.is_empty() {
             return Err(obstacle.unwrap_or(in_shape));
         }
-        if let Some(unrest) = self.unrest(only) {
+        if let Some(unrest) = self.unrest_under(terms) {
             return Err(unrest);
         }
-        if revision.pods().count() == 1 {
-            let why = "A workload's only pod is never moved; run two, or restart its rollout";
+        if revision.pods().count() == 1 && terms.leaving.len() < 2 && !terms.is_surge {
+            let why = "A workload's only pod is never moved by an eviction; use the strategy Surge";
             return Err(Verdict::no("PodsLeftAlone", why));
         }
+
+        let mut held: Vec<_> = revision.members.iter().map(|pods| pods.len() as u64).collect();
+        let mut surplus: Vec<_> = (0..held.len())
+            .map(|i| well_placed(revision, i).saturating_sub(revision.wanted[i]))
+            .collect();
+        let mut moves = Vec::new();
         for (pod, from) in strays {
-            match self.destination(revision, from) {
-                Ok(to) => return Ok(Move { pod, from, to }),
+            let overfull = from.filter(|_| !is_misplaced(revision, pod));
+            if overfull.is_some_and(|subset| surplus[subset] == 0) {
+                continue;
+            }
+            let mut staying = held.clone();
+            from.inspect(|&subset| staying[subset] -= 1);
+            match self.destination(revision, &staying, terms) {
+                // One pending pod is enough to ask for a pool.
+                Ok(to) if !self.has_node[to] => {
+                    return Ok(if moves.is_empty() { vec![Move { pod, from, to }] } else { moves });
+                }
+                Ok(to) => {
+                    overfull.inspect(|&subset| surplus[subset] -= 1);
+                    staying[to] += 1;
+                    held = staying;
+                    moves.push(Move { pod, from, to });
+                }
                 Err(why) => obstacle = Some(why),
             }
+            if moves.len() >= most.max(1) {
+                break;
+            }
         }
-        Err(obstacle.unwrap_or(in_shape))
+        if moves.is_empty() { Err(obstacle.unwrap_or(in_shape)) } else { Ok(moves) }
     }
 
-    /// Where admission would put the replacement of a pod of this subset, if that is any better.
-    fn destination(&self, revision: &Revision<'_>, from: Option<usize>) -> Result<usize, Verdict> {
+    /// Where admission would put a pod beside these, if that is any better.
+    fn destination(
+        &self,
+        revision: &Revision<'_>,
+        held: &[u64],
+        terms: Terms<'_>,
+    ) -> Result<usize, Verdict> {
         let (sequence, openings) =
             (&self.policy.sequence, Openings::of(self.policy, &self.spread.status, &revision.name));
-        let staying = |i: usize| revision.members[i].len() as u64 - u64::from(from == Some(i));
-        let held: Vec<_> = (0..revision.members.len()).map(staying).collect();
         let name = |subset: usize| &self.policy.subsets[subset].name;
         let lacks_pods = |subset: &usize| held[*subset] < revision.wanted[*subset];
-        let home = sequence.earliest(&held, |_| true).filter(lacks_pods);
+        let home = sequence.earliest(held, |_| true).filter(lacks_pods);
         let home = home.ok_or_else(|| {
             Verdict::yes("NoRoom", "No subset has room for the pods that are out of place")
         })?;
-        let chosen = openings.choose(&held, &Barriers::default());
+        let chosen = openings.choose(held, &Barriers::default());
         match chosen.filter(|to| lacks_pods(to) && openings.is_open(*to)) {
             None => Err(Verdict::yes(
                 "DestinationClosed",
                 format!("Waiting for subset {} to reopen", name(home)),
             )),
-            Some(to) if !self.has_node[to] => Err(Verdict::yes(
-                "NoUsableNode",
-                format!("Waiting for a usable node in subset {}", name(to)),
-            )),
+            Some(to) if !self.has_node[to] && terms.may_ask.get(to) != Some(&true) => {
+                Err(Verdict::yes(
+                    "NoUsableNode",
+                    format!("Waiting for a usable node in subset {}", name(to)),
+                ))
+            }
+            Some(to) if revision.members[to].iter().any(|pod| pod.is_unschedulable()) => {
+                Err(Verdict::yes(
+                    "PodsUnavailable",
+                    format!("Waiting for the pods of subset {} to find nodes", name(to)),
+                ))
+            }
             Some(to) => Ok(to),
         }
     }
-}
-
-/// The pods that keep a workload from being whole, if any do.
-fn unavailable(pods: &[&Pod], except: Option<&str>) -> Option<Verdict> {
-    let unready = pods.iter().filter(|pod| {
-        (pod.terminating || pod.is_active()) && !pod.is_ready() && except != Some(&pod.uid)
-    });
-    let names = name_list(unready.map(|pod| pod.id.name.as_str()));
-    (!names.is_empty()).then(|| {
-        Verdict::yes("PodsUnavailable", format!("Waiting for pods to be ready or gone: {names}"))
-    })
 }
 
 /// The pause after this many moves in a row that did no good.
@@ -145,6 +240,7 @@ fn is_misplaced(revision: &Revision<'_>, pod: &Pod) -> bool {
 }
 
 /// The pods that could make way, each with its subset: those on a wrong node, and then by cost.
+/// One that is not ready comes last, since its replacement may never be either.
 fn strays<'pod>(revision: &Revision<'pod>) -> Vec<(&'pod Pod, Option<usize>)> {
     let mut strays: Vec<_> = revision.unplaced.iter().map(|pod| (*pod, None)).collect();
     for (subset, pods) in revision.members.iter().enumerate() {
@@ -152,7 +248,9 @@ fn strays<'pod>(revision: &Revision<'pod>) -> Vec<(&'pod Pod, Option<usize>)> {
         let movable = pods.iter().filter(|pod| is_overfull || is_misplaced(revision, pod));
         strays.extend(movable.map(|pod| (*pod, Some(subset))));
     }
-    strays.sort_by_cached_key(|(pod, _)| (!is_misplaced(revision, pod), cost::expendability(pod)));
+    strays.sort_by_cached_key(|(pod, _)| {
+        (!pod.is_ready(), !is_misplaced(revision, pod), cost::expendability(pod))
+    });
     strays
 }
 
@@ -243,6 +341,59 @@ mod tests {
         assert_eq!(
             [1, 2, 3, 99].map(|setbacks| backoff(setbacks).as_secs()),
             [30, 60, 120, 21_600]
+        );
+    }
+
+    /// The moves of a workload whose pods are all in `b`, and of which the first few are changed.
+    fn wave(
+        size: usize,
+        changed: usize,
+        change: fn(Pod) -> Pod,
+        terms: Terms<'_>,
+        has_node: bool,
+    ) -> Result<usize, &'static str> {
+        let ready = |i| Pod { ready_since: Some(at(0)), uid: format!("{i}"), ..pod("p", "b") };
+        let pods = Vec::from_iter(
+            (0..size).map(|i| if i < changed { change(ready(i)) } else { ready(i) }),
+        );
+        let (spread, target) = (&spread("70% -"), &owner(size as u64));
+        let policy = spread.in_force().unwrap();
+        let (survey, has_node) =
+            (&crate::testing::survey(policy, size as u64, &pods), &[has_node, true]);
+        let snapshot = SpreadSnapshot {
+            spread,
+            policy,
+            target,
+            survey,
+            pods: &Vec::from_iter(&pods),
+            has_node,
+        };
+        let moves = snapshot.choose_under(terms, 50).map_err(|why| why.reason)?;
+        assert!(moves.iter().all(|one| one.pod.is_ready() && !one.pod.protected));
+        Ok(moves.len())
+    }
+
+    #[test]
+    fn a_wave_passes_over_what_cannot_move_and_bears_a_tenth_that_is_unready() {
+        let (evict, surge) = (Terms::default(), Terms { is_surge: true, ..Terms::default() });
+        let unready: fn(Pod) -> Pod = |pod| Pod { ready_since: None, ..pod };
+        let protected: fn(Pod) -> Pod = |pod| Pod { protected: true, ..pod };
+        assert_eq!(wave(100, 10, unready, evict, true), Ok(50));
+        assert_eq!(wave(100, 11, unready, evict, true), Err("PodsUnavailable"));
+        assert_eq!(wave(10, 2, protected, evict, true), Ok(7));
+        assert_eq!(wave(10, 5, protected, evict, true), Ok(5));
+        assert_eq!(
+            [evict, surge].map(|terms| wave(4, 1, unready, terms, true)),
+            [Err("PodsUnavailable"), Ok(3)]
+        );
+        assert_eq!(
+            [evict, surge].map(|terms| wave(1, 0, unready, terms, true)),
+            [Err("PodsLeftAlone"), Ok(1)]
+        );
+        let asking = Terms { may_ask: &[true, false], ..surge };
+        assert_eq!(
+            [surge, asking].map(|terms| wave(10, 0, unready, terms, false)),
+            [Err("NoUsableNode"), Ok(1)]
         );
     }
 }

@@ -1,9 +1,14 @@
-use super::{Rebalancer, RebalancerSpec};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+use super::{Rebalancer, RebalancerSpec, Strategy};
 use crate::{
     drain,
+    objects::scaled,
     spread::Violations,
     validation::{Extension, Findings, check_count, check_name},
 };
+
+const MAX_WINDOWS: usize = 32;
 
 impl RebalancerSpec {
     /// Whether the two would evidently move the same pods.
@@ -35,6 +40,30 @@ impl Extension for Rebalancer {
             _ => wrong.add("spec", "must have exactly one of workloadSpread and handover"),
         }
         check_count("spec.minReadySeconds", self.spec.min_ready_seconds, wrong);
+        match self.spec.max_moves.as_ref().map(|most| (most, scaled(most, 100))) {
+            None | Some((IntOrString::Int(_), Some(1..)) | (_, Some(1..=100))) => {}
+            Some(_) => wrong.add(
+                "spec.maxMoves",
+                "must be a count from 1, or a whole percentage from \"1%\" to \"100%\"",
+            ),
+        }
+        if self.spec.handover.is_some()
+            && (self.spec.max_moves.is_some() || self.spec.strategy == Some(Strategy::Surge))
+        {
+            wrong.add(
+                "spec.handover",
+                "moves one pod at a time, to pods that run already; remove strategy and maxMoves",
+            );
+        }
+        match self.spec.windows.as_deref().unwrap_or_default() {
+            windows if windows.len() > MAX_WINDOWS => {
+                wrong.add("spec.windows", format!("may list {MAX_WINDOWS} at most"))
+            }
+            windows => windows
+                .iter()
+                .zip(0..)
+                .for_each(|(window, i)| window.check(&format!("spec.windows[{i}]"), wrong)),
+        }
         self.spec.drain.iter().for_each(|drain| drain::validation::check(drain, found));
     }
 

@@ -21,6 +21,7 @@ pub use self::{
 };
 use crate::{
     api::{WorkloadSpreadStatus, marks},
+    condition::READY,
     objects::{Id, Metadata, Object, Version},
 };
 
@@ -58,6 +59,15 @@ impl Spread {
     /// If a SpreadPolicy keeps it.
     pub fn origin(&self) -> Option<&Origin> {
         self.policy.as_ref().ok()?.origin.as_ref()
+    }
+
+    /// Whether `Ready` is false under the present spec.
+    pub fn is_unready(&self) -> bool {
+        self.status.conditions.iter().any(|one| {
+            one.type_ == READY
+                && one.status != "True"
+                && one.observed_generation == Some(self.generation)
+        })
     }
 
     /// Whether the controller has adopted and counted pods under the present spec.

@@ -58,7 +58,9 @@ pub fn arrival_warnings(
             format!("{surplus} of {all} running pod(s) will be above their subset's cap; {EFFECT}");
         found.add("spec.subsets", message);
     }
-    let has_cost = |pod: &Pod| pod.cost.is_some() && pod.owner_kind().is_some_and(cost::applies_to);
+    let has_cost = |pod: &Pod| {
+        cost::is_anothers(policy, pod) && pod.owner_kind().is_some_and(cost::applies_to)
+    };
     let is_overwritten = |pod: &&Pod| pod.matched.is_none() && has_cost(pod);
     if let costed @ 1.. = pods.iter().filter(is_ours).filter(is_overwritten).count() {
         let message = format!(

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// A rule over single nodes is meant to hold within whatever nodes the pod may have.
-const HOSTNAME: &str = "kubernetes.io/hostname";
+pub const HOSTNAME: &str = "kubernetes.io/hostname";
 
 pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
     let template = context.workload.and_then(template_of).unwrap_or(&Value::Null);
@@ -60,17 +60,21 @@ pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
     }
 }
 
-/// Why a hard rule of the template's would leave pods pending at this size, if one would.
-pub fn deadlock(policy: &Policy, pod: &UnplacedPod, size: u64, nodes: &[&Node]) -> Option<String> {
+/// Why a hard rule of the pod's would leave pods pending at this size, or would no longer hold.
+pub fn conflict(policy: &Policy, pod: &UnplacedPod, size: u64, nodes: &[&Node]) -> Option<String> {
     let unplaced = pod.needs(None);
-    let mut rules = unplaced
-        .constraints()
-        .iter()
-        .filter(|rule| rule.topology_key != HOSTNAME && !honours_affinity(rule));
-    rules.find_map(|rule| {
+    unplaced.constraints().iter().filter(|rule| is_hard(rule)).find_map(|rule| {
+        let is_confined = policy.subsets.iter().any(|subset| subset.required().is_some());
+        if rule.topology_key == HOSTNAME {
+            return (is_confined && !honours_affinity(rule)).then(|| {
+                "the template's topology spread constraint keeps pods even over all nodes, also \
+                 those that their subset does not allow; remove its nodeAffinityPolicy: Ignore"
+                    .into()
+            });
+        }
         let needs: Vec<_> = policy.subsets.iter().map(|subset| pod.needs(Some(subset))).collect();
-        let nodes: Vec<_> = nodes.iter().copied().cloned().collect();
-        blocked(policy, &needs, rule, size, Some(&nodes))
+        let counted = nodes.iter().filter(|node| !honours_affinity(rule) || unplaced.matches(node));
+        blocked(policy, &needs, rule, size, Some(&Vec::from_iter(counted.copied().cloned())))
     })
 }
 
@@ -155,10 +159,11 @@ fn blocked(
         .max_by_key(|(_, pods)| *pods)?;
     let max_skew = if is_hard(rule) { u64::try_from(rule.max_skew).ok() } else { None }?;
     (at_least > at_most + max_skew).then(|| {
+        let effect = if honours_affinity(rule) { "it will not hold" } else { "pods will stay pending" };
         format!(
             "at {size} replicas subset {:?} needs {at_least} pods in one {key} while {emptiest} can \
-             have {at_most}, and the template's topology spread constraint has maxSkew {max_skew}, \
-             so pods will stay pending; give it whenUnsatisfiable: ScheduleAnyway",
+             have {at_most}, and the pod's topology spread constraint has maxSkew {max_skew}, \
+             so {effect}; give it whenUnsatisfiable: ScheduleAnyway",
             policy.subsets[subset].name
         )
     })

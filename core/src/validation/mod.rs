@@ -19,7 +19,7 @@ use serde_json::Value;
 pub(crate) use self::{
     advice::refusals,
     extension::{check_count, check_name},
-    fitness::deadlock,
+    fitness::{HOSTNAME, conflict},
     surprises::LAST_APPLIED,
 };
 pub use self::{

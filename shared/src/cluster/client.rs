@@ -13,10 +13,14 @@ use kube::{
     },
     core::{ApiResource, Request},
 };
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use serde_json::{Value, json};
 use spread_core::{
     api::{WorkloadSpread, WorkloadSpreadStatus, marks::is_domain},
+    fleet::{Fleet, Prerequisite},
     objects::{AllowList, Claim, Id, Node, Pod, RuntimeClass, Target, Workload},
     spread::Spread,
     timers::REQUEST_TIMEOUT,
@@ -145,6 +149,16 @@ impl Client {
     ) -> Result<Option<T>> {
         let request = request(resource, &id.namespace).get(&id.name, &GetParams::default());
         Error::optional(self.send(request).await)
+    }
+
+    /// Those of a fleet's prerequisites that the pods of a namespace lack.
+    pub async fn missing(&self, fleet: &Fleet, namespace: &str) -> Result<Vec<Prerequisite>> {
+        let mut missing = Vec::new();
+        for one in fleet.prerequisites() {
+            let (resource, id) = one.address(namespace);
+            missing.extend(self.get::<IgnoredAny>(&resource, &id).await?.is_none().then_some(one));
+        }
+        Ok(missing)
     }
 
     /// The objects with these labels, in one namespace or, if it is empty, in all.

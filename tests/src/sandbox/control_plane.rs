@@ -13,7 +13,7 @@ use super::{Api, Group, Process, free_port, output, tools};
 use crate::eventually;
 
 /// Not the node lifecycle controller, which would evict from nodes that send no heartbeat.
-const CONTROLLERS: &str = "deployment,replicaset,statefulset,job,disruption,resourcequota,garbagecollector,namespace,serviceaccount,clusterrole-aggregation";
+const CONTROLLERS: &str = "deployment,replicaset,statefulset,job,cronjob,disruption,resourcequota,garbagecollector,namespace,serviceaccount,clusterrole-aggregation";
 
 /// Only pods that are scheduled need their claims bound.
 const VOLUMES: &str = ",persistentvolume-binder,pvc-protection";

@@ -65,13 +65,8 @@ impl Case {
     async fn play(mut self) -> Result<(), String> {
         let world = self.kubernetes.world.clone();
         let mut spec = self.start_workloads().await?;
-        let step = |work: &str| json!([{"path": format!("/{work}/${{pod.name}}")}]);
-        spec["drain"] = json!({"port": 8080, "steps": step("drain"), "undo": step("undo")});
         spec["minReadySeconds"] = json!(self.rng.u8(..8));
-        let metadata = json!({"namespace": "ns", "name": "mover", "uid": "mover", "generation": 1});
-        let version = "workloadspread.io/v1alpha1";
-        let object = json!({"apiVersion": version, "kind": "Rebalancer", "metadata": metadata, "spec": spec});
-        world.lock().put_rebalancer(object);
+        world.lock().put_rebalancer(hooked(spec, true));
 
         world.lock().faults = true;
         for _ in 0..STEPS {
@@ -89,7 +84,7 @@ impl Case {
         self.kubernetes.processes.revive();
         // Requests that were on their way land first.
         sleep(Duration::from_secs(30)).await;
-        self.until("the work is not done", |world| self.is_done(world)).await?;
+        until(&world, "the work is not done", |world| self.is_done(world)).await?;
         match world.lock().drained().next() {
             Some(pod) => Err(format!("{} stays drained", pod.id.name)),
             None => Ok(()),
@@ -105,7 +100,7 @@ impl Case {
         if self.is_handover {
             kubernetes.scale(&Kind::StatefulSet, "old", size);
             kubernetes.scale(&Kind::StatefulSet, "new", size);
-            self.until("the pods do not start", are_ready(2 * size)).await?;
+            until(&kubernetes.world, "the pods do not start", are_ready(2 * size)).await?;
             let side = |name| json!({"kind": "StatefulSet", "name": name});
             return Ok(json!({"handover": {"from": side("old"), "to": side("new")}}));
         }
@@ -116,7 +111,7 @@ impl Case {
         apply(size);
         kubernetes.scale(&Kind::Deployment, "web", size);
         kubernetes.scale_revision("web", 1, size, true);
-        self.until("the pods do not start", are_ready(size)).await?;
+        until(&kubernetes.world, "the pods do not start", are_ready(size)).await?;
         apply(size / 2);
         Ok(json!({"workloadSpread": "web"}))
     }
@@ -173,27 +168,45 @@ impl Case {
             && [&status["drain"], &metadata["finalizers"][0], &metadata["deletionTimestamp"]]
                 == [&Value::Null; 3]
     }
-
-    async fn until(&self, failure: &str, holds: impl Fn(&World) -> bool) -> Result<(), String> {
-        let began = Instant::now();
-        while !holds(&self.kubernetes.world.lock()) {
-            if began.elapsed() > PATIENCE {
-                return Err(format!("{failure} after {PATIENCE:?}"));
-            }
-            sleep(Duration::from_secs(1)).await;
-        }
-        Ok(())
-    }
 }
 
-fn edit(world: &mut World, change: impl FnOnce(&mut Value)) {
+pub async fn until(
+    world: &Shared,
+    failure: &str,
+    holds: impl Fn(&World) -> bool,
+) -> Result<(), String> {
+    let began = Instant::now();
+    while !holds(&world.lock()) {
+        if began.elapsed() > PATIENCE {
+            return Err(format!("{failure} after {PATIENCE:?}"));
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+    Ok(())
+}
+
+/// The Rebalancer, with the application's hook if it is to have one.
+pub fn hooked(mut spec: Value, has_hook: bool) -> Value {
+    let step = |work: &str| json!([{"path": format!("/{work}/${{pod.name}}")}]);
+    if has_hook {
+        spec["drain"] = json!({"port": 8080, "steps": step("drain"), "undo": step("undo")});
+    }
+    let metadata = json!({"namespace": "ns", "name": "mover", "uid": "mover", "generation": 1});
+    let version = "workloadspread.io/v1alpha1";
+    json!({"apiVersion": version, "kind": "Rebalancer", "metadata": metadata, "spec": spec})
+}
+
+pub fn edit(world: &mut World, change: impl FnOnce(&mut Value)) {
     if let Some(mut object) = world.stored.rebalancers.rows.get("mover").cloned() {
         change(&mut object);
         let metadata = &mut object["metadata"];
         metadata["generation"] = json!(metadata["generation"].as_i64().unwrap() + 1);
         world.log(format!(
-            "edit: paused {}, deleted {}",
-            object["spec"]["paused"], object["metadata"]["deletionTimestamp"]
+            "edit: {} {} paused {}, deleted {}",
+            object["spec"]["strategy"],
+            object["spec"]["maxMoves"],
+            object["spec"]["paused"],
+            object["metadata"]["deletionTimestamp"]
         ));
         world.put_rebalancer(object);
     }

@@ -21,6 +21,7 @@ mod requests;
 mod resources;
 mod rollout;
 mod scenario;
+mod surge;
 mod table;
 mod world;
 
@@ -48,6 +49,10 @@ fn roll_out(seed: u64, guard: Guard) -> Run {
 
 fn drain(seed: u64, guard: Guard) -> Run {
     simulate(drain::run(seed, guard))
+}
+
+fn surge(seed: u64, guard: Guard) -> Run {
+    simulate(surge::run(seed, guard))
 }
 
 fn check_seeds(run: fn(u64, Guard) -> Run) {
@@ -98,10 +103,16 @@ fn no_pod_goes_undrained_and_none_stays_drained() {
 }
 
 #[test]
+fn no_pod_stays_released_and_surges_end() {
+    check_seeds(surge);
+}
+
+#[test]
 fn a_seed_always_takes_the_same_course() {
     for seed in 0..20 {
         assert_eq!(run(seed, Guard::Kept), run(seed, Guard::Kept), "seed {seed}");
         assert_eq!(roll_out(seed, Guard::Kept), roll_out(seed, Guard::Kept), "seed {seed}");
+        assert_eq!(surge(seed, Guard::Kept), surge(seed, Guard::Kept), "seed {seed}");
         assert_eq!(drain(seed, Guard::Kept), drain(seed, Guard::Kept), "seed {seed}");
     }
 }
@@ -143,4 +154,9 @@ fn with_a_dead_watch_trusted_pods_pass_unplaced() {
 #[test]
 fn with_a_hooks_answer_unread_a_pod_goes_undrained() {
     expect_fault(drain, Guard::UnreadAnswers, "goes undrained");
+}
+
+#[test]
+fn with_a_replacement_trusted_too_soon_the_ready_pods_drop() {
+    expect_fault(surge, Guard::HastyReadiness, "pods are available");
 }

@@ -35,8 +35,13 @@ impl Kubernetes {
 
     /// Sizes a target, which is made if need be. That does nothing to a Deployment's ReplicaSets.
     pub fn scale(&self, kind: &Kind, app: &str, size: u64) {
-        let new =
-            Workload { id: id(app), uid: app.into(), selector: app.into(), ..Workload::default() };
+        let new = Workload {
+            id: id(app),
+            uid: app.into(),
+            selector: app.into(),
+            max_surge: 3,
+            ..Workload::default()
+        };
         self.resize(kind, new, size, None);
     }
 

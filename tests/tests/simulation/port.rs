@@ -190,6 +190,10 @@ impl Actions for Port {
             let annotation = |key| patch["annotations"][key].as_str();
             pod.cost =
                 annotation(marks::DELETION_COST).map(|cost| cost.parse().unwrap()).or(pod.cost);
+            if let Some(retiring) = patch["annotations"].get(marks::RETIRING) {
+                pod.retiring = retiring.is_string();
+                pod.cost = pod.cost.filter(|_| annotation(marks::DELETION_COST).is_some());
+            }
             pod.matched = annotation(marks::MATCHED).and_then(Matched::parse).or(pod.matched);
             if let Some(subset) = patch["labels"][marks::SUBSET].as_str() {
                 Arc::make_mut(&mut pod.labels).insert(marks::SUBSET.into(), subset.into());

@@ -10,7 +10,7 @@ use futures::{
 use parking_lot::Mutex;
 use spread_controller::{Change, Controller, Feature, lease::Lease};
 use spread_core::{
-    objects::{Id, Kind, Node},
+    objects::{Id, Kind, Node, Pod},
     timers::LEASE_TIMEOUT,
 };
 use spread_shared::cluster::{CachedCluster, Event};
@@ -23,7 +23,7 @@ use tokio::{
 
 use crate::{
     port::Port,
-    world::{Shared, id},
+    world::{Guard, Shared, id},
 };
 
 pub const NODES: [&str; 5] = ["n0", "n1", "n2", "n3", "elsewhere"];
@@ -154,10 +154,17 @@ async fn lead(port: Port) {
         let events = port.follow(move |world| world.workloads(&watched));
         events.map(move |event| Change::Workload(kind.clone(), event)).boxed()
     });
+    let is_hasty = port.world.lock().guard == Guard::HastyReadiness;
+    let seen = move |event: Event<Pod>| match event {
+        Event::Applied(pod) if is_hasty && pod.node.is_some() => {
+            Event::Applied(Pod { ready_since: Some(pod.created), ..pod })
+        }
+        event => event,
+    };
     let others = [
         stream::iter(nodes.chain([Event::ListEnded])).map(Change::Node).boxed(),
         port.follow(|world| &mut world.stored.spreads).map(Change::Spread).boxed(),
-        port.follow(|world| &mut world.stored.pods).map(Change::Pod).boxed(),
+        port.follow(|world| &mut world.stored.pods).map(seen).map(Change::Pod).boxed(),
     ];
     let changes = stream::select_all(others.into_iter().chain(workloads));
     let features =

@@ -1,12 +1,13 @@
 //! What a Rebalancer asks of the cluster, and the application that its hook calls.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use spread_controller::{Peer, Resources, Write};
 use spread_core::{
+    api::marks,
     event::Event,
     hook::Request,
     objects::{Kind, Object, Pod, Version, Workload},
@@ -32,12 +33,17 @@ pub struct Application {
     pub is_failing: bool,
     /// Whether its disruption budget refuses every eviction.
     pub is_budget_spent: bool,
+    /// Whether its pods may go without a call.
+    pub has_no_hook: bool,
+    /// Whether several may be drained at once.
+    pub is_parallel: bool,
 }
 
 fn manifest(pod: &Pod) -> Value {
     let ready = json!({"type": "Ready", "status": if pod.ready_since.is_some() { "True" } else { "False" }});
     let deleted = pod.terminating.then_some(pod.created);
-    let metadata = json!({"namespace": "ns", "name": pod.id.name, "uid": pod.uid, "deletionTimestamp": deleted});
+    let metadata = json!({"namespace": "ns", "name": pod.id.name, "uid": pod.uid, "deletionTimestamp": deleted,
+        "resourceVersion": pod.version.to_string(), "annotations": {marks::RELEASED: json!(pod.released).to_string()}});
     let containers = json!([{"restartCount": pod.restarts}]);
     let status = json!({"phase": "Running", "podIP": "192.0.2.1", "conditions": [ready], "containerStatuses": containers});
     json!({"metadata": metadata, "status": status})
@@ -78,11 +84,15 @@ impl Resources for Port {
         let name = query.id.name.clone();
         // A request may arrive long after its sender has changed its mind, so it is judged now.
         match &write {
-            Write::Evict { uid, dry_run: false } | Write::Delete(Some(uid)) => {
+            Write::Evict { uid, dry_run: false, .. } | Write::Delete(Some(uid)) => {
                 self.world.lock().check_emptied(|pod| pod.uid == *uid)
             }
             Write::Scale(size, _) => {
                 self.world.lock().check_emptied(|pod| pod.id.name == format!("{name}-{size}"))
+            }
+            Write::Patch(patch) if query.resource.kind == "Pod" => {
+                let patch = patch.clone();
+                return self.change(move |world| world.change_owner(&name, &patch)).await;
             }
             _ => {}
         }
@@ -116,7 +126,7 @@ impl Resources for Port {
             emptied.remove(&pod.uid);
             marked.remove(name);
         }
-        if world.drained().count() > 1 {
+        if world.drained().count() > 1 && !world.application().is_parallel {
             world.violate("two pods are drained at once".into());
         }
         if world.fault(5) { Err("the reply broke off".into()) } else { Ok((200, String::new())) }
@@ -155,10 +165,16 @@ impl World {
                 return Err(Error::Unavailable("429 the budget is spent".into()));
             }
             Write::Evict { dry_run: true, .. } => {}
+            Write::Evict { version: Some(version), .. }
+                if self.stored.pods.rows.get(name).is_some_and(|pod| pod.version != version) =>
+            {
+                return Err(Error::Conflict);
+            }
             Write::Evict { uid, .. } | Write::Delete(Some(uid)) => {
                 let pod = self.pods().find(|pod| pod.uid == uid).cloned().ok_or(Error::NotFound)?;
                 self.log(format!("the controller removed {name} ({uid})"));
                 self.remove_pod(&pod);
+                self.check_availability();
             }
             Write::Scale(size, version) => {
                 let set = self.workload(&Kind::StatefulSet, name).unwrap().clone();
@@ -173,8 +189,8 @@ impl World {
             Write::Status(status, version) => {
                 let mut object = self.rebalancer(version)?;
                 self.log(format!(
-                    "status {} {}",
-                    status["drain"], status["conditions"][0]["reason"]
+                    "status {} {} {}",
+                    status["drain"], status["surge"]["moves"], status["conditions"][0]["reason"]
                 ));
                 object["status"] = status;
                 return Ok(self.put_rebalancer(object));
@@ -189,6 +205,30 @@ impl World {
         Ok(Value::Null)
     }
 
+    /// Releases a pod from its ReplicaSet, or puts it back.
+    fn change_owner(&mut self, name: &str, patch: &Value) -> Result<Value, Error> {
+        let mut pod = self.stored.pods.rows.get(name).cloned().ok_or(Error::NotFound)?;
+        if pod.version != patch.version() {
+            return Err(Error::Conflict);
+        }
+        let mut metadata = patch["metadata"].clone();
+        metadata["ownerReferences"].as_array_mut().unwrap().truncate(1);
+        metadata["annotations"].as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        let labels = metadata.as_object_mut().unwrap().remove("labels").unwrap();
+        for (key, value) in labels.as_object().unwrap() {
+            let labels = Arc::make_mut(&mut pod.labels);
+            match value.as_str() {
+                Some(value) => labels.insert(key.clone(), value.into()),
+                None => labels.remove(key),
+            };
+        }
+        let Pod { owned, owner, released, .. } =
+            serde_json::from_value(json!({"metadata": metadata})).unwrap();
+        self.log(format!("{name} is {}", if owned { "put back" } else { "released" }));
+        self.put_pod(Pod { owned, owner, released, ..pod });
+        Ok(Value::Null)
+    }
+
     fn rebalancer(&self, version: Version) -> Result<Value, Error> {
         let object = self.stored.rebalancers.rows.get("mover").ok_or(Error::NotFound)?;
         if object.version() == version { Ok(object.clone()) } else { Err(Error::Conflict) }
@@ -198,10 +238,10 @@ impl World {
     /// after its last read of the pod.
     fn check_emptied(&mut self, is_removed: impl Fn(&Pod) -> bool) {
         let Some(pod) = self.active().find(|pod| is_removed(pod)).cloned() else { return };
-        let Application { emptied, restarted, .. } = self.application();
+        let Application { emptied, restarted, has_no_hook, .. } = self.application();
         let unseen = REQUEST_TIMEOUT + Duration::from_millis(100);
         let is_excused = restarted.iter().any(|(uid, at)| *uid == pod.uid && at.elapsed() < unseen);
-        if !emptied.contains(&pod.uid) && !is_excused {
+        if !emptied.contains(&pod.uid) && !is_excused && !*has_no_hook {
             self.violate(format!("{} ({}) goes undrained", pod.id.name, pod.uid));
         }
     }

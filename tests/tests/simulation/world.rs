@@ -43,6 +43,8 @@ pub enum Guard {
     TrustedWatches,
     /// A hook that fails seems to have passed.
     UnreadAnswers,
+    /// A pod seems ready to the controller as soon as it has a node.
+    HastyReadiness,
 }
 
 /// What etcd holds.

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 use spread_core::{
+    api::marks,
     fleet::{Mode, SpreadPolicy},
     kinds::{self, ALL_KINDS},
     rebalancer::Rebalancer,
@@ -34,7 +35,12 @@ impl<S: Source> Admission<S> {
             let others = briefly(deadline, self.cached.cluster.rebalancers(&request.namespace));
             let mut others = others.await.unwrap_or_default();
             others.retain(|one| {
-                one.metadata.name != new.metadata.name && one.spec.overlaps(&new.spec)
+                // A team's own takes over from one that a policy keeps.
+                let is_generated =
+                    one.metadata.labels.as_ref().is_some_and(|all| all.contains_key(marks::POLICY));
+                one.metadata.name != new.metadata.name
+                    && one.spec.overlaps(&new.spec)
+                    && !is_generated
             });
             if let Some(rival) = others.first().and_then(|rival| rival.metadata.name.as_ref()) {
                 let message =

@@ -1,5 +1,6 @@
 //! Our own three kinds, with real servers and test servers on the pods' addresses.
 
+mod autoscaler;
 mod config_sync;
 mod grid;
 mod grid_data;
@@ -11,6 +12,8 @@ mod hooks;
 mod operator;
 mod rebalancer;
 mod reloads;
+mod surge;
+mod surge_limits;
 mod typed;
 mod waves;
 

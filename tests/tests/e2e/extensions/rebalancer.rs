@@ -19,7 +19,7 @@ use crate::{
 
 const KIND: &str = "Rebalancer";
 
-fn budget(min_available: u32) -> Value {
+pub fn budget(min_available: u32) -> Value {
     object(
         "PodDisruptionBudget",
         json!({"minAvailable": min_available, "selector": {"matchLabels": {"app": "web"}}}),
@@ -186,10 +186,20 @@ fn haproxy_keeps_a_pod_until_its_connection_ends() {
         example("rebalancer/haproxy").remove(0),
         json!({"spec": {"minReadySeconds": 0}}),
     ));
+    // A move that is withdrawn takes its replacement with it.
+    let gone = || {
+        Vec::from_iter(
+            servers
+                .record()
+                .gone
+                .into_iter()
+                .filter(|name| pods.iter().any(|pod| pod.id.name == *name)),
+        )
+    };
     for withdraw in [json!({"spec": {"paused": true}}), Value::Null] {
         expect_states(["1 DRAIN", "1 no check"]);
         ns.expect(KIND, "/status/drain/message", json!("step 1: the reply does not match yet"));
-        assert!(servers.record().gone.is_empty());
+        assert!(gone().is_empty());
         if !withdraw.is_null() {
             ns.patch(KIND, withdraw);
             expect_states(["1 no check", "1 no check"]);
@@ -200,7 +210,7 @@ fn haproxy_keeps_a_pod_until_its_connection_ends() {
     let drained = ns.get(KIND, "web")["status"]["drain"]["pod"].take();
     drop(connections);
     ns.expect_shape("1/1");
-    eventually_eq("the pods that went", json!([drained]), || json!(servers.record().gone));
+    eventually_eq("the pods that went", json!([drained]), || json!(gone()));
 }
 
 #[test]

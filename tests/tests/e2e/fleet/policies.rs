@@ -124,6 +124,26 @@ fn a_template_that_stops_fitting_loses_its_spread_and_its_pods_run() {
 }
 
 #[test]
+fn a_workload_is_skipped_until_its_namespace_has_the_account_that_a_patch_names() {
+    let team = Team::new(&SANDBOX);
+    let mut policy = team.policy(json!({}));
+    policy["spec"]["template"]["subsets"][0]["patch"] =
+        json!({"spec": {"serviceAccountName": "cheap"}});
+    team.apply(&policy).unwrap();
+    team.create(&team.app("web", 2));
+    team.await_ready("web", 2);
+    let status = team.expect_status(&team.name, "AllSkipped", json!({"skipped": 1}));
+    assert!(status["problems"][0].to_string().contains("there is no ServiceAccount"), "{status}");
+    team.kubectl(&["create", "serviceaccount", "cheap"]).unwrap();
+    team.expect_status(&team.name, "Enforcing", json!({"covered": 1}));
+
+    team.kubectl(&["delete", "serviceaccount", "cheap"]).unwrap();
+    team.kubectl(&["delete", "pods", "--all", "--wait=false"]).unwrap();
+    team.expect_targets(&[]);
+    eventually_eq("the pods", 2, || team.pods().iter().filter(|pod| pod.is_ready()).count());
+}
+
+#[test]
 fn a_mistake_is_refused_and_a_spread_that_cannot_be_written_is_reported_and_holds_no_pod() {
     let team = Team::new(&SANDBOX);
     let wrong = team.policy(json!({"spec": {"template": {"balanceAcross": {"maxSkew": 0}}}}));

@@ -57,7 +57,9 @@ fn diff_predicts_a_new_policy_its_edits_and_a_teams_own_spread() {
     for app in [team.app("api", 3), with(team.app("batch", 1), on_spot), team.app("web", 10)] {
         team.create(&app);
     }
-    [("api", 3), ("batch", 1), ("web", 10)].map(|(app, size)| team.await_ready(app, size));
+    for (app, size) in [("api", 3), ("batch", 1), ("web", 10)] {
+        team.await_ready(app, size);
+    }
     let on_demand =
         team.pods().iter().filter(|pod| pod.node.as_ref().unwrap().contains("on-demand")).count();
 
@@ -73,6 +75,12 @@ fn diff_predicts_a_new_policy_its_edits_and_a_teams_own_spread() {
     assert_eq!((actions(&items), &items["web"]["now"]), (vec!["Update", "Skip", "Update"], &shape));
     team.expect_status(&team.name, "Enforcing", json!({"covered": 2}));
     assert_eq!(actions(&predict_and_apply(&team, &edited)), ["Unchanged", "Skip", "Unchanged"]);
+
+    // A pause of one spread outlasts an apply of its policy, and a closure in the policy does not.
+    team.plugin("pause deploy/api").unwrap();
+    team.plugin(&format!("close spot policy/{}", team.name)).unwrap();
+    team.expect_status(&team.name, "Enforcing", json!({"covered": 2}));
+    assert_eq!(predict_and_apply(&team, &edited)["web"]["reopened"], json!(["spot"]));
 
     let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"});
     let subsets = json!([{"name": "c", "requiredNodeSelectorTerm": term("topology.kubernetes.io/zone", "zone-c")}]);

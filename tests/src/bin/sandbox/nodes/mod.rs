@@ -3,6 +3,7 @@
 mod cluster;
 mod faults;
 mod install;
+mod moves;
 mod upgrades;
 
 use std::time::Instant;
@@ -21,6 +22,7 @@ pub fn run() {
     step("The README's Install block, under restricted Pod Security", install::readme);
     step("A rolling restart and an upgrade, under churn", upgrades::under_churn);
     step("A hook on a real pod address", upgrades::hook);
+    step("A single replica moves, and its Service answers throughout", moves::single_replica);
     step("The loss of the leading controller's node", faults::node_loss);
     step("A cold start", faults::cold_start);
     step("A supplied certificate, the host's network and an assigned user", upgrades::platform);

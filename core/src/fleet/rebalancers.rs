@@ -1,0 +1,105 @@
+//! The Rebalancers that a policy keeps beside its spreads.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Fleet, FleetPolicy, Outcome, Ruling, is_applied_over, release};
+use crate::{
+    api::{GROUP, marks},
+    objects::{Kind, Target},
+    rebalancer::RebalancerSpec,
+    spread::{Grant, Switches, generated_name},
+};
+
+#[derive(Clone, Debug)]
+pub enum RebalancerChange<'a> {
+    /// With a `resourceVersion` if it exists. Without a ruling, it becomes its team's own.
+    Put(Option<&'a Ruling<'a>>, Value),
+    Delete {
+        name: &'a str,
+        uid: &'a str,
+    },
+}
+
+/// The rulings whose workload gets a Rebalancer. No other kind's pods are ever moved.
+fn rebalanced<'a>(rulings: &'a [Ruling<'a>]) -> impl Iterator<Item = &'a Ruling<'a>> {
+    rulings.iter().filter(|Ruling { policy, workload, outcome }| {
+        let is_covered = policy.is_enforced() && *outcome == Outcome::Covered;
+        is_covered && policy.spec.rebalance.is_some() && workload.target.kind == Kind::Deployment
+    })
+}
+
+/// `existing` are the manifests of all Rebalancers of the namespace. A team's own for a generated spread wins.
+pub fn rebalancer_changes<'a>(
+    (fleet, namespace): (&Fleet, &str),
+    rulings: &'a [Ruling<'a>],
+    existing: &'a [Value],
+) -> Vec<RebalancerChange<'a>> {
+    let text =
+        |one: &'a Value, pointer| one.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+    let (generated, own): (Vec<_>, Vec<_>) = existing.iter().partition(|one| {
+        grant_of(one).is_some() && text(one, "/metadata/name") == text(one, "/spec/workloadSpread")
+    });
+    let mut generated: BTreeMap<_, _> =
+        generated.into_iter().map(|one| (text(one, "/metadata/name"), one)).collect();
+    let is_frozen = |one: &Value| {
+        !one["metadata"]["deletionTimestamp"].is_null()
+            || grant_of(one).is_some_and(|grant| fleet.is_invalid(&grant.policy))
+    };
+
+    let mut changes = Vec::new();
+    for ruling in rebalanced(rulings) {
+        let (target, name) = (&ruling.workload.target, generated_name(&ruling.workload.target));
+        if own.iter().any(|one| {
+            [text(one, "/metadata/name"), text(one, "/spec/workloadSpread")].contains(&&*name)
+        }) {
+            continue;
+        }
+        let old = generated.remove(name.as_str());
+        let new = ruling.policy.rebalancer(namespace, target, old);
+        let essence = |one: &Value| (RebalancerSpec::deserialize(&one["spec"]).ok(), grant_of(one));
+        changes.extend(match old {
+            Some(old) if is_frozen(old) || essence(old) == essence(&new) => None,
+            Some(old) if is_applied_over(old) => {
+                Some(RebalancerChange::Put(None, release(old.clone())))
+            }
+            _ => Some(RebalancerChange::Put(Some(ruling), new)),
+        });
+    }
+    let unwanted = generated.into_iter().filter(|(_, one)| !is_frozen(one));
+    changes.extend(
+        unwanted
+            .map(|(name, one)| RebalancerChange::Delete { name, uid: text(one, "/metadata/uid") }),
+    );
+    changes
+}
+
+fn grant_of(manifest: &Value) -> Option<Grant> {
+    let metadata = &manifest["metadata"];
+    metadata["labels"].get(marks::POLICY)?;
+    Some(
+        metadata["annotations"][marks::GENERATED]
+            .as_str()
+            .and_then(|text| serde_json::from_str(text).ok())
+            .unwrap_or_default(),
+    )
+}
+
+impl FleetPolicy {
+    /// As with a spread, a pause that was set by hand stays.
+    fn rebalancer(&self, namespace: &str, target: &Target, existing: Option<&Value>) -> Value {
+        let name = generated_name(target);
+        let mut spec = self.spec.rebalance.clone().unwrap_or_default().spec_for(&name);
+        let by_hand = existing.is_some_and(|one| {
+            one["spec"]["paused"] == true
+                && !grant_of(one).is_some_and(|grant| grant.switches.paused)
+        });
+        let switches = Switches { paused: spec.paused && !by_hand, ..Switches::default() };
+        spec.paused |= by_hand;
+        let metadata = json!({"namespace": namespace, "name": name});
+        let new = || json!({"apiVersion": format!("{GROUP}/v1alpha1"), "kind": "Rebalancer", "metadata": metadata});
+        self.claim(existing.cloned().unwrap_or_else(new), json!(spec), switches)
+    }
+}

@@ -1,0 +1,190 @@
+//! Moves that start the replacement first.
+
+use serde_json::{Value, json};
+use spread_core::objects::Pod;
+use spread_tests::{
+    Namespace, Sandbox, eventually, eventually_eq,
+    manifests::{object, subsets, with, workload},
+    sandbox::{Options, UNREADY},
+    servers::Servers,
+};
+
+use super::{EXTENDED, autoscaler::Autoscaler, out_of_shape, rebalancer, rebalancer::budget};
+use crate::adaptive::without_nodes;
+
+const KIND: &str = "Rebalancer";
+
+pub fn surging(spec: Value) -> Value {
+    with(rebalancer(Value::Null), json!({"spec": with(json!({"strategy": "Surge"}), spec)}))
+}
+
+/// A namespace whose pods have all fallen back from subset `a`, which has no node and soon reopens.
+fn fallen_back(sandbox: &Sandbox, pods: u64) -> Namespace<'_> {
+    let ns = without_nodes(sandbox, "Deployment", &format!("{pods} -"), 1);
+    ns.create(&workload("Deployment", pods));
+    ns.expect_shape(&format!("0/{pods}"));
+    ns.await_ready("web", pods as usize);
+    ns
+}
+
+/// Makes the replacements never ready, so that a move stays open.
+pub fn stuck(sandbox: &Sandbox, pods: u64) -> Namespace<'_> {
+    let ns = out_of_shape(sandbox, pods, 0);
+    let mut never_ready = subsets(&format!("{pods} -"));
+    never_ready[0]["patch"] = json!({"metadata": {"labels": {UNREADY: "true"}}});
+    ns.patch("WorkloadSpread", json!({"spec": {"subsets": never_ready}}));
+    ns
+}
+
+#[track_caller]
+pub fn await_release(ns: &Namespace<'_>) -> Pod {
+    eventually("a released pod, and its replacement", || {
+        let released = ns.pods().into_iter().find(|pod| pod.released.is_some());
+        released
+            .filter(|_| !ns.pods_in("a").is_empty())
+            .ok_or_else(|| ns.get(KIND, "web")["status"].to_string())
+    })
+}
+
+#[test]
+fn a_single_replica_under_a_budget_moves_to_a_pool_that_had_no_node() {
+    let ns = fallen_back(&EXTENDED, 1);
+    ns.create(&budget(1));
+    let (servers, autoscaler) = (Servers::start(&ns, 8080, |_| None), Autoscaler::start(&ns, 1, 1));
+    let generation = ns.get("Deployment", "web")["metadata"]["generation"].take();
+    ns.create(&surging(json!({})));
+    ns.expect_event("PodMoved", "from b to a");
+    ns.expect_counted("1/0");
+    ns.expect_condition(KIND, "Ready", "InShape", "");
+    assert_eq!((servers.record().fewest_ready, autoscaler.nodes()), (Some(1), 1));
+    assert_eq!(ns.get("Deployment", "web")["metadata"]["generation"], generation);
+}
+
+#[test]
+fn under_adaptive_an_eviction_asks_for_an_empty_pool_too() {
+    let ns = fallen_back(&EXTENDED, 2);
+    let _autoscaler = Autoscaler::start(&ns, 2, 1);
+    ns.create(&rebalancer(Value::Null));
+    ns.expect_shape("2/0");
+}
+
+#[test]
+fn two_hundred_pods_come_home_in_waves_and_the_ready_ones_never_drop() {
+    let sandbox = Sandbox::start(Options::extended());
+    let ns = fallen_back(&sandbox, 200);
+    // The autoscaler must be able to answer in time on a busy machine.
+    let adaptive = json!({"rescheduleCriticalSeconds": 60});
+    ns.patch("WorkloadSpread", json!({"spec": {"scheduleStrategy": {"adaptive": adaptive}}}));
+    let (servers, autoscaler) =
+        (Servers::start(&ns, 8080, |_| None), Autoscaler::start(&ns, 50, 9));
+    let started = std::time::Instant::now();
+    ns.create(&surging(json!({"maxMoves": "10%"})));
+    let mut widths = Vec::new();
+    for moved in (20..=200).step_by(20) {
+        eventually(&format!("{moved} moves"), || {
+            let status = ns.get(KIND, "web")["status"].take();
+            widths.extend(status["surge"]["moves"].as_array().map(Vec::len));
+            (status["moved"].as_u64() >= Some(moved))
+                .then_some(())
+                .ok_or_else(|| status.to_string())
+        });
+    }
+    ns.expect_counted("200/0");
+    println!("200 pods are home after {:.0?}", started.elapsed());
+    assert_eq!((widths[0], widths.iter().max()), (1, Some(&20)));
+    eventually_eq("the pods that went", 200, || servers.record().gone.len());
+    assert_eq!((servers.record().fewest_ready, autoscaler.nodes()), (Some(200), 4));
+}
+
+#[test]
+fn a_destination_that_stays_full_costs_no_running_pod_and_few_attempts() {
+    let ns = fallen_back(&EXTENDED, 3);
+    let (running, _autoscaler) = (ns.uids(), Autoscaler::start(&ns, 0, 1));
+    ns.create(&surging(json!({"maxMoves": 3})));
+    for (setbacks, pause) in [(1, "30s"), (2, "1m")] {
+        ns.expect_event("MoveFailed", &format!("; backing off for {pause}"));
+        ns.expect_condition(KIND, "Ready", "BackingOff", "");
+        eventually_eq("the pods", running.clone(), || ns.uids());
+        assert!(ns.pods().iter().all(|pod| pod.owned));
+        assert_eq!(ns.get(KIND, "web")["status"]["setbacks"], setbacks);
+        ns.patch_status(KIND, "web", json!({"notBefore": null}));
+    }
+}
+
+#[test]
+fn whatever_ends_a_move_early_leaves_no_pod_without_an_owner() {
+    let roll = json!({"spec": {"template": {"metadata": {"labels": {"v": "2"}}}}});
+    type End<'a> = &'a (dyn Fn(&Namespace<'_>) + Sync);
+    let ends: [(End<'_>, usize); 6] = [
+        (&|ns| ns.delete(KIND, "web"), 2),
+        (&|ns| ns.delete("WorkloadSpread", "web"), 2),
+        (&|ns| drop(ns.patch(KIND, json!({"spec": {"paused": true}}))), 2),
+        (&|ns| drop(ns.patch("Deployment", roll.clone())), 3),
+        (&|ns| ns.scale("Deployment", 0), 0),
+        (&|ns| ns.delete("Deployment", "web"), 0),
+    ];
+    std::thread::scope(|scope| {
+        for (end, left) in ends {
+            scope.spawn(move || {
+                let ns = stuck(&EXTENDED, 2);
+                let running = ns.uids();
+                ns.create(&surging(json!({})));
+                await_release(&ns);
+                end(&ns);
+                eventually_eq("the pods, and those with an owner", (left, left), || {
+                    let pods = ns.pods();
+                    (
+                        pods.len(),
+                        pods.iter().filter(|pod| pod.owned && pod.released.is_none()).count(),
+                    )
+                });
+                assert!(left == 0 || running.is_subset(&ns.uids()));
+            });
+        }
+    });
+}
+
+#[test]
+fn a_workload_that_forbids_surge_is_told_so_and_a_protected_pod_is_passed_over() {
+    let ns = out_of_shape(&EXTENDED, 3, 3);
+    let mark = json!({"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}});
+    ns.api.patch(&ns.path("Pod", &ns.pods()[0].id.name), &mark).unwrap();
+    let set = |strategy: Value| ns.patch("Deployment", json!({"spec": {"strategy": strategy}}));
+    set(json!({"type": "Recreate", "rollingUpdate": null}));
+    ns.create(&surging(json!({})));
+    ns.expect_condition(
+        KIND,
+        "Ready",
+        "SurgeForbidden",
+        "its strategy is Recreate, or its maxSurge is 0",
+    );
+    set(json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1}}));
+    ns.expect_condition(KIND, "Ready", "PodsLeftAlone", "ask not to be evicted");
+    ns.expect_shape("2/1");
+}
+
+#[test]
+fn a_policy_gives_each_deployment_a_rebalancer_that_goes_with_it() {
+    let ns = Namespace::new(&EXTENDED);
+    let policy = |limits: &str| {
+        let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": ns.name}});
+        let spec = json!({"namespaceSelector": selector, "template": {"subsets": subsets(limits)}, "rebalance": {"minReadySeconds": 0}});
+        with(object(KIND, spec), json!({"kind": "SpreadPolicy", "metadata": {"name": ns.name}}))
+    };
+    ns.apply(&policy("0 -")).unwrap();
+    ns.create(&workload("Deployment", 1));
+    eventually_eq("the pods in b", 1, || ns.pods_in("b").len());
+    ns.apply(&policy("1 -")).unwrap();
+    eventually_eq("the pods", (1, 1), || (ns.pods_in("a").len(), ns.pods().len()));
+    assert_eq!(ns.list(KIND)[0]["spec"]["strategy"], "Surge");
+
+    let spread = ns.list(KIND)[0]["spec"]["workloadSpread"].take();
+    ns.apply(&surging(json!({"workloadSpread": spread}))).unwrap();
+    let names =
+        || Vec::from_iter(ns.list(KIND).into_iter().map(|mut one| one["metadata"]["name"].take()));
+    eventually_eq("a team's own", ["web"], names);
+    ns.delete(KIND, "web");
+    eventually_eq("the policy's", [spread], names);
+    ns.delete("Deployment", "web");
+    eventually_eq("the Rebalancers", 0, || ns.list(KIND).len());
+}
