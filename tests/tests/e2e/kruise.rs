@@ -98,7 +98,7 @@ fn follow_the_docs(major: u8) {
     step(&sandbox, "crds.managed=false");
     step(&sandbox, "helm uninstall kruise");
     let crds = || sandbox.api.list(CRD.rsplit_once('/').unwrap().0).len();
-    eventually_eq("the CRDs", 1, crds);
+    eventually_eq("our CRDs, of spreads and policies", 2, crds);
     grow(&sandbox, 4, "2/2");
 
     let cluster = sandbox.uninstall();

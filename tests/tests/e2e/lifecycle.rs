@@ -112,7 +112,7 @@ fn kubectl_takes_our_crds_in_a_list_and_a_null_for_an_enum() {
     let file = tempfile::NamedTempFile::new().unwrap();
     serde_json::to_writer(&file, &list).unwrap();
     let applied = ns.kubectl(&["apply", "--dry-run=server", "-f", file.path().to_str().unwrap()]);
-    assert_eq!(applied.unwrap().lines().count(), 4);
+    assert_eq!(applied.unwrap().lines().count(), 5);
 
     let mut unset = spread("Deployment", "-");
     unset["spec"]["scheduleStrategy"] = json!({"type": null});

@@ -1,7 +1,10 @@
 //! Moves that start the replacement first.
 
 use serde_json::{Value, json};
-use spread_core::objects::Pod;
+use spread_core::{
+    api::marks,
+    objects::{Phase, Pod},
+};
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{object, subsets, with, workload},
@@ -41,7 +44,7 @@ pub fn await_release(ns: &Namespace<'_>) -> Pod {
     eventually("a released pod, and its replacement", || {
         let released = ns.pods().into_iter().find(|pod| pod.released.is_some());
         released
-            .filter(|_| !ns.pods_in("a").is_empty())
+            .filter(|_| ns.pods_in("a").iter().any(|pod| pod.phase == Phase::Running))
             .ok_or_else(|| ns.get(KIND, "web")["status"].to_string())
     })
 }
@@ -173,9 +176,12 @@ fn a_policy_gives_each_deployment_a_rebalancer_that_goes_with_it() {
     };
     ns.apply(&policy("0 -")).unwrap();
     ns.create(&workload("Deployment", 1));
-    eventually_eq("the pods in b", 1, || ns.pods_in("b").len());
+    let subsets = || {
+        Vec::from_iter(ns.pods().iter().filter_map(|pod| pod.labels.get(marks::SUBSET).cloned()))
+    };
+    eventually_eq("the pods' subsets", ["b"], subsets);
     ns.apply(&policy("1 -")).unwrap();
-    eventually_eq("the pods", (1, 1), || (ns.pods_in("a").len(), ns.pods().len()));
+    eventually_eq("the pods' subsets", ["a"], subsets);
     assert_eq!(ns.list(KIND)[0]["spec"]["strategy"], "Surge");
 
     let spread = ns.list(KIND)[0]["spec"]["workloadSpread"].take();

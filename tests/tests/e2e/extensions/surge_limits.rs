@@ -41,7 +41,8 @@ fn the_budget_and_the_windows_hold_across_a_restart() {
     sandbox.product.start_controller(&sandbox);
     expect_waiting();
 
-    first.set_ready(&first.pods_in("a")[0].id.name, true);
+    let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": format!("{:.0}", Timestamp::now())});
+    first.patch_status("Pod", &first.pods_in("a")[0].id.name, json!({"conditions": [ready]}));
     second.expect_shape("1/0");
     assert_eq!([first.shape(), closed.shape()], ["1/0", "0/1"]);
     closed.patch(KIND, json!({"spec": {"windows": window(-1)}}));

@@ -81,6 +81,7 @@ fn diff_predicts_a_new_policy_its_edits_and_a_teams_own_spread() {
     team.plugin(&format!("close spot policy/{}", team.name)).unwrap();
     team.expect_status(&team.name, "Enforcing", json!({"covered": 2}));
     assert_eq!(predict_and_apply(&team, &edited)["web"]["reopened"], json!(["spot"]));
+    team.expect_status(&team.name, "Enforcing", json!({"covered": 2}));
 
     let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"});
     let subsets = json!([{"name": "c", "requiredNodeSelectorTerm": term("topology.kubernetes.io/zone", "zone-c")}]);
