@@ -74,6 +74,9 @@ configSync:
 hooks:
   # The cluster's DNS domain, for ${pod.fqdn}.
   clusterDomain: cluster.local
+  # Lets hooks run commands in pods, and gives our accounts the right to exec in every namespace.
+  # Only someone who may exec there can then write such a hook.
+  allowExec: false
   # Lets hooks call loopback addresses. Only for the sandbox, whose pods have them.
   allowLoopback: false
 

@@ -90,6 +90,7 @@ impl Queues {
 
 pub struct Hooks {
     pub allow_loopback: bool,
+    pub allow_exec: bool,
     pub cluster_domain: String,
     pub calls: Semaphore,
     /// A Service's pods are called in rotation, so that one that hangs is not the only one asked.
@@ -124,6 +125,7 @@ impl<C: Actions> Context<C> {
             node_wait: NODE_WAIT,
             hooks: Hooks {
                 allow_loopback: false,
+                allow_exec: false,
                 cluster_domain: "cluster.local".into(),
                 calls: Semaphore::new(CONCURRENT_CALLS),
                 rotation: AtomicUsize::new(0),

@@ -29,6 +29,10 @@ pub struct ExtensionArgs {
     #[arg(long)]
     pub(crate) allow_loopback_hooks: bool,
 
+    /// Let hooks run commands in pods. Only the chart's admission policy checks who writes them
+    #[arg(long)]
+    pub(crate) allow_exec_hooks: bool,
+
     /// The cluster's DNS domain, for ${pod.fqdn} in hooks
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local")]
     pub(crate) cluster_domain: String,

@@ -135,6 +135,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     context.node_wait = SignedDuration::from_secs(args.node_wait.into());
     context.moves.get_mut().limit = args.extensions.max_moves as usize;
     context.hooks.allow_loopback = args.extensions.allow_loopback_hooks;
+    context.hooks.allow_exec = args.extensions.allow_exec_hooks;
     context.hooks.cluster_domain = args.extensions.cluster_domain;
     let mut controller = Controller::with_context(context);
     controller.enable(&args.extensions.enable, &mut registry);

@@ -1,5 +1,10 @@
 # Two compute groups behind one front end, in the manner of Apache Doris. A back end is
-# decommissioned, emptied and dropped before its pod goes. The paths stand for your front end's API.
+# decommissioned, emptied and dropped before its pod goes.
+#
+# This has never run against Doris, and neither has its image been started. Doris has no such paths:
+# they stand for a front end's API, and the tests run the drain against a mock that serves them.
+# Doris itself takes ALTER SYSTEM DECOMMISSION BACKEND and SHOW BACKENDS as SQL, which would be exec
+# steps as in etcd.yaml.
 apiVersion: workloadspread.io/v1alpha1
 kind: StatefulGrid
 metadata:

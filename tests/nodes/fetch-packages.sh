@@ -3,9 +3,10 @@
 # Nothing is installed, and no service starts. Its wrappers/ run each program with its libraries.
 set -euo pipefail
 
-packages=(busybox-static containerd containernetworking-plugins docker-registry iproute2 nftables runc skopeo)
-programs=(containerd containerd-shim-runc-v2 docker-registry ip nft runc skopeo)
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/workload-spread/nodes
+packages=(busybox-static containerd containernetworking-plugins dnsmasq-base docker-registry iproute2 nftables runc skopeo)
+packages+=(etcd-client etcd-server redis-server redis-tools postgresql-15 postgresql-client-15)
+programs=(containerd containerd-shim-runc-v2 dnsmasq docker-registry ip nft runc skopeo)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/workload-spread/nodes/$(cksum <<<"${packages[*]}" | cut -d" " -f1)
 
 mkdir -p "$cache" && cd "$cache"
 exec 9>lock && flock 9

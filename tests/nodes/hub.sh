@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The cluster's first process: the control plane, a registry, and the router between the nodes.
+# The cluster's first process: the control plane, a registry, DNS, and the router between the nodes.
 #
 # It then takes orders, one a line, from the pipe $STATE/orders: `stop NAME` pulls the plug of a node
 # or of the control-plane, and `start NAME` starts it again with what is on its disk.
@@ -110,6 +110,7 @@ for node in "${NODES[@]}"; do start_node "$node"; done
 await kubectl wait --for=condition=Ready node "${NODES[@]}"
 # The API server calls a webhook on its Service's address.
 start_proxy hub-proxy "${NODES[0]}"
+spawn dns "$WORK/scripts/dns.sh"
 await kubectl get serviceaccount default
 touch ready
 

@@ -13,6 +13,7 @@ mkdir -p "$disk"/{lib,log} /run/config
 mount --bind "$disk/lib" /var/lib
 mount --bind "$disk/log" /var/log
 mount --make-rshared /
+mkdir -p -m 777 /var/lib/volumes/{0..9}
 ip address add "$address" peer $HUB dev eth0
 ip address add "fd00:$number::2/64" dev eth0 nodad
 ip link set eth0 up

@@ -109,6 +109,9 @@ args:
 {{/* The flags of a component that runs hooks; takes $. */}}
 {{- define "spread.hookArgs" -}}
 - --cluster-domain={{ .Values.hooks.clusterDomain }}
+{{- if .Values.hooks.allowExec }}
+- --allow-exec-hooks
+{{- end }}
 {{- if .Values.hooks.allowLoopback }}
 - --allow-loopback-hooks
 {{- end }}

@@ -31,6 +31,12 @@ rules:
     resources: [rebalancers]
     verbs: [create, update, delete]
   {{- end }}
+  {{- if .Values.hooks.allowExec }}
+  # A WebSocket begins with a GET.
+  - apiGroups: [""]
+    resources: [pods/exec]
+    verbs: [get, create]
+  {{- end }}
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]

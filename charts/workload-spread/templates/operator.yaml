@@ -12,6 +12,12 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
+  {{- if .Values.hooks.allowExec }}
+  # A WebSocket begins with a GET.
+  - apiGroups: [""]
+    resources: [pods/exec]
+    verbs: [get, create]
+  {{- end }}
   {{- if .Values.statefulGrid.enabled }}
   {{- include "spread.kindRules" "statefulgrids" | nindent 2 }}
   - apiGroups: [apps]
@@ -31,7 +37,7 @@ rules:
     verbs: [create]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
-    verbs: [list]
+    verbs: [list, patch]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list]
@@ -47,6 +53,13 @@ rules:
   - apiGroups: [apps]
     resources: [controllerrevisions]
     verbs: [list, create, delete]
+  # For onRestartKeys: Rollout.
+  - apiGroups: [apps]
+    resources: [replicasets]
+    verbs: [get]
+  - apiGroups: [apps]
+    resources: [deployments, statefulsets, daemonsets]
+    verbs: [get, patch]
   {{- end }}
 ---
 {{ include "spread.role" $operator }}

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper_util::rt::TokioIo;
 use rustls::{
     ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, ServerName, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
 };
 use spread_core::hook::Request;
 use spread_shared::process;
@@ -21,7 +21,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_REPLY_MIB: usize = 1;
+pub(super) const MAX_REPLY_MIB: usize = 1;
 
 /// Where a call goes, and as whom.
 #[non_exhaustive]
@@ -38,18 +38,34 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// Trusts these PEM certificates and no others. `None` if there are none.
-    pub(crate) fn new(trusted: &str, name: Option<String>) -> Option<Self> {
+    /// Trusts these PEM certificates and no others. `identity` is a PEM chain and its key.
+    pub(crate) fn new(
+        trusted: &str,
+        name: Option<String>,
+        identity: Option<[&[u8]; 2]>,
+    ) -> Result<Self, &'static str> {
         let mut roots = RootCertStore::empty();
         let certificates = CertificateDer::pem_slice_iter(trusted.as_bytes()).flatten();
         roots.add_parsable_certificates(certificates);
         if roots.is_empty() {
-            return None;
+            return Err("has no certificate in ca.crt");
         }
         let config = ClientConfig::builder_with_provider(process::crypto().into());
-        let config = config.with_safe_default_protocol_versions().ok()?;
-        let config = config.with_root_certificates(roots).with_no_client_auth();
-        Some(Self { connector: Arc::new(config).into(), name })
+        let config = config
+            .with_safe_default_protocol_versions()
+            .map_err(|_| "has no usable TLS version")?;
+        let config = config.with_root_certificates(roots);
+        let config = match identity {
+            None => config.with_no_client_auth(),
+            Some([chain, key]) => {
+                let chain = CertificateDer::pem_slice_iter(chain).flatten().collect();
+                let config = PrivateKeyDer::from_pem_slice(key)
+                    .ok()
+                    .and_then(|key| config.with_client_auth_cert(chain, key).ok());
+                config.ok_or("needs a certificate in tls.crt, and its key in tls.key")?
+            }
+        };
+        Ok(Self { connector: Arc::new(config).into(), name })
     }
 }
 
@@ -90,7 +106,8 @@ impl Peer {
         ] {
             head = value.into_iter().fold(head, |head, value| head.header(&name, value));
         }
-        let message = head.body(body.unwrap_or_default()).map_err(|error| error.to_string())?;
+        let mut message = head.body(body.unwrap_or_default()).map_err(|error| error.to_string())?;
+        message.headers_mut().extend(request.headers.clone());
 
         let failed = |error: hyper::Error| format!("the exchange failed: {error}");
         let (mut sender, connection) =

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{self as core, ObjectReference};
 use kube::{
     api::{
         ApiResource, DeleteParams, EvictParams, GetParams, Patch, PatchParams, PostParams,
-        Preconditions,
+        Preconditions, PropagationPolicy,
     },
     core::Request,
     runtime::events::{self, EventType, Recorder},
@@ -200,6 +200,11 @@ impl Resources for Live {
                 request.patch_subresource("scale", name, &PatchParams::default(), &patch)
             }
             Write::Delete(uid) => request.delete(name, &only(uid, None)),
+            Write::Orphan(version) => {
+                let propagation_policy = Some(PropagationPolicy::Orphan);
+                request
+                    .delete(name, &DeleteParams { propagation_policy, ..only(None, Some(version)) })
+            }
             Write::Evict { uid, version, dry_run } => {
                 let (delete_options, post_options) =
                     (Some(only(Some(uid), version)), PostParams { dry_run, ..post });
@@ -213,6 +218,11 @@ impl Resources for Live {
         // A former leader's call could cross its successor's.
         self.leader().map_err(|error| error.to_string())?;
         peer.send(request).await
+    }
+
+    async fn exec(&self, pod: &Id, command: &hook::Command) -> Result<(i32, String), String> {
+        let client = self.leader().map_err(|error| error.to_string())?;
+        super::exec::run(client.kube(), pod, command).await
     }
 
     fn record(&self, Query { resource, id, .. }: &Query, uid: &str, event: Event) {

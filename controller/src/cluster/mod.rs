@@ -1,5 +1,6 @@
 //! What the reconcilers ask of a cluster. [`live`] is the real one, and the simulation has another.
 
+mod exec;
 pub mod http;
 pub mod live;
 pub mod watches;
@@ -92,6 +93,15 @@ pub trait Resources: Actions {
     /// The status and the reply to one step of a hook. An error quotes neither request nor reply.
     async fn call(&self, peer: &Peer, request: &hook::Request) -> Result<(u16, String), String>;
 
+    /// The same for a command: its exit code and its output.
+    fn exec(
+        &self,
+        _pod: &Id,
+        _: &hook::Command,
+    ) -> impl Future<Output = Result<(i32, String), String>> + Send {
+        std::future::ready(Err("this cluster runs no commands".into()))
+    }
+
     /// Records an event, if that can be done without waiting.
     fn record(&self, about: &Query, uid: &str, event: Event);
 }
@@ -117,6 +127,8 @@ pub enum Write {
     Scale(u64, Version),
     /// With a UID, no later object of its name is deleted.
     Delete(Option<String>),
+    /// Deletes it as of this version, and leaves what it owns.
+    Orphan(Version),
     /// Of the pod with this UID, and perhaps only as of one version.
     Evict {
         uid: String,

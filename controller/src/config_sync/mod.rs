@@ -1,6 +1,7 @@
 //! The ConfigSync: counting who has what, and who is called next.
 
 mod push;
+mod rollout;
 mod snapshots;
 mod sources;
 
@@ -12,14 +13,17 @@ use spread_core::{
     clock::Clock,
     condition::{READY, Verdict},
     config_sync::{
-        Calls, Config, ConfigSync, ConfigSyncSpec, ConfigSyncStatus, restart_required, tally,
+        Calls, Config, ConfigSync, ConfigSyncSpec, ConfigSyncStatus, OnRestartKeys, Parameters,
+        restart_required, tally,
     },
     event::Event,
+    objects::Version,
 };
 use spread_shared::cluster::Result;
 
 use self::{
     push::{Plan, Pusher},
+    rollout::Rollouts,
     snapshots::Snapshots,
     sources::Sources,
 };
@@ -41,6 +45,7 @@ pub struct ConfigSyncer {
     sources: Option<Sources>,
     snapshots: Snapshots,
     pusher: Pusher,
+    rollouts: Rollouts,
 }
 
 impl Operator for ConfigSyncer {
@@ -51,7 +56,7 @@ impl Operator for ConfigSyncer {
         ("config_updated_pods", "Pods that have its version", |status| status.updated),
         ("config_failed_pods", "Pods whose last call failed", |status| status.failed),
     ];
-    const ROUTINE: &[&str] = &["Syncing", "PodsNotReady", "NoMatchingPod"];
+    const ROUTINE: &[&str] = &["Syncing", "PodsNotReady", "NoMatchingPod", "Restarting"];
 
     fn conditions(status: &ConfigSyncStatus) -> &[Condition] {
         &status.conditions
@@ -80,18 +85,18 @@ impl Operator for ConfigSyncer {
         let under_way = self.pusher.under_way();
         let pods: Vec<_> =
             sources.pods.table.read().all().filter(|pod| pod.is_active()).cloned().collect();
-        let Some((parameters, config_map_version)) = sources.config_map(scope).await? else {
-            self.pusher.halt();
-            let name = &spec.config_map;
-            let why = format!("ConfigMap {name} does not exist; the pods keep what they have");
-            let missing = Verdict::no("ConfigMapNotFound", why);
-            let (matched, ConfigSyncStatus { proven, halted, .. }) =
-                (to_i32(pods.len() as u64), previous);
-            let status = ConfigSyncStatus { matched, proven, halted, ..Default::default() };
-            return scope.commit(&status, &[(READY, &missing)], false).await;
+        let (parameters, config_map_version) = match read(spec, sources.config_map(scope).await?) {
+            Ok(read) => read,
+            Err(why) => {
+                self.pusher.halt();
+                let (matched, ConfigSyncStatus { proven, halted, .. }) =
+                    (to_i32(pods.len() as u64), previous);
+                let status = ConfigSyncStatus { matched, proven, halted, ..Default::default() };
+                return scope.commit(&status, &[(READY, &why)], false).await;
+            }
         };
-        let config =
-            Config::new(&scope.id.name, parameters, &spec.restart_keys).sent_by(&spec.hook);
+        let config = Config::new(&scope.id.name, parameters, &spec.restart_keys);
+        let config = config.sent_by(&spec.hook).with_canary(spec.canary);
         if !self.pusher.is_for(&config, spec) {
             self.pusher.halt();
         }
@@ -110,7 +115,12 @@ impl Operator for ConfigSyncer {
         let all: Vec<_> = pods.iter().map(|pod| &**pod).collect();
         let wave = config.wave(&all, &calls, &mut status, scope.cluster().now());
         scope.requeue_by(scope.now, wave.until);
-        let (ready, restart) = (wave.ready(&status), restart_required(&config, &pods));
+        let (mut ready, restart) = (wave.ready(&status), restart_required(&config, &pods));
+        if spec.on_restart_keys == Some(OnRestartKeys::Rollout) {
+            let restarting =
+                self.rollouts.advance(scope, &config, (&pods, wave.is_proven())).await?;
+            ready = restarting.filter(|_| ready.holds).unwrap_or(ready);
+        }
         let holding = || previous.conditions.iter().filter(|one| one.status == "True");
         let was = |type_: &str| holding().any(|one| one.type_ == type_);
         if ready.holds && !(was(READY) && previous.version == status.version) {
@@ -129,4 +139,21 @@ impl Operator for ConfigSyncer {
         }
         Ok(())
     }
+}
+
+/// The parameters of the ConfigMap that was found, with its version.
+fn read(
+    spec: &ConfigSyncSpec,
+    found: Option<(Parameters, Version)>,
+) -> Result<(Parameters, Version), Verdict> {
+    let unusable = |reason, why: &str| {
+        Verdict::no(
+            reason,
+            format!("ConfigMap {}{why}; the pods keep what they have", spec.config_map),
+        )
+    };
+    let (data, version) = found.ok_or_else(|| unusable("ConfigMapNotFound", " does not exist"))?;
+    let parameters =
+        spec.parameters(data).map_err(|why| unusable("InvalidFile", &format!(": {why}")))?;
+    Ok((parameters, version))
 }

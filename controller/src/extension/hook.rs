@@ -1,25 +1,22 @@
-//! Calling a hook: finding the pod to dial and its credentials, and running the steps.
+//! Calling a hook: finding the pods to call, and running the steps on each.
 
 use std::sync::atomic::Ordering;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::{StreamExt, stream};
-use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
-use kube::{Resource, ResourceExt};
-use serde::de::DeserializeOwned;
+use k8s_openapi::api::core::v1::Service;
 use serde_json::Value;
 use spread_core::{
-    api::marks,
-    hook::{Hook, HookContext, Request, Step, address},
+    hook::{
+        Captures, Command, Expectation, Flaw, Hook, HookContext, Judgement, Request, Round, Step,
+        Variables, address,
+    },
     objects::{Endpoint, Id},
 };
-use spread_shared::cluster::{Error, Query};
+use spread_shared::cluster::Error;
 
+use super::credentials::{Credentials, named};
 use crate::{
-    cluster::{
-        self, Resources,
-        http::{Peer, Tls},
-    },
+    cluster::{self, Resources, http::Peer},
     context::Context,
 };
 
@@ -60,6 +57,23 @@ impl From<Error> for Failure {
     }
 }
 
+/// A step with its variables filled in.
+enum Action {
+    Request(Box<Request>),
+    Command(Command, Expectation),
+}
+
+impl Action {
+    fn new(step: &Step, variables: Variables<'_>) -> Result<Self, Flaw> {
+        Ok(match &step.exec {
+            Some(exec) => {
+                Self::Command(Command::new(exec, variables)?, Expectation::new(step, variables)?)
+            }
+            None => Self::Request(Box::new(Request::new(step, variables)?)),
+        })
+    }
+}
+
 impl Call<'_> {
     pub async fn run(&self, context: &Context<impl Resources>) -> Result<(), Failure> {
         let result = self.attempt(context).await;
@@ -74,12 +88,13 @@ impl Call<'_> {
 
     async fn attempt(&self, context: &Context<impl Resources>) -> Result<(), Failure> {
         let _permit = context.hooks.calls.acquire().await;
-        let Self { hook, pod, unit, peers, .. } = *self;
-        let variables =
-            HookContext { hook, pod, unit, peers, cluster_domain: &context.hooks.cluster_domain };
+        let called = self.pods_to_call(context).await?;
+        let credentials =
+            Credentials::read(context.cluster(), &self.pod.id.namespace, (self.hook, self.steps))
+                .await?;
         let mut runs = Vec::new();
-        for peer in self.peers_to_call(context).await? {
-            runs.push(self.run_steps(context, variables, peer));
+        for pod in &called {
+            runs.push(self.run_steps(context, pod, &credentials));
         }
         // One that fails keeps no other from being told.
         let results: Vec<_> = stream::iter(runs).buffered(CONCURRENT_PODS).collect().await;
@@ -89,39 +104,79 @@ impl Call<'_> {
     async fn run_steps(
         &self,
         context: &Context<impl Resources>,
-        variables: HookContext<'_>,
-        peer: Peer,
+        called: &Endpoint,
+        credentials: &Credentials,
     ) -> Result<(), Failure> {
+        let Self { hook, pod, unit, peers, .. } = *self;
+        let about =
+            HookContext { hook, pod, unit, peers, cluster_domain: &context.hooks.cluster_domain };
+        let changes = (self.more)("changes").and_then(Result::ok).unwrap_or_default();
+        let mut captures = Captures::new();
         for (i, step) in self.steps.iter().enumerate() {
-            let failure = |status, why: String| Failure {
-                step: Some(i),
-                status,
-                is_pending: false,
-                message: format!("step {i}: {why}"),
-            };
-            let request = Request::new(step, &|name| {
-                (self.more)(name).unwrap_or_else(|| variables.variable(name))
-            });
-            let request =
-                request.map_err(|(field, why)| failure(None, format!("{field}: {why}")))?;
-
-            let (status, reply) =
-                context.cluster().call(&peer, &request).await.map_err(|why| failure(None, why))?;
-            if !request.accepts(status, &reply) {
-                // A refusal that was hoped to mean something else is still a refusal.
-                let is_pending = request.expects(status) && status < 400;
-                let why = match is_pending {
-                    true => "the reply does not match yet".into(),
-                    false => format!("the answer was HTTP {status}"),
+            for round in Round::all(step, &changes) {
+                let failure = |status, why: String| {
+                    let key = round.key.map(|key| format!(", for {key}")).unwrap_or_default();
+                    Failure {
+                        step: Some(i),
+                        status,
+                        is_pending: false,
+                        message: format!("step {i}{key}: {why}"),
+                    }
                 };
-                return Err(Failure { is_pending, ..failure(Some(status), why) });
+                let action = Action::new(step, &|name| {
+                    let added =
+                        round.variable(name, &captures).or_else(|| credentials.variable(name));
+                    added.or_else(|| (self.more)(name)).unwrap_or_else(|| about.variable(name))
+                });
+                let action =
+                    action.map_err(|(field, why)| failure(None, format!("{field}: {why}")))?;
+                let taken = self.take(context, called, credentials, &action).await;
+                match taken.map_err(|why| failure(None, why))? {
+                    (_, Judgement::Passed(found)) => captures.extend(found),
+                    (_, Judgement::Done) => return Ok(()),
+                    (status, Judgement::Pending(why)) => {
+                        return Err(Failure { is_pending: true, ..failure(status, why) });
+                    }
+                    (status, Judgement::Failed(why)) => return Err(failure(status, why)),
+                }
             }
         }
         Ok(())
     }
 
-    /// One to each pod that is called.
-    async fn peers_to_call(&self, context: &Context<impl Resources>) -> Result<Vec<Peer>, Failure> {
+    /// With the HTTP status, if it is a request.
+    async fn take(
+        &self,
+        context: &Context<impl Resources>,
+        called: &Endpoint,
+        credentials: &Credentials,
+        action: &Action,
+    ) -> Result<(Option<u16>, Judgement), String> {
+        match action {
+            Action::Command(..) if !context.hooks.allow_exec => {
+                Err("commands are off; set the chart's hooks.allowExec".into())
+            }
+            Action::Command(command, expectation) => {
+                let (code, output) = context.cluster().exec(&called.id, command).await?;
+                Ok((None, expectation.judge(code, &output)))
+            }
+            Action::Request(request) => {
+                let address = address(called, &self.hook.port, context.hooks.allow_loopback)?;
+                let peer = Peer {
+                    address,
+                    tls: credentials.tls.clone(),
+                    authorization: credentials.authorization.clone(),
+                };
+                let (status, reply) = context.cluster().call(&peer, request).await?;
+                Ok((Some(status), request.expectation().judge(status.into(), &reply)))
+            }
+        }
+    }
+
+    async fn pods_to_call(
+        &self,
+        context: &Context<impl Resources>,
+    ) -> Result<Vec<Endpoint>, Failure> {
         let (cluster, namespace) = (context.cluster(), &self.pod.id.namespace);
         let mut called = match &self.hook.service {
             Some(service) => behind(cluster, &Id::new(namespace, service)).await?,
@@ -137,26 +192,7 @@ impl Call<'_> {
             let next = context.hooks.rotation.fetch_add(1, Ordering::Relaxed) % called.len();
             called = vec![called.swap_remove(next)];
         }
-        let addresses =
-            called.iter().map(|pod| address(pod, &self.hook.port, context.hooks.allow_loopback));
-        let addresses: Vec<_> = addresses.collect::<Result<_, _>>()?;
-        let (mut trust, mut credentials) = (None, None);
-        if let Some(tls) = &self.hook.tls {
-            let trusted =
-                named::<ConfigMap>(cluster, &Id::new(namespace, &tls.ca_config_map)).await?;
-            let certificates = trusted.data.as_ref().and_then(|data| data.get("ca.crt"));
-            let found = certificates.and_then(|pem| Tls::new(pem, tls.server_name.clone()));
-            let lack = || format!("ConfigMap {} has no certificate in ca.crt", tls.ca_config_map);
-            trust = Some(found.ok_or_else(lack)?);
-        }
-        if let Some(name) = &self.hook.auth_secret {
-            let secret = named::<Secret>(cluster, &Id::new(namespace, name)).await?;
-            credentials =
-                Some(authorization(&secret).map_err(|why| format!("Secret {name} {why}"))?);
-        }
-        let peer =
-            |address| Peer { address, tls: trust.clone(), authorization: credentials.clone() };
-        Ok(addresses.into_iter().map(peer).collect())
+        Ok(called)
     }
 }
 
@@ -175,31 +211,4 @@ pub async fn behind(cluster: &impl Resources, service: &Id) -> Result<Vec<Endpoi
         return Err(format!("Service {} selects no ready pod", service.name).into());
     }
     Ok(pods)
-}
-
-async fn named<K: Resource<DynamicType = ()> + DeserializeOwned>(
-    cluster: &impl Resources,
-    id: &Id,
-) -> Result<K, Failure> {
-    let found = cluster.get(&Query::one::<K>(id)).await?;
-    Ok(found.ok_or_else(|| format!("{} {} does not exist", K::kind(&()), id.name))?)
-}
-
-fn authorization(secret: &Secret) -> Result<http::HeaderValue, String> {
-    if secret.labels().get(marks::HOOK_AUTH).is_none_or(|value| value != "true") {
-        return Err(format!("lacks the label {}: \"true\"", marks::HOOK_AUTH));
-    }
-    let field = |key: &str| {
-        let text = str::from_utf8(&secret.data.as_ref()?.get(key)?.0).ok()?;
-        // As `echo` and most editors leave it.
-        Some(text.trim_end_matches(['\r', '\n']).to_owned())
-    };
-    let header = match (field("username").zip(field("password")), field("token")) {
-        (Some((username, password)), _) => {
-            format!("Basic {}", BASE64_STANDARD.encode(format!("{username}:{password}")))
-        }
-        (None, Some(token)) => format!("Bearer {token}"),
-        (None, None) => return Err("needs the keys username and password, or token".into()),
-    };
-    header.try_into().map_err(|_| "has a token that is not one line of text".into())
 }

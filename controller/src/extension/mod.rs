@@ -3,6 +3,7 @@
 //! A kind implements [`Operator`]. This module watches its objects, checks them, and reports what
 //! keeps one from being reconciled. The kinds share the [`hook`] and the [`drain`].
 
+mod credentials;
 pub mod drain;
 mod gauges;
 pub mod hook;

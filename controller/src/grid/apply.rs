@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Service};
-use kube::api::Patch;
+use kube::api::{ObjectMeta, Patch};
 use serde_json::{Value, json};
 use spread_core::{
-    grid::{Child, ChildKind, MANAGER, StatefulGrid},
+    grid::{Child, ChildKind, MANAGER, StatefulGrid, claims},
+    json::entries,
     spread::stable_hash,
 };
 use spread_shared::cluster::{Error, Query, Result};
@@ -30,8 +31,15 @@ impl Applied {
         live: Option<&Child>,
     ) -> Result<Child> {
         let (key, desired) = ((kind, name.to_owned()), wanted.to_string());
+        let keys: Vec<_> =
+            entries(&wanted["metadata"]["annotations"]).map(|(key, _)| key.clone()).collect();
+        let added = |metadata: &ObjectMeta| {
+            Vec::from_iter(keys.iter().map(|key| metadata.annotations.as_ref()?.get(key).cloned()))
+        };
         let fingerprint = |Child { metadata, spec, .. }: &Child| {
-            stable_hash(&json!([desired, metadata.uid, metadata.labels, spec]).to_string())
+            stable_hash(
+                &json!([desired, metadata.uid, metadata.labels, added(metadata), spec]).to_string(),
+            )
         };
         let live = match live {
             Some(live) if self.0.get(&key) == Some(&fingerprint(live)) => return Ok(live.clone()),
@@ -76,12 +84,23 @@ pub async fn get(
 /// Whether applying this StatefulSet would change its pods.
 pub async fn changes_pods(
     scope: &Scope<'_, impl Resources>,
-    wanted: Value,
+    mut wanted: Value,
     live: &Child,
 ) -> Result<bool> {
-    let query = query(live.kind, &scope.id.namespace).named(live.name());
+    claims::keep_templates(&mut wanted, live);
+    Ok(pod_template(scope, live.name(), wanted).await? != live.spec["template"])
+}
+
+/// The one that a StatefulSet of this name would have after this apply.
+pub async fn pod_template(
+    scope: &Scope<'_, impl Resources>,
+    name: &str,
+    mut wanted: Value,
+) -> Result<Value> {
+    wanted["metadata"]["name"] = json!(name);
+    let query = query(ChildKind::StatefulSet, &scope.id.namespace).named(name);
     let apply = Write::Managed { patch: Patch::Apply(wanted), manager: MANAGER, dry_run: true };
-    Ok(scope.cluster().write(&query, apply).await?["spec"]["template"] != live.spec["template"])
+    Ok(scope.cluster().write(&query, apply).await?["spec"]["template"].clone())
 }
 
 /// Changes some fields of a StatefulSet that is no longer rendered, if they differ.

@@ -1,6 +1,7 @@
 //! The StatefulGrid: deciding which units it has, and reconciling each on its own.
 
 mod apply;
+mod claims;
 mod drain;
 mod inventory;
 mod unit;
@@ -10,17 +11,22 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::{ResourceExt, core::PartialObjectMeta};
 use spread_core::{
     api::marks,
+    clock::Clock,
     condition::READY,
     drain::Drain,
-    grid::{self, Blueprint, ChildKind, GridSnapshot, StatefulGrid, StatefulGridStatus, UnitPlan},
+    grid::{
+        self, Blueprint, ChildKind, GridSnapshot, Standing, StatefulGrid, StatefulGridStatus,
+        UnitGoal, UnitPlan,
+    },
     objects::Id,
 };
 use spread_shared::cluster::{Event, Result};
+use tokio::sync::OnceCell;
 
 use self::unit::{Unit, UnitState};
 use crate::{
@@ -99,8 +105,11 @@ impl Operator for GridOperator {
         let grid = evicting.as_ref().unwrap_or(grid);
 
         let mut inventory = inventory::read(scope, grid).await?;
-        let draining =
-            previous.units.iter().filter(|unit| unit.drain.is_some()).map(|unit| &unit.name);
+        let draining = previous
+            .units
+            .iter()
+            .filter(|unit| unit.drain.is_some() || unit.replacement.is_some())
+            .map(|unit| &unit.name);
         let existing = inventory.objects.keys().chain(draining).cloned().collect();
         let goals =
             grid::unit_goals(&grid.spec, &discovered, &existing, &previous.units, scope.now);
@@ -116,10 +125,28 @@ impl Operator for GridOperator {
         let (is_deleting, now, may_disrupt) =
             (scope.is_deleting(), scope.now, may_disrupt.as_ref());
         let snapshot = GridSnapshot { declared, inventory: &inventory, previous, is_deleting, now };
-        let mut units = Vec::new();
+        let standings = self.standings(scope, (grid, &goals), &snapshot).await?;
+        let turns = grid::turns(declared, &standings);
+        let held: BTreeSet<_> =
+            standings.iter().filter(|one| one.is_held()).map(|one| one.unit).collect();
+        if !held.is_disjoint(&turns) {
+            scope.requeue_now();
+        }
+        let (claims, mut units) = (&OnceCell::new(), Vec::new());
         for ((unit, state), goal) in self.units.iter_mut().zip(goals.values()) {
-            let plan = UnitPlan::new(&snapshot, Blueprint { grid, unit }, *goal);
-            let unit = Unit { scope, plan, state, may_disrupt, ended: None, is_calling: false };
+            let mut plan = UnitPlan::new(&snapshot, Blueprint { grid, unit }, *goal);
+            let is_held = held.contains(&**unit);
+            plan.status.has_turn = turns.contains(&**unit);
+            let unit = Unit {
+                scope,
+                plan,
+                state,
+                may_disrupt,
+                claims,
+                is_held,
+                ended: None,
+                is_calling: false,
+            };
             units.push(Box::pin(unit.reconcile()));
         }
         let mut units = stream::iter(units).buffer_unordered(CONCURRENT_UNITS);
@@ -144,9 +171,40 @@ impl Operator for GridOperator {
         status.units.sort_by(|a, b| a.name.cmp(&b.name));
         let drains: Vec<_> = status.units.iter().flat_map(|unit| &unit.drain).collect();
         scope.keep_hooks(used.next(hook, &drains, &status.drained_pods, is_calling));
-        let holds_drain = !drains.is_empty();
+        let holds_drain =
+            !drains.is_empty() || status.units.iter().any(|unit| unit.replacement.is_some());
         let ready = grid::total(&mut status, !names.is_empty());
         let trouble = troubles.into_iter().min_by(|a, b| a.message.cmp(&b.message));
         scope.commit(&status, &[(READY, &trouble.unwrap_or(ready))], holds_drain).await
+    }
+}
+
+impl GridOperator {
+    /// Those of the wanted units, if the grid has them take turns.
+    async fn standings<'a>(
+        &mut self,
+        scope: &Scope<'_, impl Resources>,
+        (grid, goals): (&StatefulGrid, &'a BTreeMap<String, UnitGoal>),
+        snapshot: &GridSnapshot<'a>,
+    ) -> Result<Vec<Standing<'a>>> {
+        if grid.spec.max_updating_units.is_none() || snapshot.is_deleting {
+            return Ok(Vec::new());
+        }
+        let mut standings = Vec::new();
+        for ((unit, goal), state) in goals.iter().zip(self.units.values_mut()) {
+            let previous = snapshot.previous.units.iter().find(|status| status.name == *unit);
+            let (blueprint, inventory) = (Blueprint { grid, unit }, snapshot.inventory);
+            let live = inventory.stateful_set(blueprint).filter(|live| !live.is_deleting());
+            if *goal == UnitGoal::Wanted {
+                standings.push(Box::pin(async move {
+                    let is_stale = match live {
+                        Some(live) => state.is_stale(scope, blueprint, live).await?,
+                        None => false,
+                    };
+                    Ok(Standing { unit, set: live.map(|live| &live.set), is_stale, previous })
+                }));
+            }
+        }
+        stream::iter(standings).buffered(CONCURRENT_UNITS).try_collect().await
     }
 }

@@ -2,17 +2,18 @@
 
 use std::sync::atomic::AtomicBool;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use spread_core::{
     clock::{Clock, Steady},
     drain::Drain,
     event::Event,
     grid::{
-        Blueprint, Child, ChildKind, UnitEnd, UnitGoal, UnitPhase, UnitPlan, UnitStep,
+        Blueprint, Child, ChildKind, UnitEnd, UnitGoal, UnitPhase, UnitPlan, UnitStep, claims,
         headless_name,
     },
 };
 use spread_shared::cluster::{Error, Result};
+use tokio::sync::OnceCell;
 
 use super::{
     apply::{self, Applied},
@@ -27,10 +28,29 @@ use crate::{
 pub struct UnitState {
     applied: Applied,
     pub drainer: Drainer,
-    /// Whether a unit that is left alone has an old template, as of these generations of the grid
-    /// and of its StatefulSet.
+    /// Whether it has an old template, as of these generations of the grid and of its StatefulSet.
     is_stale: Option<([Option<i64>; 2], bool)>,
     progress: Steady<(Option<i64>, i32, i32)>,
+}
+
+impl UnitState {
+    /// Whether the grid would give a StatefulSet other pods than it has, or cannot give it any.
+    pub async fn is_stale(
+        &mut self,
+        scope: &Scope<'_, impl Resources>,
+        unit: Blueprint<'_>,
+        live: &Child,
+    ) -> Result<bool> {
+        let as_of = [unit.grid.metadata.generation, live.metadata.generation];
+        if let Some((_, known)) = self.is_stale.filter(|(then, _)| *then == as_of) {
+            return Ok(known);
+        }
+        let Ok(wanted) = unit.stateful_set(live.set.replicas) else { return Ok(true) };
+        match apply::changes_pods(scope, wanted, live).await {
+            Err(Error::Refused(_)) => Ok(true),
+            found => Ok(self.is_stale.insert((as_of, found?)).1),
+        }
+    }
 }
 
 pub struct Unit<'a, C> {
@@ -40,6 +60,10 @@ pub struct Unit<'a, C> {
     /// Under a disruption budget, whether a ready pod may begin to drain. A budget knows only of
     /// pods that are gone, so it would let every unit drain one.
     pub may_disrupt: Option<&'a AtomicBool>,
+    /// The namespace's, once a unit has needed them.
+    pub claims: &'a OnceCell<Vec<Value>>,
+    /// Whether it keeps its pod template until its turn comes.
+    pub is_held: bool,
     pub ended: Option<Drain>,
     /// Whether a drain that is still wanted runs the spec's steps.
     pub is_calling: bool,
@@ -55,7 +79,13 @@ impl<C: Resources> Unit<'_, C> {
             true
         });
         let node_wait = self.scope.context.node_wait;
-        self.plan.report_stall(&mut self.state.progress, node_wait, self.scope.request);
+        if self.is_held && matches!(self.plan.status.phase, UnitPhase::Ready | UnitPhase::Updating)
+        {
+            (self.plan.status.phase, self.plan.status.updated_replicas) = (UnitPhase::Updating, 0);
+            self.state.progress.reset();
+        } else {
+            self.plan.report_stall(&mut self.state.progress, node_wait, self.scope.request);
+        }
         (self, exists)
     }
 
@@ -66,6 +96,7 @@ impl<C: Resources> Unit<'_, C> {
         if let UnitGoal::Vanished { until, .. } = goal {
             scope.requeue_by(scope.now, *until);
         }
+        self.disown_annotations().await?;
         let written = match (self.plan.step(), live) {
             (UnitStep::Apply(replicas), _) => self.apply(replicas).await.map(Some),
             (UnitStep::Shrink(replicas), Some(live)) => {
@@ -80,10 +111,19 @@ impl<C: Resources> Unit<'_, C> {
         self.drain(matches!(written, Ok(Some(_))) && !is_left_alone).await?;
         let written = written?;
         let end = self.plan.end(written.as_ref());
-        let may_fall_behind =
-            is_left_alone && !grid.is_deleting && grid.declared.node_label.is_some();
-        if may_fall_behind && let Some(live) = &written {
-            self.report_staleness(live).await?;
+        if let Some(set) = &written {
+            // A unit without nodes keeps its pods, since new ones could not run. So it may fall behind.
+            let may_fall_behind = is_left_alone
+                && !grid.is_deleting
+                && !set.is_deleting()
+                && grid.declared.node_label.is_some();
+            if may_fall_behind && self.state.is_stale(scope, blueprint, set).await? {
+                let status = &mut self.plan.status;
+                (status.phase, status.updated_replicas) = (UnitPhase::Updating, 0);
+                status.message =
+                    Some("it keeps an old template, since no node has its label".into());
+            }
+            self.resize(set).await?;
         }
         match end {
             UnitEnd::Stays => Ok(true),
@@ -100,30 +140,20 @@ impl<C: Resources> Unit<'_, C> {
         }
     }
 
-    /// A unit without nodes keeps its pods, since new ones could not run. So it may fall behind.
-    async fn report_staleness(&mut self, live: &Child) -> Result {
-        let UnitPlan { blueprint, desired, status, .. } = &mut self.plan;
-        let as_of = [blueprint.grid.metadata.generation, live.metadata.generation];
-        let known = &mut self.state.is_stale;
-        known.take_if(|(then, _)| *then != as_of);
-        if known.is_none()
-            && let Ok(wanted) = blueprint.stateful_set(*desired)
-        {
-            *known = Some((as_of, apply::changes_pods(self.scope, wanted, live).await?));
-        }
-        if let Some((_, true)) = known {
-            (status.phase, status.updated_replicas) = (UnitPhase::Updating, 0);
-            status.message = Some("it keeps an old template, since no node has its label".into());
-        }
-        Ok(())
-    }
-
     async fn apply(&mut self, replicas: u64) -> Result<Child> {
         let (scope, UnitPlan { grid: snapshot, blueprint, live, .. }) = (self.scope, &self.plan);
         let (Blueprint { grid, unit }, name) = (*blueprint, blueprint.name());
-        let set = blueprint
+        let mut set = blueprint
             .stateful_set(replicas)
             .map_err(|error| Error::Refused(format!("its patch does not apply: {error}")))?;
+        let replacement = &self.plan.status.replacement;
+        match live {
+            Some(live) => claims::keep_templates(&mut set, live),
+            None => replacement.iter().for_each(|replacement| replacement.annotate(&mut set)),
+        }
+        if let Some(live) = live.filter(|_| self.is_held) {
+            set["spec"]["template"] = live.spec["template"].clone();
+        }
         let mut services = blueprint.services().into_iter();
         for name in [&headless_name(&name), &name] {
             let live = snapshot.inventory.object(unit, ChildKind::Service, name);
@@ -136,7 +166,7 @@ impl<C: Resources> Unit<'_, C> {
         }
         let wanted = (ChildKind::StatefulSet, name.as_str(), set);
         let applied = self.state.applied.apply(scope, grid, wanted, *live).await?;
-        if live.is_none() {
+        if live.is_none() && replacement.is_none() {
             scope.publish(Event::normal("UnitCreated", format!("Created unit {unit}")));
         }
         Ok(applied)

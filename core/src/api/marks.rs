@@ -34,6 +34,8 @@ pub const UNIT: &str = "workloadspread.io/unit";
 pub const GUARDED: &str = "workloadspread.io/guarded";
 /// Before a ConfigSync's name, in a pod's label for its version and annotation for its history.
 pub const CONFIG_PREFIX: &str = "config.workloadspread.io/";
+/// With a ConfigSync's name, an annotation of a pod template: when it last asked for a restart.
+pub const RESTART_PREFIX: &str = "restart.workloadspread.io/";
 /// ControllerRevision label: the ConfigSync that it is a snapshot of.
 pub const CONFIG_SYNC: &str = "workloadspread.io/config-sync";
 /// Secret label: `true` lets hooks send it.

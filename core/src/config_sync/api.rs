@@ -7,6 +7,7 @@ use serde_with::skip_serializing_none;
 use crate::hook::Hook;
 
 /// What to push, to which pods, and how.
+#[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[kube(
     crates(kube_core = "::kube_core"),
@@ -29,11 +30,52 @@ pub struct ConfigSyncSpec {
     pub config_map: String,
     /// The pods to configure.
     pub selector: LabelSelector,
-    /// Keys that a running pod cannot take. A change of one is reported, and never pushed.
+    /// Keys that a running pod cannot take. They are never pushed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub restart_keys: Vec<String>,
+    /// What a change of one leads to: Report, the default, or a Rollout of the pods' owners.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub on_restart_keys: Option<OnRestartKeys>,
+    /// Take the parameters from the lines of one key instead.
+    pub file: Option<ConfigFile>,
+    /// The pods that take a change first.
+    pub canary: Option<Canary>,
     /// Gives a pod its configuration.
     pub hook: Hook,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[non_exhaustive]
+pub enum OnRestartKeys {
+    Report,
+    Rollout,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct ConfigFile {
+    /// The ConfigMap's key, such as redis.conf.
+    pub key: String,
+    /// Equals for lines of name = value, as PostgreSQL has. Space for name value, as Redis has.
+    pub format: FileFormat,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[non_exhaustive]
+pub enum FileFormat {
+    #[default]
+    Equals,
+    Space,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct Canary {
+    /// How many. Defaults to 1.
+    pub pods: Option<i32>,
+    /// How long they must stay ready with it before the rest follow. Defaults to 60.
+    pub hold_seconds: Option<i32>,
 }
 
 /// How far the present version has got.

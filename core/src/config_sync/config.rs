@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::ConfigSyncStatus;
+use super::{Canary, ConfigSyncStatus};
 use crate::{api::marks, condition::Verdict, hook::Hook, objects::Endpoint, spread::stable_hash};
 
 /// How many versions a pod that keeps failing is remembered to have been sent.
@@ -26,6 +26,7 @@ pub struct Config {
     restart: Parameters,
     /// A hash of what the hook sends.
     hook: String,
+    pub(super) canary: Option<Canary>,
 }
 
 /// A pod's annotation. Its label says which version it has; this says what else may be true.
@@ -79,12 +80,17 @@ impl Config {
             parameters,
             restart,
             hook: String::new(),
+            canary: None,
         }
     }
 
     /// A pod that other steps have configured may lack what these send.
     pub fn sent_by(self, hook: &Hook) -> Self {
         Self { hook: hash(json!([hook.steps, hook.member])), ..self }
+    }
+
+    pub fn with_canary(self, canary: Option<Canary>) -> Self {
+        Self { canary, ..self }
     }
 
     /// The version together with the hook.

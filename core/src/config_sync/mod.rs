@@ -2,6 +2,8 @@
 
 mod api;
 mod config;
+mod file;
+mod restart;
 mod tally;
 mod validation;
 mod wave;
@@ -9,6 +11,7 @@ mod wave;
 pub use self::{
     api::*,
     config::{Config, Parameters, Push, ready},
+    restart::Restart,
     tally::{restart_required, tally},
     wave::{Calls, Wave},
 };

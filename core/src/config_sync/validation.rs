@@ -1,11 +1,11 @@
 use kube_core::Selector;
 use serde_json::json;
 
-use super::{Config, ConfigSync};
+use super::{Canary, Config, ConfigSync};
 use crate::{
     api::marks,
     hook,
-    validation::{self, Extension, Findings, check_name},
+    validation::{self, Extension, Findings, check_count, check_name},
 };
 
 const MAX_RESTART_KEYS: usize = 100;
@@ -31,6 +31,17 @@ impl Extension for ConfigSync {
         }
         if spec.restart_keys.len() > MAX_RESTART_KEYS {
             wrong.add("spec.restartKeys", format!("must list at most {MAX_RESTART_KEYS} keys"));
+        }
+        let Canary { pods, hold_seconds } = spec.canary.unwrap_or_default();
+        if pods.is_some_and(|pods| pods < 1) {
+            wrong.add("spec.canary.pods", "must be 1 or more");
+        }
+        check_count("spec.canary.holdSeconds", hold_seconds, wrong);
+        if spec.file.as_ref().is_some_and(|file| file.key.is_empty()) {
+            wrong.add("spec.file.key", "must name a key of the ConfigMap");
+        }
+        if spec.on_restart_keys.is_some() && spec.restart_keys.is_empty() {
+            found.warnings.add("spec.onRestartKeys", "has no effect without restartKeys");
         }
         let variables = |name: &str| {
             let sample = name.strip_prefix("config.").map(|key| (key.into(), "1".into()));

@@ -22,6 +22,7 @@ const RELAPSE: Duration = Duration::from_secs(30);
 const WIDENING: usize = 3;
 /// How many pods must have stayed ready for one more that fails to be put down to chance.
 const CHANCE: usize = 10;
+const DEFAULT_HOLD_SECONDS: i32 = 60;
 
 /// What the controller knows beyond the pods' marks, by UID.
 #[derive(Debug, Default)]
@@ -48,6 +49,8 @@ pub struct Wave<'a> {
     harmed: Vec<&'a str>,
     /// How many ready pods have not been sent it.
     spared: usize,
+    /// The canaries, until they have all stayed ready for their hold.
+    canaries: Vec<&'a str>,
 }
 
 impl Config {
@@ -62,11 +65,16 @@ impl Config {
         let (stamp, mut wave) = (self.stamp(), Wave::default());
         let (tried, untried): (Vec<&Endpoint>, Vec<_>) =
             pods.iter().partition(|pod| self.is_current(pod) || self.history(pod).sent == stamp);
-        let (proven, soaking) = self.soak(&tried, now, &mut wave.until);
+        let mut fresh: Vec<_> = untried.iter().copied().filter(|pod| pod.is_ready()).collect();
+        // One that was called to cure it says nothing about the version.
+        let on_trial: Vec<_> =
+            tried.iter().filter(|pod| pod.is_ready() || !self.history(pod).was_unready).collect();
+        let canaries = self.canaries().min(on_trial.len() + fresh.len()).max(1);
+        let (proven, soaking) = self.soak(&tried, canaries, now, &mut wave.until);
+        let is_held = self.canary.is_some() && proven < canaries;
         let was_well = || tried.iter().filter(|pod| self.was_well(pod));
         let harmed = was_well().filter(|pod| self.is_blamed(pod)).count();
         let failed = was_well().filter(|pod| calls.failed.contains(&pod.uid)).count();
-        let mut fresh: Vec<_> = untried.iter().copied().filter(|pod| pod.is_ready()).collect();
 
         // Whatever version a halt was for, the pods that it harmed count until they are well.
         let down = pods.iter().filter(|pod| status.halted.is_some() && self.is_blamed(pod));
@@ -78,10 +86,11 @@ impl Config {
         wave.until = wave.until.into_iter().chain(resume_at).min();
 
         // One call may fail for reasons of the pod's own, and then the next shows that.
-        let is_doubted =
-            is_harmful || is_weak || resume_at.is_some() || failed > 1 + proven / CHANCE;
+        let is_refused = failed > 1 + proven / CHANCE
+            || (is_held && on_trial.iter().any(|pod| calls.failed.contains(&pod.uid)));
+        let is_doubted = is_harmful || is_weak || resume_at.is_some() || is_refused;
         wave.is_proven = status.proven.as_ref() == Some(&stamp)
-            || (proven > 0 && !is_doubted && fresh.is_empty());
+            || (proven > 0 && !is_held && !is_doubted && fresh.is_empty());
         wave.is_halted = is_doubted && !wave.is_proven;
         wave.is_change = status.proven.as_ref().is_some_and(|proven| *proven != stamp);
         wave.spared = fresh.len();
@@ -92,12 +101,18 @@ impl Config {
         let is_calling = |pod: &&Endpoint| calls.under_way.contains(&pod.uid);
         let again = tried.iter().copied().filter(|pod| pod.is_ready() && !self.is_current(pod));
         let unsettled = again.clone().filter(|pod| !calls.failed.contains(&pod.uid)).count();
-        let taken = soaking + unsettled + fresh.extract_if(.., |pod| is_calling(pod)).count();
+        let calling = fresh.extract_if(.., |pod| is_calling(pod)).count();
         if !wave.is_proven {
-            let room = if wave.is_halted { 0 } else { (proven * WIDENING).max(1) };
+            let (room, taken) = match is_held {
+                _ if wave.is_halted => (0, 0),
+                true => (canaries, on_trial.len()),
+                false => ((proven * WIDENING).max(1), soaking + unsettled),
+            };
+            wave.canaries
+                .extend(on_trial.iter().filter(|_| is_held).map(|pod| pod.id.name.as_str()));
             // A pod that is new has less to lose than one that works.
             fresh.sort_by_cached_key(|pod| !self.history(pod).sent.is_empty());
-            fresh.truncate(room.saturating_sub(taken));
+            fresh.truncate(room.saturating_sub(taken + calling));
         }
         let is_all_down = !pods.iter().any(|pod| pod.is_ready());
         let hurt = pods.iter().copied().filter(|pod| self.may_cure(pod, status, is_all_down));
@@ -109,23 +124,36 @@ impl Config {
         wave
     }
 
+    fn canaries(&self) -> usize {
+        self.canary.and_then(|canary| canary.pods).unwrap_or(1).unsigned_abs() as usize
+    }
+
+    fn hold(&self) -> Duration {
+        let seconds =
+            self.canary.map_or(0, |canary| canary.hold_seconds.unwrap_or(DEFAULT_HOLD_SECONDS));
+        Duration::from_secs(seconds.unsigned_abs().into())
+    }
+
     /// How many of the ready pods that have this version have stayed so, and how many have yet to.
+    /// The `first` few take longest.
     fn soak(
         &self,
         pods: &[&Endpoint],
+        first: usize,
         now: Timestamp,
         until: &mut Option<Timestamp>,
     ) -> (usize, usize) {
         let current = pods.iter().filter(|pod| pod.is_ready() && self.is_current(pod));
         let end = |pod: &Endpoint, least: Duration| {
-            let soak = Duration::from_secs(pod.probe_seconds.into()).clamp(least, SOAK.1);
+            let soak = Duration::from_secs(pod.probe_seconds.into()).min(SOAK.1).max(least);
             // A time from a clock that was far ahead would never come.
             let called = self.called(pod).filter(|at| now.duration_until(*at).as_secs() < 60)?;
             let since = pod.ready_since.filter(|since| *since <= now).unwrap_or(called).max(called);
             since.checked_add(soak).ok().filter(|end| now < *end)
         };
-        let has_first = current.clone().any(|pod| end(pod, SOAK.0).is_none());
-        let least = if has_first { Duration::ZERO } else { SOAK.0 };
+        let trial = self.hold().max(SOAK.0);
+        let has_first = current.clone().filter(|pod| end(pod, trial).is_none()).count() >= first;
+        let least = if has_first { Duration::ZERO } else { trial };
         let ends: Vec<_> = current.clone().filter_map(|pod| end(pod, least)).collect();
         *until = ends.iter().min().copied();
         (current.count() - ends.len(), ends.len())
@@ -142,7 +170,7 @@ impl Config {
     }
 
     fn is_blamed(&self, pod: &Endpoint) -> bool {
-        let last = self.called(pod).and_then(|at| at.checked_add(BLAME).ok());
+        let last = self.called(pod).and_then(|at| at.checked_add(BLAME + self.hold()).ok());
         !pod.is_ready() && last.is_some() && pod.unready_since <= last
     }
 
@@ -182,6 +210,11 @@ fn note_harm(
 }
 
 impl Wave<'_> {
+    /// Whether pods have taken this version, and stayed ready with it.
+    pub fn is_proven(&self) -> bool {
+        self.is_proven
+    }
+
     /// Ready only once every pod has the version, and has stayed ready with it.
     pub fn ready(&self, status: &ConfigSyncStatus) -> Verdict {
         let verdict = ready(status);
@@ -198,6 +231,13 @@ impl Wave<'_> {
         } else if let Some(time) = self.resume_at {
             let why = format!("A pod was unready; it goes on at {time}{halt}");
             Verdict::no("PodsTurnedUnready", why)
+        } else if !self.canaries.is_empty() && (verdict.holds || verdict.reason == "Syncing") {
+            let until = self.until.map(|time| format!(" until {time:.0}")).unwrap_or_default();
+            let names = name_list(self.canaries.iter().copied());
+            Verdict::no(
+                "Syncing",
+                format!("The canary, {names}, must take this version and stay ready{until}"),
+            )
         } else if verdict.holds && !self.is_proven {
             Verdict::no("Syncing", "Waiting for a pod to stay ready with this version")
         } else {

@@ -1,4 +1,9 @@
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::{
+    apis::meta::v1::{Condition, Time},
+    util::intstr::IntOrString,
+};
 use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -49,6 +54,25 @@ pub struct StatefulGridSpec {
     pub drain: Option<DrainHook>,
     /// When to drain. Defaults to both ScaleDown and Update.
     pub drain_on: Option<Vec<DrainCause>>,
+    /// How many units take a new pod template at once: a count, or a percentage. Absent means all.
+    pub max_updating_units: Option<IntOrString>,
+    /// For each StatefulSet.
+    pub stateful_set_metadata: Option<ChildMetadata>,
+    /// For each client Service.
+    pub service_metadata: Option<ChildMetadata>,
+    /// For each headless Service.
+    pub headless_service_metadata: Option<ChildMetadata>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct ChildMetadata {
+    /// Labels to add.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    /// Annotations to add.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
 }
 
 impl StatefulGridSpec {
@@ -68,6 +92,21 @@ pub struct Unit {
     /// A strategic merge patch for this unit's pods.
     #[schemars(default, schema_with = "schemaless")]
     pub patch: Option<Value>,
+    /// Overrides the class or the size of the template's claims.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volume_claim_templates: Vec<UnitClaim>,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct UnitClaim {
+    /// One of the template's volumeClaimTemplates.
+    pub name: String,
+    /// Cannot change once the unit exists.
+    pub storage_class_name: Option<String>,
+    /// Such as 20Gi. It can grow.
+    pub size: Option<String>,
 }
 
 /// Each unit's state, and the totals.
@@ -126,6 +165,24 @@ pub struct UnitStatus {
     pub never_started: Vec<i32>,
     /// The pod that is on its way out.
     pub drain: Option<Drain>,
+    /// Under maxUpdatingUnits, whether it is one of those.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_turn: bool,
+    /// The claims of its pods that are smaller than they were asked to be.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub growing_claims: Vec<String>,
+    /// While its StatefulSet is made again with larger claims, what that keeps.
+    pub replacement: Option<Replacement>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct Replacement {
+    /// Its size.
+    pub replicas: i32,
+    /// Those that others have added to its pod template, as a rollout restart does.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]

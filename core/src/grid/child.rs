@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Set, StatefulGrid, headless_name, set_name};
-use crate::api::marks;
+use crate::{api::marks, objects::Version};
 
 /// The field manager of what a grid applies.
 pub const MANAGER: &str = "workloadspread-grid";
@@ -48,6 +48,14 @@ impl Child {
         })
     }
 
+    pub fn version(&self) -> Version {
+        Version::deserialize(json!(self.metadata.resource_version)).unwrap_or_default()
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
     pub fn is_owned(&self, grid: &StatefulGrid) -> bool {
         self.owners().any(|owner| Some(&owner.uid) == grid.metadata.uid.as_ref())
     }
@@ -55,7 +63,7 @@ impl Child {
     /// Whether it has the grid's label and no controller, as after a deletion with `--cascade=orphan`.
     pub fn is_orphan(&self, grid: &StatefulGrid) -> bool {
         self.label(marks::GRID) == grid.metadata.name.as_deref()
-            && self.metadata.deletion_timestamp.is_none()
+            && !self.is_deleting()
             && !self.owners().any(|owner| owner.controller == Some(true))
     }
 

@@ -2,10 +2,12 @@
 
 mod api;
 mod child;
+pub mod claims;
 mod inventory;
 mod members;
 mod plan;
 mod render;
+mod turns;
 mod unit;
 mod validation;
 
@@ -20,6 +22,7 @@ pub use self::{
     members::{UnitMembers, never_started, stand_in, takeover_obstacle},
     plan::{GridSnapshot, UnitEnd, UnitPlan, UnitStep},
     render::{Blueprint, headless_name, references, set_name},
+    turns::{Standing, turns},
     unit::{Set, UnitSnapshot},
 };
 use crate::{

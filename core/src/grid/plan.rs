@@ -11,6 +11,7 @@ use super::{
 use crate::{
     api::{stored_time, to_i32},
     clock::{Clock, Steady},
+    condition::name_list,
     drain::{DrainCause, DrainPhase},
     objects::{Endpoint, Id},
 };
@@ -61,8 +62,15 @@ impl<'a> UnitPlan<'a> {
     pub fn new(grid: &'a GridSnapshot<'a>, blueprint: Blueprint<'a>, goal: UnitGoal) -> Self {
         let (name, live) = (blueprint.name(), grid.inventory.stateful_set(blueprint));
         let previous = grid.previous.units.iter().find(|unit| unit.name == blueprint.unit);
-        let UnitStatus { drain, members, never_started, vanished_since, .. } =
-            previous.cloned().unwrap_or_default();
+        let UnitStatus {
+            drain,
+            members,
+            never_started,
+            vanished_since,
+            growing_claims,
+            replacement,
+            ..
+        } = previous.cloned().unwrap_or_default();
         // Orphans are adopted as soon as their StatefulSet is made again.
         let is_member = |pod: &&Endpoint| match live.and_then(|set| set.metadata.uid.as_ref()) {
             Some(uid) if pod.is_owned_by(uid) => true,
@@ -78,8 +86,10 @@ impl<'a> UnitPlan<'a> {
             let replicas = end.saturating_sub(first_ordinal).max(known.unsigned_abs().into());
             Set { replicas, first_ordinal, ..Set::default() }
         });
-        let is_left_alone =
-            grid.is_deleting || matches!(goal, UnitGoal::Frozen | UnitGoal::Vanished { .. });
+        let is_going = replacement.is_some() && live.is_some_and(Child::is_deleting);
+        let is_left_alone = grid.is_deleting
+            || is_going
+            || matches!(goal, UnitGoal::Frozen | UnitGoal::Vanished { .. });
         let desired = match goal {
             _ if is_left_alone => set.replicas,
             UnitGoal::Removed => 0,
@@ -99,6 +109,8 @@ impl<'a> UnitPlan<'a> {
             drain,
             members,
             never_started,
+            growing_claims,
+            replacement,
             ..UnitStatus::default()
         };
         Self { grid, blueprint, goal, live, pods, is_left_alone, set, desired, status }
@@ -108,6 +120,10 @@ impl<'a> UnitPlan<'a> {
         self.report();
         let replicas = self.resize();
         match (self.goal, self.live) {
+            // Whatever is to become of its pods, they need an owner first.
+            (_, None) if let Some(replacement) = &self.status.replacement => {
+                UnitStep::Apply(replacement.replicas.unsigned_abs().into())
+            }
             _ if self.is_left_alone => UnitStep::Keep,
             (UnitGoal::Removed, Some(_)) => UnitStep::Shrink(replicas),
             (UnitGoal::Wanted, None) if self.grid.inventory.awaited.is_some() => UnitStep::Keep,
@@ -177,9 +193,14 @@ impl<'a> UnitPlan<'a> {
         if self.status.phase == UnitPhase::Ready || self.status.message.is_some() || is_calling {
             progress.reset();
         } else if progress.has_lasted(state, patience.unsigned_abs(), clock) {
-            self.status.message = Some(format!(
-                "no progress for {patience:#}; of {replicas} pods {ready} are ready and {updated} updated"
-            ));
+            let state = match &self.status.growing_claims[..] {
+                [] => format!("of {replicas} pods {ready} are ready and {updated} updated"),
+                claims => format!(
+                    "see the events of {}, which must grow",
+                    name_list(claims.iter().map(String::as_str))
+                ),
+            };
+            self.status.message = Some(format!("no progress for {patience:#}; {state}"));
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{StatefulGrid, Unit};
+use super::{ChildMetadata, StatefulGrid, Unit, claims};
 use crate::{api::marks, drain::DrainCause, json::object_at, merge, spread::stable_hash};
 
 /// A pod's revision label is its StatefulSet's name and eleven characters more.
@@ -69,6 +69,8 @@ impl Blueprint<'_> {
         if let Some(label) = &grid.node_label {
             object_at(pod, &["spec", "nodeSelector"]).insert(label.clone(), json!(self.unit));
         }
+        self.named()
+            .inspect(|unit| claims::apply_overrides(&mut spec, &unit.volume_claim_templates));
         spec["selector"] = json!({"matchLabels": self.labels()});
         spec["serviceName"] = json!(headless_name(&self.name()));
         spec["replicas"] = json!(replicas);
@@ -83,7 +85,11 @@ impl Blueprint<'_> {
                 .or_insert(json!(0));
         }
         let deletes_claims = spec["persistentVolumeClaimRetentionPolicy"]["whenScaled"] == "Delete";
-        let mut set = self.object("apps/v1", "StatefulSet", &self.name(), spec);
+        let mut set = self.object(
+            ["apps/v1", "StatefulSet", &self.name()],
+            &grid.stateful_set_metadata,
+            spec,
+        );
         if deletes_claims || grid.drains_on(DrainCause::ScaleDown) {
             set["metadata"]["labels"][marks::GUARDED] = json!("true");
         }
@@ -99,12 +105,16 @@ impl Blueprint<'_> {
         // Members find each other before they are ready.
         let headless =
             json!({"clusterIP": "None", "publishNotReadyAddresses": true, "ports": ports});
-        let service = |(name, mut spec): (String, Value)| {
+        let service = |name: &str, added, mut spec: Value| {
             object_at(&mut spec, &[]).insert("selector".into(), self.labels());
-            self.object("v1", "Service", &name, spec)
+            self.object(["v1", "Service", name], added, spec)
         };
-        let client = client.map(|spec| (self.name(), spec.clone()));
-        [(headless_name(&self.name()), headless)].into_iter().chain(client).map(service).collect()
+        let (grid, name) = (&self.grid.spec, self.name());
+        let client = client.map(|spec| service(&name, &grid.service_metadata, spec.clone()));
+        [service(&headless_name(&name), &grid.headless_service_metadata, headless)]
+            .into_iter()
+            .chain(client)
+            .collect()
     }
 
     fn named(&self) -> Option<&Unit> {
@@ -115,10 +125,17 @@ impl Blueprint<'_> {
         json!({marks::GRID: self.grid.metadata.name, marks::UNIT: self.unit})
     }
 
-    fn object(&self, api_version: &str, kind: &str, name: &str, spec: Value) -> Value {
+    fn object(
+        &self,
+        [api_version, kind, name]: [&str; 3],
+        added: &Option<ChildMetadata>,
+        spec: Value,
+    ) -> Value {
         let owner = kube_core::Resource::controller_owner_ref(self.grid, &());
-        let metadata =
-            json!({"name": name, "labels": self.labels(), "ownerReferences": owner.as_slice()});
+        let mut metadata = json!(added.clone().unwrap_or_default());
+        (metadata["name"], metadata["ownerReferences"]) = (json!(name), json!(owner.as_slice()));
+        object_at(&mut metadata, &["labels"])
+            .extend(self.labels().as_object().cloned().unwrap_or_default());
         json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
     }
 }

@@ -2,13 +2,14 @@ use k8s_openapi::api::{apps::v1::StatefulSetSpec, core::v1::ServiceSpec};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{StatefulGrid, Unit};
+use super::{StatefulGrid, StatefulGridSpec, Unit, UnitClaim, claims};
 use crate::{
     api::marks,
     drain::{self, DrainCause},
     json::items,
+    quantity,
     spread::Violations,
-    validation::{self, Extension, Findings, check_count, check_name},
+    validation::{self, Extension, Findings, check_count, check_limit, check_name},
 };
 
 /// Leaves room for a unit in a StatefulSet's name.
@@ -60,6 +61,9 @@ impl Extension for StatefulGrid {
             warnings.add("spec.template.updateStrategy", "has no effect while updates are drained");
         }
 
+        check_limit("spec.maxUpdatingUnits", spec.max_updating_units.as_ref(), wrong);
+        check_metadata(spec, wrong);
+
         let workload = json!({"spec": spec.template});
         if spec.template["template"]["spec"]["containers"].as_array().is_none_or(Vec::is_empty) {
             wrong.add("spec.template.template.spec.containers", "must list a container");
@@ -75,8 +79,13 @@ impl Extension for StatefulGrid {
         if self.spec.node_label != previous.spec.node_label {
             wrong.add("spec.nodeLabel", FIX);
         }
-        // Kubernetes forbids the first two. The third would remove pods that were not drained.
-        for field in ["volumeClaimTemplates", "podManagementPolicy", "ordinals"] {
+        if claims::without_sizes(&self.spec.template)
+            != claims::without_sizes(&previous.spec.template)
+        {
+            wrong.add("spec.template.volumeClaimTemplates", format!("{FIX}. Only their sizes can"));
+        }
+        // Kubernetes forbids the first. The second would remove pods that were not drained.
+        for field in ["podManagementPolicy", "ordinals"] {
             if self.spec.template[field] != previous.spec.template[field] {
                 wrong.add(format!("spec.template.{field}"), FIX);
             }
@@ -106,6 +115,65 @@ fn check_part<T: DeserializeOwned + Serialize>(
     }
 }
 
+fn check_metadata(spec: &StatefulGridSpec, wrong: &mut Violations) {
+    if spec.service_metadata.is_some() && spec.service.is_none() {
+        wrong.add(
+            "spec.serviceMetadata",
+            "needs spec.service; the other Service takes headlessServiceMetadata",
+        );
+    }
+    for (field, added) in [
+        ("statefulSetMetadata", &spec.stateful_set_metadata),
+        ("serviceMetadata", &spec.service_metadata),
+        ("headlessServiceMetadata", &spec.headless_service_metadata),
+    ] {
+        let Some(added) = added else { continue };
+        for (part, all) in [("labels", &added.labels), ("annotations", &added.annotations)] {
+            for (key, value) in all {
+                let why = match key {
+                    _ if !marks::is_label_key(key) => {
+                        "is no valid key; write name or example.com/name"
+                    }
+                    _ if key.starts_with("workloadspread.io/") => {
+                        "is the grid's to set; use another prefix"
+                    }
+                    _ if part == "labels" && !marks::is_label_value(value) => {
+                        "has no label value; use up to 63 letters, digits, '-', '_' and '.'"
+                    }
+                    _ => continue,
+                };
+                wrong.add(format!("spec.{field}.{part}"), format!("{key:?} {why}"));
+            }
+        }
+    }
+}
+
+fn check_claims(field: &str, overrides: &[UnitClaim], template: &Value, wrong: &mut Violations) {
+    for (i, UnitClaim { name, storage_class_name, size }) in overrides.iter().enumerate() {
+        let field = |part| format!("{field}[{i}].{part}");
+        if !claims::names(template).any(|known| known == name) {
+            wrong.add(
+                field("name"),
+                format!("{name:?} is none of the template's volumeClaimTemplates"),
+            );
+        } else if overrides[..i].iter().any(|earlier| earlier.name == *name) {
+            wrong.add(field("name"), format!("{name:?} is listed twice"));
+        }
+        if storage_class_name
+            .as_ref()
+            .is_some_and(|class| !class.is_empty() && !marks::is_domain(class))
+        {
+            wrong.add(field("storageClassName"), "is not the name of a StorageClass");
+        }
+        if size
+            .as_ref()
+            .is_some_and(|size| quantity::of(&json!(size)).is_none_or(|bytes| bytes < 1.0))
+        {
+            wrong.add(field("size"), "must be a quantity, such as 20Gi");
+        }
+    }
+}
+
 fn check_units(
     units: &[Unit],
     workload: &Value,
@@ -114,7 +182,7 @@ fn check_units(
     if units.len() > MAX_UNITS {
         return wrong.add("spec.units", format!("must list at most {MAX_UNITS} units"));
     }
-    for (i, Unit { name, replicas, patch }) in units.iter().enumerate() {
+    for (i, Unit { name, replicas, patch, volume_claim_templates }) in units.iter().enumerate() {
         let field = |part| format!("spec.units[{i}].{part}");
         if name.is_empty() || !marks::is_label_value(name) {
             let syntax = "up to 63 letters, digits, '-', '_' and '.'";
@@ -124,6 +192,12 @@ fn check_units(
                 .add(field("name"), format!("{name:?} is used twice; give each unit its own name"));
         }
         check_count(&field("replicas"), *replicas, wrong);
+        check_claims(
+            &field("volumeClaimTemplates"),
+            volume_claim_templates,
+            &workload["spec"],
+            wrong,
+        );
         match patch
             .as_ref()
             .map(|patch| validation::check_pod_patch(patch, Some(workload)).map(|()| patch))

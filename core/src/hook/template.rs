@@ -1,5 +1,7 @@
 //! Filling `${variables}` into a text, each escaped for where it lands.
 
+use std::cell::RefCell;
+
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
@@ -34,6 +36,17 @@ impl Landing {
 pub fn is_whole(body: &str) -> bool {
     let rest = body.trim().strip_prefix("${");
     rest.is_some_and(|rest| rest.find('}') == Some(rest.len().saturating_sub(1)))
+}
+
+/// The names of the variables in a text.
+pub fn names(template: &str) -> Vec<String> {
+    let found = RefCell::new(Vec::new());
+    let note = |name: &str| {
+        found.borrow_mut().push(name.to_owned());
+        Ok(Value::Null)
+    };
+    drop(render(template, Landing::Text, &note));
+    found.into_inner()
 }
 
 /// One pass, so nothing in a value is taken for a variable. `$${` stands for `${`.

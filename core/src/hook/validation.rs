@@ -3,9 +3,12 @@
 use std::net::Ipv4Addr;
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Hook, HookContext, Request, Step, request::is_raw_yaml};
+use super::{
+    Captures, Command, Exec, Expectation, Flaw, Hook, HookContext, Request, Round, Step, Variables,
+    api::is_unset, template,
+};
 use crate::{
     api::marks,
     objects::Endpoint,
@@ -13,6 +16,9 @@ use crate::{
 };
 
 const MAX_STEPS: usize = 16;
+/// Of a step's headers, and of its captures.
+const MAX_ENTRIES: usize = 32;
+const SHELLS: [&str; 6] = ["sh", "bash", "dash", "ash", "ksh", "zsh"];
 
 /// `more` has the variables that this kind adds.
 pub fn check(
@@ -29,7 +35,8 @@ pub fn check(
         IntOrString::Int(number) => (1..=65_535).contains(number),
         IntOrString::String(name) => marks::is_domain(name) && name.parse::<u64>().is_err(),
     };
-    if !is_port {
+    let needs_port = hook.steps.iter().chain(undo).any(|step| step.exec.is_none());
+    if !is_port && (needs_port || !is_unset(&hook.port)) {
         let message = format!("{field}.port");
         wrong.add(
             message,
@@ -41,6 +48,7 @@ pub fn check(
         ("service", hook.service.as_ref()),
         ("authSecret", hook.auth_secret.as_ref()),
         ("tls.caConfigMap", ca),
+        ("tls.clientSecret", hook.tls.as_ref().and_then(|tls| tls.client_secret.as_ref())),
     ] {
         name.inspect(|name| check_name(&format!("{field}.{part}"), name, wrong));
     }
@@ -59,19 +67,202 @@ pub fn check(
     if let Err(why) = context.member(pod) {
         return wrong.add(format!("{field}.member"), why);
     }
+    let changes = json!({"changed": "1", "removed": null});
     for (list, steps) in [("steps", &hook.steps[..]), ("undo", undo)] {
+        let mut captures = Captures::new();
         for (i, step) in steps.iter().enumerate() {
-            if is_raw_yaml(step) {
-                warnings.add(
-                    format!("{field}.{list}[{i}].body"),
-                    "has a variable in YAML, where a value is not escaped and can add keys; send JSON, which YAML readers accept",
-                );
+            let field = |part: &str| format!("{field}.{list}[{i}].{part}");
+            if step.for_each.is_some() && more("changes").is_none() {
+                wrong.add(field("forEach"), "is for a ConfigSync; a drain has no parameters");
             }
-            if let Err((part, why)) =
-                Request::new(step, &|name| more(name).unwrap_or_else(|| context.variable(name)))
-            {
-                wrong.add(format!("{field}.{list}[{i}].{part}"), why);
+            let round = Round::all(step, &changes).pop().unwrap_or_default();
+            let variables = |name: &str| match name.strip_prefix("secret.") {
+                Some(_) if hook.auth_secret.is_some() => Ok(json!("1")),
+                Some(_) => Err(format!("${{{name}}} needs authSecret")),
+                None => (round.variable(name, &captures).or_else(|| more(name)))
+                    .unwrap_or_else(|| context.variable(name)),
+            };
+            if let Err((part, why)) = check_step(step, &variables) {
+                wrong.add(field(&part), why);
             }
+            unescaped(step).into_iter().for_each(|(part, why)| warnings.add(field(&part), why));
+            captures.extend(step.capture.keys().map(|name| (name.clone(), "1".into())));
+        }
+    }
+}
+
+fn check_step(step: &Step, variables: Variables<'_>) -> Result<(), Flaw> {
+    let flaw = |field: &str, why: &str| Err((field.into(), why.into()));
+    if step.headers.len().max(step.capture.len()) > MAX_ENTRIES {
+        let field = if step.headers.len() > MAX_ENTRIES { "headers" } else { "capture" };
+        return flaw(field, &format!("may have {MAX_ENTRIES} entries at most"));
+    } else if !step.capture.keys().all(|name| !name.is_empty() && marks::is_label_value(name)) {
+        return flaw("capture", "must have names of letters, digits, '-', '_' and '.'");
+    } else if step.for_each.is_some() && !step.capture.is_empty() {
+        return flaw(
+            "capture",
+            "would differ for each parameter; move it to a step without forEach",
+        );
+    }
+    let Some(exec) = &step.exec else { return Request::new(step, variables).map(drop) };
+    let has_request =
+        [&step.method, &step.body, &step.content_type].iter().any(|one| one.is_some());
+    if has_request || !step.path.is_empty() || !step.headers.is_empty() {
+        return flaw(
+            "exec",
+            "stands in for a request; remove method, path, headers, body and contentType",
+        );
+    }
+    check_exec(exec)?;
+    Command::new(exec, variables)?;
+    Expectation::new(step, variables).map(drop)
+}
+
+fn check_exec(Exec { container, command, stdin, .. }: &Exec) -> Result<(), Flaw> {
+    let flaw = |field: &str, why: &str| Err((format!("exec.{field}"), why.into()));
+    if !marks::is_domain(container) {
+        return flaw("container", "must be the name of a container");
+    }
+    match command.first() {
+        None => return flaw("command", "must list a program and its arguments"),
+        Some(program) if program.is_empty() || program.contains(char::is_whitespace) => {
+            return flaw(
+                "command[0]",
+                "must be the program alone, since no shell splits it; make each argument an item",
+            );
+        }
+        Some(program) if has_free_text(program) => {
+            return flaw("command[0]", "must not be chosen by a variable");
+        }
+        Some(_) => {}
+    }
+    if let Some(i) = command.iter().position(|argument| argument.contains("${secret.")) {
+        return flaw(
+            &format!("command[{i}]"),
+            "would put a secret in the API server's audit log; use stdin",
+        );
+    }
+    let is_shell =
+        |argument: &String| SHELLS.contains(&argument.rsplit('/').next().unwrap_or_default());
+    let Some(shell) = command.iter().position(is_shell) else { return Ok(()) };
+    let is_option = |argument: &String| argument.starts_with(['-', '+']) || argument == "pipefail";
+    let fix = "has a variable in a shell's script, which would run its value; pass it as a further argument, as in [sh, -c, 'app \"$1\"', sh, '${value}']";
+    match command.iter().enumerate().skip(shell + 1).find(|(_, argument)| !is_option(argument)) {
+        Some((i, script)) if has_free_text(script) => flaw(&format!("command[{i}]"), fix),
+        None if stdin.as_deref().is_some_and(has_free_text) => flaw("stdin", fix),
+        _ => Ok(()),
+    }
+}
+
+/// Whether it has a variable that can hold any text. Kubernetes' names and addresses cannot.
+fn has_free_text(text: &str) -> bool {
+    let is_plain =
+        |name: &str| name.starts_with("pod.") || ["member", "unit", "version"].contains(&name);
+    template::names(text).iter().any(|name| !is_plain(name))
+}
+
+/// Where a value lands among other text, in a language that we cannot escape it for.
+fn unescaped(step: &Step) -> Vec<Flaw> {
+    let is_yaml =
+        step.content_type.as_ref().is_some_and(|one| one.to_ascii_lowercase().contains("yaml"));
+    let is_raw = |body: &str| !template::names(body).is_empty() && !template::is_whole(body);
+    if is_yaml && step.body.as_deref().is_some_and(is_raw) {
+        let why = "has a variable in YAML, where a value is not escaped and can add keys; send JSON, which YAML readers accept";
+        return vec![("body".into(), why.into())];
+    }
+    let Some(Exec { command, stdin, .. }) = &step.exec else { return Vec::new() };
+    let why = "has a variable among other text, where a value is not escaped; if that is SQL or a script, pass the value as an argument of its own, as with psql -v";
+    let scripts =
+        command.iter().enumerate().filter(|(_, argument)| argument.contains(char::is_whitespace));
+    let texts = scripts.map(|(i, text)| (format!("exec.command[{i}]"), text));
+    let texts = texts.chain(stdin.iter().map(|text| ("exec.stdin".into(), text)));
+    texts
+        .filter(|(_, text)| is_raw(text) && has_free_text(text))
+        .map(|(field, _)| (field, why.into()))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The errors, and then the warnings.
+    fn findings(steps: Value) -> String {
+        let hook = serde_json::from_value(json!({"port": 80, "steps": steps})).unwrap();
+        let mut found = Findings::default();
+        check(&hook, &[], "", &|name| (name == "changes").then(|| Ok(json!({}))), &mut found);
+        format!("{}|{}", found.errors, found.warnings)
+    }
+
+    #[test]
+    fn a_value_never_becomes_a_program_or_a_shells_script() {
+        for (command, stdin, expected) in [
+            (json!(["redis-cli", "set", "${key}", "${value}"]), json!(null), "|"),
+            (
+                json!(["sh", "-c", "app \"$1\" $${HOME} ${pod.ip}", "sh", "${value}"]),
+                json!(null),
+                "|",
+            ),
+            (json!(["psql", "-v", "v=${value}"]), json!("SELECT :'v'"), "|"),
+            (json!(["redis-cli", "-x"]), json!("${value}"), "|"),
+            (json!([]), json!(null), "exec.command: must list a program"),
+            (json!(["redis-cli ping"]), json!(null), "command[0]: must be the program alone"),
+            (json!(["${value}"]), json!(null), "command[0]: must not be chosen by a variable"),
+            (
+                json!(["/bin/sh", "-ec", "app ${value}"]),
+                json!(null),
+                "command[2]: has a variable in a shell's script",
+            ),
+            (
+                json!(["env", "bash", "-o", "pipefail", "-c", "${value}"]),
+                json!(null),
+                "command[5]: has a variable in a shell's script",
+            ),
+            (json!(["sh"]), json!("${value}"), "stdin: has a variable in a shell's script"),
+            (json!(["app", "${secret.token}"]), json!(null), "audit log"),
+            (
+                json!(["psql", "-c", "SET a = '${value}'"]),
+                json!(null),
+                "|.steps[0].exec.command[2]: has a variable among",
+            ),
+            (
+                json!(["psql"]),
+                json!("SET a = '${value}'"),
+                "|.steps[0].exec.stdin: has a variable among",
+            ),
+        ] {
+            let found = findings(
+                json!([{"forEach": "Changed", "exec": {"container": "c", "command": command, "stdin": stdin}}]),
+            );
+            assert!(
+                if expected == "|" { found == "|" } else { found.contains(expected) },
+                "{command}: {found}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_variable_is_known_only_where_it_has_a_value() {
+        let capture = json!({"path": "/", "capture": {"id": "(.)"}});
+        let exec = json!({"container": "c", "command": ["a"]});
+        assert_eq!(findings(json!([capture, {"path": "/${capture.id}"}])), "|");
+        for (steps, expected) in [
+            (json!([{"path": "/${capture.id}"}, capture]), "no earlier step captures \"id\""),
+            (json!([{"path": "/", "capture": {"id": "."}}]), "capture.id: must have one group"),
+            (json!([{"path": "/${key}"}]), "needs forEach"),
+            (json!([{"path": "/${value}", "forEach": "Removed"}]), "needs forEach: Changed"),
+            (json!([{"path": "/", "headers": {"X-Key": "${secret.key}"}}]), "needs authSecret"),
+            (
+                json!([{"path": "/", "headers": {"X-A": "a\r\nX-B: b"}}]),
+                "headers.X-A: must be one line",
+            ),
+            (json!([{"path": "/", "headers": {"Content-Length": "1"}}]), "is set for each request"),
+            (json!([{"path": "/", "exec": exec}]), "stands in for a request"),
+            (json!([{"exec": exec, "expect": [{"status": 200}]}]), "a command has an exitCode"),
+            (json!([{}]), "path: must begin with /"),
+        ] {
+            let found = findings(steps.clone());
+            assert!(found.contains(expected), "{steps}: {found}");
         }
     }
 }

@@ -74,8 +74,12 @@ impl TryFrom<Value> for Endpoint {
             ["running", "terminated"].iter().any(|state| container["state"][state].is_object())
         };
         let annotations = manifest["metadata"]["annotations"].as_object().into_iter().flatten();
-        let annotations = annotations
-            .filter(|(key, _)| key.starts_with(marks::CONFIG_PREFIX) || *key == marks::RETIRING);
+        let annotations = annotations.filter(|(key, _)| {
+            [marks::CONFIG_PREFIX, marks::RESTART_PREFIX]
+                .iter()
+                .any(|prefix| key.starts_with(prefix))
+                || *key == marks::RETIRING
+        });
         let time = |time: &Value| time.as_str()?.parse::<Timestamp>().ok();
         let unready = items(&status["conditions"])
             .find(|condition| condition["type"] == "Ready" && condition["status"] == "False");

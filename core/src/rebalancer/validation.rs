@@ -1,11 +1,8 @@
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-
 use super::{Rebalancer, RebalancerSpec, Strategy};
 use crate::{
     drain,
-    objects::scaled,
     spread::Violations,
-    validation::{Extension, Findings, check_count, check_name},
+    validation::{Extension, Findings, check_count, check_limit, check_name},
 };
 
 const MAX_WINDOWS: usize = 32;
@@ -40,13 +37,7 @@ impl Extension for Rebalancer {
             _ => wrong.add("spec", "must have exactly one of workloadSpread and handover"),
         }
         check_count("spec.minReadySeconds", self.spec.min_ready_seconds, wrong);
-        match self.spec.max_moves.as_ref().map(|most| (most, scaled(most, 100))) {
-            None | Some((IntOrString::Int(_), Some(1..)) | (_, Some(1..=100))) => {}
-            Some(_) => wrong.add(
-                "spec.maxMoves",
-                "must be a count from 1, or a whole percentage from \"1%\" to \"100%\"",
-            ),
-        }
+        check_limit("spec.maxMoves", self.spec.max_moves.as_ref(), wrong);
         if self.spec.handover.is_some()
             && (self.spec.max_moves.is_some() || self.spec.strategy == Some(Strategy::Surge))
         {

@@ -1,10 +1,11 @@
 //! What the validation of our own kinds has in common.
 
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube_core::Resource;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{api::marks, spread::Violations};
+use crate::{api::marks, objects::scaled, spread::Violations};
 
 #[derive(Debug, Default)]
 pub struct Findings {
@@ -38,5 +39,14 @@ pub(crate) fn check_name(field: &str, name: &str, wrong: &mut Violations) {
 pub(crate) fn check_count(field: &str, count: Option<i32>, wrong: &mut Violations) {
     if count.is_some_and(i32::is_negative) {
         wrong.add(field, "must not be negative");
+    }
+}
+
+/// A bound that is a count or a percentage.
+pub(crate) fn check_limit(field: &str, limit: Option<&IntOrString>, wrong: &mut Violations) {
+    match limit.map(|limit| (limit, scaled(limit, 100))) {
+        None | Some((IntOrString::Int(_), Some(1..)) | (_, Some(1..=100))) => {}
+        Some(_) => wrong
+            .add(field, "must be a count from 1, or a whole percentage from \"1%\" to \"100%\""),
     }
 }

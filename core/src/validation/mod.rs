@@ -18,7 +18,7 @@ use serde_json::Value;
 
 pub(crate) use self::{
     advice::refusals,
-    extension::{check_count, check_name},
+    extension::{check_count, check_limit, check_name},
     fitness::{HOSTNAME, conflict},
     surprises::LAST_APPLIED,
 };

@@ -4,8 +4,8 @@ containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 cgroupDriver: cgroupfs
 volumePluginDir: /var/lib/kubelet/volume-plugins
 registryPullQPS: 0
-# Nothing answers there. Without it, each pod gets a warning.
-clusterDNS: [10.96.0.10]
+clusterDNS: [10.200.0.1]
+clusterDomain: cluster.local
 # A user namespace can change nothing of the machine.
 featureGates: {KubeletInUserNamespace: true}
 failSwapOn: false

@@ -1,17 +1,21 @@
 //! Our own three kinds, with real servers and test servers on the pods' addresses.
 
 mod autoscaler;
+mod config_files;
 mod config_sync;
 mod grid;
+mod grid_claims;
 mod grid_data;
 mod grid_drains;
 mod grid_members;
 mod grid_repairs;
+mod grid_turns;
 mod handover;
 mod hooks;
 mod operator;
 mod rebalancer;
 mod reloads;
+mod steps;
 mod surge;
 mod surge_limits;
 mod typed;

@@ -1,6 +1,7 @@
 //! The release's own files on real nodes. Each step goes on with what the one before has left.
 
 mod cluster;
+mod databases;
 mod faults;
 mod install;
 mod moves;
@@ -23,6 +24,7 @@ pub fn run() {
     step("A rolling restart and an upgrade, under churn", upgrades::under_churn);
     step("A hook on a real pod address", upgrades::hook);
     step("A single replica moves, and its Service answers throughout", moves::single_replica);
+    step("Redis, PostgreSQL and etcd, from their examples", databases::all);
     step("The loss of the leading controller's node", faults::node_loss);
     step("A cold start", faults::cold_start);
     step("A supplied certificate, the host's network and an assigned user", upgrades::platform);

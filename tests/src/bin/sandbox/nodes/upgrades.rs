@@ -25,7 +25,7 @@ pub fn under_churn(cluster: &Cluster) {
     under_churn_in(cluster.namespace(), Duration::from_secs(1), |_, _| {
         cluster.run(&format!("kubectl -n {OURS} rollout restart deployment"));
         cluster.await_rollouts();
-        cluster.upgrade("--set image.tag=next,configSync.enabled=true,rebalancer.enabled=true");
+        cluster.upgrade("--set image.tag=next,configSync.enabled=true,rebalancer.enabled=true,statefulGrid.enabled=true,hooks.allowExec=true");
     });
     assert_eq!(failed_calls(), before);
     assert!(text(&cluster.leader()["spec"]["containers"][0]["image"]).ends_with(":next"));

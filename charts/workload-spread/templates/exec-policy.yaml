@@ -1,0 +1,64 @@
+{{- with include "spread.extensions" $ | fromJsonArray }}
+{{- $policy := list $ "exec" }}
+# Our accounts run a hook's commands, so its author must be allowed to run them too.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "spread.clusterMetadata" $policy | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [workloadspread.io]
+        apiVersions: ["*"]
+        resources: [configsyncs, rebalancers, spreadpolicies, statefulgrids]
+        operations: [CREATE, UPDATE]
+  variables:
+    - name: hook
+      expression: object.?spec.?hook.or(object.?spec.?drain).or(object.?spec.?rebalance.?drain)
+    - name: hasExec
+      expression: >-
+        variables.hook.?steps.orValue([]).exists(step, has(step.exec)) ||
+        variables.hook.?undo.orValue([]).exists(step, has(step.exec))
+    # Any other field can point the commands at other pods.
+    - name: isEdited
+      expression: >-
+        oldObject == null || !has(oldObject.spec) ||
+        oldObject.spec.exists(key, key != 'paused' && !(key in object.spec)) ||
+        object.spec.exists(key, key != 'paused' && !(key in oldObject.spec && object.spec[key] == oldObject.spec[key]))
+    {{- if $.Values.hooks.allowExec }}
+    - name: mayExec
+      expression: >-
+        authorizer.group('').resource('pods').subresource('exec')
+        .namespace(object.metadata.?namespace.orValue('')).check('create').allowed()
+    - name: usedHook
+      expression: object.metadata.?annotations[?'workloadspread.io/drained-with'].orValue('')
+  validations:
+    - expression: "!variables.hasExec || !variables.isEdited || variables.mayExec"
+      reason: Forbidden
+      messageExpression: >-
+        'it has an exec step, and ' + request.userInfo.username + ' may not create pods/exec in ' +
+        (has(object.metadata.namespace) ? 'namespace ' + object.metadata.namespace : 'every namespace') +
+        '; ask for that right, or have someone who has it apply this'
+    # The undo of the hook in that annotation is run too.
+    - expression: >-
+        variables.usedHook == '' ||
+        (oldObject != null && variables.usedHook == oldObject.metadata.?annotations[?'workloadspread.io/drained-with'].orValue('')) ||
+        variables.mayExec
+      reason: Forbidden
+      message: the annotation workloadspread.io/drained-with holds a hook, and only the controller sets it; remove it
+    {{- else }}
+  validations:
+    - expression: "!variables.hasExec || !variables.isEdited"
+      reason: Forbidden
+      message: it has an exec step, and those are off; set hooks.allowExec in the workload-spread chart
+    {{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "spread.clusterMetadata" $policy | nindent 2 }}
+spec:
+  policyName: {{ include "spread.name" $policy }}
+  validationActions: [Deny]
+{{- end }}

@@ -1,0 +1,111 @@
+//! `maxUpdatingUnits`: whose turn it is to take a new pod template.
+
+use std::collections::BTreeSet;
+
+use super::{Set, StatefulGridSpec, UnitStatus};
+use crate::objects::scaled;
+
+/// A wanted unit.
+#[derive(Clone, Copy)]
+pub struct Standing<'a> {
+    pub unit: &'a str,
+    pub set: Option<&'a Set>,
+    /// Whether its StatefulSet has another pod template than the grid gives it.
+    pub is_stale: bool,
+    pub previous: Option<&'a UnitStatus>,
+}
+
+impl Standing<'_> {
+    /// A turn is in the status before it is taken, so that no restart forgets a unit that is stuck.
+    pub fn is_held(&self) -> bool {
+        self.is_stale && !self.has_turn()
+    }
+
+    fn has_turn(&self) -> bool {
+        self.previous.is_some_and(|status| status.has_turn)
+    }
+
+    fn is_available(&self) -> bool {
+        self.set.is_some_and(|set| set.available == set.replicas)
+    }
+
+    fn is_through(&self) -> bool {
+        !self.is_stale
+            && self
+                .set
+                .is_some_and(|set| set.is_observed && [set.pods, set.updated] == [set.replicas; 2])
+            && self.is_available()
+            && self.previous.is_none_or(|status| status.drain.is_none())
+    }
+}
+
+/// The units that have a turn now. One keeps it until it is available with the present template,
+/// so it is also the first to get a revert. One that is down would hold up the rest, and comes last.
+pub fn turns<'a>(spec: &StatefulGridSpec, units: &[Standing<'a>]) -> BTreeSet<&'a str> {
+    let most = spec.max_updating_units.as_ref().and_then(|most| scaled(most, units.len() as u64));
+    let mut turns: BTreeSet<_> = units
+        .iter()
+        .filter(|one| one.has_turn() && !one.is_through())
+        .map(|one| one.unit)
+        .collect();
+    let mut waiting: Vec<_> = units.iter().filter(|one| one.is_held()).collect();
+    waiting.sort_by_key(|one| !one.is_available());
+    let room = most.map_or(0, |most| (most.max(1) as usize).saturating_sub(turns.len()));
+    turns.extend(waiting.iter().take(room).map(|one| one.unit));
+    turns
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Each unit is `s` for stale or `n` for new, then perhaps `!` for down and `*` for a turn.
+    fn next(most: serde_json::Value, units: &str) -> String {
+        let spec =
+            serde_json::from_value(json!({"template": {}, "maxUpdatingUnits": most})).unwrap();
+        let facts = units.split(' ').zip(["a", "b", "c", "d"]).map(|(marks, unit)| {
+            let available = u64::from(!marks.contains('!'));
+            let set = Set {
+                replicas: 1,
+                pods: 1,
+                updated: 1,
+                available,
+                is_observed: true,
+                ..Set::default()
+            };
+            (
+                unit,
+                marks.starts_with('s'),
+                set,
+                UnitStatus { has_turn: marks.contains('*'), ..UnitStatus::default() },
+            )
+        });
+        let facts: Vec<_> = facts.collect();
+        let all = facts.iter().map(|(unit, is_stale, set, status)| Standing {
+            unit,
+            set: Some(set),
+            is_stale: *is_stale,
+            previous: Some(status),
+        });
+        turns(&spec, &Vec::from_iter(all)).into_iter().collect()
+    }
+
+    #[test]
+    fn a_unit_keeps_its_turn_until_it_is_available_and_one_that_is_down_comes_last() {
+        for (units, expected) in [
+            ("s s s", "a"),
+            ("n* s s", "b"),
+            ("n!* s s", "a"),
+            ("s!* n n", "a"),
+            ("s! s s", "b"),
+            ("s! n* n", "a"),
+            ("n! s s", "b"),
+            ("n n n*", ""),
+        ] {
+            assert_eq!(next(json!(1), units), expected, "{units}");
+        }
+        assert_eq!(next(json!("50%"), "n!* s s s"), "ab");
+    }
+}

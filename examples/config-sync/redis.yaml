@@ -1,0 +1,60 @@
+# Two independent Redis servers, whose redis.conf is both their file and what is pushed to them.
+# It needs the chart's configSync.enabled and hooks.allowExec.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: redis
+data:
+  redis.conf: |
+    port 6379
+    maxmemory 100mb
+    maxmemory-policy allkeys-lru
+    save ""
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: redis
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: redis}
+  template:
+    metadata:
+      labels: {app: redis}
+    spec:
+      containers:
+        - name: redis
+          image: redis:7
+          args: [redis-server, /etc/redis/redis.conf]
+          readinessProbe:
+            tcpSocket: {port: 6379}
+            periodSeconds: 1
+          volumeMounts:
+            - {name: config, mountPath: /etc/redis}
+      volumes:
+        - {name: config, configMap: {name: redis}}
+---
+apiVersion: workloadspread.io/v1alpha1
+kind: ConfigSync
+metadata:
+  name: redis
+spec:
+  configMap: redis
+  file: {key: redis.conf, format: Space}
+  selector:
+    matchLabels: {app: redis}
+  # CONFIG SET refuses these, or would cut off the hook.
+  restartKeys: [port, databases, io-threads, dir, dbfilename, requirepass, user]
+  onRestartKeys: Rollout
+  canary: {pods: 1, holdSeconds: 5}
+  hook:
+    # Redis cannot unset a parameter, so write its default instead of removing its line.
+    steps:
+      - forEach: Changed
+        exec:
+          container: redis
+          # With -x the value is read from stdin, and so stays out of the API server's audit log.
+          command: [redis-cli, -e, -x, config, set, "${key}"]
+          stdin: ${value}
+        expect: [{matches: ^OK}]
