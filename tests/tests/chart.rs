@@ -54,14 +54,25 @@ fn default_values_render_everything() {
         "ValidatingWebhookConfiguration",
         "ValidatingAdmissionPolicy",
     ];
-    assert_eq!(kinds.map(|kind| count(&objects, kind)), [2, 1, 1, 1, 3]);
+    assert_eq!(kinds.map(|kind| count(&objects, kind)), [2, 1, 1, 1, 4]);
     assert_eq!(count(&objects, "Deployment"), 2);
 }
 
 #[test]
-fn without_strict_there_is_no_policy_and_no_right_to_patch_workloads() {
+fn the_right_to_exec_is_granted_only_with_allow_exec() {
+    let kinds = "rebalancer.enabled=true,configSync.enabled=true";
+    let grants = |values: &[&str]| {
+        let is_granted = |role: &&Value| role["rules"].to_string().contains("pods/exec");
+        render(values).iter().filter(is_granted).count()
+    };
+    let exec = "hooks.allowExec=true";
+    assert_eq!([grants(&[kinds]), grants(&[exec]), grants(&[kinds, exec])], [0, 0, 2]);
+}
+
+#[test]
+fn without_strict_there_is_only_the_policy_for_commands_and_no_right_to_patch_workloads() {
     let objects = render(&["strict=false"]);
-    assert_eq!(count(&objects, "ValidatingAdmissionPolicy"), 0);
+    assert_eq!(count(&objects, "ValidatingAdmissionPolicy"), 1);
     let rules = objects.iter().filter_map(|object| object["rules"].as_array()).flatten();
     let patchable: Vec<_> = rules
         .filter(|rule| rule["verbs"].to_string().contains("patch"))

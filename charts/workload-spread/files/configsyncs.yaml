@@ -40,9 +40,43 @@ spec:
           spec:
             description: What to push, to which pods, and how.
             properties:
+              canary:
+                description: The pods that take a change first.
+                nullable: true
+                properties:
+                  holdSeconds:
+                    description: How long they must stay ready with it before the rest follow. Defaults to 60.
+                    format: int32
+                    nullable: true
+                    type: integer
+                  pods:
+                    description: How many. Defaults to 1.
+                    format: int32
+                    nullable: true
+                    type: integer
+                type: object
               configMap:
                 description: The ConfigMap whose keys are the parameters.
                 type: string
+              file:
+                description: Take the parameters from the lines of one key instead.
+                nullable: true
+                properties:
+                  format:
+                    description: >-
+                      Equals for lines of name = value, as PostgreSQL has. Space for name value, as
+                      Redis has.
+                    enum:
+                    - Equals
+                    - Space
+                    type: string
+                  key:
+                    description: The ConfigMap's key, such as redis.conf.
+                    type: string
+                required:
+                - format
+                - key
+                type: object
               hook:
                 description: Gives a pod its configuration.
                 properties:
@@ -60,7 +94,8 @@ spec:
                     nullable: true
                     type: string
                   port:
-                    description: "The pod's port: a number, or the name of a container port."
+                    description: "The pod's port: a number, or the name of a container port. Commands need none."
+                    nullable: true
                     x-kubernetes-int-or-string: true
                   service:
                     description: Call a ready pod that this Service selects, instead of the pod itself.
@@ -76,14 +111,56 @@ spec:
                           description: What to send.
                           nullable: true
                           type: string
+                        capture:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            Regular expressions by name. What the one group of each finds in the reply is
+                            ${capture.NAME}.
+                          type: object
                         contentType:
                           description: Defaults to application/json.
                           nullable: true
                           type: string
+                        exec:
+                          description: >-
+                            A command to run in the pod, in place of a request. It needs the chart's
+                            hooks.allowExec.
+                          nullable: true
+                          properties:
+                            command:
+                              description: The program and its arguments. No shell reads them.
+                              items:
+                                type: string
+                              type: array
+                            container:
+                              description: The container to run it in.
+                              type: string
+                            stdin:
+                              description: What the program reads.
+                              nullable: true
+                              type: string
+                            timeoutSeconds:
+                              description: How long it may take, up to 120. Defaults to 10.
+                              format: int32
+                              nullable: true
+                              type: integer
+                          required:
+                          - command
+                          - container
+                          type: object
                         expect:
-                          description: Any one of these lets the step pass. Defaults to any 2xx.
+                          description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
                           items:
                             properties:
+                              done:
+                                description: Ends the hook as passed, without its later steps.
+                                type: boolean
+                              exitCode:
+                                description: Of a command. Defaults to 0.
+                                format: int32
+                                nullable: true
+                                type: integer
                               matches:
                                 description: A regular expression that must be found in the reply.
                                 nullable: true
@@ -99,15 +176,26 @@ spec:
                                 type: integer
                             type: object
                           type: array
+                        forEach:
+                          description: >-
+                            In a ConfigSync, run once for each parameter that is Changed or Removed, with
+                            ${key} and ${value}.
+                          enum:
+                          - Changed
+                          - Removed
+                          type: string
+                        headers:
+                          additionalProperties:
+                            type: string
+                          description: Further request headers.
+                          type: object
                         method:
                           description: Defaults to GET.
                           nullable: true
                           type: string
                         path:
-                          description: The path, and any query.
+                          description: The path, and any query. Give this or exec.
                           type: string
-                      required:
-                      - path
                       type: object
                     type: array
                   tls:
@@ -117,6 +205,10 @@ spec:
                       caConfigMap:
                         description: A ConfigMap whose ca.crt holds the certificates to trust.
                         type: string
+                      clientSecret:
+                        description: "A Secret with the tls.crt and tls.key to present, labelled workloadspread.io/hook-auth: \"true\"."
+                        nullable: true
+                        type: string
                       serverName:
                         description: The name in the pod's certificate. Defaults to its IP address.
                         nullable: true
@@ -125,13 +217,16 @@ spec:
                     - caConfigMap
                     type: object
                 required:
-                - port
                 - steps
                 type: object
+              onRestartKeys:
+                description: "What a change of one leads to: Report, the default, or a Rollout of the pods' owners."
+                enum:
+                - Report
+                - Rollout
+                type: string
               restartKeys:
-                description: >-
-                  Keys that a running pod cannot take. A change of one is reported, and never
-                  pushed.
+                description: Keys that a running pod cannot take. They are never pushed.
                 items:
                   type: string
                 type: array

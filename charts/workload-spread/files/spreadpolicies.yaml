@@ -134,7 +134,8 @@ spec:
                         - Proceed
                         type: string
                       port:
-                        description: "The pod's port: a number, or the name of a container port."
+                        description: "The pod's port: a number, or the name of a container port. Commands need none."
+                        nullable: true
                         x-kubernetes-int-or-string: true
                       service:
                         description: Call a ready pod that this Service selects, instead of the pod itself.
@@ -150,14 +151,56 @@ spec:
                               description: What to send.
                               nullable: true
                               type: string
+                            capture:
+                              additionalProperties:
+                                type: string
+                              description: >-
+                                Regular expressions by name. What the one group of each finds in the reply is
+                                ${capture.NAME}.
+                              type: object
                             contentType:
                               description: Defaults to application/json.
                               nullable: true
                               type: string
+                            exec:
+                              description: >-
+                                A command to run in the pod, in place of a request. It needs the chart's
+                                hooks.allowExec.
+                              nullable: true
+                              properties:
+                                command:
+                                  description: The program and its arguments. No shell reads them.
+                                  items:
+                                    type: string
+                                  type: array
+                                container:
+                                  description: The container to run it in.
+                                  type: string
+                                stdin:
+                                  description: What the program reads.
+                                  nullable: true
+                                  type: string
+                                timeoutSeconds:
+                                  description: How long it may take, up to 120. Defaults to 10.
+                                  format: int32
+                                  nullable: true
+                                  type: integer
+                              required:
+                              - command
+                              - container
+                              type: object
                             expect:
-                              description: Any one of these lets the step pass. Defaults to any 2xx.
+                              description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
                               items:
                                 properties:
+                                  done:
+                                    description: Ends the hook as passed, without its later steps.
+                                    type: boolean
+                                  exitCode:
+                                    description: Of a command. Defaults to 0.
+                                    format: int32
+                                    nullable: true
+                                    type: integer
                                   matches:
                                     description: A regular expression that must be found in the reply.
                                     nullable: true
@@ -173,15 +216,26 @@ spec:
                                     type: integer
                                 type: object
                               type: array
+                            forEach:
+                              description: >-
+                                In a ConfigSync, run once for each parameter that is Changed or Removed, with
+                                ${key} and ${value}.
+                              enum:
+                              - Changed
+                              - Removed
+                              type: string
+                            headers:
+                              additionalProperties:
+                                type: string
+                              description: Further request headers.
+                              type: object
                             method:
                               description: Defaults to GET.
                               nullable: true
                               type: string
                             path:
-                              description: The path, and any query.
+                              description: The path, and any query. Give this or exec.
                               type: string
-                          required:
-                          - path
                           type: object
                         type: array
                       timeoutSeconds:
@@ -195,6 +249,10 @@ spec:
                         properties:
                           caConfigMap:
                             description: A ConfigMap whose ca.crt holds the certificates to trust.
+                            type: string
+                          clientSecret:
+                            description: "A Secret with the tls.crt and tls.key to present, labelled workloadspread.io/hook-auth: \"true\"."
+                            nullable: true
                             type: string
                           serverName:
                             description: The name in the pod's certificate. Defaults to its IP address.
@@ -211,14 +269,56 @@ spec:
                               description: What to send.
                               nullable: true
                               type: string
+                            capture:
+                              additionalProperties:
+                                type: string
+                              description: >-
+                                Regular expressions by name. What the one group of each finds in the reply is
+                                ${capture.NAME}.
+                              type: object
                             contentType:
                               description: Defaults to application/json.
                               nullable: true
                               type: string
+                            exec:
+                              description: >-
+                                A command to run in the pod, in place of a request. It needs the chart's
+                                hooks.allowExec.
+                              nullable: true
+                              properties:
+                                command:
+                                  description: The program and its arguments. No shell reads them.
+                                  items:
+                                    type: string
+                                  type: array
+                                container:
+                                  description: The container to run it in.
+                                  type: string
+                                stdin:
+                                  description: What the program reads.
+                                  nullable: true
+                                  type: string
+                                timeoutSeconds:
+                                  description: How long it may take, up to 120. Defaults to 10.
+                                  format: int32
+                                  nullable: true
+                                  type: integer
+                              required:
+                              - command
+                              - container
+                              type: object
                             expect:
-                              description: Any one of these lets the step pass. Defaults to any 2xx.
+                              description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
                               items:
                                 properties:
+                                  done:
+                                    description: Ends the hook as passed, without its later steps.
+                                    type: boolean
+                                  exitCode:
+                                    description: Of a command. Defaults to 0.
+                                    format: int32
+                                    nullable: true
+                                    type: integer
                                   matches:
                                     description: A regular expression that must be found in the reply.
                                     nullable: true
@@ -234,19 +334,29 @@ spec:
                                     type: integer
                                 type: object
                               type: array
+                            forEach:
+                              description: >-
+                                In a ConfigSync, run once for each parameter that is Changed or Removed, with
+                                ${key} and ${value}.
+                              enum:
+                              - Changed
+                              - Removed
+                              type: string
+                            headers:
+                              additionalProperties:
+                                type: string
+                              description: Further request headers.
+                              type: object
                             method:
                               description: Defaults to GET.
                               nullable: true
                               type: string
                             path:
-                              description: The path, and any query.
+                              description: The path, and any query. Give this or exec.
                               type: string
-                          required:
-                          - path
                           type: object
                         type: array
                     required:
-                    - port
                     - steps
                     type: object
                   maxMoves:

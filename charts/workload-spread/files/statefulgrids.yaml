@@ -68,7 +68,8 @@ spec:
                     - Proceed
                     type: string
                   port:
-                    description: "The pod's port: a number, or the name of a container port."
+                    description: "The pod's port: a number, or the name of a container port. Commands need none."
+                    nullable: true
                     x-kubernetes-int-or-string: true
                   service:
                     description: Call a ready pod that this Service selects, instead of the pod itself.
@@ -84,14 +85,56 @@ spec:
                           description: What to send.
                           nullable: true
                           type: string
+                        capture:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            Regular expressions by name. What the one group of each finds in the reply is
+                            ${capture.NAME}.
+                          type: object
                         contentType:
                           description: Defaults to application/json.
                           nullable: true
                           type: string
+                        exec:
+                          description: >-
+                            A command to run in the pod, in place of a request. It needs the chart's
+                            hooks.allowExec.
+                          nullable: true
+                          properties:
+                            command:
+                              description: The program and its arguments. No shell reads them.
+                              items:
+                                type: string
+                              type: array
+                            container:
+                              description: The container to run it in.
+                              type: string
+                            stdin:
+                              description: What the program reads.
+                              nullable: true
+                              type: string
+                            timeoutSeconds:
+                              description: How long it may take, up to 120. Defaults to 10.
+                              format: int32
+                              nullable: true
+                              type: integer
+                          required:
+                          - command
+                          - container
+                          type: object
                         expect:
-                          description: Any one of these lets the step pass. Defaults to any 2xx.
+                          description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
                           items:
                             properties:
+                              done:
+                                description: Ends the hook as passed, without its later steps.
+                                type: boolean
+                              exitCode:
+                                description: Of a command. Defaults to 0.
+                                format: int32
+                                nullable: true
+                                type: integer
                               matches:
                                 description: A regular expression that must be found in the reply.
                                 nullable: true
@@ -107,15 +150,26 @@ spec:
                                 type: integer
                             type: object
                           type: array
+                        forEach:
+                          description: >-
+                            In a ConfigSync, run once for each parameter that is Changed or Removed, with
+                            ${key} and ${value}.
+                          enum:
+                          - Changed
+                          - Removed
+                          type: string
+                        headers:
+                          additionalProperties:
+                            type: string
+                          description: Further request headers.
+                          type: object
                         method:
                           description: Defaults to GET.
                           nullable: true
                           type: string
                         path:
-                          description: The path, and any query.
+                          description: The path, and any query. Give this or exec.
                           type: string
-                      required:
-                      - path
                       type: object
                     type: array
                   timeoutSeconds:
@@ -129,6 +183,10 @@ spec:
                     properties:
                       caConfigMap:
                         description: A ConfigMap whose ca.crt holds the certificates to trust.
+                        type: string
+                      clientSecret:
+                        description: "A Secret with the tls.crt and tls.key to present, labelled workloadspread.io/hook-auth: \"true\"."
+                        nullable: true
                         type: string
                       serverName:
                         description: The name in the pod's certificate. Defaults to its IP address.
@@ -145,14 +203,56 @@ spec:
                           description: What to send.
                           nullable: true
                           type: string
+                        capture:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            Regular expressions by name. What the one group of each finds in the reply is
+                            ${capture.NAME}.
+                          type: object
                         contentType:
                           description: Defaults to application/json.
                           nullable: true
                           type: string
+                        exec:
+                          description: >-
+                            A command to run in the pod, in place of a request. It needs the chart's
+                            hooks.allowExec.
+                          nullable: true
+                          properties:
+                            command:
+                              description: The program and its arguments. No shell reads them.
+                              items:
+                                type: string
+                              type: array
+                            container:
+                              description: The container to run it in.
+                              type: string
+                            stdin:
+                              description: What the program reads.
+                              nullable: true
+                              type: string
+                            timeoutSeconds:
+                              description: How long it may take, up to 120. Defaults to 10.
+                              format: int32
+                              nullable: true
+                              type: integer
+                          required:
+                          - command
+                          - container
+                          type: object
                         expect:
-                          description: Any one of these lets the step pass. Defaults to any 2xx.
+                          description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
                           items:
                             properties:
+                              done:
+                                description: Ends the hook as passed, without its later steps.
+                                type: boolean
+                              exitCode:
+                                description: Of a command. Defaults to 0.
+                                format: int32
+                                nullable: true
+                                type: integer
                               matches:
                                 description: A regular expression that must be found in the reply.
                                 nullable: true
@@ -168,19 +268,29 @@ spec:
                                 type: integer
                             type: object
                           type: array
+                        forEach:
+                          description: >-
+                            In a ConfigSync, run once for each parameter that is Changed or Removed, with
+                            ${key} and ${value}.
+                          enum:
+                          - Changed
+                          - Removed
+                          type: string
+                        headers:
+                          additionalProperties:
+                            type: string
+                          description: Further request headers.
+                          type: object
                         method:
                           description: Defaults to GET.
                           nullable: true
                           type: string
                         path:
-                          description: The path, and any query.
+                          description: The path, and any query. Give this or exec.
                           type: string
-                      required:
-                      - path
                       type: object
                     type: array
                 required:
-                - port
                 - steps
                 type: object
               drainOn:
@@ -192,6 +302,25 @@ spec:
                   type: string
                 nullable: true
                 type: array
+              headlessServiceMetadata:
+                description: For each headless Service.
+                nullable: true
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: Annotations to add.
+                    type: object
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: Labels to add.
+                    type: object
+                type: object
+              maxUpdatingUnits:
+                description: "How many units take a new pod template at once: a count, or a percentage. Absent means all."
+                nullable: true
+                x-kubernetes-int-or-string: true
               nodeLabel:
                 description: >-
                   One unit for each value of this node label, pinned to those nodes. Cannot be
@@ -208,6 +337,36 @@ spec:
                   A Service spec without selector, for a client Service per unit beside the
                   headless one.
                 x-kubernetes-preserve-unknown-fields: true
+              serviceMetadata:
+                description: For each client Service.
+                nullable: true
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: Annotations to add.
+                    type: object
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: Labels to add.
+                    type: object
+                type: object
+              statefulSetMetadata:
+                description: For each StatefulSet.
+                nullable: true
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: Annotations to add.
+                    type: object
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: Labels to add.
+                    type: object
+                type: object
               template:
                 description: A StatefulSet spec without selector and serviceName.
                 x-kubernetes-preserve-unknown-fields: true
@@ -226,6 +385,25 @@ spec:
                       format: int32
                       nullable: true
                       type: integer
+                    volumeClaimTemplates:
+                      description: Overrides the class or the size of the template's claims.
+                      items:
+                        properties:
+                          name:
+                            description: One of the template's volumeClaimTemplates.
+                            type: string
+                          size:
+                            description: Such as 20Gi. It can grow.
+                            nullable: true
+                            type: string
+                          storageClassName:
+                            description: Cannot change once the unit exists.
+                            nullable: true
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      type: array
                   required:
                   - name
                   type: object
@@ -376,6 +554,14 @@ spec:
                       - startedAt
                       - uid
                       type: object
+                    growingClaims:
+                      description: The claims of its pods that are smaller than they were asked to be.
+                      items:
+                        type: string
+                      type: array
+                    hasTurn:
+                      description: Under maxUpdatingUnits, whether it is one of those.
+                      type: boolean
                     members:
                       description: >-
                         With a hook, the size that its StatefulSet was last given, and gets again if it
@@ -413,6 +599,22 @@ spec:
                       description: Those that are ready.
                       format: int32
                       type: integer
+                    replacement:
+                      description: While its StatefulSet is made again with larger claims, what that keeps.
+                      nullable: true
+                      properties:
+                        annotations:
+                          additionalProperties:
+                            type: string
+                          description: Those that others have added to its pod template, as a rollout restart does.
+                          type: object
+                        replicas:
+                          description: Its size.
+                          format: int32
+                          type: integer
+                      required:
+                      - replicas
+                      type: object
                     replicas:
                       description: The pods that it should have.
                       format: int32

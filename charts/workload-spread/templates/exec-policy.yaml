@@ -14,12 +14,14 @@ spec:
         resources: [configsyncs, rebalancers, spreadpolicies, statefulgrids]
         operations: [CREATE, UPDATE]
   variables:
-    - name: hook
-      expression: object.?spec.?hook.or(object.?spec.?drain).or(object.?spec.?rebalance.?drain)
+    # A field that is optional can be stored as null.
     - name: hasExec
       expression: >-
-        variables.hook.?steps.orValue([]).exists(step, has(step.exec)) ||
-        variables.hook.?undo.orValue([]).exists(step, has(step.exec))
+        has(object.spec) &&
+        [object.spec, object.spec.?rebalance.orValue(null)].exists(parent, parent != null &&
+          ['hook', 'drain'].exists(hook, hook in parent && parent[hook] != null &&
+            ['steps', 'undo'].exists(list, list in parent[hook] &&
+              parent[hook][list].exists(step, has(step.exec) && step.exec != null))))
     # Any other field can point the commands at other pods.
     - name: isEdited
       expression: >-

@@ -95,7 +95,7 @@ async fn tell(
             ("Pod", "apps/v1", "ReplicaSet") => Query::one::<ReplicaSet>,
             ("Pod", "apps/v1", "StatefulSet") => Query::one::<StatefulSet>,
             ("Pod", "apps/v1", "DaemonSet") => Query::one::<DaemonSet>,
-            ("ReplicaSet", "apps/v1", "Deployment") => Query::one::<Deployment>,
+            (_, "apps/v1", "Deployment") => Query::one::<Deployment>,
             _ => return Ok(Some("no Deployment, StatefulSet or DaemonSet owns it".into())),
         };
         query = one(&scope.sibling(text("name")));

@@ -92,7 +92,7 @@ impl<C: Resources> Reconcile<'_, C> {
             to: Some(to.name.clone()),
             ..Drain::new(pod, DrainPhase::Draining, self.scope.now)
         };
-        if let Err(why) = self.may_evict(pod).await.and_then(|()| self.reserve(1)) {
+        if let Err(why) = self.may_evict(pod).await.and_then(|()| self.reserve(1, false)) {
             return Ok(why);
         }
         self.announce(&drain);

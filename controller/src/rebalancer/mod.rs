@@ -178,15 +178,20 @@ impl<C: Resources> Reconcile<'_, C> {
     }
 
     /// How many of these moves the cluster's budget allows now.
-    fn reserve(&self, wanted: usize) -> Result<usize, Verdict> {
+    fn reserve(&self, wanted: usize, is_long_shot: bool) -> Result<usize, Verdict> {
         let (all, mut budget) = (self.all.read(), self.scope.context.moves.lock());
         let moves = |one: &Rebalancer| one.status.as_ref().map_or(0, RebalancerStatus::moves);
         let all = all.all().map(|one| (&one.id, one.version(), one.object().map_or(0, moves)));
-        match budget.request((&self.scope.id, wanted), all, self.scope.instant()) {
+        match budget.request((&self.scope.id, wanted, is_long_shot), all, self.scope.instant()) {
             0 => {
                 self.scope.requeue_in(REASK);
+                let half = if is_long_shot {
+                    ", and keeps half of them for moves that are likely to succeed"
+                } else {
+                    ""
+                };
                 let why = format!(
-                    "Waiting for its turn: the cluster allows {} move(s) at once",
+                    "Waiting for its turn: the cluster allows {} move(s) at once{half}",
                     budget.limit
                 );
                 Err(Verdict::yes("AwaitingBudget", why))

@@ -105,11 +105,15 @@ impl<C: Resources> Reconcile<'_, C> {
         let mut moves = snapshot.choose_under(terms, width)?;
         // A workload that has some slack is calm enough for as long as it stays within that.
         let still = if snapshot.slack(terms) == 0 { snapshot.pods } else { &[] };
-        self.await_start(still, snapshot.spread.generation, width > 1 && terms.is_surge)?;
+        // The first pod that has moved must stay well for a while too.
+        let is_under_way = terms.is_surge && width > 1 && self.status.streak > Some(1);
+        self.await_start(still, snapshot.spread.generation, is_under_way)?;
         if !terms.is_surge {
             moves = self.evictable(snapshot, terms, moves).await?;
         }
-        moves.truncate(self.reserve(moves.len())?);
+        let is_long_shot =
+            self.status.setbacks.is_some() || moves.iter().any(|one| !snapshot.has_node[one.to]);
+        moves.truncate(self.reserve(moves.len(), is_long_shot)?);
 
         let (name, now) =
             (|subset: usize| snapshot.policy.subsets[subset].name.clone(), self.scope.now);

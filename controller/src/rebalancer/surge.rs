@@ -7,7 +7,7 @@ use spread_core::{
     clock::Clock,
     condition::Verdict,
     drain::{Drain, DrainPhase},
-    objects::{Kind, Pod, Release, Target},
+    objects::{Id, Kind, Pod, Release, Target},
     placement::PodChange,
     rebalancer::{
         SpreadSnapshot, Strategy, Surge, moving,
@@ -45,12 +45,20 @@ impl<C: Resources> Reconcile<'_, C> {
             (set, siblings, Vec::from_iter(named.cloned()))
         };
         let (siblings, moving_pods) = (&active(&siblings), &active(&moving_pods));
+        let is_doomed = |pod: &&&Pod| {
+            let store = context.store.read();
+            pod.node.as_ref().is_some_and(|name| {
+                store.nodes.get(&Id::new("", name)).is_none_or(|node| !node.usable)
+            })
+        };
+        let doomed = &Vec::from_iter(siblings.iter().filter(is_doomed).map(|pod| pod.uid.as_str()));
         let goes_on = self.halt.is_none() && self.spec.strategy == Some(Strategy::Surge);
         let facts = &Facts {
             snapshot: snapshot.filter(|_| goes_on),
             replica_set: set.as_deref(),
             siblings,
             moving: moving_pods,
+            doomed,
             min_ready,
             node_wait: context.node_wait,
             now: scope.now,
@@ -92,7 +100,14 @@ impl<C: Resources> Reconcile<'_, C> {
         }
 
         scope.requeue_in(if surge == before { TICK } else { Duration::ZERO });
-        let verdict = self.status.drain.as_ref().map(moving).or_else(|| surge.verdict());
+        let mut verdict = self.status.drain.as_ref().map(moving).or_else(|| surge.verdict());
+        if let Some((verdict, why)) = verdict.as_mut().zip(
+            siblings
+                .iter()
+                .find_map(|pod| pod.unschedulable.as_ref().filter(|_| pod.is_unschedulable())),
+        ) {
+            verdict.message += &format!(". The scheduler says: {why}");
+        }
         self.status.surge = Some(surge).filter(|surge| !surge.moves.is_empty());
         Ok(verdict.unwrap_or_else(super::settling))
     }

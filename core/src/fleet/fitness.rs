@@ -128,8 +128,9 @@ fn without_nodes(
             fit => return unfit(policy, i, &fit),
         }
     }
-    (!has_any_node && !has_it && !site.nodes.is_empty())
-        .then(|| Verdict::no("NoMatchingNode", "No subset has a node; check their terms"))
+    (!has_any_node && !has_it && !site.nodes.is_empty()).then(|| {
+        Verdict::no("NoMatchingNode", "No subset that takes pods has a node; check their terms")
+    })
 }
 
 /// The resource, as in `the nvidia.com/gpu`, that none of these nodes has enough of for one pod.

@@ -160,7 +160,7 @@ fn a_workload_that_a_subset_might_strand_is_skipped_with_the_reason() {
         assert!(found.starts_with(expected), "{pod}: {found}");
     }
     assert_eq!(skip(&one, json!({}), &all[..2]), "covered", "a pool may be scaled to zero");
-    assert!(skip(&one, json!({}), &all[1..2]).contains("No subset has a node"));
+    assert!(skip(&one, json!({}), &all[1..2]).contains("No subset that takes pods has a node"));
     assert!(
         skip(&one, json!({}), &nodes(&["spot"])).contains("add it to the subset's tolerations")
     );

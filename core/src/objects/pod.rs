@@ -36,7 +36,7 @@ pub struct Pod {
     pub moving: bool,
     /// See [`marks::RETIRING`].
     pub retiring: bool,
-    /// See [`marks::RELEASED`]. Nothing controls such a pod.
+    /// See [`marks::RELEASED`]. Such a pod counts as having no owner.
     pub released: Option<Box<Release>>,
     /// Whether it asks autoscalers, and so us, not to evict it.
     pub protected: bool,
@@ -152,11 +152,12 @@ struct ContainerStatus {
 impl From<Wire<Spec, Status>> for Pod {
     fn from(Wire { metadata, spec, status }: Wire<Spec, Status>) -> Self {
         let restarts = status.container_statuses.iter().map(|status| status.restart_count).max();
+        let (owner, released) = (metadata.owner(), Release::of(&metadata));
         Self {
             id: metadata.id(),
             version: metadata.resource_version,
-            owned: metadata.is_owned(),
-            owner: metadata.owner().map(Arc::new),
+            owned: metadata.is_owned() && released.is_none(),
+            owner: owner.filter(|_| released.is_none()).map(Arc::new),
             matched: metadata.annotation(marks::MATCHED).and_then(Matched::parse),
             record: metadata.annotation(marks::RECORD).map(Box::from),
             subset_hash: metadata
@@ -165,11 +166,7 @@ impl From<Wire<Spec, Status>> for Pod {
             cost: metadata.annotation(marks::DELETION_COST).and_then(|cost| cost.parse().ok()),
             moving: metadata.annotation(marks::MOVING) == Some(&metadata.uid),
             retiring: metadata.annotation(marks::RETIRING).is_some(),
-            released: metadata
-                .annotation(marks::RELEASED)
-                .and_then(|text| serde_json::from_str::<Release>(text).ok())
-                .filter(|release| release.uid == metadata.uid && !metadata.is_owned())
-                .map(Box::new),
+            released: released.map(Box::new),
             protected: metadata.annotation(DO_NOT_DISRUPT).is_some_and(|value| value != "false")
                 || metadata.annotation(SAFE_TO_EVICT) == Some("false"),
             has_claim: spec

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Kind, Pod, Workload};
+use super::{Kind, Metadata, Pod, Workload};
 use crate::api::marks;
 
 /// The label that a Deployment's ReplicaSet selects by, and its Services do not.
@@ -23,8 +23,17 @@ pub struct Release {
 }
 
 impl Release {
-    /// The patch that takes a pod out. The Deployment becomes an owner that is no controller, so the
-    /// pod still goes with its workload. `None` for a pod that no ReplicaSet holds by that label.
+    /// Unless something else has adopted the pod since.
+    pub(super) fn of(pod: &Metadata) -> Option<Self> {
+        let release: Self = serde_json::from_str(pod.annotation(marks::RELEASED)?).ok()?;
+        let is_out =
+            !pod.is_owned() || pod.owner().is_some_and(|owner| owner.uid == release.deployment_uid);
+        (release.uid == pod.uid && is_out).then_some(release)
+    }
+
+    /// The patch that takes a pod out. The Deployment becomes its controller, and ignores it. So the pod
+    /// still goes with its workload, and `kubectl drain` takes it. `None` for a pod that no ReplicaSet
+    /// holds by that label.
     pub fn begin(pod: &Pod, deployment: &Workload) -> Option<Value> {
         let set = pod.owner.as_ref().filter(|owner| owner.target.kind == Kind::ReplicaSet)?;
         let release = Self {
@@ -34,7 +43,7 @@ impl Release {
             replica_set_uid: set.uid.clone(),
             deployment_uid: deployment.uid.clone(),
         };
-        let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": deployment.id.name, "uid": deployment.uid});
+        let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": deployment.id.name, "uid": deployment.uid, "controller": true});
         Some(patch(pod, [Value::Null, json!(json!(release).to_string())], owner, &set.uid))
     }
 

@@ -142,6 +142,8 @@ pub struct RebalancerStatus {
     pub drained_pods: Vec<String>,
     /// Moves in a row that did no good.
     pub setbacks: Option<i32>,
+    /// Why the last of them did not.
+    pub last_setback: Option<String>,
     /// After a setback, when the next move may start.
     pub not_before: Option<Time>,
 }

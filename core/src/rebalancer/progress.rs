@@ -58,7 +58,9 @@ impl Pacing {
         status.not_before.take_if(|time| time.0 <= now);
         if let Some(Time(time)) = status.not_before {
             clock.requeue_by(now, Some(time));
-            let why = format!("The last move did no good; the next is not before {time}");
+            let cause =
+                status.last_setback.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+            let why = format!("The last move did no good{cause}; the next is not before {time}");
             return Err(Verdict::yes("BackingOff", why));
         }
         let ready = pods.iter().filter(|pod| pod.is_ready()).map(|pod| pod.uid.clone()).collect();
@@ -150,6 +152,7 @@ impl RebalancerStatus {
     /// The workload is in shape, so what comes next has nothing to do with the moves so far.
     pub fn start_afresh(&mut self) {
         (self.setbacks, self.not_before, self.streak, self.ready_before) = (None, None, None, None);
+        self.last_setback = None;
     }
 
     /// Counts a move that has ended. Several setbacks of one wave count as one.
@@ -171,7 +174,8 @@ impl RebalancerStatus {
                     SignedDuration::MAX
                 };
                 let pause = backoff(setbacks).min(longest);
-                (self.setbacks, self.streak) = (Some(setbacks), None);
+                (self.setbacks, self.last_setback, self.streak) =
+                    (Some(setbacks), Some(why.into()), None);
                 self.not_before = now.checked_add(pause).ok().map(stored_time);
                 Event::warning(
                     "MoveFailed",
@@ -188,7 +192,7 @@ impl RebalancerStatus {
                 if !is_backing_off {
                     let streak =
                         spec.max_moves.as_ref().map(|_| self.streak.unwrap_or(0).saturating_add(1));
-                    (self.setbacks, self.streak) = (None, streak);
+                    (self.setbacks, self.last_setback, self.streak) = (None, None, streak);
                 }
                 Event::normal("PodMoved", format!("Moved {what}"))
             }

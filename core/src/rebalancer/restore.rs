@@ -215,15 +215,26 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
                     format!("Waiting for a usable node in subset {}", name(to)),
                 ))
             }
-            Some(to) if revision.members[to].iter().any(|pod| pod.is_unschedulable()) => {
+            Some(to)
+                if is_failing(&revision.members[to], terms.leaving.len().saturating_sub(1)) =>
+            {
                 Err(Verdict::yes(
                     "PodsUnavailable",
-                    format!("Waiting for the pods of subset {} to find nodes", name(to)),
+                    format!(
+                        "Waiting for the pods of subset {} to find nodes and be ready",
+                        name(to)
+                    ),
                 ))
             }
             Some(to) => Ok(to),
         }
     }
+}
+
+/// Whether a subset's pods fare so badly that it gets no more. A few may be `starting` in others' places.
+pub(super) fn is_failing(pods: &[&Pod], starting: usize) -> bool {
+    let unready = pods.iter().filter(|pod| !pod.is_ready()).count();
+    pods.iter().any(|pod| pod.is_unschedulable()) || unready > pods.len() / 10 + starting
 }
 
 /// The pause after this many moves in a row that did no good.

@@ -7,7 +7,7 @@
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::{Move, SpreadSnapshot, Surge, SurgeMove, SurgePhase};
+use super::{Move, SpreadSnapshot, Surge, SurgeMove, SurgePhase, restore::is_failing};
 use crate::{
     api::stored_time,
     condition::Verdict,
@@ -30,6 +30,8 @@ pub struct Facts<'a, 'pod> {
     pub siblings: &'a [&'pod Pod],
     /// Those of the moves that are still active.
     pub moving: &'a [&'pod Pod],
+    /// The UIDs of the siblings whose node is down, cordoned or gone.
+    pub doomed: &'a [&'pod str],
     /// The target's `minReadySeconds`.
     pub min_ready: SignedDuration,
     /// How long a pod may wait for a node before that is a failure.
@@ -162,7 +164,9 @@ impl Surge {
         self.moves.iter().filter(|one| one.uid == uid).any(|one| {
             self.is_wanted(one, facts)
                 && facts.pod(one).is_some_and(|pod| pod.released.is_some())
-                && facts.replacement(one).is_some_and(Pod::is_ready)
+                && facts
+                    .replacement(one)
+                    .is_some_and(|pod| pod.is_ready() && !facts.doomed.contains(&&*pod.uid))
         })
     }
 
@@ -195,19 +199,26 @@ impl Surge {
         let is_as_it_was = snapshot.spread.generation == self.spread_generation
             && snapshot.survey.revisions.len() == 1
             && !(snapshot.target.deleting || set.deleting);
+        let to = snapshot.survey.revisions.first().zip(snapshot.policy.position(&one.to));
+        let earlier = to.iter().flat_map(|(revision, to)| &revision.members[*to]).copied();
+        let earlier: Vec<_> = earlier
+            .filter(|pod| pod.node.is_some() && !pod.retiring && !self.is_new(pod))
+            .collect();
         is_as_it_was
+            && !is_failing(&earlier, 0)
             && set.wants >= self.moves.len() as u64
             && forbidden(&snapshot).is_none()
             && facts.pod(one).is_some_and(|pod| !pod.protected)
     }
 
-    /// The pods that were made since the wave began and stand for no move yet, best first.
+    /// Whether a pod was made since the wave began, and stands for no move yet.
+    fn is_new(&self, pod: &Pod) -> bool {
+        pod.created >= self.newest_pod.0 && !self.not_new.contains(&pod.id.name)
+    }
+
+    /// Best first.
     fn replacements<'pod>(&self, facts: &Facts<'_, 'pod>) -> Vec<(Landing, &'pod Pod)> {
-        let Time(newest) = self.newest_pod;
-        let new = facts
-            .siblings
-            .iter()
-            .filter(|pod| pod.created >= newest && !self.not_new.contains(&pod.id.name));
+        let new = facts.siblings.iter().filter(|pod| self.is_new(pod));
         let mut found: Vec<_> = new.map(|pod| (facts.landing(pod), *pod)).collect();
         found.sort_by_key(|(landing, pod)| (*landing, pod.created));
         found
@@ -267,7 +278,9 @@ impl<'pod> Facts<'_, 'pod> {
         let is_available = |since| self.now.duration_since(since) >= self.min_ready + MARGIN;
         match pod.ready_since {
             _ if !is_home => Landing::NoBetter,
-            Some(since) if is_available(since) => Landing::Available,
+            Some(since) if is_available(since) && !self.doomed.contains(&&*pod.uid) => {
+                Landing::Available
+            }
             _ if pod.node.is_some() => Landing::Starting,
             _ => Landing::WithoutNode,
         }
@@ -284,7 +297,7 @@ impl<'pod> Facts<'_, 'pod> {
         match landing {
             Some(Landing::NoBetter) => Some("its replacement landed no better"),
             None if waited > for_a_node.min(ACTED) && is_refused => {
-                Some("its replacement was refused")
+                Some("its replacement was refused, as by a quota; the ReplicaSet's events say why")
             }
             Some(Landing::WithoutNode) if waited > for_a_node => {
                 Some("its replacement found no node")

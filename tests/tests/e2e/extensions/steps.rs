@@ -130,6 +130,9 @@ fn a_command_is_refused_unless_its_author_may_exec_there() {
     all.iter().for_each(|one| {
         expect_refusal(create(one), &format!("may not create pods/exec in namespace {}", ns.name))
     });
+    create(&rebalancer(Value::Null)).unwrap();
+    create(&rebalancer(json!({"port": 1, "steps": [{"path": "/", "exec": null}], "undo": null})))
+        .unwrap();
     let smuggled = with(
         rebalancer(Value::Null),
         json!({"metadata": {"annotations": {marks::DRAINED_WITH: "{}"}}}),

@@ -106,7 +106,7 @@ fn a_destination_that_stays_full_costs_no_running_pod_and_few_attempts() {
     ns.create(&surging(json!({"maxMoves": 3})));
     for (setbacks, pause) in [(1, "30s"), (2, "1m")] {
         ns.expect_event("MoveFailed", &format!("; backing off for {pause}"));
-        ns.expect_condition(KIND, "Ready", "BackingOff", "");
+        ns.expect_condition(KIND, "Ready", "BackingOff", "did no good: its replacement");
         eventually_eq("the pods", running.clone(), || ns.uids());
         assert!(ns.pods().iter().all(|pod| pod.owned));
         assert_eq!(ns.get(KIND, "web")["status"]["setbacks"], setbacks);
@@ -145,6 +145,47 @@ fn whatever_ends_a_move_early_leaves_no_pod_without_an_owner() {
             });
         }
     });
+}
+
+#[test]
+fn no_pod_goes_for_a_replacement_on_a_lost_node_or_follows_one_that_has_failed() {
+    let ns = fallen_back(&EXTENDED, 2);
+    let never_ready = json!([{"op": "add", "path": "/spec/subsets/0/patch", "value": {"metadata": {"labels": {UNREADY: "true"}}}}]);
+    ns.kubectl(&["patch", "ws", "web", "--type=json", "-p", &never_ready.to_string()]).unwrap();
+    crate::reserve_node(&ns);
+    ns.create(&with(budget(0), json!({"spec": {"minAvailable": null, "maxUnavailable": 0}})));
+    ns.create(&surging(json!({})));
+    let old = await_release(&ns).id.name;
+    ns.kubectl(&["label", "pod", &old, &format!("drained={}", ns.name)]).unwrap();
+    let drained = ns.kubectl(&[
+        "drain",
+        "node-b",
+        "node-c",
+        "--dry-run=client",
+        "--pod-selector",
+        &format!("drained={}", ns.name),
+    ]);
+    assert!(drained.as_ref().is_ok_and(|printed| printed.contains(&old)), "{drained:?}");
+
+    let new = ns.pods_in("a").remove(0).id.name;
+    let set_ready = |status: &str| {
+        let ready = json!({"type": "Ready", "status": status, "lastTransitionTime": "2020-01-01T00:00:00Z"});
+        ns.patch_status("Pod", &new, json!({"conditions": [ready]}));
+    };
+    ns.kubectl(&["cordon", &ns.name]).unwrap();
+    ns.expect_condition("WorkloadSpread", "NodesMatched", "NoUsableNode", "");
+    set_ready("True");
+    ns.expect("PodDisruptionBudget", "/status/currentHealthy", json!(3));
+    ns.patch(KIND, json!({"spec": {"minReadySeconds": 3600}}));
+    ns.expect_condition(KIND, "Ready", "Moving", "waiting for its replacement to be available");
+    ns.kubectl(&["uncordon", &ns.name]).unwrap();
+    ns.expect(KIND, "/status/moved", json!(1));
+
+    set_ready("False");
+    ns.expect_condition(KIND, "Ready", "PodsUnavailable", "");
+    ns.patch(KIND, json!({"spec": {"minReadySeconds": 0}}));
+    ns.expect_condition(KIND, "Ready", "PodsUnavailable", "the pods of subset a");
+    assert_eq!(ns.shape(), "1/1");
 }
 
 #[test]

@@ -110,7 +110,6 @@ fn redis(cluster: &Cluster, ns: &Namespace<'_>) {
     redis.expect_halt(("maxmemory", "314572800", "209715200"), "timeout");
     assert_eq!(redis.runs(), runs);
     redis.edit("100mb", "300mb\ndatabases 4");
-    redis.expect("Restarting", "");
     redis.expect("Synced", "");
     assert_eq!(redis.values("databases"), ["4"; 2]);
 }
@@ -168,7 +167,7 @@ fn etcd(cluster: &Cluster, ns: &Namespace<'_>) {
     let expect_size = |size: usize| {
         let unit = json!(["Ready", size]);
         eventually_eq("the unit", unit, || {
-            let unit = ns.get(GRID, "etcd")["status"]["units"][0].take();
+            let unit = &ns.get(GRID, "etcd")["status"]["units"][0];
             json!([unit["phase"], unit["readyReplicas"]])
         });
         assert_eq!(members().len(), size);
