@@ -98,8 +98,14 @@ impl Args {
             live.iter().any(|spread| Some(&spread.id) == id.as_ref())
         };
         let chosen = marked.filter(|pod| self.name.is_none() || pod.spread == self.name);
-        let (mut pods, kept): (Vec<_>, Vec<_>) =
+        let (mut pods, mut kept): (Vec<_>, Vec<_>) =
             chosen.partition(|pod| self.force || !is_live(pod));
+        let released = kept.extract_if(.., |pod| pod.restoration.is_some());
+        pods.extend(released.map(|pod| Cleaning {
+            labels: Vec::new(),
+            annotations: vec![marks::RELEASED],
+            ..pod
+        }));
         let dry_run = self.dry_run.as_ref().is_some_and(|how| how != "none");
         if let Some(name) = &self.name {
             anyhow::ensure!(pods.len() + kept.len() > 0, "no pod is marked as placed by {name:?}");

@@ -6,9 +6,10 @@
 //! The modules come in four layers, and each imports only those that are listed before it:
 //!
 //! 1. [`json`], [`timers`], [`clock`], [`merge`], [`api`], [`condition`], [`objects`], [`event`]
-//! 2. [`spread`], [`placement`], [`rescheduling`], [`ledger`], [`status`], [`outage`], [`validation`]
+//! 2. [`spread`], [`placement`], [`rescheduling`], [`ledger`], [`status`], [`outage`], [`scope`],
+//!    [`validation`]
 //! 3. [`hook`], [`drain`]
-//! 4. [`fleet`], [`rebalancer`], [`grid`], [`config_sync`], [`kinds`]
+//! 4. [`rebalancer`], [`fleet`], [`grid`], [`config_sync`], [`kinds`]
 
 pub mod api;
 pub mod clock;

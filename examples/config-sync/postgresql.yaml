@@ -59,8 +59,16 @@ spec:
   file: {key: postgresql.conf, format: Equals}
   selector:
     matchLabels: {app: postgresql}
-  # The first three take a restart. ALTER SYSTEM would quote a list, such as the last, as one name.
-  restartKeys: [listen_addresses, shared_buffers, max_connections, search_path]
+  restartKeys:
+    - listen_addresses
+    - max_connections
+    - shared_buffers
+    - shared_preload_libraries
+    # ALTER SYSTEM would quote each of these lists as one name.
+    - local_preload_libraries
+    - search_path
+    - session_preload_libraries
+    - temp_tablespaces
   canary: {pods: 1, holdSeconds: 5}
   hook:
     # psql quotes :"key" as a name and :'value' as text, so neither is ever read as SQL.
@@ -83,7 +91,10 @@ spec:
           container: postgresql
           command: [psql, -XqAt, -U, postgres, -v, ON_ERROR_STOP=1, -v, "key=${key}"]
           stdin: |
-            ALTER SYSTEM RESET :"key";
+            SELECT count(*) > 0 AS is_stored FROM pg_file_settings WHERE lower(name) = lower(:'key') AND sourcefile LIKE '%.auto.conf' \gset
+            \if :is_stored
+              ALTER SYSTEM RESET :"key";
+            \endif
             SELECT count(*) FROM pg_file_settings WHERE lower(name) = lower(:'key');
         expect: [{matches: ^0}]
       # A mounted file that cannot be read keeps a reload from taking effect.

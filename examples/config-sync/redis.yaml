@@ -44,12 +44,14 @@ spec:
   file: {key: redis.conf, format: Space}
   selector:
     matchLabels: {app: redis}
-  # CONFIG SET refuses these, or would cut off the hook.
+  # CONFIG SET refuses these, or would cut off the hook. With a password, give the container
+  # REDISCLI_AUTH too.
   restartKeys: [port, databases, io-threads, dir, dbfilename, requirepass, user]
   onRestartKeys: Rollout
   canary: {pods: 1, holdSeconds: 5}
   hook:
-    # Redis cannot unset a parameter, so write its default instead of removing its line.
+    # Redis cannot unset a parameter, so write its default instead of removing its line. A removal
+    # shows as RestartRequired.
     steps:
       - forEach: Changed
         exec:

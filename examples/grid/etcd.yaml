@@ -1,7 +1,8 @@
 # An etcd cluster of five, which loses each member by its ID before that member's pod goes. Lower the
 # unit's replicas to shrink it. It needs the chart's statefulGrid.enabled and hooks.allowExec.
 #
-# It does not grow again: a new member would first have to be added with `etcdctl member add`.
+# It does not grow again: a new member would first have to be added with `etcdctl member add`. For
+# the same reason a shrink that has begun cannot be taken back.
 apiVersion: workloadspread.io/v1alpha1
 kind: StatefulGrid
 metadata:

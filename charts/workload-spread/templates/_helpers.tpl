@@ -71,6 +71,16 @@ subjects:
   verbs: [get]
 {{- end }}
 
+{{/* The right to run the commands of hooks, if they are allowed; takes $. */}}
+{{- define "spread.execRule" -}}
+{{- if .Values.hooks.allowExec -}}
+# A WebSocket begins with a GET.
+- apiGroups: [""]
+  resources: [pods/exec]
+  verbs: [get, create]
+{{- end }}
+{{- end }}
+
 {{/* A Role of the component's name, bound to its account. Its rules follow. */}}
 {{- define "spread.role" -}}
 {{ include "spread.binding" (append . (list (last .))) }}

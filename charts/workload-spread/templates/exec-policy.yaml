@@ -11,7 +11,7 @@ spec:
     resourceRules:
       - apiGroups: [workloadspread.io]
         apiVersions: ["*"]
-        resources: [configsyncs, rebalancers, spreadpolicies, statefulgrids]
+        resources: ["*"]
         operations: [CREATE, UPDATE]
   variables:
     # A field that is optional can be stored as null.

@@ -31,12 +31,7 @@ rules:
     resources: [rebalancers]
     verbs: [create, update, delete]
   {{- end }}
-  {{- if .Values.hooks.allowExec }}
-  # A WebSocket begins with a GET.
-  - apiGroups: [""]
-    resources: [pods/exec]
-    verbs: [get, create]
-  {{- end }}
+  {{- include "spread.execRule" $ | nindent 2 }}
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]

@@ -12,12 +12,7 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
-  {{- if .Values.hooks.allowExec }}
-  # A WebSocket begins with a GET.
-  - apiGroups: [""]
-    resources: [pods/exec]
-    verbs: [get, create]
-  {{- end }}
+  {{- include "spread.execRule" $ | nindent 2 }}
   {{- if .Values.statefulGrid.enabled }}
   {{- include "spread.kindRules" "statefulgrids" | nindent 2 }}
   - apiGroups: [apps]

@@ -95,8 +95,7 @@ impl Operator for ConfigSyncer {
                 return scope.commit(&status, &[(READY, &why)], false).await;
             }
         };
-        let config = Config::new(&scope.id.name, parameters, &spec.restart_keys);
-        let config = config.sent_by(&spec.hook).with_canary(spec.canary);
+        let config = Config::new(&scope.id.name, parameters, &spec.restart_keys).under(spec);
         if !self.pusher.is_for(&config, spec) {
             self.pusher.halt();
         }

@@ -49,7 +49,7 @@ impl Rollouts {
                 (pod.owner.as_ref().map_or(&pod.uid, |owner| &owner.uid), restart.of(pod));
             let obstacle = match told.remove(&pod.uid).or_else(|| alike.get(&siblings).cloned()) {
                 Some(known) => known,
-                None => tell(scope, &restart, pod).await?,
+                None => tell(scope, &restart, pod, (config, pods)).await?,
             };
             alike.insert(siblings, obstacle.clone());
             self.told.insert(pod.uid.clone(), obstacle);
@@ -80,6 +80,7 @@ async fn tell(
     scope: &Scope<'_, impl Resources>,
     restart: &Restart,
     pod: &Endpoint,
+    all: (&Config, &[Arc<Endpoint>]),
 ) -> Result<Option<String>> {
     let mut query = cluster::pod(&pod.id).metadata();
     let owner = loop {
@@ -100,7 +101,7 @@ async fn tell(
         };
         query = one(&scope.sibling(text("name")));
     };
-    if let Some(patch) = restart.patch(&owner, pod, scope.now) {
+    if let Some(patch) = restart.patch(&owner, pod, all, scope.now) {
         scope.context.write("restart", &query, Write::Patch(patch)).await?;
         scope.publish(Event::normal(
             "RolloutStarted",

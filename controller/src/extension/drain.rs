@@ -139,6 +139,15 @@ impl Drainer {
             (Next::Finish, ..) => {
                 let outcome =
                     if drain.phase == DrainPhase::Undoing { "withdrawn" } else { "removed" };
+                if drain.phase == DrainPhase::Undoing
+                    && hook.as_ref().is_some_and(|hook| hook.undo.is_empty())
+                {
+                    let why = format!(
+                        "Pod {} stays, and the hook has no undo for what its drain has done",
+                        drain.pod
+                    );
+                    scope.publish(Event::warning("DrainNotUndone", why));
+                }
                 tracing::info!(pod = %scope.sibling(&drain.pod), outcome, "a pod's drain has ended");
                 scope.context.metrics.drains.get_or_create(&[("outcome", outcome)]).inc();
                 scope.requeue_now();

@@ -19,7 +19,8 @@ const KEEPER: &str = "workloadspread-kept";
 impl<C: Resources> Unit<'_, C> {
     /// Takes one step towards claims of the declared size.
     pub(super) async fn resize(&mut self, set: &Child) -> Result {
-        let is_ours = self.plan.goal == UnitGoal::Wanted && !self.plan.is_left_alone;
+        let is_ours =
+            self.plan.goal == UnitGoal::Wanted && !self.plan.is_left_alone && !self.is_held;
         let wanted = self.plan.blueprint.stateful_set(self.plan.desired).ok().filter(|_| is_ours);
         let are_larger = wanted
             .as_ref()
@@ -87,8 +88,8 @@ impl<C: Resources> Unit<'_, C> {
     /// What the next StatefulSet needs is in the status before this one goes.
     async fn replace(&mut self, mut wanted: Value, set: &Child) -> Result {
         let (scope, status) = (self.scope, &mut self.plan.status);
-        let Some(replacement) = Replacement::of(&wanted["spec"], set)
-            .filter(|_| !self.is_held && status.drain.is_none())
+        let Some(replacement) =
+            Replacement::of(&wanted["spec"], set).filter(|_| status.drain.is_none())
         else {
             return Ok(());
         };

@@ -78,7 +78,11 @@ impl<C: Resources> Unit<'_, C> {
             self.scope.requeue_in(RECHECK);
             true
         });
-        let node_wait = self.scope.context.node_wait;
+        let (node_wait, status) = (self.scope.context.node_wait, &mut self.plan.status);
+        if status.has_turn && status.replicas == 0 && status.phase == UnitPhase::Ready {
+            let why = "it has the turn, and no pod to try the template on; scale it up, or revert the template";
+            (status.phase, status.message) = (UnitPhase::Updating, Some(why.into()));
+        }
         if self.is_held && matches!(self.plan.status.phase, UnitPhase::Ready | UnitPhase::Updating)
         {
             (self.plan.status.phase, self.plan.status.updated_replicas) = (UnitPhase::Updating, 0);

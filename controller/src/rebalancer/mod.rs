@@ -21,7 +21,7 @@ use spread_core::{
     objects::{Id, Object, Pod},
     rebalancer::{
         Ending, Pacing, Rebalancer, RebalancerSpec, RebalancerStatus, budget::REASK, describe,
-        rank, rival,
+        rank, rival, settling,
     },
 };
 use spread_shared::cluster::Result;
@@ -218,10 +218,6 @@ impl<C: Resources> Reconcile<'_, C> {
         self.scope.publish(self.status.end(self.spec, &describe(drain), ending, self.scope.now));
         settling()
     }
-}
-
-fn settling() -> Verdict {
-    Verdict::yes("WorkloadChanging", "Waiting for the workload to settle")
 }
 
 fn duplicate(

@@ -6,11 +6,18 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Canary, ConfigSyncStatus};
-use crate::{api::marks, condition::Verdict, hook::Hook, objects::Endpoint, spread::stable_hash};
+use super::{Canary, ConfigSyncSpec, ConfigSyncStatus};
+use crate::{
+    api::marks,
+    condition::Verdict,
+    hook::{Hook, passes_on_removals},
+    objects::Endpoint,
+    spread::stable_hash,
+};
 
 /// How many versions a pod that keeps failing is remembered to have been sent.
 const MAX_TRIED: usize = 16;
+const MAX_LINGERING: usize = 16;
 
 pub type Parameters = BTreeMap<String, String>;
 
@@ -27,6 +34,10 @@ pub struct Config {
     /// A hash of what the hook sends.
     hook: String,
     pub(super) canary: Option<Canary>,
+    /// Whether names that differ only in case are one parameter, as in a server's file.
+    ignores_case: bool,
+    /// Whether its hook tells pods nothing of a parameter that is removed.
+    ignores_removals: bool,
 }
 
 /// A pod's annotation. Its label says which version it has; this says what else may be true.
@@ -38,11 +49,18 @@ pub(super) struct History {
     /// Since a call last succeeded, the versions that it may have parts of.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tried: Vec<String>,
-    /// [`Config::restart`] when its containers were first seen running.
+    /// [`Config::restart`] when it was first seen on a node, or its containers had restarted.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     started_with: Parameters,
     /// Its `fewest_restarts` then. Any container may be the one that reads those keys.
     start: i32,
+    /// A hash of the restart keys, while it lacks them. Its change makes the kubelet renew a mounted
+    /// ConfigMap at once, or else a container that restarts within a minute would read the old one.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    awaits: String,
+    /// The keys that were removed without a call, and that it may still have.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    lingering: BTreeSet<String>,
     /// The [`Config::stamp`] of the last call.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub sent: String,
@@ -81,6 +99,8 @@ impl Config {
             restart,
             hook: String::new(),
             canary: None,
+            ignores_case: false,
+            ignores_removals: false,
         }
     }
 
@@ -89,8 +109,11 @@ impl Config {
         Self { hook: hash(json!([hook.steps, hook.member])), ..self }
     }
 
-    pub fn with_canary(self, canary: Option<Canary>) -> Self {
-        Self { canary, ..self }
+    /// Takes all else that a spec says of how it is pushed.
+    pub fn under(self, spec: &ConfigSyncSpec) -> Self {
+        let (ignores_case, ignores_removals) =
+            (spec.file.is_some(), !passes_on_removals(&spec.hook.steps));
+        Self { canary: spec.canary, ignores_case, ignores_removals, ..self.sent_by(&spec.hook) }
     }
 
     /// The version together with the hook.
@@ -114,6 +137,21 @@ impl Config {
         stale.map(|(key, _)| key.as_str()).collect()
     }
 
+    /// The parameters that are gone, and that no step has unset since the pod's containers started.
+    pub fn lingering_keys(&self, pod: &Endpoint) -> BTreeSet<String> {
+        let History { mut lingering, restarts, .. } = self.history(pod);
+        lingering.retain(|key| restarts == pod.all_restarts && !self.has(key));
+        lingering
+    }
+
+    fn has(&self, key: &str) -> bool {
+        let mut all = self.parameters.keys().chain(self.restart.keys());
+        match self.ignores_case {
+            true => all.any(|other| other.eq_ignore_ascii_case(key)),
+            false => self.parameters.contains_key(key) || self.restart.contains_key(key),
+        }
+    }
+
     /// Whether a pod is due a [`push`](Self::push), or else a [`record`](Self::record).
     pub fn is_due(&self, pod: &Endpoint) -> bool {
         pod.is_ready() && !self.is_current(pod) || self.record(pod).is_some()
@@ -123,8 +161,14 @@ impl Config {
     pub fn record(&self, pod: &Endpoint) -> Option<Value> {
         let known = self.history(pod);
         let mut history = known.clone();
-        if !self.restart.is_empty() && pod.has_started {
+        // Its files are mounted before it starts.
+        if !self.restart.is_empty() && (pod.has_started || pod.node.is_some()) {
             (history.started_with, history.start) = (self.started_with(pod), pod.fewest_restarts);
+            history.awaits = if history.started_with == self.restart {
+                String::new()
+            } else {
+                hash(json!(self.restart))
+            };
         }
         // Without a note of its hook, it is taken to have had the present one.
         if known.sent.is_empty()
@@ -154,9 +198,13 @@ impl Config {
         let set = self.parameters.iter().filter(|(key, value)| is_new(*key, *value));
         let earlier = tried.iter().filter_map(|version| snapshots.get(version));
         let earlier: BTreeSet<_> = earlier.flat_map(Parameters::keys).collect();
-        let removed = earlier
-            .into_iter()
-            .filter(|key| !self.parameters.contains_key(*key) && !self.restart.contains_key(*key));
+        let removed = earlier.iter().copied().filter(|key| !self.has(key));
+        let mut lingering = self.lingering_keys(pod);
+        if self.ignores_removals && self.history(pod).restarts == pod.all_restarts {
+            lingering.extend(
+                removed.clone().take(MAX_LINGERING.saturating_sub(lingering.len())).cloned(),
+            );
+        }
         let set = set.map(|(key, value)| (key, json!(value)));
         let changes = set.chain(removed.map(|key| (key, Value::Null))).collect();
 
@@ -178,6 +226,8 @@ impl Config {
             tried,
             started_with: self.started_with(pod),
             start: pod.fewest_restarts,
+            awaits: known.awaits.clone(),
+            lingering: lingering.clone(),
         };
         let patch = |label, tried| self.patch(label, &history(tried));
         Push { changes, before: patch(None, tried), after: patch(Some(&self.version), Vec::new()) }

@@ -36,12 +36,28 @@ pub fn tally(
 }
 
 pub fn restart_required(config: &Config, pods: &[Arc<Endpoint>]) -> Verdict {
-    let stale = pods.iter().map(|pod| (&*pod.id.name, config.stale_keys(pod)));
-    let stale: Vec<_> = stale.filter(|(_, keys)| !keys.is_empty()).collect();
-    if stale.is_empty() {
-        return Verdict::no("NoRestartNeeded", "");
+    let stale =
+        affected(pods, |pod| config.stale_keys(pod).into_iter().map(String::from).collect());
+    match (stale, affected(pods, |pod| config.lingering_keys(pod))) {
+        (Some([keys, pods]), _) => Verdict::yes(
+            "RestartKeysChanged",
+            format!("A change of {keys} takes a restart of {pods}"),
+        ),
+        (None, Some([keys, pods])) => Verdict::yes(
+            "KeysRemoved",
+            format!("No step unsets {keys}, which may stay in effect until a restart of {pods}"),
+        ),
+        (None, None) => Verdict::no("NoRestartNeeded", ""),
     }
-    let keys: BTreeSet<_> = stale.iter().flat_map(|(_, keys)| keys).copied().collect();
-    let (keys, pods) = (name_list(keys.into_iter()), name_list(stale.iter().map(|(pod, _)| *pod)));
-    Verdict::yes("RestartKeysChanged", format!("A change of {keys} takes a restart of {pods}"))
+}
+
+/// The keys that any pod has, and those pods.
+fn affected(
+    pods: &[Arc<Endpoint>],
+    keys: impl Fn(&Endpoint) -> BTreeSet<String>,
+) -> Option<[String; 2]> {
+    let found = pods.iter().map(|pod| (&*pod.id.name, keys(pod)));
+    let (names, keys): (Vec<_>, Vec<_>) = found.filter(|(_, keys)| !keys.is_empty()).unzip();
+    let keys: BTreeSet<_> = keys.iter().flatten().map(String::as_str).collect();
+    (!names.is_empty()).then(|| [name_list(keys.into_iter()), name_list(names.into_iter())])
 }

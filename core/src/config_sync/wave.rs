@@ -80,7 +80,12 @@ impl Config {
         let down = pods.iter().filter(|pod| status.halted.is_some() && self.is_blamed(pod));
         let down: Vec<_> = down.map(|pod| pod.id.name.as_str()).collect();
         let is_weak = down.len() > 1 + pods.len() / CHANCE || down.len() * 2 >= pods.len().max(1);
-        let is_harmful = harmed > proven / CHANCE;
+        // The replacement of a harmed pod may have read this version from its file.
+        let was_halted = status.halted.as_ref() == Some(&stamp);
+        let is_stillborn =
+            |pod: &&&Endpoint| was_halted && !pod.is_ready() && self.history(pod).sent.is_empty();
+        let stillborn: Vec<_> = untried.iter().filter(is_stillborn).collect();
+        let is_harmful = harmed + stillborn.len() > proven / CHANCE;
         note_harm(status, &stamp, (is_harmful, !down.is_empty()), now);
         let resume_at = status.resume_at.as_ref().map(|time| time.0);
         wave.until = wave.until.into_iter().chain(resume_at).min();
@@ -94,7 +99,7 @@ impl Config {
         wave.is_halted = is_doubted && !wave.is_proven;
         wave.is_change = status.proven.as_ref().is_some_and(|proven| *proven != stamp);
         wave.spared = fresh.len();
-        let blamed = tried.iter().filter(|pod| self.is_blamed(pod));
+        let blamed = tried.iter().filter(|pod| self.is_blamed(pod)).chain(stillborn);
         wave.harmed = if is_weak { down } else { blamed.map(|pod| &*pod.id.name).collect() };
         wave.resume_at = resume_at;
 
@@ -220,7 +225,7 @@ impl Wave<'_> {
         let verdict = ready(status);
         let halt = match self.spared {
             spared @ 1.. if self.is_halted => {
-                format!("; {spared} more pod(s) are not called until these are mended or deleted")
+                format!("; {spared} more pod(s) are not called; revert the change, or mend these")
             }
             _ => String::new(),
         };

@@ -18,7 +18,12 @@ pub struct Standing<'a> {
 impl Standing<'_> {
     /// A turn is in the status before it is taken, so that no restart forgets a unit that is stuck.
     pub fn is_held(&self) -> bool {
-        self.is_stale && !self.has_turn()
+        self.is_stale && !self.has_turn() && !self.is_empty()
+    }
+
+    /// One without pods has nothing to lose, and proves nothing.
+    fn is_empty(&self) -> bool {
+        self.set.is_some_and(|set| set.replicas == 0)
     }
 
     fn has_turn(&self) -> bool {
@@ -43,12 +48,11 @@ impl Standing<'_> {
 /// so it is also the first to get a revert. One that is down would hold up the rest, and comes last.
 pub fn turns<'a>(spec: &StatefulGridSpec, units: &[Standing<'a>]) -> BTreeSet<&'a str> {
     let most = spec.max_updating_units.as_ref().and_then(|most| scaled(most, units.len() as u64));
-    let mut turns: BTreeSet<_> = units
-        .iter()
-        .filter(|one| one.has_turn() && !one.is_through())
-        .map(|one| one.unit)
-        .collect();
     let mut waiting: Vec<_> = units.iter().filter(|one| one.is_held()).collect();
+    let goes_on =
+        |one: &&Standing<'_>| !one.is_through() || (one.is_empty() && !waiting.is_empty());
+    let mut turns: BTreeSet<_> =
+        units.iter().filter(|one| one.has_turn()).filter(goes_on).map(|one| one.unit).collect();
     waiting.sort_by_key(|one| !one.is_available());
     let room = most.map_or(0, |most| (most.max(1) as usize).saturating_sub(turns.len()));
     turns.extend(waiting.iter().take(room).map(|one| one.unit));
@@ -61,16 +65,17 @@ mod tests {
 
     use super::*;
 
-    /// Each unit is `s` for stale or `n` for new, then perhaps `!` for down and `*` for a turn.
+    /// Each unit is `s` for stale or `n` for new, then perhaps `!` for down, `0` for empty and `*` for a turn.
     fn next(most: serde_json::Value, units: &str) -> String {
         let spec =
             serde_json::from_value(json!({"template": {}, "maxUpdatingUnits": most})).unwrap();
         let facts = units.split(' ').zip(["a", "b", "c", "d"]).map(|(marks, unit)| {
-            let available = u64::from(!marks.contains('!'));
+            let size = u64::from(!marks.contains('0'));
+            let available = size * u64::from(!marks.contains('!'));
             let set = Set {
-                replicas: 1,
-                pods: 1,
-                updated: 1,
+                replicas: size,
+                pods: size,
+                updated: size,
                 available,
                 is_observed: true,
                 ..Set::default()
@@ -103,6 +108,9 @@ mod tests {
             ("s! n* n", "a"),
             ("n! s s", "b"),
             ("n n n*", ""),
+            ("n0* s s", "a"),
+            ("n0* n n", ""),
+            ("s0 s s", "b"),
         ] {
             assert_eq!(next(json!(1), units), expected, "{units}");
         }

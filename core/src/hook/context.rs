@@ -61,6 +61,16 @@ pub fn uses_peers(steps: &[Step]) -> bool {
     json!(steps).to_string().contains("${peers}")
 }
 
+/// False for steps that go only by the parameters that have changed.
+pub fn passes_on_removals(steps: &[Step]) -> bool {
+    let has = |each| steps.iter().any(|step| step.for_each == Some(each));
+    let text = json!(steps).to_string();
+    !has(ForEach::Changed)
+        || has(ForEach::Removed)
+        || text.contains("${changes}")
+        || text.contains("${config}")
+}
+
 /// Whether any step names a key of the `authSecret`.
 pub fn uses_secret(steps: &[Step]) -> bool {
     json!(steps).to_string().contains("${secret.")

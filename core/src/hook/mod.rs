@@ -14,7 +14,7 @@ pub use self::{
     address::address,
     api::*,
     command::Command,
-    context::{Captures, HookContext, Round, uses_peers, uses_secret},
+    context::{Captures, HookContext, Round, passes_on_removals, uses_peers, uses_secret},
     expectation::{Expectation, Judgement},
     request::Request,
     template::Variables,

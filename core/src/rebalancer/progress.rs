@@ -236,6 +236,10 @@ fn route(pod: &str, from: Option<&str>, to: &str) -> String {
     format!("{pod} from {} to {to}", from.unwrap_or("no subset"))
 }
 
+pub fn settling() -> Verdict {
+    Verdict::yes("WorkloadChanging", "Waiting for the workload to settle")
+}
+
 pub fn moving(drain: &Drain) -> Verdict {
     let waits_for =
         drain.message.as_ref().map(|message| format!(": {message}")).unwrap_or_default();

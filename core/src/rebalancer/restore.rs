@@ -2,6 +2,7 @@
 
 use jiff::SignedDuration;
 
+use super::settling;
 use crate::{
     condition::{Verdict, name_list},
     objects::{Kind, Pod, Workload},
@@ -88,7 +89,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
             || self.target.deleting
             || !self.spread.is_counted()
         {
-            return Some(Verdict::yes("WorkloadChanging", "Waiting for the workload to settle"));
+            return Some(settling());
         }
         // One that finds no room may be joined by each that we evict.
         let is_short_of_room =

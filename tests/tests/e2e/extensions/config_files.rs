@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::json;
 use spread_tests::{
     Namespace, eventually_eq,
-    manifests::workload,
+    manifests::{with, workload},
     servers::{Servers, reply},
 };
 
@@ -36,6 +36,13 @@ fn each_changed_line_is_a_call_and_a_broken_file_calls_nobody() {
     ns.expect_condition(KIND, "Ready", "Synced", "");
     let paths = Vec::from_iter(servers.calls("").into_iter().map(|call| call.path));
     assert_eq!(paths, ["/set/a/1", "/set/b/2", "/set/c/x%2Fy%3B%20z", "/unset/b"]);
+
+    change(&ns, json!({"app.conf": "A = 1\nc 'x/y; z'\nheap = 1g"}));
+    ns.expect_condition(KIND, "Ready", "Synced", "");
+    assert!(servers.calls("/unset/a").is_empty());
+    ns.patch(KIND, json!({"spec": {"hook": {"steps": [steps[0]]}}}));
+    change(&ns, json!({"app.conf": "A = 1\nheap = 1g"}));
+    ns.expect_condition(KIND, "RestartRequired", "KeysRemoved", "No step unsets c,");
 }
 
 #[test]
@@ -104,4 +111,29 @@ fn a_restart_key_rolls_each_owner_once_and_a_pod_without_one_is_reported() {
     let generations = ["Deployment", "StatefulSet"]
         .map(|kind| ns.get(kind, "web")["metadata"]["generation"].take());
     assert_eq!(generations, [2, 2]);
+}
+
+#[test]
+fn the_revert_of_a_restart_key_spares_the_pods_that_never_had_it() {
+    let ns = Namespace::new(&EXTENDED);
+    // Its rollout stops at the first new pod.
+    ns.create(&with(
+        workload("Deployment", 2),
+        json!({"spec": {"minReadySeconds": 3600, "progressDeadlineSeconds": 7200}}),
+    ));
+    let _servers = Servers::start(&ns, 8080, |_| reply(200, ""));
+    for pod in ns.await_ready("web", 2) {
+        let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z"});
+        ns.patch_status("Pod", &pod.id.name, json!({"conditions": [ready]}));
+    }
+    ns.expect("Deployment", "/status/availableReplicas", json!(2));
+    ns.create(&config_map(json!({"a": "1", "heap": "1g"})));
+    ns.create(&sync(json!({"onRestartKeys": "Rollout"})));
+    ns.expect_condition(KIND, "Ready", "Synced", "");
+    let old = ns.uids();
+    ns.patch("ConfigMap", json!({"data": {"heap": "huge"}}));
+    expect_counts(&ns, [3, 3, 0, 0]);
+    ns.patch("ConfigMap", json!({"data": {"heap": "1g"}}));
+    eventually_eq("the pods", old, || ns.uids());
+    ns.expect_condition(KIND, "Ready", "Synced", "");
 }

@@ -57,7 +57,7 @@ fn the_plugin_puts_a_released_pod_back_when_no_controller_is_left() {
     ns.create(&surging(json!({})));
     await_release(&ns);
     sandbox.product.stop_controller();
-    ns.kubectl(&["spread", "clean", "--force"]).unwrap();
+    ns.kubectl(&["spread", "clean"]).unwrap();
     eventually_eq("the pods", running, || ns.uids());
     assert!(ns.pods()[0].owned);
 }

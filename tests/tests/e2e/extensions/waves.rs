@@ -6,6 +6,7 @@ use serde_json::json;
 use spread_tests::{
     Namespace,
     manifests::workload,
+    sandbox::UNREADY,
     servers::{Servers, reply},
 };
 
@@ -96,4 +97,29 @@ fn a_step_that_is_added_after_its_key_reaches_every_pod() {
     ns.patch(KIND, json!({"spec": {"hook": {"steps": [{"path": "/b/${config.b}"}]}}}));
     ns.expect_condition(KIND, "Ready", "Synced", "");
     assert_eq!(servers.calls("/b/late").len(), 2);
+}
+
+#[test]
+fn a_halt_outlasts_a_harmed_pod_whose_replacement_is_unready_too() {
+    let (ns, servers) = configured(3, "none", 4);
+    ns.expect_condition(KIND, "Ready", "Synced", "");
+    let template = json!({"metadata": {"labels": {UNREADY: "true"}}});
+    ns.patch("StatefulSet", json!({"spec": {"updateStrategy": {"type": "OnDelete", "rollingUpdate": null}, "template": template}}));
+    change(&ns, json!({"a": "harm"}));
+    let harmed = spread_tests::eventually("the first call", || {
+        pods_sent(&servers, "harm").pop().ok_or(String::new())
+    });
+    ns.set_ready(&harmed, false);
+    ns.expect_condition(KIND, "Ready", "PodsTurnedUnready", "revert the change");
+    let old = ns.uids();
+    ns.delete("Pod", &harmed);
+    spread_tests::eventually_eq("its replacement", 1, || ns.uids().difference(&old).count());
+    ns.patch(KIND, json!({"spec": {"restartKeys": null}}));
+    ns.expect_condition(
+        KIND,
+        "Ready",
+        "PodsTurnedUnready",
+        &format!("{harmed} turned unready; 2 more"),
+    );
+    ns.expect(KIND, "/status/resumeAt", json!(null));
 }

@@ -136,6 +136,8 @@ fn postgresql(cluster: &Cluster, ns: &Namespace<'_>) {
     postgresql.edit("4MB", "plenty");
     postgresql
         .expect("HookFailed", "for work_mem: the exit code was 3; 1 more pod(s) are not called");
+    postgresql.edit("work_mem", "wrok_mem");
+    postgresql.expect("HookFailed", "for wrok_mem: ");
     postgresql.edit("4MB", "8MB");
     postgresql.expect("Synced", "");
     assert_eq!(
