@@ -82,7 +82,7 @@ impl Default for Options {
 impl Options {
     /// With our own three kinds enabled.
     pub fn extended() -> Self {
-        Self::default().set("rebalancer.enabled=true,statefulGrid.enabled=true,configSync.enabled=true,hooks.allowLoopback=true,hooks.allowExec=true")
+        Self::default().set("rebalancer.enabled=true,statefulGrid.enabled=true,configSync.enabled=true,hooks.allowLoopback=true")
     }
 
     pub fn set(mut self, value: &str) -> Self {

@@ -30,7 +30,8 @@ use spread_tests::{
     sandbox::{Options, installed, output},
 };
 
-static EXTENDED: LazyLock<Sandbox> = LazyLock::new(|| Sandbox::start(Options::extended()));
+static EXTENDED: LazyLock<Sandbox> =
+    LazyLock::new(|| Sandbox::start(Options::extended().set("hooks.allowExec=true")));
 
 /// A namespace whose pods are all in subset `b`, of a spread that wants `wanted` of them in `a`.
 fn out_of_shape(sandbox: &Sandbox, pods: u64, wanted: u64) -> Namespace<'_> {
