@@ -25,6 +25,9 @@ spec:
               - etcd
               - --name=$(POD)
               - --data-dir=/data/etcd
+              - --pre-vote
+              - --heartbeat-interval=300
+              - --election-timeout=3000
               - --listen-client-urls=http://0.0.0.0:2379
               - --listen-peer-urls=http://0.0.0.0:2380
               - --advertise-client-urls=http://$(POD).etcd-main-headless:2379

@@ -118,7 +118,8 @@ impl Surge {
             one.phase <= SurgePhase::Waiting
                 && facts.pod(one).is_some_and(|pod| pod.released.is_some())
         };
-        let mut may_leave = self.moves.iter().filter(is_out).count().saturating_sub(homeless);
+        let waiting = self.moves.iter().filter(is_out).count();
+        let mut may_leave = waiting.saturating_sub(homeless);
         replacements.reverse();
 
         let (mut steps, waited) = (Vec::new(), facts.now.duration_since(self.started_at.0));
@@ -126,6 +127,15 @@ impl Surge {
         for (one, is_wanted) in self.moves.iter_mut().zip(is_wanted) {
             match (one.phase, facts.pod(one)) {
                 (SurgePhase::Leaving, _) => {}
+                // Its replacement was made again, and must go in place of the old pod all the same.
+                (SurgePhase::TakingBack, Some(pod))
+                    if pod.released.is_some()
+                        && facts.replacement(one).is_none()
+                        && replacements.len() > waiting =>
+                {
+                    one.replacement = Some(replacements.remove(0).1.id.name.clone());
+                    self.not_new.extend(one.replacement.clone());
+                }
                 (SurgePhase::TakingBack, pod) => steps.extend(one.take_back(pod, facts)),
                 (_, None) => steps.push(Step::End(one.clone())),
                 (SurgePhase::Releasing, Some(pod)) if pod.released.is_some() => {

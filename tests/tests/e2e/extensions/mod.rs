@@ -30,8 +30,10 @@ use spread_tests::{
     sandbox::{Options, installed, output},
 };
 
-static EXTENDED: LazyLock<Sandbox> =
-    LazyLock::new(|| Sandbox::start(Options::extended().set("hooks.allowExec=true")));
+/// Tests leave moves unfinished in it, which must not use up the budget.
+static EXTENDED: LazyLock<Sandbox> = LazyLock::new(|| {
+    Sandbox::start(Options::extended().set("hooks.allowExec=true,rebalancer.maxMoves=1000"))
+});
 
 /// A namespace whose pods are all in subset `b`, of a spread that wants `wanted` of them in `a`.
 fn out_of_shape(sandbox: &Sandbox, pods: u64, wanted: u64) -> Namespace<'_> {

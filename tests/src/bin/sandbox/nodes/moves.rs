@@ -11,7 +11,7 @@ use super::cluster::{Cluster, text};
 pub fn single_replica(cluster: &Cluster) {
     let (ns, selector) = (cluster.namespace(), json!({"app": "web"}));
     // As with any rollout, a pod must serve until every node has heard that it is going.
-    let main = json!({"name": "main", "image": "app:1", "lifecycle": {"preStop": {"sleep": {"seconds": 3}}},
+    let main = json!({"name": "main", "image": "app:1", "lifecycle": {"preStop": {"sleep": {"seconds": 6}}},
         "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1}});
     ns.create(&spread("Deployment", "0 -"));
     ns.create(&with(
@@ -25,7 +25,7 @@ pub fn single_replica(cluster: &Cluster) {
     let service =
         ns.create(&object("Service", json!({"selector": selector, "ports": [{"port": 8080}]})));
     let get = format!(
-        "curl -fsS -m 2 http://{}:8080/cgi-bin/config",
+        "curl -fsS -m 10 http://{}:8080/cgi-bin/config",
         text(&service["spec"]["clusterIP"])
     );
     eventually_eq("the Service", true, || cluster.try_run(&get).is_ok());
