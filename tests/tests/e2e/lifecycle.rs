@@ -55,12 +55,13 @@ fn a_release_is_upgraded_rolled_back_and_uninstalled() {
         "upgrade",
         &[&Product::chart(), "--reuse-values", "--set=strict=false"],
     );
+    // Only the policy for commands is left.
     assert_eq!(
         (api.get(CRD).unwrap()["spec"]["names"]["shortNames"].take(), policies()),
-        (json!(["ws"]), 0)
+        (json!(["ws"]), 1)
     );
     Product::helm(&sandbox, "rollback", &[]);
-    assert!(trust() == before && policies() == 3, "the certificate outlives both");
+    assert!(trust() == before && policies() == 4, "the certificate outlives both");
     ns.scale("Deployment", 5);
     ns.expect_shape("2/3");
 
