@@ -5,8 +5,8 @@ use std::fs;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use spread_tests::{
-    Namespace, Sandbox,
-    manifests::spread,
+    Namespace, Sandbox, eventually,
+    manifests::{spread, with},
     sandbox::{Cluster, Product, helm},
 };
 
@@ -77,8 +77,16 @@ fn change_among_all_sources(major: u8) {
         ns.scale("Deployment", size);
         ns.expect_shape(&format!("1/{}", size - 1));
     };
+    let own = format!("{SECRETS}/workload-spread-webhook");
+    sandbox.api.delete(&own).unwrap();
+    let restored = eventually("the Secret", || sandbox.api.get(&own).map_err(|why| why.message));
+
     // Each of the six changes. The supplied CA stays among the values, as --reuse-values leaves it.
-    for source in [SUPPLIED, CERT_MANAGER, OWN, CERT_MANAGER, SUPPLIED, OWN] {
+    change("upgrade", &[&Product::chart(), "--reuse-values", SUPPLIED, &ca]);
+    // As if a replica had restored it just as Helm deleted it. The next release to want it adopts it.
+    let _ =
+        sandbox.api.create(SECRETS, &with(restored, json!({"metadata": {"resourceVersion": ""}})));
+    for source in [CERT_MANAGER, OWN, CERT_MANAGER, SUPPLIED, OWN] {
         change("upgrade", &[&Product::chart(), "--reuse-values", source, &ca]);
     }
     change("rollback", &[]);

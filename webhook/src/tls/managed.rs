@@ -85,7 +85,9 @@ impl Managed {
                 found.with_context(|| format!("cannot read {} {}", resource.kind, id.name))?;
             configurations.extend(found.map(|found| (resource, id, found)));
         }
-        let bundle = self.advance_secret().await;
+        let mut all = configurations.iter().map(|(.., found)| found);
+        let ours = all.find(|found| own_entries(found).next().is_some());
+        let bundle = self.advance_secret(ours).await;
         let bundle = bundle.with_context(|| format!("cannot use the Secret {}", self.id))?;
 
         let previous = self.current.as_ref();
@@ -110,9 +112,14 @@ impl Managed {
         Ok(())
     }
 
-    async fn advance_secret(&self) -> anyhow::Result<Bundle> {
+    /// `configuration` is one that takes its `caBundle` from us.
+    async fn advance_secret(&self, configuration: Option<&Value>) -> anyhow::Result<Bundle> {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "Secret"));
         let secret: Option<Value> = self.client.get(&resource, &self.id).await?;
+        // The release is gone or has another source, so Helm has deleted the Secret for good.
+        if let (None, None, Some((bundle, _))) = (&secret, configuration, &self.current) {
+            return Ok(bundle.clone());
+        }
         let decode = |(key, value): (&String, &Value)| {
             let bytes = BASE64_STANDARD.decode(value.as_str()?).ok()?;
             Some((key.clone(), String::from_utf8(bytes).ok()?))
@@ -129,7 +136,7 @@ impl Managed {
         });
         let bundle = self.issuer.advance(known, is_known, Timestamp::now())?;
         if stored.as_ref() != Some(&bundle) {
-            let mut secret = secret.unwrap_or_else(|| json!({"metadata": {"name": self.id.name}}));
+            let mut secret = secret.unwrap_or_else(|| blank_secret(&self.id.name, configuration));
             let data =
                 bundle.data().into_iter().map(|(key, pem)| (key, BASE64_STANDARD.encode(pem)));
             secret["data"] = data.collect();
@@ -139,16 +146,32 @@ impl Managed {
     }
 }
 
-/// The entries that should trust our CAs and do not.
+/// A Secret of the configuration's Helm release, if it has one. Helm refuses to install over any other.
+fn blank_secret(name: &str, configuration: Option<&Value>) -> Value {
+    let copy = |field: &str, keys: &[&str]| -> Value {
+        let value = |key| configuration?["metadata"][field].get(key).cloned();
+        keys.iter().filter_map(|&key| Some((key, value(key)?))).collect()
+    };
+    let labels = copy("labels", &["app.kubernetes.io/managed-by"]);
+    let annotations =
+        copy("annotations", &["meta.helm.sh/release-name", "meta.helm.sh/release-namespace"]);
+    json!({"metadata": {"name": name, "labels": labels, "annotations": annotations}})
+}
+
+/// The entries whose `caBundle` no other source keeps.
 ///
 /// An upgrade to another source of certificates reaches the configurations while we still run. Nobody
 /// would mend a supplied `caBundle` that we overwrote then.
+fn own_entries(configuration: &Value) -> impl Iterator<Item = &Value> {
+    let is_injected = configuration["metadata"]["annotations"][CERT_MANAGER].is_string();
+    let is_supplied =
+        |hook: &Value| hook["name"].as_str().is_some_and(|name| name.starts_with(SUPPLIED));
+    items(&configuration["webhooks"]).filter(move |hook| !is_injected && !is_supplied(hook))
+}
+
+/// The entries that should trust our CAs and do not.
 fn repairs(configuration: &Value, trusted: &Value) -> Vec<Value> {
-    if configuration["metadata"]["annotations"][CERT_MANAGER].is_string() {
-        return Vec::new();
-    }
-    items(&configuration["webhooks"])
-        .filter(|hook| !hook["name"].as_str().is_some_and(|name| name.starts_with(SUPPLIED)))
+    own_entries(configuration)
         .filter(|hook| hook["clientConfig"]["caBundle"] != *trusted)
         .map(|hook| json!({"name": hook["name"], "clientConfig": {"caBundle": trusted}}))
         .collect()
