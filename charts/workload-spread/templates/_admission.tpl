@@ -74,14 +74,19 @@ clientConfig:
   {{- end }}
 {{- end }}
 
+{{/* CEL: whether a field of the spec other than paused differs. Both objects must have a spec. */}}
+{{- define "spread.differsBeyondPaused" -}}
+oldObject.spec.exists(key, key != 'paused' && !(key in object.spec)) ||
+object.spec.exists(key, key != 'paused' && !(key in oldObject.spec && object.spec[key] == oldObject.spec[key]))
+{{- end }}
+
 {{/* A match condition that lets a pause begin and end while the webhook is down. */}}
 {{- define "spread.notOnlyPaused" -}}
 name: not-only-paused
 expression: >-
   oldObject == null || !has(object.spec) || !has(oldObject.spec) ||
   object.spec.?paused.orValue(false) == oldObject.spec.?paused.orValue(false) ||
-  oldObject.spec.exists(key, key != 'paused' && !(key in object.spec)) ||
-  object.spec.exists(key, key != 'paused' && !(key in oldObject.spec && object.spec[key] == oldObject.spec[key]))
+  {{- include "spread.differsBeyondPaused" . | nindent 2 }}
 {{- end }}
 
 {{/* The Secret to mount, or nothing if the webhook manages its own; takes $. */}}

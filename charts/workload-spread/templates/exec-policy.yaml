@@ -26,8 +26,7 @@ spec:
     - name: isEdited
       expression: >-
         oldObject == null || !has(oldObject.spec) ||
-        oldObject.spec.exists(key, key != 'paused' && !(key in object.spec)) ||
-        object.spec.exists(key, key != 'paused' && !(key in oldObject.spec && object.spec[key] == oldObject.spec[key]))
+        {{- include "spread.differsBeyondPaused" $ | nindent 8 }}
     {{- if $.Values.hooks.allowExec }}
     - name: mayExec
       expression: >-
