@@ -1,5 +1,6 @@
 //! A CronJob as a target.
 
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use spread_tests::{
     Namespace, eventually_eq,
@@ -38,4 +39,17 @@ fn each_job_gets_the_whole_shape_and_leaves_nothing_behind() {
         });
     }
     ns.expect_condition("WorkloadSpread", "Balanced", "InShape", "");
+}
+
+#[test]
+fn a_run_that_the_schedule_starts_gets_the_shape() {
+    let ns = Namespace::new(&SANDBOX);
+    ns.create(&with(cron_job(3, json!({})), json!({"spec": {"schedule": "@every 1h"}})));
+    ns.apply(&spread("CronJob", "1 -")).unwrap();
+    // So one run is overdue, and the next is half an hour away.
+    let last = Timestamp::now() - SignedDuration::from_mins(90);
+    ns.patch_status("CronJob", "web", json!({"lastScheduleTime": format!("{last:.0}")}));
+    ns.patch("CronJob", json!({"spec": {"suspend": false}}));
+    ns.expect_shape("1/2");
+    ns.expect("WorkloadSpread", "/status/shape", json!("a=1/1 b=2/2"));
 }
