@@ -1047,7 +1047,9 @@ spec:
                 format: int32
                 type: integer
               problems:
-                description: The first ten workloads that are not Ready, cannot be updated or are skipped.
+                description: >-
+                  The first ten workloads that are not Ready, cannot be updated or rebalanced, or
+                  are skipped.
                 items:
                   properties:
                     kind:

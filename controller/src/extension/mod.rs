@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
     clock::Clock,
-    condition::Verdict,
+    condition::{READY, Verdict},
     objects::Id,
     validation::{Extension, Findings, extension},
 };
@@ -59,6 +59,9 @@ pub trait Operator: Default + Send + 'static {
     fn watch(_: &Arc<Context<impl Resources>>) -> impl Future<Output = ()> + Send {
         ready(())
     }
+
+    /// Called once an object has stopped or started being `Ready`, or is not for another reason.
+    fn readiness_changed(_: &Context<impl Resources>, _: &Id) {}
 
     /// Called once an object is gone.
     fn forget(_: &Context<impl Resources>, _: &Id) {}
@@ -152,7 +155,11 @@ impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
         };
         let learn = |written: &Value| {
             if let Ok(written) = Stored::deserialize(written) {
+                let has_changed = failure::<O>(&written) != failure::<O>(&stored);
                 self.objects.write().learn(written);
+                if has_changed {
+                    O::readiness_changed(&self.context, &request.id);
+                }
             }
         };
         let (metadata, routine) = (stored.guard.meta(), O::ROUTINE);
@@ -180,6 +187,13 @@ impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
             self.context.set_store_user(id, false);
         }
     }
+}
+
+/// Why it is not `Ready`, if its status says so.
+fn failure<O: Operator>(stored: &Stored<O::Object>) -> Option<&str> {
+    let conditions = O::conditions(stored.object()?.status()?);
+    let ready = conditions.iter().find(|one| one.type_ == READY && one.status != "True")?;
+    Some(&ready.reason)
 }
 
 /// The webhook has checked it, unless that was down or of another release.

@@ -136,33 +136,32 @@ impl<C: Resources> Sites<C> {
         request.pause_for(((request.instant() - started) * 5).min(RECHECKS.0));
 
         state.writer.run(context, request, turn, &plan.changes).await;
-        let mut failures = Vec::new();
+        let mut rebalancers = Vec::new();
+        let mut refused = Vec::new();
         if context.fleet.is_rebalancing.load(Ordering::Relaxed) {
-            let existing = cluster.list(&Query::all::<Rebalancer>(name)).await?;
-            let changes = rebalancer_changes((&fleet, name), &plan.rulings, &existing);
-            let refused = writes::rebalancers(context, request, turn, changes).await;
-            failures.extend(refused.into_iter().map(|(ruling, why)| {
-                (ruling.policy.uid.clone(), ruling.workload.target.clone(), why)
-            }));
+            rebalancers = cluster.list(&Query::all::<Rebalancer>(name)).await?;
+            let changes = rebalancer_changes((&fleet, name), &plan.rulings, &rebalancers);
+            refused = writes::rebalancers(context, request, turn, changes).await;
         }
+        let tallies = Tallies::from_iter(fleet.all().map(|policy| {
+            let own = plan.rulings.iter().filter(|ruling| ruling.policy.uid == policy.uid);
+            let mut tally = Tally::new(name, own, |spread| state.writer.failure(spread));
+            for (ruling, why) in refused.iter().filter(|(one, _)| one.policy.uid == policy.uid) {
+                tally.add_failure(&ruling.workload.target, why);
+            }
+            tally.add_rebalancers(policy, &rebalancers);
+            ((policy.uid.clone(), policy.generation), tally)
+        }));
         let has_skipped =
             plan.rulings.iter().any(|ruling| matches!(ruling.outcome, Outcome::Skipped(_)));
-        if has_skipped || state.writer.has_failed() || !failures.is_empty() {
+        let has_failed = state.writer.has_failed() || !refused.is_empty();
+        if has_skipped || has_failed || tallies.values().any(Tally::is_blocked) {
             request
                 .requeue_in(state.rechecks.get_or_insert_with(|| Backoff::new(RECHECKS)).pause());
         } else {
             state.rechecks = None;
         }
-        let tallies = fleet.all().map(|policy| {
-            let own = plan.rulings.iter().filter(|ruling| ruling.policy.uid == policy.uid);
-            let mut tally = Tally::new(name, own, |spread| state.writer.failure(spread));
-            failures
-                .iter()
-                .filter(|(uid, ..)| *uid == policy.uid)
-                .for_each(|(_, target, why)| tally.add_failure(target, why));
-            ((policy.uid.clone(), policy.generation), tally)
-        });
-        Ok(tallies.collect())
+        Ok(tallies)
     }
 
     async fn workloads(&self, namespace: &str, fleet: &Fleet) -> Result<Vec<Candidate>> {

@@ -137,6 +137,10 @@ impl Operator for Mover {
         Ok(())
     }
 
+    fn readiness_changed(context: &Context<impl Resources>, id: &Id) {
+        context.queues.wake_site(&id.namespace);
+    }
+
     fn forget(context: &Context<impl Resources>, id: &Id) {
         context.moves.lock().leave(id);
         wake_next_in_line(context);

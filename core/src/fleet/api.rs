@@ -187,7 +187,7 @@ pub struct SpreadPolicyStatus {
     pub own_spreads: i32,
     /// Those that another policy wins.
     pub outranked: i32,
-    /// The first ten workloads that are not Ready, cannot be updated or are skipped.
+    /// The first ten workloads that are not Ready, cannot be updated or rebalanced, or are skipped.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub problems: Vec<Problem>,
 }

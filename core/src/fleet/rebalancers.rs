@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Fleet, FleetPolicy, Outcome, Ruling, is_applied_over, release};
 use crate::{
     api::{GROUP, marks},
+    condition::READY,
     objects::{Kind, Target},
     rebalancer::RebalancerSpec,
     spread::{Grant, Switches, generated_name},
@@ -74,6 +76,19 @@ pub fn rebalancer_changes<'a>(
             .map(|(name, one)| RebalancerChange::Delete { name, uid: text(one, "/metadata/uid") }),
     );
     changes
+}
+
+/// The `Ready` of the workload's Rebalancer, if this policy keeps that and it is false.
+pub(super) fn failure(
+    policy: &FleetPolicy,
+    target: &Target,
+    existing: &[Value],
+) -> Option<Condition> {
+    let name = generated_name(target);
+    let one = existing.iter().find(|one| one["metadata"]["name"] == name)?;
+    let conditions = Vec::<Condition>::deserialize(&one["status"]["conditions"]).ok()?;
+    let is_ours = grant_of(one).is_some_and(|grant| grant.uid == policy.uid);
+    conditions.into_iter().find(|ready| is_ours && ready.type_ == READY && ready.status != "True")
 }
 
 fn grant_of(manifest: &Value) -> Option<Grant> {

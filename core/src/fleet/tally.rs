@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{FleetPolicy, Outcome, Problem, Ruling, SpreadPolicyStatus};
+use serde_json::Value;
+
+use super::{FleetPolicy, Outcome, Problem, Ruling, SpreadPolicyStatus, rebalancers};
 use crate::{
     api::to_i32,
     condition::{READY, Verdict},
@@ -21,6 +23,8 @@ pub struct Tally {
     covered: Vec<(Target, Option<Verdict>)>,
     /// Those whose Rebalancer cannot be written.
     unwritten: Vec<Problem>,
+    /// Those whose Rebalancer is not `Ready` although it could be.
+    blocked: Vec<Problem>,
     /// Of all the others.
     counts: SpreadPolicyStatus,
 }
@@ -56,6 +60,28 @@ impl Tally {
     pub fn add_failure(&mut self, target: &Target, why: &Verdict) {
         self.unwritten.push(problem(&self.namespace, target, why.reason, &why.message));
     }
+
+    /// Notes the policy's Rebalancers that are not `Ready`, given the manifests of all in the namespace.
+    pub fn add_rebalancers(&mut self, policy: &FleetPolicy, existing: &[Value]) {
+        for (target, _) in &self.covered {
+            let Some(ready) = rebalancers::failure(policy, target, existing) else { continue };
+            let message = format!("Its Rebalancer: {}", ready.message);
+            let found = problem(&self.namespace, target, &ready.reason, &message);
+            match ready.reason.as_str() {
+                // The spread's own status tells these, and with less delay.
+                "SpreadNotFound" | "TargetNotFound" => {}
+                // The workload's own choice, which is listed as a skip is.
+                "SurgeForbidden" | "PodsLeftAlone" => self.counts.problems.push(found),
+                _ => self.blocked.push(found),
+            }
+        }
+        self.counts.problems.truncate(MAX_PROBLEMS);
+    }
+
+    /// Whether it quotes a Rebalancer's failure, whose message can change unannounced.
+    pub fn is_blocked(&self) -> bool {
+        !self.blocked.is_empty()
+    }
 }
 
 /// The status and `Ready`. `unjudged` is how many of its namespaces have no tally yet.
@@ -65,8 +91,8 @@ pub fn summarise(
     spread: impl Fn(&Id) -> Option<Arc<Spread>>,
 ) -> (SpreadPolicyStatus, Verdict) {
     let (mut status, mut unwritten) = (SpreadPolicyStatus::default(), Vec::new());
-    for Tally { namespace, covered, counts, unwritten: rebalancers } in tallies {
-        unwritten.extend_from_slice(rebalancers);
+    for Tally { namespace, covered, counts, unwritten: refused, .. } in tallies {
+        unwritten.extend_from_slice(refused);
         status.skipped += counts.skipped;
         status.opted_out += counts.opted_out;
         status.own_spreads += counts.own_spreads;
@@ -111,16 +137,17 @@ pub fn summarise(
     }
     status.workloads += status.skipped + status.opted_out + status.own_spreads + status.outranked;
     let skipped = tallies.iter().flat_map(|tally| &tally.counts.problems);
-    let problems = unwritten.iter().chain(&status.problems).chain(skipped);
+    let blocked = Vec::from_iter(tallies.iter().flat_map(|tally| tally.blocked.clone()));
+    let problems = unwritten.iter().chain(&status.problems).chain(&blocked).chain(skipped);
     status.problems = problems.take(MAX_PROBLEMS).cloned().collect();
-    let ready = ready(policy, &status, unwritten.len(), unjudged);
+    let ready = ready(policy, &status, (unwritten.len(), blocked.len()), unjudged);
     (status, ready)
 }
 
 fn ready(
     policy: &FleetPolicy,
     status: &SpreadPolicyStatus,
-    unwritten: usize,
+    (unwritten, blocked): (usize, usize),
     unjudged: usize,
 ) -> Verdict {
     let SpreadPolicyStatus { workloads, covered, not_ready, updating, skipped, .. } = *status;
@@ -142,6 +169,11 @@ fn ready(
         )
     } else if not_ready > 0 {
         Verdict::no("SpreadsNotReady", format!("{not_ready} spread(s) are not Ready, {first}"))
+    } else if blocked > 0 {
+        Verdict::no(
+            "RebalancersNotReady",
+            format!("{blocked} Rebalancer(s) are not Ready, {first}"),
+        )
     } else if unjudged > 0 || updating > 0 {
         Verdict::no(
             "Progressing",

@@ -381,6 +381,34 @@ fn the_status_stays_small_and_is_ready_only_once_every_spread_is() {
 }
 
 #[test]
+fn a_rebalancer_that_fails_fails_its_policy_and_one_that_the_workload_forbids_is_listed() {
+    let fleet = fleet(&[("p", json!({"rebalance": {}}))]);
+    let (policy, workload) = (fleet.all().next().unwrap(), &plain());
+    let generated = policy.manifest("ns", &workload.target, None);
+    let spread = stored(&merged(generated.clone(), &json!({"status": {"observedGeneration": 0}})));
+    let rulings = [Ruling { policy, workload, outcome: Outcome::Covered }];
+    let ours = generated["metadata"].clone();
+    let teams = release(generated)["metadata"].take();
+    for (metadata, status, reason, expected) in [
+        (&ours, "True", "Moving", ("Enforcing", 0)),
+        (&ours, "False", "TargetNotFound", ("Enforcing", 0)),
+        (&ours, "False", "SurgeForbidden", ("Enforcing", 1)),
+        (&ours, "False", "Stalled", ("RebalancersNotReady", 1)),
+        (&teams, "False", "Stalled", ("Enforcing", 0)),
+    ] {
+        let ready = json!({"type": "Ready", "status": status, "reason": reason, "message": "",
+            "lastTransitionTime": "2026-01-01T00:00:00Z"});
+        let mut tally = Tally::new("ns", rulings.iter(), |_| None);
+        tally.add_rebalancers(
+            policy,
+            &[json!({"metadata": metadata, "status": {"conditions": [ready]}})],
+        );
+        let (status, ready) = summarise(policy, (&[&tally], 0), |_| Some(spread.clone()));
+        assert_eq!((ready.reason, status.problems.len()), expected, "{reason} of {metadata}");
+    }
+}
+
+#[test]
 fn a_mistake_is_named_by_its_field_in_the_policy() {
     let errors = |spec| kinds::check(&manifest("p", spec), None).errors.to_string();
     assert_eq!(errors(json!({})), "");

@@ -9,7 +9,7 @@ use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{object, subsets, with, workload},
     sandbox::{Options, UNREADY},
-    servers::Servers,
+    servers::{Servers, reply},
 };
 
 use super::{EXTENDED, autoscaler::Autoscaler, out_of_shape, rebalancer, rebalancer::budget};
@@ -207,21 +207,45 @@ fn a_workload_that_forbids_surge_is_told_so_and_a_protected_pod_is_passed_over()
     ns.expect_shape("2/1");
 }
 
+/// A policy for this namespace alone, with Rebalancers that wait for nothing.
+fn policy(ns: &Namespace<'_>, limits: &str) -> Value {
+    let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": ns.name}});
+    let spec = json!({"namespaceSelector": selector, "template": {"subsets": subsets(limits)}, "rebalance": {"minReadySeconds": 0}});
+    with(object(KIND, spec), json!({"kind": "SpreadPolicy", "metadata": {"name": ns.name}}))
+}
+
+#[test]
+fn a_policy_is_not_ready_while_one_of_its_rebalancers_fails() {
+    let ns = Namespace::new(&EXTENDED);
+    let reasons = "-o=jsonpath={.status.conditions[0].reason} {.status.problems[*].reason}";
+    let reasons = || ns.kubectl(&["get", "spreadpolicy", &ns.name, reasons]).unwrap();
+    ns.apply(&policy(&ns, "0 -")).unwrap();
+    ns.create(&with(
+        workload("Deployment", 1),
+        json!({"spec": {"strategy": {"type": "Recreate"}}}),
+    ));
+    ns.await_ready("web", 1);
+
+    let unanswered = json!({"port": 8080, "steps": [{"path": "/drain"}]});
+    ns.apply(&with(policy(&ns, "1 -"), json!({"spec": {"rebalance": {"drain": unanswered}}})))
+        .unwrap();
+    eventually_eq("the policy", "Enforcing SurgeForbidden", reasons);
+    ns.patch("Deployment", json!({"spec": {"strategy": {"type": "RollingUpdate"}}}));
+    eventually_eq("the policy", "RebalancersNotReady HookFailed", reasons);
+    let _servers = Servers::start(&ns, 8080, |_| reply(200, ""));
+    eventually_eq("the policy", "Enforcing", || reasons().trim().to_owned());
+}
+
 #[test]
 fn a_policy_gives_each_deployment_a_rebalancer_that_goes_with_it() {
     let ns = Namespace::new(&EXTENDED);
-    let policy = |limits: &str| {
-        let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": ns.name}});
-        let spec = json!({"namespaceSelector": selector, "template": {"subsets": subsets(limits)}, "rebalance": {"minReadySeconds": 0}});
-        with(object(KIND, spec), json!({"kind": "SpreadPolicy", "metadata": {"name": ns.name}}))
-    };
-    ns.apply(&policy("0 -")).unwrap();
+    ns.apply(&policy(&ns, "0 -")).unwrap();
     ns.create(&workload("Deployment", 1));
     let subsets = || {
         Vec::from_iter(ns.pods().iter().filter_map(|pod| pod.labels.get(marks::SUBSET).cloned()))
     };
     eventually_eq("the pods' subsets", ["b"], subsets);
-    ns.apply(&policy("1 -")).unwrap();
+    ns.apply(&policy(&ns, "1 -")).unwrap();
     eventually_eq("the pods' subsets", ["a"], subsets);
     assert_eq!(ns.list(KIND)[0]["spec"]["strategy"], "Surge");
 
