@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 commit=bb88605
 folder=$(realpath -m "${CARGO_TARGET_DIR:-target}/released/$commit")
-if [ ! -d "$folder/bin" ]; then
+if [ ! -x "$folder/bin/spread-webhook" ]; then
   git cat-file -e "$commit" 2>/dev/null ||
     { echo "This clone lacks the release $commit; run git fetch --unshallow" >&2; exit 1; }
   mkdir -p "$folder/source"
@@ -13,6 +13,6 @@ if [ ! -d "$folder/bin" ]; then
   cargo build --locked --manifest-path "$folder/source/Cargo.toml" --target-dir "$folder/target" \
     -p spread-webhook -p spread-controller -p kubectl-spread
   ln -sfn source/charts/workload-spread "$folder/chart"
-  ln -sfn target/debug "$folder/bin"
+  ln -sfn "target/${CARGO_BUILD_TARGET:-}/debug" "$folder/bin"
 fi
 echo "$folder"

@@ -4,7 +4,7 @@
 set -euo pipefail
 
 repository=$(realpath "$(dirname "$0")/..")
-sandbox=$(realpath "${CARGO_TARGET_DIR:-$repository/target}/debug/sandbox")
+sandbox=$(realpath "${CARGO_TARGET_DIR:-$repository/target}/${CARGO_BUILD_TARGET:-}/debug/sandbox")
 helm=$("$repository/tests/fetch-tools.sh")/helm
 crates=(spread-webhook spread-controller kubectl-spread)
 work=$(mktemp -d)
