@@ -54,6 +54,11 @@ impl Verdict {
     }
 }
 
+/// Whether it is a `Ready` that does not hold.
+pub fn is_unready(condition: &Condition) -> bool {
+    condition.type_ == READY && condition.status != "True"
+}
+
 /// The first few names, and how many more there are.
 pub fn name_list<'a>(mut names: impl Iterator<Item = &'a str>) -> String {
     let shown = names.by_ref().take(MAX_NAMES).collect::<Vec<_>>().join(", ");

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
     clock::Clock,
-    condition::{READY, Verdict},
+    condition::{Verdict, is_unready},
     objects::Id,
     validation::{Extension, Findings, extension},
 };
@@ -192,7 +192,7 @@ impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
 /// Why it is not `Ready`, if its status says so.
 fn failure<O: Operator>(stored: &Stored<O::Object>) -> Option<&str> {
     let conditions = O::conditions(stored.object()?.status()?);
-    let ready = conditions.iter().find(|one| one.type_ == READY && one.status != "True")?;
+    let ready = conditions.iter().find(|one| is_unready(one))?;
     Some(&ready.reason)
 }
 

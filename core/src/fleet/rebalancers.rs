@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{Fleet, FleetPolicy, Outcome, Ruling, is_applied_over, release};
 use crate::{
     api::{GROUP, marks},
-    condition::READY,
+    condition::is_unready,
     objects::{Kind, Target},
     rebalancer::RebalancerSpec,
     spread::{Grant, Switches, generated_name},
@@ -86,9 +86,11 @@ pub(super) fn failure(
 ) -> Option<Condition> {
     let name = generated_name(target);
     let one = existing.iter().find(|one| one["metadata"]["name"] == name)?;
+    if grant_of(one)?.uid != policy.uid {
+        return None;
+    }
     let conditions = Vec::<Condition>::deserialize(&one["status"]["conditions"]).ok()?;
-    let is_ours = grant_of(one).is_some_and(|grant| grant.uid == policy.uid);
-    conditions.into_iter().find(|ready| is_ours && ready.type_ == READY && ready.status != "True")
+    conditions.into_iter().find(is_unready)
 }
 
 fn grant_of(manifest: &Value) -> Option<Grant> {

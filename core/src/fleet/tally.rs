@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{FleetPolicy, Outcome, Problem, Ruling, SpreadPolicyStatus, rebalancers};
 use crate::{
     api::to_i32,
-    condition::{READY, Verdict},
+    condition::{Verdict, is_unready},
     objects::{Id, Target},
     spread::{Spread, generated_name},
 };
@@ -108,7 +108,7 @@ pub fn summarise(
                     .iter()
                     .filter(|one| one.observed_generation == Some(spread.generation))
             });
-            let unready = conditions.clone().find(|one| one.type_ == READY && one.status != "True");
+            let unready = conditions.clone().find(|one| is_unready(one));
             match (&spread, unready) {
                 _ if !policy.is_enforced() => status.covered += 1,
                 // The controller of spreads has yet to see a new workload, or we to see that it is gone.

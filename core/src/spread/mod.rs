@@ -21,7 +21,7 @@ pub use self::{
 };
 use crate::{
     api::{WorkloadSpreadStatus, marks},
-    condition::READY,
+    condition::is_unready,
     objects::{Id, Metadata, Object, Version},
 };
 
@@ -63,11 +63,10 @@ impl Spread {
 
     /// Whether `Ready` is false under the present spec.
     pub fn is_unready(&self) -> bool {
-        self.status.conditions.iter().any(|one| {
-            one.type_ == READY
-                && one.status != "True"
-                && one.observed_generation == Some(self.generation)
-        })
+        self.status
+            .conditions
+            .iter()
+            .any(|one| is_unready(one) && one.observed_generation == Some(self.generation))
     }
 
     /// Whether the controller has adopted and counted pods under the present spec.
