@@ -103,6 +103,11 @@ impl Drop for Cluster {
                     self.try_run(&format!("kubectl --request-timeout 10s {args} | tail -60"));
                 eprintln!("{}", shown.unwrap_or_else(|why| why));
             }
+            // Only the API server knows why a call failed, and its log goes with the cluster.
+            let log = fs::read_to_string(self.state.join("log/apiserver.log")).unwrap_or_default();
+            for line in log.lines().rev().filter(|line| line.contains("Failed calling")).take(20) {
+                eprintln!("{line}");
+            }
         }
     }
 }
