@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use spread_core::{
     api::WorkloadSpreadStatus,
-    ledger::admit::{Batch, Create, Details, PodList},
+    ledger::admit::{Batch, Create, PodList},
     objects::{AllowList, Kind, UNVERSIONED, Workload},
     placement::{Barriers, Placement, UnplacedPod, balance, inject, ordinal},
     spread::{Policy, Spread, replicas_path},
@@ -205,17 +205,29 @@ fn admit(
     let spread = &Spread { status: WorkloadSpreadStatus::default(), ..spread.clone() };
     let (owner, kind) = (&Workload::default().sized(Some(count)), &policy.target.kind);
     let placed = if kind.is_ordinal() {
-        let place = |i| ordinal::place_within(spread, policy, owner, Some(i), Some(&[]), barriers);
+        let place = |i| ordinal::place(spread, policy, owner, Some(i), Some(&[]), barriers);
         (0..count).map(place).collect()
     } else {
         let keys: Vec<_> = (1..=count).map(|nth| nth.to_string()).collect();
-        let creates = &Vec::from_iter(keys.iter().map(|key| Create { key, dry_run: false }));
+        let creates =
+            &Vec::from_iter(keys.iter().map(|key| Create { key, dry_run: false, barriers }));
         let kind = &kind.delegate().unwrap_or_else(|| kind.clone());
         let (revision, now) = (UNVERSIONED, jiff::Timestamp::now());
-        let batch = Batch { spread, policy, revision, kind, owner, indirect: false, creates, now };
-        let (mut status, barriers) = (spread.status.clone(), vec![barriers; creates.len()]);
+        let batch = Batch {
+            spread,
+            policy,
+            revision,
+            kind,
+            owner,
+            indirect: false,
+            creates,
+            template: None,
+            has_just_listed: false,
+            now,
+        };
+        let mut status = spread.status.clone();
         let no_pods = PodList { pods: &[], unseen_for: &HashMap::new() };
-        batch.place_within(&mut status, Some(no_pods), Details::new(&barriers))
+        batch.place(&mut status, Some(no_pods))
     };
     placed.map_err(|need| anyhow!("an empty ledger cannot be waiting for {need:?}"))
 }
@@ -237,7 +249,7 @@ fn patched_pod(
     let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"], "spec": template["spec"]});
     if let Some(placement) = admit(spread, policy, barriers, nth)?.pop() {
         let placement = Placement { record: None, ..placement };
-        inject::apply_knowing(&mut pod, Some(template), &spread.id.name, policy, &placement)?;
+        inject::apply(&mut pod, Some(template), &spread.id.name, policy, &placement)?;
         if let Some(across) = policy.balance.as_ref().filter(|_| placement.subset.is_some()) {
             balance::constrain(&mut pod, across, &target.typed::<Workload>()?.selector, 0);
         }

@@ -110,11 +110,7 @@ impl<C: Actions> Context<C> {
     pub fn new(cluster: C, metrics: Metrics, retry_after_outage: bool) -> Self {
         Self {
             cached: CachedCluster::new(cluster),
-            store: RwLock::new(if C::LISTS_NAMESPACES {
-                Store::sieved()
-            } else {
-                Store::default()
-            }),
+            store: RwLock::new(Store::sieved()),
             store_users: Mutex::default(),
             watches: SharedWatches::default(),
             queues: Queues::default(),

@@ -39,7 +39,6 @@ pub struct ExtensionArgs {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-#[non_exhaustive]
 pub enum Feature {
     Rebalancer,
     StatefulGrid,

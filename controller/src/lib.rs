@@ -54,9 +54,6 @@ pub use cluster::{Actions, Change, Resources, Write, http::Peer};
 pub use dispatch::Controller;
 pub use kinds::Feature;
 pub use metrics::Metrics;
-/// `Note` is the name that it was released under.
-pub use spread_core::event::{Event, Event as Note};
-pub use spread_core::placement::PodChange;
 
 /// Controller that counts, adopts, ranks and reschedules the pods of each WorkloadSpread.
 ///

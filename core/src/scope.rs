@@ -33,7 +33,6 @@ const UNREACHED: &str = ") // which no SpreadPolicy selects";
 const OPEN: &str = "true // not narrowed at present";
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Scope {
     used: BTreeSet<String>,
     leaving: BTreeSet<String>,

@@ -10,7 +10,7 @@ use proptest::{
 use serde_json::json;
 use spread_core::{
     objects::Pod,
-    placement::cost::{self, Age, Members},
+    placement::cost::{self, Members},
     spread::{Cap, Limits, Policy},
 };
 
@@ -87,7 +87,7 @@ impl Pods {
     fn admit(&mut self, policy: &Policy) {
         let held = self.shape();
         if let Some(subset) = policy.sequence.earliest(&held, |_| true) {
-            let cost = cost::of_slot(policy, subset, held[subset] + 1, Age::Latest);
+            let cost = cost::of_slot(policy, subset, held[subset] + 1);
             self.0[subset].push(Pod { cost: Some(cost), ..Pod::default() });
         }
     }
@@ -96,10 +96,8 @@ impl Pods {
     fn repair(&mut self, policy: &Policy, subset: usize) -> usize {
         let cap = policy.sequence.cap(subset, self.shape().iter().sum());
         let pods = &mut self.0[subset];
-        let changes = cost::repair(
-            policy,
-            Members { subset, pods: pods.iter().collect(), creating: 0, cap, age: Age::Latest },
-        );
+        let changes =
+            cost::repair(policy, Members { subset, pods: pods.iter().collect(), creating: 0, cap });
         let position = |pod| pods.iter().position(|other| std::ptr::eq(other, pod)).unwrap();
         let changes: Vec<_> =
             changes.into_iter().map(|(pod, cost)| (position(pod), cost)).collect();

@@ -7,6 +7,3 @@ pub mod backoff;
 pub mod cluster;
 pub mod manifests;
 pub mod process;
-mod released;
-
-pub use released::*;

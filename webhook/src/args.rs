@@ -64,7 +64,6 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-#[non_exhaustive]
 pub enum Feature {
     /// Makes the spread that a SpreadPolicy gives a workload, if a pod comes before the controller has
     SpreadPolicy,

@@ -24,7 +24,6 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const MAX_REPLY_MIB: usize = 1;
 
 /// Where a call goes, and as whom.
-#[non_exhaustive]
 pub struct Peer {
     pub address: SocketAddr,
     pub tls: Option<Tls>,

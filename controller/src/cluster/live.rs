@@ -97,8 +97,6 @@ impl Cluster for Live {
 }
 
 impl Actions for Live {
-    const LISTS_NAMESPACES: bool = true;
-
     async fn pods_in(&self, namespace: &str) -> Result<Page<Pod>> {
         self.client.whole_list(&super::pods(namespace)).await
     }

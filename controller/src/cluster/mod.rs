@@ -16,7 +16,7 @@ use spread_core::{
     placement::PodChange,
     spread::Spread,
 };
-use spread_shared::cluster::{self, Client, Cluster, Error, Page, Query, Result};
+use spread_shared::cluster::{self, Client, Cluster, Page, Query, Result};
 
 use self::http::Peer;
 
@@ -34,21 +34,10 @@ pub enum Change {
 /// What the controller does to a [`Cluster`], beyond writing the ledger.
 #[trait_variant::make(Send)]
 pub trait Actions: Cluster {
-    /// Whether it has the next two methods. Without them, every namespace is kept in memory.
-    const LISTS_NAMESPACES: bool = false;
-
-    fn pods_in(&self, _namespace: &str) -> impl Future<Output = Result<Page<Pod>>> + Send {
-        std::future::ready(Err(Error::NotFound))
-    }
+    async fn pods_in(&self, namespace: &str) -> Result<Page<Pod>>;
 
     /// Of a built-in kind.
-    fn workloads_in(
-        &self,
-        _: &Kind,
-        _namespace: &str,
-    ) -> impl Future<Output = Result<Page<Workload>>> + Send {
-        std::future::ready(Err(Error::NotFound))
-    }
+    async fn workloads_in(&self, kind: &Kind, namespace: &str) -> Result<Page<Workload>>;
 
     /// Watches a kind that is not built in. While its CRD is missing, it has no objects.
     fn watch(&self, kind: &Kind) -> BoxStream<'static, Change>;
@@ -108,7 +97,6 @@ pub trait Resources: Actions {
 
 /// A change to one object.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub enum Write {
     Create(Value),
     /// As of the `resourceVersion` that it has.

@@ -31,8 +31,8 @@ impl<C: Resources> Reconcile<'_, C> {
         let mut ended = None;
         for mut drain in drains {
             let terms = Terms { leaving: wave, only: Some(&drain.uid), ..terms };
-            let is_wanted = self.halt.is_none()
-                && snapshot.is_some_and(|one| one.choose_under(terms, 1).is_ok());
+            let is_wanted =
+                self.halt.is_none() && snapshot.is_some_and(|one| one.choose(terms, 1).is_ok());
             let is_gone = snapshot
                 .is_none_or(|snapshot| snapshot.pods.iter().all(|pod| pod.uid != drain.uid));
             let is_replaced = is_gone && (unreplaced.is_none() || self.halt.is_some());

@@ -102,7 +102,7 @@ impl<C: Resources> Reconcile<'_, C> {
             surge::forbidden(&snapshot).map_or(Ok(()), Err)?;
         }
         let width = self.status.width(self.spec, snapshot.target);
-        let mut moves = snapshot.choose_under(terms, width)?;
+        let mut moves = snapshot.choose(terms, width)?;
         // A workload that has some slack is calm enough for as long as it stays within that.
         let still = if snapshot.slack(terms) == 0 { snapshot.pods } else { &[] };
         // The first pod that has moved must stay well for a while too.
@@ -152,7 +152,7 @@ impl<C: Resources> Reconcile<'_, C> {
                 continue;
             };
             held.push(pod.uid.as_str());
-            match snapshot.choose_under(Terms { held: &held, ..terms }, moves.len()) {
+            match snapshot.choose(Terms { held: &held, ..terms }, moves.len()) {
                 Ok(others) if held.len() <= PASSED_OVER && others.len() > passed => moves = others,
                 _ if passed == 0 => return Err(why),
                 _ => moves.truncate(passed),

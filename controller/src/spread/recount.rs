@@ -95,7 +95,7 @@ impl State {
             (&template, &fits),
             &self.volumes,
         );
-        let mut plan = snapshot.recount_knowing(&known);
+        let mut plan = snapshot.recount(&known);
         if !(is_complete && awaiting.is_empty()) {
             plan.status.observed_generation = spread.status.observed_generation;
             scope.requeue_in(INCOMPLETE_RECHECK);

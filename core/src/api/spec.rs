@@ -69,7 +69,6 @@ impl BalanceAcross {
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
-#[non_exhaustive]
 pub enum WhenUnsatisfiable {
     #[default]
     ScheduleAnyway,

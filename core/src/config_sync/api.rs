@@ -45,7 +45,6 @@ pub struct ConfigSyncSpec {
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
-#[non_exhaustive]
 pub enum OnRestartKeys {
     Report,
     Rollout,
@@ -61,7 +60,6 @@ pub struct ConfigFile {
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
-#[non_exhaustive]
 pub enum FileFormat {
     #[default]
     Equals,

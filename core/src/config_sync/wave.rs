@@ -26,14 +26,12 @@ const DEFAULT_HOLD_SECONDS: i32 = 60;
 
 /// What the controller knows beyond the pods' marks, by UID.
 #[derive(Debug, Default)]
-#[non_exhaustive]
 pub struct Calls {
     pub under_way: HashSet<String>,
     pub failed: HashSet<String>,
 }
 
 #[derive(Debug, Default)]
-#[non_exhaustive]
 pub struct Wave<'a> {
     /// The pods to call.
     pub pods: Vec<&'a Endpoint>,

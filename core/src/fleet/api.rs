@@ -97,7 +97,6 @@ pub struct Workloads {
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
-#[non_exhaustive]
 pub enum SelectedKind {
     Deployment,
     StatefulSet,
@@ -110,14 +109,13 @@ impl From<SelectedKind> for Kind {
         match kind {
             SelectedKind::Deployment => Self::Deployment,
             SelectedKind::StatefulSet => Self::StatefulSet,
-            SelectedKind::CronJob => Self::cron_job(),
+            SelectedKind::CronJob => Self::CronJob,
             SelectedKind::Job => Self::Job,
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
-#[non_exhaustive]
 pub enum Mode {
     Enforce,
     Audit,

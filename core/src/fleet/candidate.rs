@@ -13,7 +13,6 @@ use crate::{
 };
 
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Candidate {
     pub target: Target,
     pub labels: Labels,
@@ -67,7 +66,6 @@ fn is_candidate(metadata: &Metadata, conditions: &Value) -> bool {
 /// As much of a workload as tells whether a ruling on it may have changed.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Wire")]
-#[non_exhaustive]
 pub struct Outline {
     pub id: Id,
     pub version: Version,

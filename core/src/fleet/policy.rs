@@ -20,7 +20,6 @@ use crate::{
 /// One version of a SpreadPolicy. Any spec deserialises, so that a malformed one harms no other.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Value")]
-#[non_exhaustive]
 pub struct StoredPolicy {
     pub id: Id,
     pub version: Version,

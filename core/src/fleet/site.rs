@@ -32,7 +32,6 @@ pub struct Site<'a> {
 
 /// What one policy makes of one workload that it selects.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Ruling<'a> {
     pub policy: &'a FleetPolicy,
     pub workload: &'a Candidate,
@@ -59,7 +58,6 @@ pub enum Change<'a> {
 }
 
 #[derive(Debug, Default)]
-#[non_exhaustive]
 pub struct Plan<'a> {
     pub rulings: Vec<Ruling<'a>>,
     /// Those first whose pods are waiting.

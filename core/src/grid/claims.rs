@@ -17,7 +17,6 @@ const REQUEST: &str = "/spec/resources/requests/storage";
 
 /// A claim that is, or has to be, larger than it was.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Growth<'a> {
     pub claim: &'a str,
     /// What to ask for, unless that has been done.

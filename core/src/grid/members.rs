@@ -19,7 +19,6 @@ const RECOVERY: SignedDuration = SignedDuration::from_secs(30);
 
 /// A unit, with what the rest of its grid and its past say.
 #[derive(Clone, Copy)]
-#[non_exhaustive]
 pub struct UnitMembers<'a> {
     /// Its pods include any [`stand_in`].
     pub unit: UnitSnapshot<'a>,

@@ -88,7 +88,6 @@ pub struct Exec {
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
-#[non_exhaustive]
 pub enum ForEach {
     Changed,
     Removed,

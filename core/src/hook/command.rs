@@ -14,7 +14,6 @@ const MAX_ARGUMENT_BYTES: usize = 64 << 10;
 
 /// An `exec` with its variables filled in.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Command {
     pub container: String,
     /// The program comes first.

@@ -16,7 +16,6 @@ const PROBE: &str = "probe.workloadspread.io";
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(from = "Wire")]
-#[non_exhaustive]
 pub struct Namespace {
     pub id: Id,
     pub version: Version,
@@ -28,7 +27,6 @@ pub struct Namespace {
 /// A MutatingWebhookConfiguration.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(from = "Wire")]
-#[non_exhaustive]
 pub struct Registration {
     pub id: Id,
     pub version: Version,

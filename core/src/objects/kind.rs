@@ -13,14 +13,13 @@ pub enum Kind {
     ReplicaSet,
     StatefulSet,
     Job,
+    CronJob,
     CloneSet,
     /// Kruise's StatefulSet.
     AdvancedStatefulSet,
     /// Argo's Rollout.
     Rollout,
     /// Any other custom resource. It is spread only if the [`AllowList`](super::AllowList) has it.
-    ///
-    /// [`Kind::cron_job`] is one of these too, since a new variant would break every caller's `match`.
     Custom(Arc<(String, String)>),
 }
 
@@ -31,20 +30,9 @@ impl Kind {
     /// The kinds that need their CRD, and no entry in the allow-list.
     pub const WELL_KNOWN: [Self; 3] = [Self::CloneSet, Self::AdvancedStatefulSet, Self::Rollout];
 
-    pub fn cron_job() -> Self {
-        Self::Custom(Arc::new(("batch".into(), "CronJob".into())))
-    }
-
-    pub fn is_cron_job(&self) -> bool {
-        (self.group(), self.name()) == ("batch", "CronJob")
-    }
-
     /// Those that need no entry in the allow-list.
     pub fn known() -> impl Iterator<Item = Self> {
-        Self::BUILT_IN
-            .into_iter()
-            .chain(std::iter::once_with(Self::cron_job))
-            .chain(Self::WELL_KNOWN)
+        Self::BUILT_IN.into_iter().chain([Self::CronJob]).chain(Self::WELL_KNOWN)
     }
 
     /// Finds a kind by group and name, whatever the version.
@@ -64,7 +52,7 @@ impl Kind {
     pub fn group(&self) -> &str {
         match self {
             Self::Deployment | Self::ReplicaSet | Self::StatefulSet => "apps",
-            Self::Job => "batch",
+            Self::Job | Self::CronJob => "batch",
             Self::CloneSet | Self::AdvancedStatefulSet => "apps.kruise.io",
             Self::Rollout => "argoproj.io",
             Self::Custom(custom) => &custom.0,
@@ -77,6 +65,7 @@ impl Kind {
             Self::ReplicaSet => "ReplicaSet",
             Self::StatefulSet | Self::AdvancedStatefulSet => "StatefulSet",
             Self::Job => "Job",
+            Self::CronJob => "CronJob",
             Self::CloneSet => "CloneSet",
             Self::Rollout => "Rollout",
             Self::Custom(custom) => &custom.1,
@@ -87,8 +76,12 @@ impl Kind {
         Self::BUILT_IN.contains(self)
     }
 
+    pub fn is_cron_job(&self) -> bool {
+        *self == Self::CronJob
+    }
+
     pub fn is_custom(&self) -> bool {
-        matches!(self, Self::Custom(_)) && !self.is_cron_job()
+        matches!(self, Self::Custom(_))
     }
 
     /// Whether its pods are placed by their ordinal, without the ledger.
@@ -105,7 +98,8 @@ impl Kind {
     pub fn delegate(&self) -> Option<Self> {
         match self {
             _ if self.has_replica_sets() => Some(Self::ReplicaSet),
-            _ => self.is_cron_job().then_some(Self::Job),
+            Self::CronJob => Some(Self::Job),
+            _ => None,
         }
     }
 

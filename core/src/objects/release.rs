@@ -12,7 +12,6 @@ const HASH: &str = "pod-template-hash";
 /// What [`marks::RELEASED`] holds: all that it takes to put the pod back, for whoever finds it.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct Release {
     /// The pod's, since a copy of it was never released.
     pub uid: String,

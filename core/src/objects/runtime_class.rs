@@ -6,7 +6,6 @@ use super::{Id, Labels, Object, Version, meta::Metadata};
 /// What a RuntimeClass adds to the scheduling rules of each pod that names it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(from = "Wire")]
-#[non_exhaustive]
 pub struct RuntimeClass {
     pub id: Id,
     pub version: Version,

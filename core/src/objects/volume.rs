@@ -12,7 +12,6 @@ const TOPOLOGY: [[&str; 2]; 2] = [
 
 /// A PersistentVolumeClaim, and the nodes that its volume can be reached from.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Claim {
     pub name: String,
     /// Until it is, it may yet be tied to any node.

@@ -1,9 +1,6 @@
 use std::ops::RangeInclusive;
 
-use k8s_openapi::{
-    api::core::v1::Toleration,
-    apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
-};
+use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString};
 use kube_core::Selector;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::value::RawValue;
@@ -47,7 +44,6 @@ pub struct Workload {
     pub reserved: Vec<RangeInclusive<u64>>,
     /// Its pod selector, as a query.
     pub selector: String,
-    pub tolerations: Vec<Toleration>,
 }
 
 impl Workload {
@@ -142,13 +138,6 @@ struct Ordinals {
 #[serde(default)]
 struct Template {
     metadata: Metadata,
-    spec: TemplateSpec,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct TemplateSpec {
-    tolerations: Vec<Toleration>,
 }
 
 #[derive(Default, Deserialize)]
@@ -207,7 +196,6 @@ impl From<Wire<Lenient<Spec>, Lenient<Status>>> for Workload {
             first_ordinal: spec.ordinals.0.start.into(),
             reserved,
             selector: selector.map(|selector| selector.to_string()).unwrap_or_default(),
-            tolerations: template.spec.tolerations,
             uid: metadata.uid,
         }
     }

@@ -24,14 +24,6 @@ pub const LOWEST: i32 = -i32::MAX;
 /// Above every other cost: an old pod that a rollout holds back until the end.
 pub const HELD_BACK: i32 = RANK_BASE;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Age {
-    Latest,
-    /// Kruise's order for old revisions, first subsets first. We do not use it: it would cost a
-    /// revision its base while its successor may yet fail.
-    Superseded,
-}
-
 /// Whether owners of this kind read deletion costs.
 pub fn applies_to(owner: &Kind) -> bool {
     matches!(owner, Kind::ReplicaSet | Kind::CloneSet)
@@ -59,7 +51,7 @@ pub fn is_anothers(policy: &Policy, pod: &Pod) -> bool {
 }
 
 /// The cost of a subset's `nth` pod.
-pub fn of_slot(policy: &Policy, subset: usize, nth: u64, age: Age) -> i32 {
+pub fn of_slot(policy: &Policy, subset: usize, nth: u64) -> i32 {
     let subsets = to_i32(policy.subsets.len() as u64);
     match policy.sequence.slot(subset, nth) {
         // A pod in a fallback subset has no slot and takes the other arm: below every rank.
@@ -70,21 +62,16 @@ pub fn of_slot(policy: &Policy, subset: usize, nth: u64, age: Age) -> i32 {
             let turn = nth.saturating_mul(policy.subsets.len() as u64) + subset as u64;
             (SLOTLESS_BASE - to_i32(turn)).max(RANK_BASE / 2)
         }
-        _ => STEP * (subsets - order(policy, subset, age)),
+        _ => STEP * (subsets - to_i32(subset as u64)),
     }
 }
 
-pub fn of_surplus(policy: &Policy, subset: usize, age: Age) -> i32 {
-    -STEP * (order(policy, subset, age) + 1)
+pub fn of_surplus(subset: usize) -> i32 {
+    -STEP * (to_i32(subset as u64) + 1)
 }
 
 pub fn of_unplaced(policy: &Policy) -> i32 {
     -STEP * (to_i32(policy.subsets.len() as u64) + 1)
-}
-
-fn order(policy: &Policy, subset: usize, age: Age) -> i32 {
-    let reversed = age == Age::Superseded && !policy.sequence.is_ranked();
-    to_i32((if reversed { policy.subsets.len() - 1 - subset } else { subset }) as u64)
 }
 
 /// The active pods of one subset in one revision.
@@ -95,23 +82,22 @@ pub struct Members<'a> {
     /// Admitted pods that have not been seen. Ranks are left free for them.
     pub creating: u64,
     pub cap: Option<u64>,
-    pub age: Age,
 }
 
 /// The fewest changes that give the pods within the cap the subset's first slots, one each, and
 /// mark the least valuable of the others as surplus.
 pub fn repair<'a>(policy: &Policy, members: Members<'a>) -> Vec<(&'a Pod, i32)> {
-    let Members { subset, mut pods, creating, cap, age } = members;
+    let Members { subset, mut pods, creating, cap } = members;
     let excess = cap.map_or(0, |cap| (pods.len() as u64).saturating_sub(cap)) as usize;
     if excess > 0 {
         pods.sort_by_key(|pod| expendability(pod));
     }
     let (surplus, kept) = pods.split_at(excess);
-    let cost = of_surplus(policy, subset, age);
+    let cost = of_surplus(subset);
     let mut changes: Vec<_> =
         surplus.iter().filter(|pod| pod.cost != Some(cost)).map(|pod| (*pod, cost)).collect();
 
-    let costs = (1..=kept.len() as u64 + creating).map(|nth| of_slot(policy, subset, nth, age));
+    let costs = (1..=kept.len() as u64 + creating).map(|nth| of_slot(policy, subset, nth));
     let mut free = HashMap::<i32, u64>::new();
     costs.clone().for_each(|cost| *free.entry(cost).or_default() += 1);
     let mut take =
@@ -141,26 +127,21 @@ mod tests {
     #[test]
     fn counts_have_kruises_values() {
         let policy = policy("3 2 -");
-        let costs =
-            |age| [0, 1, 2].map(|i| (of_slot(&policy, i, 1, age), of_surplus(&policy, i, age)));
-        assert_eq!(costs(Age::Latest), [(300, -100), (200, -200), (100, -300)]);
-        assert_eq!(costs(Age::Superseded), [(100, -300), (200, -200), (300, -100)]);
+        let costs = [0, 1, 2].map(|i| (of_slot(&policy, i, 1), of_surplus(i)));
+        assert_eq!(costs, [(300, -100), (200, -200), (100, -300)]);
         assert_eq!(of_unplaced(&policy), -400);
     }
 
     #[test]
-    fn percentages_rank_each_slot_in_every_revision() {
+    fn percentages_rank_each_slot() {
         let policy = policy("50% - -");
-        for age in [Age::Latest, Age::Superseded] {
-            assert_eq!(of_slot(&policy, 0, 1, age), 999_999);
-            assert_eq!(of_slot(&policy, 1, 2, age), 999_996);
-            assert_eq!(of_slot(&policy, 2, 1, age), 100);
-        }
+        assert_eq!(of_slot(&policy, 0, 1), 999_999);
+        assert_eq!(of_slot(&policy, 1, 2), 999_996);
+        assert_eq!(of_slot(&policy, 2, 1), 100);
     }
 
     fn changes(limits: &str, pods: &[Pod], creating: u64, cap: Option<u64>) -> Vec<(String, i32)> {
-        let members =
-            Members { subset: 0, pods: pods.iter().collect(), creating, cap, age: Age::Latest };
+        let members = Members { subset: 0, pods: pods.iter().collect(), creating, cap };
         let changes = repair(&policy(limits), members);
         changes.into_iter().map(|(pod, cost)| (pod.id.name.clone(), cost)).collect()
     }

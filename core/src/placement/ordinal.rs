@@ -27,17 +27,6 @@ pub fn place(
     owner: &Workload,
     ordinal: Option<u64>,
     pods: Option<&[Pod]>,
-) -> Result<Placement, Need> {
-    place_within(spread, policy, owner, ordinal, pods, &Barriers::default())
-}
-
-/// As [`place`], keeping the pod out of the subsets that it cannot run in.
-pub fn place_within(
-    spread: &Spread,
-    policy: &Policy,
-    owner: &Workload,
-    ordinal: Option<u64>,
-    pods: Option<&[Pod]>,
     barriers: &Barriers,
 ) -> Result<Placement, Need> {
     if policy.is_paused && !barriers.needs_subset() {
@@ -217,7 +206,9 @@ mod tests {
         pods: &[Pod],
     ) -> Vec<Option<usize>> {
         let policy = spread.in_force().unwrap();
-        let place = |&n| place(spread, policy, owner, Some(n), Some(pods)).unwrap().subset;
+        let place = |&n| {
+            place(spread, policy, owner, Some(n), Some(pods), &Barriers::default()).unwrap().subset
+        };
         ordinals.iter().map(place).collect()
     }
 
@@ -243,7 +234,10 @@ mod tests {
         let running = [pod("db-0", "a")];
         assert_eq!(subsets(&spread, &owner(4), &[1], &running), [Some(1)]);
         let policy = spread.in_force().unwrap();
-        assert_eq!(place(&spread, policy, &owner(4), Some(1), None), Err(Need::Look));
+        assert_eq!(
+            place(&spread, policy, &owner(4), Some(1), None, &Barriers::default()),
+            Err(Need::Look)
+        );
     }
 
     #[test]
@@ -277,8 +271,7 @@ mod tests {
             (spread("1 1 1"), "x", None),
         ] {
             let (policy, barriers) = (spread.in_force().unwrap(), tied_to("1 1 1", reachable));
-            let placed =
-                place_within(&spread, policy, &owner(3), Some(0), Some(&running), &barriers);
+            let placed = place(&spread, policy, &owner(3), Some(0), Some(&running), &barriers);
             let Placement { subset, reason, .. } = placed.unwrap();
             assert_eq!(subset, expected);
             assert!(reason.contains("a cannot reach the volume of claim data"), "{reason}");

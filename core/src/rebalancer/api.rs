@@ -53,7 +53,6 @@ pub struct RebalancerSpec {
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
-#[non_exhaustive]
 pub enum Strategy {
     Evict,
     Surge,
@@ -161,7 +160,6 @@ pub enum RebalancerPhase {
 /// Moves that began together, each by starting a replacement.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct Surge {
     /// The one that their pods are released from.
     pub replica_set: String,
@@ -182,7 +180,6 @@ pub struct Surge {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct SurgeMove {
     /// The old pod's name.
     pub pod: String,
@@ -205,7 +202,6 @@ pub struct SurgeMove {
 #[derive(
     Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq, PartialOrd,
 )]
-#[non_exhaustive]
 pub enum SurgePhase {
     #[default]
     Releasing,

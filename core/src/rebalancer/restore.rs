@@ -65,12 +65,8 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         (self.survey.size / 10).max(u64::from(terms.is_surge && self.survey.size > 1))
     }
 
-    /// Why no pod can be spared now. The one that is `draining` may be unready for that reason.
-    pub fn unrest(&self, draining: Option<&str>) -> Option<Verdict> {
-        self.unrest_under(Terms { leaving: draining.as_slice(), ..Terms::default() })
-    }
-
-    fn unrest_under(&self, terms: Terms<'_>) -> Option<Verdict> {
+    /// Why no pod can be spared now.
+    fn unrest(&self, terms: Terms<'_>) -> Option<Verdict> {
         if self.policy.is_paused {
             return Some(Verdict::yes("SpreadPaused", "Waiting for the spread to be resumed"));
         }
@@ -105,7 +101,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         let needed =
             ready_before.map_or(u64::MAX, |pods| pods.unsigned_abs().into()).min(self.survey.size);
         let is_short = (self.pods.iter().filter(serves).count() as u64) < needed;
-        self.unrest_under(Terms { leaving, ..Terms::default() })
+        self.unrest(Terms { leaving, ..Terms::default() })
             .or_else(|| is_short.then(|| self.awaiting(leaving)))
     }
 
@@ -121,13 +117,8 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         Verdict::yes("PodsUnavailable", format!("Waiting for pods to be ready or gone: {names}"))
     }
 
-    /// The best eviction, or why there is none. With `only`, whether that pod is still worth moving.
-    pub fn choose(&self, only: Option<&str>) -> Result<Move<'pod>, Verdict> {
-        Ok(self.choose_under(Terms { leaving: only.as_slice(), only, ..Terms::default() }, 1)?[0])
-    }
-
     /// The best moves, from one up to `most`, or why there is none.
-    pub fn choose_under(&self, terms: Terms<'_>, most: usize) -> Result<Vec<Move<'pod>>, Verdict> {
+    pub fn choose(&self, terms: Terms<'_>, most: usize) -> Result<Vec<Move<'pod>>, Verdict> {
         let in_shape = Verdict::yes("InShape", "");
         let Some(revision) = self
             .survey
@@ -149,7 +140,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         if obstacle.is_some() && strays.is_empty() {
             return Err(obstacle.unwrap_or(in_shape));
         }
-        if let Some(unrest) = self.unrest_under(terms) {
+        if let Some(unrest) = self.unrest(terms) {
             return Err(unrest);
         }
         if revision.pods().count() == 1 && terms.leaving.len() < 2 && !terms.is_surge {
@@ -310,9 +301,9 @@ mod tests {
         let snapshot = SpreadSnapshot { spread, policy, target, survey, pods, has_node: &has_node };
         (
             snapshot.remaining(),
-            snapshot.choose(None).map_or_else(
+            snapshot.choose(Terms::default(), 1).map_or_else(
                 |why| why.reason.into(),
-                |found| format!("{:?} to {}", found.from, found.to),
+                |found| format!("{:?} to {}", found[0].from, found[0].to),
             ),
         )
     }
@@ -380,7 +371,7 @@ mod tests {
             pods: &Vec::from_iter(&pods),
             has_node,
         };
-        let moves = snapshot.choose_under(terms, 50).map_err(|why| why.reason)?;
+        let moves = snapshot.choose(terms, 50).map_err(|why| why.reason)?;
         assert!(moves.iter().all(|one| one.pod.is_ready() && !one.pod.protected));
         Ok(moves.len())
     }

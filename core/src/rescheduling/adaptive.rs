@@ -1,32 +1,13 @@
 //! Adaptive rescheduling: closing a subset whose pods find no node, and reopening it.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Toleration;
 
-use super::Waits;
 use crate::{
-    api::{Subset, SubsetCondition, SubsetStatus, stored_time},
-    objects::{Node, Pod},
-    placement::{Needs, openings::reopens_at},
+    api::{SubsetCondition, SubsetStatus, stored_time},
+    objects::Pod,
+    placement::openings::reopens_at,
     spread::Policy,
 };
-
-/// Whether the scheduler could put a pod of this subset on the node, room permitting.
-pub fn fits(node: &Node, subset: &Subset, tolerations: &[Toleration]) -> bool {
-    let pod = serde_json::json!({"spec": {"tolerations": tolerations}});
-    node.usable && Needs::of(&pod, Some(subset)).admits(node)
-}
-
-/// One subset, as rescheduling sees it.
-#[derive(Clone, Copy, Debug)]
-pub struct SubsetSnapshot<'a, 'pod> {
-    pub subset: usize,
-    pub previous: &'a SubsetStatus,
-    /// Its active pods, of all revisions.
-    pub pods: &'a [&'pod Pod],
-    /// Whether a node that fits it has become usable since it closed.
-    pub gained_node: bool,
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Rescheduling<'pod> {
@@ -35,18 +16,6 @@ pub struct Rescheduling<'pod> {
     pub moves: Vec<&'pod Pod>,
     /// When the verdict changes by itself.
     pub until: Option<Timestamp>,
-}
-
-pub fn judge<'pod>(
-    policy: &Policy,
-    snapshot: SubsetSnapshot<'_, 'pod>,
-    now: Timestamp,
-) -> Rescheduling<'pod> {
-    let SubsetSnapshot { subset, previous, pods, gained_node } = snapshot;
-    let waits = Waits::default();
-    let waiting = pods.iter().filter_map(|pod| Some((*pod, waits.since(pod)?))).collect();
-    let reopens = if gained_node { Reopens::Now } else { Reopens::InTime };
-    decide(policy, Case { subset, previous, waiting, reopens }, now)
 }
 
 /// One subset, for one revision or for all.
@@ -102,65 +71,4 @@ pub(crate) fn decide<'pod>(
     let reopens = reopens.filter(|at| serving_time && now < *at);
     let until = waiting.into_iter().map(|(_, deadline)| deadline).chain(reopens).min();
     Rescheduling { condition: Some(condition), moves, until }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::testing::{adaptive, at, unschedulable};
-
-    fn stuck() -> Pod {
-        unschedulable("p", "a")
-    }
-
-    fn verdict<'a>(
-        subset: usize,
-        previous: &Rescheduling<'_>,
-        pods: &[&'a Pod],
-        gained_node: bool,
-        second: i64,
-    ) -> Rescheduling<'a> {
-        let conditions = previous.condition.iter().cloned().collect();
-        let previous = SubsetStatus { conditions, ..Default::default() };
-        judge(
-            &adaptive("2 -", 30, None),
-            SubsetSnapshot { subset, previous: &previous, pods, gained_node },
-            at(second),
-        )
-    }
-
-    fn is_closed(verdict: &Rescheduling<'_>) -> bool {
-        verdict.condition.as_ref().unwrap().status == "False"
-    }
-
-    #[test]
-    fn a_subset_closes_when_a_pod_times_out_and_reopens_after_its_period() {
-        let pod = stuck();
-        let waiting = verdict(0, &Rescheduling::default(), &[&pod], false, 29);
-        assert_eq!((is_closed(&waiting), waiting.until), (false, Some(at(30))));
-
-        let closed = verdict(0, &waiting, &[&pod], false, 30);
-        assert_eq!((is_closed(&closed), closed.moves.len()), (true, 1));
-        assert_eq!(closed.condition.as_ref().unwrap().message, "0/3 nodes");
-
-        let later = verdict(0, &closed, &[&pod], false, 100);
-        assert_eq!((&later.condition, later.until), (&closed.condition, Some(at(330))));
-        assert!(is_closed(&verdict(0, &closed, &[], false, 329)));
-        assert!(!is_closed(&verdict(0, &closed, &[], false, 330)));
-        assert!(!is_closed(&verdict(0, &closed, &[], true, 31)), "a new node reopens it early");
-    }
-
-    #[test]
-    fn the_last_subset_never_closes() {
-        let pod = stuck();
-        let last = verdict(1, &Rescheduling::default(), &[&pod], false, 1_000);
-        assert_eq!((is_closed(&last), last.moves.len(), last.until), (false, 0, None));
-    }
-
-    #[test]
-    fn a_subset_stays_closed_until_the_later_ones_have_had_their_turn() {
-        let policy = adaptive("1 1 1 -", 600, Some(60));
-        let periods = [0, 1, 2].map(|subset| reopens_at(&policy, subset, at(0)));
-        assert_eq!(periods, [at(1215), at(610), at(60)]);
-    }
 }

@@ -17,7 +17,6 @@ const LONGEST_NAME: usize = 63;
 /// What is known of a generated spread: one that has both the label and the name of one. A copy
 /// under another name is its author's own.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Origin {
     pub grant: Grant,
     /// As its spec has them, be they the policy's or set by hand.
@@ -29,7 +28,6 @@ pub struct Origin {
 /// What [`marks::GENERATED`] holds.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Grant {
     pub policy: String,
     pub uid: String,
@@ -41,7 +39,6 @@ pub struct Grant {
 /// The fields that are set in an incident.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Switches {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub paused: bool,
@@ -142,7 +139,7 @@ mod tests {
         assert_eq!(name(&Kind::Deployment, "web"), "web-deployment-952337f0");
         let long = (0..253).map(|dot| format!("a{}.{}", "b".repeat(dot % 70), dot + 1000));
         let long: Vec<_> = long.map(|start| start + &"c".repeat(170)).collect();
-        let kinds = [Kind::Deployment, Kind::cron_job()];
+        let kinds = [Kind::Deployment, Kind::CronJob];
         let all = kinds.iter().flat_map(|kind| long.iter().map(move |one| name(kind, one)));
         let all: BTreeSet<_> = all.chain(long.iter().map(|one| short_name(one))).collect();
         assert_eq!(all.len(), 3 * long.len());

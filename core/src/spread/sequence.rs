@@ -141,16 +141,6 @@ impl Sequence {
         slots.min().map(|(_, subset)| subset)
     }
 
-    /// Where the next pod goes: to the earliest slot that is not held, unless its subset is closed.
-    pub fn next(&self, held: &[u64], open: impl Fn(usize) -> bool) -> Option<usize> {
-        let home = self.earliest(held, |_| true)?;
-        if open(home) {
-            Some(home)
-        } else {
-            self.fallback(held, held.iter().sum::<u64>() + 1, open)
-        }
-    }
-
     /// Where a pod goes whose own slot is in a closed subset, when the workload has `size` pods.
     pub fn fallback(&self, held: &[u64], size: u64, open: impl Fn(usize) -> bool) -> Option<usize> {
         if self.shares_closed_parts() {

@@ -3,38 +3,10 @@
 use crate::{
     api::{WorkloadSpreadStatus, to_i32},
     condition::{Verdict, name_list},
-    objects::{Node, Phase, Pod},
+    objects::Pod,
     placement::{Revision, Survey},
     spread::Policy,
 };
-
-/// The subsets whose required term no node meets. [`fit`](crate::placement::fit) knows the rest of the pod too.
-pub fn without_nodes<'a>(
-    policy: &Policy,
-    nodes: impl Iterator<Item = &'a Node> + Clone,
-) -> Vec<usize> {
-    let is_unmet = |term| !nodes.clone().any(|node| node.satisfies(term));
-    (0..policy.subsets.len())
-        .filter(|&i| policy.subsets[i].required().is_some_and(is_unmet))
-        .collect()
-}
-
-/// Whether every subset has a node.
-pub fn nodes_matched(policy: &Policy, without_nodes: &[usize]) -> Verdict {
-    if without_nodes.is_empty() {
-        return Verdict::yes("NodesFound", "");
-    }
-    let names = name_list(without_nodes.iter().map(|&i| policy.subsets[i].name.as_str()));
-    let why = format!("No node matches subset {names}; check its required term, or add a node");
-    Verdict::no("NoMatchingNode", why)
-}
-
-/// Whether a subset without nodes is costing pods. One that an autoscaler left empty is not.
-pub fn lacks_nodes(survey: &Survey<'_>, without_nodes: &[usize]) -> bool {
-    without_nodes
-        .iter()
-        .any(|&subset| survey.members(subset).any(|pod| pod.phase == Phase::Pending))
-}
 
 /// Whether every pod runs where it was declared to, or else the gravest reason why not.
 pub fn balanced(survey: &Survey<'_>) -> Verdict {
@@ -70,6 +42,7 @@ pub fn summarise(status: &mut WorkloadSpreadStatus, policy: &Policy, survey: &Su
 mod tests {
     use super::*;
     use crate::{
+        objects::Phase,
         placement::Subject,
         testing::{owner, pod, policy},
     };

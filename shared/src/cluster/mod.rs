@@ -106,6 +106,3 @@ impl<C: Cluster> CachedCluster<C> {
         Ok(learn(self.cluster.write_status(base, status).await?))
     }
 }
-
-/// The name that it was released under.
-pub use CachedCluster as Ledger;

@@ -9,7 +9,6 @@ use super::client::request;
 
 /// Some objects of one resource. An empty namespace, name or selector leaves none out.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Query {
     pub resource: ApiResource,
     pub id: Id,

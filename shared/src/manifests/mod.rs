@@ -26,7 +26,6 @@ pub struct Manifest {
 
 /// A field that is read as kubectl reads it, which is hardly what its author meant.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Surprise {
     pub source: Source,
     /// The document's `metadata.name`.

@@ -6,12 +6,14 @@ use futures::stream::BoxStream;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use spread_controller::{
-    Actions, Change, Event, PodChange,
+    Actions, Change,
     lease::{Leases, Term},
 };
 use spread_core::{
     api::{Matched, WorkloadSpreadStatus, marks},
+    event::Event,
     objects::{Id, Kind, Phase, Pod, Target, Workload},
+    placement::PodChange,
     spread::Spread,
     timers::REQUEST_TIMEOUT,
 };
@@ -151,8 +153,6 @@ impl Leases for Port {
 }
 
 impl Actions for Port {
-    const LISTS_NAMESPACES: bool = true;
-
     async fn pods_in(&self, _: &str) -> Result<Page<Pod>, Error> {
         self.request(|world| Ok(world.stored.pods.list(world.stored.version))).await
     }

@@ -36,7 +36,7 @@ async fn admit(webhook: Arc<Webhook>, pod: Pod) -> Answer {
     };
     if let Some(spread) = spread {
         let new = NewPod { key: pod.uid.clone(), pod, dry_run: false };
-        match webhook.committer.place(&spread.id, new).await {
+        match webhook.committer.place(&spread.id, new, Default::default()).await {
             Ok(Some(decision)) => return Answer::Decided(decision),
             Ok(None) => {}
             Err(_) => return Answer::Refused,

@@ -109,7 +109,7 @@ impl<S: Source> Admission<S> {
         };
         let volumes = self.volumes(&request.namespace, policy, unplaced, deadline).await;
         let volumes = volumes.map_err(|error| unavailable(&error))?;
-        let decision = timeout_at(deadline, self.committer.place_within(&spread.id, new, volumes))
+        let decision = timeout_at(deadline, self.committer.place(&spread.id, new, volumes))
             .await
             .map_err(|_| unavailable(&"the API server is slow, or the last places are held for pods that were admitted and have not appeared"))?;
         match (&decision, &pod.owner) {
@@ -125,7 +125,7 @@ impl<S: Source> Admission<S> {
             }
             _ => {}
         }
-        let Some((Decision { policy, placement, selector }, template)) =
+        let Some(Decision { policy, placement, selector, template }) =
             decision.map_err(|error| unavailable(&error))?
         else {
             return self.untargeted(&request.namespace, &pod);
@@ -134,7 +134,7 @@ impl<S: Source> Admission<S> {
         let before: Value = request.object()?;
         let mut after = before.clone();
         let subset = placement.subset.map(|subset| policy.subsets[subset].name.as_str());
-        inject::apply_knowing(&mut after, template.as_deref(), name, &policy, &placement)
+        inject::apply(&mut after, template.as_deref(), name, &policy, &placement)
             .map_err(|error| error.to_string())
             .and_then(|()| inject::check_selected(&pod.labels, &after, &selector))
             .map_err(|why| unusable_patch(spread, subset.unwrap_or_default(), &why))?;

@@ -7,7 +7,7 @@ use std::{
 
 use spread_core::{
     api::WorkloadSpreadStatus,
-    ledger::admit::{Batch, Create, Details, PodList},
+    ledger::admit::{Batch, Create, PodList},
     objects::{Kind, Owner, Pod, Target, UNVERSIONED, Version, Workload},
     placement::{Need, Placement, ordinal, surge},
     spread::{Policy, Spread},
@@ -108,7 +108,12 @@ impl<C: Cluster> Attempt<'_, C> {
                     let template = self.progress.templates.get(&group.owner.uid).cloned().flatten();
                     let answer = |placement| {
                         let (policy, selector) = (policy.clone(), selector.clone());
-                        Some(Ok(Some((Decision { policy, placement, selector }, template.clone()))))
+                        Some(Ok(Some(Decision {
+                            policy,
+                            placement,
+                            selector,
+                            template: template.clone(),
+                        })))
                     };
                     placements.into_iter().map(answer).collect()
                 }
@@ -193,11 +198,11 @@ impl<C: Cluster> Attempt<'_, C> {
         }
     }
 
-    fn decide(
+    fn decide<'g>(
         &self,
         spread: &Spread,
         policy: &Policy,
-        group: &Group<'_>,
+        group: &Group<'g>,
         list: Option<PodList<'_>>,
         status: &mut WorkloadSpreadStatus,
     ) -> Placed {
@@ -217,19 +222,28 @@ impl<C: Cluster> Attempt<'_, C> {
                 return Err(Unplaced::Waiting(Need::Look));
             }
             let place = |(new, barriers): (&&NewPod, _)| {
-                ordinal::place_within(spread, policy, owner, new.pod.ordinal(), siblings, barriers)
+                ordinal::place(spread, policy, owner, new.pod.ordinal(), siblings, barriers)
             };
             pods.zip(barriers).map(place).collect()
         } else {
-            let creates: Vec<_> =
-                pods.map(|new| Create { key: &new.key, dry_run: new.dry_run }).collect();
-            let now = self.worker.cached.cluster.now();
-            let (kind, indirect) = (&target.kind, group.stand_in.is_some());
-            let mut details = Details::new(&barriers);
-            details.template = group.template;
-            details.has_just_listed = Instant::now() < self.worker.listed_until;
-            Batch { spread, policy, revision, kind, owner, indirect, creates: &creates, now }
-                .place_within(status, list, details)
+            let create = |(new, barriers): (&&'g NewPod, _)| Create {
+                key: &new.key,
+                dry_run: new.dry_run,
+                barriers,
+            };
+            let batch = Batch {
+                spread,
+                policy,
+                revision,
+                kind: &target.kind,
+                owner,
+                indirect: group.stand_in.is_some(),
+                creates: &Vec::from_iter(pods.zip(barriers).map(create)),
+                template: group.template,
+                has_just_listed: Instant::now() < self.worker.listed_until,
+                now: self.worker.cached.cluster.now(),
+            };
+            batch.place(status, list)
         };
         placed.map_err(Unplaced::Waiting)
     }

@@ -26,7 +26,7 @@ use tokio::{
     task::JoinSet,
 };
 
-pub(crate) use self::volumes::PodVolumes;
+pub use self::volumes::PodVolumes;
 use crate::metrics::Metrics;
 
 /// Several times the 500 pods that one ReplicaSet creates or deletes at once.
@@ -61,10 +61,11 @@ pub struct Decision {
     pub placement: Placement,
     /// The selector of the pod's owner, as a query.
     pub selector: Arc<str>,
+    pub template: Template,
 }
 
 /// The template that a pod's owner makes its pods from, if that is known.
-pub(crate) type Template = Option<Arc<Value>>;
+pub type Template = Option<Arc<Value>>;
 
 enum Job {
     Create(Box<Ticket>),
@@ -72,7 +73,7 @@ enum Job {
     Delete(Box<Pod>, Option<oneshot::Sender<()>>),
 }
 
-type Answer = Result<Option<(Decision, Template)>, Error>;
+type Answer = Result<Option<Decision>, Error>;
 
 struct Ticket {
     new: NewPod,
@@ -102,18 +103,7 @@ impl<C: Cluster> Committer<C> {
     /// Decides where a pod goes, and returns once that is recorded. `None` if the spread is gone.
     ///
     /// It keeps trying while the API server is away, so the caller sets the deadline.
-    pub async fn place(&self, spread: &Id, pod: NewPod) -> Result<Option<Decision>, Error> {
-        let placed = self.place_within(spread, pod, PodVolumes::default()).await?;
-        Ok(placed.map(|(decision, _)| decision))
-    }
-
-    /// As [`place`](Self::place), keeping the pod out of the subsets that it cannot run in.
-    pub(crate) async fn place_within(
-        &self,
-        spread: &Id,
-        pod: NewPod,
-        volumes: PodVolumes,
-    ) -> Answer {
+    pub async fn place(&self, spread: &Id, pod: NewPod, volumes: PodVolumes) -> Answer {
         let (reply, answer) = oneshot::channel();
         self.submit(spread, Job::Create(Box::new(Ticket { new: pod, volumes, reply })))?;
         answer.await.map_err(|_| Error::Stopping)?

@@ -10,7 +10,7 @@ use spread_core::{
 
 /// The default is a pod that can run anywhere.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct PodVolumes {
+pub struct PodVolumes {
     pub pod: UnplacedPod,
     pub claims: Vec<Claim>,
     /// Empty unless a claim is tied to some nodes.

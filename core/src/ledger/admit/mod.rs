@@ -36,6 +36,8 @@ pub struct Create<'a> {
     /// Unique to this request. A name would not be: names are reused.
     pub key: &'a str,
     pub dry_run: bool,
+    /// The subsets that it cannot run in.
+    pub barriers: &'a Barriers,
 }
 
 /// The new pods of one owner, and what is known about it.
@@ -51,6 +53,10 @@ pub struct Batch<'a> {
     /// Whether `owner` is the target, standing in for several owners that share this revision.
     pub indirect: bool,
     pub creates: &'a [Create<'a>],
+    /// A CloneSet's [`template_revision`](crate::placement::surge::template_revision) of them all.
+    pub template: Option<&'a str>,
+    /// Whether the pods were listed a moment ago, so that a mere hint is worth no further list.
+    pub has_just_listed: bool,
     pub now: Timestamp,
 }
 
@@ -61,24 +67,6 @@ pub struct PodList<'a> {
     pub pods: &'a [Pod],
     /// How long each record had been known to lack its pod when the list began.
     pub unseen_for: &'a HashMap<String, Duration>,
-}
-
-/// What else is known of a [`Batch`].
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct Details<'a> {
-    /// The subsets that each pod cannot run in, in the order of the creates.
-    pub barriers: &'a [&'a Barriers],
-    /// A CloneSet's [`template_revision`](crate::placement::surge::template_revision) of them all.
-    pub template: Option<&'a str>,
-    /// Whether the pods were listed a moment ago, so that a mere hint is worth no further list.
-    pub has_just_listed: bool,
-}
-
-impl<'a> Details<'a> {
-    pub fn new(barriers: &'a [&'a Barriers]) -> Self {
-        Self { barriers, ..Self::default() }
-    }
 }
 
 struct Held {
@@ -95,18 +83,8 @@ impl Batch<'_> {
         status: &mut WorkloadSpreadStatus,
         list: Option<PodList<'_>>,
     ) -> Result<Vec<Placement>, Need> {
-        self.place_within(status, list, Details::default())
-    }
-
-    /// As [`place`](Self::place), keeping each pod out of the subsets that it cannot run in.
-    pub fn place_within(
-        &self,
-        status: &mut WorkloadSpreadStatus,
-        list: Option<PodList<'_>>,
-        details: Details<'_>,
-    ) -> Result<Vec<Placement>, Need> {
-        let Details { barriers, template, has_just_listed } = details;
-        if self.policy.is_paused && !barriers.iter().any(|one| one.needs_subset()) {
+        let Self { template, has_just_listed, .. } = *self;
+        if self.policy.is_paused && !self.creates.iter().any(|one| one.barriers.needs_subset()) {
             let cost = cost::applies_to(self.kind).then(|| cost::of_unplaced(self.policy));
             return Ok(vec![Placement::paused(cost); self.creates.len()]);
         }
@@ -140,9 +118,8 @@ impl Batch<'_> {
         let predecessors = predecessors.unwrap_or_default();
         let mut stamps = stamps(&entries, self.now);
         let mut placements = Vec::with_capacity(self.creates.len());
-        let unbarred = Barriers::default();
-        for (i, create) in self.creates.iter().enumerate() {
-            let barriers = barriers.get(i).copied().unwrap_or(&unbarred);
+        for create in self.creates {
+            let barriers = create.barriers;
             let subset = self.choose(&held, &openings, &predecessors, barriers);
             if subset.is_none() && list.is_none() {
                 return Err(Need::Look);
@@ -161,11 +138,9 @@ impl Batch<'_> {
                 Some(subset)
                     if self.policy.balance.is_none() && self.is_beyond_count(subset, &held) =>
                 {
-                    cost::of_surplus(self.policy, subset, cost::Age::Latest)
+                    cost::of_surplus(subset)
                 }
-                Some(subset) => {
-                    cost::of_slot(self.policy, subset, held[subset] + 1, cost::Age::Latest)
-                }
+                Some(subset) => cost::of_slot(self.policy, subset, held[subset] + 1),
                 None => cost::of_unplaced(self.policy),
             };
             placements.push(Placement {

@@ -26,8 +26,9 @@ impl Case {
     }
 
     fn place(&mut self, keys: &[&str]) -> Result<Vec<Placement>, Need> {
+        let barriers = &Barriers::default();
         let creates: Vec<_> =
-            keys.iter().map(|key| Create { key, dry_run: self.dry_run }).collect();
+            keys.iter().map(|key| Create { key, dry_run: self.dry_run, barriers }).collect();
         let mut status = self.spread.status.clone();
         let batch = Batch {
             spread: &self.spread,
@@ -37,6 +38,8 @@ impl Case {
             indirect: false,
             owner: &self.owner,
             creates: &creates,
+            template: None,
+            has_just_listed: false,
             now: at(-100),
         };
         let placed = batch.place(

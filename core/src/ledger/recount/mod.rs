@@ -67,11 +67,7 @@ impl<'a> Revision<'a> {
 }
 
 impl<'a> Snapshot<'a> {
-    pub fn recount(&self) -> Plan<'a> {
-        self.recount_knowing(&Circumstances::default())
-    }
-
-    pub fn recount_knowing(&self, known: &Circumstances<'_>) -> Plan<'a> {
+    pub fn recount(&self, known: &Circumstances<'_>) -> Plan<'a> {
         let revisions = self.revisions();
         let mut plan = Plan::default();
         plan.status.observed_generation = Some(self.spread.generation);

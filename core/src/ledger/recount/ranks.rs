@@ -84,7 +84,7 @@ impl<'a> Ranker<'_, 'a> {
             }
             let creating = (entry.creating_pods.len() + held.len()) as u64 + gaps;
             let cap = if uncapped { None } else { sequence.cap(subset, size) };
-            let members = cost::Members { subset, pods, creating, cap, age: cost::Age::Latest };
+            let members = cost::Members { subset, pods, creating, cap };
             costs.extend(cost::repair(policy, members));
         }
         let cost = cost::of_unplaced(policy);

@@ -22,7 +22,6 @@ const REPLACED: SignedDuration = SignedDuration::from_secs(10);
 
 /// What the controller knows beyond the [`Snapshot`]. The default is to know nothing more.
 #[derive(Debug, Default)]
-#[non_exhaustive]
 pub struct Circumstances<'a> {
     pub waits: Option<&'a Waits>,
     /// The UIDs of pods that close no subset and are not moved, however long they wait.

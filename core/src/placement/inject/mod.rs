@@ -18,17 +18,9 @@ const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 
 /// Gives a pod what its placement entails: the subset's scheduling rules and patch, then our marks.
+///
+/// The owner's `template` tells what its author wrote from what the API server derived from that.
 pub fn apply(
-    pod: &mut Value,
-    spread: &str,
-    policy: &Policy,
-    placement: &Placement,
-) -> Result<(), merge::Error> {
-    apply_knowing(pod, None, spread, policy, placement)
-}
-
-/// As [`apply`]. The owner's `template` tells what its author wrote from what was derived from that.
-pub fn apply_knowing(
     pod: &mut Value,
     template: Option<&Value>,
     spread: &str,
@@ -157,7 +149,7 @@ mod tests {
             cost: Some(100),
             reason: "why".into(),
         };
-        apply(&mut pod, "web", spread.in_force().unwrap(), &placement).unwrap();
+        apply(&mut pod, None, "web", spread.in_force().unwrap(), &placement).unwrap();
         pod
     }
 

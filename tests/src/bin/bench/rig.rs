@@ -90,7 +90,7 @@ fn fixed_patch() -> Value {
         cost: Some(300),
         reason: "a has room (1/400)".into(),
     };
-    inject::apply(&mut after, "fixed", spread.in_force().unwrap(), &placement).unwrap();
+    inject::apply(&mut after, None, "fixed", spread.in_force().unwrap(), &placement).unwrap();
     json!(json_patch::diff(&before, &after))
 }
 

@@ -160,7 +160,7 @@ fn what_fits_is_bound_and_what_can_never_fit_is_not() {
         let mut pod = template.clone();
         let placement =
             Placement { subset: Some(0), record: None, cost: None, reason: String::new() };
-        inject::apply(&mut pod, "web", policy, &placement).unwrap();
+        inject::apply(&mut pod, None, "web", policy, &placement).unwrap();
         // Below minDomains, each of up to two zones still takes one pod.
         let has_rule = template["spec"]["topologySpreadConstraints"].is_array();
         let count = if has_rule && fit != Fit::Fits { 3 } else { 1 };
