@@ -21,7 +21,7 @@ pub mod survey;
 pub use self::{
     adopt::Orphan,
     change::PodChange,
-    fit::{Barriers, Fit, Needs, NodeChange, NodeInterest, TemplateFit, UnplacedPod},
+    fit::{Barriers, Fit, Needs, NodeChange, NodeInterest, Requests, TemplateFit, UnplacedPod},
     membership::TargetView,
     openings::Openings,
     survey::{Revision, Subject, Survey, strays},

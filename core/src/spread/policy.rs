@@ -27,6 +27,8 @@ pub struct Policy {
     pub adaptive: Option<Adaptive>,
     pub balance: Option<BalanceAcross>,
     pub is_paused: bool,
+    /// Whether `type: Fixed` is written, by which its owner puts placement before availability.
+    pub is_fixed: bool,
     /// If a SpreadPolicy keeps the spread.
     pub origin: Option<Origin>,
     /// Paths into the target whose counts add up to its size.
@@ -122,6 +124,7 @@ impl Policy {
                 wrong.add("spec.targetFilter.selector", error.0);
                 Selector::default()
             });
+        let written = spec.schedule_strategy.as_ref().and_then(|strategy| strategy.type_);
         let adaptive = spec
             .schedule_strategy
             .filter(|strategy| strategy.type_ == Some(StrategyType::Adaptive))
@@ -145,6 +148,7 @@ impl Policy {
                     fallbacks: if may_close { fallbacks(&spec.subsets) } else { Vec::new() },
                     balance,
                     is_paused: spec.paused == Some(true),
+                    is_fixed: written == Some(StrategyType::Fixed),
                     origin: None,
                     target,
                     subsets: spec.subsets,

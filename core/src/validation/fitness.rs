@@ -37,7 +37,6 @@ pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
                      pods go to other subsets or start unplaced"
                 )
             }
-            (_, Some(Fit::Never(why))) => format!("no pod can run in subset {name:?}: {why}"),
             (_, Some(Fit::NoNodeYet { why, .. })) => format!(
                 "no node matches subset {name:?}: {why}; its pods stay pending until one does"
             ),

@@ -8,6 +8,7 @@ mod barriers;
 mod clause;
 mod interest;
 mod needs;
+mod requests;
 mod template;
 mod topology;
 
@@ -18,14 +19,27 @@ pub use self::{
     barriers::{Barriers, UnplacedPod},
     interest::{NodeChange, NodeInterest},
     needs::Needs,
+    requests::Requests,
     template::TemplateFit,
 };
 pub(crate) use self::{needs::is_hard, topology::honours_affinity};
 use crate::{condition::name_list, objects::Node};
 
 /// How the taints begin that Kubernetes, autoscalers and node agents put on a node for a while.
-const PASSING: [&str; 9] = [
-    "node.kubernetes.io/",
+///
+/// People also give pools lasting taints under `node.kubernetes.io/`, so that prefix is not enough.
+const PASSING: [&str; 19] = [
+    "node.kubernetes.io/not-ready",
+    "node.kubernetes.io/unreachable",
+    "node.kubernetes.io/unschedulable",
+    "node.kubernetes.io/memory-pressure",
+    "node.kubernetes.io/disk-pressure",
+    "node.kubernetes.io/pid-pressure",
+    "node.kubernetes.io/network-unavailable",
+    "node.kubernetes.io/out-of-service",
+    "readiness.k8s.io/",
+    "cloud.google.com/impending-node-termination",
+    "NodeWithImpairedVolumes",
     "node.cloudprovider.kubernetes.io/",
     "node.cluster.x-k8s.io/",
     "ToBeDeletedByClusterAutoscaler",
@@ -45,7 +59,6 @@ const SYSTEM: [&str; 3] = [
 ];
 
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub enum Fit {
     /// A node would take the pod, room permitting.
     Fits,
@@ -55,7 +68,7 @@ pub enum Fit {
         /// Whether it has nodes, which are not ready, cordoned or still starting.
         are_down: bool,
     },
-    /// Someone must change the subset, the pod or a taint. The text names both sides.
+    /// The subset and the pod contradict each other, whatever nodes there are. The text names both sides.
     Never(String),
 }
 
@@ -77,7 +90,7 @@ impl Needs {
         }
         let mut tainted = matching.filter(is_for_workloads);
         match tainted.find_map(|node| Some((node, self.lasting_taint(node)?))) {
-            Some((node, Taint { key, value, effect, .. })) => Fit::Never(format!(
+            Some((node, Taint { key, value, effect, .. })) => missing(format!(
                 "each of its nodes has a taint that neither the template nor the subset tolerates, \
                  such as {key}{}:{effect} on {}; add it to the subset's tolerations",
                 value.iter().map(|value| format!("={value}")).collect::<String>(),
@@ -104,7 +117,9 @@ impl Needs {
 
     /// Whether the scheduler could put the pod on this node now, room permitting.
     pub fn admits(&self, node: &Node) -> bool {
-        self.matches(node) && !repelling(node).any(is_passing) && self.lasting_taint(node).is_none()
+        let is_obstacle =
+            |taint| !self.tolerates(taint) || (is_passing(taint) && self.is_unknown());
+        self.matches(node) && !node.is_down() && !repelling(node).any(is_obstacle)
     }
 
     /// Whether the node has the labels that the pod asks for.

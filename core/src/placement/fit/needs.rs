@@ -109,6 +109,11 @@ impl Needs {
         both.is_some_and(|(ours, theirs)| ours.iter().any(|one| !theirs.contains(one)))
     }
 
+    /// Whether its tolerations cannot be known.
+    pub(super) fn is_unknown(&self) -> bool {
+        self.tolerations.is_none()
+    }
+
     pub(super) fn tolerates(&self, taint: &Taint) -> bool {
         self.tolerations.as_ref().is_none_or(|all| all.iter().any(|one| tolerates(one, taint)))
     }

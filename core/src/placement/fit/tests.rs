@@ -90,7 +90,15 @@ fn every_pair_of_operators_is_judged() {
 }
 
 #[test]
-fn only_a_lasting_taint_on_a_node_for_workloads_is_for_ever() {
+fn a_tolerated_taint_is_no_obstacle_whatever_its_key() {
+    let key = "node.kubernetes.io/lifecycle";
+    let needs = Needs::of(&json!({"spec": {"tolerations": [{"key": key}]}}), None);
+    assert_eq!(needs.fit([node("n", json!({}), &[key])].iter()), Fit::Fits);
+}
+
+#[test]
+fn no_taint_is_for_ever_since_the_next_node_may_lack_it() {
+    assert_begins(fit(json!({}), zone("b")), "not yet: each of its nodes has a taint");
     assert!(fit(json!({}), zone("b")).contains("tolerates, such as spot:NoSchedule on b1"));
     assert_eq!(fit(json!({"tolerations": [{"key": "spot"}]}), zone("b")), "fits");
     assert_eq!(fit(json!({"runtimeClassName": "kata"}), zone("b")), "fits");

@@ -1,0 +1,104 @@
+//! How much of a node a pod asks for, by the scheduler's arithmetic.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::{
+    api::Subset,
+    json::{entries, items},
+    merge,
+    objects::Node,
+    placement::inject::late,
+    quantity,
+};
+
+/// The amount of each resource, by name.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Requests(BTreeMap<String, f64>);
+
+impl Requests {
+    /// Those of a template's pods in a subset, or in none.
+    pub fn of(template: &Value, subset: Option<&Subset>) -> Self {
+        let mut pod = template.clone();
+        if let Some(patch) = subset.and_then(|subset| subset.patch.as_ref())
+            && merge::apply(&mut pod, &late::split(patch, template).0).is_err()
+        {
+            // Validation reports a patch that cannot be applied.
+            return Self::default();
+        }
+        let spec = &pod["spec"];
+        // An init container runs beside the sidecars before it. The containers run beside all sidecars.
+        let (mut running, mut peak) = (Self::default(), Self::default());
+        for container in items(&spec["initContainers"]) {
+            let together = running.plus(&container["resources"]);
+            if container["restartPolicy"] == "Always" {
+                running = together;
+            } else {
+                peak = peak.max(together);
+            }
+        }
+        let running =
+            items(&spec["containers"]).fold(running, |sum, one| sum.plus(&one["resources"]));
+        let mut requests = running.max(peak);
+        // A limit for the whole pod stands in for its request only if no container has a request.
+        for (name, limit) in amounts(&spec["resources"]["limits"]) {
+            requests.0.entry(name).or_insert(limit);
+        }
+        requests.0.extend(amounts(&spec["resources"]["requests"]));
+        requests
+    }
+
+    /// The first resource of which the node would have too little, even if it were empty.
+    pub fn lacking_on(&self, node: &Node) -> Option<&str> {
+        let lacking = self.0.iter().find(|(name, amount)| !node.may_hold(name, **amount));
+        lacking.map(|(name, _)| name.as_str())
+    }
+
+    /// Adds a container's `resources`, in which a request defaults to its limit.
+    fn plus(&self, resources: &Value) -> Self {
+        let own = amounts(&resources["limits"]).chain(amounts(&resources["requests"]));
+        let mut sum = self.clone();
+        for (name, amount) in BTreeMap::from_iter(own) {
+            *sum.0.entry(name).or_default() += amount;
+        }
+        sum
+    }
+
+    fn max(mut self, other: Self) -> Self {
+        for (name, amount) in other.0 {
+            let larger = self.0.entry(name).or_default();
+            *larger = larger.max(amount);
+        }
+        self
+    }
+}
+
+fn amounts(map: &Value) -> impl Iterator<Item = (String, f64)> {
+    entries(map).filter_map(|(name, amount)| Some((name.clone(), quantity::of(amount)?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn sidecars_init_containers_and_the_pods_own_resources_count_as_in_the_scheduler() {
+        let cpu = |amount: f64| json!({"resources": {"requests": {"cpu": amount}}});
+        let sidecar = json!({"restartPolicy": "Always", "resources": {"limits": {"cpu": "1500m"}}});
+        for (more, expected) in [
+            (json!({}), 1.0),
+            (json!({"initContainers": [sidecar]}), 2.5),
+            (json!({"initContainers": [cpu(2.0), sidecar]}), 2.5),
+            (json!({"initContainers": [sidecar, cpu(2.0)]}), 3.5),
+            (cpu(4.0), 4.0),
+            (json!({"resources": {"limits": {"cpu": 8}}}), 1.0),
+        ] {
+            let mut pod = json!({"spec": more});
+            pod["spec"]["containers"] = json!([cpu(1.0)]);
+            assert_eq!(Requests::of(&pod, None).0["cpu"], expected, "{pod}");
+        }
+    }
+}
