@@ -24,12 +24,13 @@ use crate::{
 };
 
 const LABELS: [&str; 3] = [marks::SUBSET, marks::CHECKED, marks::BALANCED];
-const ANNOTATIONS: [&str; 8] = [
+const ANNOTATIONS: [&str; 9] = [
     marks::RELEASED,
     marks::AWAITED_CONTAINERS,
     marks::MATCHED,
     marks::PLACEMENT,
     marks::RECORD,
+    marks::KEPT_OFF,
     marks::SUBSET_HASH,
     marks::MOVING,
     marks::RETIRING,

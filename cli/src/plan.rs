@@ -9,7 +9,7 @@ use spread_core::{
     api::WorkloadSpreadStatus,
     ledger::admit::{Batch, Create, PodList},
     objects::{AllowList, Kind, UNVERSIONED, Workload},
-    placement::{Barriers, Placement, UnplacedPod, balance, inject, ordinal},
+    placement::{Barriers, Placement, UnplacedPod, balance, inject},
     spread::{Policy, Spread, replicas_path},
     validation,
 };
@@ -204,31 +204,28 @@ fn admit(
 ) -> anyhow::Result<Vec<Placement>> {
     let spread = &Spread { status: WorkloadSpreadStatus::default(), ..spread.clone() };
     let (owner, kind) = (&Workload::default().sized(Some(count)), &policy.target.kind);
-    let placed = if kind.is_ordinal() {
-        let place = |i| ordinal::place(spread, policy, owner, Some(i), Some(&[]), barriers);
-        (0..count).map(place).collect()
-    } else {
-        let keys: Vec<_> = (1..=count).map(|nth| nth.to_string()).collect();
-        let creates =
-            &Vec::from_iter(keys.iter().map(|key| Create { key, dry_run: false, barriers }));
-        let kind = &kind.delegate().unwrap_or_else(|| kind.clone());
-        let (revision, now) = (UNVERSIONED, jiff::Timestamp::now());
-        let batch = Batch {
-            spread,
-            policy,
-            revision,
-            kind,
-            owner,
-            indirect: false,
-            creates,
-            template: None,
-            has_just_listed: false,
-            now,
-        };
-        let mut status = spread.status.clone();
-        let no_pods = PodList { pods: &[], unseen_for: &HashMap::new() };
-        batch.place(&mut status, Some(no_pods))
+    let keys: Vec<_> = (0..count).map(|ordinal| (ordinal.to_string(), Some(ordinal))).collect();
+    let creates = keys.iter().map(|(key, ordinal)| Create {
+        key,
+        dry_run: false,
+        ordinal: *ordinal,
+        barriers,
+    });
+    let batch = Batch {
+        spread,
+        policy,
+        revision: UNVERSIONED,
+        kind: &kind.delegate().unwrap_or_else(|| kind.clone()),
+        owner,
+        indirect: false,
+        creates: &Vec::from_iter(creates),
+        template: None,
+        has_just_listed: false,
+        is_only_pod: false,
+        now: jiff::Timestamp::now(),
     };
+    let no_pods = PodList { pods: &[], unseen_for: &HashMap::new() };
+    let placed = batch.place(&mut spread.status.clone(), Some(no_pods));
     placed.map_err(|need| anyhow!("an empty ledger cannot be waiting for {need:?}"))
 }
 

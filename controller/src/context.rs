@@ -13,7 +13,7 @@ use spread_core::{
     outage::{Coverage, Probe},
     placement::{NodeInterest, PodChange, TargetView, TemplateFit},
     rebalancer::budget::{DEFAULT_MAX_MOVES, MoveBudget},
-    rescheduling::{Budget, renewal},
+    rescheduling::{Abandonment, Budget, Cause},
     spread::Policy,
     timers::NODE_WAIT,
 };
@@ -185,25 +185,22 @@ impl<C: Actions> Context<C> {
         view
     }
 
-    /// Why a pod is to be made again that no spread in our cache looks after.
-    pub fn abandonment(&self, pod: &Pod) -> Option<&'static str> {
-        if !pod.is_unschedulable() {
-            return None;
-        }
-        let matched = pod.matched.as_ref()?;
-        let spread = self.spreads().get(&Id::new(&pod.id.namespace, &matched.name));
-        renewal::abandoned(pod, spread.as_deref())
+    /// Whether a pod waits under the rules of a spread that, by our cache, no longer looks after it.
+    pub fn is_abandoned(&self, pod: &Pod) -> bool {
+        let Some(name) = pod.ruled_by().filter(|_| pod.is_unschedulable()) else { return false };
+        let spread = self.spreads().get(&Id::new(&pod.id.namespace, name));
+        Abandonment::cause(pod, spread.as_deref()).is_some()
     }
 
     /// Deletes a pod that has no node, so that its owner makes it again.
-    pub async fn delete_pod(&self, pod: &Pod, why: &str) -> Result {
+    pub async fn delete_pod(&self, pod: &Pod, why: Cause) -> Result {
         let mut untracked = None;
         if pod.owner_kind() == Some(&Kind::Job) && !pod.moving {
             untracked = Some(self.change_pod(pod, PodChange::Untrack).await?);
         }
         let deleted = self.cluster().delete_pod(untracked.as_ref().unwrap_or(pod)).await;
         self.metrics.wrote("delete", &deleted);
-        deleted.inspect(|()| tracing::info!(pod = %pod.id, why, "deleted a pod"))
+        deleted.inspect(|()| tracing::info!(pod = %pod.id, %why, "deleted a pod"))
     }
 
     /// The one writer of costs. The store takes the result at once, so no reconcile repeats the change.

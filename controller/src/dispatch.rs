@@ -190,7 +190,7 @@ impl<C: Actions> Controller<C> {
         if !*context.started.borrow() {
             return;
         }
-        if new.as_ref().is_some_and(|pod| context.abandonment(pod).is_some()) {
+        if new.as_ref().is_some_and(|pod| context.is_abandoned(pod)) {
             queues.abandoned.wake_all();
         }
         if old.iter().chain(new).any(|pod| pod.released.is_some()) {

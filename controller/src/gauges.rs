@@ -22,7 +22,7 @@ const OF_SUBSETS: [(&str, &str); 5] = [
     ("subset_pending_pods", "Pods that have not started"),
     ("subset_unready_pods", "Pods that have started and are not ready"),
     ("subset_oldest_pending_timestamp_seconds", "When the oldest pending pod was created, or 0"),
-    ("subset_closed", "Whether Adaptive has closed it"),
+    ("subset_closed", "Whether it closed because it did not take a pod"),
     ("subset_below_minimum_pods", "Ready pods that it lacks for its minReplicas"),
 ];
 const OF_SPREADS: [(&str, &str); 3] = [

@@ -1,8 +1,11 @@
 //! Waiting, for rules that never read a clock or sleep themselves.
 
-use std::time::{Duration, Instant};
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 /// The monotonic time, and a way to be asked again. Of several requests the earliest counts.
 pub trait Clock {
@@ -34,6 +37,31 @@ pub trait Clock {
             self.requeue_at(at);
         }
         !is_early
+    }
+}
+
+/// The time of one step on the wall clock, and the earliest time at which that step would decide otherwise.
+pub struct Alarm {
+    pub now: Timestamp,
+    next: Cell<Option<Timestamp>>,
+}
+
+impl Alarm {
+    pub fn at(now: Timestamp) -> Self {
+        Self { now, next: Cell::default() }
+    }
+
+    /// Whether `wait` has passed since then. If it has not, the alarm rings when it has.
+    pub fn has_passed(&self, since: Timestamp, wait: SignedDuration) -> bool {
+        let end = since.checked_add(wait).unwrap_or(Timestamp::MAX);
+        if self.now < end {
+            self.next.set(Some(self.next.get().map_or(end, |next| next.min(end))));
+        }
+        end <= self.now
+    }
+
+    pub fn next(&self) -> Option<Timestamp> {
+        self.next.get()
     }
 }
 

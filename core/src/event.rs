@@ -1,12 +1,16 @@
 //! The events that the controller records.
 
-use std::fmt::Display;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+};
 
 use jiff::Timestamp;
 
 use crate::{
     condition::{Verdict, name_list},
-    objects::{Pod, Target},
+    objects::{Kind, Pod, Target},
+    rescheduling::{Cause, Remake},
 };
 
 const COST_OVERWRITTEN: &str = "DeletionCostOverwritten";
@@ -19,9 +23,6 @@ pub struct Event {
 }
 
 impl Event {
-    pub const RECREATED: &str = "PodsRecreated";
-    pub const REROUTED: &str = "PodsRerouted";
-
     pub fn normal(reason: &'static str, message: String) -> Self {
         // The API server refuses a note that is longer than a verdict.
         Self { warning: false, reason, message: Verdict::yes(reason, message).message }
@@ -66,7 +67,8 @@ impl Event {
     }
 
     pub fn closed(subset: &str, until: Timestamp, why: &str) -> Self {
-        let message = format!("Subset {subset} is closed until {until}: {why}");
+        let message =
+            format!("Subset {subset} is closed until a probe gets a node, from {until} on: {why}");
         Self::warning("SubsetUnschedulable", message)
     }
 
@@ -74,22 +76,30 @@ impl Event {
         Self::normal("RecoverSchedulable", format!("Subset {subset} takes pods again"))
     }
 
-    pub fn moved(pods: &[&Pod], of_job: bool) -> Self {
-        let job = if of_job { "; this does not count towards the Job's backoffLimit" } else { "" };
-        let names = names(pods);
-        let message =
-            format!("Deleted unschedulable {names}, to be made again in another subset{job}");
-        Self::normal("PodsRescheduled", message)
-    }
-
-    pub fn renewed<'a>(
-        reason: &'static str,
-        pods: &[&Pod],
-        reasons: impl Iterator<Item = &'a str>,
-    ) -> Self {
-        let (names, reasons) = (names(pods), name_list(reasons));
-        let message = format!("Deleted unschedulable {names}, to be made again: {reasons}");
-        Self::normal(reason, message)
+    /// The events about pods that were deleted to be made again: one for each reason.
+    pub fn remade(remakes: &[Remake<'_>]) -> Vec<Self> {
+        let mut groups = BTreeMap::<_, (Vec<_>, BTreeSet<_>)>::new();
+        for Remake { pod, cause } in remakes {
+            let reason = match cause {
+                Cause::SubsetFailed => "PodsRescheduled",
+                Cause::SubsetBlocked => "PodsRerouted",
+                _ => "PodsRecreated",
+            };
+            let (pods, causes) = groups.entry(reason).or_default();
+            pods.push(*pod);
+            causes.insert(cause.to_string());
+        }
+        let event = |(reason, (pods, causes)): (_, (Vec<&Pod>, BTreeSet<String>))| {
+            let of_job = pods.iter().any(|pod| pod.owner_kind() == Some(&Kind::Job));
+            let job =
+                if of_job { "; this does not count towards the Job's backoffLimit" } else { "" };
+            let (names, causes) = (names(&pods), name_list(causes.iter().map(String::as_str)));
+            Self::normal(
+                reason,
+                format!("Deleted unschedulable {names}, to be made again: {causes}{job}"),
+            )
+        };
+        groups.into_iter().map(event).collect()
     }
 
     pub fn costs_overwritten(pods: &[&Pod]) -> Self {

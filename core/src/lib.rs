@@ -5,9 +5,9 @@
 //!
 //! The modules come in four layers, and each imports only those that are listed before it:
 //!
-//! 1. [`json`], [`timers`], [`clock`], [`merge`], [`api`], [`condition`], [`objects`], [`event`]
-//! 2. [`spread`], [`placement`], [`rescheduling`], [`ledger`], [`status`], [`outage`], [`scope`],
-//!    [`validation`]
+//! 1. [`json`], [`timers`], [`clock`], [`merge`], [`api`], [`condition`], [`objects`]
+//! 2. [`spread`], [`placement`], [`rescheduling`], [`event`], [`ledger`], [`status`], [`outage`],
+//!    [`scope`], [`validation`], [`reconcile`]
 //! 3. [`hook`], [`drain`]
 //! 4. [`rebalancer`], [`fleet`], [`grid`], [`config_sync`], [`kinds`]
 
@@ -29,6 +29,7 @@ pub mod outage;
 pub mod placement;
 mod quantity;
 pub mod rebalancer;
+pub mod reconcile;
 pub mod rescheduling;
 pub mod scope;
 pub mod spread;

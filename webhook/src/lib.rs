@@ -40,17 +40,19 @@ use spread_shared::{
 };
 
 use crate::{
-    admission::{Admission, Extras},
+    admission::Extras,
     offline::Manifests,
     policies::Policies,
     scope::Narrowing,
-    source::Source,
     tls::{Identity, Pair, files::Files, managed::Managed},
 };
 
+pub use admission::Admission;
 pub use args::{Args, Feature};
 pub use metrics::Metrics;
+pub use review::{Admitted, Request, Route};
 pub use scope::Mode;
+pub use source::Source;
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let identity = Arc::new(Identity::default());

@@ -17,6 +17,11 @@ pub trait Source: Directory {
     /// Whether requests take no time, so that a deletion may as well be recorded before its answer.
     const IS_INSTANT: bool = false;
 
+    /// A key for a pod's creating record, which no other record has had.
+    fn record_key(&self) -> String {
+        uuid::Uuid::new_v4().to_string()
+    }
+
     async fn pod(&self, id: &Id) -> Result<Option<Pod>>;
 
     /// A workload's whole manifest.

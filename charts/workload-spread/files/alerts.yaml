@@ -70,7 +70,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Pods of {{ $labels.namespace }}/{{ $labels.name }} are on nodes that are not ready."
-      # A closed subset reopens every few minutes, to try again.
+      # A probe can reopen a subset that soon closes again.
       - alert: WorkloadSpreadSubsetClosed
         expr: max by (namespace, spread, subset) (avg_over_time(workloadspread_subset_closed[15m])) > 0.5
         for: 30m

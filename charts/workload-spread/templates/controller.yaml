@@ -16,6 +16,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, patch, delete]
+  # To learn which subset's pods the API server refuses. An admission policy allows only dry runs.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]

@@ -189,14 +189,14 @@ impl Revision {
             let misplaced = revision.misplaced.iter().filter(|pod| subset_of(pod) == Some(i));
             let fallen_back = fallen_back.iter().filter(|(_, to, _)| *to == i);
             let closed = policy.subsets[i].is_closed();
-            let reopens_at = |since| openings::reopens_at(policy, i, since);
+            let probe_at = |since| openings::probe_at(policy, since);
             Subset {
                 name: policy.subsets[i].name.clone(),
                 pods: pods.len() as u64,
                 wanted: revision.wanted[i],
                 pending: pods.iter().filter(|pod| pod.phase == Phase::Pending).count(),
                 misplaced: misplaced.count(),
-                closed_until: openings.closed_since(i).filter(|_| !closed).map(reopens_at),
+                closed_until: openings.closed_since(i).filter(|_| !closed).map(probe_at),
                 closed,
                 blocked: openings.is_blocked(i),
                 fallen_back: fallen_back.map(|(.., pods)| pods).sum(),

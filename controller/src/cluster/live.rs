@@ -130,6 +130,15 @@ impl Actions for Live {
         self.leader()?.delete(&Client::pod_resource(), &pod.id, unchanged).await
     }
 
+    async fn try_pod(&self, namespace: &str, pod: &Value) -> Result {
+        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+        let pods = cluster::request(&Client::pod_resource(), namespace);
+        self.client
+            .send::<IgnoredAny>(pods.create(&dry_run, pod.to_string().into()))
+            .await
+            .map(drop)
+    }
+
     async fn probe_webhook(&self, _: &Spread) -> Option<bool> {
         *self.is_reached.lock()
     }

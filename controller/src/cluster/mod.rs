@@ -52,6 +52,9 @@ pub trait Actions: Cluster {
     /// Deletes a pod, unless it has changed since this version of it.
     async fn delete_pod(&self, pod: &Pod) -> Result;
 
+    /// Creates a pod as a dry run, to learn whether the API server would take it.
+    async fn try_pod(&self, namespace: &str, pod: &Value) -> Result;
+
     /// Whether the API server gets an answer from the webhook. `None` if that cannot be told.
     async fn probe_webhook(&self, spread: &Spread) -> Option<bool>;
 

@@ -48,7 +48,7 @@ impl<C: Resources> Reconcile<'_, C> {
             Some((template, _)) => template,
             None => {
                 let manifest = cluster.manifest(&spread.id.namespace, &policy.target).await?;
-                Arc::new(read_template(cluster, spread, policy, manifest.as_ref()).await?)
+                Arc::new(read_template(cluster, spread, policy, manifest.as_ref(), None).await?)
             }
         };
         let fits = self.note_nodes(spread, &template, survey);
@@ -60,9 +60,10 @@ impl<C: Resources> Reconcile<'_, C> {
         }
         let snapshot = SpreadSnapshot { spread, policy, target, survey, pods: &pods, has_node };
         let is_surge = self.spec.strategy == Some(Strategy::Surge);
-        let may_ask =
-            |(i, fit)| matches!(fit, &Fit::NoNodeYet { .. }) && (is_surge || policy.can_close(i));
-        let may_ask = &Vec::from_iter(fits.iter().enumerate().map(may_ask));
+        let may_ask = |fit| {
+            matches!(fit, &Fit::NoNodeYet { .. }) && (is_surge || policy.strategy.always_moves())
+        };
+        let may_ask = &Vec::from_iter(fits.iter().map(may_ask));
         let terms = Terms { is_surge, may_ask, ..Terms::default() };
         if let Some(surge) = self.status.surge.take() {
             return self.surge(surge, Some(snapshot), template.min_ready).await;

@@ -3,9 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use spread_core::{
-    clock::Clock,
+    clock::{Alarm, Clock},
     objects::{Id, Pod},
-    rescheduling::{Pace, renewal},
+    rescheduling::Abandonment,
     timers::RECOUNT_PAUSES,
 };
 use spread_shared::cluster::{Error, Result};
@@ -24,14 +24,21 @@ pub struct Abandoned<C>(pub Arc<Context<C>>);
 impl<C: Actions> Reconciler for Abandoned<C> {
     const KIND: &str = "Pod";
     const PAUSE: Duration = RECOUNT_PAUSES.0;
-    type State = Pace;
+    type State = Abandonment;
 
-    async fn reconcile(&self, request: &Request, pace: &mut Pace) -> Result {
+    async fn reconcile(&self, request: &Request, rule: &mut Abandonment) -> Result {
         let context = &self.0;
         let pods: Vec<_> =
             context.store.read().pods.all().filter(|pod| pod.is_unschedulable()).cloned().collect();
-        let found = pods.iter().filter_map(|pod| Some((&**pod, context.abandonment(pod)?)));
-        for (pod, _) in pace.limit(found.collect(), &context.renewals, request) {
+        let found = pods.iter().map(|pod| &**pod).filter(|pod| context.is_abandoned(pod));
+        let mut due = {
+            let alarm = Alarm::at(context.cluster().now());
+            let due = rule.due(found.collect(), &alarm);
+            request.requeue_by(alarm.now, alarm.next());
+            due
+        };
+        due.truncate(context.renewals.take(due.len(), request));
+        for pod in due {
             match delete_if_abandoned(context, pod).await {
                 Ok(()) | Err(Error::NotFound) => {}
                 Err(Error::Conflict) => request.requeue_now(),
@@ -47,9 +54,9 @@ impl<C: Actions> Reconciler for Abandoned<C> {
 
 /// Our cache may lack a spread that has only just been applied.
 async fn delete_if_abandoned<C: Actions>(context: &Context<C>, pod: &Pod) -> Result {
-    let Some(matched) = &pod.matched else { return Ok(()) };
-    let spread = context.cluster().spread(&Id::new(&pod.id.namespace, &matched.name)).await?;
-    match renewal::abandoned(pod, spread.as_ref()) {
+    let Some(name) = pod.ruled_by() else { return Ok(()) };
+    let spread = context.cluster().spread(&Id::new(&pod.id.namespace, name)).await?;
+    match Abandonment::cause(pod, spread.as_ref()) {
         Some(why) => context.delete_pod(pod, why).await,
         None => Ok(()),
     }

@@ -11,11 +11,11 @@ use spread_core::{
     event::Event,
     objects::{Node, Pod},
     placement::{Orphan, PodChange, TargetView, adopt, cost},
+    reconcile::CheckedTarget,
 };
 
 use super::{
     pods::{CONCURRENT_WRITES, WRITES_PER_RECONCILE, Writer},
-    report::Reporter,
     scope::Scope,
 };
 use crate::cluster::Actions;
@@ -52,7 +52,7 @@ impl Adoption {
     pub async fn run<C: Actions>(
         &mut self,
         scope: &Scope<'_, C>,
-        reporter: &Reporter,
+        target: &CheckedTarget,
         writer: &mut Writer,
     ) {
         let view = scope.view();
@@ -66,7 +66,7 @@ impl Adoption {
             return;
         }
 
-        let size = reporter.size(&view);
+        let size = target.size(&view);
         let mut held = HashMap::<_, u64>::new();
         for pod in view.pods.iter().filter(|pod| pod.is_active()) {
             *held.entry((scope.policy.revision_of(pod), scope.subset_of(pod))).or_default() += 1;

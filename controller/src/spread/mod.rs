@@ -3,12 +3,11 @@
 mod abandoned;
 mod adoption;
 mod hold;
-mod moves;
 mod owners;
 mod pods;
-mod recount;
-mod report;
 mod scope;
+mod state;
+mod target;
 mod volumes;
 
 use std::{sync::Arc, time::Duration};
@@ -17,8 +16,8 @@ use spread_core::{objects::Id, timers::RECOUNT_PAUSES};
 use spread_shared::cluster::Result;
 
 use self::{
-    recount::State,
     scope::{Scope, usable},
+    state::State,
 };
 use crate::{
     cluster::Actions,
@@ -27,7 +26,7 @@ use crate::{
     runtime::{Reconciler, Request},
 };
 
-pub use self::{abandoned::Abandoned, hold::keep_roles, volumes::read_template};
+pub use self::{abandoned::Abandoned, hold::keep_roles, target::read_template};
 
 pub struct Spreads<C>(pub Arc<Context<C>>);
 
@@ -60,7 +59,7 @@ impl<C: Actions> Reconciler for Spreads<C> {
                 state.recount(&Scope { context, request, spread: &spread, policy }).await
             }
             Ok(None) => Ok(()),
-            Err(why) => state.reporter.refuse(context, &spread, &why).await,
+            Err(why) => state.refuse(context, &spread, &why).await,
         }
     }
 

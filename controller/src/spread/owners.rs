@@ -1,10 +1,12 @@
 //! The owners that stay short of pods: reading what refuses those, and making them try again.
 
+use std::collections::BTreeMap;
+
 use spread_core::{
     condition::Verdict,
-    objects::{Target, Workload},
+    objects::{Kind, Pod, Target, Workload},
     outage::Retry,
-    placement::TargetView,
+    placement::{TargetView, inject::trial, openings},
     status::{Shortage, refusal},
 };
 use spread_shared::cluster::{Error, Result};
@@ -15,6 +17,8 @@ use crate::cluster::Actions;
 #[derive(Default)]
 pub struct Owners {
     pub shortage: Shortage,
+    /// The subsets that are to blame for the refusal, until a status has closed them.
+    pub refused: BTreeMap<usize, String>,
     retry: Retry,
 }
 
@@ -28,6 +32,27 @@ impl Owners {
             Err(error) => {
                 tracing::warn!(spread = %scope.id, %error, "cannot read why pods are missing")
             }
+        }
+        let may_close = scope.policy.strategy.moves(view.pods().any(Pod::is_ready));
+        if !short.is_empty() && self.shortage.refusal.is_some() && may_close {
+            match blame(scope).await {
+                Ok(refused) => self.refused = refused,
+                Err(error) => {
+                    tracing::warn!(spread = %scope.id, %error, "cannot tell which subsets are refused")
+                }
+            }
+        }
+    }
+
+    /// Has the owners try again once the subsets that were to blame are closed.
+    pub async fn retry_refused<C: Actions>(&mut self, scope: &Scope<'_, C>, view: &TargetView) {
+        let target = &scope.policy.target.kind;
+        if std::mem::take(&mut self.refused).is_empty() || target.is_custom() {
+            return;
+        }
+        let kind = &target.delegate().unwrap_or_else(|| target.clone());
+        for owner in view.owners().filter(|owner| owner.counted < owner.wants) {
+            nudge(scope, kind, owner).await;
         }
     }
 
@@ -51,13 +76,37 @@ impl Owners {
             return;
         }
         for owner in stalled {
-            let nudged = cluster.nudge(kind, owner).await;
-            context.metrics.wrote("nudge", &nudged);
-            if let Err(error) = nudged {
-                tracing::warn!(owner = %owner.id, %error, "cannot make the owner retry");
-            }
+            nudge(scope, kind, owner).await;
         }
     }
+}
+
+async fn nudge<C: Actions>(scope: &Scope<'_, C>, kind: &Kind, owner: &Workload) {
+    let nudged = scope.context.cluster().nudge(kind, owner).await;
+    scope.context.metrics.wrote("nudge", &nudged);
+    if let Err(error) = nudged {
+        tracing::warn!(owner = %owner.id, %error, "cannot make the owner retry");
+    }
+}
+
+/// Tries a pod in no subset, and one in each open subset, as dry runs.
+async fn blame<C: Actions>(scope: &Scope<'_, C>) -> Result<BTreeMap<usize, String>> {
+    let (spread, policy, cluster) = (scope.spread, scope.policy, scope.context.cluster());
+    let target = cluster.manifest(&spread.id.namespace, &policy.target).await?.unwrap_or_default();
+    let closures = openings::closures(policy, &spread.status);
+    let mut answers = Vec::new();
+    for place in (0..closures.len()).filter(|&i| !closures[i]).map(Some).chain([None]) {
+        let answer = match trial::pod(spread, policy, &target, place) {
+            None => continue,
+            Some(Err(why)) => Err(why),
+            Some(Ok(pod)) => match cluster.try_pod(&spread.id.namespace, &pod).await {
+                Err(Error::Refused(why)) => Err(why),
+                answer => Ok(answer?),
+            },
+        };
+        answers.push((place, answer));
+    }
+    Ok(trial::blame(answers))
 }
 
 async fn refusal(

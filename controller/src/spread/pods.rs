@@ -1,7 +1,7 @@
 //! Writing to pods. One that fails backs off and holds up nothing else.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     time::{Duration, Instant},
 };
 
@@ -9,9 +9,9 @@ use futures::{StreamExt, stream};
 use spread_core::{
     clock::Clock,
     event::Event,
-    objects::{Kind, Pod},
+    objects::Pod,
     placement::{PodChange, cost},
-    rescheduling::Outdated,
+    rescheduling::{Cause, Remake},
 };
 use spread_shared::{
     backoff::Backoff,
@@ -69,73 +69,39 @@ impl Writer {
     pub async fn mark<C: Actions>(
         &mut self,
         scope: &Scope<'_, C>,
-        pods: &[&Pod],
-        costs: &[(&Pod, i32)],
+        changes: Vec<(&Pod, PodChange)>,
     ) {
-        let ranked = costs.iter().map(|(pod, cost)| (*pod, Some(*cost)));
-        let costs: HashSet<_> = costs.iter().map(|(pod, _)| &pod.uid).collect();
-        let others = pods.iter().filter(|pod| pod.is_active() && !costs.contains(&pod.uid));
-        let changes = ranked.chain(others.map(|pod| (*pod, None))).filter_map(|(pod, cost)| {
-            Some((pod, PodChange::repair(scope.spread, scope.policy, pod, cost)?))
-        });
-        let mut marked = self.change(scope, "PatchPodDeletionCostFailed", changes.collect()).await;
+        let sets_cost =
+            |(_, change): &&(_, _)| matches!(change, PodChange::Mark { cost: Some(_), .. });
+        let ranked: HashSet<_> =
+            changes.iter().filter(sets_cost).map(|(pod, _)| &pod.uid).collect();
+        let mut marked = self.change(scope, "PatchPodDeletionCostFailed", changes).await;
         if !marked.is_empty() {
             // The store has taken the results, so no watch will say that the status is out of date.
             scope.requeue_now();
         }
         let had_own =
             |pod: &Pod| self.costed.contains(&pod.uid) || cost::is_anothers(scope.policy, pod);
-        marked.retain(|pod| costs.contains(&pod.uid) && had_own(pod));
+        marked.retain(|pod| ranked.contains(&pod.uid) && had_own(pod));
         if !marked.is_empty() {
             scope.publish(Event::costs_overwritten(&marked));
         }
     }
 
-    /// Deletes the pods that timed out, and those whose move was interrupted.
-    pub async fn reschedule<C: Actions>(
-        &mut self,
-        scope: &Scope<'_, C>,
-        pods: &[&Pod],
-        moves: &[&Pod],
-    ) {
-        let interrupted = pods.iter().filter(|pod| pod.moving && pod.is_active());
-        let moves = moves.iter().filter(|pod| !pod.moving).chain(interrupted);
-        let moves = moves.map(|pod| (*pod, "it found no node in its subset")).collect();
-        let moved = self.delete(scope, moves).await;
-        if !moved.is_empty() {
-            let of_job = moved.iter().any(|pod| pod.owner_kind() == Some(&Kind::Job));
-            scope.publish(Event::moved(&moved, of_job));
-        }
-    }
+    /// Deletes pods that never got a node. Those of a failed subset go at once, and the rest within the budget.
+    pub async fn remake<C: Actions>(&mut self, scope: &Scope<'_, C>, mut remakes: Vec<Remake<'_>>) {
+        remakes.retain(|remake| !self.is_backing_off(remake.pod));
+        let mut others: Vec<_> =
+            remakes.extract_if(.., |remake| remake.cause != Cause::SubsetFailed).collect();
+        others.truncate(scope.context.renewals.take(others.len(), scope.request));
+        remakes.extend(others);
 
-    /// Deletes pods that never got a node, and records one event with this reason for them.
-    pub async fn renew<C: Actions>(
-        &mut self,
-        scope: &Scope<'_, C>,
-        reason: &'static str,
-        pods: Vec<Outdated<'_>>,
-    ) {
-        let causes: BTreeSet<_> = pods.iter().map(|(_, why)| *why).collect();
-        let deleted = self.delete(scope, pods).await;
-        if !deleted.is_empty() {
-            scope.publish(Event::renewed(reason, &deleted, causes.into_iter()));
-        }
-    }
-
-    pub async fn hold_back<C: Actions>(&mut self, scope: &Scope<'_, C>, pods: &[&Pod]) {
-        let change = PodChange::Mark { cost: Some(cost::HELD_BACK), subset: None };
-        let lacking = pods.iter().filter(|pod| pod.cost != Some(cost::HELD_BACK) && !pod.retiring);
-        let changes = lacking.map(|pod| (*pod, change.clone())).collect();
-        self.change(scope, "PatchPodDeletionCostFailed", changes).await;
-    }
-
-    async fn delete<'p, C: Actions>(
-        &mut self,
-        scope: &Scope<'_, C>,
-        pods: Vec<(&'p Pod, &'static str)>,
-    ) -> Vec<&'p Pod> {
-        let delete = |pod, why| scope.context.delete_pod(pod, why);
-        self.write_each(scope, "DeletePodFailed", pods, delete).await
+        let work = remakes.iter().map(|remake| (remake.pod, remake.cause)).collect();
+        let delete = |pod, cause| scope.context.delete_pod(pod, cause);
+        let deleted = self.write_each(scope, "DeletePodFailed", work, delete).await;
+        let deleted: HashSet<_> = deleted.into_iter().map(|pod| &pod.uid).collect();
+        remakes.retain(|remake| deleted.contains(&remake.pod.uid));
+        Event::remade(&remakes).into_iter().for_each(|event| scope.publish(event));
     }
 
     /// Returns the pods that were changed.

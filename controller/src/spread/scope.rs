@@ -1,6 +1,6 @@
 //! What one reconcile of a spread works with.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use spread_core::{
     clock::Clock,
@@ -34,15 +34,6 @@ impl<C: Actions> Scope<'_, C> {
 
     pub fn subset_of(&self, pod: &Pod) -> Option<usize> {
         self.policy.subset_of(&self.spread.id.name, pod)
-    }
-
-    /// Under `balanceAcross`, the domain of each node that has one of these pods.
-    pub fn domains<'p>(&self, pods: impl Iterator<Item = &'p Pod>) -> HashMap<&'p str, String> {
-        let Some(balance) = &self.policy.balance else { return HashMap::new() };
-        let store = self.context.store.read();
-        let domain =
-            |node| Some((node, store.node(node)?.labels.get(&balance.topology_key)?.clone()));
-        pods.filter_map(|pod| pod.node.as_deref()).filter_map(domain).collect()
     }
 
     pub fn publish(&self, event: Event) {

@@ -1,4 +1,4 @@
-//! What the rule for fit needs to know of a target: its template, and the volumes of some pods.
+//! What the rule for fit needs to know of the volumes of a target's pods.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -7,16 +7,12 @@ use std::{
 };
 
 use futures::future::join_all;
-use jiff::SignedDuration;
-use serde_json::Value;
 use spread_core::{
     clock::Clock,
     objects::{Claim, Pod},
-    placement::{Barriers, TargetView, TemplateFit, UnplacedPod, strays},
-    spread::{Policy, Spread},
-    validation::template_of,
+    placement::{Barriers, KnownBarriers, TargetView, TemplateFit, UnplacedPod, strays},
 };
-use spread_shared::cluster::{Cluster, Error, Result};
+use spread_shared::cluster::{Error, Result};
 
 use super::{pods::CONCURRENT_WRITES, scope::Scope};
 use crate::cluster::Actions;
@@ -26,22 +22,6 @@ const UNBOUND_RECHECK: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(2);
 /// Each takes three requests, and the recount waits for them.
 const READS_PER_RECONCILE: usize = 2 * CONCURRENT_WRITES;
-
-pub async fn read_template(
-    cluster: &impl Cluster,
-    spread: &Spread,
-    policy: &Policy,
-    target: Option<&Value>,
-) -> Result<TemplateFit> {
-    let template = target.and_then(template_of).unwrap_or(&Value::Null);
-    let pod = UnplacedPod::new(template);
-    let classes = permitted(cluster.runtime_classes(&pod.runtime_classes(policy)).await)?;
-    let claims = permitted(cluster.claims(&spread.id.namespace, &pod.claims(policy)).await)?;
-    let min_ready = target.and_then(|target| target["spec"]["minReadySeconds"].as_i64());
-    let mut fit = TemplateFit::new(policy, template, pod.with_runtime_classes(classes), &claims);
-    fit.min_ready = SignedDuration::from_secs(min_ready.unwrap_or(0));
-    Ok(fit)
-}
 
 /// The volumes of the pods that find no node or are out of shape. No other's are read.
 #[derive(Default)]
@@ -64,13 +44,19 @@ struct Known {
 }
 
 impl Volumes {
-    /// `None` while the pod's volumes are not known.
-    pub fn barriers(&self, pod: &Pod) -> Option<&Barriers> {
-        if !pod.has_claim {
-            return self.template.as_ref().map(|(template, _)| &template.barriers);
+    pub fn barriers<'a>(
+        &'a self,
+        template: &'a TemplateFit,
+        view: &'a TargetView,
+    ) -> KnownBarriers<'a> {
+        let of_pod = |pod: &'a Pod| {
+            let known = self.known.get(&pod.uid).filter(|known| known.is_current(pod))?;
+            Some((pod.uid.as_str(), &known.barriers))
+        };
+        KnownBarriers {
+            of_template: &template.barriers,
+            of_pods: view.pods().filter_map(of_pod).collect(),
         }
-        let known = self.known.get(&pod.uid).filter(|known| known.is_current(pod))?;
-        Some(&known.barriers)
     }
 
     pub async fn refresh<C: Actions>(
@@ -159,7 +145,7 @@ async fn read<C: Actions>(
 }
 
 /// What we may not read restricts nothing. The recount must go on.
-fn permitted<T>(read: Result<Vec<T>>) -> Result<Vec<T>> {
+pub fn permitted<T>(read: Result<Vec<T>>) -> Result<Vec<T>> {
     match read {
         Err(Error::Refused(why)) => {
             tracing::warn!(why, "cannot tell where a pod can run");

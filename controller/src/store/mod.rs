@@ -146,7 +146,7 @@ impl Row for Pod {
 
     /// Its spread or its Rebalancer may have been the namespace's last.
     fn matters_anywhere(&self) -> bool {
-        (self.matched.is_some() && self.is_unschedulable()) || self.released.is_some()
+        (self.ruled_by().is_some() && self.is_unschedulable()) || self.released.is_some()
     }
 
     fn is_like(&self, other: &Self) -> bool {

@@ -12,6 +12,8 @@ pub const PLACEMENT: &str = "workloadspread.io/placement";
 pub const ADOPTED: &str = "adopted";
 /// Pod annotation: a hash of the subset's rules, by which the pod is found after a rename.
 pub const SUBSET_HASH: &str = "workloadspread.io/subset-hash";
+/// Pod annotation: the spread that keeps this unplaced pod off its closed subsets.
+pub const KEPT_OFF: &str = "workloadspread.io/kept-off-by";
 /// Pod annotation: the containers that the subset's patch names and that nothing has injected.
 pub const AWAITED_CONTAINERS: &str = "workloadspread.io/awaited-containers";
 /// Pod annotation: the key of the creating record of a pod that is in no subset, if it has one.

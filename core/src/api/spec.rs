@@ -147,6 +147,12 @@ impl Subset {
         self.closed == Some(true)
     }
 
+    /// Whether its pods may run on a node that a pod in no subset could not have.
+    pub fn widens(&self) -> bool {
+        !self.tolerations().is_empty()
+            || self.patch.as_ref().is_some_and(|patch| patch.get("spec").is_some())
+    }
+
     pub fn tolerations(&self) -> &[Toleration] {
         self.tolerations.as_deref().unwrap_or_default()
     }
@@ -155,7 +161,9 @@ impl Subset {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 pub struct ScheduleStrategy {
-    /// Fixed, the default, leaves unschedulable pods pending. Adaptive moves them on.
+    /// Adaptive moves on the pods that a subset does not take, and Fixed lets them wait. If it is
+    /// absent they move when a subset names a fallback, under a SpreadPolicy, and while the workload
+    /// has no available pod.
     #[serde(rename = "type", default, skip_serializing_if = "Option::is_none")]
     pub type_: Option<StrategyType>,
     /// Settings for the Adaptive type.
@@ -174,9 +182,9 @@ pub enum StrategyType {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct AdaptiveStrategy {
-    /// How long a pod may be unschedulable before its subset closes. Absent or 0 means for ever.
+    /// How long a pod may be unschedulable before its subset closes. Defaults to 180; 0 means for ever.
     pub reschedule_critical_seconds: Option<i32>,
-    /// How long a closed subset stays closed. Defaults to 300.
+    /// How long a subset stays closed before one pod may try it again. Defaults to 300.
     pub unschedulable_seconds: Option<i32>,
     /// Accepted for compatibility, without effect.
     pub disable_simulation_schedule: Option<bool>,

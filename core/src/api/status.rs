@@ -6,6 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use crate::condition::Verdict;
+
 /// The pods of each subset: those seen, and those on their way in or out.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
@@ -90,7 +92,7 @@ pub struct SubsetStatus {
     /// Pods whose deletion was admitted and that are still active.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub deleting_pods: Records,
-    /// Whether Adaptive rescheduling has closed the subset, and whether a rollout is blocked in it.
+    /// Whether the subset is closed or being probed, and whether a rollout is blocked in it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<SubsetCondition>,
 }
@@ -114,9 +116,32 @@ impl SubsetStatus {
         self.conditions.iter().find(|condition| condition.type_ == type_)
     }
 
-    /// Whether it is closed or blocked.
+    /// Whether any of its conditions changes where admission sends pods.
     pub fn is_avoided(&self) -> bool {
-        self.closed_since().is_some() || self.condition(SubsetCondition::BLOCKED).is_some()
+        let is_usual =
+            |one: &SubsetCondition| one.type_ == SubsetCondition::SCHEDULABLE && one.holds();
+        !self.conditions.iter().all(is_usual)
+    }
+
+    /// Sets or removes the condition of a type.
+    pub fn set(&mut self, type_: &str, new: Option<SubsetCondition>) {
+        match (self.conditions.iter_mut().find(|old| old.type_ == type_), new) {
+            (Some(old), Some(new)) => *old = new,
+            (None, Some(new)) => self.conditions.push(new),
+            (_, None) => self.conditions.retain(|old| old.type_ != type_),
+        }
+    }
+
+    /// Adds a condition unless it has one with that type and status, which then keeps its time.
+    pub fn ensure(&mut self, new: SubsetCondition) {
+        if self.condition(&new.type_).is_none_or(|old| old.status != new.status) {
+            self.set(&new.type_.clone(), Some(new));
+        }
+    }
+
+    /// Whether this entry of all revisions together holds a closure that binds every one of them.
+    pub fn is_closed_to_all(&self) -> bool {
+        self.closed_since().is_some() && self.condition(SubsetCondition::HAS_NODES).is_none()
     }
 
     /// When the subset was closed as unschedulable, if it is closed.
@@ -130,7 +155,7 @@ impl SubsetStatus {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct SubsetCondition {
-    /// Schedulable, HasNodes or Blocked.
+    /// Schedulable, Probe, HasNodes, NodesMatched, Overflow or Blocked.
     #[serde(rename = "type")]
     pub type_: String,
     /// True or False.
@@ -151,6 +176,37 @@ impl SubsetCondition {
     pub const HAS_NODES: &str = "HasNodes";
     /// On a revision's entry: the pods of another revision leave it no room there yet.
     pub const BLOCKED: &str = "Blocked";
+    /// Beside a closure: true while one pod may try the subset, and false once that pod is on its way.
+    pub const PROBE: &str = "Probe";
+    /// False on a subset that has no node which may hold a pod. It is set only while some subset is closed.
+    pub const NODES_MATCHED: &str = "NodesMatched";
+    /// False on a revision's last entry: its pods that are in no subset find no node either.
+    pub const OVERFLOW: &str = "Overflow";
+
+    pub fn new(type_: &str, verdict: Verdict, since: Timestamp) -> Self {
+        Self {
+            type_: type_.into(),
+            status: if verdict.holds { "True" } else { "False" }.into(),
+            last_transition_time: Some(stored_time(since)),
+            reason: verdict.reason.into(),
+            message: verdict.message,
+        }
+    }
+
+    /// The condition of a probe that is allowed, or else has been sent.
+    pub fn probe(is_allowed: bool, since: Timestamp) -> Self {
+        let verdict = match is_allowed {
+            true => Verdict::yes("ProbeAllowed", "The next pod for this subset tries it"),
+            false => {
+                Verdict::no("ProbeSent", "One pod is trying it; it reopens if that pod gets a node")
+            }
+        };
+        Self::new(Self::PROBE, verdict, since)
+    }
+
+    pub fn holds(&self) -> bool {
+        self.status == "True"
+    }
 }
 
 /// A time as a status keeps it: in whole seconds.

@@ -52,7 +52,7 @@ pub(super) fn shortage(
 /// Whether a subset takes the pods that others have no room for.
 fn takes_overflow(policy: &Policy, subset: usize, size: u64) -> bool {
     let is_named = (0..policy.subsets.len()).any(|other| policy.fallbacks(other).contains(&subset));
-    policy.adaptive.is_some() && (is_named || policy.sequence.cap(subset, size).is_none())
+    policy.strategy.always_moves() && (is_named || policy.sequence.cap(subset, size).is_none())
 }
 
 /// The node labels of which no two of a template's pods can share a value.

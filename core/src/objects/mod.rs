@@ -21,7 +21,7 @@ pub use endpoint::Endpoint;
 pub use kind::{Kind, Owner, Target};
 pub(crate) use meta::Metadata;
 pub use meta::{Id, Labels, Object, Version};
-pub use node::Node;
+pub use node::{Node, Nodes};
 pub(crate) use node::{meets, tolerates};
 pub use pod::{Phase, Pod, UNVERSIONED};
 pub use release::Release;

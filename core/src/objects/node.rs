@@ -60,6 +60,26 @@ impl Node {
     }
 }
 
+/// The nodes of a cluster, at one moment.
+#[derive(Debug, Default)]
+pub struct Nodes<'a>(Vec<&'a Node>);
+
+impl<'a> Nodes<'a> {
+    pub fn new(nodes: impl IntoIterator<Item = &'a Node>) -> Self {
+        let mut nodes = Vec::from_iter(nodes);
+        nodes.sort_by_key(|node| &node.id.name);
+        Self(nodes)
+    }
+
+    pub fn get(&self, name: &str) -> Option<&'a Node> {
+        Some(self.0[self.0.binary_search_by_key(&name, |node| &node.id.name).ok()?])
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &'a Node> + Clone {
+        self.0.iter().copied()
+    }
+}
+
 fn is_kept(resource: &str) -> bool {
     matches!(resource, "cpu" | "memory")
         || resource.contains('/')

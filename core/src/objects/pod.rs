@@ -29,6 +29,8 @@ pub struct Pod {
     pub matched: Option<Matched>,
     /// See [`marks::RECORD`].
     pub record: Option<Box<str>>,
+    /// See [`marks::KEPT_OFF`].
+    pub kept_off_by: Option<Box<str>>,
     /// See [`marks::SUBSET_HASH`].
     pub subset_hash: Option<u64>,
     pub cost: Option<i32>,
@@ -99,6 +101,11 @@ impl Pod {
         Some(&matched.subset)
     }
 
+    /// The spread that has given it rules for the scheduler, if any has.
+    pub fn ruled_by(&self) -> Option<&str> {
+        self.matched.as_ref().map(|matched| matched.name.as_str()).or(self.kept_off_by.as_deref())
+    }
+
     /// The key of this pod's creating record. Kruise records named pods by their name.
     pub fn record_key(&self) -> &str {
         self.own_record_key().unwrap_or(&self.id.name)
@@ -160,6 +167,7 @@ impl From<Wire<Spec, Status>> for Pod {
             owner: owner.filter(|_| released.is_none()).map(Arc::new),
             matched: metadata.annotation(marks::MATCHED).and_then(Matched::parse),
             record: metadata.annotation(marks::RECORD).map(Box::from),
+            kept_off_by: metadata.annotation(marks::KEPT_OFF).map(Box::from),
             subset_hash: metadata
                 .annotation(marks::SUBSET_HASH)
                 .and_then(|hash| u64::from_str_radix(hash, 16).ok()),

@@ -66,6 +66,7 @@ pub fn patch(spread: &Spread, policy: &Policy, pod: &Pod, subset: usize, reason:
     object_at(&mut patch, &["metadata", "labels"]).insert(marks::SUBSET.into(), Value::Null);
     let annotations = object_at(&mut patch, &["metadata", "annotations"]);
     annotations.insert(marks::SUBSET_HASH.into(), Value::Null);
+    annotations.insert(marks::KEPT_OFF.into(), Value::Null);
     annotations.insert(marks::PLACEMENT.into(), json!(reason));
     // The key stays, so that the recount can still match the pod with its creating record.
     let uid = pod.matched.as_ref().and_then(|matched| matched.uid.clone());

@@ -24,6 +24,9 @@ pub const LOWEST: i32 = -i32::MAX;
 /// Above every other cost: an old pod that a rollout holds back until the end.
 pub const HELD_BACK: i32 = RANK_BASE;
 
+/// Below every rank: an old pod that a rollout removes next, to make room for a new one.
+pub const GIVES_WAY: i32 = -RANK_BASE;
+
 /// Whether owners of this kind read deletion costs.
 pub fn applies_to(owner: &Kind) -> bool {
     matches!(owner, Kind::ReplicaSet | Kind::CloneSet)
@@ -44,7 +47,7 @@ pub fn is_anothers(policy: &Policy, pod: &Pod) -> bool {
         let is_step = cost % STEP == 0 && cost != 0 && (-widest..=widest).contains(&cost);
         let is_rank = (RANK_BASE / 2..=HELD_BACK).contains(&cost);
         match pod.matched {
-            Some(_) => !is_step && !is_rank && cost != LOWEST,
+            Some(_) => !is_step && !is_rank && cost != LOWEST && cost != GIVES_WAY,
             None => !is_step || cost > 0,
         }
     })

@@ -27,8 +27,11 @@ pub(crate) fn explain(
         _ if is_barred(subset) => barriers.reason(subset).map(String::from),
         _ if policy.subsets[subset].is_closed() => Some(format!("{} is closed", name(subset))),
         (Some(since), _) => {
-            let until = openings::reopens_at(policy, subset, since).strftime("%H:%M");
-            Some(format!("{} is unschedulable until {until} UTC", name(subset)))
+            let until = openings::probe_at(policy, since).strftime("%H:%M");
+            Some(format!(
+                "{} is unschedulable until a probe succeeds, from {until} UTC",
+                name(subset)
+            ))
         }
         (None, Some(cap)) if is_full(subset) => {
             Some(format!("{} is full ({}/{cap})", name(subset), held[subset]))
@@ -50,9 +53,13 @@ pub(crate) fn explain(
         let lack = if (0..held.len()).any(is_barred) { "takes it" } else { "has room" };
         return format!("no subset {lack}: {reasons}");
     };
+    if openings.is_open(subset) && openings.has_tripped(subset) {
+        return format!("it is the probe of {}, which is closed", name(subset));
+    }
     let (name, nth, floor) =
         (name(subset), held[subset] + 1, policy.sequence.limits()[subset].floor);
-    let is_named = |&from: &usize| openings.named_fallback(from, barriers) == Some(subset);
+    let is_named =
+        |&from: &usize| !openings.is_open(from) && policy.fallbacks(from).contains(&subset);
     if let Some(from) = openings.home(held).filter(is_named) {
         return format!("fell back from {}: {reasons}", policy.subsets[from].name);
     }

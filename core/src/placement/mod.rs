@@ -21,20 +21,25 @@ pub mod survey;
 pub use self::{
     adopt::Orphan,
     change::PodChange,
-    fit::{Barriers, Fit, Needs, NodeChange, NodeInterest, Requests, TemplateFit, UnplacedPod},
+    fit::{
+        Barriers, Fit, KnownBarriers, Needs, NodeChange, NodeInterest, Requests, TemplateFit,
+        UnplacedPod,
+    },
     membership::TargetView,
     openings::Openings,
     survey::{Revision, Subject, Survey, strays},
 };
 
 /// Where a new pod goes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Placement {
     /// `None` when no subset has room.
     pub subset: Option<usize>,
     /// The key of its creating record.
     pub record: Option<String>,
     pub cost: Option<i32>,
+    /// Whether a pod that is in no subset must keep off the nodes of those that were closed by hand.
+    pub keeps_off: bool,
     /// Why, for people.
     pub reason: String,
 }
@@ -42,7 +47,7 @@ pub struct Placement {
 impl Placement {
     /// That of any pod of a paused spread, unless only a subset lets it reach its volumes.
     pub(crate) fn paused(cost: Option<i32>) -> Self {
-        Self { subset: None, record: None, cost, reason: "its WorkloadSpread was paused".into() }
+        Self { cost, reason: "its WorkloadSpread was paused".into(), ..Self::default() }
     }
 }
 

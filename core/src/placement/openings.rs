@@ -1,12 +1,13 @@
 //! Which subsets take a revision's pods at present, and so where its next pod goes.
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::fit::Barriers;
 use crate::{
-    api::{Subset, SubsetCondition, SubsetStatus, WorkloadSpreadStatus, stored_time},
-    spread::Policy,
+    api::{SubsetCondition, SubsetStatus, WorkloadSpreadStatus},
+    condition::Verdict,
+    spread::{Cap, OnFailure, Policy},
 };
 
 /// Stands for the time of a closure that the spec makes.
@@ -16,7 +17,15 @@ const BY_HAND: Timestamp = Timestamp::UNIX_EPOCH;
 pub struct Openings<'a> {
     policy: &'a Policy,
     /// By subset, when it was closed.
-    pub(crate) closures: Vec<Option<Timestamp>>,
+    closures: Vec<Option<Timestamp>>,
+    /// By subset, whether it takes one pod although it is closed.
+    probes: Vec<bool>,
+    /// By subset, whether that pod is on its way already.
+    probed: Vec<bool>,
+    /// By subset, whether it is known to have no node that may hold a pod.
+    lacks_nodes: Vec<bool>,
+    /// Whether pods that are in no subset find no node either.
+    overflow_is_full: bool,
     /// By subset, since when the pods of another revision have been in this one's way.
     pub(crate) blocked: Vec<Option<Timestamp>>,
     pub(crate) leeway: Leeway,
@@ -34,16 +43,13 @@ pub(crate) struct Leeway {
 impl Leeway {
     /// The numbers are in the message because Kruise's CRD would prune any field of ours.
     pub fn condition(self, since: Timestamp) -> SubsetCondition {
-        SubsetCondition {
-            type_: SubsetCondition::BLOCKED.into(),
-            status: "True".into(),
-            last_transition_time: Some(stored_time(since)),
-            reason: "PredecessorInTheWay".into(),
-            message: format!(
-                "Pods take later slots of the first {}, and {} beyond",
-                self.size, self.beyond
-            ),
-        }
+        let Self { size, beyond } = self;
+        let message = format!("Pods take later slots of the first {size}, and {beyond} beyond");
+        SubsetCondition::new(
+            SubsetCondition::BLOCKED,
+            Verdict::yes("PredecessorInTheWay", message),
+            since,
+        )
     }
 
     fn parse(message: &str) -> Option<Self> {
@@ -60,15 +66,22 @@ impl<'a> Openings<'a> {
         for (i, subset) in policy.subsets.iter().enumerate() {
             let named = |entry: &&SubsetStatus| entry.name == subset.name;
             let (own, all) = (own.iter().find(named), status.subset_statuses.iter().find(named));
-            // A subset that has nodes may have room for a revision other than the one that closed it.
-            let all = all.filter(|all| all.condition(SubsetCondition::HAS_NODES).is_none());
-            // The status may predate a spec that dropped Adaptive or moved this subset to the end.
+            let has = |entry: Option<&SubsetStatus>, type_, holds| {
+                entry
+                    .and_then(|entry| entry.condition(type_))
+                    .is_some_and(|one| one.holds() == holds)
+            };
+            // The status may predate a spec that has made the spread Fixed.
             if subset.is_closed() {
                 openings.closures[i] = Some(BY_HAND);
-            } else if policy.can_close(i) {
-                openings.closures[i] =
-                    all.into_iter().chain(own).find_map(SubsetStatus::closed_since);
+            } else if !policy.strategy.always_waits() {
+                let breaker = all.filter(|all| all.is_closed_to_all()).or(own);
+                openings.closures[i] = breaker.and_then(SubsetStatus::closed_since);
+                openings.probes[i] = has(breaker, SubsetCondition::PROBE, true);
+                openings.probed[i] = has(breaker, SubsetCondition::PROBE, false);
+                openings.lacks_nodes[i] = has(all, SubsetCondition::NODES_MATCHED, false);
             }
+            openings.overflow_is_full |= has(own, SubsetCondition::OVERFLOW, false);
             if let Some(blocked) = own.and_then(|own| own.condition(SubsetCondition::BLOCKED))
                 && let Some((leeway, Time(since))) =
                     Leeway::parse(&blocked.message).zip(blocked.last_transition_time.clone())
@@ -80,16 +93,67 @@ impl<'a> Openings<'a> {
     }
 
     fn all(policy: &'a Policy) -> Self {
-        let none = vec![None; policy.subsets.len()];
-        Self { policy, closures: none.clone(), blocked: none, leeway: Leeway::default() }
+        let (none, no) = (vec![None; policy.subsets.len()], vec![false; policy.subsets.len()]);
+        Self {
+            policy,
+            closures: none.clone(),
+            probes: no.clone(),
+            probed: no.clone(),
+            lacks_nodes: no,
+            overflow_is_full: false,
+            blocked: none,
+            leeway: Leeway::default(),
+        }
     }
 
     pub fn closed_since(&self, subset: usize) -> Option<Timestamp> {
         self.closures[subset]
     }
 
+    /// Whether it takes the next pod, if only as a probe.
     pub fn is_open(&self, subset: usize) -> bool {
-        self.closures[subset].is_none()
+        self.closures[subset].is_none() || self.probes[subset]
+    }
+
+    /// Whether it closed because it failed a pod, and not by hand.
+    pub(crate) fn has_tripped(&self, subset: usize) -> bool {
+        self.closures[subset].is_some() && !self.policy.subsets[subset].is_closed()
+    }
+
+    /// The same openings, with this subset closed too.
+    pub(crate) fn without(&self, subset: usize, now: Timestamp) -> Self {
+        let mut openings = self.clone();
+        (openings.closures[subset], openings.probes[subset]) = (Some(now), false);
+        openings
+    }
+
+    pub fn allows_a_probe(&self) -> bool {
+        self.probes.contains(&true)
+    }
+
+    pub(crate) fn is_being_probed(&self, subset: usize) -> bool {
+        self.probed[subset]
+    }
+
+    /// The same openings, with a probe allowed only in the subsets that `keep` accepts.
+    pub(crate) fn with_probes(&self, keep: impl Fn(usize) -> bool) -> Self {
+        let probes = self.probes.iter().enumerate().map(|(i, allowed)| *allowed && keep(i));
+        Self { probes: probes.collect(), ..self.clone() }
+    }
+
+    /// Notes that a pod goes to this subset, which uses up its probe if it is closed.
+    pub(crate) fn take_probe(&mut self, subset: usize) {
+        self.probes[subset] = false;
+    }
+
+    /// Whether pods are known to find no node in this subset, or in no subset for `None`.
+    pub(crate) fn is_dead_end(&self, place: Option<usize>) -> bool {
+        place.map_or(self.overflow_is_full, |subset| !self.is_open(subset))
+    }
+
+    /// Whether a pod that goes to no subset must keep off the nodes of those that were closed by hand.
+    pub(crate) fn keeps_off(&self) -> bool {
+        !self.overflow_is_full && self.policy.closed_terms().next().is_some()
     }
 
     pub fn is_blocked(&self, subset: usize) -> bool {
@@ -133,8 +197,7 @@ impl<'a> Openings<'a> {
     /// it came from, while that is closed.
     pub(crate) fn home(&self, held: &[u64]) -> Option<usize> {
         let sequence = &self.policy.sequence;
-        if (0..held.len()).all(|subset| self.named_fallback(subset, &Barriers::default()).is_none())
-        {
+        if !self.policy.has_fallbacks() || (0..held.len()).all(|subset| self.is_open(subset)) {
             return sequence.earliest(held, |_| true);
         }
         let (mut slots, shape) = (held.to_vec(), sequence.shape(held.iter().sum::<u64>() + 1));
@@ -144,14 +207,19 @@ impl<'a> Openings<'a> {
         sequence.earliest(&slots, |_| true)
     }
 
-    /// The first open one that a closed subset names. It takes the pod whatever its cap.
+    /// The first open subset with nodes that a closed one names. It takes the pod whatever its cap.
     pub(crate) fn named_fallback(&self, home: usize, barriers: &Barriers) -> Option<usize> {
+        self.named(home, |i| self.is_open(i) && barriers.allows(i) && !self.lacks_nodes[i])
+    }
+
+    fn named(&self, home: usize, is_usable: impl Fn(usize) -> bool) -> Option<usize> {
         let mut named = self.policy.fallbacks(home).iter().copied();
-        let is_usable = |&other: &usize| self.is_open(other) && barriers.allows(other);
-        if self.is_open(home) { None } else { named.find(is_usable) }
+        if self.is_open(home) { None } else { named.find(|&other| is_usable(other)) }
     }
 
     /// Where a pod goes whose `home` is closed, full or barred to it, when the workload has `size`.
+    ///
+    /// A pod waits once, so a place that has a node comes before one that waits for an autoscaler.
     pub(crate) fn detour(
         &self,
         home: usize,
@@ -159,27 +227,60 @@ impl<'a> Openings<'a> {
         size: u64,
         barriers: &Barriers,
     ) -> Option<usize> {
+        let may_unplace =
+            self.policy.strategy.on_failure == OnFailure::MoveOrUnplace && !barriers.needs_subset();
+        // An unplaced pod asks every autoscaler at once, except those of pools that it does not tolerate.
+        let is_worth_a_wait =
+            |i: usize| !may_unplace || (self.overflow_is_full && self.policy.subsets[i].widens());
+        let first = |is_eligible: &dyn Fn(usize) -> bool| {
+            let takes_it = |i| self.is_open(i) && barriers.allows(i) && is_eligible(i);
+            self.named(home, takes_it).or_else(|| self.with_room(home, held, size, takes_it))
+        };
+        first(&|i| !self.lacks_nodes[i]).or_else(|| first(&is_worth_a_wait)).or_else(|| {
+            let waits_in = self.last_resort(home, held, size, barriers);
+            waits_in.filter(|&subset| !(may_unplace && self.has_tripped(subset)))
+        })
+    }
+
+    /// The first of these subsets that is under its cap. No percentage caps the pods of a closed subset.
+    fn with_room(
+        &self,
+        home: usize,
+        held: &[u64],
+        size: u64,
+        takes_it: impl Fn(usize) -> bool,
+    ) -> Option<usize> {
         let sequence = &self.policy.sequence;
-        let cap = |subset| sequence.cap(subset, size);
         let has_room =
-            |subset| self.is_shared() || cap(subset).is_none_or(|cap| held[subset] < cap);
-        let takes_it = |subset| self.is_open(subset) && barriers.allows(subset) && has_room(subset);
-        let found =
-            self.named_fallback(home, barriers).or_else(|| sequence.fallback(held, size, takes_it));
-        if found.is_some() {
-            found
-        } else if barriers.is_tied() {
-            self.by_volumes(held, size, barriers)
-        } else {
-            // An owner who names fallbacks has said where pods may go, so this one waits.
-            let may_reopen = !self.is_open(home) && !self.policy.subsets[home].is_closed();
-            (self.policy.has_fallbacks() && may_reopen && barriers.allows(home)).then_some(home)
+            |i| self.is_shared() || sequence.cap(i, size).is_none_or(|cap| held[i] < cap);
+        let is_uncapped = sequence.has_percentages() && !self.is_open(home);
+        let found = sequence.fallback(held, size, |i| takes_it(i) && has_room(i));
+        found.or_else(|| sequence.earliest(held, |i| is_uncapped && takes_it(i)))
+    }
+
+    /// Where a pod waits that no open subset takes, unless it starts unplaced.
+    fn last_resort(
+        &self,
+        home: usize,
+        held: &[u64],
+        size: u64,
+        barriers: &Barriers,
+    ) -> Option<usize> {
+        if barriers.is_tied() {
+            return self.by_volumes(held, size, barriers);
         }
+        // A count on the last subset says that further pods start unplaced, unless fallbacks say where they go.
+        let last = held.len() - 1;
+        let overflows = matches!(self.policy.sequence.limits()[last].cap, Cap::Count(_))
+            && self.is_open(last)
+            && !self.policy.has_fallbacks();
+        (self.has_tripped(home) && barriers.allows(home) && !overflows).then_some(home)
     }
 
     /// Whether the open subsets share the percentage of a closed one.
     pub(crate) fn is_shared(&self) -> bool {
-        self.policy.sequence.shares_closed_parts() && self.closures.iter().any(Option::is_some)
+        self.policy.sequence.shares_closed_parts()
+            && (0..self.probes.len()).any(|i| !self.is_open(i))
     }
 
     /// A later slot for a pod that would go to a blocked subset, or that subset if there is none.
@@ -197,9 +298,9 @@ impl<'a> Openings<'a> {
         let takes_it =
             |i| is_free(i) && sequence.cap(i, size + beyond).is_none_or(|cap| held[i] < cap);
         let named = self.policy.fallbacks(usual).iter().copied().find(|&i| is_free(i));
-        // Under Fixed, a subset that has no slots is never used.
-        let fallback =
-            || self.policy.adaptive.and_then(|_| sequence.fallback(held, size + beyond, takes_it));
+        // Where pods wait for their subset, one that has no slots is never used.
+        let may_move = self.policy.strategy.always_moves();
+        let fallback = || sequence.fallback(held, size + beyond, |i| may_move && takes_it(i));
         named.or_else(|| sequence.earliest(held, takes_it)).or_else(fallback).unwrap_or(usual)
     }
 }
@@ -230,30 +331,32 @@ pub(crate) fn fallen_back(
     found
 }
 
-/// When each subset was closed, by hand or as unschedulable to any revision.
-pub fn closures(policy: &Policy, status: &WorkloadSpreadStatus) -> Vec<Option<Timestamp>> {
-    let closed = |(i, subset): (usize, &Subset)| {
-        if subset.is_closed() {
-            return Some(BY_HAND);
-        }
-        // The status may predate a spec that dropped Adaptive or moved this subset to the end.
-        let entry = status.subset_statuses.iter().find(|entry| entry.name == subset.name)?;
-        if policy.can_close(i) { entry.closed_since() } else { None }
+/// By subset, whether it is closed: by hand, or to any revision.
+pub fn closures(policy: &Policy, status: &WorkloadSpreadStatus) -> Vec<bool> {
+    let has_tripped = |name: &str| {
+        let entry = status.subset_statuses.iter().find(|entry| entry.name == name);
+        !policy.strategy.always_waits() && entry.is_some_and(|entry| entry.closed_since().is_some())
     };
-    policy.subsets.iter().enumerate().map(closed).collect()
+    policy.subsets.iter().map(|subset| subset.is_closed() || has_tripped(&subset.name)).collect()
 }
 
-/// The time that a moved pod's replacement is given to appear and meet the scheduler.
-const HANDOVER: SignedDuration = SignedDuration::from_secs(5);
+/// When the clock allows a probe in a subset that closed at `since`.
+pub fn probe_at(policy: &Policy, since: Timestamp) -> Timestamp {
+    since.checked_add(policy.strategy.probe_after).unwrap_or(Timestamp::MAX)
+}
 
-/// When a subset that closed at `since` reopens: not before its pods have had the time to try
-/// every later subset, or they would go round the first few for ever.
-pub fn reopens_at(policy: &Policy, subset: usize, since: Timestamp) -> Timestamp {
-    let Some(adaptive) = policy.adaptive else { return since };
-    // The last subset's turn takes no waiting: if it can close, pods that wait there keep this one closed.
-    let turns = policy.subsets.len().saturating_sub(subset + 2) as i32;
-    let round = (adaptive.patience + HANDOVER) * turns + HANDOVER;
-    since.checked_add(adaptive.closed_for.max(round)).unwrap_or(Timestamp::MAX)
+/// Notes that admission has sent a revision's pod to a closed subset, so that no other follows it.
+pub(crate) fn record_probe(
+    status: &mut WorkloadSpreadStatus,
+    revision: &str,
+    subset: &str,
+    now: Timestamp,
+) {
+    let own = status.versioned_subset_statuses.get_mut(revision).into_iter().flatten();
+    let entries = own.chain(&mut status.subset_statuses).filter(|entry| entry.name == subset);
+    for entry in entries.filter(|entry| entry.condition(SubsetCondition::PROBE).is_some()) {
+        entry.ensure(SubsetCondition::probe(false, now));
+    }
 }
 
 #[cfg(test)]
@@ -292,6 +395,39 @@ mod tests {
             let policy = with_fallbacks(limits, fallbacks);
             assert_eq!(fill(&policy, [closed, ""], Leeway::default(), 6), expected, "{limits}");
         }
+    }
+
+    #[test]
+    fn every_other_percentage_has_room_and_only_a_policys_pod_leaves_the_subsets() {
+        for (limits, closed, own, in_policy) in [
+            ("30% -", "b", "aaaa", "aaaa"),
+            ("34% 33% 33%", "c", "abab", "abab"),
+            ("0% -", "b", "bbbb", "----"),
+            ("2 -", "b", "aabb", "aa--"),
+            ("2 -", "ab", "aabb", "----"),
+            ("1 2", "a", "bb--", "bb--"),
+        ] {
+            let mut policy = adaptive(limits, 30, None);
+            assert_eq!(fill(&policy, [closed, ""], Leeway::default(), 4), own, "{limits}");
+            policy.strategy = policy.strategy.in_policy();
+            assert_eq!(fill(&policy, [closed, ""], Leeway::default(), 4), in_policy, "{limits}");
+        }
+    }
+
+    #[test]
+    fn a_place_with_a_node_comes_before_one_that_waits_for_an_autoscaler() {
+        let mut policy = with_fallbacks("- - -", "bc - -");
+        let next = |policy: &Policy, lacks_nodes: [bool; 3], overflow_is_full| {
+            let openings = Openings::all(policy).without(0, at(0));
+            let openings =
+                Openings { lacks_nodes: lacks_nodes.into(), overflow_is_full, ..openings };
+            openings.choose(&[0; 3], &Barriers::default())
+        };
+        assert_eq!(next(&policy, [true, true, false], false), Some(2));
+        assert_eq!(next(&policy, [true; 3], false), Some(1));
+        policy.strategy = policy.strategy.in_policy();
+        policy.subsets[2].tolerations = Some(vec![Default::default()]);
+        assert_eq!([false, true].map(|full| next(&policy, [true; 3], full)), [None, Some(2)]);
     }
 
     #[test]

@@ -12,35 +12,37 @@ use super::{
 };
 use crate::{
     api::WorkloadSpreadStatus,
-    objects::{Pod, UNVERSIONED, Workload},
+    objects::{Pod, Workload},
     spread::{Cap, Policy, Sequence, Spread},
 };
 
 /// No owner has this many creates in flight, and a made-up ordinal must not buy a long loop.
 const MAX_DISPLACED: u64 = 1_000;
 
-/// Places the pod with this ordinal. `pods` are the owner's, if they have been listed. Without
-/// them it is taken that each is at home.
-pub fn place(
-    spread: &Spread,
-    policy: &Policy,
-    owner: &Workload,
+/// A StatefulSet whose pods are to be placed.
+#[derive(Clone, Copy)]
+pub(crate) struct Ordinals<'a> {
+    pub spread: &'a Spread,
+    pub policy: &'a Policy,
+    pub owner: &'a Workload,
+    /// The owner's, if they have been listed. Without them it is taken that each is at home.
+    pub pods: Option<&'a [&'a Pod]>,
+}
+
+/// Places the pod with this ordinal.
+pub(crate) fn place(
+    Ordinals { spread, policy, owner, pods }: Ordinals<'_>,
     ordinal: Option<u64>,
-    pods: Option<&[Pod]>,
+    openings: &Openings<'_>,
     barriers: &Barriers,
 ) -> Result<Placement, Need> {
-    if policy.is_paused && !barriers.needs_subset() {
-        return Ok(Placement::paused(None));
-    }
-    let placement = |subset, reason| Placement { subset, record: None, cost: None, reason };
+    let placement = |subset, reason| Placement { subset, reason, ..Placement::default() };
     let Some(index) = ordinal.and_then(|ordinal| owner.index_of(ordinal)) else {
         return Ok(placement(None, "its name has no ordinal of this StatefulSet".into()));
     };
-    let (sequence, openings) =
-        (&policy.sequence, Openings::of(policy, &spread.status, UNVERSIONED));
-    let explained = |subset, held: &[u64]| {
-        placement(subset, explain(policy, held, &openings, barriers, subset))
-    };
+    let sequence = &policy.sequence;
+    let explained =
+        |subset, held: &[u64]| placement(subset, explain(policy, held, openings, barriers, subset));
     let Some(home) = sequence.subset_of(index + 1) else {
         let held = sequence.shape(index);
         return Ok(explained(openings.beyond_caps(&held, index + 1, barriers), &held));
@@ -51,11 +53,11 @@ pub fn place(
         return Ok(explained(named.or(Some(home)), &sequence.shape(index)));
     }
     let siblings = Siblings::count(spread, policy, owner, index, pods.ok_or(Need::Look)?);
-    let room = siblings.room(sequence, &openings, barriers);
+    let room = siblings.room(sequence, openings, barriers);
     if siblings.missing_before[home] < room[home] {
         return Ok(explained(Some(home), &sequence.shape(index)));
     }
-    Ok(match siblings.displace(home, &room, sequence, &openings, barriers) {
+    Ok(match siblings.displace(home, &room, sequence, openings, barriers) {
         (Some(subset), _) if is_usable && subset != home => {
             let name = &policy.subsets[home].name;
             placement(Some(subset), format!("{name} is full with the pods of other ordinals"))
@@ -82,7 +84,7 @@ pub fn settled(
         let home = index.and_then(|index| policy.sequence.subset_of(index + 1));
         !pod.is_active() || policy.subset_of(&spread.id.name, pod) == home
     };
-    let is_open = openings::closures(policy, status).iter().all(Option::is_none);
+    let is_open = !openings::closures(policy, status).contains(&true);
     // A pod that is missing may be on its way, to where an earlier spec or closure has sent it.
     let is_wanted = |pod: &&&Pod| {
         let index = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
@@ -116,7 +118,13 @@ struct Siblings {
 }
 
 impl Siblings {
-    fn count(spread: &Spread, policy: &Policy, owner: &Workload, index: u64, pods: &[Pod]) -> Self {
+    fn count(
+        spread: &Spread,
+        policy: &Policy,
+        owner: &Workload,
+        index: u64,
+        pods: &[&Pod],
+    ) -> Self {
         let (sequence, size) = (&policy.sequence, owner.size.max(index + 1));
         let mut siblings = Self {
             size,
@@ -197,7 +205,7 @@ impl Siblings {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{closed, owner, pod, spread, tied_to};
+    use crate::testing::{REVISION, closed, owner, pod, spread, tied_to};
 
     fn subsets(
         spread: &Spread,
@@ -205,11 +213,26 @@ mod tests {
         ordinals: &[u64],
         pods: &[Pod],
     ) -> Vec<Option<usize>> {
-        let policy = spread.in_force().unwrap();
-        let place = |&n| {
-            place(spread, policy, owner, Some(n), Some(pods), &Barriers::default()).unwrap().subset
-        };
+        let place =
+            |&n| try_place(spread, owner, n, Some(pods), &Barriers::default()).unwrap().subset;
         ordinals.iter().map(place).collect()
+    }
+
+    fn try_place(
+        spread: &Spread,
+        owner: &Workload,
+        ordinal: u64,
+        pods: Option<&[Pod]>,
+        barriers: &Barriers,
+    ) -> Result<Placement, Need> {
+        let (policy, pods) = (spread.in_force().unwrap(), pods.map(Vec::from_iter));
+        let openings = Openings::of(policy, &spread.status, REVISION);
+        place(
+            Ordinals { spread, policy, owner, pods: pods.as_deref() },
+            Some(ordinal),
+            &openings,
+            barriers,
+        )
     }
 
     #[test]
@@ -233,11 +256,7 @@ mod tests {
 
         let running = [pod("db-0", "a")];
         assert_eq!(subsets(&spread, &owner(4), &[1], &running), [Some(1)]);
-        let policy = spread.in_force().unwrap();
-        assert_eq!(
-            place(&spread, policy, &owner(4), Some(1), None, &Barriers::default()),
-            Err(Need::Look)
-        );
+        assert_eq!(try_place(&spread, &owner(4), 1, None, &Barriers::default()), Err(Need::Look));
     }
 
     #[test]
@@ -270,8 +289,8 @@ mod tests {
             (closed("1 1 -", 1), "bc", Some(2)),
             (spread("1 1 1"), "x", None),
         ] {
-            let (policy, barriers) = (spread.in_force().unwrap(), tied_to("1 1 1", reachable));
-            let placed = place(&spread, policy, &owner(3), Some(0), Some(&running), &barriers);
+            let placed =
+                try_place(&spread, &owner(3), 0, Some(&running), &tied_to("1 1 1", reachable));
             let Placement { subset, reason, .. } = placed.unwrap();
             assert_eq!(subset, expected);
             assert!(reason.contains("a cannot reach the volume of claim data"), "{reason}");

@@ -7,7 +7,7 @@
 
 use std::cmp::Reverse;
 
-use super::openings::Openings;
+use super::{Barriers, Openings};
 use crate::{
     objects::{Kind, Pod},
     spread::Policy,
@@ -46,8 +46,25 @@ impl Predecessors {
         own
     }
 
+    /// Where the next pod goes, of a workload that has `size`. Without predecessors, that is as usual.
+    pub fn choose(
+        &self,
+        policy: &Policy,
+        held: &[u64],
+        size: u64,
+        openings: &Openings<'_>,
+        barriers: &Barriers,
+    ) -> Option<usize> {
+        let own = self.own(held);
+        let surges = !self.0.is_empty() && held.iter().sum::<u64>() >= size;
+        let stand_in = self.stand_in(policy, held, size, openings).filter(|&i| barriers.allows(i));
+        let usual =
+            stand_in.or_else(|| openings.usual(if surges { &own } else { held }, barriers))?;
+        Some(openings.avoid_blocked(usual, &own, barriers))
+    }
+
     /// The subset of a pod that surges. `None` if it does not, or if no open subset suits it.
-    pub fn stand_in(
+    fn stand_in(
         &self,
         policy: &Policy,
         held: &[u64],
@@ -69,9 +86,5 @@ impl Predecessors {
         });
         let vacated = policy.sequence.earliest(held, |subset| lacks(held, subset));
         vacated.or_else(|| left_over.next())
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
     }
 }

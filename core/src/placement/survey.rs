@@ -103,14 +103,8 @@ impl<'pod> Subject<'_, 'pod> {
         pods: Vec<&'pod Pod>,
         node: impl Fn(&str) -> Option<&'node Node>,
     ) -> Revision<'pod> {
-        let mut revision = Revision {
-            name: name.into(),
-            size,
-            wanted: self.policy.sequence.shape(size),
-            members: vec![Vec::new(); self.policy.subsets.len()],
-            unplaced: Vec::new(),
-            misplaced: Vec::new(),
-        };
+        let empty = Revision::empty(name, self.policy.subsets.len());
+        let mut revision = Revision { size, wanted: self.policy.sequence.shape(size), ..empty };
         for pod in pods {
             let Some(subset) = self.policy.subset_of(self.spread, pod) else {
                 revision.unplaced.push(pod);
@@ -128,6 +122,23 @@ impl<'pod> Subject<'_, 'pod> {
 }
 
 impl<'pod> Revision<'pod> {
+    /// One that neither has nor wants pods.
+    pub(crate) fn empty(name: &str, subsets: usize) -> Self {
+        Self {
+            name: name.into(),
+            size: 0,
+            wanted: vec![0; subsets],
+            members: vec![Vec::new(); subsets],
+            unplaced: Vec::new(),
+            misplaced: Vec::new(),
+        }
+    }
+
+    /// Whether it has all the pods that it wants, and each has a node.
+    pub(crate) fn has_landed(&self) -> bool {
+        self.pods().count() as u64 >= self.size && self.pods().all(|pod| pod.node.is_some())
+    }
+
     pub fn pods(&self) -> impl Iterator<Item = &'pod Pod> {
         self.members.iter().flatten().chain(&self.unplaced).copied()
     }

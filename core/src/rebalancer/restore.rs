@@ -6,7 +6,7 @@ use super::settling;
 use crate::{
     condition::{Verdict, name_list},
     objects::{Kind, Pod, Workload},
-    placement::{Barriers, Openings, Revision, Survey, cost},
+    placement::{Barriers, Openings, Revision, Survey, cost, openings},
     spread::{Policy, Spread},
 };
 
@@ -152,7 +152,8 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         let mut surplus: Vec<_> = (0..held.len())
             .map(|i| well_placed(revision, i).saturating_sub(revision.wanted[i]))
             .collect();
-        let mut moves = Vec::new();
+        let (mut moves, closures) =
+            (Vec::new(), openings::closures(self.policy, &self.spread.status));
         for (pod, from) in strays {
             let overfull = from.filter(|_| !is_misplaced(revision, pod));
             if overfull.is_some_and(|subset| surplus[subset] == 0) {
@@ -161,8 +162,8 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
             let mut staying = held.clone();
             from.inspect(|&subset| staying[subset] -= 1);
             match self.destination(revision, &staying, terms) {
-                // One pending pod is enough to ask for a pool.
-                Ok(to) if !self.has_node[to] => {
+                // One pending pod is enough to ask for a pool, and a closed subset takes one probe.
+                Ok(to) if !self.has_node[to] || closures[to] => {
                     return Ok(if moves.is_empty() { vec![Move { pod, from, to }] } else { moves });
                 }
                 Ok(to) => {

@@ -299,9 +299,10 @@ impl<'pod> Facts<'_, 'pod> {
     /// Why a move is given up whose replacement has got this far in this time, if it is.
     fn failure(&self, landing: Option<Landing>, waited: SignedDuration) -> Option<&'static str> {
         // As long as any pod waits for an autoscaler.
-        let adaptive = self.snapshot.and_then(|snapshot| snapshot.policy.adaptive);
-        let for_a_node = adaptive
-            .map_or(self.node_wait / 2, |adaptive| adaptive.patience.min(self.node_wait))
+        let strategy = self.snapshot.map(|snapshot| snapshot.policy.strategy);
+        let for_a_node = strategy
+            .filter(|strategy| strategy.always_moves())
+            .map_or(self.node_wait / 2, |strategy| strategy.wait.min(self.node_wait))
             + MARGIN;
         let is_refused = self.replica_set.is_some_and(|set| set.failing);
         match landing {

@@ -1,10 +1,198 @@
-//! Pods that find no node: when their subset closes, and when they are deleted to be made again.
+//! What happens when a subset does not take a pod.
+//!
+//! Nothing here foresees what the scheduler or the API server will do. Each step observes what they
+//! did, and then does three things.
+//!
+//! 1. It brings the *openings* up to date, which is the part of the status that admission reads. A
+//!    [`rollout`] blocks a subset that old pods fill, and a subset that fails a pod closes. See
+//!    [`failure`] and [`breaker`].
+//! 2. It applies the one [`rule`] for pending pods: a pod that has no node is deleted if admission,
+//!    asked now, would give it other rules.
+//! 3. It lets one probe into a closed subset, and reopens a subset in which a pod got a node.
 
-pub mod adaptive;
+mod breaker;
+mod failure;
 mod pace;
-pub mod renewal;
-pub mod reopening;
-pub(crate) mod rollout;
+mod rollout;
+mod room;
+mod rule;
+#[cfg(test)]
+mod tests;
 mod waiting;
 
-pub use self::{pace::*, renewal::Outdated, reopening::Reopening, waiting::*};
+use std::collections::{BTreeMap, HashSet};
+
+use jiff::SignedDuration;
+
+use self::{breaker::Breaker, pace::Pace, room::Room};
+pub use self::{
+    pace::Budget,
+    rule::{Abandonment, Cause, Remake},
+    waiting::Waits,
+};
+use crate::{
+    api::{SubsetCondition, WorkloadSpreadStatus},
+    clock::Alarm,
+    condition::Verdict,
+    objects::{Nodes, Pod},
+    placement::{Fit, KnownBarriers, Revision, TargetView, TemplateFit},
+    spread::{Policy, Spread},
+};
+
+/// What a step must know of earlier ones. Without it, as after a restart, waits count from the
+/// creation of their pods, and a probe may be repeated.
+#[derive(Clone, Debug, Default)]
+pub struct Memory {
+    pub waits: Waits,
+    /// By subset. Empty unless a pod waits or a subset is avoided.
+    rooms: BTreeMap<String, Room>,
+    pace: Pace,
+    /// The spread's generation, and the hash of the target's template.
+    specs: Option<(i64, u64)>,
+}
+
+/// A spread's target, at one moment.
+pub struct Facts<'a, 'pod> {
+    pub spread: &'a Spread,
+    pub policy: &'a Policy,
+    /// The target's size.
+    pub size: u64,
+    pub view: &'pod TargetView,
+    /// Every revision that is in the ledger.
+    pub revisions: &'a [Revision<'pod>],
+    pub nodes: &'a Nodes<'a>,
+    pub template: &'a TemplateFit,
+    /// By subset.
+    pub fits: &'a [Fit],
+    pub barriers: &'a KnownBarriers<'a>,
+    /// The subsets whose pods the API server refuses although it takes others, each with its words.
+    pub refused: &'a BTreeMap<usize, String>,
+    /// How long an autoscaler may take.
+    pub node_wait: SignedDuration,
+    pub alarm: &'a Alarm,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan<'pod> {
+    /// Pods to delete once the status is written, so that their owner makes them again.
+    pub remakes: Vec<Remake<'pod>>,
+    /// Old pods whose deletion cost a rollout decides, each with that cost.
+    pub steered: Vec<(&'pod Pod, i32)>,
+}
+
+impl Memory {
+    /// Sets the conditions of the subsets in `status`, whose entries come with their earlier ones.
+    pub fn step<'pod>(
+        &mut self,
+        facts: &Facts<'_, 'pod>,
+        status: &mut WorkloadSpreadStatus,
+    ) -> Plan<'pod> {
+        let Facts { policy, alarm, .. } = *facts;
+        self.observe(facts);
+        let read = |subset| Breaker::read(facts, status, subset, self.room(facts, subset));
+        let mut breakers: Vec<_> = (0..policy.subsets.len()).map(read).collect();
+        write(facts, &breakers, status);
+
+        let mut plan = Plan::default();
+        if !policy.is_paused {
+            let mut blocked = HashSet::new();
+            for revision in facts.revisions {
+                let step = rollout::step(facts, self, revision, status);
+                blocked.extend(step.handled.into_iter().map(|subset| (&*revision.name, subset)));
+                plan.steered.extend(step.steered);
+            }
+            for failure in failure::find(facts, self, status, &blocked) {
+                if breakers[failure.subset].trip(facts, &failure) {
+                    // A pod that has waited is about to be made again, and must not be a probe.
+                    breakers.iter_mut().for_each(Breaker::withdraw_probe);
+                    self.pace = Pace::default();
+                    self.room_mut(facts, failure.subset).note_closure(failure.is_early);
+                }
+            }
+            write(facts, &breakers, status);
+        }
+        failure::note_overflow(facts, &self.waits, status);
+
+        let rule::Outcome { remakes, cornered } = rule::apply(facts, &self.waits, status);
+        self.waits.note_remakes(policy, &remakes, alarm.now);
+        plan.remakes = self.pace.limit(remakes, |remake| remake.pod, alarm);
+
+        for breaker in breakers.iter_mut().filter(|_| !policy.is_paused) {
+            if let Some(room) = self.rooms.get_mut(&policy.subsets[breaker.subset].name) {
+                breaker.recover(facts, &self.waits, &cornered, room);
+            }
+        }
+        write(facts, &breakers, status);
+        plan
+    }
+
+    /// Whether any further node that may hold a pod is news.
+    pub fn awaits_nodes(&self) -> bool {
+        !self.rooms.is_empty()
+    }
+
+    fn observe(&mut self, facts: &Facts<'_, '_>) {
+        let Facts { spread, policy, template, .. } = *facts;
+        let specs = (spread.generation, template.template_hash);
+        let before = self.specs.replace(specs).unwrap_or(specs);
+        if before != specs {
+            self.pace = Pace::default();
+            self.waits.forget_remakes();
+        }
+        self.waits.observe(facts);
+
+        let status = &spread.status;
+        let mut entries =
+            status.versioned_subset_statuses.values().flatten().chain(&status.subset_statuses);
+        if !(entries.any(|entry| entry.is_avoided())
+            || facts.view.pods().any(Pod::is_unschedulable))
+        {
+            return self.rooms.clear();
+        }
+        self.rooms.retain(|name, _| policy.position(name).is_some());
+        for subset in 0..policy.subsets.len() {
+            let room = self.room_mut(facts, subset);
+            room.observe(facts, subset, before.1 != specs.1);
+            if room.has_new_pod {
+                self.pace = Pace::default();
+                self.waits.note_progress();
+            }
+        }
+    }
+
+    fn room(&self, facts: &Facts<'_, '_>, subset: usize) -> Option<&Room> {
+        self.rooms.get(&facts.policy.subsets[subset].name)
+    }
+
+    fn room_mut(&mut self, facts: &Facts<'_, '_>, subset: usize) -> &mut Room {
+        self.rooms.entry(facts.policy.subsets[subset].name.clone()).or_default()
+    }
+}
+
+impl<'a> Facts<'a, '_> {
+    /// Whether a subset, or the whole cluster for `None`, has a node that may hold a pod of the target.
+    fn has_node(&self, place: Option<usize>) -> bool {
+        self.nodes.all().any(|node| self.template.may_hold(place, node))
+    }
+}
+
+/// Writes the breakers into the status, and with them which subsets have no node for a displaced pod.
+fn write(facts: &Facts<'_, '_>, breakers: &[Breaker], status: &mut WorkloadSpreadStatus) {
+    let is_any_closed = breakers.iter().any(Breaker::is_closed);
+    for breaker in breakers {
+        breaker.write(facts, status);
+        let entry = &mut status.subset_statuses[breaker.subset];
+        if is_any_closed && !facts.has_node(Some(breaker.subset)) {
+            let why =
+                "The pods of closed subsets go elsewhere first, since no node here may hold them";
+            let why = Verdict::no("NoMatchingNode", why);
+            entry.ensure(SubsetCondition::new(
+                SubsetCondition::NODES_MATCHED,
+                why,
+                facts.alarm.now,
+            ));
+        } else {
+            entry.set(SubsetCondition::NODES_MATCHED, None);
+        }
+    }
+}

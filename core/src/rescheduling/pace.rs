@@ -5,12 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 
-use super::renewal::Outdated;
 use crate::{
-    clock::Clock,
+    clock::{Alarm, Clock},
     objects::{Kind, Pod},
 };
 
@@ -19,9 +18,9 @@ const SPACING: Duration = Duration::from_millis(20);
 /// As many as can be saved up.
 const BURST: u32 = 25;
 /// The first pause after a replacement has come back as outdated as its predecessor. It doubles.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const FIRST_PAUSE: SignedDuration = SignedDuration::from_secs(1);
 /// An owner that has had no outdated pod for this long starts afresh.
-const MEMORY: Duration = Duration::from_secs(60);
+const MEMORY: SignedDuration = SignedDuration::from_secs(60);
 
 /// The deletions that all spreads share.
 #[derive(Default)]
@@ -30,65 +29,67 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// Grants up to this many.
-    fn take(&self, wanted: usize, now: Instant) -> usize {
+    /// Grants up to this many, and asks for another reconcile if that is not all of them.
+    pub fn take(&self, wanted: usize, clock: &impl Clock) -> usize {
+        let now = clock.instant();
         let mut spent_until = self.spent_until.lock();
         let oldest = now.checked_sub(SPACING * BURST).unwrap_or(now);
         let since = spent_until.map_or(oldest, |until| until.max(oldest));
         let granted = wanted.min(((now - since).as_millis() / SPACING.as_millis()) as usize);
         *spent_until = Some(since + SPACING * granted as u32);
+        if granted < wanted {
+            clock.requeue_now();
+        }
         granted
     }
 }
 
 /// Keeps us from deleting without end where something else, such as another webhook, makes every
 /// replacement look outdated.
-#[derive(Default)]
-pub struct Pace {
+#[derive(Clone, Debug, Default)]
+pub(super) struct Pace {
     /// By the owner's UID, or the name of a StatefulSet's pod.
     rounds: HashMap<String, Round>,
 }
 
+#[derive(Clone, Debug)]
 struct Round {
     /// A pod that was created after this is taken for a replacement.
     horizon: Timestamp,
-    not_before: Instant,
-    pause: Duration,
-    last_seen: Instant,
+    began: Timestamp,
+    pause: SignedDuration,
+    last_seen: Timestamp,
 }
 
 impl Pace {
-    /// Those that may be deleted now.
-    pub fn limit<'p>(
+    /// Those of `found` whose pod may be deleted now.
+    pub fn limit<T>(
         &mut self,
-        mut found: Vec<Outdated<'p>>,
-        budget: &Budget,
-        clock: &impl Clock,
-    ) -> Vec<Outdated<'p>> {
-        let now = clock.instant();
+        mut found: Vec<T>,
+        pod: impl Fn(&T) -> &Pod,
+        alarm: &Alarm,
+    ) -> Vec<T> {
+        let now = alarm.now;
         let mut newest = HashMap::<_, Timestamp>::new();
-        for (pod, _) in &found {
+        for pod in found.iter().map(&pod) {
             let time = newest.entry(key(pod)).or_insert(pod.created);
             *time = pod.created.max(*time);
         }
-        self.rounds.retain(|key, round| newest.contains_key(key) || now < round.last_seen + MEMORY);
+        self.rounds.retain(|key, round| {
+            newest.contains_key(key) || now.duration_since(round.last_seen) < MEMORY
+        });
         for (key, horizon) in newest {
-            let first = Round { horizon, not_before: now, pause: FIRST_PAUSE, last_seen: now };
+            let first = Round { horizon, began: now, pause: SignedDuration::ZERO, last_seen: now };
             let round = self.rounds.entry(key).or_insert(first);
             round.last_seen = now;
-            if horizon > round.horizon && clock.has_reached(round.not_before) {
-                (round.horizon, round.not_before) = (horizon, now + round.pause);
-                round.pause *= 2;
+            if horizon > round.horizon && alarm.has_passed(round.began, round.pause) {
+                (round.horizon, round.began) = (horizon, now);
+                round.pause = round.pause.saturating_mul(2).max(FIRST_PAUSE);
             }
         }
-        found.retain(|(pod, _)| {
-            self.rounds.get(&key(pod)).is_some_and(|round| pod.created <= round.horizon)
+        found.retain(|one| {
+            self.rounds.get(&key(pod(one))).is_some_and(|round| pod(one).created <= round.horizon)
         });
-        let granted = budget.take(found.len(), now);
-        if granted < found.len() {
-            found.truncate(granted);
-            clock.requeue_now();
-        }
         found
     }
 }
@@ -109,16 +110,16 @@ mod tests {
     fn fifty_pods_a_second_are_deleted() {
         let (budget, clock) = (Budget::default(), FakeClock::new());
         clock.advance(60.0);
-        let granted = (0..=20).map(|_| budget.take(1000, clock.advance(0.1).instant()));
+        let granted = (0..=20).map(|_| budget.take(1000, clock.advance(0.1)));
         assert_eq!(granted.sum::<usize>(), BURST as usize + 100);
     }
 
     #[test]
     fn a_pod_that_always_comes_back_outdated_is_deleted_ever_less_often() {
-        let (mut pace, budget, clock) = (Pace::default(), Budget::default(), FakeClock::new());
+        let mut pace = Pace::default();
         let (mut pod, mut deletions) = (Pod::default(), 0);
         for second in 1..=3600 {
-            if !pace.limit(vec![(&pod, "")], &budget, clock.advance(1.0)).is_empty() {
+            if !pace.limit(vec![&pod], |pod| pod, &Alarm::at(at(second))).is_empty() {
                 (pod.created, deletions) = (at(second), deletions + 1);
             }
         }

@@ -4,22 +4,33 @@
 //! the shape, only not yet. So the subset is not closed. It is *blocked* for that revision, which
 //! takes the later slots of its shape first.
 //!
-//! Each of those pods lets one old pod go. The old revision keeps its usual order, which keeps its
-//! base while the new one may yet fail, with one exception: it *holds back* a pod where there is room
-//! to spare. The blocked subsets therefore give up their pods before that spare room is gone.
+//! Each of those pods lets one old pod go, and deletion costs decide which. The old revision keeps its
+//! usual order, and with it its base, while the new one may yet fail. There are two exceptions.
+//!
+//! - Once a new pod is available, old pods in the blocked subsets *give way*. The new revision thus gets
+//!   its base early, and keeps it in a scale-in that leaves nothing of the old one.
+//! - The last old pod of a subset with room to spare is *held back*, or that room would be gone
+//!   before the blocked subsets have any.
 
 use std::collections::HashSet;
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::{Facts, Memory, rule, waiting::GRACE};
 use crate::{
+    api::{SubsetCondition, WorkloadSpreadStatus},
+    clock::Alarm,
     objects::Pod,
-    placement::{Barriers, Openings, cost, openings::Leeway, openings::outside},
+    placement::{
+        Barriers, Fit, Openings, Revision, cost,
+        openings::{Leeway, outside},
+        surge::template_revision,
+    },
     spread::Policy,
 };
 
-/// The scheduler may not yet have seen that an old pod has just gone.
-const GRACE: SignedDuration = SignedDuration::from_secs(1);
+/// A CloneSet has made a deleted pod again by then. Until it has, nothing shows its new revision.
+const REPLACED: SignedDuration = SignedDuration::from_secs(10);
 
 /// A Deployment's default deadline. A pod that is not ready by then is not waited for.
 const LONGEST_START: SignedDuration = SignedDuration::from_mins(10);
@@ -28,43 +39,103 @@ const LONGEST_START: SignedDuration = SignedDuration::from_mins(10);
 const FURTHEST_SLOT: u64 = 100;
 
 /// A pod that has waited for a node, since when, and where it cannot go.
-pub(crate) type Waiting<'a, 'pod> = (&'pod Pod, Timestamp, &'a Barriers);
+type Waiting<'a, 'pod> = (&'pod Pod, Timestamp, &'a Barriers);
 
 /// One revision beside the others. Each list is by subset.
-pub(crate) struct Rollout<'a, 'pod> {
-    pub policy: &'a Policy,
+struct Rollout<'a, 'pod> {
+    policy: &'a Policy,
     /// The target's size.
-    pub size: u64,
-    pub own: &'a [Vec<&'pod Pod>],
+    size: u64,
+    own: Vec<Vec<&'pod Pod>>,
     /// Its pods that were admitted and have not been seen.
-    pub creating: Vec<u64>,
-    pub waiting: Vec<Vec<Waiting<'a, 'pod>>>,
+    creating: Vec<u64>,
+    waiting: Vec<Vec<Waiting<'a, 'pod>>>,
     /// The active pods of other revisions that have a node.
-    pub others: Vec<Vec<&'pod Pod>>,
-    /// Whether room is all that its pods can lack there.
-    pub fits: &'a [bool],
+    others: Vec<Vec<&'pod Pod>>,
+    fits: &'a [Fit],
     /// Whether a node or room has been gained since the last step, or room is about to be.
-    pub has_gained: Vec<bool>,
+    has_gained: Vec<bool>,
     /// How long an autoscaler gets, before a pod that finds no room anywhere tries again elsewhere.
-    pub dwell: SignedDuration,
-    pub min_ready: SignedDuration,
-    pub now: Timestamp,
+    autoscaler_wait: SignedDuration,
+    /// Whether its pending pods stand for pods that have had their wait.
+    has_waited: bool,
+    min_ready: SignedDuration,
+    alarm: &'a Alarm,
 }
 
 #[derive(Default)]
-pub(crate) struct Step<'pod> {
-    /// Pods to delete, since their replacements will take another slot.
-    pub moves: Vec<&'pod Pod>,
+pub(super) struct Step<'pod> {
     /// The subsets whose waiting pods this takes care of. They are not closed.
     pub handled: Vec<usize>,
-    /// The pods of other revisions that go last.
-    pub held_back: Vec<&'pod Pod>,
-    pub until: Option<Timestamp>,
+    /// The pods of other revisions that go first or last, each with its cost.
+    pub steered: Vec<(&'pod Pod, i32)>,
+}
+
+/// Sets the `Blocked` conditions of a revision that may be rolling out.
+pub(super) fn step<'pod>(
+    facts: &Facts<'_, 'pod>,
+    memory: &Memory,
+    revision: &Revision<'pod>,
+    status: &mut WorkloadSpreadStatus,
+) -> Step<'pod> {
+    let Facts { policy, size, fits, alarm, .. } = *facts;
+    let mut openings = Openings::of(policy, status, &revision.name).with_probes(|_| false);
+    let Some(entries) = status.versioned_subset_statuses.get_mut(&revision.name) else {
+        return Step::default();
+    };
+    let (subsets, mut own) = (0..entries.len(), revision.members.clone());
+    let mut others = vec![Vec::new(); own.len()];
+    if policy.target.kind.has_replica_sets() {
+        for other in facts.revisions.iter().filter(|other| other.name != revision.name) {
+            subsets.clone().for_each(|i| others[i].extend(&other.members[i]));
+        }
+    } else {
+        let newest = own.iter().flatten().max_by_key(|pod| (pod.node.is_none(), pod.created));
+        let newest = newest.and_then(|pod| template_revision(pod));
+        let is_older = |pod: &mut &Pod| template_revision(pod) != newest;
+        others = own.iter_mut().map(|pods| pods.extract_if(.., is_older).collect()).collect();
+        let blocked = openings.blocked.iter().flatten().max();
+        if others.iter().all(Vec::is_empty)
+            && blocked.is_some_and(|since| !alarm.has_passed(*since, REPLACED))
+        {
+            return Step::default();
+        }
+    }
+    others.iter_mut().for_each(|pods| pods.retain(|pod: &&Pod| pod.node.is_some()));
+    let waiting = |i: usize| {
+        // Closed subsets and outdated pods are no rollout's concern.
+        let pods =
+            own[i].iter().filter(|pod| openings.is_open(i) && rule::has_rules_of(policy, i, pod));
+        pods.filter_map(|pod| Some((*pod, memory.waits.since(pod)?, facts.barriers.of(pod)?)))
+            .collect()
+    };
+    let has_gained = |i| {
+        memory.room(facts, i).is_some_and(|room| room.has_gained) || memory.waits.is_vacating(i)
+    };
+    let rollout = Rollout {
+        policy,
+        size,
+        creating: entries.iter().map(|entry| entry.creating_pods.len() as u64).collect(),
+        waiting: subsets.clone().map(waiting).collect(),
+        own,
+        others,
+        fits,
+        has_gained: subsets.map(has_gained).collect(),
+        autoscaler_wait: facts.node_wait / 2,
+        has_waited: memory.waits.has_waited(&revision.name),
+        min_ready: facts.template.min_ready,
+        alarm,
+    };
+    let step = rollout.step(&mut openings);
+    for (entry, since) in entries.iter_mut().zip(&openings.blocked) {
+        entry.set(SubsetCondition::BLOCKED, since.map(|since| openings.leeway.condition(since)));
+    }
+    step
 }
 
 impl<'pod> Rollout<'_, 'pod> {
     /// Brings the revision's `openings` up to date.
-    pub fn step(&self, openings: &mut Openings<'_>) -> Step<'pod> {
+    fn step(&self, openings: &mut Openings<'_>) -> Step<'pod> {
         let subsets = 0..self.own.len();
         if self.others.iter().all(Vec::is_empty) {
             openings.blocked.fill(None);
@@ -82,20 +153,25 @@ impl<'pod> Rollout<'_, 'pod> {
             }
         }
         let destination = self.first_destination(&step.handled, &held, openings);
-        step.held_back = self.hold_back(openings, &step.handled, destination);
+        let spare = self.spare_subset(openings, &step.handled, destination);
+        step.steered.extend(
+            spare.iter().flat_map(|&i| self.hold_back(i)).map(|pod| (pod, cost::HELD_BACK)),
+        );
+        step.steered
+            .extend(self.give_way(openings, spare).into_iter().map(|pod| (pod, cost::GIVES_WAY)));
 
         let standstill = self.standstill();
         for subset in step.handled.clone() {
-            for &(pod, since, barriers) in &self.waiting[subset] {
-                if !self.has_passed(since, GRACE, &mut step) {
+            for &(_, since, barriers) in &self.waiting[subset] {
+                if !self.alarm.has_passed(since, GRACE) {
                     continue;
                 }
-                let since =
-                    since.max(*openings.blocked[subset].get_or_insert(self.now)).max(standstill);
+                let since = since
+                    .max(*openings.blocked[subset].get_or_insert(self.alarm.now))
+                    .max(standstill);
                 held[subset] -= 1;
                 let to = self.way_out(subset, (since, barriers), &held, openings, &mut step);
                 held[to.unwrap_or(subset)] += 1;
-                step.moves.extend(to.map(|_| pod));
             }
         }
         step
@@ -107,7 +183,7 @@ impl<'pod> Rollout<'_, 'pod> {
         let mut held = held.to_vec();
         held[subset] -= 1;
         let is_diverted = openings.usual(&held, barriers).is_some_and(|usual| usual != subset);
-        is_diverted || (self.fits[subset] && !self.others[subset].is_empty())
+        is_diverted || (self.fits[subset] == Fit::Fits && !self.others[subset].is_empty())
     }
 
     /// Where a pod's replacement would find room to try, having waited in a blocked subset.
@@ -125,8 +201,13 @@ impl<'pod> Rollout<'_, 'pod> {
         };
         let within = elsewhere(openings);
         // A pod that leaves the shape stays outside it, so an autoscaler gets its time first.
-        let patience = self.policy.adaptive.map_or(self.dwell, |adaptive| adaptive.patience);
-        if within.is_some() || !self.has_passed(since, patience, step) {
+        let strategy = self.policy.strategy;
+        let patience = match strategy.always_moves() {
+            true if self.has_waited && self.fits[subset] == Fit::Fits => GRACE,
+            true => strategy.wait,
+            false => self.autoscaler_wait,
+        };
+        if within.is_some() || !self.alarm.has_passed(since, patience) {
             return within;
         }
 
@@ -145,11 +226,11 @@ impl<'pod> Rollout<'_, 'pod> {
         }
         wider.leeway.beyond = beyond;
 
-        if self.policy.can_close(subset) {
+        if strategy.moves(self.others.iter().chain(&self.own).flatten().any(|pod| pod.is_ready())) {
             step.handled.retain(|other| *other != subset);
         }
         // Another pool may have room by now, or an autoscaler that this one lacks.
-        if self.has_passed(since, self.dwell.max(patience), step) {
+        if self.alarm.has_passed(since, self.autoscaler_wait.max(patience)) {
             let mut others: Vec<_> =
                 (0..held.len()).filter(|&i| i != subset && wider.is_blocked(i)).collect();
             others.sort_by_key(|&i| wider.blocked[i]);
@@ -170,11 +251,12 @@ impl<'pod> Rollout<'_, 'pod> {
     /// Each pod that becomes available lets an old one go, which may make the room that is needed.
     fn standstill(&self) -> Timestamp {
         let waiting = self.waiting.iter().flatten();
-        let overdue = waiting.filter(|(_, since, _)| self.now.duration_since(*since) >= GRACE);
+        let overdue =
+            waiting.filter(|(_, since, _)| self.alarm.now.duration_since(*since) >= GRACE);
         let waiting: HashSet<_> = overdue.map(|(pod, ..)| &pod.uid).collect();
         let own = || self.own.iter().flatten();
         let last_ready =
-            own().filter_map(|pod| pod.ready_since).max().map(|time| time.min(self.now));
+            own().filter_map(|pod| pod.ready_since).max().map(|time| time.min(self.alarm.now));
         let starting = own().filter(|pod| pod.ready_since.is_none() && !waiting.contains(&pod.uid));
         let last_start = starting.map(|pod| Some(pod.created).max(last_ready)).max().flatten();
         let ends = [(last_ready, self.min_ready), (last_start, LONGEST_START)];
@@ -190,33 +272,30 @@ impl<'pod> Rollout<'_, 'pod> {
         openings: &Openings<'_>,
     ) -> Option<usize> {
         let (&subset, mut held, mut openings) = (handled.first()?, held.to_vec(), openings.clone());
-        handled.iter().for_each(|&i| openings.blocked[i] = Some(self.now));
+        handled.iter().for_each(|&i| openings.blocked[i] = Some(self.alarm.now));
         held[subset] -= 1;
         openings
             .choose(&held, self.waiting[subset].first()?.2)
             .filter(|&to| !openings.is_blocked(to))
     }
 
-    /// This cannot wait until a new pod is available, for an old one is deleted in that instant.
-    fn hold_back(
+    /// The subset that has room to spare for the new pods, if the rollout depends on that room.
+    fn spare_subset(
         &self,
         openings: &Openings<'_>,
         handled: &[usize],
         destination: Option<usize>,
-    ) -> Vec<&'pod Pod> {
+    ) -> Option<usize> {
         let subsets = 0..self.own.len();
-        let already = |i: usize| {
-            self.others[i].iter().filter(|pod| pod.cost == Some(cost::HELD_BACK)).count()
-        };
-        let so_far = subsets.clone().find(|&i| already(i) > 0);
+        let so_far = subsets.clone().find(|&i| self.held_back(i) > 0);
         let shape = self.policy.sequence.shape(self.size);
-        let bound = |i: usize| self.own[i].iter().filter(|pod| pod.node.is_some()).count();
-        let spare_room =
-            |i: usize| (bound(i) + self.others[i].len()).saturating_sub(shape[i] as usize);
-        let has_served = self.own.iter().flatten().any(|pod| pod.is_ready());
+        let (bound, spare_room) = (|i| self.bound(i), |i| self.spare_room(i, &shape));
         let is_hindered = !handled.is_empty() || openings.blocked.iter().any(Option::is_some);
-        if !(is_hindered || so_far.is_some() || (has_served && self.may_end_stuck(spare_room))) {
-            return Vec::new();
+        if !(is_hindered
+            || so_far.is_some()
+            || (self.has_served() && self.may_end_stuck(spare_room)))
+        {
+            return None;
         }
         let has_old_pods = |i: &usize| !self.others[*i].is_empty();
         // New pods may be larger than old ones, so a subset in which they wait has proven less.
@@ -226,20 +305,77 @@ impl<'pod> Rollout<'_, 'pod> {
         let proven = subsets.filter(|&i| has_old_pods(&i) && spare_room(i) > 0);
         let starting =
             |i: &usize| !handled.contains(i) && self.own[*i].len() as u64 + self.creating[*i] > 0;
-        let spare = proven
+        proven
             .max_by_key(|&i| (!is_in_the_way(i), so_far == Some(i), spare_room(i)))
             .or(so_far.filter(|&i| bound(i) > 0))
             .or(destination.filter(has_old_pods))
             .or((0..self.own.len()).filter(has_old_pods).find(starting))
-            .or(so_far);
-        let Some(spare) = spare else { return Vec::new() };
+            .or(so_far)
+    }
 
+    /// The old pods of the spare subset that go last.
+    ///
+    /// This cannot wait until a new pod is available, for an old one is deleted in that instant. It does
+    /// wait until the subset's old pods are about to run out, since a scale-in keeps them in place of the base.
+    fn hold_back(&self, spare: usize) -> Vec<&'pod Pod> {
+        let (already, mut pods) = (self.held_back(spare), self.others[spare].clone());
+        let spare_room = self.spare_room(spare, &self.policy.sequence.shape(self.size));
+        let unavailable = self.own.iter().flatten().filter(|pod| !self.is_available(pod)).count();
+        let next_round = (unavailable + self.creating.iter().sum::<u64>() as usize).max(1);
         // More at once make the rollout faster, and would cost the base more if it failed.
-        let count = if has_served { spare_room(spare).max(already(spare)).max(1) } else { 1 };
-        let mut pods = self.others[spare].clone();
+        let (count, rounds) =
+            if self.has_served() { (spare_room.max(already).max(1), 2) } else { (1, 1) };
+        if already == 0 && pods.len() >= count + rounds * next_round {
+            return Vec::new();
+        }
         pods.sort_by_key(|pod| (!pod.is_ready(), pod.cost != Some(cost::HELD_BACK), pod.cost));
         pods.truncate(count);
         pods
+    }
+
+    /// The old pods of blocked subsets that go next: one for each new pod that is about to be available.
+    fn give_way(&self, openings: &Openings<'_>, spare: Option<usize>) -> Vec<&'pod Pod> {
+        let own = || self.own.iter().flatten();
+        let blocked = (0..self.own.len()).filter(|&i| openings.is_blocked(i) && Some(i) != spare);
+        if blocked.clone().next().is_none() || !own().any(|pod| self.is_available(pod)) {
+            return Vec::new();
+        }
+        let starting = own().filter(|pod| {
+            pod.node.is_some()
+                && !self.is_available(pod)
+                && !self.alarm.has_passed(pod.created, LONGEST_START)
+        });
+        let shape = self.policy.sequence.shape(self.size);
+        let in_the_way = blocked.flat_map(|i| {
+            let mut pods = self.others[i].clone();
+            pods.sort_by_key(|pod| pod.cost);
+            pods.into_iter().take((shape[i] as usize).saturating_sub(self.bound(i)))
+        });
+        in_the_way.take(starting.count()).collect()
+    }
+
+    fn is_available(&self, pod: &Pod) -> bool {
+        pod.ready_since.is_some_and(|since| {
+            self.min_ready.is_zero() || self.alarm.has_passed(since, self.min_ready)
+        })
+    }
+
+    fn has_served(&self) -> bool {
+        self.own.iter().flatten().any(|pod| pod.is_ready())
+    }
+
+    /// How many of the revision's pods have a node in this subset.
+    fn bound(&self, subset: usize) -> usize {
+        self.own[subset].iter().filter(|pod| pod.node.is_some()).count()
+    }
+
+    /// How many pods beyond its part of the shape the subset is seen to hold.
+    fn spare_room(&self, subset: usize, shape: &[u64]) -> usize {
+        (self.bound(subset) + self.others[subset].len()).saturating_sub(shape[subset] as usize)
+    }
+
+    fn held_back(&self, subset: usize) -> usize {
+        self.others[subset].iter().filter(|pod| pod.cost == Some(cost::HELD_BACK)).count()
     }
 
     /// Whether the old pods are few, and the one that goes last is not where room is known to be.
@@ -250,14 +386,5 @@ impl<'pod> Rollout<'_, 'pod> {
         let old = || subsets().flat_map(|(i, pods)| pods.iter().map(move |pod| (pod.cost, i)));
         let surge: usize = old().map(|(_, i)| spare_room(i)).max().unwrap_or(0);
         old().count() <= 3 * surge && old().max().is_some_and(|(_, i)| spare_room(i) == 0)
-    }
-
-    /// If it has not, the step is due again when it has.
-    fn has_passed(&self, since: Timestamp, wait: SignedDuration, step: &mut Step<'_>) -> bool {
-        let end = since.checked_add(wait).unwrap_or(Timestamp::MAX);
-        if self.now < end {
-            step.until = Some(step.until.map_or(end, |until| until.min(end)));
-        }
-        end <= self.now
     }
 }

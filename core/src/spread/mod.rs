@@ -4,6 +4,7 @@ mod origin;
 mod policy;
 pub mod replicas_path;
 mod sequence;
+mod strategy;
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -16,8 +17,9 @@ use serde_json::value::RawValue;
 
 pub use self::{
     origin::{Grant, Origin, Switches, generated_name, short_name},
-    policy::{Adaptive, Policy, Violation, Violations, stable_hash},
+    policy::{Policy, Violation, Violations, stable_hash},
     sequence::{Cap, Limits, Sequence},
+    strategy::{OnFailure, Strategy},
 };
 use crate::{
     api::{WorkloadSpreadStatus, marks},
@@ -99,7 +101,8 @@ impl From<Wire> for Spread {
             patches_adopted: !ignore.is_some_and(|value| value.eq_ignore_ascii_case("true")),
             policy: policy(spec.as_deref()).map(|mut policy| {
                 if let Some(origin) = Origin::of(&metadata, &policy.target, spec.as_deref()) {
-                    Arc::make_mut(&mut policy).origin = Some(origin);
+                    let policy = Arc::make_mut(&mut policy);
+                    (policy.origin, policy.strategy) = (Some(origin), policy.strategy.in_policy());
                 }
                 policy
             }),

@@ -2,12 +2,12 @@
 
 use std::{collections::HashMap, fmt};
 
-use jiff::SignedDuration;
+use k8s_openapi::api::core::v1::NodeSelectorTerm;
 use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString};
 use kube_core::{Selector, SelectorExt};
 use serde_json::{json, value::RawValue};
 
-use super::{Cap, Limits, Origin, Sequence};
+use super::{Cap, Limits, Origin, Sequence, Strategy};
 use crate::{
     api::{BalanceAcross, StrategyType, Subset, TargetRef, WorkloadSpreadSpec, marks},
     objects::{Kind, Labels, Pod, Target, Workload},
@@ -15,8 +15,6 @@ use crate::{
 
 /// Far above the zones or pools of any cluster, and low enough to keep a status write small.
 const MAX_SUBSETS: usize = 500;
-/// Kruise's fixed period.
-const DEFAULT_UNSCHEDULABLE_SECONDS: i32 = 300;
 
 /// A spec that pods can be placed by. [`validation`](crate::validation) asks more of a new one.
 #[derive(Clone, Debug)]
@@ -24,7 +22,7 @@ pub struct Policy {
     pub target: Target,
     pub subsets: Vec<Subset>,
     pub sequence: Sequence,
-    pub adaptive: Option<Adaptive>,
+    pub strategy: Strategy,
     pub balance: Option<BalanceAcross>,
     pub is_paused: bool,
     /// Whether `type: Fixed` is written, by which its owner puts placement before availability.
@@ -39,14 +37,6 @@ pub struct Policy {
     relabels: Vec<bool>,
     /// By subset. Empty unless a subset can be closed.
     fallbacks: Vec<Vec<usize>>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Adaptive {
-    /// How long a pod may be unschedulable.
-    pub patience: SignedDuration,
-    /// How long a subset stays closed, at least.
-    pub closed_for: SignedDuration,
 }
 
 /// A field that is wrong, with the cause and the fix.
@@ -111,6 +101,7 @@ impl Policy {
 
     pub fn new(spec: WorkloadSpreadSpec) -> Result<Self, Violations> {
         let mut wrong = Violations::default();
+        let strategy = Strategy::of(&spec);
         let target = target(&spec.target_ref, &mut wrong);
         check_names(&spec.subsets, &mut wrong);
         let limits = limits(&spec.subsets, &mut wrong);
@@ -125,25 +116,13 @@ impl Policy {
                 Selector::default()
             });
         let written = spec.schedule_strategy.as_ref().and_then(|strategy| strategy.type_);
-        let adaptive = spec
-            .schedule_strategy
-            .filter(|strategy| strategy.type_ == Some(StrategyType::Adaptive))
-            .and_then(|strategy| strategy.adaptive)
-            .and_then(|adaptive| {
-                let patience = adaptive.reschedule_critical_seconds.filter(|secs| *secs > 0)?;
-                let closed_for =
-                    adaptive.unschedulable_seconds.unwrap_or(DEFAULT_UNSCHEDULABLE_SECONDS);
-                Some(Adaptive {
-                    patience: SignedDuration::from_secs(patience.into()),
-                    closed_for: SignedDuration::from_secs(closed_for.into()),
-                })
-            });
         match target {
             Some(target) if wrong.is_empty() => {
                 let balance = spec.balance_across;
                 let sequence = Sequence::new(limits).ranked_if(balance.is_some());
                 let hashes = spec.subsets.iter().map(|one| hash(one, balance.as_ref())).collect();
-                let may_close = adaptive.is_some() || spec.subsets.iter().any(Subset::is_closed);
+                let may_close =
+                    !strategy.always_waits() || spec.subsets.iter().any(Subset::is_closed);
                 Ok(Self {
                     fallbacks: if may_close { fallbacks(&spec.subsets) } else { Vec::new() },
                     balance,
@@ -153,7 +132,7 @@ impl Policy {
                     target,
                     subsets: spec.subsets,
                     sequence,
-                    adaptive,
+                    strategy,
                     replicas_paths,
                     selector,
                     hashes,
@@ -216,10 +195,15 @@ impl Policy {
         self.fallbacks.iter().any(|named| !named.is_empty())
     }
 
-    /// The last subset has no later one to pass its pods to, so it must name one.
-    pub fn can_close(&self, subset: usize) -> bool {
-        self.adaptive.is_some()
-            && (subset + 1 < self.subsets.len() || !self.fallbacks(subset).is_empty())
+    /// The required terms of the subsets that are closed by hand.
+    pub fn closed_terms(&self) -> impl Iterator<Item = &NodeSelectorTerm> {
+        self.subsets.iter().filter(|subset| subset.is_closed()).filter_map(Subset::required)
+    }
+
+    /// A hash of the rules of a pod that is kept off those nodes, if there are any.
+    pub fn keep_off_hash(&self) -> Option<u64> {
+        let terms: Vec<_> = self.closed_terms().collect();
+        (!terms.is_empty()).then(|| stable_hash(&json!(terms).to_string()))
     }
 
     pub fn hash(&self, subset: usize) -> Option<u64> {

@@ -151,6 +151,10 @@ impl Sequence {
             .or_else(|| (0..held.len()).find(|&subset| open(subset) && has_room(subset)))
     }
 
+    pub fn has_percentages(&self) -> bool {
+        self.limits.iter().any(|limits| matches!(limits.cap, Cap::Percent(_)))
+    }
+
     /// Whether every subset has a percentage, so that open ones share the part of a closed one.
     pub fn shares_closed_parts(&self) -> bool {
         self.limits.iter().all(|limits| matches!(limits.cap, Cap::Percent(_)))

@@ -1,10 +1,10 @@
 //! What the [`fit`](crate::placement::fit) of each subset, and the pods that wait, mean for the conditions.
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 
 use super::health;
 use crate::{
-    api::WorkloadSpreadStatus,
+    clock::Alarm,
     condition::{Verdict, name_list},
     objects::Pod,
     placement::{Barriers, Fit, Revision, Survey, openings},
@@ -85,43 +85,38 @@ pub fn unfit(policy: &Policy, subset: usize, fit: &Fit) -> Option<Verdict> {
     })
 }
 
-/// Whether the target's pods get nodes, and when that verdict changes by itself.
-///
-/// `barriers` are those of the target's template. A wait of up to `node_wait` is an autoscaler's.
+/// Whether the target's pods get nodes. A wait of up to `node_wait` is an autoscaler's.
 pub fn scheduling(
     policy: &Policy,
     survey: &Survey<'_>,
-    status: &WorkloadSpreadStatus,
-    (fits, barriers): (&[Fit], &Barriers),
-    (waits, node_wait): (&Waits, SignedDuration),
-    now: Timestamp,
-) -> (Verdict, Option<Timestamp>) {
-    let closures = openings::closures(policy, status);
+    fits: &[Fit],
+    waits: &Waits,
+    node_wait: SignedDuration,
+    alarm: &Alarm,
+) -> Verdict {
     let waiting = |subset| survey.members(subset).filter(|pod| pod.is_unschedulable());
     let cannot_fit = (0..fits.len()).find(|&i| {
-        // Admission may yet add a toleration that we do not know of, so a taint needs a witness.
-        let is_witnessed = || waiting(i).next().is_some() || closures[i].is_some();
         let takes_pods = policy.sequence.cap(i, 1) != Some(0)
             && !policy.subsets[i].is_closed()
             && !policy.is_paused;
-        matches!(fits[i], Fit::Never(_)) && takes_pods && (!barriers.allows(i) || is_witnessed())
+        matches!(fits[i], Fit::Never(_)) && takes_pods
     });
     if let Some(why) = cannot_fit.and_then(|i| unfit(policy, i, &fits[i])) {
-        return (why, None);
+        return why;
     }
 
     let placed = (0..fits.len()).flat_map(|i| waiting(i).map(move |pod| (Some(i), pod)));
     let all = placed.chain(survey.unplaced().map(|pod| (None, pod)));
-    let all = all.filter_map(|(subset, pod)| Some((waits.stalled_since(pod)?, subset, pod)));
+    let all =
+        all.filter_map(|(subset, pod)| Some((waits.stalled_since(policy, pod)?, subset, pod)));
     let Some((since, subset, oldest)) = all.min_by_key(|(since, ..)| *since) else {
-        return (Verdict::yes("Placing", ""), None);
+        return Verdict::yes("Placing", "");
     };
     let place = subset.map_or("no subset".into(), |i| format!("subset {}", policy.subsets[i].name));
-    let deadline = since.checked_add(node_wait).unwrap_or(Timestamp::MAX);
-    if now < deadline {
+    if !alarm.has_passed(since, node_wait) {
         let message =
             format!("Pods of {place} wait for a node; that is a failure after {node_wait:#}");
-        return (Verdict::yes("Placing", message), Some(deadline));
+        return Verdict::yes("Placing", message);
     }
     let why = subset.and_then(|i| unfit(policy, i, &fits[i])).unwrap_or_else(|| {
         let words = oldest.unschedulable.as_deref().unwrap_or_default();
@@ -132,7 +127,7 @@ pub fn scheduling(
         "Pod {}, with any that it replaced, has waited {node_wait:#} for a node. {}",
         oldest.id.name, why.message
     );
-    (Verdict::no(why.reason, message), None)
+    Verdict::no(why.reason, message)
 }
 
 /// [`health::balanced`], knowing which nodes are down, which subsets take pods, and how many pods
@@ -238,13 +233,11 @@ mod tests {
         assert_eq!(reason(Verdict::no("NodesNotReady", ""), 1), "NodesNotReady");
     }
 
-    fn ready(fit: Fit, pods: &[Pod], second: i64) -> (bool, &'static str, Option<Timestamp>) {
-        let (policy, status) = (policy("1 -"), WorkloadSpreadStatus::default());
-        let (survey, fits) =
-            (survey(&policy, 1, pods), (&[fit, Fit::Fits][..], &Barriers::default()));
-        let (verdict, until) =
-            scheduling(&policy, &survey, &status, fits, (&Waits::default(), NODE_WAIT), at(second));
-        (verdict.holds, verdict.reason, until)
+    fn ready(fit: Fit, pods: &[Pod], second: i64) -> (bool, &'static str, Option<jiff::Timestamp>) {
+        let (policy, alarm) = (policy("1 -"), Alarm::at(at(second)));
+        let (survey, fits) = (survey(&policy, 1, pods), [fit, Fit::Fits]);
+        let verdict = scheduling(&policy, &survey, &fits, &Waits::default(), NODE_WAIT, &alarm);
+        (verdict.holds, verdict.reason, alarm.next())
     }
 
     #[test]
@@ -260,11 +253,7 @@ mod tests {
             assert_eq!(ready(fit.clone(), &waiting, 600), (false, reason, None));
             assert_eq!(ready(fit, &running, 600), (true, "Placing", None));
         }
-        assert_eq!(
-            ready(Fit::Never("taint".into()), &waiting, 0),
-            (false, "SubsetCannotFit", None)
-        );
-        assert!(ready(Fit::Never("taint".into()), &running, 0).0);
+        assert_eq!(ready(Fit::Never(String::new()), &running, 0), (false, "SubsetCannotFit", None));
     }
 
     #[test]

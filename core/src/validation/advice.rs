@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Context, fitness, flaws, patch, surprises, template_of};
 use crate::{
-    api::{StrategyType, Subset, WorkloadSpreadSpec, marks},
+    api::{Subset, WorkloadSpreadSpec, marks},
     condition::name_list,
     merge,
     objects::{Node, Pod},
@@ -21,12 +21,10 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     fitness::warn(&policy, context, &mut found);
     fitness::warn_of_balance(&policy, context, &mut found);
 
-    let is_adaptive =
-        spec.schedule_strategy.as_ref().is_some_and(|s| s.type_ == Some(StrategyType::Adaptive));
-    if is_adaptive && policy.adaptive.is_none() {
+    if policy.strategy.always_waits() && !policy.is_fixed {
         found.add(
             "spec.scheduleStrategy.adaptive.rescheduleCriticalSeconds",
-            "is absent or 0, so no pod will ever move; set how long a pod may be unschedulable",
+            "is 0, so no pod will ever move; remove it, or set how long a pod may be unschedulable",
         );
     }
     let naming =
@@ -34,12 +32,12 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     if let (Some(i), false) = (naming, policy.has_fallbacks()) {
         found.add(
             format!("spec.subsets[{i}].fallback"),
-            "has no effect, since no subset ever closes by itself; set scheduleStrategy.type to Adaptive, with rescheduleCriticalSeconds",
+            "has no effect, since no subset ever closes by itself under this scheduleStrategy; remove that",
         );
     }
     // With rescheduling, later subsets are fallbacks.
     let uncapped = policy.sequence.limits().iter().position(|limits| limits.cap == Cap::Unlimited);
-    if let (Some(first), None) = (uncapped, policy.adaptive) {
+    if let Some(first) = uncapped.filter(|_| !policy.strategy.always_moves()) {
         let unreachable =
             (first + 1..policy.subsets.len()).filter(|&i| policy.sequence.slot(i, 1).is_none());
         let names = name_list(unreachable.map(|i| policy.subsets[i].name.as_str()));

@@ -223,7 +223,7 @@ fn a_quantity_is_one_that_the_api_server_reads() {
 }
 
 #[test]
-fn a_fallback_names_other_subsets_and_needs_adaptive() {
+fn a_fallback_names_other_subsets() {
     let naming = |named: Value| {
         spec(
             json!([{"name": "a", "maxReplicas": 1, "fallback": named}, {"name": "b", "fallback": ["a"]}]),
@@ -236,5 +236,5 @@ fn a_fallback_names_other_subsets_and_needs_adaptive() {
     );
     assert_refused(naming(json!(["a"])), "\"a\" is this subset");
     assert_refused(naming(json!(["b", "b"])), "names \"b\" twice");
-    assert!(advice(naming(json!(["b"]))).starts_with("spec.subsets[0].fallback: has no effect"));
+    assert_eq!(advice(naming(json!(["b"]))), "");
 }

@@ -1,7 +1,7 @@
 //! Pods that cannot be scheduled move on, and their subset reopens.
 
 use serde_json::{Value, json};
-use spread_core::api::marks;
+use spread_core::api::{SubsetCondition, marks};
 use spread_tests::{
     Namespace, Sandbox, eventually_eq,
     manifests::{spread, term, with, workload},
@@ -31,25 +31,27 @@ pub fn without_nodes<'a>(
 }
 
 #[track_caller]
-pub fn expect_closed(ns: &Namespace<'_>, closed: bool) {
-    eventually_eq("the subset is closed", closed, || {
-        ns.status().subset_statuses[0].closed_since().is_some()
+pub fn expect_probe_allowed(ns: &Namespace<'_>) {
+    eventually_eq("a probe is allowed", true, || {
+        ns.status().subset_statuses[0]
+            .condition(SubsetCondition::PROBE)
+            .is_some_and(SubsetCondition::holds)
     });
 }
 
 #[test]
-fn unschedulable_pods_move_on_and_the_subset_reopens_in_time() {
-    let ns = without_nodes(&SANDBOX, "Deployment", "2 -", 8);
+fn unschedulable_pods_move_on_and_a_probe_reopens_the_subset() {
+    let ns = without_nodes(&SANDBOX, "Deployment", "2 -", 1);
     ns.create(&workload("Deployment", 3));
     ns.expect_shape("0/3");
     ns.expect_event("SubsetUnschedulable", "didn't match Pod's node affinity");
     ns.expect_event("PodsRescheduled", "Deleted unschedulable web-");
-    ns.expect_event("RecoverSchedulable", "Subset a takes pods again");
-    expect_closed(&ns, false);
+    expect_probe_allowed(&ns);
 
     reserve_node(&ns);
     ns.scale("Deployment", 4);
     ns.expect_shape("1/3");
+    ns.expect_event("RecoverSchedulable", "Subset a takes pods again");
 }
 
 #[test]
@@ -65,7 +67,7 @@ fn a_closed_subset_is_skipped_by_every_revision_until_it_gains_a_node() {
     assert!(ns.list("Pod").iter().all(|pod| reason(pod).contains("a is unschedulable until")));
 
     reserve_node(&ns);
-    expect_closed(&ns, false);
+    expect_probe_allowed(&ns);
     ns.scale("Deployment", 3);
     ns.expect_shape("1/2");
 }

@@ -132,8 +132,10 @@ fn kubectl_prints_each_mistake_with_its_field_and_its_fix() {
             "spec.subsets[0]: has no maxReplicas, so no pod will reach b",
         ),
         (
-            edited(json!({"scheduleStrategy": {"type": "Adaptive"}})),
-            "spec.scheduleStrategy.adaptive.rescheduleCriticalSeconds: is absent or 0, so no pod will ever move",
+            edited(
+                json!({"scheduleStrategy": {"type": "Adaptive", "adaptive": {"rescheduleCriticalSeconds": 0}}}),
+            ),
+            "spec.scheduleStrategy.adaptive.rescheduleCriticalSeconds: is 0, so no pod will ever move",
         ),
         (
             edited(json!({"targetRef": {"apiVersion": "apps/v2"}})),

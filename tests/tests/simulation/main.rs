@@ -1,6 +1,6 @@
 //! A seeded, deterministic simulation of the real webhook and controller logic.
 //!
-//! The watches, the Lease, the lookup of owners, the committer and the controller run unchanged on
+//! The watches, the Lease, admission and the controller run unchanged on
 //! one thread with a virtual clock, against a small model of the API server, the scheduler and the
 //! workload controllers.
 //!
@@ -9,6 +9,8 @@
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod app;
+mod availability;
+mod cloud;
 mod deployment;
 mod drain;
 mod feed;
@@ -43,6 +45,12 @@ fn run(seed: u64, guard: Guard) -> Run {
 
 fn roll_out(seed: u64, guard: Guard) -> Run {
     let case = rollout::Case::draw(seed);
+    let (with, without) = (simulate(case.play(Some(guard))), simulate(case.play(None)));
+    (case.judge(&with, &without), with.trace)
+}
+
+fn live(seed: u64, guard: Guard) -> Run {
+    let case = availability::Case::draw(seed);
     let (with, without) = (simulate(case.play(Some(guard))), simulate(case.play(None)));
     (case.judge(&with, &without), with.trace)
 }
@@ -98,6 +106,11 @@ fn a_rollout_that_ends_without_a_spread_ends_with_one() {
 }
 
 #[test]
+fn a_pod_that_runs_without_a_spread_runs_with_one_at_most_one_wait_later() {
+    check_seeds(live);
+}
+
+#[test]
 fn no_pod_goes_undrained_and_none_stays_drained() {
     check_seeds(drain);
 }
@@ -112,6 +125,7 @@ fn a_seed_always_takes_the_same_course() {
     for seed in 0..20 {
         assert_eq!(run(seed, Guard::Kept), run(seed, Guard::Kept), "seed {seed}");
         assert_eq!(roll_out(seed, Guard::Kept), roll_out(seed, Guard::Kept), "seed {seed}");
+        assert_eq!(live(seed, Guard::Kept), live(seed, Guard::Kept), "seed {seed}");
         assert_eq!(surge(seed, Guard::Kept), surge(seed, Guard::Kept), "seed {seed}");
         assert_eq!(drain(seed, Guard::Kept), drain(seed, Guard::Kept), "seed {seed}");
     }
@@ -128,6 +142,11 @@ fn expect_fault(run: fn(u64, Guard) -> Run, guard: Guard, fault: &str) {
 #[test]
 fn with_slots_filled_strictly_in_order_a_rollout_hangs() {
     expect_fault(roll_out, Guard::Unrouted, "hangs");
+}
+
+#[test]
+fn with_a_subset_reopened_in_place_of_a_probe_several_pods_wait_there() {
+    expect_fault(live, Guard::NoProbe, "wait in the closed subset");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::stream::BoxStream;
+use futures::{StreamExt, stream::BoxStream};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use spread_controller::{
@@ -12,16 +12,18 @@ use spread_controller::{
 use spread_core::{
     api::{Matched, WorkloadSpreadStatus, marks},
     event::Event,
-    objects::{Id, Kind, Phase, Pod, Target, Workload},
+    objects::{Id, Kind, Node, Phase, Pod, RuntimeClass, Target, Workload},
     placement::PodChange,
+    rebalancer::Rebalancer,
     spread::Spread,
     timers::REQUEST_TIMEOUT,
 };
-use spread_shared::cluster::{Cluster, Error, Page};
-use spread_webhook::targets::Directory;
+use spread_shared::cluster::{self, Cluster, Error, Page};
+use spread_webhook::{Source, targets::Directory};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
+    cloud,
     resources::workload_manifest,
     world::{Guard, Shared, World, app_of},
 };
@@ -128,7 +130,56 @@ impl Cluster for Port {
 
 impl Directory for Port {
     async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>, Error> {
-        Ok(self.spread(target).await?.into_iter().collect())
+        let name = target.name.clone();
+        let is_for_it =
+            move |spread: &&Spread| spread.policy.as_ref().is_ok_and(|one| one.target.name == name);
+        self.request(move |world| {
+            Ok(world.stored.spreads.rows.values().filter(is_for_it).cloned().collect())
+        })
+        .await
+    }
+}
+
+/// Only pods are reviewed, and they have neither volumes nor a RuntimeClass.
+impl Source for Port {
+    fn record_key(&self) -> String {
+        self.world.lock().uid()
+    }
+
+    async fn pod(&self, _: &Id) -> Result<Option<Pod>, Error> {
+        Err(Error::NotFound)
+    }
+
+    async fn manifest(&self, namespace: &str, target: &Target) -> Result<Option<Value>, Error> {
+        Actions::manifest(self, namespace, target).await
+    }
+
+    async fn rebalancers(&self, _: &str) -> Result<Vec<Rebalancer>, Error> {
+        Err(Error::NotFound)
+    }
+
+    async fn versions(&self, _: &Kind) -> Result<Option<Vec<String>>, Error> {
+        Err(Error::NotFound)
+    }
+
+    async fn nodes(&self) -> Result<Option<Vec<Node>>, Error> {
+        Err(Error::NotFound)
+    }
+
+    fn watch_nodes(&self) -> BoxStream<'static, cluster::Event<Node>> {
+        self.follow(|world| &mut world.stored.nodes).boxed()
+    }
+
+    fn watch_runtime_classes(&self) -> BoxStream<'static, cluster::Event<RuntimeClass>> {
+        futures::stream::pending().boxed()
+    }
+
+    async fn limit_ranges(&self, _: &str) -> Result<Vec<Value>, Error> {
+        Err(Error::NotFound)
+    }
+
+    async fn bound_pods(&self, _: &str, _: &Target) -> Result<Vec<Pod>, Error> {
+        Err(Error::NotFound)
     }
 }
 
@@ -217,6 +268,11 @@ impl Actions for Port {
             Ok(())
         })
         .await
+    }
+
+    async fn try_pod(&self, _: &str, pod: &Value) -> Result<(), Error> {
+        let refusal = cloud::refusal(pod);
+        self.request(|_| refusal.map_or(Ok(()), |why| Err(Error::Refused(why)))).await
     }
 
     async fn probe_webhook(&self, _: &Spread) -> Option<bool> {

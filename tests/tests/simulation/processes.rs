@@ -10,11 +10,11 @@ use futures::{
 use parking_lot::Mutex;
 use spread_controller::{Change, Controller, Feature, lease::Lease};
 use spread_core::{
-    objects::{Id, Kind, Node, Pod},
+    objects::{Kind, Pod},
     timers::LEASE_TIMEOUT,
 };
 use spread_shared::cluster::{CachedCluster, Event};
-use spread_webhook::{commit::Committer, targets::Targets};
+use spread_webhook::Admission;
 use tokio::{
     sync::oneshot,
     task::JoinSet,
@@ -29,12 +29,11 @@ use crate::{
 pub const NODES: [&str; 5] = ["n0", "n1", "n2", "n3", "elsewhere"];
 
 /// What the webhook allows itself of the API server's 10 s.
-const ALLOWANCE: Duration = Duration::from_millis(8500);
+pub const ALLOWANCE: Duration = Duration::from_millis(8500);
 
 pub struct Webhook {
     pub ledger: Arc<CachedCluster<Port>>,
-    pub targets: Targets<Port>,
-    pub committer: Committer<Port>,
+    pub admission: Admission<Port>,
 }
 
 /// Dropping it kills the process.
@@ -65,6 +64,11 @@ impl Processes {
         let victim = self.world.lock().rng.usize(..self.webhooks + self.controllers);
         self.world.lock().log(format!("killed process {victim}"));
         self.running.lock().remove(&victim);
+    }
+
+    pub fn restart_all(&self) {
+        self.running.lock().clear();
+        self.revive();
     }
 
     pub fn revive(&self) {
@@ -118,8 +122,7 @@ fn start_webhook(port: Port, task: &mut JoinSet<()>) -> Arc<Webhook> {
         ready(())
     }));
     Arc::new(Webhook {
-        targets: Targets::new(ledger.clone()),
-        committer: Committer::new(ledger.clone(), metrics),
+        admission: Admission::new(ledger.clone(), metrics, Default::default()),
         ledger,
     })
 }
@@ -147,8 +150,6 @@ async fn run_controller(mut port: Port) {
 }
 
 async fn lead(port: Port) {
-    let nodes = NODES.map(|name| Node { id: Id::new("", name), usable: true, ..Node::default() });
-    let nodes = [Event::ListStarted].into_iter().chain(nodes.map(Event::Applied));
     let workloads = Kind::BUILT_IN.map(|kind| {
         let watched = kind.clone();
         let events = port.follow(move |world| world.workloads(&watched));
@@ -162,7 +163,7 @@ async fn lead(port: Port) {
         event => event,
     };
     let others = [
-        stream::iter(nodes.chain([Event::ListEnded])).map(Change::Node).boxed(),
+        port.follow(|world| &mut world.stored.nodes).map(Change::Node).boxed(),
         port.follow(|world| &mut world.stored.spreads).map(Change::Spread).boxed(),
         port.follow(|world| &mut world.stored.pods).map(seen).map(Change::Pod).boxed(),
     ];

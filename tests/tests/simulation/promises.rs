@@ -2,8 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use spread_controller::lease::Term;
 use spread_core::{
+    api::{SubsetStatus, WorkloadSpreadStatus},
     objects::{Kind, Pod, Workload},
     spread::{Cap, Policy, Spread},
 };
@@ -24,6 +26,8 @@ pub struct Promises {
     pub longest_wait: Option<Duration>,
     /// Of every controller that has been started.
     pub terms: Vec<Term>,
+    /// By subset, when it closed to all revisions, until a pod gets a node in its pool.
+    pub closed: BTreeMap<String, Timestamp>,
     /// By the owner's UID.
     syncs: BTreeMap<String, Sync>,
     /// By app, since when it has had its spread.
@@ -50,6 +54,23 @@ impl Promises {
     pub fn owner_resized(&mut self, owner: &Workload) {
         if let Some(sync) = self.syncs.get_mut(&owner.uid) {
             sync.sizes.push(owner.size);
+        }
+    }
+
+    pub fn note_closures(
+        &mut self,
+        before: &WorkloadSpreadStatus,
+        after: &WorkloadSpreadStatus,
+        now: Timestamp,
+    ) {
+        for entry in after.subset_statuses.iter().filter(|entry| entry.is_closed_to_all()) {
+            if !before
+                .subset_statuses
+                .iter()
+                .any(|old| old.name == entry.name && old.is_closed_to_all())
+            {
+                self.closed.insert(entry.name.clone(), now);
+            }
         }
     }
 
@@ -124,6 +145,26 @@ impl World {
             self.active().take_while(|_| least > 0).filter(|pod| pod.is_ready()).count();
         if available < least {
             self.violate(format!("only {available} pods are available"));
+        }
+    }
+
+    /// Only a probe waits in a closed subset, unless a team's own spread leaves pods no other place.
+    pub fn check_probes(&mut self) {
+        let Some(spread) = self.stored.spreads.rows.values().next().cloned() else { return };
+        let is_closed = |entry: &SubsetStatus| entry.closed_since().is_some();
+        if spread.origin().is_none() && spread.status.subset_statuses.first().is_some_and(is_closed)
+        {
+            return;
+        }
+        for (subset, since) in self.promises.closed.clone() {
+            // A pod that was admitted before the closure may be stored just after it.
+            let is_later = |pod: &&Pod| pod.created > since + Duration::from_secs(1);
+            let waiting = self.active().filter(is_later).filter(|pod| pod.is_unschedulable());
+            let waiting =
+                waiting.filter(|pod| pod.subset_in(&spread.id.name) == Some(&subset)).count();
+            if waiting > 1 {
+                self.violate(format!("{waiting} pods wait in the closed subset {subset}"));
+            }
         }
     }
 

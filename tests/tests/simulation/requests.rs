@@ -2,26 +2,32 @@
 
 use std::sync::Arc;
 
+use serde::Deserialize;
+use serde_json::{Value, json};
 use spread_core::{
-    api::{Matched, marks},
-    objects::{Kind, Labels, Phase, Pod},
+    objects::{Id, Kind, Owner, Phase, Pod},
+    placement::Needs,
     timers::{BEST_EFFORT_TIMEOUT, LONGEST_CREATE},
 };
-use spread_webhook::commit::{Decision, NewPod};
+use spread_webhook::{Admitted, Request, Route};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::{
+    cloud,
     owners::Kubernetes,
-    processes::Webhook,
-    promises::node_of,
-    world::{Guard, World, app_of, id},
+    processes::{ALLOWANCE, Webhook},
+    world::{Guard, World, app_of},
 };
 
 /// The label of a pod that was made while its app had no spread, as far as the webhook knew.
 pub const STRAY: &str = "stray";
 
+/// Where a subset that is confined to one node has put that node's name.
+const NODE: &str = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms/0/matchFields/0/values/0";
+
 enum Answer {
-    Decided(Decision),
+    /// With the patched manifest.
+    Decided(Value),
     /// Marked as checked.
     Unrelated,
     /// Left to the admission policy.
@@ -30,19 +36,22 @@ enum Answer {
 }
 
 async fn admit(webhook: Arc<Webhook>, pod: Pod) -> Answer {
-    let lookup = webhook.targets.spread_of("ns", pod.owner.as_ref().unwrap(), pod.revision());
-    let Ok(Ok(spread)) = timeout(BEST_EFFORT_TIMEOUT, lookup).await else {
-        return Answer::Unchecked;
-    };
-    if let Some(spread) = spread {
-        let new = NewPod { key: pod.uid.clone(), pod, dry_run: false };
-        match webhook.committer.place(&spread.id, new, Default::default()).await {
-            Ok(Some(decision)) => return Answer::Decided(decision),
-            Ok(None) => {}
-            Err(_) => return Answer::Refused,
+    let Owner { target, uid } = pod.owner.as_deref().unwrap();
+    let api_version = format!("{}/v1", target.kind.group());
+    let owner = json!({"apiVersion": api_version, "kind": target.kind.name(), "name": target.name, "uid": uid, "controller": true});
+    let metadata = json!({"namespace": "ns", "name": pod.id.name, "uid": pod.uid, "labels": pod.labels, "ownerReferences": [owner]});
+    let mut manifest = json!({"metadata": metadata, "spec": {}});
+    let request = json!({"uid": "", "kind": {"kind": "Pod"}, "operation": "CREATE", "namespace": "ns", "object": manifest}).to_string();
+    let request: Request<'_> = serde_json::from_str(&request).unwrap();
+    match webhook.admission.review(Route::MutatePod, &request, Instant::now() + ALLOWANCE).await {
+        Ok(Admitted::Placed(patch) | Admitted::Unplaced(patch)) => {
+            json_patch::patch(&mut manifest, &patch).unwrap();
+            Answer::Decided(manifest)
         }
+        Ok(Admitted::Unrelated(_)) => Answer::Unrelated,
+        Ok(_) => Answer::Unchecked,
+        Err(_) => Answer::Refused,
     }
-    if webhook.ledger.cache.is_current() { Answer::Unrelated } else { Answer::Unchecked }
 }
 
 impl Kubernetes {
@@ -62,7 +71,9 @@ impl Kubernetes {
         let is_over_quota = world.quota.is_some_and(|quota| world.active().count() >= quota);
         let is_refused = is_over_quota || world.fault(15) || !world.is_up_since(began);
         match answer.unwrap_or(Answer::Unchecked) {
-            Answer::Decided(decision) if !is_refused => world.store_placed(pod, decision),
+            Answer::Decided(placed) if !is_refused && cloud::refusal(&placed).is_none() => {
+                world.store(Pod::deserialize(&placed).unwrap(), &placed);
+            }
             Answer::Unrelated if !is_refused => {
                 world.check_unrelated(&pod, asked);
                 world.store_stray(pod);
@@ -81,14 +92,19 @@ impl Kubernetes {
     /// A delete or an eviction, which may be refused after it was admitted.
     pub async fn delete(&self, pod: Pod) -> bool {
         let (asked, is_eager) = (Instant::now(), self.world.lock().guard == Guard::EagerDeletions);
-        let (spread, going) = (id(app_of(&pod)), pod.clone());
-        if pod.matched.is_some() && pod.owner_kind() != Some(&Kind::StatefulSet) {
+        if let Some(matched) =
+            pod.matched.as_ref().filter(|_| pod.owner_kind() != Some(&Kind::StatefulSet))
+        {
+            let (spread, going) = (Id::new("ns", &matched.name), pod.clone());
             let note = async move |webhook: Arc<Webhook>| match is_eager {
                 true => drop(
-                    timeout(BEST_EFFORT_TIMEOUT, webhook.committer.record_deletion(&spread, going))
-                        .await,
+                    timeout(
+                        BEST_EFFORT_TIMEOUT,
+                        webhook.admission.committer.record_deletion(&spread, going),
+                    )
+                    .await,
                 ),
-                false => drop(webhook.committer.note_deletion(&spread, going)),
+                false => drop(webhook.admission.committer.note_deletion(&spread, going)),
             };
             self.processes.call(note).await;
         }
@@ -98,7 +114,12 @@ impl Kubernetes {
         }
         if let Some(pod) = world.latest(&pod) {
             world.log(format!("deleted {}", pod.uid));
-            let stop = world.pools.as_ref().filter(|_| pod.node.is_some()).map(|pools| pools.stop);
+            let stop = world
+                .pools
+                .as_ref()
+                .map(|pools| pools.stop)
+                .or(world.cloud.as_ref().map(|_| cloud::STOP));
+            let stop = stop.filter(|_| pod.node.is_some());
             let (grace, shared) = (stop.unwrap_or_else(|| world.delay(3000)), self.world.clone());
             let gone_by = Some(world.now() + grace);
             let pod = world.put_pod(Pod { terminating: true, gone_by, ..pod });
@@ -115,33 +136,19 @@ impl Kubernetes {
 }
 
 impl World {
-    fn store_placed(&mut self, pod: Pod, Decision { policy, placement, .. }: Decision) {
-        let subset = placement.subset.map(|subset| policy.subsets[subset].name.clone());
-        let mut labels = Labels::clone(&pod.labels);
-        labels.insert(marks::CHECKED.into(), "true".into());
-        labels.extend(subset.clone().map(|subset| (marks::SUBSET.into(), subset)));
-        let (name, uid) = (app_of(&pod).into(), placement.record.clone());
-        let pod = Pod {
-            labels: Arc::new(labels),
-            record: placement.record.filter(|_| subset.is_none()).map(Box::from),
-            matched: subset.map(|subset| Matched { name, subset, uid }),
-            subset_hash: placement.subset.and_then(|subset| policy.hash(subset)),
-            cost: placement.cost,
-            ..pod
-        };
-        self.store(pod, placement.subset.map(|subset| node_of(&policy, subset)));
-    }
-
     fn store_stray(&mut self, mut pod: Pod) {
         Arc::make_mut(&mut pod.labels).insert(STRAY.into(), "true".into());
-        self.store(pod, None);
+        self.store(pod, &json!({}));
     }
 
-    /// With the node that its subset allows.
-    fn store(&mut self, pod: Pod, node: Option<String>) {
-        self.log(format!("pod {} ({}) of {} for {node:?}", pod.uid, pod.id.name, pod.revision()));
+    fn store(&mut self, pod: Pod, manifest: &Value) {
+        let node = manifest.pointer(NODE).and_then(Value::as_str).map(String::from);
+        let subset = pod.matched.as_ref().map(|matched| &matched.subset);
+        self.log(format!("pod {} ({}) of {} for {subset:?}", pod.uid, pod.id.name, pod.revision()));
         let mut pod = Pod { created: self.now(), ..pod };
-        if let Some(pools) = &mut self.pools {
+        if let Some(cloud) = &mut self.cloud {
+            cloud.needs.insert(pod.uid.clone(), Needs::of(manifest, None));
+        } else if let Some(pools) = &mut self.pools {
             pools.confined.extend(node.map(|node| (pod.id.name.clone(), node)));
         } else {
             (pod.node, pod.phase) = (node.or(Some("elsewhere".into())), Phase::Running);

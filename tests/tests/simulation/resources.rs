@@ -53,7 +53,12 @@ pub fn workload_manifest(workload: &Workload) -> Value {
     let Workload { id, uid, version, generation, size, settled, .. } = workload;
     let metadata = json!({"namespace": "ns", "name": id.name, "uid": uid, "resourceVersion": version.to_string(), "generation": generation});
     let observed = generation - i64::from(!settled);
-    json!({"metadata": metadata, "spec": {"replicas": size}, "status": {"observedGeneration": observed}})
+    let container =
+        json!({"name": "main", "image": "app", "resources": {"requests": {"cpu": "1"}}});
+    let spec = json!({"replicas": size, "template": {"spec": {"containers": [container]}}});
+    let failure = json!({"type": "ReplicaFailure", "status": "True", "message": "refused"});
+    let conditions = Vec::from_iter(workload.failing.then_some(failure));
+    json!({"metadata": metadata, "spec": spec, "status": {"observedGeneration": observed, "conditions": conditions}})
 }
 
 impl Resources for Port {

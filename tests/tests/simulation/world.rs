@@ -7,14 +7,17 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spread_core::{
-    api::WorkloadSpreadStatus,
-    objects::{Id, Kind, Pod, Version, Workload},
+    api::{SubsetCondition, WorkloadSpreadStatus},
+    objects::{Id, Kind, Node, Pod, Version, Workload},
     spread::Spread,
 };
 use spread_shared::cluster::Error;
 use tokio::{sync::Notify, time::Instant};
 
-use crate::{pools::Pools, promises::Promises, resources::Application, table::Table};
+use crate::{
+    cloud::Cloud, pools::Pools, processes::NODES, promises::Promises, resources::Application,
+    table::Table,
+};
 
 pub type Shared = Arc<Mutex<World>>;
 
@@ -35,6 +38,8 @@ pub enum Guard {
     Broken,
     /// Admission never learns that a subset is blocked, so it fills the slots strictly in order.
     Unrouted,
+    /// A closed subset reopens whenever it would allow a probe.
+    NoProbe,
     /// The controller drops the records of a failing ReplicaSet after 5 s.
     ShortRecords,
     /// Each deletion is written at once, while a create lists pods between its read and its write.
@@ -52,6 +57,7 @@ pub enum Guard {
 pub struct Stored {
     pub spreads: Table<Spread>,
     pub pods: Table<Pod>,
+    pub nodes: Table<Node>,
     pub workloads: BTreeMap<Kind, Table<Workload>>,
     pub rebalancers: Table<Value>,
     pub lease: Option<Value>,
@@ -75,6 +81,8 @@ pub struct World {
     pub up_since: Instant,
     /// Without them, each pod runs from the moment that it is stored.
     pub pools: Option<Pools>,
+    /// In place of `pools`.
+    pub cloud: Option<Cloud>,
     /// With it, the controller serves Rebalancers.
     pub application: Option<Application>,
     pub promises: Promises,
@@ -91,7 +99,7 @@ impl World {
     pub fn new(seed: u64, guard: Guard) -> Shared {
         // For the jitter of the product's backoffs.
         fastrand::seed(seed);
-        Arc::new(Mutex::new(Self {
+        let mut world = Self {
             stored: Stored::default(),
             rng: Rng::with_seed(seed),
             guard,
@@ -102,6 +110,7 @@ impl World {
             silenced: None,
             up_since: Instant::now(),
             pools: None,
+            cloud: None,
             application: None,
             promises: Promises::default(),
             changed: Arc::default(),
@@ -109,7 +118,11 @@ impl World {
             trace: Vec::new(),
             started: Instant::now(),
             serial: 0,
-        }))
+        };
+        for name in NODES {
+            world.put_node(Node { id: Id::new("", name), usable: true, ..Node::default() });
+        }
+        Arc::new(Mutex::new(world))
     }
 
     pub fn now(&self) -> Timestamp {
@@ -170,10 +183,14 @@ impl World {
     }
 
     pub fn apply_spread(&mut self, app: &str, spec: &Value) {
-        self.log(format!("spread {app} {spec}"));
-        let metadata = json!({"namespace": "ns", "name": app, "uid": self.uid(), "generation": 1});
-        let mut spread: Spread =
-            serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
+        self.put_spread(&json!({"metadata": {"namespace": "ns", "name": app}, "spec": spec}));
+    }
+
+    pub fn put_spread(&mut self, manifest: &Value) {
+        let mut spread: Spread = serde_json::from_value(manifest.clone()).unwrap();
+        (spread.uid, spread.generation) = (self.uid(), 1);
+        let app = &spread.id.name.clone();
+        self.log(format!("spread {app} {}", manifest["spec"]));
         let is_new = self.spread(app).is_none();
         if let Some(old) = self.spread(app).cloned() {
             spread = Spread { generation: old.generation + 1, policy: spread.policy, ..old }
@@ -203,6 +220,7 @@ impl World {
         if self.guard != Guard::Broken && spread.version != base.version {
             return Err(Error::Conflict);
         }
+        self.promises.note_closures(&spread.status, &status, self.now());
         self.sabotage(writer, app, &mut status);
         self.log(format!("{writer} wrote {app}:{}", describe(&status)));
         let spread = Spread { version: self.next_version(), status, ..spread };
@@ -211,6 +229,15 @@ impl World {
     }
 
     fn sabotage(&mut self, writer: &str, app: &str, status: &mut WorkloadSpreadStatus) {
+        for (i, all) in status.subset_statuses.iter_mut().enumerate() {
+            if self.guard == Guard::NoProbe && all.condition(SubsetCondition::PROBE).is_some() {
+                all.conditions.clear();
+                status
+                    .versioned_subset_statuses
+                    .values_mut()
+                    .for_each(|own| own[i].conditions.clear());
+            }
+        }
         let long_ago = self.now() - Duration::from_secs(5);
         for (revision, entries) in &mut status.versioned_subset_statuses {
             let set = self.workload(&Kind::ReplicaSet, &format!("{app}-{revision}"));
@@ -240,6 +267,23 @@ impl World {
         workload.version = self.next_version();
         self.workloads(kind).put(&workload.id.name.clone(), workload.version, workload);
         self.changed.notify_waiters();
+    }
+
+    pub fn put_node(&mut self, mut node: Node) {
+        self.log(format!("node {} {:?}", node.id.name, node.allocatable));
+        node.version = self.next_version();
+        self.stored.nodes.put(&node.id.name.clone(), node.version, node);
+        self.changed.notify_waiters();
+    }
+
+    /// Its pods go with it.
+    pub fn remove_node(&mut self, name: &str) {
+        self.log(format!("node {name} is gone"));
+        let (version, node) = (self.next_version(), self.stored.nodes.rows[name].clone());
+        self.stored.nodes.remove(name, version, Node { version, ..node });
+        for pod in Vec::from_iter(self.pods_on(name).cloned()) {
+            self.remove_pod(&pod);
+        }
     }
 
     pub fn put_pod(&mut self, mut pod: Pod) -> Pod {
@@ -277,10 +321,14 @@ fn describe(status: &WorkloadSpreadStatus) -> String {
         entries.iter().map(move |entry| {
             let said = entry.conditions.iter().filter(|one| one.reason != "Sufficient");
             let said: String =
-                said.map(|one| format!(" <{}: {}>", one.type_, one.message)).collect();
+                said.map(|one| format!(" <{}: {:.48}>", one.reason, one.message)).collect();
             let records: Vec<_> = entry.creating_pods.keys().take(20).collect();
             format!(" {revision}/{}={}{records:?}{said}", entry.name, entry.replicas)
         })
     });
-    entries.collect()
+    let shared = status.subset_statuses.iter().flat_map(|entry| {
+        let said = entry.conditions.iter().filter(|one| one.type_ != SubsetCondition::SCHEDULABLE);
+        said.map(|one| format!(" {}:{}", entry.name, one.reason))
+    });
+    entries.chain(shared).collect()
 }

@@ -15,7 +15,6 @@ use spread_core::{
 };
 use spread_shared::cluster;
 use tokio::time::{Instant, timeout_at};
-use uuid::Uuid;
 
 use super::{Admission, briefly, until};
 use crate::{
@@ -101,8 +100,11 @@ impl<S: Source> Admission<S> {
         deadline: Instant,
     ) -> Outcome {
         let name = &spread.id.name;
-        let new =
-            NewPod { key: Uuid::new_v4().to_string(), pod: pod.clone(), dry_run: request.dry_run };
+        let new = NewPod {
+            key: self.cached.cluster.record_key(),
+            pod: pod.clone(),
+            dry_run: request.dry_run,
+        };
         let unavailable = |cause: &dyn std::fmt::Display| {
             let why = format!("WorkloadSpread {name:?} cannot place this pod yet: {cause}");
             Refusal::unavailable(why)

@@ -42,7 +42,7 @@ pub struct Extras {
 pub struct Admission<S> {
     cached: Arc<CachedCluster<S>>,
     targets: Targets<S>,
-    committer: Arc<Committer<S>>,
+    pub committer: Arc<Committer<S>>,
     evictions: Arc<Semaphore>,
     narrowing: Option<Narrowing>,
     policies: Option<Arc<Policies>>,

@@ -9,7 +9,7 @@ use spread_core::{
     api::WorkloadSpreadStatus,
     ledger::admit::{Batch, Create, PodList},
     objects::{Kind, Owner, Pod, Target, UNVERSIONED, Version, Workload},
-    placement::{Need, Placement, ordinal, surge},
+    placement::{Need, Openings, Placement, surge},
     spread::{Policy, Spread},
     timers::USUAL_CREATE,
 };
@@ -38,6 +38,8 @@ pub struct Progress {
 pub struct Attempt<'a, C> {
     pub worker: &'a mut Worker<C>,
     pub progress: &'a mut Progress,
+    /// Of the group that is being placed.
+    pub is_only_pod: bool,
 }
 
 pub struct Outcomes {
@@ -150,6 +152,8 @@ impl<C: Cluster> Attempt<'_, C> {
         group: &Group<'_>,
         status: &mut WorkloadSpreadStatus,
     ) -> Result<Placed, cluster::Error> {
+        self.is_only_pod = Openings::of(policy, status, group.revision).allows_a_probe()
+            && self.lacks_siblings(policy, group).await?;
         let placed = self.decide(spread, policy, group, None, status);
         let needs_list =
             matches!(placed, Err(Unplaced::Waiting(Need::Look))) && self.progress.may_list;
@@ -183,6 +187,28 @@ impl<C: Cluster> Attempt<'_, C> {
         Ok(placed.map_err(|unplaced| self.cut_short(unplaced, group, list)))
     }
 
+    /// Whether the owner makes no other pod meanwhile, and the target has none in any revision.
+    async fn lacks_siblings(
+        &self,
+        policy: &Policy,
+        group: &Group<'_>,
+    ) -> Result<bool, cluster::Error> {
+        let owner = self.progress.owners.get(&group.owner.uid);
+        if owner
+            .is_none_or(|owner| (2..Workload::UNBOUNDED).contains(&owner.wants) && !owner.ordered)
+        {
+            return Ok(false);
+        }
+        let Worker { cached, id, .. } = &*self.worker;
+        let Some(target) = cached.cluster.workload(&id.namespace, &policy.target).await? else {
+            return Ok(true);
+        };
+        let pods = cached.cluster.pods(&target).await?;
+        let is_sibling =
+            |pod: &Pod| !target.selector.is_empty() || pod.subset_in(&id.name).is_some();
+        Ok(!pods.iter().any(|pod| pod.is_active() && is_sibling(pod)))
+    }
+
     /// A resized ReplicaSet settles only once its creates have ended. So its pods do not wait for
     /// long: they are refused, and it asks again at once.
     fn cut_short(&self, unplaced: Unplaced, group: &Group<'_>, list: PodList<'_>) -> Unplaced {
@@ -198,11 +224,11 @@ impl<C: Cluster> Attempt<'_, C> {
         }
     }
 
-    fn decide<'g>(
+    fn decide(
         &self,
         spread: &Spread,
         policy: &Policy,
-        group: &Group<'g>,
+        group: &Group<'_>,
         list: Option<PodList<'_>>,
         status: &mut WorkloadSpreadStatus,
     ) -> Placed {
@@ -215,36 +241,26 @@ impl<C: Cluster> Attempt<'_, C> {
         }
         let pods = group.pods.iter().map(|(_, new, _)| new);
         let barriers = volumes::barriers(policy, group.pods.iter().map(|(.., known)| *known));
-        let barriers: Vec<_> = barriers.iter().map(|barriers| &**barriers).collect();
-        let placed = if policy.target.kind.is_ordinal() {
-            let siblings = list.map(|list| list.pods);
-            if siblings.is_none() && !ordinal::is_settled(spread, owner) {
-                return Err(Unplaced::Waiting(Need::Look));
-            }
-            let place = |(new, barriers): (&&NewPod, _)| {
-                ordinal::place(spread, policy, owner, new.pod.ordinal(), siblings, barriers)
-            };
-            pods.zip(barriers).map(place).collect()
-        } else {
-            let create = |(new, barriers): (&&'g NewPod, _)| Create {
-                key: &new.key,
-                dry_run: new.dry_run,
-                barriers,
-            };
-            let batch = Batch {
-                spread,
-                policy,
-                revision,
-                kind: &target.kind,
-                owner,
-                indirect: group.stand_in.is_some(),
-                creates: &Vec::from_iter(pods.zip(barriers).map(create)),
-                template: group.template,
-                has_just_listed: Instant::now() < self.worker.listed_until,
-                now: self.worker.cached.cluster.now(),
-            };
-            batch.place(status, list)
+        let creates = pods.zip(&barriers).map(|(new, barriers)| Create {
+            key: &new.key,
+            dry_run: new.dry_run,
+            ordinal: new.pod.ordinal(),
+            barriers,
+        });
+        let batch = Batch {
+            spread,
+            policy,
+            revision,
+            kind: &target.kind,
+            owner,
+            indirect: group.stand_in.is_some(),
+            creates: &Vec::from_iter(creates),
+            template: group.template,
+            has_just_listed: Instant::now() < self.worker.listed_until,
+            is_only_pod: self.is_only_pod,
+            now: self.worker.cached.cluster.now(),
         };
+        let placed = batch.place(status, list);
         placed.map_err(Unplaced::Waiting)
     }
 

@@ -162,7 +162,7 @@ impl<C: Cluster> Worker<C> {
                 return;
             }
 
-            let attempt = Attempt { worker: self, progress: &mut progress };
+            let attempt = Attempt { worker: self, progress: &mut progress, is_only_pod: false };
             let is_stuck = match attempt.run(&batch).await {
                 Ok(outcomes) => {
                     self.answer(&mut batch, outcomes.tickets);

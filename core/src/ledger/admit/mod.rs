@@ -18,7 +18,13 @@ use crate::{
     api::{SubsetStatus, WorkloadSpreadStatus, to_i32},
     ledger,
     objects::{Kind, Pod, Workload},
-    placement::{Barriers, Need, Openings, Placement, cost, explain::explain, surge::Predecessors},
+    placement::{
+        Barriers, Need, Openings, Placement, cost,
+        explain::explain,
+        openings,
+        ordinal::{self, Ordinals},
+        surge::Predecessors,
+    },
     spread::{Cap, Policy, Spread},
     timers::{RECORD_LIFETIME, USUAL_CREATE},
 };
@@ -36,6 +42,8 @@ pub struct Create<'a> {
     /// Unique to this request. A name would not be: names are reused.
     pub key: &'a str,
     pub dry_run: bool,
+    /// The number that ends its name, if a StatefulSet makes it.
+    pub ordinal: Option<u64>,
     /// The subsets that it cannot run in.
     pub barriers: &'a Barriers,
 }
@@ -57,6 +65,8 @@ pub struct Batch<'a> {
     pub template: Option<&'a str>,
     /// Whether the pods were listed a moment ago, so that a mere hint is worth no further list.
     pub has_just_listed: bool,
+    /// Whether the pod would be its workload's only one. It need only be known if a probe is allowed.
+    pub is_only_pod: bool,
     pub now: Timestamp,
 }
 
@@ -83,11 +93,75 @@ impl Batch<'_> {
         status: &mut WorkloadSpreadStatus,
         list: Option<PodList<'_>>,
     ) -> Result<Vec<Placement>, Need> {
-        let Self { template, has_just_listed, .. } = *self;
         if self.policy.is_paused && !self.creates.iter().any(|one| one.barriers.needs_subset()) {
             let cost = cost::applies_to(self.kind).then(|| cost::of_unplaced(self.policy));
             return Ok(vec![Placement::paused(cost); self.creates.len()]);
         }
+        let mut openings = Openings::of(self.policy, status, self.revision);
+        let allowed = openings.clone();
+        let placements = match self.policy.target.kind.is_ordinal() {
+            true => self.place_by_ordinal(&mut openings, list),
+            false => self.place_by_ledger(status, &mut openings, list),
+        }?;
+        for (i, subset) in self.policy.subsets.iter().enumerate() {
+            if allowed.is_open(i) && !openings.is_open(i) {
+                openings::record_probe(status, self.revision, &subset.name, self.now);
+            }
+        }
+        Ok(placements)
+    }
+
+    /// Places one pod by `decide`, and uses up the probe of the subset that it goes to.
+    ///
+    /// A workload's only pod is no probe, unless it has nowhere else to go.
+    fn place_one(
+        &self,
+        create: &Create<'_>,
+        openings: &mut Openings<'_>,
+        decide: impl Fn(&Openings<'_>) -> Result<Placement, Need>,
+    ) -> Result<Placement, Need> {
+        let mut placement = decide(openings)?;
+        if self.is_only_pod && openings.allows_a_probe() {
+            let closed = openings.with_probes(|_| false);
+            let careful = decide(&closed)?;
+            if !closed.is_dead_end(careful.subset) {
+                placement = careful;
+            }
+        }
+        match placement.subset {
+            Some(subset) if !create.dry_run => openings.take_probe(subset),
+            Some(_) => {}
+            None => placement.keeps_off = openings.keeps_off(),
+        }
+        Ok(placement)
+    }
+
+    fn place_by_ordinal(
+        &self,
+        openings: &mut Openings<'_>,
+        list: Option<PodList<'_>>,
+    ) -> Result<Vec<Placement>, Need> {
+        let Self { spread, policy, owner, .. } = *self;
+        if list.is_none() && !ordinal::is_settled(spread, owner) {
+            return Err(Need::Look);
+        }
+        let pods = list.map(|list| Vec::from_iter(list.pods));
+        let set = Ordinals { spread, policy, owner, pods: pods.as_deref() };
+        let place = |create: &Create<'_>| {
+            self.place_one(create, openings, |openings| {
+                ordinal::place(set, create.ordinal, openings, create.barriers)
+            })
+        };
+        self.creates.iter().map(place).collect()
+    }
+
+    fn place_by_ledger(
+        &self,
+        status: &mut WorkloadSpreadStatus,
+        openings: &mut Openings<'_>,
+        list: Option<PodList<'_>>,
+    ) -> Result<Vec<Placement>, Need> {
+        let Self { policy, template, has_just_listed, .. } = *self;
         let known = status.versioned_subset_statuses.get(self.revision);
         let mut entries = ledger::align(self.policy, known.cloned().unwrap_or_default());
         // An earlier write of this very batch may have landed although it reported failure.
@@ -95,7 +169,6 @@ impl Batch<'_> {
         for entry in &mut entries {
             entry.creating_pods.retain(|key, _| !own.contains(key.trim_start_matches(UNPLACED)));
         }
-        let openings = Openings::of(self.policy, status, self.revision);
         // Only its pods tell how many of each revision a CloneSet has.
         let needs_revisions =
             template.is_some() && (0..entries.len()).any(|i| openings.is_blocked(i));
@@ -120,7 +193,13 @@ impl Batch<'_> {
         let mut placements = Vec::with_capacity(self.creates.len());
         for create in self.creates {
             let barriers = create.barriers;
-            let subset = self.choose(&held, &openings, &predecessors, barriers);
+            let placement = self.place_one(create, openings, |openings| {
+                let subset =
+                    predecessors.choose(policy, &held, self.owner.size, openings, barriers);
+                let reason = explain(policy, &predecessors.own(&held), openings, barriers, subset);
+                Ok(Placement { subset, reason, ..Placement::default() })
+            })?;
+            let subset = placement.subset;
             if subset.is_none() && list.is_none() {
                 return Err(Need::Look);
             }
@@ -143,12 +222,8 @@ impl Batch<'_> {
                 Some(subset) => cost::of_slot(self.policy, subset, held[subset] + 1),
                 None => cost::of_unplaced(self.policy),
             };
-            placements.push(Placement {
-                subset,
-                record: record.clone(),
-                cost: cost::applies_to(self.kind).then_some(cost),
-                reason: explain(self.policy, &predecessors.own(&held), &openings, barriers, subset),
-            });
+            let cost = cost::applies_to(self.kind).then_some(cost);
+            placements.push(Placement { record: record.clone(), cost, ..placement });
             if !create.dry_run
                 && let Some(record) = record
             {
@@ -163,23 +238,6 @@ impl Batch<'_> {
             status.versioned_subset_statuses.insert(self.revision.to_owned(), entries);
         }
         Ok(placements)
-    }
-
-    fn choose(
-        &self,
-        held: &[u64],
-        openings: &Openings<'_>,
-        predecessors: &Predecessors,
-        barriers: &Barriers,
-    ) -> Option<usize> {
-        let (own, size) = (predecessors.own(held), self.owner.size);
-        let surges = !predecessors.is_empty() && held.iter().sum::<u64>() >= size;
-        let stand_in = predecessors
-            .stand_in(self.policy, held, size, openings)
-            .filter(|&i| barriers.allows(i));
-        let usual =
-            stand_in.or_else(|| openings.usual(if surges { &own } else { held }, barriers))?;
-        Some(openings.avoid_blocked(usual, &own, barriers))
     }
 
     /// Whether a pod may start unplaced, which it stays for life, while records that may be dead

@@ -2,6 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::{
+    api::SubsetCondition,
     testing::{REVISION, at, closed, entry, ledger_of, owner, pod, spread, spread_of},
     timers::LONGEST_CREATE,
 };
@@ -27,8 +28,10 @@ impl Case {
 
     fn place(&mut self, keys: &[&str]) -> Result<Vec<Placement>, Need> {
         let barriers = &Barriers::default();
-        let creates: Vec<_> =
-            keys.iter().map(|key| Create { key, dry_run: self.dry_run, barriers }).collect();
+        let creates: Vec<_> = keys
+            .iter()
+            .map(|key| Create { key, dry_run: self.dry_run, ordinal: None, barriers })
+            .collect();
         let mut status = self.spread.status.clone();
         let batch = Batch {
             spread: &self.spread,
@@ -40,6 +43,7 @@ impl Case {
             creates: &creates,
             template: None,
             has_just_listed: false,
+            is_only_pod: self.owner.wants == 1,
             now: at(-100),
         };
         let placed = batch.place(
@@ -145,7 +149,10 @@ fn no_pod_goes_unplaced_without_a_list() {
     assert_eq!(case.subsets(&["x"]), Err(Need::Look));
     let placed = case.seeing(&[pod("p", "a")]).place(&["x"]).unwrap();
     let reason = "no subset has room: a is full (1/1)".into();
-    assert_eq!(placed, [Placement { subset: None, record: None, cost: Some(-200), reason }]);
+    assert_eq!(
+        placed,
+        [Placement { subset: None, record: None, cost: Some(-200), keeps_off: false, reason }]
+    );
 }
 
 #[test]
@@ -183,8 +190,24 @@ fn a_closed_subset_is_skipped_and_named() {
     let placed = Case::new(closed("2 -", 0), 3).place(&["x"]).unwrap();
     assert_eq!(
         (placed[0].subset, &*placed[0].reason),
-        (Some(1), "a is unschedulable until 00:05 UTC")
+        (Some(1), "a is unschedulable until a probe succeeds, from 00:05 UTC")
     );
+}
+
+#[test]
+fn one_pod_is_the_probe_and_never_a_dry_run_or_a_workloads_only_pod() {
+    let case = |wants| {
+        let mut spread = closed("2 -", 0);
+        let allowed = SubsetCondition::probe(true, at(0));
+        spread.status.subset_statuses[0].ensure(allowed);
+        Case::new(spread, wants)
+    };
+    let mut many = Case { dry_run: true, ..case(9) };
+    assert_eq!(many.subsets(&["w"]).unwrap(), "a");
+    many.dry_run = false;
+    assert_eq!(many.subsets(&["x", "y"]).unwrap(), "ab");
+    assert_eq!(many.subsets(&["z"]).unwrap(), "b");
+    assert_eq!(case(1).subsets(&["x"]).unwrap(), "b");
 }
 
 #[test]

@@ -2,13 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 
-use super::{Revision, Snapshot};
 use crate::{
     api::SubsetStatus,
+    clock::Alarm,
     objects::{Pod, Workload},
-    placement::{balance, cost},
+    placement::{Revision, TargetView, balance, cost},
+    spread::Policy,
 };
 
 /// A ReplicaSet deletes up to this many pods at once, and they go in any order.
@@ -18,8 +19,11 @@ const LANDING: SignedDuration = SignedDuration::from_secs(30);
 
 type Costs<'a> = Vec<(&'a Pod, i32)>;
 
-pub(super) struct Ranker<'r, 'a> {
-    pub snapshot: &'r Snapshot<'a>,
+pub struct Ranker<'r, 'a> {
+    pub policy: &'r Policy,
+    /// The target's declared size.
+    pub size: u64,
+    pub view: &'r TargetView,
     pub revision: &'r Revision<'a>,
     pub entries: &'r [SubsetStatus],
     /// Whether more than one revision has pods.
@@ -27,45 +31,46 @@ pub(super) struct Ranker<'r, 'a> {
 }
 
 impl<'a> Ranker<'_, 'a> {
-    /// The costs to change, and when to ask again. `domains` are by node.
+    /// The costs to change. A rollout decides those of the `steered` pods. `domains` are by node.
     pub fn costs(
         &self,
-        held_back: &[&Pod],
-        domains: &HashMap<&str, String>,
-    ) -> (Costs<'a>, Option<Timestamp>) {
-        let Snapshot { policy, owners, size, now, .. } = *self.snapshot;
+        steered: &HashSet<&str>,
+        domains: &HashMap<&str, &str>,
+        alarm: &Alarm,
+    ) -> Costs<'a> {
+        let Self { policy, size, .. } = *self;
         let pod = self
             .revision
             .pods()
             .next()
             .filter(|pod| pod.owner_kind().is_some_and(cost::applies_to));
-        let owner = pod.and_then(|pod| owners.iter().find(|owner| pod.is_owned_by(&owner.uid)));
-        let Some(owner) = owner else { return (Vec::new(), None) };
+        let owner =
+            pod.and_then(|pod| self.view.owners().find(|owner| pod.is_owned_by(&owner.uid)));
+        let Some(owner) = owner else { return Vec::new() };
 
-        let held_back: HashSet<_> = held_back.iter().map(|pod| pod.uid.as_str()).collect();
         let pods = self.revision.pods().count() as u64;
         let is_in_passing = pods > owner.wants || (self.is_rolling && owner.wants < size);
         if policy.balance.is_none() || is_in_passing {
-            return (self.by_slot(owner, &held_back), None);
+            return self.by_slot(owner, steered);
         }
         // Ranking by domain waits for the last pod, or the others would be patched again for it.
-        let untried =
+        let mut untried =
             self.revision.pods().filter(|pod| pod.node.is_none() && pod.unschedulable.is_none());
-        let until = untried.filter_map(|pod| pod.created.checked_add(LANDING).ok()).max();
-        let until = until.filter(|until| now < *until);
-        if until.is_some() || (pods < owner.wants && !owner.failing && !policy.is_filtered()) {
-            return (Vec::new(), until);
+        if untried.any(|pod| !alarm.has_passed(pod.created, LANDING))
+            || (pods < owner.wants && !owner.failing && !policy.is_filtered())
+        {
+            return Vec::new();
         }
-        (self.by_domain(self.by_slot(owner, &held_back), &held_back, domains), None)
+        self.by_domain(self.by_slot(owner, steered), steered, domains)
     }
 
     /// Every revision keeps the same order, so an old one keeps its base.
-    fn by_slot(&self, owner: &Workload, held_back: &HashSet<&str>) -> Costs<'a> {
-        let (policy, entries) = (self.snapshot.policy, self.entries);
+    fn by_slot(&self, owner: &Workload, steered: &HashSet<&str>) -> Costs<'a> {
+        let (policy, entries) = (self.policy, self.entries);
         // Never less than what is there: the ranks of a scale-down in progress are right as they are.
         let size = owner.wants.max(entries.iter().map(SubsetStatus::occupancy).sum());
         // In a rollout, a revision may hold any slots of the whole shape.
-        let size = if self.is_rolling { size.max(self.snapshot.size) } else { size };
+        let size = if self.is_rolling { size.max(self.size) } else { size };
         // The gaps that a scale-in leaves among the last ranks close by themselves.
         let is_shrinking = self.revision.pods().count() as u64 > owner.wants;
         let gaps = if is_shrinking { DELETION_BURST } else { 0 };
@@ -75,9 +80,9 @@ impl<'a> Ranker<'_, 'a> {
         let uncapped =
             policy.balance.is_some() || (sequence.shares_closed_parts() && is_any_closed);
         let mut costs = Vec::new();
-        for (subset, (pods, entry)) in self.revision.subsets.iter().zip(entries).enumerate() {
+        for (subset, (pods, entry)) in self.revision.members.iter().zip(entries).enumerate() {
             let (held, mut pods): (Vec<&Pod>, Vec<_>) =
-                pods.iter().partition(|pod| held_back.contains(&*pod.uid));
+                pods.iter().partition(|pod| steered.contains(&*pod.uid));
             if policy.balance.is_some() {
                 // Of two with one rank the older keeps it, and the newer takes the place that it fills.
                 pods.sort_by_key(|pod| (pod.created, pod.version));
@@ -97,13 +102,13 @@ impl<'a> Ranker<'_, 'a> {
     fn by_domain(
         &self,
         mut repairs: Costs<'a>,
-        held_back: &HashSet<&str>,
-        domains: &HashMap<&str, String>,
+        steered: &HashSet<&str>,
+        domains: &HashMap<&str, &str>,
     ) -> Costs<'a> {
         let repaired: HashMap<_, _> = repairs.iter().map(|(pod, cost)| (&pod.uid, *cost)).collect();
-        let members = self.revision.subsets.iter().enumerate();
+        let members = self.revision.members.iter().enumerate();
         let members = members.flat_map(|(subset, pods)| pods.iter().map(move |pod| (subset, *pod)));
-        let members = members.filter(|(_, pod)| !pod.retiring && !held_back.contains(&*pod.uid));
+        let members = members.filter(|(_, pod)| !pod.retiring && !steered.contains(&*pod.uid));
         let ranked = members.filter_map(|(subset, pod)| {
             let cost = repaired.get(&pod.uid).copied().or(pod.cost)?;
             Some(balance::Ranked { pod, subset, domain: domains.get(pod.node.as_deref()?)?, cost })

@@ -1,6 +1,6 @@
 //! The subsets that one pod must not be sent to.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use serde_json::Value;
 
@@ -8,7 +8,7 @@ use super::{Fit, Needs, clause::Source, needs::scheduling_part};
 use crate::{
     api::Subset,
     json::items,
-    objects::{Claim, Node, RuntimeClass},
+    objects::{Claim, Node, Pod, RuntimeClass},
     spread::Policy,
 };
 
@@ -29,6 +29,21 @@ pub struct Barriers {
     needs_subset: bool,
 }
 
+/// The barriers of a target's pods, as far as their volumes have been read.
+#[derive(Debug)]
+pub struct KnownBarriers<'a> {
+    /// Those of a pod without claims.
+    pub of_template: &'a Barriers,
+    /// By UID, those of pods with claims.
+    pub of_pods: HashMap<&'a str, &'a Barriers>,
+}
+
+impl<'a> KnownBarriers<'a> {
+    pub fn of(&self, pod: &Pod) -> Option<&'a Barriers> {
+        if pod.has_claim { self.of_pods.get(&*pod.uid).copied() } else { Some(self.of_template) }
+    }
+}
+
 impl UnplacedPod {
     /// From a pod or a template, which is `Null` if it is not known.
     pub fn new(pod: &Value) -> Self {
@@ -38,6 +53,21 @@ impl UnplacedPod {
     /// A class that is not among these is taken to tolerate every taint, and to select every node.
     pub fn with_runtime_classes(self, classes: Vec<RuntimeClass>) -> Self {
         Self { classes, ..self }
+    }
+
+    /// A template's pod with the tolerations that other webhooks have given a real `pod` of this subset.
+    pub fn with_tolerations_of(mut self, pod: &Value, subset: Option<&Subset>) -> Self {
+        let own: Vec<_> = subset
+            .iter()
+            .flat_map(|one| one.tolerations())
+            .map(|one| serde_json::json!(one))
+            .collect();
+        if let Some(Value::Array(known)) = self.part.pointer_mut("/spec/tolerations") {
+            known.extend(
+                items(&pod["spec"]["tolerations"]).filter(|one| !own.contains(one)).cloned(),
+            );
+        }
+        self
     }
 
     /// A template's pod that has the claims of this one.

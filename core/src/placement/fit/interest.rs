@@ -47,7 +47,7 @@ impl NodeInterest {
         seed: u64,
     ) {
         let mut former = std::mem::take(self).witnesses.into_iter();
-        for needs in template.all_needs() {
+        for needs in &template.needs {
             let stays = |name: &String| node(name).is_some_and(|node| needs.admits(node));
             let witness = former.next().flatten().filter(stays).or_else(|| {
                 let admitting = nodes.clone().filter(|node| needs.admits(node));

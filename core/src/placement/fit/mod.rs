@@ -16,7 +16,7 @@ use k8s_openapi::api::core::v1::Taint;
 
 use self::clause::Clause;
 pub use self::{
-    barriers::{Barriers, UnplacedPod},
+    barriers::{Barriers, KnownBarriers, UnplacedPod},
     interest::{NodeChange, NodeInterest},
     needs::Needs,
     requests::Requests,

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use jiff::SignedDuration;
 use serde_json::Value;
 
-use super::{Barriers, Fit, Needs, UnplacedPod};
+use super::{Barriers, Fit, Needs, Requests, UnplacedPod};
 use crate::{
     objects::{Claim, Node},
     spread::{Policy, stable_hash},
@@ -19,8 +19,10 @@ pub struct TemplateFit {
     pub min_ready: SignedDuration,
     /// With the volumes that all of its pods share.
     pub needs: Vec<Needs>,
-    /// What each subset asks for by itself. Only Adaptive has a use for that.
-    own_needs: Vec<Needs>,
+    /// By subset.
+    requests: Vec<Requests>,
+    /// Of a pod that is in no subset.
+    unplaced: (Needs, Requests),
     /// Those of a pod without volumes.
     pub barriers: Barriers,
     /// Whether it depends on a RuntimeClass, or on a claim that is yet to be bound.
@@ -30,12 +32,12 @@ pub struct TemplateFit {
 impl TemplateFit {
     /// `pod` is the `template`, with its RuntimeClasses. `claims` are those that it names.
     pub fn new(policy: &Policy, template: &Value, pod: UnplacedPod, claims: &[Claim]) -> Self {
-        let closable = if policy.adaptive.is_some() { &policy.subsets[..] } else { &[] };
         let needs = |subset| pod.needs(Some(subset)).with_volumes(claims);
         Self {
             template_hash: stable_hash(&template.to_string()),
             min_ready: SignedDuration::ZERO,
-            own_needs: closable.iter().map(|one| Needs::of(&Value::Null, Some(one))).collect(),
+            requests: policy.subsets.iter().map(|one| Requests::of(template, Some(one))).collect(),
+            unplaced: (pod.needs(None).with_volumes(claims), Requests::of(template, None)),
             needs: policy.subsets.iter().map(needs).collect(),
             barriers: pod.barriers(policy, &[], [].iter()),
             can_change: !pod.runtime_classes(policy).is_empty()
@@ -44,12 +46,24 @@ impl TemplateFit {
         }
     }
 
-    pub(super) fn all_needs(&self) -> impl Iterator<Item = &Needs> {
-        self.needs.iter().chain(&self.own_needs)
+    /// Whether the node could hold a pod of this subset, or of no subset for `None`, if it were empty.
+    pub fn may_hold(&self, place: Option<usize>, node: &Node) -> bool {
+        let (needs, requests) = match place {
+            Some(subset) => (&self.needs[subset], &self.requests[subset]),
+            None => (&self.unplaced.0, &self.unplaced.1),
+        };
+        needs.admits(node) && requests.lacking_on(node).is_none()
     }
 
-    pub fn has_nodes<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> Vec<bool> {
-        self.own_needs.iter().map(|needs| nodes.clone().any(|node| needs.admits(node))).collect()
+    /// The subsets whose nodes only a taint keeps the template from.
+    pub fn tainted<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> Vec<usize> {
+        let is_tainted = |needs: &Needs| {
+            !nodes.clone().any(|node| needs.admits(node))
+                && nodes
+                    .clone()
+                    .any(|node| needs.matches(node) && needs.lasting_taint(node).is_some())
+        };
+        (0..self.needs.len()).filter(|&subset| is_tainted(&self.needs[subset])).collect()
     }
 
     pub fn fits<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> Vec<Fit> {

@@ -1,7 +1,9 @@
 //! Changing a new pod, as raw JSON so that fields we do not know pass through.
 
 mod derived;
+mod keep_off;
 pub mod late;
+pub mod trial;
 
 use serde_json::{Value, json};
 
@@ -34,11 +36,17 @@ pub fn apply(
         let awaited = patch(pod, subset)?;
         late::note(pod, &awaited);
         late::finish(pod, subset)?;
+    } else if placement.keeps_off {
+        keep_off::apply(pod, policy);
     }
     let annotations = object_at(pod, &["metadata", "annotations"]);
     // A template may have been copied from a placed pod.
-    annotations
-        .retain(|key, _| ![marks::MATCHED, marks::SUBSET_HASH, marks::RECORD].contains(&&**key));
+    let ours = [marks::MATCHED, marks::SUBSET_HASH, marks::RECORD, marks::KEPT_OFF];
+    annotations.retain(|key, _| !ours.contains(&&**key));
+    if let Some(hash) = policy.keep_off_hash().filter(|_| placement.keeps_off) {
+        annotations.insert(marks::KEPT_OFF.into(), json!(spread));
+        annotations.insert(marks::SUBSET_HASH.into(), json!(format!("{hash:016x}")));
+    }
     if let (None, Some(record)) = (placement.subset, &placement.record) {
         annotations.insert(marks::RECORD.into(), json!(record));
     }
@@ -93,16 +101,21 @@ pub(super) fn confine(pod: &mut Value, subset: &Subset) {
     append(pod, &["spec", "tolerations"], subset.tolerations());
     append(pod, &["spec", "affinity", "nodeAffinity", PREFERRED], subset.preferred());
     let Some(required) = subset.required() else { return };
-    let terms = list_at(pod, &["spec", "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms"]);
-    if terms.is_empty() {
-        terms.push(json!({}));
-    }
     // Terms are alternatives, so each one must carry the subset's requirements.
-    for term in terms {
+    for term in required_terms(pod) {
         let expressions = required.match_expressions.as_deref().unwrap_or_default();
         append(term, &["matchExpressions"], expressions);
         append(term, &["matchFields"], required.match_fields.as_deref().unwrap_or_default());
     }
+}
+
+/// The alternatives of the pod's required node affinity. A pod without any gets an empty one.
+fn required_terms(pod: &mut Value) -> &mut Vec<Value> {
+    let terms = list_at(pod, &["spec", "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms"]);
+    if terms.is_empty() {
+        terms.push(json!({}));
+    }
+    terms
 }
 
 /// Returns the containers that the patch waits for.
@@ -148,6 +161,7 @@ mod tests {
             record: Some("k".into()),
             cost: Some(100),
             reason: "why".into(),
+            keeps_off: false,
         };
         apply(&mut pod, None, "web", spread.in_force().unwrap(), &placement).unwrap();
         pod

@@ -85,6 +85,7 @@ fn fixed_patch() -> Value {
     let before = workload("Deployment", 0)["spec"]["template"].take();
     let mut after = before.clone();
     let placement = Placement {
+        keeps_off: false,
         subset: Some(0),
         record: Some("0".repeat(36)),
         cost: Some(300),

@@ -6,14 +6,14 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
-    manifests::{example, object, spread, subsets, with, workload},
-    sandbox::{Options, UNREADY},
+    manifests::{example, object, spread, subsets, term, with, workload},
+    sandbox::{Options, Stub, UNREADY},
     servers::{Servers, reply},
 };
 
 use super::{EXTENDED, assert_settled, front_end, http_get, installed, out_of_shape, rebalancer};
 use crate::{
-    adaptive::{expect_closed, without_nodes},
+    adaptive::{expect_probe_allowed, without_nodes},
     reserve_node,
 };
 
@@ -81,8 +81,8 @@ fn a_destination_that_stays_full_costs_few_evictions() {
             "MoveFailed",
             &format!("its replacement landed no better; backing off for {pause}"),
         );
-        // The subset reopening, which would start a loop, changes nothing.
-        expect_closed(&ns, false);
+        // A further probe, which would start a loop, changes nothing.
+        expect_probe_allowed(&ns);
         ns.expect_condition(KIND, "Ready", "BackingOff", "");
         assert_eq!((servers.record().gone.len(), ns.shape()), (setbacks, "0/2".into()));
         ns.patch_status(KIND, "web", json!({"notBefore": null}));
@@ -329,4 +329,25 @@ fn deleting_an_invalid_one_in_mid_drain_says_that_nothing_is_undone() {
     ns.delete(KIND, "web");
     ns.expect_event("DrainAbandoned", "its drain is not undone");
     eventually_eq("the Rebalancers", 0, || ns.list(KIND).len());
+}
+
+#[test]
+fn a_toleration_that_another_webhook_adds_lets_pods_return() {
+    let ns = Namespace::new(&EXTENDED);
+    let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}]);
+    let scope = json!({"rules": rules, "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": ns.name}}});
+    let tolerate = json!([{"op": "add", "path": "/spec/tolerations/-", "value": {"key": "reserved", "operator": "Exists"}}]);
+    let _stub = Stub::install_as("z-tolerations", &EXTENDED, scope, Some(tolerate), |_| {});
+    eventually_eq("the other webhook is called", true, || {
+        let dry_run = ["run", "probe", "--image=app", "--dry-run=server", "--output=json"];
+        ns.kubectl(&dry_run).is_ok_and(|pod| pod.contains("reserved"))
+    });
+    ns.create(&workload("Deployment", 2));
+    ns.await_ready("web", 2);
+    reserve_node(&ns);
+    let subsets = json!([{"name": "a", "maxReplicas": 1, "requiredNodeSelectorTerm": term("reserved", &ns.name)}, {"name": "b"}]);
+    ns.create(&with(spread("Deployment", "-"), json!({"spec": {"subsets": subsets}})));
+    ns.create(&rebalancer(Value::Null));
+    ns.expect_event("PodMoved", "from b to a");
+    ns.expect_condition("WorkloadSpread", "NodesMatched", "NodesFound", "");
 }

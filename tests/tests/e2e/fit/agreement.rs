@@ -158,8 +158,7 @@ fn what_fits_is_bound_and_what_can_never_fit_is_not() {
         let fit =
             Needs::of(template, policy.subsets.first()).with_volumes(&claims).fit(nodes.iter());
         let mut pod = template.clone();
-        let placement =
-            Placement { subset: Some(0), record: None, cost: None, reason: String::new() };
+        let placement = Placement { subset: Some(0), ..Placement::default() };
         inject::apply(&mut pod, None, "web", policy, &placement).unwrap();
         // Below minDomains, each of up to two zones still takes one pod.
         let has_rule = template["spec"]["topologySpreadConstraints"].is_array();

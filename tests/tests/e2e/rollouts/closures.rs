@@ -25,7 +25,7 @@ fn a_release_that_fits_nowhere_closes_nothing_to_the_one_before() {
     let pools = Pools::new(&[8, 20]);
     pools.deploy(&pools.spread("Deployment", "30% -", Some(1)), 10, json!({}));
     pools.release("app:2", "64", json!({}));
-    pools.expect_closed(&[true, false]);
+    pools.expect_closed(&[true, true]);
     pools.scale("Deployment", 14);
     pools.kubectl(&["rollout", "undo", "deployment/web"]).unwrap();
     pools.scale("Deployment", 20);
@@ -35,15 +35,16 @@ fn a_release_that_fits_nowhere_closes_nothing_to_the_one_before() {
 }
 
 #[test]
-fn a_closed_subset_reopens_when_its_own_pods_free_room() {
+fn a_closed_subset_is_probed_when_its_own_pods_free_room() {
     let pools = Pools::new(&[2, 3]);
     pools.deploy(&pools.spread("Deployment", "- -", Some(1)), 3, json!({}));
     assert_eq!(pools.serving(), "2/1");
     pools.expect_closed(&[true, false]);
     pools.scale("Deployment", 1);
-    pools.expect_closed(&[false, false]);
+    crate::adaptive::expect_probe_allowed(&pools);
     pools.scale("Deployment", 2);
     pools.expect_serving("2/0");
+    pools.expect_closed(&[false, false]);
 }
 
 #[test]

@@ -164,3 +164,26 @@ fn a_rollout_on_roomy_nodes_patches_no_cost() {
         assert!(!patches.any(|owner| owner.to_string().contains(marks::DELETION_COST)), "{pod}");
     }
 }
+
+#[test]
+fn a_scale_in_amid_a_blocked_rollout_keeps_the_base() {
+    let pools = Pools::new(&[2, 5]);
+    pools.deploy(&pools.spread("Deployment", "2 -", None), 6, rolling(1, 0));
+    pools.release("app:2", "1", json!({UNREADY: "true"}));
+    pools.expect_event("PodsRerouted", "older pods leave no room in its subset");
+    pools.scale("Deployment", 2);
+    pools.expect_serving("2/0");
+}
+
+#[test]
+fn a_scale_in_that_leaves_nothing_of_the_old_revision_keeps_the_base() {
+    let pools = Pools::new(&[2, 7]);
+    pools.deploy(&pools.spread("Deployment", "2 -", None), 8, rolling(1, 0));
+    pools.release("app:2", "1", json!({START_SECONDS: "3"}));
+    eventually_eq("most pods are new", true, || {
+        pools.get("Deployment", "web")["status"]["updatedReplicas"].as_u64() == Some(7)
+    });
+    pools.scale("Deployment", 2);
+    pools.await_rollout(2);
+    pools.expect_serving("2/0");
+}

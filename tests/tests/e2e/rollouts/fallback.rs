@@ -86,13 +86,13 @@ fn a_cycle_of_full_pools_deletes_nothing_more_and_takes_the_first_new_node() {
 }
 
 #[test]
-fn a_fallback_must_name_another_subset_and_needs_adaptive() {
+fn a_fallback_must_name_another_subset_and_has_no_effect_under_fixed() {
     let pools = Pools::new(&[1, 1]);
     let refusal = pools.apply(&falling_back(&pools, "Deployment", "1 -", "- x")).unwrap_err();
     assert!(refusal.contains("no subset is named \"x\"; the others are: a"), "{refusal}");
     let fixed = with(
         falling_back(&pools, "Deployment", "1 -", "- a"),
-        json!({"spec": {"scheduleStrategy": null}}),
+        json!({"spec": {"scheduleStrategy": {"type": "Fixed", "adaptive": null}}}),
     );
     assert!(pools.apply(&fixed).unwrap().contains("fallback: has no effect"));
 }

@@ -1,6 +1,7 @@
 //! Rollouts and fallbacks, on nodes that have room for one pod each.
 
 mod argo;
+mod breaker;
 mod clone_set;
 mod closures;
 mod deployment;

@@ -1,0 +1,142 @@
+//! Reading the target's manifest, and checking the spec against it whenever either has changed.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use jiff::SignedDuration;
+use serde_json::Value;
+use spread_core::{
+    api::Subset,
+    clock::Clock,
+    event::Event,
+    objects::Pod,
+    placement::{TargetView, TemplateFit, UnplacedPod, cost},
+    reconcile::CheckedTarget,
+    spread::{Policy, Spread},
+    validation::{check_target, template_of},
+};
+use spread_shared::cluster::{Cluster, Result};
+
+use super::{scope::Scope, volumes::permitted};
+use crate::cluster::Actions;
+
+/// RuntimeClasses and claims are not watched.
+const RECHECK: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct TargetCache(Option<Known>);
+
+struct Known {
+    of: Versions,
+    /// When to read again the other objects that the template names.
+    until: Option<Instant>,
+    checked: Arc<CheckedTarget>,
+    has_own_cost: bool,
+    /// The subset of the pod whose tolerations were read, if any were.
+    witness: Option<Option<usize>>,
+}
+
+#[derive(PartialEq)]
+struct Versions {
+    spread: i64,
+    /// Its UID and generation. `None` if it does not exist.
+    target: Option<(String, i64)>,
+    /// Where the allow-list says that its kind keeps its size.
+    replicas_path: Option<String>,
+}
+
+impl TargetCache {
+    pub async fn check<C: Actions>(&mut self, scope: &Scope<'_, C>) -> Result<Arc<CheckedTarget>> {
+        let Scope { context, spread, policy, .. } = *scope;
+        let (cluster, view) = (context.cluster(), scope.view());
+        let of = Versions {
+            spread: spread.generation,
+            target: view.target.as_ref().map(|target| (target.uid.clone(), target.generation)),
+            replicas_path: cluster
+                .allow_list()
+                .replicas_path(&policy.target.kind)
+                .map(String::from),
+        };
+        let known = self.0.as_ref().filter(|known| known.of == of);
+        let witness = known.and_then(|known| known.better_witness(scope, &view));
+        if let Some(known) = known
+            && witness.is_none()
+            && !known.until.is_some_and(|at| scope.has_reached(at))
+        {
+            return Ok(known.checked.clone());
+        }
+
+        let manifest = match of.target {
+            Some(_) => cluster.manifest(&spread.id.namespace, &policy.target).await?,
+            None => None,
+        };
+        let witness = match witness {
+            Some(pod) => {
+                cluster.pod_manifest(pod).await?.map(|found| (found, scope.subset_of(pod)))
+            }
+            None => None,
+        };
+        let sample =
+            witness.as_ref().map(|(pod, subset)| (pod, subset.map(|i| &policy.subsets[i])));
+        let template = read_template(cluster, spread, policy, manifest.as_ref(), sample).await?;
+        let until = template.can_change.then(|| scope.instant() + RECHECK);
+        until.inspect(|at| scope.requeue_at(*at));
+        let (suits, declared) =
+            check_target(policy, manifest.as_ref(), of.replicas_path.as_deref());
+        let has_own_cost =
+            manifest.is_some_and(|found| cost::is_in_template(&policy.target.kind, &found));
+        if has_own_cost && !self.0.as_ref().is_some_and(|before| before.has_own_cost) {
+            scope.publish(Event::template_cost_overwritten(&policy.target));
+        }
+        let suits = of.target.as_ref().map(|_| suits);
+        let checked = Arc::new(CheckedTarget { suits, declared, template: Arc::new(template) });
+        let witness = witness.map(|(_, subset)| subset);
+        let known = self.0.insert(Known { of, until, checked, has_own_cost, witness });
+        if known.witness.is_none() && known.better_witness(scope, &view).is_some() {
+            scope.requeue_now();
+        }
+        Ok(known.checked.clone())
+    }
+}
+
+impl Known {
+    /// A pod to read, if only a taint keeps the template out of a subset. Another webhook may add the
+    /// toleration. A pod of that very subset shows it best.
+    fn better_witness<'a, C: Actions>(
+        &self,
+        scope: &Scope<'_, C>,
+        view: &'a TargetView,
+    ) -> Option<&'a Pod> {
+        let tainted = self.checked.template.tainted(scope.context.store.read().all_nodes());
+        let is_tainted = |subset: Option<usize>| subset.is_some_and(|i| tainted.contains(&i));
+        if tainted.is_empty() || self.witness.is_some_and(is_tainted) {
+            return None;
+        }
+        let newest = |pod: &&Pod| (is_tainted(scope.subset_of(pod)), pod.created);
+        let best = view.pods().filter(|pod| pod.is_active()).max_by_key(newest);
+        best.filter(|pod| self.witness.is_none() || is_tainted(scope.subset_of(pod)))
+    }
+}
+
+/// `sample` is one of the target's pods with its subset, if that has been read.
+pub async fn read_template(
+    cluster: &impl Cluster,
+    spread: &Spread,
+    policy: &Policy,
+    target: Option<&Value>,
+    sample: Option<(&Value, Option<&Subset>)>,
+) -> Result<TemplateFit> {
+    let template = target.and_then(template_of).unwrap_or(&Value::Null);
+    let mut pod = UnplacedPod::new(template);
+    if let Some((sample, subset)) = sample {
+        pod = pod.with_tolerations_of(sample, subset);
+    }
+    let classes = permitted(cluster.runtime_classes(&pod.runtime_classes(policy)).await)?;
+    let claims = permitted(cluster.claims(&spread.id.namespace, &pod.claims(policy)).await)?;
+    let min_ready = target.and_then(|target| target["spec"]["minReadySeconds"].as_i64());
+    let mut fit = TemplateFit::new(policy, template, pod.with_runtime_classes(classes), &claims);
+    fit.min_ready = SignedDuration::from_secs(min_ready.unwrap_or(0));
+    Ok(fit)
+}

@@ -1,0 +1,94 @@
+//! Keeping a pod that is in no subset off the nodes of the subsets that were closed by hand.
+//!
+//! The rule is a required one. A preferred one would lose to the scheduler's other scores, which
+//! favour the emptiest nodes, and those of a closed subset soon are the emptiest.
+
+use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm};
+use serde_json::{Value, json};
+
+use super::{append, required_terms};
+use crate::{objects::requirement, spread::Policy};
+
+/// Each closed subset multiplies the pod's terms by its number of requirements.
+const MAX_TERMS: usize = 256;
+
+pub(super) fn apply(pod: &mut Value, policy: &Policy) {
+    for closed in policy.closed_terms() {
+        let (terms, ways) = (required_terms(pod), ways_to_miss(closed));
+        if terms.len() * ways.len() <= MAX_TERMS {
+            let join = |term: &Value, (field, miss): &(&str, NodeSelectorRequirement)| {
+                let mut term = term.clone();
+                append(&mut term, &[field], std::slice::from_ref(miss));
+                term
+            };
+            let joined = terms.iter().flat_map(|term| ways.iter().map(|way| join(term, way)));
+            *terms = joined.collect();
+        }
+    }
+}
+
+/// A node misses a term if it meets any one of these. Each comes with the field that takes it.
+fn ways_to_miss(term: &NodeSelectorTerm) -> Vec<(&'static str, NodeSelectorRequirement)> {
+    let lists =
+        [("matchExpressions", &term.match_expressions), ("matchFields", &term.match_fields)];
+    let mut ways = Vec::new();
+    for (field, list) in lists {
+        ways.extend(list.iter().flatten().flat_map(opposites).map(|miss| (field, miss)));
+    }
+    ways
+}
+
+fn opposites(given: &NodeSelectorRequirement) -> Vec<NodeSelectorRequirement> {
+    let with =
+        |operator: &str| NodeSelectorRequirement { operator: operator.into(), ..given.clone() };
+    let bound = |operator, step: i64| {
+        let bound = given.values.iter().flatten().find_map(|value| value.parse::<i64>().ok());
+        let bound = json!(bound.unwrap_or(0).saturating_add(step)).to_string();
+        vec![
+            requirement(&given.key, operator, [&*bound]),
+            requirement(&given.key, "DoesNotExist", []),
+        ]
+    };
+    match given.operator.as_str() {
+        "In" => vec![with("NotIn")],
+        "NotIn" => vec![with("In")],
+        "Exists" => vec![with("DoesNotExist")],
+        "Gt" => bound("Lt", 1),
+        "Lt" => bound("Gt", -1),
+        _ => vec![with("Exists")],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        placement::Needs,
+        testing::{node, spread_of, term},
+    };
+
+    #[test]
+    fn the_pod_may_have_every_node_but_those_of_the_closed_subsets() {
+        let large_spot = json!({"matchExpressions": [
+            {"key": "pool", "operator": "In", "values": ["spot"]},
+            {"key": "cores", "operator": "Gt", "values": ["4"]},
+        ]});
+        let spread = spread_of(json!([
+            {"name": "a", "closed": true, "requiredNodeSelectorTerm": term("zone", "a")},
+            {"name": "b", "closed": true, "requiredNodeSelectorTerm": large_spot},
+            {"name": "c", "requiredNodeSelectorTerm": term("zone", "c")},
+        ]));
+        let mut pod = json!({});
+        apply(&mut pod, spread.in_force().unwrap());
+        for (labels, is_allowed) in [
+            (json!({"zone": "a"}), false),
+            (json!({"pool": "spot", "cores": "5"}), false),
+            (json!({"pool": "spot", "cores": "4"}), true),
+            (json!({"pool": "spot"}), true),
+            (json!({"zone": "c", "cores": "8"}), true),
+        ] {
+            let found = Needs::of(&pod, None).admits(&node("n", labels.clone(), &[]));
+            assert_eq!(found, is_allowed, "{labels}");
+        }
+    }
+}

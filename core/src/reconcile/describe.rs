@@ -1,0 +1,145 @@
+//! The conditions, the summary and the events, which people and pipelines read.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+
+use super::{Memory, Observed};
+use crate::{
+    api::{WorkloadSpreadStatus, to_i32},
+    clock::Alarm,
+    condition::{BALANCED, NODES_MATCHED, READY, Verdict},
+    event::Event,
+    placement::{Fit, Revision, Survey, balance, openings},
+    spread::Spread,
+    status::{conditions, health},
+};
+
+/// What the step has found out so far.
+pub(super) struct Findings<'a> {
+    pub survey: &'a Survey<'a>,
+    pub fits: &'a [Fit],
+    /// By node.
+    pub domains: &'a HashMap<&'a str, &'a str>,
+    pub outdated_costs: usize,
+}
+
+/// Completes the status, and returns the events that follow from it.
+pub(super) fn describe(
+    memory: &mut Memory,
+    observed: &Observed<'_, '_>,
+    &Findings { survey, fits, domains, outdated_costs }: &Findings<'_>,
+    status: &mut WorkloadSpreadStatus,
+    alarm: &Alarm,
+) -> Vec<Event> {
+    let Observed { spread, policy, nodes, obstacle, refusal, node_wait, .. } = *observed;
+    let held = |one| conditions::held_by_volumes(one, |pod| observed.barriers.of(pod));
+    let held = survey.revisions.iter().map(held).sum();
+    let is_down = |name: &str| nodes.get(name).is_none_or(|node| node.is_down());
+    let closures = openings::closures(policy, status);
+    let takes_pods = |i: usize| fits[i] == Fit::Fits && !closures[i];
+    let balanced = conditions::balanced(policy, survey, is_down, takes_pods, held);
+    let balanced = conditions::with_ranks(balanced, outdated_costs);
+    let scheduling =
+        conditions::scheduling(policy, survey, fits, &memory.rescheduling.waits, node_wait, alarm);
+
+    let mut events = Vec::new();
+    let (ready, balanced) = match &observed.target.suits {
+        Some(spec) => {
+            let ready = conditions::ready(spec, obstacle, refusal, &scheduling);
+            let verdicts = conditions::with_switches(policy, ready, balanced);
+            events.extend(memory.announce(&verdicts.0));
+            verdicts
+        }
+        // A spread is often applied before its target, so this raises no event.
+        None => {
+            let why = format!("{} does not exist; create it, or correct targetRef", policy.target);
+            (Verdict::no("TargetNotFound", &why), Verdict::no("TargetNotFound", why))
+        }
+    };
+    let verdicts = [
+        (READY, &ready),
+        (BALANCED, &balanced),
+        (NODES_MATCHED, &conditions::nodes_matched(policy, fits)),
+    ];
+    set_conditions(spread, status, &verdicts, alarm.now);
+
+    health::summarise(status, policy, survey);
+    let pods = survey.revisions.iter().flat_map(Revision::pods);
+    let landed = pods.filter_map(|pod| domains.get(pod.node.as_deref()?).copied());
+    status.domains = policy.balance.as_ref().map(|_| balance::summary(landed));
+    status.volume_held_pods = Some(to_i32(held));
+    let fallen_back = survey.revisions.iter().flat_map(|one| conditions::fallen_back(policy, one));
+    status.fallen_back_pods =
+        policy.has_fallbacks().then(|| to_i32(fallen_back.map(|(.., pods)| pods).sum()));
+
+    events.extend(closure_events(observed, status));
+    if !policy.is_paused {
+        events.extend(memory.report_unplaced(observed, survey));
+    }
+    events
+}
+
+/// The step of a spread that is not in force. Its status says why, and its ledger stays as it is.
+pub fn idle(
+    memory: &Memory,
+    spread: &Spread,
+    why: &Verdict,
+    now: Timestamp,
+) -> (Memory, WorkloadSpreadStatus, Option<Event>) {
+    let (mut memory, mut status) = (memory.clone(), spread.status.pruned());
+    set_conditions(spread, &mut status, &[(READY, why), (BALANCED, why)], now);
+    let event = memory.announce(why);
+    (memory, status, event)
+}
+
+impl Memory {
+    fn announce(&mut self, ready: &Verdict) -> Option<Event> {
+        let is_news = self.announced.replace(ready.clone()).as_ref() != Some(ready);
+        (is_news && !ready.holds).then(|| Event::unready(ready))
+    }
+
+    /// A pod that the scheduler has yet to see is not reported: it may be adopted once it is bound.
+    fn report_unplaced(
+        &mut self,
+        observed: &Observed<'_, '_>,
+        survey: &Survey<'_>,
+    ) -> Option<Event> {
+        let mut stuck: Vec<_> =
+            survey.unplaced().filter(|pod| !observed.adopting.contains(&pod.uid)).collect();
+        stuck.retain(|pod| pod.node.is_some() || pod.unschedulable.is_some());
+        let is_news = stuck.iter().any(|pod| !self.reported_unplaced.contains(&pod.uid));
+        self.reported_unplaced = stuck.iter().map(|pod| pod.uid.clone()).collect();
+        is_news.then(|| Event::unplaced(&stuck))
+    }
+}
+
+fn closure_events(observed: &Observed<'_, '_>, status: &WorkloadSpreadStatus) -> Vec<Event> {
+    let before = &observed.spread.status.subset_statuses;
+    let events = status.subset_statuses.iter().filter_map(|entry| {
+        let was_closed =
+            before.iter().any(|old| old.name == entry.name && old.closed_since().is_some());
+        match entry.closed_since().zip(entry.schedulable()) {
+            Some((since, condition)) if !was_closed => Some(Event::closed(
+                &entry.name,
+                openings::probe_at(observed.policy, since),
+                &condition.message,
+            )),
+            None if was_closed => Some(Event::reopened(&entry.name)),
+            _ => None,
+        }
+    });
+    events.collect()
+}
+
+fn set_conditions(
+    base: &Spread,
+    status: &mut WorkloadSpreadStatus,
+    verdicts: &[(&str, &Verdict)],
+    now: Timestamp,
+) {
+    let condition = |(type_, verdict): &(&str, &Verdict)| {
+        verdict.condition(type_, &base.status.conditions, base.generation, now)
+    };
+    status.conditions = verdicts.iter().map(condition).collect();
+}

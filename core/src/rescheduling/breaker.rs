@@ -1,0 +1,235 @@
+//! A subset as a circuit breaker.
+//!
+//! It closes when it fails a pod. The clock, or room that it has gained, then allows one probe. Only
+//! a pod that gets a node there reopens it.
+//!
+//! A closure binds every revision, with one exception. A revision that has yet to get any node, while
+//! another revision has, may simply be too large. It closes the subset only to itself.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::{
+    Facts, Waits,
+    failure::{Failure, REFUSED},
+    room::Room,
+};
+use crate::{
+    api::{SubsetCondition, SubsetStatus, WorkloadSpreadStatus},
+    condition::Verdict,
+    objects::Pod,
+    placement::{Revision, UnplacedPod},
+    timers::RECORD_LIFETIME,
+};
+
+pub(super) struct Breaker {
+    pub subset: usize,
+    /// Under `None`, the closure of all revisions. Without that, those of single revisions by name.
+    closures: BTreeMap<Option<String>, Closure>,
+}
+
+struct Closure {
+    /// `Schedulable`, which says why and since when.
+    condition: SubsetCondition,
+    probe: Probe,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Probe {
+    NotYet,
+    Allowed,
+    /// Admission has sent a pod.
+    Sent,
+}
+
+impl Breaker {
+    /// A subset whose rules were edited is another subset, of which nothing is known yet.
+    pub fn read(
+        facts: &Facts<'_, '_>,
+        status: &WorkloadSpreadStatus,
+        subset: usize,
+        room: Option<&Room>,
+    ) -> Self {
+        let mut breaker = Self { subset, closures: BTreeMap::new() };
+        if facts.policy.strategy.always_waits() || room.is_some_and(|room| room.is_edited) {
+            return breaker;
+        }
+        let all = &status.subset_statuses[subset];
+        if all.is_closed_to_all() {
+            breaker.closures.extend(Closure::of(all).map(|closure| (None, closure)));
+        }
+        for revision in facts.revisions {
+            let own = Closure::of(&status.versioned_subset_statuses[&revision.name][subset]);
+            if let Some(closure) = own.filter(|_| !breaker.closures.contains_key(&None)) {
+                breaker.insert(facts, Some(revision), closure);
+            }
+        }
+        breaker
+    }
+
+    pub fn is_closed(&self) -> bool {
+        !self.closures.is_empty()
+    }
+
+    /// Closes the subset, or closes it anew after a failed probe. Returns whether it did either.
+    pub fn trip(&mut self, facts: &Facts<'_, '_>, failure: &Failure<'_, '_>) -> bool {
+        let closure = Closure {
+            condition: SubsetCondition::new(
+                SubsetCondition::SCHEDULABLE,
+                failure.why.clone(),
+                facts.alarm.now,
+            ),
+            probe: Probe::NotYet,
+        };
+        let scopes = [None, failure.revision.map(|revision| revision.name.clone())];
+        match self.closures.iter_mut().find(|(scope, _)| scopes.contains(scope)) {
+            Some((_, old)) if old.probe == Probe::Sent => *old = closure,
+            None if facts.policy.strategy.moves(facts.view.pods().any(Pod::is_ready)) => {
+                self.insert(facts, failure.revision, closure)
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    pub fn withdraw_probe(&mut self) {
+        for closure in self.closures.values_mut().filter(|one| one.probe == Probe::Allowed) {
+            closure.probe = Probe::NotYet;
+        }
+    }
+
+    /// Allows a probe when one is due, and reopens the subset once a pod has got a node there.
+    ///
+    /// `cornered` are the pods whose wait is over and that have nowhere to go.
+    pub fn recover(
+        &mut self,
+        facts: &Facts<'_, '_>,
+        waits: &Waits,
+        cornered: &[&Pod],
+        room: &mut Room,
+    ) {
+        let (Facts { spread, policy, alarm, .. }, subset) = (facts, self.subset);
+        let is_here = |pod: &&Pod| policy.subset_of(&spread.id.name, pod) == Some(subset);
+        room.is_proven &= self.closures.contains_key(&None) && !cornered.iter().any(is_here);
+        self.closures.retain(|scope, closure| {
+            let is_bound = |revision: &str| scope.as_deref().is_none_or(|name| name == revision);
+            let mut revisions = facts.revisions.iter().filter(|one| is_bound(&one.name));
+            let has_pending_pod = revisions
+                .clone()
+                .flat_map(|one| &one.members[subset])
+                .any(|pod| pod.node.is_none());
+            let is_cornered = cornered.iter().any(|pod| is_bound(policy.revision_of(pod)));
+            // Pods that have waited once are on their way to a node, and nothing may call them back.
+            if !is_cornered && revisions.any(|one| waits.has_waited(&one.name)) {
+                return true;
+            }
+            // A pod that was adopted there does not show that the API server takes the subset's own.
+            if room.is_proven
+                && (closure.probe == Probe::Sent || closure.condition.reason != REFUSED)
+            {
+                return false;
+            }
+            match closure.probe {
+                Probe::NotYet if !has_pending_pod => {
+                    // A pod gives up its place in one queue for another, so full pools take slow turns.
+                    let is_turn = is_cornered && facts.has_node(Some(subset));
+                    let after = policy.strategy.probe_after;
+                    let after = if is_turn { after.max(facts.node_wait) } else { after };
+                    if room.has_news || alarm.has_passed(closure.since(), after) {
+                        closure.probe = Probe::Allowed;
+                    }
+                }
+                // The probe was refused, or a scale-in has removed it.
+                Probe::Sent if !has_pending_pod => {
+                    let since = *room.probe_missing_since.get_or_insert(alarm.now);
+                    if alarm.has_passed(since, RECORD_LIFETIME.try_into().unwrap_or_default()) {
+                        closure.condition.last_transition_time =
+                            Some(crate::api::stored_time(alarm.now));
+                        closure.probe = Probe::NotYet;
+                        room.note_closure(false);
+                    }
+                }
+                _ => {}
+            }
+            true
+        });
+    }
+
+    pub fn write(&self, facts: &Facts<'_, '_>, status: &mut WorkloadSpreadStatus) {
+        let (shared, now) = (self.closures.get(&None), facts.alarm.now);
+        for (name, entries) in &mut status.versioned_subset_statuses {
+            let own = self.closures.get(&Some(name.clone()));
+            let entry = &mut entries[self.subset];
+            set_closure(facts, entry, shared.or(own));
+            set_probe(entry, own, now);
+        }
+        // The entry of all revisions shows a closure of only some as well, and says that it is one.
+        let of_some = self.closures.iter().filter(|(scope, _)| {
+            facts.revisions.iter().any(|one| Some(&one.name) == scope.as_ref() && one.size > 0)
+        });
+        let of_some = of_some.map(|(_, closure)| closure).min_by_key(|closure| closure.since());
+        let entry = &mut status.subset_statuses[self.subset];
+        set_closure(facts, entry, shared.or(of_some));
+        set_probe(entry, shared, now);
+        let note = of_some.map(|closure| {
+            let why =
+                Verdict::yes("NodesFound", "It is closed only to the revisions that found no room");
+            SubsetCondition::new(SubsetCondition::HAS_NODES, why, closure.since())
+        });
+        entry.set(SubsetCondition::HAS_NODES, note);
+    }
+
+    /// Adds the closure that this revision has caused, for that revision alone or for all.
+    fn insert(&mut self, facts: &Facts<'_, '_>, cause: Option<&Revision<'_>>, closure: Closure) {
+        let has_run = |revision: &Revision<'_>| revision.pods().any(|pod| pod.node.is_some());
+        let is_suspect = |revision: &&Revision<'_>| {
+            !has_run(revision)
+                && facts.revisions.iter().any(has_run)
+                && has_nodes(facts, self.subset)
+        };
+        let scope = cause.filter(is_suspect).map(|revision| revision.name.clone());
+        if scope.is_none() {
+            self.closures.clear();
+        }
+        self.closures.insert(scope, closure);
+    }
+}
+
+impl Closure {
+    fn of(entry: &SubsetStatus) -> Option<Self> {
+        let probe = match entry.condition(SubsetCondition::PROBE) {
+            None => Probe::NotYet,
+            Some(probe) if probe.holds() => Probe::Allowed,
+            Some(_) => Probe::Sent,
+        };
+        Some(Self { condition: entry.schedulable().filter(|one| !one.holds())?.clone(), probe })
+    }
+
+    fn since(&self) -> Timestamp {
+        self.condition.last_transition_time.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
+    }
+}
+
+/// Whether a subset has a usable node, for whatever pod.
+pub(super) fn has_nodes(facts: &Facts<'_, '_>, subset: usize) -> bool {
+    let needs = UnplacedPod::default().needs(Some(&facts.policy.subsets[subset]));
+    facts.nodes.all().any(|node| needs.admits(node))
+}
+
+fn set_closure(facts: &Facts<'_, '_>, entry: &mut SubsetStatus, closure: Option<&Closure>) {
+    match closure {
+        None if facts.policy.strategy.always_moves() => {
+            let open = Verdict::yes("Sufficient", "");
+            entry.ensure(SubsetCondition::new(SubsetCondition::SCHEDULABLE, open, facts.alarm.now));
+        }
+        _ => entry.set(SubsetCondition::SCHEDULABLE, closure.map(|one| one.condition.clone())),
+    }
+}
+
+fn set_probe(entry: &mut SubsetStatus, closure: Option<&Closure>, now: Timestamp) {
+    match closure.map_or(Probe::NotYet, |closure| closure.probe) {
+        Probe::NotYet => entry.set(SubsetCondition::PROBE, None),
+        probe => entry.ensure(SubsetCondition::probe(probe == Probe::Allowed, now)),
+    }
+}

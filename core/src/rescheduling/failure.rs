@@ -1,0 +1,160 @@
+//! Telling that a subset has failed a pod.
+
+use std::collections::HashSet;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Facts, Memory, Waits, breaker, rule, waiting::GRACE};
+use crate::{
+    api::{SubsetCondition, WorkloadSpreadStatus},
+    condition::Verdict,
+    objects::Pod,
+    placement::{Barriers, Openings, Revision, openings},
+    spread::OnFailure,
+};
+
+/// The reason of a closure for which the API server refused the subset's pods.
+pub(super) const REFUSED: &str = "PodsRefused";
+const UNSCHEDULABLE: &str = "PodUnschedulable";
+
+/// The scheduler tries a pod again within 10 s of a change, and does not say that it has.
+const RENEWAL: SignedDuration = SignedDuration::from_secs(11);
+
+pub(super) struct Failure<'a, 'pod> {
+    pub subset: usize,
+    /// `None` if it is not one revision's.
+    pub revision: Option<&'a Revision<'pod>>,
+    pub why: Verdict,
+    /// Whether the pod spent its wait in another subset, so that no autoscaler had its time in this one.
+    pub is_early: bool,
+}
+
+/// `blocked` are the revisions and subsets whose pods only wait for those of an older revision.
+pub(super) fn find<'a, 'pod>(
+    facts: &Facts<'a, 'pod>,
+    memory: &Memory,
+    status: &WorkloadSpreadStatus,
+    blocked: &HashSet<(&str, usize)>,
+) -> Vec<Failure<'a, 'pod>> {
+    if facts.policy.strategy.always_waits() {
+        return Vec::new();
+    }
+    let of_all = |subset, why| Failure { subset, revision: None, why, is_early: false };
+    let refused = facts.refused.iter().map(|(i, words)| of_all(*i, Verdict::no(REFUSED, words)));
+    let foreseen = foreseen(facts).map(|i| {
+        of_all(i, Verdict::no("NoNodeFits", "It has nodes, and none of them may hold the pod"))
+    });
+    let mut found: Vec<_> = refused.chain(foreseen).collect();
+    for revision in facts.revisions {
+        let openings = Openings::of(facts.policy, status, &revision.name).with_probes(|_| false);
+        let subsets =
+            (0..revision.members.len()).filter(|&i| !blocked.contains(&(&revision.name, i)));
+        found.extend(subsets.filter_map(|subset| {
+            Waiting { facts, memory, openings: &openings, revision, subset }.failure()
+        }));
+    }
+    found
+}
+
+/// The subsets that start closed, when a policy first covers a workload that runs.
+///
+/// This is the only prediction, and it only saves a wait: a probe can prove it wrong.
+fn foreseen(facts: &Facts<'_, '_>) -> impl Iterator<Item = usize> {
+    let predates_it = |pod: &Pod| pod.node.is_some() && pod.own_record_key().is_none();
+    let is_first_cover = facts.policy.origin.is_some()
+        && facts.spread.status.observed_generation.is_none()
+        && facts.view.pods().any(predates_it);
+    let has_pods = |i: usize| {
+        facts.revisions.iter().flat_map(|one| &one.members[i]).any(|pod| pod.node.is_some())
+    };
+    (0..facts.policy.subsets.len()).filter(move |&i| {
+        is_first_cover && !has_pods(i) && !facts.has_node(Some(i)) && breaker::has_nodes(facts, i)
+    })
+}
+
+/// One revision's pods in one subset.
+struct Waiting<'w, 'a, 'pod> {
+    facts: &'w Facts<'a, 'pod>,
+    memory: &'w Memory,
+    openings: &'w Openings<'w>,
+    revision: &'a Revision<'pod>,
+    subset: usize,
+}
+
+impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
+    fn failure(&self) -> Option<Failure<'a, 'pod>> {
+        let Self { facts, memory, revision, subset, .. } = *self;
+        let waiting = revision.members[subset].iter().filter_map(|pod| {
+            let (since, barriers) = (memory.waits.since(pod)?, facts.barriers.of(pod)?);
+            self.is_telling(pod, barriers).then_some((since, *pod, barriers))
+        });
+        let (since, pod, barriers) = waiting.min_by_key(|(since, ..)| *since)?;
+        let is_over = self.has_lasted(since, facts.policy.strategy.wait);
+        let is_early = !is_over
+            && memory.waits.has_waited(&revision.name)
+            && self.has_node_elsewhere(barriers)
+            && self.has_lasted(since, GRACE);
+        let why = Verdict::no(UNSCHEDULABLE, pod.unschedulable.clone().unwrap_or_default());
+        (is_over || is_early).then_some(Failure { subset, revision: Some(revision), why, is_early })
+    }
+
+    /// Whether the pod's wait says anything about the subset as it is now, and not just about the pod.
+    fn is_telling(&self, pod: &Pod, barriers: &Barriers) -> bool {
+        let policy = self.facts.policy;
+        let may_unplace =
+            policy.strategy.on_failure == OnFailure::MoveOrUnplace && !barriers.needs_subset();
+        let reaches = |i: usize| i != self.subset && barriers.allows(i) && self.openings.is_open(i);
+        let can_leave =
+            !barriers.is_tied() || may_unplace || (0..policy.subsets.len()).any(reaches);
+        rule::has_rules_of(policy, self.subset, pod) && barriers.allows(self.subset) && can_leave
+    }
+
+    /// Whether a pod that left would go to a place that has a node for it, room permitting.
+    fn has_node_elsewhere(&self, barriers: &Barriers) -> bool {
+        let members = self.revision.members.iter();
+        let mut held: Vec<_> = members.map(|pods| pods.len() as u64).collect();
+        held[self.subset] -= 1;
+        let openings = self.openings.without(self.subset, self.facts.alarm.now);
+        let place = openings.choose(&held, barriers);
+        !openings.is_dead_end(place) && self.facts.has_node(place)
+    }
+
+    /// Whether a pod that the scheduler turned down at `since` has stayed so for this long.
+    ///
+    /// Only a verdict from after the last change of room counts, so the scheduler gets the time to
+    /// renew an older one. It gets that once, or a busy pool could put off its closure for ever.
+    fn has_lasted(&self, since: Timestamp, wait: SignedDuration) -> bool {
+        let changed = self.memory.room(self.facts, self.subset).and_then(|room| room.changed);
+        let stale_for =
+            changed.map(|changed| changed.duration_since(since)).filter(|age| *age > -GRACE);
+        let renewed = stale_for.map_or(wait, |age| age.min(wait) + RENEWAL);
+        self.facts.alarm.has_passed(since, wait.max(renewed))
+    }
+}
+
+/// Notes in each revision's ledger whether its pods that are in no subset find no node either.
+pub(super) fn note_overflow(
+    facts: &Facts<'_, '_>,
+    waits: &Waits,
+    status: &mut WorkloadSpreadStatus,
+) {
+    let Facts { policy, alarm, .. } = facts;
+    let has_failed = |pod: &&&Pod| match waits.since(pod) {
+        Some(since) if pod.kept_off_by.is_some() => alarm.has_passed(since, GRACE),
+        Some(since) if policy.strategy.on_failure == OnFailure::MoveOrUnplace => {
+            alarm.has_passed(since, policy.strategy.wait)
+        }
+        _ => false,
+    };
+    let is_any_closed = openings::closures(policy, status).contains(&true);
+    for revision in facts.revisions {
+        let entries = status.versioned_subset_statuses.get_mut(&revision.name);
+        let Some(last) = entries.and_then(|entries| entries.last_mut()) else { continue };
+        if revision.has_landed() || !is_any_closed {
+            last.set(SubsetCondition::OVERFLOW, None);
+        } else if let Some(pod) = revision.unplaced.iter().find(has_failed) {
+            let why = Verdict::no(UNSCHEDULABLE, pod.unschedulable.clone().unwrap_or_default());
+            last.ensure(SubsetCondition::new(SubsetCondition::OVERFLOW, why, alarm.now));
+        }
+    }
+}
