@@ -35,7 +35,7 @@ impl Args {
         let checked: Vec<_> = bundle.spreads.iter().chain(&bundle.extensions).collect();
         let why = "the files hold no WorkloadSpread; check the paths, or add -R";
         anyhow::ensure!(!checked.is_empty(), why);
-        let findings = checked.iter().flat_map(|(id, one)| contents.findings(id, one));
+        let findings = checked.iter().flat_map(|(id, one)| contents.findings(id, one, None));
         let findings: Vec<_> = contents.surprises.iter().cloned().chain(findings).collect();
         let errors = findings.iter().filter(|finding| finding.severity == Severity::Error).count();
         let warnings = findings.len() - errors;

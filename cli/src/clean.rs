@@ -24,7 +24,8 @@ use crate::{
 };
 
 const LABELS: [&str; 3] = [marks::SUBSET, marks::CHECKED, marks::BALANCED];
-const ANNOTATIONS: [&str; 8] = [
+const ANNOTATIONS: [&str; 9] = [
+    marks::FOLLOWS,
     marks::RELEASED,
     marks::AWAITED_CONTAINERS,
     marks::MATCHED,

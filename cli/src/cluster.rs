@@ -68,7 +68,8 @@ pub async fn view(client: &Client, spread: &Spread, policy: &Policy) -> anyhow::
         return Ok(TargetView::default());
     };
     let link = if kind.is_custom() { Some(Kind::ReplicaSet) } else { kind.delegate() };
-    let inventory = Inventory::read(client, namespace, &target.selector, link.as_slice()).await;
+    let labels = target.selector.to_string();
+    let inventory = Inventory::read(client, namespace, &labels, link.as_slice()).await;
     Ok(inventory.with_context(context)?.view(name, policy, target))
 }
 

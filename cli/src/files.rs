@@ -2,11 +2,10 @@
 
 use std::{fmt, path::PathBuf};
 
-use serde::Serialize;
-use serde_json::json;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use spread_core::{
     api::WorkloadSpreadSpec,
-    fleet::in_template,
     kinds,
     objects::Id,
     spread::{Violation, Violations},
@@ -29,6 +28,10 @@ pub struct Files {
     /// Read the folders within folders too
     #[arg(short = 'R', long)]
     recursive: bool,
+
+    /// The files are applied with --server-side, or by another tool that keeps a null in a patch
+    #[arg(long)]
+    server_side: bool,
 }
 
 /// What the files hold, as the webhook would get it.
@@ -38,6 +41,7 @@ pub struct Contents {
     on_the_way: Vec<Finding>,
     /// Those of any document, whatever its kind.
     pub surprises: Vec<Finding>,
+    keeps_nulls: bool,
 }
 
 impl Files {
@@ -69,27 +73,31 @@ impl Files {
             message: message.into(),
         };
         let bundle = Bundle::new(all, namespace)?;
-        Ok(Contents { bundle, on_the_way, surprises: surprises.into_iter().map(warning).collect() })
+        let surprises = surprises.into_iter().map(warning).collect();
+        Ok(Contents { bundle, on_the_way, surprises, keeps_nulls: self.server_side })
     }
 }
 
 impl Contents {
-    /// What applying a manifest would bring up, if the files were all that the cluster held.
-    pub fn findings(&self, id: &Id, manifest: &Manifest) -> Vec<Finding> {
-        let found = match manifest.text("/kind") {
+    /// What applying a manifest would bring up, if the cluster held only the files and the `stored`
+    /// version of this object.
+    pub fn findings(&self, id: &Id, manifest: &Manifest, stored: Option<&Value>) -> Vec<Finding> {
+        let kind = manifest.text("/kind");
+        let mut found = match kind {
             "WorkloadSpread" => spec(manifest).map_or_else(
                 |errors| Findings { errors, ..Findings::default() },
-                |spec| judge(&self.bundle, id, manifest, &spec),
+                |spec| judge(&self.bundle, id, &spec, stored),
             ),
-            "SpreadPolicy" => {
-                let mut found = kinds::check(&manifest.object, None);
-                let as_spread = json!({"spec": manifest.object["spec"]["template"]});
-                found.warnings.0.extend(in_template(validation::fragile_nulls(&as_spread)));
-                found.warnings.0.extend(Preview::of(&self.bundle, manifest).warnings.0);
-                found
-            }
-            _ => kinds::check(&manifest.object, None),
+            _ => kinds::check(&manifest.object, stored),
         };
+        if kind == "SpreadPolicy" && found.errors.is_empty() {
+            found.warnings.0.extend(Preview::of(&self.bundle, manifest).warnings.0);
+        }
+        if ["WorkloadSpread", "SpreadPolicy"].contains(&kind) && !self.keeps_nulls {
+            let nulls = validation::fragile_nulls(&manifest.object, stored);
+            found.errors.0.extend(nulls.errors.0);
+            found.warnings.0.extend(nulls.warnings.0);
+        }
         let webhooks = Vec::from_iter(Finding::all(manifest, found));
         // Both can tell that a field is missing.
         let is_new = |early: &&Finding| {
@@ -146,7 +154,8 @@ pub fn spec(manifest: &Manifest) -> Result<WorkloadSpreadSpec, Violations> {
     WorkloadSpreadSpec::parse(raw.as_deref())
 }
 
-fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpec) -> Findings {
+fn judge(bundle: &Bundle, id: &Id, ours: &WorkloadSpreadSpec, stored: Option<&Value>) -> Findings {
+    let stored = stored.and_then(|stored| WorkloadSpreadSpec::deserialize(&stored["spec"]).ok());
     let target = ours.target_ref.target();
     let workload = target.as_ref().and_then(|target| bundle.workload(&id.namespace, target));
     let mut earlier = bundle.spreads.iter().take_while(|(other, _)| other != id);
@@ -163,6 +172,7 @@ fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpe
     let limit_ranges = &bundle.limit_ranges(&id.namespace);
     let claims = &bundle.claims(&id.namespace);
     let context = validation::Context {
+        stored: stored.as_ref().map_or(&[], |spec| &spec.subsets),
         rival: rival.map(|(rival, _)| rival.name.as_str()),
         workload: workload.map(|workload| &workload.object),
         is_target_missing: workload.is_none() && has_kind,
@@ -174,7 +184,5 @@ fn judge(bundle: &Bundle, id: &Id, manifest: &Manifest, ours: &WorkloadSpreadSpe
         ..validation::Context::default()
     };
     let errors = validation::check(ours, context);
-    let mut warnings = validation::warnings(ours, context);
-    warnings.0.extend(validation::fragile_nulls(&manifest.object).0);
-    Findings { errors, warnings }
+    Findings { errors, warnings: validation::warnings(ours, context) }
 }

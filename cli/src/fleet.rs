@@ -11,6 +11,7 @@ use serde_json::Value;
 use spread_core::{
     condition::Verdict,
     fleet::{Candidate, Fleet, Outcome, Prerequisite, Site, SpreadPolicy, StoredPolicy},
+    json::object_at,
     objects::{Id, Labels, Namespace, Node, Registration, RuntimeClass},
     outage::Coverage,
     spread::Spread,
@@ -67,7 +68,12 @@ impl Surroundings {
             unseen: None,
             spreads: spreads.filter_map(|(_, manifest)| manifest.typed().ok()).collect(),
             workloads: workloads
-                .filter_map(|((kind, _), one)| Candidate::new(kind, one.object.clone()))
+                .filter_map(|((kind, _), one)| {
+                    let mut manifest = one.object.clone();
+                    object_at(&mut manifest, &["metadata"])
+                        .insert("namespace".into(), namespace.into());
+                    Candidate::new(kind, manifest)
+                })
                 .collect(),
             runtime_classes: files.runtime_classes.clone(),
             limit_ranges: files.limit_ranges(namespace),
@@ -128,6 +134,6 @@ pub fn obstacle(outcome: &Outcome) -> Option<(&'static str, String)> {
         }
         Outcome::OwnSpread(name) => ("OwnSpread", format!("It has its own WorkloadSpread, {name}")),
         Outcome::Outranked(name) => ("Outranked", format!("SpreadPolicy {name} wins it")),
-        Outcome::Skipped(why) => (why.reason, why.message.clone()),
+        Outcome::Skipped(why, _) => (why.reason, why.message.clone()),
     })
 }

@@ -9,7 +9,7 @@ use spread_core::{
     api::WorkloadSpreadStatus,
     ledger::admit::{Batch, Create, PodList},
     objects::{AllowList, Kind, UNVERSIONED, Workload},
-    placement::{Barriers, Placement, UnplacedPod, balance, inject, ordinal},
+    placement::{Barriers, Placement, UnplacedPod, balance, inject, ordinal, ownership},
     spread::{Policy, Spread, replicas_path},
     validation,
 };
@@ -90,7 +90,7 @@ impl Args {
         ensure!(!chosen.is_empty(), why);
         let (count, is_clear) = (spreads.len(), self.pod.is_none() || spreads.len() <= 1);
         ensure!(is_clear, "the files hold {count} WorkloadSpreads; name one before -f");
-        let findings = chosen.iter().flat_map(|(id, one)| contents.findings(id, one));
+        let findings = chosen.iter().flat_map(|(id, one)| contents.findings(id, one, None));
         let findings: Vec<_> = contents.surprises.iter().cloned().chain(findings).collect();
         findings.iter().for_each(|finding| anstream::eprint!("{finding}"));
         let is_valid = findings.iter().all(|finding| finding.severity != Severity::Error);
@@ -250,8 +250,10 @@ fn patched_pod(
     if let Some(placement) = admit(spread, policy, barriers, nth)?.pop() {
         let placement = Placement { record: None, ..placement };
         inject::apply(&mut pod, Some(template), &spread.id.name, policy, &placement)?;
+        let Workload { selector, .. } = target.typed()?;
+        ownership::keep(&ownership::labels_of(template), &mut pod, &selector);
         if let Some(across) = policy.balance.as_ref().filter(|_| placement.subset.is_some()) {
-            balance::constrain(&mut pod, across, &target.typed::<Workload>()?.selector, 0);
+            balance::constrain(&mut pod, across, &selector, 0);
         }
     }
     Ok(PatchedPod(pod))

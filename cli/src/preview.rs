@@ -49,7 +49,7 @@ impl Preview {
                     Outcome::Covered => preview
                         .spreads
                         .extend(spread(ruling.policy.manifest(namespace, target, None))),
-                    Outcome::Skipped(why) => {
+                    Outcome::Skipped(why, _) => {
                         let (kind, id) = (target.kind.name(), Id::new(namespace, &target.name));
                         preview
                             .warnings

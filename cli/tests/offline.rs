@@ -187,6 +187,13 @@ fn a_file_is_read_as_kubectl_reads_it() {
 }
 
 #[test]
+fn check_refuses_a_null_unless_the_files_are_applied_on_the_server() {
+    let with_null = WEB.replace("env:", "args: null\n              env:");
+    assert_prints("check -f -", &with_null, 1, "drops the null at spec.containers[0].args");
+    assert_prints("check -f - --server-side", &with_null, 0, " 0 error(s), 0 warning(s)");
+}
+
+#[test]
 fn folders_are_entered_only_with_recursive() {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join("apps")).unwrap();

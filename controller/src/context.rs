@@ -15,6 +15,7 @@ use spread_core::{
     rebalancer::budget::{DEFAULT_MAX_MOVES, MoveBudget},
     rescheduling::{Budget, renewal},
     spread::Policy,
+    status::Reach,
     timers::NODE_WAIT,
 };
 use spread_shared::cluster::{CachedCluster, Error, Query, Result, SpreadCache};
@@ -70,6 +71,8 @@ pub struct Queues {
     pub namespaces: Queue,
     /// For pods that may be waiting under the rules of a spread that is gone.
     pub abandoned: Queue,
+    /// For pods that wait for a node beside others.
+    pub followers: Queue,
     /// For a spread that may have come, gone or been edited.
     pub hold: Queue,
     pub rebalancers: Queue,
@@ -185,9 +188,16 @@ impl<C: Actions> Context<C> {
         view
     }
 
+    /// Which of the pods below its target a spread reaches.
+    pub fn reach(&self, store: &Store, namespace: &str, policy: &Policy) -> Reach {
+        let has_spread = |target: &_| self.spreads().targeting(namespace, target).is_some();
+        let view = store.view(namespace, &policy.target, &self.cluster().allow_list(), has_spread);
+        Reach::new(policy, &view, |uid| store.pods.children(uid))
+    }
+
     /// Why a pod is to be made again that no spread in our cache looks after.
     pub fn abandonment(&self, pod: &Pod) -> Option<&'static str> {
-        if !pod.is_unschedulable() {
+        if !pod.is_unschedulable() || pod.owner.is_none() {
             return None;
         }
         let matched = pod.matched.as_ref()?;
@@ -204,6 +214,16 @@ impl<C: Actions> Context<C> {
         let deleted = self.cluster().delete_pod(untracked.as_ref().unwrap_or(pod)).await;
         self.metrics.wrote("delete", &deleted);
         deleted.inspect(|()| tracing::info!(pod = %pod.id, why, "deleted a pod"))
+    }
+
+    /// A change to a pod without what would part the pod from its owner, if anything is left.
+    pub fn keeping_owner(&self, pod: &Pod, change: PodChange) -> Option<PodChange> {
+        let store = self.store.read();
+        match pod.owner.as_ref().and_then(|owner| store.workload(&pod.id.namespace, &owner.target))
+        {
+            Some(owner) => change.keeping_owner(pod, &owner.selector),
+            None => Some(change),
+        }
     }
 
     /// The one writer of costs. The store takes the result at once, so no reconcile repeats the change.

@@ -12,7 +12,7 @@ use futures::{
 };
 use spread_core::{
     objects::{Id, Kind, Node, Pod, Target, Workload},
-    placement::NodeChange,
+    placement::{NodeChange, follow},
 };
 use spread_shared::cluster::Event;
 use tokio::task::JoinSet;
@@ -23,7 +23,7 @@ use crate::{
     metrics::Metrics,
     namespaces::Namespaces,
     runtime::Queue,
-    spread::{Abandoned, Spreads},
+    spread::{Abandoned, Followers, Spreads},
     store::Diff,
 };
 
@@ -53,6 +53,7 @@ impl<C: Actions> Controller<C> {
         self.tasks.spawn(context.queues.spreads.serve(Spreads(context.clone())));
         self.tasks.spawn(context.queues.namespaces.serve(Namespaces(context.clone())));
         self.tasks.spawn(context.queues.abandoned.serve(Abandoned(context.clone())));
+        self.tasks.spawn(context.queues.followers.serve(Followers(context.clone())));
         loop {
             let change = tokio::select! {
                 biased;
@@ -69,6 +70,7 @@ impl<C: Actions> Controller<C> {
                 tracing::info!("caches are synced");
                 context.queues.hold.wake_all();
                 context.queues.abandoned.changed(&Id::default(), Some(""));
+                context.queues.followers.changed(&Id::default(), Some(""));
                 context.queues.released.changed(&Id::default(), Some(""));
                 context.spreads().all().iter().for_each(|spread| self.spread_changed(&spread.id));
             }
@@ -193,6 +195,14 @@ impl<C: Actions> Controller<C> {
         if new.as_ref().is_some_and(|pod| context.abandonment(pod).is_some()) {
             queues.abandoned.wake_all();
         }
+        let became = |is: fn(&Pod) -> bool| {
+            new.as_deref().is_some_and(|new| {
+                is(new) && !old.as_deref().is_some_and(|old| old.uid == new.uid && is(old))
+            })
+        };
+        if became(follow::is_waiting) || became(follow::may_lead) {
+            queues.followers.wake_all();
+        }
         if old.iter().chain(new).any(|pod| pod.released.is_some()) {
             queues.released.wake_all();
         }
@@ -205,7 +215,7 @@ impl<C: Actions> Controller<C> {
             let (namespace, has_departed) =
                 (&pod.id.namespace, new.as_ref().is_none_or(|new| new.uid != pod.uid));
             queues.rebalancers.wake_namespace(namespace);
-            let targets = context.store.read().lineage(namespace, pod.owner.as_deref());
+            let targets = context.store.read().above(pod);
             for spread in
                 targets.iter().filter_map(|one| context.spreads().targeting(namespace, one))
             {

@@ -35,6 +35,7 @@ impl<C: Actions> Reconciler for Namespaces<C> {
             queues.spreads.wake_namespace(namespace);
             queues.rebalancers.wake_namespace(namespace);
             queues.abandoned.wake_all();
+            queues.followers.wake_all();
         } else {
             // A watch is listing.
             request.requeue_now();

@@ -100,8 +100,9 @@ impl Policies {
         let runtime_classes = &cluster.runtime_classes(&fleet.runtime_classes(workloads)).await?;
         let limit_ranges =
             &if fleet.has_patches() { cluster.limit_ranges(namespace).await? } else { Vec::new() };
-        let nodes = nodes.all(BEST_EFFORT_TIMEOUT, || cluster.watch_nodes()).await;
-        if nodes.is_empty() {
+        let watched = nodes.all(BEST_EFFORT_TIMEOUT, || cluster.watch_nodes());
+        let nodes = if fleet.needs_nodes() { watched.await } else { Vec::new() };
+        if fleet.needs_nodes() && nodes.is_empty() {
             return Ok(());
         }
         let (nodes, spreads) =

@@ -81,7 +81,9 @@ impl Source for Client {
 
     async fn bound_pods(&self, namespace: &str, target: &Target) -> Result<Vec<Pod>> {
         match self.workload(namespace, target).await? {
-            Some(target) => self.list(&Client::pod_resource(), namespace, &target.selector).await,
+            Some(target) => {
+                self.list(&Client::pod_resource(), namespace, &target.selector.to_string()).await
+            }
             None => Ok(Vec::new()),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use kube::core::Selector;
 use quick_cache::sync::Cache;
 use spread_core::{
     objects::{AllowList, Id, Kind, Owner, Target, UNVERSIONED, Version},
@@ -10,7 +11,7 @@ use spread_core::{
 };
 use spread_shared::cluster::{CachedCluster, Cluster, Result};
 
-/// About 2 MiB when full. An owner that falls out costs two requests when it is next seen.
+/// About 5 MiB when full. An owner that falls out costs two requests when it is next seen.
 const KNOWN_OWNERS: usize = 10_000;
 
 /// A cluster in which spreads can be looked up by their target.
@@ -29,6 +30,8 @@ pub struct Targets<S> {
 struct Lineage {
     /// The workloads above the owner, nearest first.
     above: Arc<[Target]>,
+    /// The owner's own, if it was read to find those.
+    selector: Arc<Selector>,
     /// The namespace's newest spread when we learnt them.
     as_of: Option<Version>,
     /// The list that said how far to follow them.
@@ -79,6 +82,11 @@ impl<S: Directory> Targets<S> {
         [std::slice::from_ref(&owner.target), &above].concat()
     }
 
+    /// The selector of an owner that has been met. One that is not known selects every pod.
+    pub fn selector(&self, owner: &Owner) -> Arc<Selector> {
+        self.lineages.get(&owner.uid).map(|known| known.selector).unwrap_or_default()
+    }
+
     pub fn forget(&self, owner: &Owner) {
         self.lineages.remove(&owner.uid);
     }
@@ -96,13 +104,14 @@ impl<S: Directory> Targets<S> {
     async fn meet(&self, namespace: &str, owner: &Owner) -> Result<Lineage> {
         let CachedCluster { cluster, cache } = &*self.cached;
         let allow_list = cluster.allow_list();
-        let mut above = Vec::new();
+        let (mut above, mut selector) = (Vec::new(), None);
         while above.len() + 1 < Owner::LONGEST_CHAIN
             && let link = above.last().unwrap_or(&owner.target)
             && allow_list.is_link(&link.kind)
-            && let Some(parent) =
-                cluster.workload(namespace, link).await?.and_then(|found| found.owner)
+            && let Some(found) = cluster.workload(namespace, link).await?
         {
+            selector.get_or_insert(found.selector);
+            let Some(parent) = found.owner else { break };
             above.push(parent.target);
         }
         // A ReplicaSet that something owns is hardly a target of its own.
@@ -115,6 +124,11 @@ impl<S: Directory> Targets<S> {
                 break;
             }
         }
-        Ok(Lineage { above: above.into(), as_of: cache.last_added(namespace), allow_list })
+        // A Deployment's selector is not meant for the pods that name it as their controller.
+        let kind = &owner.target.kind;
+        let selector = selector.filter(|_| kind.makes_pods() && !kind.is_custom());
+        let (selector, as_of) =
+            (Arc::new(selector.unwrap_or_default()), cache.last_added(namespace));
+        Ok(Lineage { above: above.into(), selector, as_of, allow_list })
     }
 }

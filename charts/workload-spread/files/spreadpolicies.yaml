@@ -1080,6 +1080,14 @@ spec:
                 description: Those that a spread might keep from running.
                 format: int32
                 type: integer
+              skippedForNodes:
+                description: >-
+                  Under Fixed, a hash for each workload that was skipped because no node of a
+                  subset could hold its pod. It stays skipped until the template or its own scheduling
+                  rules change.
+                items:
+                  type: string
+                type: array
               updating:
                 default: 0
                 description: Those whose spread has yet to be written or counted.

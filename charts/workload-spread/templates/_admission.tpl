@@ -35,6 +35,11 @@ matchConstraints:
       - {key: workloadspread.io/checked, operator: DoesNotExist}
 {{- end }}
 
+{{/* CEL: whether an owner makes pods itself. The webhook leaves the others' alone. Takes the variable's name. */}}
+{{- define "spread.makesPods" -}}
+!({{ . }}.apiVersion.split('/')[0] + '/' + {{ . }}.kind in ['apps/Deployment', 'argoproj.io/Rollout', 'batch/CronJob'])
+{{- end }}
+
 {{/* The labels and annotations of a webhook configuration; takes $. */}}
 {{- define "spread.configurationMetadata" -}}
 {{- $labels := include "spread.labels" (list $ "webhook") | fromYaml }}

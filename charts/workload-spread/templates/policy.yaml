@@ -29,6 +29,7 @@ spec:
         !object.metadata.?ownerReferences.orValue([]).exists(owner,
           has(owner.controller) && owner.controller && (
             (owner.kind == variables.target.kind && owner.name == variables.target.name &&
+              {{ include "spread.makesPods" "owner" }} &&
               owner.apiVersion.split('/')[0] == variables.target.apiVersion.split('/')[0]) ||
             (owner.kind == 'Job' && variables.target.kind == 'CronJob' && owner.name.matches('-[0-9]{8}$') &&
               owner.name.substring(0, size(owner.name) - 9) == variables.target.name) ||
@@ -76,7 +77,8 @@ spec:
         .map(o, 'batch/CronJob/' + o.name.substring(0, size(o.name) - 9))
     - name: spreads
       expression: >-
-        (variables.owners.map(o, o.apiVersion.split('/')[0] + '/' + o.kind + '/' + o.name) + variables.parents)
+        (variables.owners.filter(o, {{ include "spread.makesPods" "o" }})
+        .map(o, o.apiVersion.split('/')[0] + '/' + o.kind + '/' + o.name) + variables.parents)
         .map(target, params.metadata.annotations['workloadspread.io/targets'].split('\n' + target + '=', 2))
         .filter(parts, size(parts) == 2)
         .map(parts, parts[1].split('\n', 2)[0])

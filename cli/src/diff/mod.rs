@@ -12,10 +12,10 @@ use anyhow::{Context, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use spread_core::{
     api::WorkloadSpreadSpec,
-    fleet::{Change, Fleet, Outcome, StoredPolicy},
+    fleet::{Change, Fleet, Outcome, SpreadPolicy, StoredPolicy},
     objects::{Id, Labels, Namespace, Node, Target},
     outage::Coverage,
     spread::{Spread, Switches},
@@ -70,13 +70,18 @@ impl Args {
         let files = &contents.bundle;
         let why = "the files hold no WorkloadSpread or SpreadPolicy; check the paths, or add -R";
         ensure!(!files.spreads.is_empty() || files.policies().next().is_some(), why);
-        let findings = files
-            .spreads
-            .iter()
-            .chain(&files.extensions)
-            .flat_map(|(id, one)| contents.findings(id, one));
-        let errors: Vec<_> =
-            findings.filter(|finding| finding.severity == Severity::Error).collect();
+        let mut errors = Vec::new();
+        for (id, one) in files.spreads.iter().chain(&files.extensions) {
+            let find = |stored: Option<&Value>| {
+                let mut found = contents.findings(id, one, stored);
+                found.retain(|finding| finding.severity == Severity::Error);
+                found
+            };
+            // The cluster lets a patch through that it has stored already.
+            if !find(None).is_empty() {
+                errors.extend(find(stored(&client, id, one).await.as_ref()));
+            }
+        }
         errors.iter().for_each(|error| anstream::eprint!("{error}"));
         ensure!(errors.is_empty(), "the cluster would refuse this");
 
@@ -113,6 +118,16 @@ impl Args {
     }
 }
 
+/// A spread or a policy as the cluster has it, if that can be read.
+async fn stored(client: &Client, id: &Id, manifest: &Manifest) -> Option<Value> {
+    let (resource, id) = match manifest.text("/kind") {
+        "WorkloadSpread" => (Client::spread_resource(), id.clone()),
+        "SpreadPolicy" => (Query::all::<SpreadPolicy>("").resource, Id::new("", &id.name)),
+        _ => return None,
+    };
+    client.get(&resource, &id).await.ok()?
+}
+
 impl Comparison<'_> {
     /// The policies now, and after the apply.
     async fn fleets(&self) -> anyhow::Result<(Fleet, Fleet)> {
@@ -121,8 +136,10 @@ impl Comparison<'_> {
         for Manifest { object, source } in self.files.policies() {
             let mut object = object.clone();
             let old = all.extract_if(.., |one| object["metadata"]["name"] == one.id.name).next();
-            object["metadata"]["uid"] =
-                old.and_then(|old| Some(old.policy?.uid.clone())).unwrap_or_default().into();
+            let old = old.and_then(|old| old.policy);
+            object["metadata"]["uid"] = json!(old.as_ref().map_or("", |old| &old.uid));
+            object["status"] =
+                json!({"skippedForNodes": old.map(|old| old.skipped_for_nodes.clone())});
             let stored = StoredPolicy::from(object);
             for warning in
                 stored.policy.iter().flat_map(|policy| policy.spec.warnings(Some(self.nodes)).0)
@@ -249,6 +266,7 @@ impl Comparison<'_> {
             (live.as_ref().and_then(|spec| spec.target_ref.target()), measure.in_force(target));
         let context = validation::Context {
             previous_target: previous_target.as_ref(),
+            stored: live.as_ref().map_or(&[], |spec| &spec.subsets),
             rival: rival
                 .filter(|one| one.origin().is_none() && one.id != *id)
                 .map(|one| &*one.id.name),

@@ -94,6 +94,10 @@ fn unmarked(pod: &Pod, policy: Option<&Policy>) -> String {
     match policy {
         _ if pod.matched.is_some() => "Kruise placed it, and left no reason",
         _ if !pod.owned => "it has no owner, and only the pods of a workload are spread",
+        _ if pod.driver.is_some() => "its controller is another pod, so it is left alone",
+        Some(_) if pod.owner_kind().is_some_and(|kind| !kind.makes_pods()) => {
+            "its controller makes no pods itself, so this is another program's, and is left alone"
+        }
         None => "no WorkloadSpread targets its workload",
         Some(policy) if !policy.selects(&pod.labels) => "the spread's targetFilter does not select it",
         Some(_) => "admission did not place it: it is older than the spread, or the webhook was down or skips this namespace",

@@ -122,6 +122,7 @@ fn summarise<C: Resources>(
                 tallies.push(tally)
             }
             Some(Err(error)) => {
+                unjudged += 1;
                 failure = Some(Verdict::no("ReconcileFailed", format!("Namespace {name}: {error}")))
             }
             _ => unjudged += 1,

@@ -13,9 +13,7 @@ use k8s_openapi::api::core::v1::{self as core, LimitRange};
 use serde_json::Value;
 use spread_core::{
     clock::Clock,
-    fleet::{
-        Candidate, Fleet, Outcome, Site, SpreadPolicy, StoredPolicy, Tally, rebalancer_changes,
-    },
+    fleet::{Candidate, Fleet, Site, SpreadPolicy, StoredPolicy, Tally, rebalancer_changes},
     objects::{Id, Namespace},
     rebalancer::Rebalancer,
     spread::Spread,
@@ -35,7 +33,7 @@ use crate::{
     runtime::{Reconciler, Request},
 };
 
-/// A workload may have been skipped for want of a node, and a write refused for want of a quota.
+/// A workload may have been skipped for want of a ServiceAccount, and a write refused for want of a quota.
 const RECHECKS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 
 pub struct Sites<C>(pub Arc<Context<C>>);
@@ -152,10 +150,9 @@ impl<C: Resources> Sites<C> {
             tally.add_rebalancers(policy, &rebalancers);
             ((policy.uid.clone(), policy.generation), tally)
         }));
-        let has_skipped =
-            plan.rulings.iter().any(|ruling| matches!(ruling.outcome, Outcome::Skipped(_)));
+        let may_lapse = plan.rulings.iter().any(|ruling| site.may_lapse(&ruling.outcome));
         let has_failed = state.writer.has_failed() || !refused.is_empty();
-        if has_skipped || has_failed || tallies.values().any(Tally::is_blocked) {
+        if may_lapse || has_failed || tallies.values().any(Tally::is_blocked) {
             request
                 .requeue_in(state.rechecks.get_or_insert_with(|| Backoff::new(RECHECKS)).pause());
         } else {

@@ -261,7 +261,7 @@ impl<C: Resources> Reconcile<'_, C> {
 
 fn peers(side: Side<'_>) -> Peers {
     let uids = side.active().map(|pod| pod.uid.clone()).collect();
-    Peers { selector: side.workload.selector.clone(), uids }
+    Peers { selector: side.workload.selector.to_string(), uids }
 }
 
 fn side<'a>(

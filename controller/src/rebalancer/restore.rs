@@ -170,7 +170,7 @@ impl<C: Resources> Reconcile<'_, C> {
         is_replaced: bool,
     ) -> Result<Progress> {
         let staying = |snapshot: SpreadSnapshot<'_, '_>| Peers {
-            selector: snapshot.target.selector.clone(),
+            selector: snapshot.target.selector.to_string(),
             uids: snapshot
                 .pods
                 .iter()

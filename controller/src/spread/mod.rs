@@ -2,6 +2,7 @@
 
 mod abandoned;
 mod adoption;
+mod followers;
 mod hold;
 mod moves;
 mod owners;
@@ -27,7 +28,9 @@ use crate::{
     runtime::{Reconciler, Request},
 };
 
-pub use self::{abandoned::Abandoned, hold::keep_roles, volumes::read_template};
+pub use self::{
+    abandoned::Abandoned, followers::Followers, hold::keep_roles, volumes::read_template,
+};
 
 pub struct Spreads<C>(pub Arc<Context<C>>);
 

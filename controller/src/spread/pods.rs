@@ -145,6 +145,8 @@ impl Writer {
         reason: &'static str,
         changes: Vec<(&'p Pod, PodChange)>,
     ) -> Vec<&'p Pod> {
+        let harmless = |(pod, change)| Some((pod, scope.context.keeping_owner(pod, change)?));
+        let changes = changes.into_iter().filter_map(harmless).collect();
         let write =
             |pod, change| async move { scope.context.change_pod(pod, change).await.map(drop) };
         self.write_each(scope, reason, changes, write).await

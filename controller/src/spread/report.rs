@@ -139,7 +139,9 @@ impl Reporter {
             Some(Checked { ready: spec, .. }) => {
                 let obstacle = context.coverage.read().obstacle(&base.id.namespace);
                 let ready = conditions::ready(spec, obstacle.as_ref(), refusal, &scheduling);
-                let (ready, switched) = conditions::with_switches(policy, ready, balanced);
+                let reach = context.reach(&store, &base.id.namespace, policy);
+                let (ready, reached) = reach.amend(ready, balanced, self.declared());
+                let (ready, switched) = conditions::with_switches(policy, ready, reached);
                 balanced = switched;
                 self.announce(context, base, &ready);
                 ready

@@ -11,7 +11,7 @@ use spread_core::{
     objects::{
         AllowList, Endpoint, Id, Kind, Namespace, Node, Owner, Pod, Registration, Target, Workload,
     },
-    placement::{Survey, TargetView, membership},
+    placement::{Survey, TargetView, follow, membership},
     spread::{Policy, Spread},
 };
 
@@ -113,6 +113,14 @@ impl Store {
         view.survey(spread, policy, declared, |name| self.node(name).map(|node| &**node))
     }
 
+    /// The targets above a pod, or above the pod that controls it.
+    pub fn above(&self, pod: &Pod) -> Vec<Target> {
+        let namespace = &pod.id.namespace;
+        let driver =
+            pod.driver.as_ref().and_then(|one| self.pods.get(&Id::new(namespace, &one.name)));
+        self.lineage(namespace, driver.map_or(pod, |driver| driver).owner.as_deref())
+    }
+
     /// The targets that an object may fall under: its owner, and the owners above that.
     pub fn lineage(&self, namespace: &str, owner: Option<&Owner>) -> Vec<Target> {
         let chain = std::iter::successors(owner, |owner| {
@@ -128,6 +136,10 @@ fn family(namespace: &str, parent: &Target) -> String {
     format!("{namespace}/{}/{}", parent.kind, parent.name)
 }
 
+fn is_follower(pod: &Pod) -> bool {
+    follow::is_waiting(pod) || pod.has_followed
+}
+
 impl Row for Pod {
     fn id(&self) -> &Id {
         &self.id
@@ -137,16 +149,22 @@ impl Row for Pod {
         self.owner
             .as_ref()
             .map(|owner| owner.uid.clone())
+            .or_else(|| self.driver.as_ref().map(|driver| driver.uid.clone()))
             .or_else(|| self.released.as_ref().map(|_| RELEASED.into()))
     }
 
     fn is_relevant(&self) -> bool {
-        self.owner.is_some() || self.released.is_some()
+        self.owner.is_some()
+            || self.released.is_some()
+            || self.driver.is_some()
+            || is_follower(self)
     }
 
-    /// Its spread or its Rebalancer may have been the namespace's last.
+    /// Its spread or its Rebalancer may have been the namespace's last, and a follower needs neither.
     fn matters_anywhere(&self) -> bool {
-        (self.matched.is_some() && self.is_unschedulable()) || self.released.is_some()
+        (self.matched.is_some() && self.is_unschedulable())
+            || self.released.is_some()
+            || is_follower(self)
     }
 
     fn is_like(&self, other: &Self) -> bool {

@@ -16,6 +16,8 @@ pub const SUBSET_HASH: &str = "workloadspread.io/subset-hash";
 pub const AWAITED_CONTAINERS: &str = "workloadspread.io/awaited-containers";
 /// Pod annotation: the key of the creating record of a pod that is in no subset, if it has one.
 pub const RECORD: &str = "workloadspread.io/record";
+/// Pod annotation: the pod that it must run beside, and whose tolerations it was given for that.
+pub const FOLLOWS: &str = "workloadspread.io/follows";
 /// Lease label: this dry run only asks whether the API server can call the webhook.
 pub const PROBE: &str = "workloadspread.io/probe";
 /// The name of a probe that the webhook refuses, which proves that there is a webhook.

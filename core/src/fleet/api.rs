@@ -188,6 +188,9 @@ pub struct SpreadPolicyStatus {
     /// The first ten workloads that are not Ready, cannot be updated or rebalanced, or are skipped.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub problems: Vec<Problem>,
+    /// Under Fixed, a hash for each workload that was skipped because no node of a subset could hold its pod. It stays skipped until the template or its own scheduling rules change.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub skipped_for_nodes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]

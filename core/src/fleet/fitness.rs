@@ -1,24 +1,18 @@
-//! Whether a policy's spread could keep a workload's pods from running.
+//! Whether a policy's spread would harm a workload, whatever nodes there are.
 //!
 //! Nobody has looked at this workload and this spread together, so what would be a warning on a
-//! team's own spread is reason to leave the workload alone.
+//! team's own spread is reason to leave the workload alone. A lack of nodes is no such reason: a pod
+//! that a subset does not take moves on by itself.
 
-use std::collections::BTreeMap;
-
-use serde_json::{Value, json};
-
-use super::{Candidate, Prerequisite, Site, crowding, validation::in_template};
+use super::{Candidate, Prerequisite, Site, validation::in_template};
 use crate::{
-    api::Subset,
     condition::Verdict,
     json::{entries, items},
     merge,
-    objects::Node,
-    placement::{Fit, Needs, UnplacedPod, balance, inject::late},
-    quantity,
-    spread::{Policy, Spread, Violations},
+    placement::{Fit, UnplacedPod},
+    spread::{Policy, Violations},
     status::conditions::unfit,
-    validation,
+    validation::{self, Context},
 };
 
 /// A workload may grow. At this size the shares of any subsets show.
@@ -26,20 +20,18 @@ const ANY_SIZE: u64 = 100;
 
 /// Why the workload must not get this spread, if it must not.
 ///
-/// One that was `given` it already keeps it through what befalls a whole pool, which is what
-/// fallbacks are for, and through a shortage of nodes for as long as an autoscaler may end that.
+/// `pod` is the workload's, and `present` the generated spread that it has so far.
 pub(super) fn obstacle(
     site: &Site<'_>,
     policy: &Policy,
     workload: &Candidate,
-    given: Option<&Spread>,
+    pod: &UnplacedPod,
+    present: Option<&Policy>,
 ) -> Option<Verdict> {
-    let wrong = harmful_patches(site, policy, workload);
+    let wrong = harmful_patches(site, policy, workload, present);
     if !wrong.is_empty() {
-        return Some(Verdict::no(
-            "InvalidPatch",
-            Violations(in_template(wrong).collect()).to_string(),
-        ));
+        let why = Violations(in_template(wrong).collect()).to_string();
+        return Some(Verdict::no("InvalidPatch", why));
     }
     let affinity = &workload.template()["spec"]["affinity"]["podAffinity"];
     if items(&affinity["requiredDuringSchedulingIgnoredDuringExecution"]).next().is_some()
@@ -48,111 +40,59 @@ pub(super) fn obstacle(
         let why = "Its pods must run beside others, which may be outside a subset; give it a spread of its own";
         return Some(Verdict::no("PodAffinity", why));
     }
+    let contradiction = |i: usize| {
+        unfit(policy, i, &Fit::Never(pod.needs(Some(&policy.subsets[i])).contradiction()?))
+    };
+    subsets_in_use(policy)
+        .find_map(contradiction)
+        .or_else(|| validation::check_selector(&workload.manifest))
+        .or_else(|| {
+            Some(Verdict::no("TopologyConflict", validation::conflict(policy, pod, ANY_SIZE)?))
+        })
+}
 
-    let with_classes =
-        |template| UnplacedPod::new(template).with_runtime_classes(site.runtime_classes.to_vec());
-    let mut balanced = workload.template().clone();
-    if let Some(across) = policy.balance.as_ref().filter(|across| across.is_hard()) {
-        balance::constrain(&mut balanced, across, "", 0);
-    }
-    let (own, balanced) = (with_classes(workload.template()), with_classes(&balanced));
-    if let Some(unfit) = without_nodes(site, policy, (workload, &balanced), given.is_some()) {
-        return Some(unfit);
-    }
-    let is_well = given.is_some_and(|spread| !spread.is_unready());
-    let pod = if is_well { &own } else { &balanced };
-    if let Some(why) = validation::conflict(policy, pod, ANY_SIZE, site.nodes) {
-        return Some(Verdict::no("TopologyConflict", why));
-    }
-    let why = crowding::shortage(policy, (workload, &own), site.nodes).filter(|_| !is_well)?;
-    Some(Verdict::no("TooFewNodes", why))
+/// The subsets whose cap is above 0.
+pub(super) fn subsets_in_use(policy: &Policy) -> impl Iterator<Item = usize> {
+    (0..policy.subsets.len()).filter(|i| policy.sequence.cap(*i, 1) != Some(0))
 }
 
 /// The patches that would get its pods refused, or out of their Services.
-fn harmful_patches(site: &Site<'_>, policy: &Policy, workload: &Candidate) -> Violations {
+fn harmful_patches(
+    site: &Site<'_>,
+    policy: &Policy,
+    workload: &Candidate,
+    present: Option<&Policy>,
+) -> Violations {
     let mut wrong = validation::check_patches(&policy.subsets, Some(&workload.manifest));
-    wrong.0.extend(validation::refusals(&policy.subsets, workload.template(), site.limit_ranges).0);
-    let own = &workload.template()["metadata"]["labels"];
+    if !wrong.is_empty() {
+        return wrong;
+    }
+    // A patch that its spread has already stays, also if the pod has outgrown a limit that it sets.
+    let context = Context {
+        workload: Some(&workload.manifest),
+        limit_ranges: site.limit_ranges,
+        stored: present.map_or(&[], |present| &present.subsets),
+        ..Context::default()
+    };
+    wrong = validation::refusals(&policy.subsets, context);
     for (i, subset) in policy.subsets.iter().enumerate() {
+        let Some(patch) = &subset.patch else { continue };
         let field = format!("spec.subsets[{i}].patch");
         for missing in Prerequisite::of(subset).filter(|one| site.missing.contains(one)) {
             let (resource, id) = missing.address("");
-            wrong.add(
-                &field,
-                format!("its pods will be refused: there is no {} {:?}", resource.kind, id.name),
-            );
+            let (kind, name) = (resource.kind, id.name);
+            wrong.add(&field, format!("its pods will be refused: there is no {kind} {name:?}"));
         }
-        let labels = subset.patch.iter().flat_map(|patch| entries(&patch["metadata"]["labels"]));
-        for (key, _) in labels.filter(|(key, new)| own.get(key).is_some_and(|old| old != *new)) {
-            wrong.add(
-                &field,
-                format!("changes the template's label {key}, which a Service may select by"),
-            );
+        let (template, mut patched) = (workload.template(), workload.template().clone());
+        if merge::apply(&mut patched, patch).is_ok() {
+            let labels = entries(&template["metadata"]["labels"]);
+            for (key, _) in labels.filter(|(key, old)| patched["metadata"]["labels"][key] != **old)
+            {
+                let why =
+                    format!("changes the template's label {key}, which a Service may select by");
+                wrong.add(&field, why);
+            }
         }
     }
     wrong
-}
-
-/// Why some subset has no node for this pod, if that is not for an autoscaler to mend.
-fn without_nodes(
-    site: &Site<'_>,
-    policy: &Policy,
-    (workload, pod): (&Candidate, &UnplacedPod),
-    has_it: bool,
-) -> Option<Verdict> {
-    let (nodes, mut has_any_node) = (site.nodes.iter().copied(), false);
-    for (i, subset) in
-        policy.subsets.iter().enumerate().filter(|(i, _)| policy.sequence.cap(*i, 1) != Some(0))
-    {
-        let needs = pod.needs(Some(subset));
-        let of_any_pod = || Needs::of(&json!({}), Some(subset)).fit(nodes.clone());
-        match needs.fit(nodes.clone()) {
-            Fit::Fits | Fit::NoNodeYet { are_down: true, .. } => {
-                has_any_node = true;
-                let matching = nodes.clone().filter(|node| needs.matches(node));
-                if let Some(lack) = lack(workload.template(), subset, matching) {
-                    let why = format!(
-                        "No node of subset {} has {lack} that its pods ask for",
-                        subset.name
-                    );
-                    return Some(Verdict::no("NodesTooSmall", why));
-                }
-            }
-            // An autoscaler may have emptied the pool.
-            Fit::NoNodeYet { .. }
-                if matches!(of_any_pod(), Fit::NoNodeYet { are_down: false, .. }) => {}
-            Fit::Never(_)
-                if has_it
-                    && needs.contradiction().is_none()
-                    && matches!(of_any_pod(), Fit::Never(_)) => {}
-            fit => return unfit(policy, i, &fit),
-        }
-    }
-    (!has_any_node && !has_it && !site.nodes.is_empty()).then(|| {
-        Verdict::no("NoMatchingNode", "No subset that takes pods has a node; check their terms")
-    })
-}
-
-/// The resource, as in `the nvidia.com/gpu`, that none of these nodes has enough of for one pod.
-fn lack<'a>(
-    template: &Value,
-    subset: &Subset,
-    nodes: impl Iterator<Item = &'a Node> + Clone,
-) -> Option<String> {
-    let mut pod = template.clone();
-    if let Some(patch) = &subset.patch {
-        let (patch, _) = late::split(patch, &pod);
-        merge::apply(&mut pod, &patch).ok()?;
-    }
-    let mut asked = BTreeMap::<_, f64>::new();
-    for resources in items(&pod["spec"]["containers"]).map(|container| &container["resources"]) {
-        let amounts: BTreeMap<_, _> =
-            entries(&resources["limits"]).chain(entries(&resources["requests"])).collect();
-        for (name, amount) in amounts {
-            *asked.entry(name.as_str()).or_default() += quantity::of(amount).unwrap_or(0.0);
-        }
-    }
-    let is_lacking =
-        |(name, amount): &(&str, f64)| !nodes.clone().any(|node| node.may_hold(name, *amount));
-    asked.into_iter().find(is_lacking).map(|(name, _)| format!("the {name}"))
 }

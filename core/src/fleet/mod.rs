@@ -6,7 +6,7 @@
 
 mod api;
 mod candidate;
-mod crowding;
+mod first_cover;
 mod fitness;
 mod generated;
 mod policy;
@@ -21,11 +21,11 @@ mod validation;
 pub use self::{
     api::*,
     candidate::{Candidate, Outline},
+    first_cover::Misfit,
     generated::{is_applied_over, release},
     policy::{Fleet, FleetPolicy, StoredPolicy},
     prerequisite::Prerequisite,
     rebalancers::{RebalancerChange, rebalancer_changes},
     site::{Change, Outcome, Plan, Ruling, Site},
     tally::{Tally, summarise},
-    validation::in_template,
 };

@@ -37,6 +37,8 @@ pub struct FleetPolicy {
     pub kinds: BTreeSet<Kind>,
     /// The template in working form, with a target that means nothing.
     pub template: Policy,
+    /// The [`Misfit`](super::Misfit)s that its status has.
+    pub skipped_for_nodes: BTreeSet<String>,
     /// Of a spread that nobody has touched since the policy wrote it.
     pub(super) origin: Origin,
     namespaces: Selector,
@@ -54,7 +56,10 @@ pub struct Fleet {
 impl From<Value> for StoredPolicy {
     fn from(manifest: Value) -> Self {
         let metadata = &manifest["metadata"];
-        let object = parse(&json!({"metadata": metadata, "spec": manifest["spec"]})).ok();
+        let skipped = Vec::<String>::deserialize(&manifest["status"]["skippedForNodes"]);
+        let status = json!({"skippedForNodes": skipped.unwrap_or_default()});
+        let object = json!({"metadata": metadata, "spec": manifest["spec"], "status": status});
+        let object = parse(&object).ok();
         Self {
             id: Id::new("", metadata["name"].as_str().unwrap_or_default()),
             version: manifest.version(),
@@ -76,7 +81,7 @@ impl FleetPolicy {
         let mut found = Findings::default();
         object.check(&mut found);
         found.errors.is_empty().then_some(())?;
-        let SpreadPolicy { metadata, spec, .. } = object;
+        let SpreadPolicy { metadata, spec, status } = object;
         let (workloads, template) =
             (spec.workloads.clone().unwrap_or_default(), spec.spec_for(&any_target()));
         let kinds = workloads.kinds.unwrap_or_else(|| vec![SelectedKind::Deployment]);
@@ -86,6 +91,7 @@ impl FleetPolicy {
             generation: metadata.generation.unwrap_or(0),
             kinds: kinds.into_iter().map(Kind::from).collect(),
             template: Policy::new(template.clone()).ok()?,
+            skipped_for_nodes: status.into_iter().flat_map(|one| one.skipped_for_nodes).collect(),
             origin: Origin::new(Grant::default(), template),
             namespaces: spec.namespace_selector.clone().unwrap_or_default().try_into().ok()?,
             workloads: workloads.selector.unwrap_or_default().try_into().ok()?,
@@ -153,6 +159,11 @@ impl Fleet {
     pub fn reaches(&self, labels: &Labels) -> bool {
         !is_opted_out(labels)
             && self.all().any(|one| one.is_enforced() && one.selects_namespace(labels))
+    }
+
+    /// Whether it takes the nodes to rule on a workload.
+    pub fn needs_nodes(&self) -> bool {
+        self.all().any(|policy| policy.origin.waits_for_ever)
     }
 
     /// Whether it takes a namespace's LimitRanges to rule on its workloads.

@@ -7,10 +7,11 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Candidate, Fleet, FleetPolicy, Prerequisite, fitness, policy::is_opted_out};
+use super::{Candidate, Fleet, FleetPolicy, Misfit, Prerequisite, fitness, policy::is_opted_out};
 use crate::{
     condition::Verdict,
     objects::{Labels, Node, RuntimeClass, Target},
+    placement::{UnplacedPod, balance},
     spread::{Spread, generated_name},
 };
 
@@ -22,7 +23,7 @@ pub struct Site<'a> {
     pub unseen: Option<&'a Verdict>,
     /// Read before its workloads, so that none is for a workload too new to be among those.
     pub spreads: &'a [Arc<Spread>],
-    /// Empty if they are not known.
+    /// Only a `Fixed` policy looks at them. Empty if they are not known.
     pub nodes: &'a [&'a Node],
     pub runtime_classes: &'a [RuntimeClass],
     pub limit_ranges: &'a [Value],
@@ -47,7 +48,8 @@ pub enum Outcome {
     OwnSpread(String),
     /// With the name of the policy that wins.
     Outranked(String),
-    Skipped(Verdict),
+    /// With what the policy's status must remember, if the nodes were the reason.
+    Skipped(Verdict, Option<Misfit>),
 }
 
 #[derive(Clone, Debug)]
@@ -92,9 +94,7 @@ impl<'a> Site<'a> {
                     }
                     (Some(own), _) => Outcome::OwnSpread(own.to_string()),
                     (None, Some(winner)) => Outcome::Outranked(winner.name.clone()),
-                    (None, None) => self
-                        .obstacle(policy, workload, existing)
-                        .map_or(Outcome::Covered, Outcome::Skipped),
+                    (None, None) => self.judge(policy, workload, existing),
                 };
                 if policy.is_enforced() {
                     winner.get_or_insert(policy);
@@ -126,22 +126,52 @@ impl<'a> Site<'a> {
             && !(self.unseen.is_some() && policy.selects_every_namespace())
     }
 
-    fn obstacle(
+    /// Whether a policy covers or skips a workload that it wins.
+    fn judge(
         &self,
         policy: &FleetPolicy,
         workload: &Candidate,
         existing: Option<&Spread>,
-    ) -> Option<Verdict> {
+    ) -> Outcome {
         if let Some(other) = existing.filter(|spread| spread.origin().is_none() && !spread.deleting)
         {
             let why = format!(
                 "WorkloadSpread {:?} has the name that its spread would get",
                 other.id.name
             );
-            return Some(Verdict::no("NameTaken", why));
+            return Outcome::Skipped(Verdict::no("NameTaken", why), None);
         }
-        let given = existing.filter(|spread| policy.has_given(spread));
-        self.unseen.cloned().or_else(|| fitness::obstacle(self, &policy.template, workload, given))
+        let for_nodes = |misfit: Misfit| Outcome::Skipped(misfit.verdict(policy), Some(misfit));
+        if let Some(misfit) = Misfit::recall(policy, workload) {
+            return for_nodes(misfit);
+        }
+        let mut template = workload.template().clone();
+        if let Some(across) = policy.template.balance.as_ref().filter(|across| across.is_hard()) {
+            balance::constrain(&mut template, across, &Default::default(), 0);
+        }
+        let pod = UnplacedPod::new(&template).with_runtime_classes(self.runtime_classes.to_vec());
+        let present = existing.and_then(Spread::in_force).map(|present| &**present);
+        let harm = || fitness::obstacle(self, &policy.template, workload, &pod, present);
+        match self.unseen.cloned().or_else(harm) {
+            Some(why) => Outcome::Skipped(why, None),
+            None if policy.origin.waits_for_ever => {
+                Misfit::find(policy, workload, &pod, present, self.nodes)
+                    .map_or(Outcome::Covered, for_nodes)
+            }
+            None => Outcome::Covered,
+        }
+    }
+
+    /// Whether a skip may end through an object that no watch of policies, namespaces or workloads
+    /// tells of, so that it must be looked at again.
+    pub fn may_lapse(&self, outcome: &Outcome) -> bool {
+        let Outcome::Skipped(why, None) = outcome else { return false };
+        self.unseen.is_some()
+            || match why.reason {
+                "InvalidPatch" => !(self.missing.is_empty() && self.limit_ranges.is_empty()),
+                "SubsetCannotFit" => !self.runtime_classes.is_empty(),
+                _ => false,
+            }
     }
 }
 

@@ -1,6 +1,6 @@
 //! A policy's status, from what was found in each namespace.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use serde_json::Value;
 
@@ -13,6 +13,8 @@ use crate::{
 };
 
 const MAX_PROBLEMS: usize = 10;
+/// They take some 300 KiB of the 1.5 MiB that an object may have.
+const MAX_MISFITS: usize = 10_000;
 const MAX_MESSAGE_BYTES: usize = 400;
 
 /// What one version of a policy makes of one namespace.
@@ -37,7 +39,7 @@ impl Tally {
         failure: impl Fn(&str) -> Option<Verdict>,
     ) -> Self {
         let mut tally = Self { namespace: namespace.into(), ..Self::default() };
-        for Ruling { workload, outcome, .. } in rulings {
+        for Ruling { policy, workload, outcome } in rulings {
             let (counts, target) = (&mut tally.counts, &workload.target);
             match outcome {
                 Outcome::Covered => {
@@ -46,7 +48,10 @@ impl Tally {
                 Outcome::OptedOut => counts.opted_out += 1,
                 Outcome::OwnSpread(_) => counts.own_spreads += 1,
                 Outcome::Outranked(_) => counts.outranked += 1,
-                Outcome::Skipped(why) => {
+                Outcome::Skipped(why, misfit) => {
+                    // An audit covers nothing, so the look that counts is yet to come.
+                    let lasting = misfit.iter().filter(|_| policy.is_enforced());
+                    counts.skipped_for_nodes.extend(lasting.map(ToString::to_string));
                     counts.skipped += 1;
                     counts.problems.push(problem(namespace, target, why.reason, &why.message));
                     counts.problems.truncate(MAX_PROBLEMS);
@@ -140,6 +145,11 @@ pub fn summarise(
     let blocked = Vec::from_iter(tallies.iter().flat_map(|tally| tally.blocked.clone()));
     let problems = unwritten.iter().chain(&status.problems).chain(&blocked).chain(skipped);
     status.problems = problems.take(MAX_PROBLEMS).cloned().collect();
+    // A namespace without a tally may have any of those that the status has so far.
+    let earlier = policy.skipped_for_nodes.iter().filter(|_| unjudged > 0);
+    let misfits = tallies.iter().flat_map(|tally| &tally.counts.skipped_for_nodes).chain(earlier);
+    status.skipped_for_nodes =
+        BTreeSet::from_iter(misfits).into_iter().take(MAX_MISFITS).cloned().collect();
     let ready = ready(policy, &status, (unwritten.len(), blocked.len()), unjudged);
     (status, ready)
 }

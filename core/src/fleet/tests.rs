@@ -9,9 +9,9 @@ use crate::{
     condition::Verdict,
     kinds,
     objects::{Kind, Labels, Node, Target},
+    placement::balance::HOSTNAME,
     spread::Spread,
     testing::{node, term},
-    validation::HOSTNAME,
 };
 
 fn merged(mut object: Value, changes: &Value) -> Value {
@@ -54,9 +54,13 @@ fn plain() -> Candidate {
 
 fn nodes(spot_taints: &[&str]) -> Vec<Node> {
     let sized = |node| Node { allocatable: vec![("cpu".into(), 4.0)], ..node };
+    let large = vec![("cpu".into(), 8.0), ("nvidia.com/gpu".into(), 1.0)];
     vec![
         sized(node("1", json!({"pool": "od", "zone": "a", "os": "linux"}), &[])),
-        sized(node("2", json!({"pool": "gpu", "zone": "a", "gpu": "yes"}), &[])),
+        Node {
+            allocatable: large,
+            ..node("2", json!({"pool": "gpu", "zone": "a", "gpu": "yes"}), &[])
+        },
         sized(node("3", json!({"pool": "spot", "zone": "b", "os": "linux"}), spot_taints)),
     ]
 }
@@ -133,53 +137,100 @@ fn a_spread_goes_with_an_opt_out_an_own_spread_or_its_policy_but_not_with_a_malf
 }
 
 #[test]
-fn a_workload_that_a_subset_might_strand_is_skipped_with_the_reason() {
-    let skip =
-        |fleet: &Fleet, pod: Value, nodes: &[Node]| skip(fleet, web(json!({}), pod), &[], nodes);
-    let asking = |limits| json!({"containers": [{"name": "main", "image": "app", "resources": {"limits": limits}}]});
+fn only_a_fixed_policy_skips_a_workload_for_its_nodes() {
     let required =
         json!({"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone"}]});
-    let hard = json!({"topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule",
-        "nodeAffinityPolicy": "Ignore", "labelSelector": {"matchLabels": {"app": "web"}}});
-    let (one, all) = (fleet(&[("p", json!({}))]), nodes(&[]));
-    for (pod, expected) in [
-        (json!({"nodeSelector": {"os": "linux"}}), "covered"),
-        (asking(json!({"cpu": 4, "ephemeral-storage": "1Gi"})), "covered"),
-        (json!({"nodeSelector": {"pool": "gpu"}}), "SubsetCannotFit: No pod can run in subset od"),
-        (json!({"nodeSelector": {"gpu": "yes"}}), "NoMatchingNode: No node matches subset od"),
-        (json!({"nodeSelector": {"zone": "a"}}), "NoMatchingNode: No node matches subset spot"),
-        (
-            asking(json!({"nvidia.com/gpu": 1})),
-            "NodesTooSmall: No node of subset od has the nvidia.com/gpu",
-        ),
-        (asking(json!({"cpu": "4100m"})), "NodesTooSmall: No node of subset od has the cpu"),
-        (json!({"affinity": {"podAffinity": required}}), "PodAffinity"),
-        (json!({"topologySpreadConstraints": [hard]}), "TopologyConflict"),
+    let sidecar =
+        json!({"name": "proxy", "restartPolicy": "Always", "resources": {"requests": {"cpu": 2}}});
+    let meshed = merged(asking(json!({"cpu": 3})), &json!({"initContainers": [sidecar]}));
+    let (all, mut starting) = (nodes(&[]), nodes(&["node.kubernetes.io/not-ready"]));
+    starting.remove(0);
+    let contradiction = "SubsetCannotFit: No pod can run in subset od";
+    let too_small =
+        "NodesTooSmall: When the policy first selected it, no node of subset od had the";
+    for (pod, nodes, under_fixed, under_others) in [
+        (json!({"nodeSelector": {"os": "linux"}}), &all[..], "covered", "covered"),
+        (asking(json!({"cpu": 4, "ephemeral-storage": "1Gi"})), &all, "covered", "covered"),
+        (json!({"nodeSelector": {"pool": "gpu"}}), &all, contradiction, contradiction),
+        (json!({"affinity": {"podAffinity": required}}), &all, "PodAffinity", "PodAffinity"),
+        (json!({"nodeSelector": {"gpu": "yes"}}), &all, "NoMatchingNode", "covered"),
+        (json!({"nodeSelector": {"zone": "a"}}), &all, "NoMatchingNode", "covered"),
+        (json!({}), &nodes(&["spot"]), "NoMatchingNode", "covered"),
+        (asking(json!({"nvidia.com/gpu": 1})), &all, too_small, "covered"),
+        (meshed, &all, too_small, "covered"),
+        (json!({"resources": {"requests": {"cpu": 5}}}), &all, too_small, "covered"),
+        // An autoscaler may yet bring the nodes, and no other node would serve.
+        (asking(json!({"cpu": 99})), &all, "covered", "covered"),
+        (json!({}), &all[1..2], "covered", "covered"),
+        (json!({}), &starting, "covered", "covered"),
     ] {
-        let found = skip(&one, pod.clone(), &all);
-        assert!(found.starts_with(expected), "{pod}: {found}");
+        let waiting = |seconds| json!({"type": "Adaptive", "adaptive": {"rescheduleCriticalSeconds": seconds}});
+        for (strategy, expected) in [
+            (json!({"type": "Fixed"}), under_fixed),
+            (waiting(0), under_fixed),
+            (waiting(30), under_others),
+            (Value::Null, under_others),
+        ] {
+            let one = fleet(&[("p", json!({"template": {"scheduleStrategy": strategy}}))]);
+            let found = skip(&one, web(json!({}), pod.clone()), &[], nodes);
+            assert!(found.starts_with(expected), "{strategy} {pod}: {found}");
+        }
     }
-    assert_eq!(skip(&one, json!({}), &all[..2]), "covered", "a pool may be scaled to zero");
-    assert!(skip(&one, json!({}), &all[1..2]).contains("No subset that takes pods has a node"));
-    assert!(
-        skip(&one, json!({}), &nodes(&["spot"])).contains("add it to the subset's tolerations")
-    );
+}
 
-    let patch =
-        json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": 2}}}]}});
-    let patching =
-        fleet(&[("p", json!({"template": {"subsets": [{"name": "a", "patch": patch}]}}))]);
-    let found = skip(&patching, asking(json!({"cpu": 1})), &all);
-    assert!(
-        found.starts_with("InvalidPatch: spec.template.subsets[0].patch: its pods will be refused"),
-        "{found}"
-    );
+fn asking(limits: Value) -> Value {
+    json!({"containers": [{"name": "main", "image": "app", "resources": {"limits": limits}}]})
+}
+
+/// A `Fixed` policy with these changes to its spec, as a process reads it along with this status.
+fn fixed(changes: Value, status: &SpreadPolicyStatus) -> Fleet {
+    let spec = merged(json!({"template": {"scheduleStrategy": {"type": "Fixed"}}}), &changes);
+    Fleet::new([&StoredPolicy::from(merged(manifest("p", spec), &json!({"status": status})))])
+}
+
+/// The status of the only policy, given a workload or else a namespace that is yet to be judged.
+fn status_of(fleet: &Fleet, workload: Option<&Candidate>, nodes: &[Node]) -> SpreadPolicyStatus {
+    let policy = fleet.all().next().unwrap();
+    let outcome = |workload: &Candidate| rule(fleet, workload.clone(), &[], nodes).0.remove(0);
+    let ruling = workload.map(|workload| Ruling { policy, workload, outcome: outcome(workload) });
+    let tally = Tally::new("ns", ruling.iter(), |_| None);
+    summarise(policy, (&[&tally], usize::from(workload.is_none())), |_| None).0
+}
+
+#[test]
+fn a_skip_for_nodes_lasts_until_the_template_or_the_workloads_rules_change() {
+    let (all, first) = (nodes(&[]), fixed(json!({}), &SpreadPolicyStatus::default()));
+    let (emptied, app) = (&all[1..2], |pod| web(json!({}), pod));
+    let (gpu, large) =
+        (app(json!({"nodeSelector": {"gpu": "yes"}})), app(asking(json!({"cpu": 5.5}))));
+    for workload in [&gpu, &large] {
+        let status = status_of(&first, Some(workload), &all);
+        assert_eq!((status.skipped, status.skipped_for_nodes.len()), (1, 1));
+        let restarted = fixed(json!({}), &status);
+        assert_eq!(status_of(&restarted, Some(workload), emptied), status);
+        assert_eq!(status_of(&restarted, None, &[]).skipped_for_nodes, status.skipped_for_nodes);
+        assert!(status_of(&restarted, Some(&plain()), &all).skipped_for_nodes.is_empty());
+
+        let skips =
+            |changes| skip(&fixed(changes, &status), workload.clone(), &[], emptied) != "covered";
+        assert!(skips(json!({"paused": true, "priority": 1})));
+        assert!(!skips(json!({"template": {"subsets": [pool("od")]}})));
+    }
+    let remembering = fixed(json!({}), &status_of(&first, Some(&large), &all));
+    let skips = |pod| skip(&remembering, app(pod), &[], emptied) != "covered";
+    assert!(skips(asking(json!({"cpu": 7}))), "it grew");
+    assert!(!skips(asking(json!({"cpu": 5}))), "it shrank");
+    assert!(!skips(merged(asking(json!({"cpu": 5.5})), &json!({"nodeSelector": {"os": "linux"}}))));
+
+    let audit = fixed(json!({"mode": "Audit"}), &SpreadPolicyStatus::default());
+    let audited = status_of(&audit, Some(&gpu), &all);
+    assert_eq!((audited.skipped, audited.skipped_for_nodes.len()), (1, 0));
 }
 
 /// Why the first policy skips the workload, as `reason: message`.
 fn skip(fleet: &Fleet, workload: Candidate, spreads: &[&Value], nodes: &[Node]) -> String {
     match rule(fleet, workload, spreads, nodes).0.remove(0) {
-        Outcome::Skipped(Verdict { reason, message, .. }) => format!("{reason}: {message}"),
+        Outcome::Skipped(Verdict { reason, message, .. }, _) => format!("{reason}: {message}"),
         _ => "covered".into(),
     }
 }
@@ -195,6 +246,10 @@ fn a_patch_that_names_what_is_missing_or_changes_a_label_skips_the_workload() {
         (json!({"metadata": {"labels": {"app": "web", "pool": "a"}}}), "covered"),
         (json!({"metadata": {"labels": {"app": "spot"}}}), "changes the template's label app"),
         (json!({"metadata": {"labels": {"app": null}}}), "changes the template's label app"),
+        (
+            json!({"spec": {"dnsPolicy": "no"}}),
+            "spec.template.subsets[0].patch: its pods will be refused",
+        ),
     ] {
         let one =
             fleet(&[("p", json!({"template": {"subsets": [{"name": "a", "patch": patch}]}}))]);
@@ -204,89 +259,86 @@ fn a_patch_that_names_what_is_missing_or_changes_a_label_skips_the_workload() {
 }
 
 #[test]
-fn a_hard_constraint_that_the_shape_would_block_or_defeat_skips_the_workload() {
-    let (one, mut all) = (fleet(&[("p", json!({}))]), nodes(&[]));
-    all.extend([
-        node("4", json!({"pool": "od", "zone": "b"}), &[]),
-        node("5", json!({"pool": "spot", "zone": "a"}), &[]),
-    ]);
-    for (key, affinity, expected) in [
-        ("zone", "Honor", "covered"),
-        ("zone", "Ignore", "covered"),
-        (HOSTNAME, "Honor", "covered"),
-        (HOSTNAME, "Ignore", "even over all nodes"),
-        ("pool", "Honor", "so it will not hold"),
-        ("pool", "Ignore", "so pods will stay pending"),
+fn a_hard_constraint_that_the_subsets_would_block_or_defeat_skips_the_workload_on_any_nodes() {
+    let capped = |name, cap| merged(pool(name), &json!({"maxReplicas": cap}));
+    let (uneven, even) =
+        (json!([capped("od", "30%"), pool("spot")]), json!([capped("od", "50%"), pool("spot")]));
+    for (subsets, key, affinity, expected) in [
+        (&uneven, "zone", "Honor", "covered"),
+        (&uneven, "zone", "Ignore", "covered"),
+        (&uneven, HOSTNAME, "Honor", "covered"),
+        (&uneven, HOSTNAME, "Ignore", "even over all nodes"),
+        (&uneven, "pool", "Honor", "so it will not hold"),
+        (&uneven, "pool", "Ignore", "so pods will stay pending"),
+        (&even, "pool", "Honor", "covered"),
+        (&json!([pool("od")]), "pool", "Honor", "so it will not hold"),
+        (&json!([capped("od", "90%"), {"name": "rest"}]), "pool", "Honor", "so it will not hold"),
     ] {
         let rule = json!({"topologyKey": key, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule",
             "nodeAffinityPolicy": affinity, "labelSelector": {"matchLabels": {"app": "web"}}});
-        let found = skip(
-            &one,
-            web(json!({}), json!({"topologySpreadConstraints": [rule]})),
-            &[],
-            &named(&all),
-        );
-        assert!(found.contains(expected), "{key} {affinity}: {found}");
+        let one = fleet(&[("p", json!({"template": {"subsets": subsets}}))]);
+        let workload = web(json!({}), json!({"topologySpreadConstraints": [rule]}));
+        let found = skip(&one, workload.clone(), &[], &nodes(&[]));
+        assert!(found.contains(expected), "{subsets} {key} {affinity}: {found}");
+        assert_eq!(skip(&one, workload, &[], &[]), found);
     }
-    for (key, nodes, expected) in [
-        ("zone", &all[..], "covered"),
-        ("zoen", &all, "NoMatchingNode"),
-        ("zone", &all[..3], "TopologyConflict"),
-    ] {
-        let across = json!({"topologyKey": key, "whenUnsatisfiable": "DoNotSchedule"});
-        let found = skip(
-            &fleet(&[("p", json!({"template": {"balanceAcross": across}}))]),
-            plain(),
-            &[],
-            nodes,
-        );
-        assert!(found.starts_with(expected), "{key}: {found}");
-    }
-}
-
-/// With the label that a kubelet sets.
-fn named(nodes: &[Node]) -> Vec<Node> {
-    let mut nodes = nodes.to_vec();
-    for node in &mut nodes {
-        node.labels.insert(HOSTNAME.into(), node.id.name.clone());
-    }
-    nodes
+    let across = json!({"topologyKey": "pool", "whenUnsatisfiable": "DoNotSchedule"});
+    let balanced = fleet(&[("p", json!({"template": {"balanceAcross": across}}))]);
+    assert!(skip(&balanced, plain(), &[], &[]).starts_with("TopologyConflict"));
 }
 
 #[test]
-fn a_workload_with_one_pod_to_a_node_is_skipped_if_it_needs_nodes_that_no_subset_has() {
-    let term = json!({"topologyKey": HOSTNAME, "labelSelector": {"matchLabels": {"app": "web"}}});
-    let apart = json!({"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}});
-    let port = json!({"containers": [{"name": "main", "image": "app", "ports": [{"containerPort": 80, "hostPort": 80}]}]});
-    let (one, all) = (fleet(&[("p", json!({}))]), named(&nodes(&[])));
-    let well = generated(&one, None);
-    let ready = json!({"type": "Ready", "status": "False", "reason": "X", "message": "", "observedGeneration": 0, "lastTransitionTime": "2026-01-01T00:00:00Z"});
-    let unready = merged(well.clone(), &json!({"status": {"conditions": [ready]}}));
-    for pod in [apart, port] {
-        let judge = |size: u64, surge: u64, spreads: &[&Value], nodes: &[Node]| {
-            let mut web = web(json!({}), pod.clone());
-            web.manifest["spec"]["replicas"] = json!(size);
-            web.manifest["spec"]["strategy"] = json!({"rollingUpdate": {"maxSurge": surge}});
-            skip(&one, web, spreads, nodes).starts_with("TooFewNodes")
-        };
-        assert!(!judge(2, 0, &[], &all) && judge(2, 1, &[], &all) && judge(3, 0, &[], &all));
-        assert!(
-            !judge(3, 1, &[], &[all[0].clone(), all[2].clone()]),
-            "it has no other node to lose"
-        );
-        assert!(!judge(3, 0, &[&well], &all) && judge(3, 0, &[&unready], &all));
+fn a_spread_outlasts_its_nodes_and_a_pod_that_grows_but_not_a_template_that_contradicts_it() {
+    let limited = merged(
+        pool("od"),
+        &json!({"maxReplicas": 1, "patch": {"spec": asking(json!({"memory": "1Gi"}))}}),
+    );
+    let template = json!({"template": {"subsets": [limited, pool("spot")]}});
+    let requesting = |requests| json!({"containers": [{"name": "main", "image": "app", "resources": {"requests": requests}}]});
+    let unready = json!({"type": "Ready", "status": "False", "reason": "X", "message": "", "observedGeneration": 0, "lastTransitionTime": "2026-01-01T00:00:00Z"});
+    for one in [fleet(&[("p", template.clone())]), fixed(template, &SpreadPolicyStatus::default())]
+    {
+        let spread = merged(generated(&one, None), &json!({"status": {"conditions": [unready]}}));
+        for nodes in [&nodes(&["interrupted"])[..], &nodes(&[])[..2], &nodes(&[])[1..2], &[]] {
+            for pod in
+                [json!({}), requesting(json!({"cpu": 6})), requesting(json!({"memory": "2Gi"}))]
+            {
+                assert_eq!(rule(&one, web(json!({}), pod), &[&spread], nodes).1, "");
+            }
+        }
+        let gpu = web(json!({}), json!({"nodeSelector": {"pool": "gpu"}}));
+        assert_eq!(rule(&one, gpu, &[&spread], &nodes(&[])).1, "delete");
     }
 }
 
 #[test]
-fn a_spread_outlasts_the_loss_of_a_pool_but_not_a_template_that_contradicts_it() {
-    let one = fleet(&[("p", json!({}))]);
-    let spread = generated(&one, None);
-    for nodes in [&nodes(&["interrupted"])[..], &nodes(&[])[..2], &nodes(&[])[1..2]] {
-        assert_eq!(rule(&one, plain(), &[&spread], nodes).1, "");
-    }
-    let gpu = web(json!({}), json!({"nodeSelector": {"pool": "gpu"}}));
-    assert_eq!(rule(&one, gpu, &[&spread], &nodes(&["interrupted"])).1, "delete");
+fn an_edit_of_a_fixed_policy_looks_at_the_nodes_only_for_subsets_that_are_newly_fixed() {
+    let (status, large) =
+        (SpreadPolicyStatus::default(), web(json!({}), asking(json!({"cpu": 6}))));
+    let with = |subsets: Value| fixed(json!({"template": {"subsets": subsets}}), &status);
+    let change = |before: &Fleet, after: &Fleet| {
+        rule(after, large.clone(), &[&generated(before, None)], &nodes(&[])).1
+    };
+    let first = with(json!([pool("od")]));
+    assert_eq!(
+        change(&first, &with(json!([merged(pool("od"), &json!({"maxReplicas": 3}))]))),
+        "update p"
+    );
+    assert_eq!(change(&first, &with(json!([pool("spot")]))), "delete");
+    assert_eq!(change(&fleet(&[("p", json!({}))]), &first), "delete");
+}
+
+#[test]
+fn a_patch_that_cannot_work_is_refused_in_a_new_policy_and_leaves_a_stored_one_in_force() {
+    let subsets = json!([{"name": "a", "patch": {"spec": {"dnsPolicy": "no"}}}]);
+    let stored = manifest("p", json!({"template": {"subsets": subsets}}));
+    let (new, expected) =
+        (kinds::check(&stored, None), "spec.template.subsets[0].patch: its pods will be refused");
+    assert!(new.errors.to_string().starts_with(expected) && new.warnings.is_empty(), "{new:?}");
+    let edit =
+        kinds::check(&merged(stored.clone(), &json!({"spec": {"priority": 1}})), Some(&stored));
+    assert!(edit.errors.is_empty() && edit.warnings.to_string().starts_with(expected), "{edit:?}");
+    assert!(StoredPolicy::from(stored).policy.is_some());
 }
 
 #[test]
@@ -345,7 +397,7 @@ fn the_status_stays_small_and_is_ready_only_once_every_spread_is() {
         if i == 0 {
             Outcome::Covered
         } else {
-            Outcome::Skipped(Verdict::no("Why", "é".repeat(999)))
+            Outcome::Skipped(Verdict::no("Why", "é".repeat(999)), None)
         }
     };
     let rulings = workloads.iter().enumerate().map(|(i, workload)| Ruling {

@@ -23,9 +23,17 @@ impl Extension for SpreadPolicy {
             found.errors.add("spec.workloads.kinds", "is empty; name a kind, such as Deployment");
         }
         let spec = self.spec.spec_for(&any_target());
-        found.errors.0.extend(in_template(validation::check(&spec, Context::default())));
+        let context = Context { stored: &spec.subsets, ..Context::default() };
+        found.errors.0.extend(in_template(validation::check(&spec, context)));
+        found.errors.0.extend(in_template(validation::check_patches(&spec.subsets, None)));
         found.errors.0.extend(self.spec.about_rebalance().errors.0);
         found.warnings.0.extend(self.spec.warnings(None).0);
+    }
+
+    fn check_new(&self, previous: Option<&Self>, wrong: &mut Violations) {
+        let stored = previous.map_or(&[][..], |previous| &previous.spec.template.subsets);
+        let context = Context { stored, ..Context::default() };
+        wrong.0.extend(in_template(validation::refusals(&self.spec.template.subsets, context)));
     }
 }
 
@@ -42,7 +50,7 @@ impl SpreadPolicySpec {
 
     /// What is probably not meant, whatever the workload.
     pub fn warnings(&self, nodes: Option<&[Node]>) -> Violations {
-        let context = Context { nodes, ..Context::default() };
+        let context = Context { nodes, stored: &self.template.subsets, ..Context::default() };
         let found = in_template(validation::warnings(&self.spec_for(&any_target()), context));
         Violations(found.chain(self.about_rebalance().warnings.0).collect())
     }
@@ -53,7 +61,7 @@ pub(super) fn any_target() -> Target {
 }
 
 /// What was found in a spread, by its field in a policy.
-pub fn in_template(found: Violations) -> impl Iterator<Item = Violation> {
+pub(super) fn in_template(found: Violations) -> impl Iterator<Item = Violation> {
     below("spec.template", found)
 }
 

@@ -52,9 +52,14 @@ fn check_as<K: Extension>(manifest: &Value, previous: Option<&Value>) -> Finding
     match parse::<K>(&manifest) {
         Ok(object) => {
             object.check(&mut found);
-            if let Some(Ok(previous)) = previous.map(|previous| parse(&without_status(previous))) {
-                object.check_update(&previous, &mut found.errors);
+            let previous = previous.and_then(|previous| parse(&without_status(previous)).ok());
+            if found.errors.is_empty() {
+                object.check_new(previous.as_ref(), &mut found.errors);
             }
+            if let Some(previous) = &previous {
+                object.check_update(previous, &mut found.errors);
+            }
+            found.warnings.0.retain(|warning| !found.errors.0.contains(warning));
             // The API server has pruned these, but a file still has them.
             for field in
                 validation::unknown_fields::<K>(&json!({"metadata": {}, "spec": manifest["spec"]}))

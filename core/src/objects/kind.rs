@@ -103,6 +103,12 @@ impl Kind {
         }
     }
 
+    /// Whether it makes pods itself. A pod that names a Deployment as its controller, as Flink's
+    /// workers do, is another program's, and no part of the Deployment's size.
+    pub fn makes_pods(&self) -> bool {
+        self.delegate().is_none()
+    }
+
     /// Where a kind of Kubernetes' own is served. The others must be discovered.
     pub fn resource(&self) -> Option<ApiResource> {
         let version = || GroupVersionKind::gvk(self.group(), "v1", self.name());
@@ -133,6 +139,13 @@ pub struct Target {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Owner {
     pub target: Target,
+    pub uid: String,
+}
+
+/// The pod that controls another.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Driver {
+    pub name: String,
     pub uid: String,
 }
 

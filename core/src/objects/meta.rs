@@ -4,7 +4,7 @@ use derive_more::Display;
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer};
 
-use super::{Kind, Owner, Target};
+use super::{Driver, Kind, Owner, Target};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -109,6 +109,12 @@ impl Metadata {
 
     pub fn is_owned(&self) -> bool {
         self.controller().is_some()
+    }
+
+    /// The controlling owner, if it is a pod.
+    pub fn driver(&self) -> Option<Driver> {
+        let owner = self.controller().filter(|one| one.api_version == "v1" && one.kind == "Pod")?;
+        Some(Driver { name: owner.name.clone(), uid: owner.uid.clone() })
     }
 
     /// The controlling owner, if it is of a kind that we serve.

@@ -5,6 +5,7 @@
 
 mod admission;
 mod allow_list;
+mod companions;
 mod endpoint;
 mod kind;
 mod meta;
@@ -17,8 +18,9 @@ mod workload;
 
 pub use admission::{Namespace, Registration};
 pub use allow_list::{AllowList, Allowed};
+pub use companions::Companions;
 pub use endpoint::Endpoint;
-pub use kind::{Kind, Owner, Target};
+pub use kind::{Driver, Kind, Owner, Target};
 pub(crate) use meta::Metadata;
 pub use meta::{Id, Labels, Object, Version};
 pub use node::Node;
@@ -28,5 +30,5 @@ pub use release::Release;
 pub use runtime_class::RuntimeClass;
 pub use volume::Claim;
 pub(crate) use volume::requirement;
-pub use workload::Workload;
 pub(crate) use workload::scaled;
+pub use workload::{Workload, parse_selector};

@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{
-    Id, Kind, Labels, Object, Owner, Release, Version,
+    Companions, Driver, Id, Kind, Labels, Object, Owner, Release, Version,
+    companions::Affinity,
     meta::{Condition, Wire, condition},
 };
 use crate::api::{Matched, marks};
@@ -26,6 +27,12 @@ pub struct Pod {
     /// Whether anything controls the pod, be it of a kind that we serve or not.
     pub owned: bool,
     pub owner: Option<Arc<Owner>>,
+    /// The pod that controls it, as a Spark driver does its executors.
+    pub driver: Option<Box<Driver>>,
+    /// The pods that it must run beside, while it has no node.
+    pub companions: Box<[Companions]>,
+    /// See [`marks::FOLLOWS`].
+    pub has_followed: bool,
     pub matched: Option<Matched>,
     /// See [`marks::RECORD`].
     pub record: Option<Box<str>>,
@@ -124,6 +131,7 @@ impl Object for Pod {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
+    affinity: Option<Affinity>,
     node_name: String,
     volumes: Option<Vec<Volume>>,
 }
@@ -158,6 +166,11 @@ impl From<Wire<Spec, Status>> for Pod {
             version: metadata.resource_version,
             owned: metadata.is_owned() && released.is_none(),
             owner: owner.filter(|_| released.is_none()).map(Arc::new),
+            driver: metadata.driver().map(Box::new),
+            companions: (spec.affinity.filter(|_| spec.node_name.is_empty()))
+                .map(|affinity| affinity.companions(&metadata.namespace))
+                .unwrap_or_default(),
+            has_followed: metadata.annotation(marks::FOLLOWS).is_some(),
             matched: metadata.annotation(marks::MATCHED).and_then(Matched::parse),
             record: metadata.annotation(marks::RECORD).map(Box::from),
             subset_hash: metadata

@@ -1,7 +1,7 @@
 use std::ops::RangeInclusive;
 
 use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString};
-use kube_core::Selector;
+use kube_core::{Expression, Selector};
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
@@ -9,6 +9,7 @@ use super::{
     Id, Kind, Object, Owner, Version,
     meta::{Condition, Metadata, Wire, condition},
 };
+use crate::api::marks::is_label_key;
 
 /// A workload of any [`Kind`].
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -42,8 +43,8 @@ pub struct Workload {
     pub first_ordinal: u64,
     /// The ordinals that Kruise's StatefulSet skips, in order of their start.
     pub reserved: Vec<RangeInclusive<u64>>,
-    /// Its pod selector, as a query.
-    pub selector: String,
+    /// Its pod selector. One that is not known selects every pod.
+    pub selector: Selector,
 }
 
 impl Workload {
@@ -195,7 +196,7 @@ impl From<Wire<Lenient<Spec>, Lenient<Status>>> for Workload {
             ordered: spec.pod_management_policy.0 == "OrderedReady",
             first_ordinal: spec.ordinals.0.start.into(),
             reserved,
-            selector: selector.map(|selector| selector.to_string()).unwrap_or_default(),
+            selector: selector.unwrap_or_default(),
             uid: metadata.uid,
         }
     }
@@ -209,6 +210,35 @@ pub(crate) fn scaled(value: &IntOrString, size: u64) -> Option<u64> {
             Some((u64::from(text.strip_suffix('%')?.parse::<u32>().ok()?) * size).div_ceil(100))
         }
     }
+}
+
+/// Reads a selector in the form of a query, as a `scale` subresource reports it.
+pub fn parse_selector(query: &str) -> Option<Selector> {
+    let mut is_in_set = false;
+    let terms = query.split(|c| {
+        is_in_set = c == '(' || (is_in_set && c != ')');
+        c == ',' && !is_in_set
+    });
+    let key = |text: &str| Some(text.trim().to_owned()).filter(|key| is_label_key(key));
+    let expression = |term: &str| {
+        if let Some((start, set)) = term.strip_suffix(')').and_then(|term| term.split_once('(')) {
+            let values = set.split(',').map(|value| value.trim().to_owned()).collect();
+            return match start.trim().rsplit_once(' ')? {
+                (name, "in") => Some(Expression::In(key(name)?, values)),
+                (name, "notin") => Some(Expression::NotIn(key(name)?, values)),
+                _ => None,
+            };
+        }
+        Some(match (term.split_once("!="), term.split_once('='), term.strip_prefix('!')) {
+            (Some((name, value)), ..) => Expression::NotEqual(key(name)?, value.trim().into()),
+            (_, Some((name, value)), _) => {
+                Expression::Equal(key(name)?, value.trim_start_matches('=').trim().into())
+            }
+            (.., Some(name)) => Expression::DoesNotExist(key(name)?),
+            _ => Expression::Exists(key(term)?),
+        })
+    };
+    terms.map(str::trim).filter(|term| !term.is_empty()).map(expression).collect()
 }
 
 /// An entry of `reserveOrdinals`: `3`, or `"3-5"`.
@@ -261,6 +291,14 @@ mod tests {
         let indexes: Vec<_> =
             (0..10).filter_map(|ordinal| Some((ordinal, set.index_of(ordinal)?))).collect();
         assert_eq!(indexes, [(4, 0), (8, 1), (9, 2)]);
+    }
+
+    #[test]
+    fn a_selector_is_read_from_a_query() {
+        let query = "a=1,b!=2,c in (3,4),d notin (5),e,!f";
+        assert_eq!(parse_selector(query).unwrap().to_string(), query);
+        assert_eq!(parse_selector(" a == 1 , c in(3, 4)").unwrap().to_string(), "a=1,c in (3,4)");
+        assert!(parse_selector("").unwrap().selects_all() && parse_selector("a > 1").is_none());
     }
 
     #[test]

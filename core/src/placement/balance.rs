@@ -1,63 +1,102 @@
 //! `balanceAcross`: the scheduler evens out a revision's pods over zones, and their ranks keep
 //! them even on the way down.
 //!
+//! Three things are to be even, in this order: the revision over the zones, each subset over its
+//! zones, and the pods over the nodes. A pod can have only one soft constraint for the zone, so that
+//! one counts its subset. The revision is kept even by a preferred anti-affinity. The scheduler
+//! stretches that score over its whole range however little the zones differ, so it outweighs the
+//! constraints, which then choose among the emptiest zones.
+//!
 //! Which subset each rank belongs to is fixed by the sequence. What is free is which of a subset's
-//! pods has which of its ranks, and so the order in which the zones lose pods.
+//! pods has which of its ranks, and so the order in which the zones and the nodes lose pods.
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
 };
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube_core::{Expression, Selector, SelectorExt};
 use serde_json::{Value, json};
 
+use super::{inject::append, ownership::labels_of};
 use crate::{
     api::{BalanceAcross, marks},
-    json::{entries, items, object_at},
+    json::{items, object_at},
     objects::Pod,
 };
 
+pub const HOSTNAME: &str = "kubernetes.io/hostname";
+const ZONE: &str = "topology.kubernetes.io/zone";
+const SOFT: &str = "ScheduleAnyway";
+const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
+/// That of the scheduler's default constraint over nodes, which any constraint of a pod's turns off.
+const NODE_SKEW: i32 = 3;
+/// It counts only against other preferred terms. A template's term of the usual 100 wins.
+const WEIGHT: i32 = 10;
 /// The work grows with their number. Over single nodes, a ReplicaSet evens out a scale-in by itself.
 const MAX_DOMAINS: usize = 100;
 /// One round mostly finds the order that the next would leave as it is.
 const ROUNDS: usize = 4;
 
-/// Adds the constraint to a placed pod, unless it has one of that sort. It can have no second.
+/// Adds the scheduling rules to a placed pod, unless it has a constraint that stands in for them.
 ///
-/// `selector` is its owner's. Where that names no label, the pods are known by one that holds `group`.
-pub fn constrain(pod: &mut Value, balance: &BalanceAcross, selector: &str, group: u64) {
+/// `selector` is its owner's. Where that tells nothing, the pods are known by a label that holds `group`.
+pub fn constrain(pod: &mut Value, balance: &BalanceAcross, selector: &Selector, group: u64) {
     if has_own(pod, balance) {
         return;
     }
-    let is_read = |key: &str| {
-        let mut terms = selector.split(',');
-        terms.any(|term| term.split(['=', ' ']).next() == Some(key))
-    };
-    let labels = entries(&pod["metadata"]["labels"]).filter(|(key, _)| is_read(key));
-    let mut labels: serde_json::Map<_, _> =
-        labels.map(|(key, value)| (key.clone(), value.clone())).collect();
-    if labels.is_empty() {
-        labels.insert(marks::BALANCED.into(), json!(format!("{group:016x}")));
-        object_at(pod, &["metadata", "labels"]).extend(labels.clone());
+    let (labels, mut revision) = (labels_of(pod), selector.clone());
+    if selector.selects_all() || !selector.matches(&labels) {
+        let group = format!("{group:016x}");
+        object_at(pod, &["metadata", "labels"]).insert(marks::BALANCED.into(), json!(group));
+        revision = Expression::Equal(marks::BALANCED.into(), group).into();
     }
-    let constraint = json!({
-        "topologyKey": balance.topology_key,
-        "maxSkew": balance.max_skew.unwrap_or(1),
-        "whenUnsatisfiable": balance.when_unsatisfiable.unwrap_or_default(),
-        "labelSelector": {"matchLabels": labels},
+    // Without the label, the constraint still counts only the nodes that the subset allows.
+    let mut subset = revision.clone();
+    let name = labels.get(marks::SUBSET).cloned();
+    subset.extend(name.map(|name| Expression::Equal(marks::SUBSET.into(), name)));
+    let [revision, subset] = [revision, subset].map(LabelSelector::from);
+
+    let (key, skew) = (balance.topology_key.as_str(), balance.max_skew.unwrap_or(1));
+    let constraint = |key: &str, skew: i32, when: &str, pods: &LabelSelector| json!({"topologyKey": key, "maxSkew": skew, "whenUnsatisfiable": when, "labelSelector": pods});
+    let apart = |key: &str, weight: i32| json!({"weight": weight, "podAffinityTerm": {"topologyKey": key, "labelSelector": revision}});
+    let (mut constraints, mut terms) = (Vec::new(), Vec::new());
+    if balance.is_hard() {
+        let mut hard = constraint(key, skew, "DoNotSchedule", &revision);
         // Or it would count only the pods of its own subset.
-        "nodeAffinityPolicy": "Ignore",
-    });
-    let all =
-        items(&pod["spec"]["topologySpreadConstraints"]).cloned().chain([constraint]).collect();
-    object_at(pod, &["spec"]).insert("topologySpreadConstraints".into(), all);
+        hard["nodeAffinityPolicy"] = json!("Ignore");
+        constraints.push(hard);
+    } else {
+        terms.push(apart(key, WEIGHT));
+    }
+    if !has_constraint(pod, key, SOFT) {
+        constraints.push(constraint(key, skew, SOFT, &subset));
+    }
+    if key != HOSTNAME && !has_constraint(pod, HOSTNAME, SOFT) {
+        constraints.push(constraint(HOSTNAME, NODE_SKEW, SOFT, &revision));
+    }
+    // This stands for the scheduler's default constraint over zones. A constraint of ours would make
+    // it ignore all the others on nodes that have no zone.
+    if key != ZONE {
+        terms.push(apart(ZONE, 1));
+    }
+    append(pod, &["spec", "topologySpreadConstraints"], &constraints);
+    append(pod, &["spec", "affinity", "podAntiAffinity", PREFERRED], &terms);
 }
 
 /// Whether a pod or a template has a constraint that stands in for ours.
 pub fn has_own(pod: &Value, balance: &BalanceAcross) -> bool {
-    let when = json!(balance.when_unsatisfiable.unwrap_or_default());
+    has_constraint(
+        pod,
+        &balance.topology_key,
+        if balance.is_hard() { "DoNotSchedule" } else { SOFT },
+    )
+}
+
+fn has_constraint(pod: &Value, key: &str, when: &str) -> bool {
     items(&pod["spec"]["topologySpreadConstraints"])
-        .any(|own| own["topologyKey"] == balance.topology_key && own["whenUnsatisfiable"] == when)
+        .any(|own| own["topologyKey"] == key && own["whenUnsatisfiable"] == when)
 }
 
 /// How many of these pods each domain has, as in `zone-a=3 zone-b=2`.
@@ -99,7 +138,40 @@ pub(crate) fn rank<'pod>(mut pods: Vec<Ranked<'pod, '_>>) -> Vec<(&'pod Pod, i32
         true => Some((one.pod, one.cost)),
         false => Some((displaced.get_mut(&(one.subset, after[i]))?.pop()?, one.cost)),
     };
-    pods.iter().enumerate().filter_map(holder).collect()
+    let mut ranked: Vec<_> = pods.iter().enumerate().filter_map(holder).collect();
+    if ranked.len() == pods.len() {
+        let groups = Vec::from_iter(ranks.subsets.iter().copied().zip(after.iter().copied()));
+        part_neighbours(&mut ranked, &groups);
+    }
+    ranked
+}
+
+/// Exchanges pods that have the same subset and domain, so that a scale-in thins out the fullest
+/// nodes first. A ReplicaSet does that by itself only among pods of equal cost.
+///
+/// `ranked` begins with the pod that stays longest, and `groups` has the subset and domain of each rank.
+fn part_neighbours(ranked: &mut [(&Pod, i32)], groups: &[(usize, usize)]) {
+    // By group and node, the positions of the pods that are yet to be passed.
+    let mut ahead = HashMap::<_, HashMap<_, BTreeSet<usize>>>::new();
+    for (i, &(pod, _)) in ranked.iter().enumerate() {
+        ahead.entry(groups[i]).or_default().entry(&pod.node).or_default().insert(i);
+    }
+    let mut kept = HashMap::<_, usize>::new();
+    for i in 0..ranked.len() {
+        let (pod, nodes) = (ranked[i].0, ahead.entry(groups[i]).or_default());
+        let mut next = i;
+        if kept.contains_key(&pod.node) {
+            let firsts = nodes.iter().filter_map(|(node, at)| Some((kept.get(node), *at.first()?)));
+            next = firsts.min().map_or(i, |(_, position)| position);
+        }
+        let other = ranked[next].0;
+        (ranked[i].0, ranked[next].0) = (other, pod);
+        let positions = nodes.entry(&pod.node).or_default();
+        positions.remove(&i);
+        positions.insert(next);
+        nodes.entry(&other.node).or_default().remove(&next);
+        *kept.entry(&other.node).or_default() += 1;
+    }
 }
 
 /// A revision's ranks, from the one that stays longest. An *order* gives each of them a domain.
@@ -179,35 +251,83 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::policy;
+    use crate::{objects::parse_selector, testing::policy};
 
     fn zones() -> BalanceAcross {
-        BalanceAcross { topology_key: "zone".into(), ..BalanceAcross::default() }
+        BalanceAcross { topology_key: ZONE.into(), ..BalanceAcross::default() }
     }
 
     #[test]
-    fn the_constraint_counts_the_owners_pods_beside_any_other() {
-        let hard = json!({"topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"});
-        let labels = json!({"app": "web", "hash": "1", "tier": "a", "name": "web-0"});
+    fn the_revision_the_subset_and_the_nodes_each_get_a_rule_beside_the_templates_own() {
+        let own = json!({"topologyKey": ZONE, "whenUnsatisfiable": "DoNotSchedule"});
+        let labels = json!({"app": "web", "hash": "1", "name": "web-0", marks::SUBSET: "a"});
         let mut pod =
-            json!({"metadata": {"labels": labels}, "spec": {"topologySpreadConstraints": [hard]}});
+            json!({"metadata": {"labels": labels}, "spec": {"topologySpreadConstraints": [own]}});
         for _ in 0..2 {
-            constrain(&mut pod, &zones(), "app=web,hash=1,tier in (a,b),!name", 7);
+            constrain(&mut pod, &zones(), &parse_selector("app=web,hash=1").unwrap(), 7);
         }
-        let [own, ours] = &pod["spec"]["topologySpreadConstraints"].as_array().unwrap()[..] else {
-            panic!("{pod}")
-        };
-        assert_eq!((own, &ours["whenUnsatisfiable"]), (&hard, &json!("ScheduleAnyway")));
+        let revision = json!({"matchLabels": {"app": "web", "hash": "1"}});
+        let subset = json!({"matchLabels": {"app": "web", "hash": "1", marks::SUBSET: "a"}});
+        let constraints = json!([
+            own,
+            {"topologyKey": ZONE, "maxSkew": 1, "whenUnsatisfiable": SOFT, "labelSelector": subset},
+            {"topologyKey": HOSTNAME, "maxSkew": 3, "whenUnsatisfiable": SOFT, "labelSelector": revision},
+        ]);
+        assert_eq!(pod["spec"]["topologySpreadConstraints"], constraints);
+        let term = json!({"topologyKey": ZONE, "labelSelector": revision});
         assert_eq!(
-            ours["labelSelector"]["matchLabels"],
-            json!({"app": "web", "hash": "1", "tier": "a"})
+            pod["spec"]["affinity"]["podAntiAffinity"][PREFERRED],
+            json!([{"weight": WEIGHT, "podAffinityTerm": term}])
         );
+    }
+
+    #[test]
+    fn no_key_gets_two_constraints_of_one_sort() {
+        for key in [ZONE, HOSTNAME] {
+            for when in [SOFT, "DoNotSchedule"] {
+                let balance = json!({"topologyKey": key, "whenUnsatisfiable": when});
+                let own = json!([{"topologyKey": HOSTNAME, "whenUnsatisfiable": SOFT}]);
+                for own in [own, json!([])] {
+                    let mut pod = json!({"spec": {"topologySpreadConstraints": own}});
+                    let balance = serde_json::from_value(balance.clone()).unwrap();
+                    constrain(&mut pod, &balance, &Selector::default(), 7);
+                    let all = items(&pod["spec"]["topologySpreadConstraints"]);
+                    let sorts = all
+                        .clone()
+                        .map(|one| format!("{}{}", one["topologyKey"], one["whenUnsatisfiable"]));
+                    assert_eq!(BTreeSet::from_iter(sorts).len(), all.count(), "{pod}");
+                    assert!(
+                        has_own(&pod, &balance) && has_constraint(&pod, HOSTNAME, SOFT),
+                        "{pod}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_scale_in_thins_out_the_fullest_node_of_a_zone_first() {
+        let nodes = |order: &str| {
+            let on = |node: char| Pod { node: Some(node.into()), ..crate::testing::pod("p", "a") };
+            let pods = Vec::from_iter(order.chars().map(on));
+            let ranked = pods.iter().zip(0..).map(|(pod, i)| Ranked {
+                pod,
+                subset: 0,
+                domain: "a",
+                cost: -i,
+            });
+            String::from_iter(rank(ranked.collect()).iter().filter_map(|(pod, _)| pod.node.clone()))
+        };
+        assert_eq!(nodes("xxxyyz"), "xyzxyx");
+        for settled in ["xyzxyx", "xyzx", "zyxxyz"] {
+            assert_eq!(nodes(settled), settled);
+        }
     }
 
     #[test]
     fn without_a_selector_the_pods_get_a_label() {
         let mut pod = json!({});
-        constrain(&mut pod, &zones(), "", 7);
+        constrain(&mut pod, &zones(), &Selector::default(), 7);
         let selector = &pod["spec"]["topologySpreadConstraints"][0]["labelSelector"];
         assert_eq!(selector["matchLabels"], pod["metadata"]["labels"]);
         assert_eq!(pod["metadata"]["labels"][marks::BALANCED], "0000000000000007");

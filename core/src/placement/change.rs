@@ -1,10 +1,13 @@
 //! The changes that the controller makes to a pod which exists.
 
+use kube_core::Selector;
 use serde_json::{Value, json};
 
-use super::{adopt, cost};
+use super::{adopt, cost, ownership};
 use crate::{
     api::marks,
+    json::object_at,
+    merge,
     objects::Pod,
     spread::{Policy, Spread},
 };
@@ -15,6 +18,8 @@ const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
 pub enum PodChange {
     /// Puts the pod in a subset, with this patch.
     Adopt(Value),
+    /// Lets a pending pod [`follow`](super::follow) another, with this patch.
+    Tolerate(Value),
     /// Corrects the marks that are given.
     Mark { cost: Option<i32>, subset: Option<String> },
     /// Takes the pod off its Job's books, so that deleting it does not count as a failure.
@@ -46,10 +51,39 @@ impl PodChange {
         (cost.is_some() || label.is_some()).then_some(Self::Mark { cost, subset: label })
     }
 
+    /// The change without what would take the pod out of its owner's `selector`, if anything is left.
+    pub fn keeping_owner(self, pod: &Pod, selector: &Selector) -> Option<Self> {
+        match self {
+            Self::Mark { cost, subset: Some(name) }
+                if !ownership::bears(&pod.labels, marks::SUBSET, &name, selector) =>
+            {
+                cost.is_some().then_some(Self::Mark { cost, subset: None })
+            }
+            Self::Adopt(mut patch) => {
+                let mut patched = json!({"metadata": {"labels": *pod.labels}});
+                if merge::apply(&mut patched, &patch).is_ok()
+                    && !ownership::keep(&pod.labels, &mut patched, selector).is_empty()
+                {
+                    // Each label is spelt out, in place of any directive that replaces them all.
+                    let mut labels = object_at(&mut patched, &["metadata", "labels"]).clone();
+                    for key in pod.labels.keys() {
+                        labels.entry(key).or_insert(Value::Null);
+                    }
+                    let metadata = object_at(&mut patch, &["metadata"]);
+                    metadata.retain(|field, _| !field.starts_with('$'));
+                    metadata.insert("labels".into(), labels.into());
+                }
+                Some(Self::Adopt(patch))
+            }
+            other => Some(other),
+        }
+    }
+
     pub fn action(&self) -> &'static str {
         match self {
             Self::Adopt(_) => "adopt",
             Self::Mark { .. } | Self::Retire | Self::Reinstate { .. } => "mark",
+            Self::Tolerate(_) => "tolerate",
             Self::Untrack => "untrack",
         }
     }
@@ -57,7 +91,7 @@ impl PodChange {
     /// The change as a strategic merge patch, with its preconditions.
     pub fn patch(&self, pod: &Pod) -> Value {
         let mut patch = match self {
-            Self::Adopt(patch) => patch.clone(),
+            Self::Adopt(patch) | Self::Tolerate(patch) => patch.clone(),
             Self::Mark { cost, subset } => {
                 let mut metadata = json!({});
                 if let Some(cost) = cost {

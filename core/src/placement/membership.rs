@@ -21,6 +21,7 @@ pub fn targets<'a>(
     let lineage = || std::iter::once(owner).chain(above);
     let is_reachable = |(links, target): &(usize, &Target)| {
         allow_list.check(&target.kind).is_ok()
+            && (*links > 0 || target.kind.makes_pods())
             && lineage().take(*links).all(|link| allow_list.links(&target.kind, &link.kind))
     };
     lineage().enumerate().filter(is_reachable).map(|(_, target)| target).collect()
@@ -67,7 +68,7 @@ impl TargetView {
         descendants: Vec<Arc<Workload>>,
         pods_of: impl Fn(&str) -> Pods,
     ) -> Self {
-        let itself = if kind.delegate().is_some() { None } else { target.clone() };
+        let itself = if kind.makes_pods() { target.clone() } else { None };
         let owners: Vec<_> =
             itself.into_iter().chain(descendants).filter(|owner| !owner.deleting).collect();
         let pods = owners.iter().flat_map(|owner| pods_of(&owner.uid)).collect();

@@ -10,11 +10,13 @@ mod change;
 pub mod cost;
 pub(crate) mod explain;
 pub mod fit;
+pub mod follow;
 pub mod forecast;
 pub mod inject;
 pub mod membership;
 pub mod openings;
 pub mod ordinal;
+pub mod ownership;
 pub mod surge;
 pub mod survey;
 

@@ -7,7 +7,7 @@ use serde_json::{json, value::RawValue};
 
 use super::stable_hash;
 use crate::{
-    api::{TargetRef, WorkloadSpreadSpec, marks},
+    api::{StrategyType, TargetRef, WorkloadSpreadSpec, marks},
     objects::{Metadata, Target},
 };
 
@@ -23,6 +23,8 @@ pub struct Origin {
     pub switches: Switches,
     /// Of the rest of its spec, without the target.
     pub spec_hash: u64,
+    /// Whether `type: Fixed` is written, or a wait of 0 seconds, which means for ever.
+    pub waits_for_ever: bool,
 }
 
 /// What [`marks::GENERATED`] holds.
@@ -67,7 +69,11 @@ impl Origin {
         let switches = Switches::of(&spec);
         Switches::default().set(&mut spec);
         spec.target_ref = TargetRef::default();
-        Self { grant, switches, spec_hash: stable_hash(&json!(spec).to_string()) }
+        let waits_for_ever = spec.schedule_strategy.as_ref().is_some_and(|strategy| {
+            let wait = strategy.adaptive.as_ref().and_then(|one| one.reschedule_critical_seconds);
+            strategy.type_ == Some(StrategyType::Fixed) || wait == Some(0)
+        });
+        Self { grant, switches, spec_hash: stable_hash(&json!(spec).to_string()), waits_for_ever }
     }
 
     pub fn set_by_hand(&self) -> Switches {

@@ -2,7 +2,8 @@
 
 pub mod conditions;
 pub mod health;
+mod reach;
 pub mod refusal;
 mod shortage;
 
-pub use self::shortage::Shortage;
+pub use self::{reach::Reach, shortage::Shortage};

@@ -2,21 +2,18 @@
 
 use std::collections::HashMap;
 
-use serde_json::Value;
-
-use super::{Context, fitness, flaws, patch, surprises, template_of};
+use super::{Context, fitness, patch, refusals};
 use crate::{
     api::{StrategyType, Subset, WorkloadSpreadSpec, marks},
     condition::name_list,
-    merge,
     objects::{Node, Pod},
-    placement::{cost, inject::late},
+    placement::cost,
     spread::{Cap, Policy, Violations, replicas_path},
 };
 
 pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     let Ok(policy) = Policy::new(spec.clone()) else { return Violations::default() };
-    let mut found = about_patches(&spec.subsets, context.workload, context.limit_ranges);
+    let mut found = about_patches(&spec.subsets, context);
     about_target(spec, &policy, context, &mut found);
     fitness::warn(&policy, context, &mut found);
     fitness::warn_of_balance(&policy, context, &mut found);
@@ -52,53 +49,17 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     found
 }
 
-pub fn patch_warnings(subsets: &[Subset], workload: Option<&Value>) -> Violations {
-    about_patches(subsets, workload, &[])
-}
-
-fn about_patches(subsets: &[Subset], workload: Option<&Value>, ranges: &[Value]) -> Violations {
-    let (mut found, blank) = (Violations::default(), patch::blank());
-    let template = workload.and_then(template_of);
-    // A limit that a LimitRange would default may be in the template that we lack.
-    let (template, ranges) = template.map_or((&blank, &[][..]), |template| (template, ranges));
-    for (i, subset) in subsets.iter().enumerate() {
-        let Some(patch) = &subset.patch else { continue };
-        let mut messages = patch::warnings(patch, workload);
-        messages.extend(surprises::overridden(subset, patch));
-        if patch["metadata"]["annotations"][marks::DELETION_COST].is_string() {
-            messages.push(format!("sets {}, which the spread overwrites", marks::DELETION_COST));
-        }
-        let mut patched = template.clone();
-        if merge::apply(&mut patched, patch).is_ok() {
-            messages.extend(new_flaws(template, &patched, ranges));
-            messages.extend(surprises::early_references(template, &patched));
-        }
-        messages
-            .into_iter()
-            .for_each(|message| found.add(format!("spec.subsets[{i}].patch"), message));
+/// What may be a mistake in the patches, and the faults that are let through because they are stored.
+pub(super) fn about_patches(subsets: &[Subset], context: Context<'_>) -> Violations {
+    let mut found = refusals::by_subset(subsets, |subset| {
+        let doubts = subset.patch.iter().flat_map(|patch| patch::warnings(patch, context.workload));
+        doubts.chain(refusals::faults(subset, context)).collect()
+    });
+    if !found.is_empty() {
+        let refused = refusals::refusals(subsets, context);
+        found.0.retain(|one| !refused.0.contains(one));
     }
     found
-}
-
-/// The patches that would get the pods of this template refused.
-pub fn refusals(subsets: &[Subset], template: &Value, ranges: &[Value]) -> Violations {
-    let mut found = Violations::default();
-    for (i, patch) in
-        subsets.iter().enumerate().filter_map(|(i, one)| Some((i, one.patch.as_ref()?)))
-    {
-        let mut patched = template.clone();
-        if merge::apply(&mut patched, &late::split(patch, template).0).is_ok() {
-            new_flaws(template, &patched, ranges)
-                .for_each(|flaw| found.add(format!("spec.subsets[{i}].patch"), flaw));
-        }
-    }
-    found
-}
-
-fn new_flaws(template: &Value, patched: &Value, ranges: &[Value]) -> impl Iterator<Item = String> {
-    let known = flaws::of(template, ranges);
-    let new = flaws::of(patched, ranges).into_iter().filter(move |flaw| !known.contains(flaw));
-    new.map(|flaw| format!("its pods will be refused: {flaw}"))
 }
 
 fn about_target(

@@ -2,17 +2,33 @@ use serde_json::{Value, from_value, json};
 
 use super::*;
 use crate::{
+    api::marks,
     merge,
     testing::{node, spec, term},
 };
 
-/// The warnings of these subsets, for six replicas of a template with this spec.
-fn advice(subsets: Value, pod: Value, context: Context<'_>) -> String {
+/// Six replicas of a template with this spec.
+fn workload(pod: Value) -> Value {
     let mut template = json!({"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [{"name": "main", "image": "app"}]}});
     merge::apply(&mut template, &json!({"spec": pod})).unwrap();
-    let workload = json!({"metadata": {}, "spec": {"replicas": 6, "template": template}});
+    json!({"metadata": {}, "spec": {"replicas": 6, "template": template}})
+}
+
+/// The warnings of these subsets, for such a workload.
+fn advice(subsets: Value, pod: Value, context: Context<'_>) -> String {
+    let workload = workload(pod);
     let context = Context { workload: Some(&workload), ..context };
     warnings(&from_value(spec(subsets)).unwrap(), context).to_string()
+}
+
+/// Why a new subset is refused. Once it is stored, each of those reasons must be a warning instead.
+fn refusal(subset: Value, context: Context<'_>) -> String {
+    let spec: WorkloadSpreadSpec = from_value(spec(json!([subset]))).unwrap();
+    let (refused, stored) = (check(&spec, context), Context { stored: &spec.subsets, ..context });
+    assert_eq!(check(&spec, stored).to_string(), "");
+    let [as_new, as_stored] = [context, stored].map(|context| warnings(&spec, context).0);
+    assert!(refused.0.iter().all(|one| as_stored.contains(one) && !as_new.contains(one)));
+    refused.to_string()
 }
 
 fn main(mut container: Value) -> Value {
@@ -21,8 +37,8 @@ fn main(mut container: Value) -> Value {
 }
 
 fn patching(pod: Value, patch: Value, limit_ranges: &[Value]) -> String {
-    let subsets = json!([{"name": "a", "patch": {"spec": patch}}]);
-    advice(subsets, pod, Context { limit_ranges, ..Context::default() })
+    let subset = json!({"name": "a", "patch": {"spec": patch}});
+    refusal(subset, Context { workload: Some(&workload(pod)), limit_ranges, ..Context::default() })
 }
 
 #[track_caller]
@@ -31,7 +47,7 @@ fn assert_says(actual: String, expected: &str) {
 }
 
 #[test]
-fn a_merge_that_leaves_two_of_one_choice_is_foreseen_and_its_fix_works() {
+fn a_merge_that_leaves_two_of_one_choice_is_refused_and_its_fix_works() {
     let variable = |variable: Value| main(json!({"env": [variable]}));
     let by_name =
         variable(json!({"name": "T", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}));
@@ -104,7 +120,7 @@ fn amounts_are_judged_as_the_api_server_will_have_defaulted_them() {
 }
 
 #[test]
-fn a_reference_before_its_variable_is_warned_of_with_the_form_that_works() {
+fn a_reference_before_its_variable_is_refused_with_the_form_that_works() {
     let pod = main(json!({"env": [{"name": "HOST", "value": "db"}]}));
     let patched = |env: Value| patching(pod.clone(), main(json!({"env": env})), &[]);
     let url = json!({"name": "URL", "value": "http://$(HOST)/$(OTHER)"});
@@ -114,20 +130,95 @@ fn a_reference_before_its_variable_is_warned_of_with_the_form_that_works() {
 }
 
 #[test]
-fn a_null_is_warned_of_unless_it_has_arrived() {
-    let manifest = |patch: Value| json!({"spec": spec(json!([{"name": "a", "patch": patch}]))});
-    let written =
-        manifest(json!({"metadata": {"creationTimestamp": null}, "spec": {"nodeSelector": null}}));
-    assert_says(
-        fragile_nulls(&written).to_string(),
-        "spec.nodeSelector, so nothing is removed; write nodeSelector: {$patch: delete}",
-    );
-    let applied = |mut stored: Value| {
-        stored["metadata"]["annotations"]["kubectl.kubernetes.io/last-applied-configuration"] =
-            json!(written.to_string());
-        dropped_nulls(&stored).0.len()
+fn a_lost_null_is_refused_unless_that_patch_was_applied_before() {
+    let written = json!({"metadata": {"creationTimestamp": null}, "spec": {"nodeSelector": null}});
+    for (field, is_policy) in [("spec.subsets[0]", false), ("spec.template.subsets[0]", true)] {
+        let manifest = |patch: &Value| {
+            let spec = spec(json!([{"name": "a", "patch": patch}]));
+            json!({"spec": if is_policy { json!({"template": spec}) } else { spec }})
+        };
+        let applied = |written: &Value, arrived: &Value| {
+            let mut object = manifest(arrived);
+            object["metadata"]["annotations"][LAST_APPLIED] = json!(manifest(written).to_string());
+            object
+        };
+        assert_says(
+            fragile_nulls(&manifest(&written), None).errors.to_string(),
+            &format!(
+                "{field}.patch: a client-side kubectl apply drops the null at spec.nodeSelector, so nothing is removed; write nodeSelector: {{$patch: delete}}"
+            ),
+        );
+        let empty = json!({"spec": {}});
+        let (dropped, clean) = (applied(&written, &empty), applied(&empty, &empty));
+        let counts = |object: &Value, previous: Option<&Value>| {
+            let Findings { errors, warnings } = dropped_nulls(object, previous);
+            (errors.0.len(), warnings.0.len())
+        };
+        assert_eq!(counts(&applied(&written, &written), None), (0, 0), "it has arrived");
+        assert_eq!(counts(&dropped, None), (1, 0));
+        assert_eq!(counts(&dropped, Some(&clean)), (1, 0), "although the spec is the same");
+        assert_eq!(counts(&dropped, Some(&dropped)), (0, 1));
+    }
+}
+
+#[test]
+fn a_patch_that_undoes_its_subset_or_an_owners_labels_is_refused() {
+    let (spot, other) = (json!({"key": "spot"}), json!({"key": "other"}));
+    let terms = |terms: Value| json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}});
+    let gpu = main(json!({"resources": {"requests": {"nvidia.com/gpu": 1}}}));
+    for (patch, expected) in [
+        (json!({"spec": {"tolerations": [other]}}), "replaces the subset's own tolerations"),
+        (json!({"spec": {"tolerations": [other, spot]}}), ""),
+        (
+            json!({"spec": terms(json!([term("pool", "spot"), term("zone", "a")]))}),
+            "own required term",
+        ),
+        (json!({"spec": {"affinity": {"$patch": "delete"}}}), "own required term"),
+        (json!({"spec": terms(json!([term("pool", "spot")]))}), ""),
+        (
+            json!({"metadata": {"annotations": {marks::DELETION_COST: "1"}}}),
+            "the spread overwrites",
+        ),
+        (
+            json!({"metadata": {"labels": {"$patch": "replace", "app": "web"}}}),
+            "drops the label pod-template-hash",
+        ),
+        (
+            json!({"metadata": {"labels": {"controller-revision-hash": "x"}}}),
+            "label controller-revision-hash",
+        ),
+        (json!({"spec": main(json!({"imagePullPolicy": "always"}))}), "none of Always"),
+        // The template, which is not known, may have the limit.
+        (json!({"spec": gpu}), ""),
+    ] {
+        let subset = json!({"name": "a", "requiredNodeSelectorTerm": term("pool", "spot"), "tolerations": [spot], "patch": patch});
+        assert_says(refusal(subset, Context::default()), expected);
+    }
+    assert_says(patching(json!({}), gpu, &[]), "must have a limit of nvidia.com/gpu");
+}
+
+#[test]
+fn a_stored_fault_is_refused_once_its_patch_changes_or_is_copied() {
+    let subset = |name: &str, policy: &str| json!({"name": name, "patch": {"spec": {"dnsPolicy": "no", "hostname": policy}}});
+    let stored: Vec<Subset> = from_value(json!([subset("a", "old")])).unwrap();
+    let refused = |subsets: Value| {
+        let context = Context { stored: &stored, ..Context::default() };
+        check(&from_value(spec(subsets)).unwrap(), context).to_string()
     };
-    assert_eq!([manifest(json!({"spec": {}})), written.clone()].map(applied), [1, 0]);
+    assert_says(refused(json!([{"name": "first", "maxReplicas": 1}, subset("a", "old")])), "");
+    assert_says(refused(json!([subset("a", "new")])), "subsets[0].patch: its pods will be refused");
+    assert_says(refused(json!([subset("a", "old"), subset("b", "old")])), "subsets[1].patch");
+}
+
+#[test]
+fn a_selector_that_rules_out_the_label_of_a_checked_pod_is_named() {
+    let reason = |key: &str| {
+        let mut workload = workload(json!({}));
+        workload["spec"]["selector"] =
+            json!({"matchExpressions": [{"key": key, "operator": "DoesNotExist"}]});
+        check_selector(&workload).map(|why| why.reason)
+    };
+    assert_eq!([marks::CHECKED, marks::SUBSET].map(reason), [Some("InvalidSelector"), None]);
 }
 
 #[test]

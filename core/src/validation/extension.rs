@@ -19,6 +19,10 @@ pub trait Extension:
 {
     fn check(&self, found: &mut Findings);
 
+    /// Refuses what cannot work, unless the stored object has it already. Only admission asks this,
+    /// so such an object stays in force.
+    fn check_new(&self, _previous: Option<&Self>, _wrong: &mut Violations) {}
+
     /// Refuses a change to what cannot change.
     fn check_update(&self, _previous: &Self, _wrong: &mut Violations) {}
 }

@@ -12,14 +12,12 @@ use crate::{
     condition::name_list,
     objects::{Node, Workload},
     placement::{
-        Fit, Needs, UnplacedPod, balance,
+        Fit, Needs, UnplacedPod,
+        balance::{self, HOSTNAME},
         fit::{honours_affinity, is_hard},
     },
     spread::{Policy, Violations},
 };
-
-/// A rule over single nodes is meant to hold within whatever nodes the pod may have.
-pub const HOSTNAME: &str = "kubernetes.io/hostname";
 
 pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
     let template = context.workload.and_then(template_of).unwrap_or(&Value::Null);
@@ -46,6 +44,7 @@ pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
     }
 
     let unplaced = pod.needs(None);
+    // A rule over single nodes is meant to hold within whatever nodes the pod may have.
     let rules =
         unplaced.constraints().iter().filter(|rule| can_fit && rule.topology_key != HOSTNAME);
     for rule in rules {
@@ -59,8 +58,9 @@ pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
     }
 }
 
-/// Why a hard rule of the pod's would leave pods pending at this size, or would no longer hold.
-pub fn conflict(policy: &Policy, pod: &UnplacedPod, size: u64, nodes: &[&Node]) -> Option<String> {
+/// Why a hard rule of the pod's would leave pods pending at this size, or would no longer hold,
+/// as far as the subsets' terms tell that without the nodes.
+pub fn conflict(policy: &Policy, pod: &UnplacedPod, size: u64) -> Option<String> {
     let unplaced = pod.needs(None);
     unplaced.constraints().iter().filter(|rule| is_hard(rule)).find_map(|rule| {
         let is_confined = policy.subsets.iter().any(|subset| subset.required().is_some());
@@ -72,8 +72,20 @@ pub fn conflict(policy: &Policy, pod: &UnplacedPod, size: u64, nodes: &[&Node]) 
             });
         }
         let needs: Vec<_> = policy.subsets.iter().map(|subset| pod.needs(Some(subset))).collect();
-        let counted = nodes.iter().filter(|node| !honours_affinity(rule) || unplaced.matches(node));
-        blocked(policy, &needs, rule, size, Some(&Vec::from_iter(counted.copied().cloned())))
+        let key = &rule.topology_key;
+        let domains: Option<Vec<_>> = needs.iter().map(|one| one.domains(key, None)).collect();
+        // If the subsets name several domains and all of theirs, the shape can stand for the rule.
+        if domains.is_some_and(|all| BTreeSet::from_iter(all.into_iter().flatten()).len() > 1) {
+            return blocked(policy, &needs, rule, size, None);
+        }
+        let narrows = |needs: &Needs| needs.domains(key, None) != unplaced.domains(key, None);
+        let name = &policy.subsets[needs.iter().position(narrows)?].name;
+        honours_affinity(rule).then(|| {
+            format!(
+                "subset {name:?} allows only some values of {key}, and the pod's topology spread \
+                 constraint counts no others, so it will not hold"
+            )
+        })
     })
 }
 

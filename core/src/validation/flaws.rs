@@ -33,14 +33,23 @@ const CHOICES: [(&str, &[&str]); 4] = [
     ("restartPolicy", &["Always", "Never", "OnFailure"]),
 ];
 
-/// Each with its cause and its fix. `limit_ranges` are the manifests of those in its namespace.
-pub fn of(pod: &Value, limit_ranges: &[Value]) -> Vec<String> {
+/// How much of a pod is known.
+#[derive(Clone, Copy)]
+pub enum Known<'a> {
+    /// Only what a patch sets. The template may have whatever is missing.
+    Part,
+    /// All of it, and the manifests of the LimitRanges in its namespace.
+    Whole { limit_ranges: &'a [Value] },
+}
+
+/// Each with its cause and its fix.
+pub fn of(pod: &Value, known: Known<'_>) -> Vec<String> {
     let spec = &pod["spec"];
     let mut found = choices(spec);
     found.extend(labels("label", &pod["metadata"]["labels"]));
     found.extend(labels("nodeSelector", &spec["nodeSelector"]));
-    found
-        .extend(amounts(&spec["resources"], &[]).into_iter().map(|flaw| format!("the pod {flaw}")));
+    let of_pod = amounts(&spec["resources"], Known::Part);
+    found.extend(of_pod.into_iter().map(|flaw| format!("the pod {flaw}")));
     found.extend(placement(spec));
     for volume in items(&spec["volumes"]) {
         let sources =
@@ -52,7 +61,7 @@ pub fn of(pod: &Value, limit_ranges: &[Value]) -> Vec<String> {
         found.push(format!("container {twice:?} is in both containers and initContainers"));
     }
     for container in containers(pod) {
-        let flaws = in_container(container, spec["hostNetwork"] == true, limit_ranges);
+        let flaws = in_container(container, spec["hostNetwork"] == true, known);
         found.extend(
             flaws.into_iter().map(|flaw| format!("container {:?} {flaw}", name(container))),
         );
@@ -60,12 +69,8 @@ pub fn of(pod: &Value, limit_ranges: &[Value]) -> Vec<String> {
     found
 }
 
-fn in_container(
-    container: &Value,
-    is_on_host_network: bool,
-    limit_ranges: &[Value],
-) -> Vec<String> {
-    let mut found = amounts(&container["resources"], limit_ranges);
+fn in_container(container: &Value, is_on_host_network: bool, known: Known<'_>) -> Vec<String> {
+    let mut found = amounts(&container["resources"], known);
     found.extend(choices(container));
     for variable in items(&container["env"]) {
         let set = ["value", "valueFrom"].into_iter().filter(|field| is_set(&variable[*field]));
@@ -103,7 +108,11 @@ fn in_container(
 }
 
 /// Requests and limits, once the API server and the LimitRanges have filled in what is missing.
-fn amounts(resources: &Value, limit_ranges: &[Value]) -> Vec<String> {
+fn amounts(resources: &Value, known: Known<'_>) -> Vec<String> {
+    let (is_whole, limit_ranges) = match known {
+        Known::Part => (false, &[][..]),
+        Known::Whole { limit_ranges } => (true, limit_ranges),
+    };
     let ranges = limit_ranges.iter().flat_map(|range| {
         let limits = items(&range["spec"]["limits"]).filter(|limit| limit["type"] == "Container");
         limits.map(|limit| (name(&range["metadata"]), limit))
@@ -119,7 +128,7 @@ fn amounts(resources: &Value, limit_ranges: &[Value]) -> Vec<String> {
             found.push(format!(
                 "requests {asked} of {resource}, above its limit of {most}; patch both"
             ));
-        } else if is_exclusive && (limit.is_null() || exceeds(limit, request)) {
+        } else if is_exclusive && ((is_whole && limit.is_null()) || exceeds(limit, request)) {
             found.push(format!(
                 "must have a limit of {resource} that equals its request; patch both"
             ));

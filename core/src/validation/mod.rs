@@ -6,6 +6,7 @@ pub mod extension;
 mod fitness;
 mod flaws;
 mod patch;
+mod refusals;
 mod scheduling;
 mod schema;
 mod surprises;
@@ -16,14 +17,8 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-pub(crate) use self::{
-    advice::refusals,
-    extension::{check_count, check_limit, check_name},
-    fitness::{HOSTNAME, conflict},
-    surprises::LAST_APPLIED,
-};
 pub use self::{
-    advice::{edit_warnings, patch_warnings, warnings},
+    advice::{edit_warnings, warnings},
     arrival::arrival_warnings,
     extension::{Extension, Findings},
     patch::{
@@ -35,6 +30,13 @@ pub use self::{
     surprises::{dropped_nulls, fragile_nulls},
     target::check_target,
     unknown::{typed, unknown_fields},
+};
+pub(crate) use self::{
+    extension::{check_count, check_limit, check_name},
+    fitness::conflict,
+    refusals::{check_patches, refusals},
+    surprises::LAST_APPLIED,
+    target::check_selector,
 };
 use crate::{
     api::{StrategyType, Subset, WorkloadSpreadSpec},
@@ -50,6 +52,8 @@ const MAX_RESCHEDULE_SECONDS: i32 = 3600;
 pub struct Context<'a> {
     /// On an update, the target so far.
     pub previous_target: Option<&'a Target>,
+    /// On an update, the subsets so far. A fault that one of their patches has already is no refusal.
+    pub stored: &'a [Subset],
     /// Another spread of the namespace that has the same target.
     pub rival: Option<&'a str>,
     /// The target, if it exists.
@@ -99,21 +103,8 @@ pub fn check(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
             wrong.add(format!("spec.subsets[{i}].fallback"), message);
         }
     }
-    wrong.0.extend(check_patches(&spec.subsets, context.workload).0);
+    wrong.0.extend(refusals(&spec.subsets, context).0);
     check_strategy(spec, &mut wrong);
-    wrong
-}
-
-/// The patches that would not leave a pod of this workload that can be created.
-pub fn check_patches(subsets: &[Subset], workload: Option<&Value>) -> Violations {
-    let mut wrong = Violations::default();
-    for (i, subset) in subsets.iter().enumerate() {
-        if let Some(Err(message)) =
-            subset.patch.as_ref().map(|patch| patch::check_subset_patch(patch, workload))
-        {
-            wrong.add(format!("spec.subsets[{i}].patch"), message);
-        }
-    }
     wrong
 }
 

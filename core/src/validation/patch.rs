@@ -13,7 +13,7 @@ use crate::{
     json::{CONTAINER_LISTS, container, containers, items, name},
     merge,
     objects::Labels,
-    placement::inject::late,
+    placement::{inject::late, ownership::REVISION_LABELS},
     quantity,
 };
 
@@ -25,7 +25,7 @@ const MAX_DEPTH: usize = 32;
 const QUANTITIES: [&str; 5] = ["limits", "requests", "overhead", "sizeLimit", "divisor"];
 const TEXT_MAPS: [&str; 6] =
     ["labels", "annotations", "nodeSelector", "matchLabels", "volumeAttributes", "options"];
-const REVISION_LABELS: [&str; 2] = ["pod-template-hash", "rollouts-pod-template-hash"];
+const HASH_LABELS: [&str; 2] = ["pod-template-hash", "rollouts-pod-template-hash"];
 
 /// Tries the patch on the workload's template, or checks only its types if there is none.
 pub fn check_pod_patch(patch: &Value, workload: Option<&Value>) -> Result<(), String> {
@@ -39,7 +39,7 @@ pub fn check_pod_patch(patch: &Value, workload: Option<&Value>) -> Result<(), St
     }
     check_quantities(patch, "", false)?;
     if let Some(label) =
-        REVISION_LABELS.iter().find(|label| patch["metadata"]["labels"].get(**label).is_some())
+        HASH_LABELS.iter().find(|label| patch["metadata"]["labels"].get(**label).is_some())
     {
         return Err(format!(
             "sets the label {label}, by which the pod's owner finds it; remove that"
@@ -60,7 +60,7 @@ pub fn check_pod_patch(patch: &Value, workload: Option<&Value>) -> Result<(), St
         selector.filter(|selector| selector.matches(&before) && !selector.matches(&after))
     {
         return Err(format!(
-            "takes the pod out of the target's selector {selector}, so pods would be made without end; use another label"
+            "takes the pod out of the target's selector {selector}, by which its owner finds it; use another label"
         ));
     }
     let spec = spec.unwrap_or_default();
@@ -89,6 +89,18 @@ pub(super) fn check_subset_patch(patch: &Value, workload: Option<&Value>) -> Res
         }
         _ => check_pod_patch(patch, workload),
     }
+}
+
+/// Why a pod would lose a label that its owner adds to the template's, and knows its revision by.
+pub(super) fn lost_revision(patch: &Value) -> Option<String> {
+    let labels = Value::from_iter(REVISION_LABELS.map(|key| (key, "revision")));
+    let mut pod = json!({"metadata": {"labels": labels}});
+    merge::apply(&mut pod, patch).ok()?;
+    let lost = REVISION_LABELS.iter().find(|key| pod["metadata"]["labels"][**key] != "revision")?;
+    Some(format!(
+        "changes or drops the label {lost}, by which an owner knows its pods; set and remove other \
+         labels one by one"
+    ))
 }
 
 /// What in a patch is allowed, and is probably a mistake.

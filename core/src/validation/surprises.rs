@@ -2,17 +2,21 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::Findings;
 use crate::{
-    api::Subset,
+    api::{Subset, marks},
     json::{container, containers, entries, items, name},
-    spread::Violations,
+    merge,
+    placement::inject,
 };
 
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 const REQUIRED_TERMS: &str =
     "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
+const PREFERRED_TERMS: &str =
+    "/spec/affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution";
 /// The fields that mean nothing when they are empty.
 const MAPS: [&str; 9] = [
     "affinity",
@@ -26,22 +30,51 @@ const MAPS: [&str; 9] = [
     "securityContext",
 ];
 
-/// A patch is applied last, and replaces the lists that the subset's other fields were added to.
-pub fn overridden(subset: &Subset, patch: &Value) -> impl Iterator<Item = String> {
-    let replaced = [
-        (
-            "tolerations",
-            !subset.tolerations().is_empty() && patch["spec"]["tolerations"].is_array(),
-        ),
-        ("required term", subset.required().is_some() && patch.pointer(REQUIRED_TERMS).is_some()),
+/// What a patch says, or its subset does, that would not come true in a pod of this template.
+pub fn without_effect(subset: &Subset, patch: &Value, template: &Value) -> Vec<String> {
+    let mut found = overridden(subset, patch);
+    if patch["metadata"]["annotations"][marks::DELETION_COST].is_string() {
+        found
+            .push(format!("sets {}, which the spread overwrites; remove it", marks::DELETION_COST));
+    }
+    let mut patched = template.clone();
+    if merge::apply(&mut patched, patch).is_ok() {
+        found.extend(early_references(template, &patched));
+    }
+    found
+}
+
+/// A patch is applied last, so it can replace or remove what the subset's other fields have added.
+fn overridden(subset: &Subset, patch: &Value) -> Vec<String> {
+    let mut own = json!({});
+    inject::confine(&mut own, subset);
+    let mut patched = own.clone();
+    if merge::apply(&mut patched, patch).is_err() {
+        return Vec::new();
+    }
+    let has_all = |new: &Value, old: &Value| items(old).all(|one| items(new).any(|it| it == one));
+    let keeps = |field: &str| {
+        let [new, old] = [&patched, &own].map(|pod| pod.pointer(field).unwrap_or(&Value::Null));
+        // Required terms are alternatives, so each one must repeat the subset's requirements.
+        let repeats = |term: &Value| entries(&old[0]).all(|(list, all)| has_all(&term[list], all));
+        if field == REQUIRED_TERMS && !new[0].is_null() {
+            items(new).all(repeats)
+        } else {
+            has_all(new, old)
+        }
+    };
+    let fields = [
+        ("tolerations", "/spec/tolerations"),
+        ("required term", REQUIRED_TERMS),
+        ("preferred terms", PREFERRED_TERMS),
     ];
-    replaced.into_iter().filter(|(_, is_replaced)| *is_replaced).map(|(field, _)| {
-        format!("replaces the subset's own {field}, and the template's; write all in one place")
-    })
+    let lost = fields.into_iter().filter(|(_, field)| !keeps(field));
+    lost.map(|(what, _)| format!("replaces the subset's own {what}; write all in one place"))
+        .collect()
 }
 
 /// `$(NAME)` stays as it is unless its variable comes earlier, and a merge puts new variables first.
-pub fn early_references(template: &Value, patched: &Value) -> Vec<String> {
+fn early_references(template: &Value, patched: &Value) -> Vec<String> {
     let mut found = Vec::new();
     for ours in containers(patched) {
         let known = container(template, name(ours)).map(unresolved).unwrap_or_default();
@@ -76,30 +109,49 @@ fn unresolved(container: &Value) -> BTreeSet<(&str, &str)> {
     found
 }
 
-/// The nulls in the patches of a WorkloadSpread's manifest, which a client-side apply would drop.
-pub fn fragile_nulls(manifest: &Value) -> Violations {
-    nulls_lost(manifest, &Value::Null, "a client-side kubectl apply drops")
+/// The nulls in the patches of a spread's or a policy's file, which a client-side apply would drop.
+///
+/// `previous` is the stored object, if there is one.
+pub fn fragile_nulls(file: &Value, previous: Option<&Value>) -> Findings {
+    nulls_lost(file, &Value::Null, previous, "a client-side kubectl apply drops")
 }
 
-/// Those that kubectl did drop, as its own annotation shows.
-pub fn dropped_nulls(object: &Value) -> Violations {
-    let applied = object["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
-    let applied = serde_json::from_str(applied).unwrap_or_default();
-    nulls_lost(&applied, object, "kubectl apply has dropped")
+/// The nulls that kubectl did drop on the way to this object, as its own annotation shows.
+pub fn dropped_nulls(object: &Value, previous: Option<&Value>) -> Findings {
+    nulls_lost(&last_applied(object), object, previous, "kubectl apply has dropped")
 }
 
-fn nulls_lost(written: &Value, stored: &Value, cause: &str) -> Violations {
-    let mut found = Violations::default();
-    for (i, subset) in items(&written["spec"]["subsets"]).enumerate() {
-        let mut lost = Vec::new();
-        let stored = &stored["spec"]["subsets"][i];
-        if stored.is_null() || stored["name"] == subset["name"] {
-            find_nulls(&subset["patch"], &stored["patch"], "", &mut lost);
+fn last_applied(object: &Value) -> Value {
+    let file = object["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
+    serde_json::from_str(file).unwrap_or_default()
+}
+
+/// The subsets of a spread or a policy, and the name of that field.
+fn subsets_of(object: &Value) -> (&Value, &'static str) {
+    match object["spec"].get("template") {
+        Some(template) => (&template["subsets"], "spec.template.subsets"),
+        None => (&object["spec"]["subsets"], "spec.subsets"),
+    }
+}
+
+/// A lost null is an error, unless the very same patch was applied before.
+fn nulls_lost(file: &Value, arrived: &Value, previous: Option<&Value>, cause: &str) -> Findings {
+    let (mut found, previous_file) =
+        (Findings::default(), previous.map(last_applied).unwrap_or_default());
+    let (subsets, field) = subsets_of(file);
+    for (i, subset) in items(subsets).enumerate() {
+        let (mut lost, arrived) = (Vec::new(), &subsets_of(arrived).0[i]);
+        if arrived.is_null() || arrived["name"] == subset["name"] {
+            find_nulls(&subset["patch"], &arrived["patch"], "", &mut lost);
         }
+        let is_same =
+            |old: &Value| old["name"] == subset["name"] && old["patch"] == subset["patch"];
+        let is_stored = items(subsets_of(&previous_file).0).any(is_same);
+        let list = if is_stored { &mut found.warnings } else { &mut found.errors };
         for path in lost {
             let fix = format!("{}, or apply with --server-side", replacement(&path));
             let message = format!("{cause} the null at {path}, so nothing is removed; {fix}");
-            found.add(format!("spec.subsets[{i}].patch"), message);
+            list.add(format!("{field}[{i}].patch"), message);
         }
     }
     found

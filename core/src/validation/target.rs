@@ -1,11 +1,14 @@
 //! Whether a spec can work with its target.
 
+use kube_core::SelectorExt;
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::{check_patches, patch_warnings};
+use super::{Context, advice, refusals, template_of};
 use crate::{
+    api::marks,
     condition::Verdict,
-    objects::Workload,
+    objects::{Labels, Workload},
     spread::{Policy, replicas_path},
 };
 
@@ -18,9 +21,11 @@ pub fn check_target(
     let with_paths = if policy.replicas_paths.is_empty() { None } else { manifest };
     let declared =
         with_paths.map(|manifest| replicas_path::sum(manifest, &policy.replicas_paths)).transpose();
-    let wrong = check_patches(&policy.subsets, manifest);
+    let context = Context { workload: manifest, stored: &policy.subsets, ..Context::default() };
+    let wrong = refusals::by_subset(&policy.subsets, |one| refusals::invalid_pods(one, context));
     let ready = match &declared {
         _ if !wrong.is_empty() => Verdict::no("InvalidPatch", wrong.to_string()),
+        _ if let Some(why) = manifest.and_then(check_selector) => why,
         Err(why) => {
             Verdict::no("InvalidReplicasPath", format!("spec.targetFilter.replicasPathList: {why}"))
         }
@@ -31,7 +36,24 @@ pub fn check_target(
         {
             Verdict::no("InvalidReplicasPath", format!("The allow-list's replicasPath: {why}"))
         }
-        Ok(_) => Verdict::yes("Placing", patch_warnings(&policy.subsets, manifest).to_string()),
+        Ok(_) => {
+            Verdict::yes("Placing", advice::about_patches(&policy.subsets, context).to_string())
+        }
     };
     (ready, declared.ok().flatten().map(|size| size.min(Workload::UNBOUNDED)))
+}
+
+/// Why a workload's selector cannot bear the label without which the admission policy holds a pod.
+pub fn check_selector(workload: &Value) -> Option<Verdict> {
+    let mut labels = Labels::deserialize(&template_of(workload)?["metadata"]["labels"]).ok()?;
+    let Workload { selector, .. } = Workload::deserialize(workload).ok()?;
+    let selects_template = selector.matches(&labels);
+    labels.entry(marks::CHECKED.into()).or_insert_with(|| "true".into());
+    (selects_template && !selector.matches(&labels)).then(|| {
+        let label = marks::CHECKED;
+        let why = format!(
+            "The selector {selector} rules out the label {label}, which every placed pod needs"
+        );
+        Verdict::no("InvalidSelector", why)
+    })
 }

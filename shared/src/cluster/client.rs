@@ -373,11 +373,12 @@ impl Cluster for Client {
     }
 
     async fn whole_pods(&self, of: &Workload) -> Result<Vec<Pod>> {
-        self.list(&Self::pod_resource(), &of.id.namespace, &of.selector).await
+        self.list(&Self::pod_resource(), &of.id.namespace, &of.selector.to_string()).await
     }
 
     async fn pods(&self, of: &Workload) -> Result<Vec<Pod>> {
-        let pods = Query::all::<core::Pod>(&of.id.namespace).labelled(&of.selector).metadata();
+        let pods =
+            Query::all::<core::Pod>(&of.id.namespace).labelled(of.selector.to_string()).metadata();
         self.select(&pods.with_fields("status.phase!=Succeeded,status.phase!=Failed")).await
     }
 }

@@ -12,7 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use spread_core::{
-    objects::{AllowList, Id, Kind, Target, Workload},
+    objects::{AllowList, Id, Kind, Target, Workload, parse_selector},
     spread::replicas_path,
 };
 use tokio::time::Instant;
@@ -78,7 +78,7 @@ impl Client {
         let path = allow_list.replicas_path(kind);
         let size = path.and_then(|path| replicas_path::read(manifest, path).ok());
         // Its own `selector` may select anything.
-        workload.selector.clear();
+        workload.selector = Default::default();
         let served = self.served(kind).await?.filter(|served| served.has_scale);
         let Some(served) = served.filter(|_| size.is_none() && allow_list.get(kind).is_some())
         else {
@@ -90,7 +90,8 @@ impl Client {
         let Ok(Scale { spec, status, .. }) = self.send(scale).await else {
             return Ok(workload.sized(None));
         };
-        workload.selector = status.and_then(|status| status.selector).unwrap_or_default();
+        workload.selector =
+            status.and_then(|status| parse_selector(&status.selector?)).unwrap_or_default();
         Ok(workload.sized(spec.and_then(|spec| spec.replicas).unwrap_or(0).try_into().ok()))
     }
 

@@ -57,6 +57,31 @@ fn expect_summary(ns: &Namespace<'_>, shape: &str) {
 }
 
 #[test]
+fn pods_below_a_deployment_or_a_pod_are_left_alone_and_the_status_says_so() {
+    let ns = Namespace::spreading(&SANDBOX, "Deployment", "2 -", 1, "1/0");
+    let controllers = [ns.get("Deployment", "web"), ns.get("Pod", &ns.pods()[0].id.name)];
+    for (controller, name) in controllers.iter().zip(["worker", "executor"]) {
+        let made = ns.create(&pod(controller, json!({"name": name, "labels": {"role": "worker"}})));
+        assert!(
+            made["metadata"]["annotations"].is_null() && made["spec"]["affinity"].is_null(),
+            "{made}"
+        );
+    }
+    ns.expect_condition("WorkloadSpread", "Balanced", "InShape", "left alone: worker, executor");
+    let set = ns.list("ReplicaSet").remove(0);
+    let set = with(set, json!({"apiVersion": "apps/v1", "kind": "ReplicaSet"}));
+    let unselected = ns.create(&pod(&set, json!({"name": "unselected"})));
+    assert!(unselected["metadata"]["annotations"].is_null(), "{unselected}");
+    ns.expect_counted("1/0");
+
+    let filter = json!({"selector": {"matchLabels": {"role": "worker"}}});
+    ns.patch("WorkloadSpread", json!({"spec": {"targetFilter": filter}}));
+    for condition in ["Ready", "Balanced"] {
+        ns.expect_condition("WorkloadSpread", condition, "NoPodsReached", "worker, executor");
+    }
+}
+
+#[test]
 fn a_clone_set_is_spread_once_its_crd_is_installed() {
     let ns = Namespace::new(&SANDBOX);
     assert!(ns.apply(&spread("CloneSet", "2 -")).unwrap().contains("CloneSet web does not exist"));

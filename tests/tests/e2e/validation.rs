@@ -2,6 +2,7 @@
 //! The rules themselves have unit tests.
 
 use serde_json::{Value, json};
+use spread_core::api::marks;
 use spread_tests::{
     Namespace,
     manifests::{ZONE, spread, term, with, workload},
@@ -224,18 +225,32 @@ fn an_edit_that_strands_or_orphans_pods_is_warned_of_with_their_count() {
 }
 
 #[test]
-fn a_patch_that_would_disown_each_pod_makes_none() {
+fn a_patch_changes_no_label_that_the_owner_selects_by_and_only_fixed_refuses_the_pod() {
     let ns = Namespace::new(&SANDBOX);
     let mut spread = spread("Deployment", "-");
-    spread["spec"]["subsets"][0]["patch"] = json!({"metadata": {"labels": {"app": "other"}}});
-    ns.create(&spread);
-    ns.create(&workload("Deployment", 1));
+    let labels = json!({"app": "other", "tier": "spot", "pool": "a"});
+    spread["spec"]["subsets"][0] = json!({"name": "a", "patch": {"metadata": {"labels": labels}}});
+    ns.create(&with(spread, json!({"spec": {"paused": true}})));
+    let expressions = json!([
+        {"key": "app", "operator": "In", "values": ["web"]},
+        {"key": "tier", "operator": "NotIn", "values": ["spot"]},
+        {"key": marks::SUBSET, "operator": "DoesNotExist"},
+    ]);
+    let selector = json!({"matchLabels": null, "matchExpressions": expressions});
+    ns.create(&with(workload("Deployment", 1), json!({"spec": {"selector": selector}})));
+    ns.await_ready("web", 1);
+
+    // One pod is adopted, and one is placed.
+    ns.patch("WorkloadSpread", json!({"spec": {"paused": null}}));
+    ns.expect_counted("1");
+    ns.scale("Deployment", 2);
+    ns.expect_counted("2");
+    ns.expect_condition("WorkloadSpread", "Ready", "InvalidPatch", "out of the target's selector");
+    assert!(ns.await_ready("web", 2).iter().all(|pod| pod.labels["pool"] == "a"));
+
+    ns.patch("WorkloadSpread", json!({"spec": {"scheduleStrategy": {"type": "Fixed"}}}));
+    ns.expect_counted("2");
+    ns.scale("Deployment", 3);
     ns.expect_event("FailedCreate", "it changes the label app, by which the pod's owner finds it");
-    ns.expect_condition(
-        "WorkloadSpread",
-        "Ready",
-        "InvalidPatch",
-        "out of the target's selector app=web",
-    );
-    assert_eq!(ns.list("Pod").len(), 0);
+    assert_eq!(ns.list("Pod").len(), 2);
 }

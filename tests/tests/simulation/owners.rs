@@ -38,7 +38,7 @@ impl Kubernetes {
         let new = Workload {
             id: id(app),
             uid: app.into(),
-            selector: app.into(),
+            selector: [("app".to_owned(), app.to_owned())].into_iter().collect(),
             max_surge: 3,
             ..Workload::default()
         };
@@ -54,7 +54,7 @@ impl Kubernetes {
             uid: name,
             owner: Some(Owner { target, uid: app.into() }),
             revision: number.to_string(),
-            selector: app.into(),
+            selector: [("app".to_owned(), app.to_owned())].into_iter().collect(),
             ..Workload::default()
         };
         let rollout = is_newest.then(|| self.world.lock().next_version().0);
@@ -102,7 +102,7 @@ impl Kubernetes {
         let (began, kind) = (Instant::now(), &target.kind);
         let (Plan { creates, deletes }, counted) = self.plan(kind, &owner);
         if !creates.is_empty() {
-            self.world.lock().begin_sync(&owner.selector, &owner);
+            self.world.lock().begin_sync(&app_name(&owner), &owner);
         }
         // Its caches lag too, so it may act on a spec that has changed since.
         let lag = self.world.lock().delay(100);
@@ -162,7 +162,7 @@ impl Kubernetes {
 
     fn new_pod(&self, target: &Target, owner: &Workload, name: Option<String>) -> Pod {
         let uid = self.world.lock().uid();
-        let labels = [("app", &owner.selector), ("pod-template-hash", &owner.revision)];
+        let labels = [("app", &app_name(owner)), ("pod-template-hash", &owner.revision)];
         Pod {
             id: id(name.as_ref().unwrap_or(&uid)),
             uid,
@@ -172,4 +172,9 @@ impl Kubernetes {
             ..Pod::default()
         }
     }
+}
+
+/// The app that a workload's selector names.
+pub fn app_name(workload: &Workload) -> String {
+    workload.selector.to_string().replace("app=", "")
 }

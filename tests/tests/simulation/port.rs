@@ -116,7 +116,7 @@ impl Cluster for Port {
     }
 
     async fn pods(&self, of: &Workload) -> Result<Vec<Pod>, Error> {
-        let Workload { selector: app, revision, .. } = of.clone();
+        let (app, revision) = (crate::owners::app_name(of), of.revision.clone());
         let selected = move |pod: &&Pod| {
             pod.phase != Phase::Finished
                 && app_of(pod) == app

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use json_patch::{AddOperation, Patch, PatchOperation, jsonptr::PointerBuf};
+use kube::core::{Selector, SelectorExt};
 use serde_json::{Value, json};
 use spread_core::{
     api::marks,
@@ -10,6 +11,7 @@ use spread_core::{
     placement::{
         UnplacedPod, balance,
         inject::{self, late},
+        ownership,
     },
     spread::{Policy, Spread, stable_hash},
 };
@@ -61,7 +63,7 @@ impl<S: Source> Admission<S> {
         let manifest: Value = request.object()?;
         if late::is_placed(&manifest) {
             reinvoke(spread, policy, &pod, manifest)
-        } else if policy.selects(&pod.labels) {
+        } else if policy.selects(&pod.labels) && self.selector_of(&pod).matches(&pod.labels) {
             // It is ten times its text, and hundreds of pods may be waiting. So it is parsed twice.
             let unplaced = UnplacedPod::new(&manifest);
             drop(manifest);
@@ -83,7 +85,7 @@ impl<S: Source> Admission<S> {
             briefly(deadline, self.targets.spread_of(namespace, owner, pod.revision())).await?,
             &self.policies,
         ) {
-            (None, Some(policies)) if !request.dry_run => {
+            (None, Some(policies)) if !request.dry_run && owner.target.kind.makes_pods() => {
                 let lineage = self.targets.lineage(owner);
                 // The other half is for placing the pod.
                 let halfway = Instant::now() + deadline.duration_since(Instant::now()) / 2;
@@ -131,12 +133,17 @@ impl<S: Source> Admission<S> {
             return self.untargeted(&request.namespace, &pod);
         };
 
+        // Its owner is about to disown it, and then nothing would count it.
+        if !policy.target.kind.is_custom() && !selector.matches(&pod.labels) {
+            return Ok(self.unrelated(&request.namespace, &pod));
+        }
+
         let before: Value = request.object()?;
         let mut after = before.clone();
         let subset = placement.subset.map(|subset| policy.subsets[subset].name.as_str());
         inject::apply(&mut after, template.as_deref(), name, &policy, &placement)
             .map_err(|error| error.to_string())
-            .and_then(|()| inject::check_selected(&pod.labels, &after, &selector))
+            .and_then(|()| self.keep_with_owner(&pod, &mut after, &selector, &policy))
             .map_err(|why| unusable_patch(spread, subset.unwrap_or_default(), &why))?;
         if let Some(across) = policy.balance.as_ref().filter(|_| subset.is_some()) {
             let group = stable_hash(&format!("{name}/{}", policy.revision_of(&pod)));
@@ -145,6 +152,30 @@ impl<S: Source> Admission<S> {
         tracing::debug!(spread = %spread.id, subset, reason = placement.reason, "admitted");
         let patch = json_patch::diff(&before, &after);
         Ok(if subset.is_some() { Admitted::Placed(patch) } else { Admitted::Unplaced(patch) })
+    }
+
+    /// Takes back the changes to labels that the pod's owner finds it by. Under `Fixed` the patch
+    /// comes before availability, so the pod is refused instead.
+    fn keep_with_owner(
+        &self,
+        pod: &Pod,
+        placed: &mut Value,
+        selector: &Selector,
+        policy: &Policy,
+    ) -> Result<(), String> {
+        let mut keys = ownership::keep(&pod.labels, placed, selector);
+        // The selector that was decided by is the target's, if that is of a custom kind.
+        keys.extend(ownership::keep(&pod.labels, placed, &self.selector_of(pod)));
+        match keys.iter().find(|key| policy.is_fixed && *key != marks::SUBSET) {
+            Some(key) => {
+                Err(format!("it changes the label {key}, by which the pod's owner finds it"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn selector_of(&self, pod: &Pod) -> Arc<Selector> {
+        pod.owner.as_ref().map(|owner| self.targets.selector(owner)).unwrap_or_default()
     }
 
     /// Makes no request for a pod without claims.
@@ -200,7 +231,8 @@ impl<S: Source> Admission<S> {
         }
         let spared = if pod.owned { 0 } else { CHEAP_POLICY };
         let needs_label = !pod.labels.contains_key(marks::CHECKED)
-            && self.cached.cache.count_in(namespace) > spared;
+            && self.cached.cache.count_in(namespace) > spared
+            && ownership::bears(&pod.labels, marks::CHECKED, "true", &self.selector_of(pod));
         Admitted::Unrelated(needs_label.then(|| {
             let (path, value) = if pod.labels.is_empty() {
                 (PointerBuf::from_tokens(["metadata", "labels"]), json!({marks::CHECKED: "true"}))

@@ -6,7 +6,7 @@ use spread_core::{
     fleet::{Mode, SpreadPolicy},
     kinds::{self, ALL_KINDS},
     rebalancer::Rebalancer,
-    validation::extension,
+    validation::{dropped_nulls, extension},
 };
 use tokio::time::Instant;
 
@@ -48,14 +48,17 @@ impl<S: Source> Admission<S> {
                 found.errors.add("spec", message);
             }
         }
+        let is_policy = request.kind.kind == "SpreadPolicy";
+        let nulls =
+            if is_policy { dropped_nulls(&object, previous.as_ref()) } else { Default::default() };
+        found.errors.0.extend(nulls.errors.0);
         if !found.errors.is_empty() {
             return Err(Refusal::malformed(found.errors.to_string()));
         }
-        if request.kind.kind == "SpreadPolicy"
-            && let Ok(policy) = extension::parse::<SpreadPolicy>(&object)
-        {
+        if is_policy && let Ok(policy) = extension::parse::<SpreadPolicy>(&object) {
             let nodes = briefly(deadline, self.node_list.get(&self.cached.cluster)).await;
             found.warnings = policy.spec.warnings(nodes.ok().flatten().as_deref());
+            found.warnings.0.extend(nulls.warnings.0);
             let takes_effect = policy.spec.mode != Some(Mode::Audit) && !request.dry_run;
             if let Some(narrowing) = self.narrowing.as_ref().filter(|_| takes_effect) {
                 until(deadline, narrowing.cover(Wanted::Everywhere)).await.map_err(|error| {

@@ -56,13 +56,18 @@ impl<S: Source> Admission<S> {
             _ => return Ok(Admitted::Accepted(Vec::new())),
         };
         let current = request.object::<Object<'_>>()?.spec;
-        let mut warnings = validation::dropped_nulls(&request.object()?).0;
+        let refuse = |wrong: Violations| Refusal::malformed(wrong.to_string());
+        let stored = previous.map(|_| request.old_object::<Value>()).transpose()?;
+        let nulls = validation::dropped_nulls(&request.object()?, stored.as_ref());
+        if !nulls.errors.is_empty() {
+            return Err(refuse(nulls.errors));
+        }
+        let mut warnings = nulls.warnings.0;
         // A label or finalizer can be changed even on a spread that would be refused today.
         if previous.is_some_and(|previous| Some(previous.get()) == current.map(RawValue::get)) {
             return accept(&warnings);
         }
 
-        let refuse = |wrong: Violations| Refusal::malformed(wrong.to_string());
         let spec = WorkloadSpreadSpec::parse(current).map_err(refuse)?;
         let previous = WorkloadSpreadSpec::parse(previous).ok();
         let previous_target = previous.as_ref().and_then(|spec| spec.target_ref.target());
@@ -79,7 +84,7 @@ impl<S: Source> Admission<S> {
                 cluster.versions(&target.kind)
             )
         };
-        // Only warnings depend on these two.
+        // A spread is admitted also if these two cannot be read.
         let nodes = async {
             let is_confined =
                 |subset: &Subset| subset.required().is_some() || subset.patch.is_some();
@@ -121,6 +126,7 @@ impl<S: Source> Admission<S> {
             runtime_classes,
             claims,
             previous_target: previous_target.as_ref(),
+            stored: previous.as_ref().map_or(&[], |spec| &spec.subsets),
             rival: rival_name.filter(|name| *name != request.name),
             workload: workload.as_ref(),
             is_target_missing: workload.is_none(),
@@ -139,7 +145,7 @@ impl<S: Source> Admission<S> {
         warnings.extend(validation::warnings(&spec, context).0);
         let (nodes, object) = (context.nodes.unwrap_or_default(), object?);
         let effects = async {
-            match (previous.map(Policy::new), &object.policy, workload) {
+            match (previous.clone().map(Policy::new), &object.policy, workload) {
                 (Some(Ok(before)), Ok(after), _) => {
                     self.effects(request, [&before, after], nodes).await
                 }

@@ -104,7 +104,8 @@ impl<C: Cluster> Attempt<'_, C> {
             let answers = match self.place(spread, policy, group, &mut status).await? {
                 Ok(placements) => {
                     let owner = self.progress.owners.get(&group.owner.uid);
-                    let selector: Arc<str> = owner.map_or("", |owner| &owner.selector).into();
+                    let selector =
+                        Arc::new(owner.map(|one| one.selector.clone()).unwrap_or_default());
                     let template = self.progress.templates.get(&group.owner.uid).cloned().flatten();
                     let answer = |placement| {
                         let (policy, selector) = (policy.clone(), selector.clone());

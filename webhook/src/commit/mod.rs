@@ -59,8 +59,8 @@ pub struct Decision {
     /// The spec that the placement was decided by.
     pub policy: Arc<Policy>,
     pub placement: Placement,
-    /// The selector of the pod's owner, as a query.
-    pub selector: Arc<str>,
+    /// The selector of the pod's owner.
+    pub selector: Arc<kube::core::Selector>,
     pub template: Template,
 }
 

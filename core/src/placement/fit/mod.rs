@@ -88,7 +88,7 @@ impl Needs {
             let why = format!("its nodes are not ready, cordoned or starting: {down}");
             return Fit::NoNodeYet { why, are_down: true };
         }
-        let mut tainted = matching.filter(is_for_workloads);
+        let mut tainted = matching.filter(|node| node.is_for_workloads());
         match tainted.find_map(|node| Some((node, self.lasting_taint(node)?))) {
             Some((node, Taint { key, value, effect, .. })) => missing(format!(
                 "each of its nodes has a taint that neither the template nor the subset tolerates, \
@@ -122,18 +122,23 @@ impl Needs {
         self.matches(node) && !node.is_down() && !repelling(node).any(is_obstacle)
     }
 
+    /// The same, were the node ready, not cordoned, and done starting.
+    pub(crate) fn admits_once_ready(&self, node: &Node) -> bool {
+        self.matches(node) && self.lasting_taint(node).is_none()
+    }
+
     /// Whether the node has the labels that the pod asks for.
     pub(crate) fn matches(&self, node: &Node) -> bool {
         self.clauses.iter().all(|clause| clause.is_met_by(node))
     }
 
     fn lasting_taint<'a>(&self, node: &'a Node) -> Option<&'a Taint> {
-        repelling(node).find(|taint| !is_passing(taint) && !self.tolerates(taint))
+        node.lasting_taints().find(|taint| !self.tolerates(taint))
     }
 
     /// The least that no node for workloads has.
     fn culprits<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> Option<Vec<&Clause>> {
-        let nodes = nodes.filter(is_for_workloads);
+        let nodes = nodes.filter(|node| node.is_for_workloads());
         let is_unmet = |some: &[&Clause]| {
             !nodes.clone().any(|node| some.iter().all(|clause| clause.is_met_by(node)))
         };
@@ -141,8 +146,15 @@ impl Needs {
     }
 }
 
-fn is_for_workloads(node: &&Node) -> bool {
-    !node.taints.iter().any(|taint| SYSTEM.contains(&&*taint.key))
+impl Node {
+    pub(crate) fn is_for_workloads(&self) -> bool {
+        !self.taints.iter().any(|taint| SYSTEM.contains(&&*taint.key))
+    }
+
+    /// The taints that keep pods off it, and that nothing is about to take away.
+    pub(crate) fn lasting_taints(&self) -> impl Iterator<Item = &Taint> {
+        repelling(self).filter(|taint| !is_passing(taint))
+    }
 }
 
 fn repelling(node: &Node) -> impl Iterator<Item = &Taint> {

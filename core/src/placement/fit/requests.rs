@@ -49,6 +49,10 @@ impl Requests {
         requests
     }
 
+    pub fn amount(&self, resource: &str) -> f64 {
+        self.0.get(resource).copied().unwrap_or(0.0)
+    }
+
     /// The first resource of which the node would have too little, even if it were empty.
     pub fn lacking_on(&self, node: &Node) -> Option<&str> {
         let lacking = self.0.iter().find(|(name, amount)| !node.may_hold(name, **amount));

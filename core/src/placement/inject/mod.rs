@@ -10,7 +10,6 @@ use crate::{
     api::{Subset, marks},
     json::{object_at, value_at},
     merge,
-    objects::Labels,
     spread::Policy,
 };
 
@@ -55,20 +54,6 @@ pub fn apply(
     Ok(())
 }
 
-/// A pod that loses a label of its owner's `selector` is disowned and made again, without end.
-pub fn check_selected(before: &Labels, after: &Value, selector: &str) -> Result<(), String> {
-    let mut changed =
-        before.iter().filter(|(key, value)| after["metadata"]["labels"][key] != **value);
-    match changed
-        .find(|(key, value)| selector.split(',').any(|term| term == format!("{key}={value}")))
-    {
-        Some((key, _)) => {
-            Err(format!("it changes the label {key}, by which the pod's owner finds it"))
-        }
-        None => Ok(()),
-    }
-}
-
 /// Marks a pod, or a patch for one, as a member of a subset. `uid` is its creating record's key.
 pub(super) fn mark(
     pod: &mut Value,
@@ -89,7 +74,7 @@ pub(super) fn mark(
     }
 }
 
-pub(super) fn confine(pod: &mut Value, subset: &Subset) {
+pub(crate) fn confine(pod: &mut Value, subset: &Subset) {
     append(pod, &["spec", "tolerations"], subset.tolerations());
     append(pod, &["spec", "affinity", "nodeAffinity", PREFERRED], subset.preferred());
     let Some(required) = subset.required() else { return };
@@ -120,7 +105,7 @@ fn patch(pod: &mut Value, subset: &Subset) -> Result<Vec<String>, merge::Error> 
     Ok(awaited)
 }
 
-fn append(value: &mut Value, path: &[&str], items: &[impl serde::Serialize]) {
+pub(super) fn append(value: &mut Value, path: &[&str], items: &[impl serde::Serialize]) {
     if !items.is_empty() {
         list_at(value, path).extend(items.iter().map(|item| json!(item)));
     }

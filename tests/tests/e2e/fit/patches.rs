@@ -8,7 +8,11 @@ use spread_tests::{
     sandbox::Stub,
 };
 
-use super::{assert_says, main_with, spread_with, warnings::apply_and_check, workload_with};
+use super::{
+    assert_says, main_with, spread_with,
+    warnings::{apply_and_check, assert_refused},
+    workload_with,
+};
 use crate::SANDBOX;
 
 fn patching(kind: &str, spec: Value) -> Value {
@@ -23,7 +27,7 @@ fn add_limit_range(ns: &Namespace<'_>) {
 }
 
 #[test]
-fn a_patch_that_gets_pods_refused_is_foreseen_and_then_reported_in_the_api_servers_words() {
+fn a_patch_that_gets_pods_refused_is_refused_and_once_stored_is_reported_and_stays_editable() {
     let cpu = |kind: &str, amount| main_with(json!({"resources": {kind: {"cpu": amount}}}));
     let tier = |variable| main_with(json!({"env": [with(json!({"name": "TIER"}), variable)]}));
     let by_name = tier(json!({"valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}));
@@ -49,14 +53,24 @@ fn a_patch_that_gets_pods_refused_is_foreseen_and_then_reported_in_the_api_serve
     ];
     let started = cases.map(|(pod, patch, warning, words)| {
         let ns = Namespace::new(&SANDBOX);
+        // Before its target exists, nothing shows that the patch is wrong.
+        let fixed = json!({"spec": {"scheduleStrategy": {"type": "Fixed"}}});
+        let mut wrong = with(patching("Deployment", patch), fixed);
+        ns.apply(&wrong).unwrap();
         add_limit_range(&ns);
-        ns.create(&workload_with("Deployment", 0, pod));
-        apply_and_check(&ns, &patching("Deployment", patch), warning);
-        ns.scale("Deployment", 3);
+        ns.create(&workload_with("Deployment", 3, pod));
+        wrong["spec"]["subsets"][1]["maxReplicas"] = json!(9);
+        assert_says(&ns.apply(&wrong).unwrap(), warning);
+        wrong["spec"]["subsets"][1]["patch"]["metadata"] = json!({"labels": {"edited": "yes"}});
+        assert_refused(&ns, &wrong, warning);
         (ns, words)
     });
     for (ns, words) in &started {
-        ns.expect_condition("WorkloadSpread", "Ready", "PodsRefused", words);
+        eventually("Ready to quote the API server", || {
+            let ready = ns.get("WorkloadSpread", "web")["status"]["conditions"][0].take();
+            let is_met = ready["status"] == "False" && ready["message"].to_string().contains(words);
+            is_met.then_some(()).ok_or_else(|| ready.to_string())
+        });
         ns.apply(&spread("Deployment", "1 -")).unwrap();
     }
     for (ns, _) in &started {
@@ -147,13 +161,13 @@ fn a_template_that_was_copied_from_a_placed_pod_is_placed_anew() {
 }
 
 #[test]
-fn the_form_that_a_warning_gives_for_a_variable_works() {
+fn the_form_that_a_refusal_gives_for_a_variable_works() {
     let ns = Namespace::new(&SANDBOX);
     let (host, url) =
         (json!({"name": "HOST", "value": "db"}), json!({"name": "URL", "value": "$(HOST)"}));
     ns.create(&workload_with("Deployment", 0, main_with(json!({"env": [host]}))));
     let with_env = |env| patching("Deployment", main_with(json!({"env": env})));
-    apply_and_check(&ns, &with_env(json!([url])), "list {name: HOST} and then URL");
+    assert_refused(&ns, &with_env(json!([url])), "list {name: HOST} and then URL");
     assert_eq!(ns.apply(&with_env(json!([{"name": "HOST"}, url]))).unwrap(), "");
     ns.scale("Deployment", 2);
     ns.expect_shape("1/1");
@@ -162,11 +176,11 @@ fn the_form_that_a_warning_gives_for_a_variable_works() {
 }
 
 #[test]
-fn the_form_that_a_warning_gives_for_a_null_works() {
+fn the_form_that_a_refusal_gives_for_a_null_works() {
     let ns = Namespace::new(&SANDBOX);
     ns.create(&workload_with("Deployment", 0, json!({"nodeSelector": {ZONE: "zone-a"}})));
     let fix = "write nodeSelector: {$patch: delete}";
-    apply_and_check(&ns, &patching("Deployment", json!({"nodeSelector": null})), fix);
+    assert_refused(&ns, &patching("Deployment", json!({"nodeSelector": null})), fix);
     let fixed = patching("Deployment", json!({"nodeSelector": {"$patch": "delete"}}));
     assert_eq!(ns.apply(&fixed).unwrap(), "");
     ns.scale("Deployment", 3);

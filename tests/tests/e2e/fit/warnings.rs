@@ -15,12 +15,25 @@ use crate::SANDBOX;
 /// Applies the spread, and expects this warning both from that and from `check`.
 pub fn apply_and_check(ns: &Namespace<'_>, spread: &Value, expected: &str) {
     assert_says(&ns.apply(spread).unwrap(), expected);
+    assert_says(&check(ns, spread).unwrap(), expected);
+}
+
+/// Expects both the cluster and `check` to refuse the spread with this reason.
+pub fn assert_refused(ns: &Namespace<'_>, spread: &Value, expected: &str) {
+    assert_says(&ns.apply(spread).unwrap_err(), expected);
+    assert_says(&check(ns, spread).unwrap_err(), expected);
+}
+
+/// What `check` prints of the spread beside the cluster's objects. It is an error if that fails.
+fn check(ns: &Namespace<'_>, spread: &Value) -> Result<String, String> {
     let mut objects =
         ns.kubectl(&["get", "deployments,limitranges,nodes,runtimeclasses", "-o", "json"]).unwrap();
     objects += &spread.to_string();
     let file = SANDBOX.processes.folder().join(format!("{}.json", ns.name));
     fs::write(&file, objects).unwrap();
-    assert_says(&ns.kubectl(&["spread", "check", "-f", file.to_str().unwrap()]).unwrap(), expected);
+    let done = ns.kubectl_command(&["spread", "check", "-f"]).arg(&file).output().unwrap();
+    let printed = String::from_utf8(done.stdout).unwrap();
+    if done.status.success() { Ok(printed) } else { Err(printed) }
 }
 
 fn zone_rule(more: Value) -> Value {
@@ -91,9 +104,9 @@ fn an_untolerated_taint_is_reported_while_it_lasts() {
     let reserved = json!({"requiredNodeSelectorTerm": term("reserved", &ns.name)});
     let expected = format!("such as reserved:NoSchedule on {}", ns.name);
     apply_and_check(&ns, &spread_with("Deployment", "1 -", reserved.clone()), &expected);
-    ns.expect_condition("WorkloadSpread", "NodesMatched", "SubsetCannotFit", &expected);
+    ns.expect_condition("WorkloadSpread", "NodesMatched", "NoMatchingNode", &expected);
     ns.scale("Deployment", 2);
-    ns.expect_condition("WorkloadSpread", "Ready", "SubsetCannotFit", &expected);
+    ns.expect_condition("WorkloadSpread", "Ready", "Placing", "subset b wait for a node");
 
     let tolerating =
         with(reserved, json!({"tolerations": [{"key": "reserved", "operator": "Exists"}]}));

@@ -115,6 +115,49 @@ fn the_subsets_stay_exact_and_the_zones_even_on_the_way_down() {
 }
 
 #[test]
+fn the_revision_each_subset_and_the_nodes_are_all_even() {
+    let team = Team::new(&SANDBOX);
+    for (pool, zone) in
+        ["on-demand", "spot"].into_iter().flat_map(|pool| ZONES.map(|zone| (pool, zone)))
+    {
+        team.add_node(&team.node(&format!("second-{pool}"), zone), pool, zone);
+    }
+    team.enforce(json!({}));
+    team.create(&team.app("web", 0));
+    let sizes = [
+        (2, [2, 0]),
+        (6, [2, 4]),
+        (9, [3, 6]),
+        (20, [6, 14]),
+        (30, [9, 21]),
+        (9, [3, 6]),
+        (6, [2, 4]),
+        (2, [2, 0]),
+    ];
+    for (size, pools) in sizes {
+        team.scale("Deployment", size as u64);
+        team.expect_pools(pools);
+        team.expect_balanced("InShape", size);
+        let nodes = Vec::from_iter(team.pods().into_iter().filter_map(|pod| pod.node));
+        let count = |end: String| nodes.iter().filter(|node| node.ends_with(&end)).count();
+        let skew = |counts: [usize; 3]| counts.iter().max().unwrap() - counts.iter().min().unwrap();
+        assert!(skew(team.zones()) <= 1, "{nodes:?}");
+        for pool in ["on-demand", "spot"] {
+            assert!(skew(ZONES.map(|zone| count(format!("{pool}-{zone}")))) <= 2, "{nodes:?}");
+            for zone in ZONES {
+                let (both, second) =
+                    (count(format!("{pool}-{zone}")), count(format!("second-{pool}-{zone}")));
+                assert!((both - second).abs_diff(second) <= 1, "{nodes:?}");
+            }
+        }
+        assert!(
+            ZONES.iter().all(|zone| count(format!("on-demand-{zone}")) < pools[0]),
+            "{nodes:?}"
+        );
+    }
+}
+
+#[test]
 fn no_pod_stays_pending_when_spot_is_lost_in_a_zone_or_everywhere_or_a_zone_is() {
     let team = Team::new(&SANDBOX);
     team.enforce(json!({}));

@@ -44,6 +44,13 @@ fn the_webhook_alone_places_a_first_pod_and_without_it_pods_are_held_until_a_pau
     team.expect_pools([2, 1]);
     team.expect_targets(&["nightly", "web"]);
 
+    let worker = with(
+        team.app("worker", 0)["spec"]["template"].take(),
+        json!({"kind": "Pod", "metadata": {"name": "worker"}}),
+    );
+    let worker = team.create(&crate::kinds::owned_by(&team.get("Deployment", "web"), worker));
+    assert!(worker["metadata"]["annotations"].is_null(), "{worker}");
+
     sandbox.product.start_controller(&sandbox);
     team.expect_status(&team.name, "Enforcing", json!({"covered": 6, "skipped": 1}));
     sandbox.product.kill_webhooks();
@@ -58,6 +65,8 @@ fn the_webhook_alone_places_a_first_pod_and_without_it_pods_are_held_until_a_pau
             other => Err(format!("{other:?}")),
         }
     });
+    let worker = crate::kinds::owned_by(&team.get("Deployment", "web"), probe);
+    team.api.create(&format!("{}?dryRun=All", team.path("Pod", "")), &worker).unwrap();
     team.scale("Deployment", 5);
     team.expect_event("FailedCreate", "its webhook did not see it");
     team.expect_status(&team.name, "WebhookUnreachable", json!({}));

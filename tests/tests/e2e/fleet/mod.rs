@@ -44,14 +44,14 @@ impl<'a> Team<'a> {
         for (pool, zone) in
             ["on-demand", "spot"].into_iter().flat_map(|pool| ZONES.map(|zone| (pool, zone)))
         {
-            let labels = json!({"pool": format!("{}-{pool}", team.name), ZONE: format!("zone-{zone}"), "team": team.name});
-            sandbox.add_node(
-                &team.node(pool, zone),
-                labels,
-                json!([{"key": team.name, "effect": "NoSchedule"}]),
-            );
+            team.add_node(&team.node(pool, zone), pool, zone);
         }
         team
+    }
+
+    fn add_node(&self, name: &str, pool: &str, zone: &str) {
+        let labels = json!({"pool": format!("{}-{pool}", self.name), ZONE: format!("zone-{zone}"), "team": self.name});
+        self.sandbox().add_node(name, labels, json!([{"key": self.name, "effect": "NoSchedule"}]));
     }
 
     fn node(&self, pool: &str, zone: &str) -> String {

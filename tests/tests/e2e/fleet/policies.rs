@@ -1,20 +1,20 @@
 //! Which workloads get a spread, and how it is kept.
 
 use serde_json::json;
-use spread_core::api::marks;
+use spread_core::{api::marks, objects::Pod};
 use spread_tests::{
-    eventually, eventually_eq,
-    manifests::{object, with},
+    Namespace, eventually, eventually_eq,
+    manifests::{ZONE, named_workload, object, with},
 };
 
-use super::{POLICIES, SANDBOX, Team, cron_job::cron_job};
+use super::{POLICIES, SANDBOX, Team, ZONES, cron_job::cron_job, preview::predict_and_apply};
 
 #[test]
 fn each_selected_workload_gets_a_spread_that_goes_with_it_or_with_its_policy() {
     let team = Team::new(&SANDBOX);
     let long = |end: &str| format!("{}.{end}", "a".repeat(200));
     let named = |name: &str| with(team.app("other", 0), json!({"metadata": {"name": name}}));
-    let gpu = json!({"spec": {"template": {"spec": {"nodeSelector": {"gpu": "yes"}}}}});
+    let gpu = json!({"spec": {"template": {"spec": {"nodeSelector": {"pool": "gpu"}}}}});
     let out = json!({"metadata": {"labels": {marks::POLICY: "none"}}});
     let nightly = with(
         cron_job(2, team.app("web", 0)["spec"]["template"].take()),
@@ -45,7 +45,7 @@ fn each_selected_workload_gets_a_spread_that_goes_with_it_or_with_its_policy() {
     );
     team.expect_targets(&[&long("1"), &long("2"), "nightly", "web"]);
     let why = team.plugin("explain deploy/gpu").unwrap();
-    assert!(why.contains(&format!("SpreadPolicy {name} skips it (NoMatchingNode)")), "{why}");
+    assert!(why.contains(&format!("SpreadPolicy {name} skips it (SubsetCannotFit)")), "{why}");
 
     // Drift, by an edit and by a deletion.
     let (path, spec) = (team.path("WorkloadSpread", &team.spread_name()), || {
@@ -109,18 +109,82 @@ fn a_teams_own_spread_takes_over_without_a_restart_under_any_name() {
 }
 
 #[test]
-fn a_template_that_stops_fitting_loses_its_spread_and_its_pods_run() {
+fn a_template_that_comes_to_contradict_a_subset_loses_its_spread_and_its_pods_run() {
     let team = Team::new(&SANDBOX);
     team.enforce(json!({}));
     team.create(&team.app("web", 3));
     team.expect_pools([2, 1]);
     let old = team.uids();
-    let pinned = json!({"nodeSelector": {"kubernetes.io/hostname": team.node("spot", "b")}});
+    let pinned = json!({"nodeSelector": {"pool": format!("{}-spot", team.name), ZONE: "zone-b"}});
     team.patch("Deployment", json!({"spec": {"template": {"spec": pinned}}}));
     team.expect_status(&team.name, "AllSkipped", json!({"skipped": 1}));
     eventually_eq("the new pods", (true, [0, 3, 0]), || {
         (team.uids().is_disjoint(&old), team.zones())
     });
+}
+
+#[test]
+fn a_fixed_policy_keeps_its_verdicts_when_the_nodes_go_and_the_plugin_agrees() {
+    let team = Team::new(&SANDBOX);
+    let pinned = json!({"nodeSelector": {"kubernetes.io/hostname": team.node("on-demand", "a")}});
+    team.create(&with(team.app("pinned", 1), json!({"spec": {"template": {"spec": pinned}}})));
+    team.create(&team.app("web", 0));
+    let fixed =
+        json!({"spec": {"template": {"scheduleStrategy": {"type": "Fixed", "adaptive": null}}}});
+    team.enforce(fixed.clone());
+    let first = team.expect_status(&team.name, "Enforcing", json!({"covered": 1, "skipped": 1}));
+    assert_eq!(first["problems"][0]["reason"], "NoMatchingNode");
+
+    for zone in ZONES {
+        team.api.delete(&format!("/api/v1/nodes/{}", team.node("spot", zone))).unwrap();
+    }
+    eventually("the controller to see that", || {
+        let status = team.spreads()["web"]["status"].to_string();
+        status.contains("No node matches subset spot").then_some(()).ok_or(status)
+    });
+    // The controller rules anew, and the webhook does for the first pod of a revision.
+    team.edit_policy(json!({"priority": 1}));
+    let old = team.await_ready("pinned", 1).remove(0).uid.clone();
+    team.kubectl(&["rollout", "restart", "deployment/pinned"]).unwrap();
+    eventually_eq("a new pod", true, || team.await_ready("pinned", 1)[0].uid != old);
+    let same = json!({"covered": 1, "problems": first["problems"], "skippedForNodes": first["skippedForNodes"]});
+    team.expect_status(&team.name, "Enforcing", same);
+    team.expect_targets(&["web"]);
+    let items = predict_and_apply(&team, &team.policy(fixed));
+    assert_eq!(items["pinned"]["reason"], "NoMatchingNode");
+}
+
+#[test]
+fn a_pod_that_must_run_beside_one_on_a_tainted_pool_follows_it_there() {
+    let (team, outside) = (Team::new(&SANDBOX), Namespace::new(&SANDBOX));
+    let mut policy = team.policy(json!({}));
+    for subset in policy["spec"]["template"]["subsets"].as_array_mut().unwrap() {
+        subset["tolerations"] = json!([{"key": team.name, "operator": "Exists"}]);
+    }
+    team.apply(&policy).unwrap();
+    let beside = |name: &str, app: &str, namespace: &str| {
+        let selector = json!({"matchLabels": {"app": app}});
+        let term = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": selector, "namespaces": [namespace]});
+        let affinity =
+            json!({"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
+        with(
+            named_workload(name, "Deployment", 1),
+            json!({"spec": {"template": {"spec": {"affinity": affinity}}}}),
+        )
+    };
+    team.create(&beside("early", "web", &team.name));
+    eventually_eq("a waiting pod", true, || {
+        team.pods_of("early").iter().any(Pod::is_unschedulable)
+    });
+    team.create(&named_workload("web", "Deployment", 1));
+    let node = team.await_ready("web", 1)[0].node.clone();
+    assert!(node.as_ref().unwrap().contains("on-demand"));
+    // No policy selects these two, and the second follows the first.
+    outside.create(&beside("late", "web", &team.name));
+    outside.create(&beside("last", "late", &outside.name));
+    for (ns, app) in [(&*team, "early"), (&outside, "late"), (&outside, "last")] {
+        assert_eq!(ns.await_ready(app, 1)[0].node, node);
+    }
 }
 
 #[test]
@@ -152,6 +216,11 @@ fn a_mistake_is_refused_and_a_spread_that_cannot_be_written_is_reported_and_hold
         refusal.contains("spec.template.balanceAcross.maxSkew: must be 1 or more"),
         "{refusal}"
     );
+
+    let mut with_null = team.policy(json!({}));
+    with_null["spec"]["template"]["subsets"][0]["patch"] = json!({"spec": {"nodeSelector": null}});
+    let refusal = team.apply(&with_null).unwrap_err();
+    assert!(refusal.contains("subsets[0].patch: kubectl apply has dropped the null"), "{refusal}");
 
     let hard = json!({"count/workloadspreads.apps.kruise.io": "0"});
     team.create(&object("ResourceQuota", json!({"hard": hard})));

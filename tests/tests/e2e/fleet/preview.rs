@@ -12,7 +12,7 @@ use super::{SANDBOX, Team};
 
 /// Applies a file, and returns what was predicted for each workload once that has come true.
 #[track_caller]
-fn predict_and_apply(team: &Team<'_>, file: &Value) -> BTreeMap<String, Value> {
+pub fn predict_and_apply(team: &Team<'_>, file: &Value) -> BTreeMap<String, Value> {
     let path = team.sandbox().processes.folder().join(format!("{}.json", team.name));
     std::fs::write(&path, file.to_string()).unwrap();
     let specs = || Vec::from_iter(team.spreads().into_values().map(|mut one| one["spec"].take()));

@@ -1,0 +1,135 @@
+//! Saying that a target has pods which its spread leaves alone.
+//!
+//! A spread places and counts only the pods that a workload makes for its own size. Others can hang
+//! below the target: Flink's workers name its Deployment as their controller, and Spark's executors
+//! their driver pod. Nothing says how many of those there will be, or makes one again.
+
+use std::sync::Arc;
+
+use crate::{
+    condition::{Verdict, name_list},
+    objects::Pod,
+    placement::TargetView,
+    spread::Policy,
+};
+
+const REASON: &str = "NoPodsReached";
+
+/// The active pods below a target.
+#[derive(Debug, Default)]
+pub struct Reach {
+    /// How many the spread places and counts.
+    reached: usize,
+    /// How many the target filter leaves out.
+    filtered: usize,
+    /// The names of those that the filter would let through, and that no workload makes.
+    beyond: Vec<String>,
+}
+
+impl Reach {
+    /// `view` has the pods before the filter, and `controlled_by` those whose controller has a UID.
+    pub fn new<'a, Pods: Iterator<Item = &'a Arc<Pod>>>(
+        policy: &Policy,
+        view: &TargetView,
+        controlled_by: impl Fn(&str) -> Pods,
+    ) -> Self {
+        let own = view.pods().filter(|pod| pod.is_active());
+        let reached = own.clone().filter(|pod| policy.covers(pod)).count();
+        let target = view.target.iter().filter(|_| !policy.target.kind.makes_pods());
+        let controllers = target.map(|target| &target.uid).chain(view.pods().map(|pod| &pod.uid));
+        let beyond = controllers.flat_map(|uid| controlled_by(uid));
+        let beyond = beyond.filter(|pod| pod.is_active() && policy.selects(&pod.labels));
+        let beyond = beyond.map(|pod| pod.id.name.clone()).collect();
+        Self { reached, filtered: own.count() - reached, beyond }
+    }
+
+    /// `Ready` and `Balanced`, saying so. `declared` is the target's size, if paths give it.
+    pub fn amend(
+        &self,
+        ready: Verdict,
+        balanced: Verdict,
+        declared: Option<u64>,
+    ) -> (Verdict, Verdict) {
+        let left_alone = || {
+            format!(
+                "Pods whose controller is a pod, or a workload that makes none itself, are left alone: {}",
+                name_list(self.beyond.iter().map(String::as_str))
+            )
+        };
+        match (self.reached, self.beyond.len()) {
+            // The filter may be meant for a role that has no pods at present, so this is no failure.
+            (0, 0) if self.filtered > 0 && declared != Some(0) => {
+                let why = format!(
+                    "The targetFilter selects none of the target's {} pod(s)",
+                    self.filtered
+                );
+                (ready, Verdict::no(REASON, why))
+            }
+            (_, 0) => (ready, balanced),
+            (0, _) => {
+                let none = Verdict::no(REASON, format!("It places no pod. {}", left_alone()));
+                (if ready.holds { none.clone() } else { ready }, none)
+            }
+            _ if balanced.holds => (ready, Verdict::yes(balanced.reason, left_alone())),
+            _ => (ready, balanced),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{
+        objects::{AllowList, Kind, Labels, Target},
+        placement::membership,
+        testing::{owner, pod, spec, subsets},
+    };
+
+    /// The reasons and `Balanced`'s message for a Deployment whose own pod has the role `driver`.
+    fn verdicts(filter: Option<&str>, controller: &str) -> (&'static str, &'static str, String) {
+        let mut spec = spec(subsets("-"));
+        spec["targetFilter"] =
+            json!(filter.map(|role| json!({"selector": {"matchLabels": {"role": role}}})));
+        let policy = Policy::new(serde_json::from_value(spec).unwrap()).unwrap();
+        let with_role = |role: &str| {
+            let labels = Arc::new(Labels::from([("role".into(), role.into())]));
+            Arc::new(Pod { uid: role.into(), labels, matched: None, ..pod(role, "") })
+        };
+        let view = TargetView {
+            target: Some(Arc::new(owner(1))),
+            owners: Vec::new(),
+            pods: vec![with_role("driver")],
+        };
+        let worker = with_role("worker");
+        let reach =
+            Reach::new(&policy, &view, |uid| (uid == controller).then_some(&worker).into_iter());
+        let (ready, balanced) =
+            reach.amend(Verdict::yes("Placing", ""), Verdict::yes("InShape", ""), None);
+        (ready.reason, balanced.reason, balanced.message)
+    }
+
+    #[test]
+    fn a_spread_says_which_pods_it_leaves_alone_and_fails_if_those_are_all() {
+        for controller in ["owner", "driver"] {
+            let (ready, balanced, message) = verdicts(None, controller);
+            assert!(
+                (ready, balanced) == ("Placing", "InShape") && message.ends_with("alone: worker")
+            );
+            let (ready, balanced, _) = verdicts(Some("worker"), controller);
+            assert_eq!((ready, balanced), (REASON, REASON));
+            assert_eq!(verdicts(Some("driver"), controller), ("Placing", "InShape", String::new()));
+        }
+        let (ready, balanced, message) = verdicts(Some("typo"), "nobody");
+        assert!((ready, balanced) == ("Placing", REASON) && message.contains("selects none"));
+    }
+
+    #[test]
+    fn no_spread_places_a_pod_whose_controller_makes_none_itself() {
+        for kind in [Kind::Deployment, Kind::Rollout, Kind::CronJob] {
+            let owner = Target { kind, name: "web".into() };
+            assert!(membership::targets(&AllowList::default(), &owner, &[]).is_empty());
+        }
+    }
+}
