@@ -2,6 +2,7 @@
 
 mod abandoned;
 mod adoption;
+mod followers;
 mod hold;
 mod owners;
 mod pods;
@@ -26,7 +27,9 @@ use crate::{
     runtime::{Reconciler, Request},
 };
 
-pub use self::{abandoned::Abandoned, hold::keep_roles, target::read_template};
+pub use self::{
+    abandoned::Abandoned, followers::Followers, hold::keep_roles, target::read_template,
+};
 
 pub struct Spreads<C>(pub Arc<Context<C>>);
 

@@ -92,6 +92,7 @@ impl State {
                 void: &self.expiry.void(&expired),
                 has_every_pod,
                 may_settle,
+                reach: &context.reach(&store, &spread.id.namespace, policy),
                 obstacle: obstacle.as_ref(),
                 refusal: self.owners.shortage.refusal.as_ref(),
                 refused: &self.owners.refused,

@@ -2,6 +2,7 @@
 
 use super::{SpreadPolicy, SpreadPolicySpec};
 use crate::{
+    api::StrategyType,
     objects::{Kind, Node, Target},
     rebalancer::Rebalancer,
     spread::{Violation, Violations},
@@ -23,9 +24,17 @@ impl Extension for SpreadPolicy {
             found.errors.add("spec.workloads.kinds", "is empty; name a kind, such as Deployment");
         }
         let spec = self.spec.spec_for(&any_target());
-        found.errors.0.extend(in_template(validation::check(&spec, Context::default())));
+        let context = Context { stored: &spec.subsets, ..Context::default() };
+        found.errors.0.extend(in_template(validation::check(&spec, context)));
+        found.errors.0.extend(in_template(validation::check_patches(&spec.subsets, None)));
         found.errors.0.extend(self.spec.about_rebalance().errors.0);
         found.warnings.0.extend(self.spec.warnings(None).0);
+    }
+
+    fn check_new(&self, previous: Option<&Self>, wrong: &mut Violations) {
+        let stored = previous.map_or(&[][..], |previous| &previous.spec.template.subsets);
+        let context = Context { stored, ..Context::default() };
+        wrong.0.extend(in_template(validation::refusals(&self.spec.template.subsets, context)));
     }
 }
 
@@ -42,8 +51,11 @@ impl SpreadPolicySpec {
 
     /// What is probably not meant, whatever the workload.
     pub fn warnings(&self, nodes: Option<&[Node]>) -> Violations {
-        let context = Context { nodes, ..Context::default() };
-        let found = in_template(validation::warnings(&self.spec_for(&any_target()), context));
+        let context = Context { nodes, stored: &self.template.subsets, ..Context::default() };
+        // A policy's pods move on unless it is Fixed, so it reaches the subsets that an Adaptive spread does.
+        let mut spec = self.spec_for(&any_target());
+        spec.schedule_strategy.get_or_insert_default().type_.get_or_insert(StrategyType::Adaptive);
+        let found = in_template(validation::warnings(&spec, context));
         Violations(found.chain(self.about_rebalance().warnings.0).collect())
     }
 }
@@ -53,7 +65,7 @@ pub(super) fn any_target() -> Target {
 }
 
 /// What was found in a spread, by its field in a policy.
-pub fn in_template(found: Violations) -> impl Iterator<Item = Violation> {
+pub(super) fn in_template(found: Violations) -> impl Iterator<Item = Violation> {
     below("spec.template", found)
 }
 

@@ -47,6 +47,7 @@ pub(super) fn describe(
     let (ready, balanced) = match &observed.target.suits {
         Some(spec) => {
             let ready = conditions::ready(spec, obstacle, refusal, &scheduling);
+            let (ready, balanced) = observed.reach.amend(ready, balanced, observed.target.declared);
             let verdicts = conditions::with_switches(policy, ready, balanced);
             events.extend(memory.announce(&verdicts.0));
             verdicts

@@ -20,6 +20,7 @@ use crate::{
     placement::{KnownBarriers, PodChange, Revision, Survey, TargetView, TemplateFit, ordinal},
     rescheduling::{self, Cause, Facts, Remake},
     spread::{Policy, Spread},
+    status::Reach,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -47,6 +48,8 @@ pub struct Observed<'a, 'pod> {
     pub has_every_pod: bool,
     /// Whether a fresh list agrees that each pod of a StatefulSet is in the subset of its ordinal.
     pub may_settle: bool,
+    /// Which of the pods below the target the spread reaches.
+    pub reach: &'a Reach,
     /// Why new pods do not reach the webhook, if they do not.
     pub obstacle: Option<&'a Verdict>,
     /// Why the API server refuses the target's pods, if it does.

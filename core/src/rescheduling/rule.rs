@@ -212,7 +212,7 @@ pub struct Abandonment(super::pace::Pace);
 impl Abandonment {
     /// `spread` is the one that the pod names, if that exists.
     pub fn cause(pod: &Pod, spread: Option<&Spread>) -> Option<Cause> {
-        if pod.ruled_by().is_none() || !pod.is_unschedulable() {
+        if pod.ruled_by().is_none() || pod.owner.is_none() || !pod.is_unschedulable() {
             return None;
         }
         match spread.filter(|spread| !spread.deleting).map(|spread| &spread.policy) {

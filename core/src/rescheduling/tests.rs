@@ -16,6 +16,7 @@ use crate::{
     },
     reconcile::{self, CheckedTarget, Memory, Observed},
     spread::{Grant, Origin, Spread},
+    status::Reach,
     testing::{REVISION, at, node, owner, pod, spec, subsets, term, tied_to, unschedulable},
     timers::NODE_WAIT,
 };
@@ -127,6 +128,7 @@ impl World {
             void: &HashSet::new(),
             has_every_pod: true,
             may_settle: false,
+            reach: &Reach::new(&policy, &view, |_| [].iter()),
             obstacle: None,
             refusal: None,
             refused: &self.refused,

@@ -3,14 +3,14 @@
 //! It checks the promise of `docs/guarantees.md`: a pod that runs without the spread runs with it, at
 //! most one wait later, and at most one pod waits in a closed subset.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use futures::future::join_all;
 use serde_json::{Value, json};
 use spread_core::{
-    fleet::{Fleet, StoredPolicy},
-    objects::{Kind, Node, Pod, Target},
+    fleet::{Candidate, Change, Fleet, Site, StoredPolicy},
+    objects::{Kind, Labels, Node, Pod, Workload},
 };
 use tokio::time::{Instant, sleep, timeout};
 
@@ -18,7 +18,8 @@ use crate::{
     cloud::{self, BACKOFF, LAUNCH, PRIVILEGED, Pool, START, STOP},
     deployment::{APP, Direction, Strategy},
     owners::Kubernetes,
-    world::{Guard, World},
+    resources::workload_manifest,
+    world::{Guard, World, id},
 };
 
 /// An event that has not been got over by then never will be.
@@ -133,8 +134,10 @@ impl Case {
 
         let mut took = Vec::new();
         for (i, event) in self.events.iter().enumerate() {
-            if guard.is_some() && i == usize::from(self.is_running) {
-                shared.lock().put_spread(&self.spread());
+            if guard.is_some() && i >= usize::from(self.is_running) {
+                self.keep_spread(&mut shared.lock());
+            }
+            if i == usize::from(self.is_running) {
                 sleep(Duration::from_secs(5)).await;
             }
             shared.lock().log(format!("--- {event:?}"));
@@ -180,19 +183,40 @@ impl Case {
         Ok(())
     }
 
-    fn spread(&self) -> Value {
+    /// Applies a team's own spread once. A policy rules on the workload again, by the nodes of the moment.
+    fn keep_spread(&self, world: &mut World) {
+        let spreads = Vec::from_iter(world.stored.spreads.rows.values().cloned().map(Arc::new));
         if !self.is_policy {
             let mut spec = self.template.clone();
             spec["targetRef"] = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": APP});
-            return json!({"metadata": {"namespace": "ns", "name": APP}, "spec": spec});
+            if spreads.is_empty() {
+                world.apply_spread(APP, &spec);
+            }
+            return;
         }
         let policy = json!({"metadata": {"name": "fleet", "uid": "fleet"}, "spec": {"template": self.template}});
         let fleet = Fleet::new(&[StoredPolicy::from(policy)]);
-        fleet.all().next().unwrap().manifest(
-            "ns",
-            &Target { kind: Kind::Deployment, name: APP.into() },
-            None,
-        )
+        let manifest = workload_manifest(&Workload { id: id(APP), ..Workload::default() });
+        let workloads = Vec::from_iter(Candidate::new(&Kind::Deployment, manifest));
+        let nodes = Vec::from_iter(world.stored.nodes.rows.values().cloned());
+        let site = Site {
+            labels: &Labels::new(),
+            unseen: None,
+            spreads: &spreads,
+            nodes: &Vec::from_iter(&nodes),
+            runtime_classes: &[],
+            limit_ranges: &[],
+            missing: &[],
+        };
+        match &site.plan(&fleet, &workloads).changes[..] {
+            [Change::Create(policy, target)] => {
+                world.put_spread(&policy.manifest("ns", target, None))
+            }
+            [] if !spreads.is_empty() => {}
+            changes => {
+                world.violate(format!("the policy skips or changes its spread: {changes:?}"))
+            }
+        }
     }
 }
 

@@ -106,7 +106,8 @@ impl<C: Cluster> Attempt<'_, C> {
             let answers = match self.place(spread, policy, group, &mut status).await? {
                 Ok(placements) => {
                     let owner = self.progress.owners.get(&group.owner.uid);
-                    let selector: Arc<str> = owner.map_or("", |owner| &owner.selector).into();
+                    let selector =
+                        Arc::new(owner.map(|one| one.selector.clone()).unwrap_or_default());
                     let template = self.progress.templates.get(&group.owner.uid).cloned().flatten();
                     let answer = |placement| {
                         let (policy, selector) = (policy.clone(), selector.clone());
@@ -205,7 +206,7 @@ impl<C: Cluster> Attempt<'_, C> {
         };
         let pods = cached.cluster.pods(&target).await?;
         let is_sibling =
-            |pod: &Pod| !target.selector.is_empty() || pod.subset_in(&id.name).is_some();
+            |pod: &Pod| !target.selector.selects_all() || pod.subset_in(&id.name).is_some();
         Ok(!pods.iter().any(|pod| pod.is_active() && is_sibling(pod)))
     }
 

@@ -152,7 +152,7 @@ fn a_closure_neither_deletes_nor_turns_away_a_pod_whose_disk_is_there() {
     let first = ns.uids();
     ns.scale("StatefulSet", 2);
     ns.expect_shape("0/1 and 1 pending");
-    crate::adaptive::expect_closed(&ns, true);
+    assert!(ns.status().subset_statuses[0].is_closed_to_all());
     assert!(first.is_subset(&ns.uids()), "the older pod has waited longer, and was left alone");
 
     ns.delete("Pod", "web-0");
