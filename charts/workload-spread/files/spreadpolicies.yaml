@@ -447,19 +447,22 @@ spec:
                             type: boolean
                           rescheduleCriticalSeconds:
                             description: >-
-                              How long a pod may be unschedulable before its subset closes. Absent or 0 means
-                              for ever.
+                              How long a pod may be unschedulable before its subset closes. Defaults to 180;
+                              0 means for ever.
                             format: int32
                             nullable: true
                             type: integer
                           unschedulableSeconds:
-                            description: How long a closed subset stays closed. Defaults to 300.
+                            description: How long a subset stays closed before one pod may try it again. Defaults to 300.
                             format: int32
                             nullable: true
                             type: integer
                         type: object
                       type:
-                        description: Fixed, the default, leaves unschedulable pods pending. Adaptive moves them on.
+                        description: |-
+                          Adaptive moves on the pods that a subset does not take, and Fixed lets them wait. If it is
+                          absent they move when a subset names a fallback, under a SpreadPolicy, and while the workload
+                          has no available pod.
                         enum:
                         - Adaptive
                         - Fixed

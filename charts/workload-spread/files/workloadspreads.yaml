@@ -99,19 +99,22 @@ spec:
                         type: boolean
                       rescheduleCriticalSeconds:
                         description: >-
-                          How long a pod may be unschedulable before its subset closes. Absent or 0 means
-                          for ever.
+                          How long a pod may be unschedulable before its subset closes. Defaults to 180;
+                          0 means for ever.
                         format: int32
                         nullable: true
                         type: integer
                       unschedulableSeconds:
-                        description: How long a closed subset stays closed. Defaults to 300.
+                        description: How long a subset stays closed before one pod may try it again. Defaults to 300.
                         format: int32
                         nullable: true
                         type: integer
                     type: object
                   type:
-                    description: Fixed, the default, leaves unschedulable pods pending. Adaptive moves them on.
+                    description: |-
+                      Adaptive moves on the pods that a subset does not take, and Fixed lets them wait. If it is
+                      absent they move when a subset names a fallback, under a SpreadPolicy, and while the workload
+                      has no available pod.
                     enum:
                     - Adaptive
                     - Fixed
@@ -658,8 +661,8 @@ spec:
                   properties:
                     conditions:
                       description: >-
-                        Whether Adaptive rescheduling has closed the subset, and whether a rollout is
-                        blocked in it.
+                        Whether the subset is closed or being probed, and whether a rollout is blocked
+                        in it.
                       items:
                         properties:
                           lastTransitionTime:
@@ -679,7 +682,7 @@ spec:
                             description: True or False.
                             type: string
                           type:
-                            description: Schedulable, HasNodes or Blocked.
+                            description: Schedulable, Probe, HasNodes, NodesMatched, Overflow or Blocked.
                             type: string
                         required:
                         - status
@@ -733,8 +736,8 @@ spec:
                     properties:
                       conditions:
                         description: >-
-                          Whether Adaptive rescheduling has closed the subset, and whether a rollout is
-                          blocked in it.
+                          Whether the subset is closed or being probed, and whether a rollout is blocked
+                          in it.
                         items:
                           properties:
                             lastTransitionTime:
@@ -754,7 +757,7 @@ spec:
                               description: True or False.
                               type: string
                             type:
-                              description: Schedulable, HasNodes or Blocked.
+                              description: Schedulable, Probe, HasNodes, NodesMatched, Overflow or Blocked.
                               type: string
                           required:
                           - status
@@ -892,19 +895,22 @@ spec:
                         type: boolean
                       rescheduleCriticalSeconds:
                         description: >-
-                          How long a pod may be unschedulable before its subset closes. Absent or 0 means
-                          for ever.
+                          How long a pod may be unschedulable before its subset closes. Defaults to 180;
+                          0 means for ever.
                         format: int32
                         nullable: true
                         type: integer
                       unschedulableSeconds:
-                        description: How long a closed subset stays closed. Defaults to 300.
+                        description: How long a subset stays closed before one pod may try it again. Defaults to 300.
                         format: int32
                         nullable: true
                         type: integer
                     type: object
                   type:
-                    description: Fixed, the default, leaves unschedulable pods pending. Adaptive moves them on.
+                    description: |-
+                      Adaptive moves on the pods that a subset does not take, and Fixed lets them wait. If it is
+                      absent they move when a subset names a fallback, under a SpreadPolicy, and while the workload
+                      has no available pod.
                     enum:
                     - Adaptive
                     - Fixed
@@ -1451,8 +1457,8 @@ spec:
                   properties:
                     conditions:
                       description: >-
-                        Whether Adaptive rescheduling has closed the subset, and whether a rollout is
-                        blocked in it.
+                        Whether the subset is closed or being probed, and whether a rollout is blocked
+                        in it.
                       items:
                         properties:
                           lastTransitionTime:
@@ -1472,7 +1478,7 @@ spec:
                             description: True or False.
                             type: string
                           type:
-                            description: Schedulable, HasNodes or Blocked.
+                            description: Schedulable, Probe, HasNodes, NodesMatched, Overflow or Blocked.
                             type: string
                         required:
                         - status
@@ -1526,8 +1532,8 @@ spec:
                     properties:
                       conditions:
                         description: >-
-                          Whether Adaptive rescheduling has closed the subset, and whether a rollout is
-                          blocked in it.
+                          Whether the subset is closed or being probed, and whether a rollout is blocked
+                          in it.
                         items:
                           properties:
                             lastTransitionTime:
@@ -1547,7 +1553,7 @@ spec:
                               description: True or False.
                               type: string
                             type:
-                              description: Schedulable, HasNodes or Blocked.
+                              description: Schedulable, Probe, HasNodes, NodesMatched, Overflow or Blocked.
                               type: string
                           required:
                           - status
