@@ -11,8 +11,8 @@ crds:
   # Turn off to leave WorkloadSpread's CRD to Kruise. Its CRD drops our additions.
   install: true
 
-# Keeps both components from being preempted. system-cluster-critical is a good choice where a
-# quota allows it.
+# By default our pods have a class that the chart makes, RELEASE-priority, which is the highest below
+# the system's own. Name another to use that instead.
 priorityClassName: ""
 
 # For every pod, over runAsNonRoot and the default seccomp profile. Where the platform assigns the
@@ -36,6 +36,9 @@ skipNamespaces:
 # While the webhook is down, hold back the pods of spread workloads so that none starts in the
 # wrong place. Other workloads are never held. With false they start unplaced, and are adopted later.
 strict: true
+# After this long the controller lets those pods start unplaced, unless their spread has type: Fixed
+# written. Critical pods are never held.
+holdSeconds: 30
 
 flowControl:
   # Gives both components seats of their own in the API server. Without that, a burst of pods from an
@@ -85,18 +88,18 @@ logLevel: info
 # text or json.
 logFormat: text
 
-# By default the webhook makes and rotates its own certificate, and sets its own caBundle.
+# By default the webhook makes and rotates its own certificate. It keeps its caBundle with any source.
 tls:
   # How long that certificate and its CA last. They are replaced after two thirds of it.
   lifetimeSeconds: 31536000
   # A kubernetes.io/tls Secret of your own, valid for RELEASE-webhook.NAMESPACE.svc. It is
   # reloaded when it changes, and never written.
   secretName: ""
-  # The PEM certificate of the CA that signed it, plain or in base64. Unless something else
-  # injects that, the API server cannot call the webhook without it.
+  # The PEM certificate of the CA that signed it, plain or in base64. Without it the webhook has the
+  # API server trust the certificate itself, unless something else has injected its CA.
   caBundle: ""
   certManager:
-    # Have cert-manager issue the certificate and inject the CA.
+    # Have cert-manager issue the certificate.
     enabled: false
     # An Issuer or ClusterIssuer, as {kind, name}. If empty, the chart adds a self-signed one.
     issuerRef: {}
@@ -128,7 +131,8 @@ webhook:
   hostNetwork: false
   nodeSelector: {}
   tolerations: []
-  # Replicas prefer different zones and nodes, unless this has a podAntiAffinity.
+  # Replicas prefer different zones and nodes, unless this has a podAntiAffinity. They prefer nodes
+  # that are not spot, unless its nodeAffinity has preferences.
   affinity: {}
   podLabels: {}
   podAnnotations: {}

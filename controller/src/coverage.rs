@@ -1,43 +1,59 @@
-//! Following whether new pods reach the webhook, which only the API server can tell.
+//! Following whether new pods reach the webhook, which only the API server can tell, and keeping
+//! the RoleBinding that gets pods running while they do not.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt, stream};
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration, coordination::v1::Lease,
-    core::v1 as core,
+    core::v1 as core, rbac::v1::RoleBinding,
 };
-use kube::{api::PostParams, core::ApiResource};
+use kube::{
+    api::{Patch, PostParams},
+    core::ApiResource,
+};
 use serde::de::IgnoredAny;
 use serde_json::json;
 use spread_core::{
     api::marks,
-    objects::{Namespace, Registration},
-    outage::{Coverage, Probes},
+    objects::{Id, Namespace, Registration},
+    outage::{Attempt, Coverage, Probes, Relief, Reliefs},
 };
-use spread_shared::cluster::{Client, Error, Event, Result, request};
+use spread_shared::cluster::{Client, Error, Event, Query, Result, request};
 use tokio::{
-    sync::oneshot,
+    sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
 };
 
-use crate::{cluster::live::Live, context::Context, store::Table};
+use crate::{
+    cluster::{Resources, Write, live::Live},
+    context::Context,
+    runtime::now,
+    store::{Stored, Table},
+};
 
 /// Between probes.
 const INTERVAL: Duration = Duration::from_secs(2);
+/// How often the end of a hold is looked for.
+const TICK: Duration = Duration::from_secs(1);
 /// How long a new leader waits for its first answers, so as not to report Ready for lack of them.
 const FIRST_ANSWERS: Duration = Duration::from_secs(3);
 
 enum Input {
     Namespace(Event<Namespace>),
     Registration(Event<Registration>),
-    /// Why the API server's call failed, if it did.
-    Probe(Option<String>),
+    Probe(Attempt),
 }
 
-/// Keeps the context's coverage up to date until the result is dropped.
-pub async fn start(context: Arc<Context<Live>>, client: &Client) -> JoinSet<()> {
+/// Keeps the context's coverage up to date until the result is dropped. With the name of a
+/// `binding`, it also releases the pods that have been held for `hold`.
+pub async fn start(
+    context: Arc<Context<Live>>,
+    client: &Client,
+    binding: &str,
+    hold: Duration,
+) -> JoinSet<()> {
     let (namespaces, registrations) = (
         client.watch(&ApiResource::erase::<core::Namespace>(&())),
         client.watch(&ApiResource::erase::<MutatingWebhookConfiguration>(&())),
@@ -47,25 +63,30 @@ pub async fn start(context: Arc<Context<Live>>, client: &Client) -> JoinSet<()> 
         registrations.map(Input::Registration).boxed(),
         probes(context.clone(), client.clone()).map(Input::Probe).boxed(),
     ]);
-    let ((known, is_known), mut task) = (oneshot::channel(), JoinSet::new());
-    task.spawn(follow(context, inputs, known));
-    drop(timeout(FIRST_ANSWERS, is_known).await);
-    task
+    let ((known, mut conclusions), mut tasks) = (watch::channel(None), JoinSet::new());
+    if !binding.is_empty() {
+        let id = Id::new(client.namespace(), binding);
+        tasks.spawn(relieve(context.clone(), id, Reliefs::new(hold), conclusions.clone()));
+    }
+    tasks.spawn(follow(context, inputs, known));
+    drop(timeout(FIRST_ANSWERS, conclusions.changed()).await);
+    tasks
 }
 
+/// `known` is given the probes' findings from when the coverage can be relied on.
 async fn follow(
     context: Arc<Context<Live>>,
     mut inputs: impl Stream<Item = Input> + Unpin,
-    known: oneshot::Sender<()>,
+    known: watch::Sender<Option<Probes>>,
 ) {
     let (mut namespaces, mut registrations) = (Table::default(), Table::default());
-    let (mut probes, mut known) = (Probes::default(), Some(known));
+    let mut probes = Probes::default();
     while let Some(input) = inputs.next().await {
         let has_changed = match input {
             Input::Namespace(event) => apply(&mut namespaces, event),
             Input::Registration(event) => apply(&mut registrations, event),
             Input::Probe(outcome) => {
-                context.cluster().note_probe(outcome.is_none());
+                context.cluster().note_probe(outcome.failure.is_none());
                 let has_changed = probes.note(outcome);
                 if has_changed {
                     let why = &probes.failure;
@@ -81,7 +102,49 @@ async fn follow(
             replace(&context, Coverage::new(listed, namespaces, probes.failure.as_deref()));
         }
         if probes.is_conclusive && namespaces.is_synced() && registrations.is_synced() {
-            known.take();
+            known.send_replace(Some(probes.clone()));
+        }
+    }
+}
+
+/// Keeps the RoleBinding of the [`Relief`]s. What an earlier leader left stays until we know better.
+async fn relieve(
+    context: Arc<Context<Live>>,
+    id: Id,
+    mut reliefs: Reliefs,
+    mut probes: watch::Receiver<Option<Probes>>,
+) {
+    let query = Query::one::<RoleBinding>(&id);
+    let (mut events, mut bindings) =
+        (context.cluster().follow(&query), Table::<Stored<RoleBinding>>::default());
+    loop {
+        tokio::select! {
+            Some(event) = events.next() => drop(bindings.apply(event)),
+            Ok(()) = probes.changed() => {}
+            () = sleep(TICK) => {}
+        }
+        let is_synced = bindings.is_synced() && context.spreads().is_synced();
+        let Some(probes) = probes.borrow().clone().filter(|_| is_synced) else { continue };
+        let stored = bindings.get(&id).and_then(|stored| stored.object());
+        let granted: BTreeSet<_> = stored.map(Relief::granted_by).unwrap_or_default();
+        context.webhook.iter().for_each(|probe| probe.lock().note_reliefs(&granted));
+        let in_use = Vec::from_iter(context.spreads().namespaces());
+        let needed = context.coverage.read().needs(&probes, &in_use, now());
+        let wanted = reliefs.step(needed, &granted, now());
+        if wanted == granted {
+            continue;
+        }
+        let write = if wanted.is_empty() {
+            Write::Delete(None)
+        } else {
+            let patch = Patch::Apply(json!(Relief::binding(&id, &wanted)));
+            Write::Managed { patch, manager: "workloadspread-controller", dry_run: false }
+        };
+        match context.write("relieve", &query, write).await {
+            Ok(_) => tracing::info!(?wanted, "set the switches for an outage of the webhook"),
+            Err(error) => {
+                tracing::warn!(binding = %id, %error, "cannot set the switches for an outage")
+            }
         }
     }
 }
@@ -122,7 +185,7 @@ fn apply<T: crate::store::Row>(table: &mut Table<T>, event: Event<T>) -> bool {
 }
 
 /// A probe that tells nothing, as when the API server itself is away, yields nothing.
-fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Option<String>> {
+fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Attempt> {
     let outcomes = stream::unfold(Duration::ZERO, move |pause| {
         let (context, client) = (context.clone(), client.clone());
         async move {
@@ -130,6 +193,7 @@ fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Opt
             let spreads = context.spreads();
             let is_idle =
                 spreads.is_synced() && spreads.is_empty() && !context.fleet.has_policies();
+            let began = now();
             let outcome = if is_idle { Ok(()) } else { probe(&client, "probe").await };
             let outcome = match outcome {
                 Err(Error::Unavailable(why)) => {
@@ -141,7 +205,7 @@ fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Opt
                 // A replica of an earlier release refuses the probe, which shows that it was called.
                 _ => Some(None),
             };
-            Some((outcome, INTERVAL))
+            Some((outcome.map(|failure| Attempt { failure, began, took: now() - began }), INTERVAL))
         }
     });
     outcomes.filter_map(std::future::ready)

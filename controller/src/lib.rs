@@ -37,6 +37,7 @@ use anyhow::Context as _;
 use jiff::SignedDuration;
 use spread_core::{
     objects::Id,
+    outage::LONGEST_HOLD,
     timers::{LEASE_TIMEOUT, NODE_WAIT},
 };
 use spread_shared::{
@@ -79,6 +80,17 @@ pub struct Args {
     /// targets. By it, pods are held also while an API server that has just started cannot read them.
     #[arg(long, value_name = "NAME", default_value = "workload-spread-hold")]
     pub hold_binding: String,
+
+    /// How long pods are held while they do not reach the webhook, unless their spread is Fixed
+    #[arg(long, value_name = "SECONDS", default_value_t = LONGEST_HOLD.as_secs() as u32)]
+    pub max_hold: u32,
+
+    /// The RoleBinding that ends that hold, and its Role, in POD_NAMESPACE, or "" for none
+    ///
+    /// The chart's admission policies and webhook configurations ask whether it exists. It also stops
+    /// the calls to a webhook that hangs.
+    #[arg(long, value_name = "NAME", default_value = "workload-spread-outage")]
+    pub outage_binding: String,
 
     /// Serve only the kinds of --enable, beside the controller of spreads that has this Lease
     ///
@@ -183,7 +195,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         if !serves_spreads {
             return controller.run(watches::without_spreads(&client, needs_nodes)).await;
         }
-        let mut tasks = coverage::start(context.clone(), &client).await;
+        let hold = Duration::from_secs(args.max_hold.into());
+        let mut tasks = coverage::start(context.clone(), &client, &args.outage_binding, hold).await;
         if !args.hold_binding.is_empty() {
             tasks.spawn(spread::keep_roles(context, args.hold_binding));
         }

@@ -70,16 +70,13 @@ fn the_right_to_exec_is_granted_only_with_allow_exec() {
 }
 
 #[test]
-fn without_strict_there_is_only_the_policy_for_commands_and_no_right_to_patch_workloads() {
+fn without_strict_there_is_only_the_policy_for_commands_and_no_right_to_write_the_roles_for_holds()
+{
     let objects = render(&["strict=false"]);
     assert_eq!(count(&objects, "ValidatingAdmissionPolicy"), 1);
     let rules = objects.iter().filter_map(|object| object["rules"].as_array()).flatten();
-    let patchable: Vec<_> = rules
-        .filter(|rule| rule["verbs"].to_string().contains("patch"))
-        .map(|rule| rule["resources"].to_string())
-        .collect();
-    assert_eq!(patchable[..2], [r#"["pods"]"#, r#"["events"]"#]);
-    assert!(patchable[2..].iter().all(|resources| resources.contains("webhookconfigurations")));
+    let text = Value::from_iter(rules.cloned()).to_string();
+    assert!(!text.contains("ws-hold") && text.contains(r#"["jobs"],"verbs":["patch"]"#), "{text}");
 }
 
 #[test]
@@ -134,10 +131,7 @@ fn options_add_and_remove_their_objects() {
         "CustomResourceDefinition",
     ];
     assert_eq!(kinds.map(|kind| count(&objects, kind)), [1, 1, 1, 1, 1, 0, 0]);
-    let injected = objects.iter().filter(|object| {
-        object["metadata"]["annotations"]["cert-manager.io/inject-ca-from"].is_string()
-    });
-    assert_eq!(injected.count(), 2);
+    assert!(!json!(objects).to_string().contains("inject-ca"), "the webhook keeps the caBundle");
     let volumes =
         objects.iter().find_map(|object| object.pointer("/spec/template/spec/volumes")?.as_array());
     assert_eq!(
@@ -308,6 +302,20 @@ fn on_the_hosts_network_a_rollout_frees_a_port_first_and_replicas_still_keep_apa
         pod["affinity"]["nodeAffinity"]["mark"] == 1
             && pod["affinity"]["podAntiAffinity"].is_object()
     );
+}
+
+#[test]
+fn our_pods_have_a_priority_class_and_prefer_nodes_that_are_not_spot() {
+    let own = "controller.affinity.nodeAffinity.mark=1,configSync.enabled=true";
+    for (values, class, made) in [(own, "ws-priority", 1), ("priorityClassName=mine", "mine", 0)] {
+        let objects = render(&[values]);
+        assert_eq!(count(&objects, "PriorityClass"), made);
+        for spec in pods(&objects).into_iter().map(|pod| &pod["spec"]) {
+            assert_eq!(spec["priorityClassName"], class);
+            let avoids_spot = spec["affinity"]["nodeAffinity"].to_string().contains("gke-spot");
+            assert!(avoids_spot || spec["restartPolicy"] == "Never", "{spec}");
+        }
+    }
 }
 
 #[test]

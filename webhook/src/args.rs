@@ -24,11 +24,17 @@ pub struct Args {
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
 
+    /// Have the API server trust that certificate before it is served, by this CA or else as it is
+    ///
+    /// The CA is PEM in base64, and may be "". The webhook always does this for a certificate of its own.
+    #[arg(long, value_name = "CA", requires = "tls_cert")]
+    pub keep_ca_bundle: Option<String>,
+
     /// Serve only callers with a client certificate that this CA, in PEM, has signed
     #[arg(long, value_name = "FILE")]
     pub tls_client_ca: Option<PathBuf>,
 
-    /// For a certificate of our own, and for --scope: the webhook's Service, in POD_NAMESPACE
+    /// For the caBundle, and for --scope: the webhook's Service, in POD_NAMESPACE
     ///
     /// The Secret and the ValidatingWebhookConfiguration have this name too, and the
     /// MutatingWebhookConfiguration has it after "00-".
@@ -44,6 +50,10 @@ pub struct Args {
     /// With "auto" it keeps a match condition in its two configurations, if it may watch and patch them.
     #[arg(long, value_name = "MODE", default_value = "all")]
     pub scope: Mode,
+
+    /// The controller's RoleBinding for an outage, in POD_NAMESPACE, to delete once this replica serves
+    #[arg(long, value_name = "NAME")]
+    pub outage_binding: Option<String>,
 
     /// Further kinds to serve. The others need only the controller's flag
     #[arg(long, value_name = "KINDS", value_delimiter = ',')]

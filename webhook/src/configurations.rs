@@ -1,4 +1,4 @@
-//! Our two webhook configurations.
+//! Our two webhook configurations, and the replicas that share them.
 
 use kube::{
     api::{Patch, PatchParams},
@@ -6,7 +6,7 @@ use kube::{
 };
 use serde_json::Value;
 use spread_core::objects::Id;
-use spread_shared::cluster::{Client, Result, request};
+use spread_shared::cluster::{Client, Query, Result, request};
 
 #[derive(Clone)]
 pub struct Configuration {
@@ -34,4 +34,12 @@ impl Configuration {
         let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
         client.send(request(&self.resource, "").patch(&self.id.name, &params, &patch)).await
     }
+}
+
+/// The webhook's pods that run, or are about to.
+pub async fn replicas(client: &Client) -> Result<Vec<Value>> {
+    let running = Query::new(Client::pod_resource(), &client.namespace())
+        .labelled("app.kubernetes.io/name=workload-spread,app.kubernetes.io/component=webhook")
+        .with_fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
+    client.select(&running).await
 }

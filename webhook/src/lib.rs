@@ -33,9 +33,11 @@ use std::{
 
 use anyhow::Context;
 use futures::StreamExt;
+use k8s_openapi::api::rbac::v1::RoleBinding;
+use kube::api::{ApiResource, Preconditions};
 use spread_core::objects::Id;
 use spread_shared::{
-    cluster::{CachedCluster, Client},
+    cluster::{CachedCluster, Client, Error},
     process,
 };
 
@@ -45,7 +47,11 @@ use crate::{
     policies::Policies,
     scope::Narrowing,
     source::Source,
-    tls::{Identity, Pair, files::Files, managed::Managed},
+    tls::{
+        Identity, Pair,
+        files::Files,
+        managed::{Managed, Origin},
+    },
 };
 
 pub use args::{Args, Feature};
@@ -56,7 +62,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let identity = Arc::new(Identity::default());
     let files =
         args.tls_cert.clone().zip(args.tls_key.clone()).map(|(cert, key)| Files { cert, key });
-    let is_supplied = files.map(|files| files.follow(identity.clone())).transpose()?.is_some();
+    let (is_supplied, served) = (files.is_some(), identity.clone());
+    let ca = args.keep_ca_bundle.as_deref().filter(|_| args.manifests.is_none());
+    let origin = match (files, ca) {
+        (None, _) => Some(Origin::Own),
+        (Some(files), Some(ca)) => Some(Origin::supplied(files, ca)?),
+        (Some(files), None) => files.follow(move |pair| served.set(pair)).map(|()| None)?,
+    };
 
     if let Some(folder) = &args.manifests {
         if !is_supplied {
@@ -71,7 +83,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     )?;
     let (service, lifetime) =
         (Id::new(client.namespace(), &args.service), Duration::from_secs(args.tls_lifetime.into()));
-    let managed = Managed::new(client.clone(), service, lifetime, identity.clone())?;
+    let manage = |origin| Managed::new(client.clone(), service, origin, lifetime, identity.clone());
+    let managed = origin.map(manage).transpose()?;
+    let outage = args.outage_binding.as_ref().map(|name| Id::new(client.namespace(), name));
     let cached = Arc::new(CachedCluster::new(client));
     let (watched, mode, service) = (cached.clone(), args.scope, args.service.clone());
     let policies = args
@@ -79,12 +93,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         .contains(&Feature::SpreadPolicy)
         .then(|| Arc::new(Policies::new(cached.clone())));
     let prepared = async move {
-        if !is_supplied {
+        if let Some(managed) = managed {
             managed.start().await;
         }
         let mut allow_list = Box::pin(watched.cluster.follow_allow_list());
         tokio::join!(allow_list.next(), watch_spreads(watched.clone()));
         tokio::spawn(allow_list.count());
+        if let Some(binding) = outage {
+            tokio::spawn(end_outage(watched.cluster.clone(), binding));
+        }
         if mode == Mode::All {
             tokio::spawn(scope::widen(watched.cluster.clone(), service));
             return Extras { narrowing: None, policies };
@@ -92,6 +109,16 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         Extras { narrowing: Some(Narrowing::start(watched, &service, policies.clone())), policies }
     };
     serve(args, cached, identity, prepared).await
+}
+
+/// A controller that died in an outage has left its switches on, and one of them keeps pods from
+/// reaching us. A controller that runs sets them again at once, for as long as it cannot reach us.
+async fn end_outage(client: Client, binding: Id) {
+    let resource = ApiResource::erase::<RoleBinding>(&());
+    let deleted = client.delete(&resource, &binding, Preconditions::default()).await;
+    if let Err(error) = Error::optional(deleted) {
+        tracing::warn!(%binding, %error, "cannot clear the switches of an outage");
+    }
 }
 
 /// The routes of `--manifests`, for calling them without a socket.

@@ -35,13 +35,48 @@ matchConstraints:
       - {key: workloadspread.io/checked, operator: DoesNotExist}
 {{- end }}
 
+{{/*
+CEL: whether a switch for an outage is on; takes (list $ NAME), and may take CEL for the namespace of
+the switch after that. outage.yaml says how the switches work.
+*/}}
+{{- define "spread.switch" -}}
+{{- $ours := squote (first .).Release.Namespace -}}
+authorizer.serviceAccount({{ slice . 2 | first | default $ours }}, 'outage.{{ index . 1 }}')
+.group('workloadspread.io').resource('outages').namespace({{ $ours }}).check('declare').allowed()
+{{- end }}
+
+{{/*
+CEL: whether the pod is never held; takes $. The webhook may need such a pod to come back: the network,
+DNS or a node autoscaler. As a match condition it would cost a further evaluation for each spread.
+*/}}
+{{- define "spread.isCritical" -}}
+object.spec.?priorityClassName.orValue('') in ['system-cluster-critical', 'system-node-critical']
+{{- end }}
+
+{{/* CEL: whether the controller has ended the hold for this pod's namespace; takes $. */}}
+{{- define "spread.isReleased" -}}
+({{ include "spread.switch" (list $ "release-all") }} ||
+{{ include "spread.switch" (list $ "release" "request.namespace") }})
+{{- end }}
+
+{{/*
+A match condition that spares pods the wait for a webhook that hangs; takes $. Nothing turns the
+second switch on. It keeps the calls going in a cluster that allows every account everything.
+*/}}
+{{- define "spread.notHung" -}}
+name: not-hung
+expression: >-
+  !{{ include "spread.switch" (list $ "skip-calls") | indent 2 | trim }} ||
+  {{- include "spread.switch" (list $ "never") | nindent 2 }}
+{{- end }}
+
 {{/* The labels and annotations of a webhook configuration; takes $. */}}
 {{- define "spread.configurationMetadata" -}}
 {{- $labels := include "spread.labels" (list $ "webhook") | fromYaml }}
 {{- $annotations := .Values.webhook.annotations | default dict | deepCopy }}
-{{- if .Values.tls.certManager.enabled }}
-{{- $certificate := printf "%s/%s" .Release.Namespace (include "spread.name" (list $ "webhook")) }}
-{{- $_ := set $annotations "cert-manager.io/inject-ca-from" $certificate }}
+{{- if include "spread.suppliedSecret" $ }}
+{{- /* It tells the last replicas with a certificate of their own not to put their Secret back. */}}
+{{- $_ := set $annotations "workloadspread.io/certificate" "supplied" }}
 {{- end -}}
 labels: {{ include "spread.strings" (merge $labels (.Values.webhook.labels | default dict)) }}
 {{- with $annotations }}
@@ -49,28 +84,41 @@ annotations: {{ include "spread.strings" . }}
 {{- end }}
 {{- end }}
 
-{{/*
-A webhook's name, and how the API server calls it; takes (list $ NAME PATH).
+{{/* In base64, the CA that was supplied with a Secret, if any; takes $. It may be given in base64. */}}
+{{- define "spread.suppliedCA" -}}
+{{- $tls := .Values.tls }}
+{{- if and $tls.secretName $tls.caBundle (not $tls.certManager.enabled) }}
+{{- hasPrefix "LS0tLS1" $tls.caBundle | ternary (nospace $tls.caBundle) (b64enc $tls.caBundle) }}
+{{- end }}
+{{- end }}
 
-Helm 4 refuses to set a field that another has written, as the webhook and cert-manager do a
-caBundle. So the entries that Helm gives a caBundle have names of their own, and a change of the
-certificate's source replaces them whole.
+{{/*
+The caBundle to render, if any; takes $.
+
+The webhook keeps that field, so that it trusts the old and the new replicas of a rollout. Helm would
+overwrite it, or remove it once it is no longer rendered. So it is rendered only where nothing can be
+looked up, as by `helm template`, and for entries that replace the supplied-ca ones of version 0.1.0.
 */}}
+{{- define "spread.firstCA" -}}
+{{- with include "spread.suppliedCA" $ }}
+{{- $found := lookup "admissionregistration.k8s.io/v1" "MutatingWebhookConfiguration" "" "" }}
+{{- if or (not $found) (toJson $found | contains "\"supplied-ca.probe.workloadspread.io\"") }}{{ . }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* A webhook's name, and how the API server calls it; takes (list $ NAME PATH CA). */}}
 {{- define "spread.call" -}}
-{{- $root := first . }}
-{{- $tls := $root.Values.tls }}
-{{- $isSupplied := and $tls.secretName $tls.caBundle (not $tls.certManager.enabled) -}}
-name: {{ if $isSupplied }}supplied-ca.{{ end }}{{ index . 1 }}.workloadspread.io
+{{- $root := first . -}}
+name: {{ index . 1 }}.workloadspread.io
 admissionReviewVersions: [v1]
 clientConfig:
   service:
     namespace: {{ $root.Release.Namespace }}
     name: {{ include "spread.name" (list $root "webhook") }}
     port: {{ $root.Values.webhook.servicePort }}
-    path: {{ last . }}
-  {{- if and $tls.caBundle (or $isSupplied $root.Release.IsInstall) }}
-  {{- /* It may be PEM in base64 already, as this field has it. */}}
-  caBundle: {{ hasPrefix "LS0tLS1" $tls.caBundle | ternary (nospace $tls.caBundle) (b64enc $tls.caBundle) }}
+    path: {{ index . 2 }}
+  {{- with last . }}
+  caBundle: {{ . }}
   {{- end }}
 {{- end }}
 

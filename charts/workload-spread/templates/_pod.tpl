@@ -33,7 +33,10 @@ spec:
       {{- $apart = append $apart (dict "weight" 100 "podAffinityTerm" $term) }}
       {{- end }}
       {{- $affinity := dict "podAntiAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" $apart) }}
-      affinity: {{ include "spread.over" (list $affinity $values.affinity) }}
+      {{- $given := $values.affinity | default dict }}
+      {{- $nodes := include "spread.over" (list (include "spread.notSpot" . | fromYaml) $given.nodeAffinity) }}
+      {{- $_ := set $affinity "nodeAffinity" (fromJson $nodes) }}
+      affinity: {{ include "spread.over" (list $affinity (omit $given "nodeAffinity")) }}
       {{- /* The first that matches counts, and Kubernetes would add 300 s. */}}
       {{- $tolerations := $values.tolerations | default list }}
       {{- range list "not-ready" "unreachable" }}
@@ -42,6 +45,19 @@ spec:
       {{- end }}
       tolerations: {{ toJson $tolerations }}
       containers:
+{{- end }}
+
+{{/* A node affinity that prefers the nodes which Karpenter, EKS, GKE and AKS do not label as spot. */}}
+{{- define "spread.notSpot" -}}
+preferredDuringSchedulingIgnoredDuringExecution:
+  - weight: 100
+    preference:
+      matchExpressions:
+        - {key: karpenter.sh/capacity-type, operator: NotIn, values: [spot]}
+        - {key: eks.amazonaws.com/capacityType, operator: NotIn, values: [SPOT]}
+        - {key: cloud.google.com/gke-spot, operator: NotIn, values: ["true"]}
+        - {key: cloud.google.com/gke-preemptible, operator: NotIn, values: ["true"]}
+        - {key: kubernetes.azure.com/scalesetpriority, operator: NotIn, values: [spot]}
 {{- end }}
 
 {{/* Takes (list $ COMPONENT VALUES). */}}
@@ -60,9 +76,7 @@ serviceAccountName: {{ include "spread.name" (initial .) }}
 {{- with $root.Values.image.pullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
-{{- with $root.Values.priorityClassName }}
-priorityClassName: {{ . }}
-{{- end }}
+priorityClassName: {{ $root.Values.priorityClassName | default (include "spread.name" (list $root "priority")) }}
 {{- if (last .).hostNetwork }}
 hostNetwork: true
 dnsPolicy: ClusterFirstWithHostNet

@@ -1,5 +1,6 @@
 {{- $webhook := list $ "webhook" }}
 {{- $name := include "spread.name" $webhook }}
+{{- $ca := include "spread.firstCA" $ }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -7,7 +8,7 @@ metadata:
   name: 00-{{ $name }}
   {{- include "spread.configurationMetadata" $ | nindent 2 }}
 webhooks:
-  - {{ include "spread.call" (list $ "create.pod" "/mutate-pod") | indent 4 | trim }}
+  - {{ include "spread.call" (list $ "create.pod" "/mutate-pod" $ca) | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     # Our outage must never block another workload. The admission policy holds our own.
     failurePolicy: Ignore
@@ -18,13 +19,14 @@ webhooks:
       {{- include "spread.namespaceSelector" $ | nindent 6 }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
-    {{- if ne (.Values.webhook.scope | default "Auto") "All" }}
     matchConditions:
+      - {{ include "spread.notHung" $ | indent 8 | trim }}
+    {{- if ne (.Values.webhook.scope | default "Auto") "All" }}
       # While this is here, the webhook keeps one of its own beside it, and one in the entry for deletions.
       - {name: workloadspread.io/may-narrow, expression: "true"}
     {{- end }}
   # The controller learns from a dry run of such a Lease whether the API server can call the webhook.
-  - {{ include "spread.call" (list $ "probe" "/validate-workloadspread") | indent 4 | trim }}
+  - {{ include "spread.call" (list $ "probe" "/validate-workloadspread" $ca) | indent 4 | trim }}
     # Shorter than the controller waits for an answer, so that it hears the cause.
     timeoutSeconds: 5
     failurePolicy: Fail
@@ -42,7 +44,7 @@ metadata:
   name: {{ $name }}
   {{- include "spread.configurationMetadata" $ | nindent 2 }}
 webhooks:
-  - {{ include "spread.call" (list $ "delete.pod" "/validate-pod") | indent 4 | trim }}
+  - {{ include "spread.call" (list $ "delete.pod" "/validate-pod" $ca) | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Ignore
     sideEffects: NoneOnDryRun
@@ -52,6 +54,7 @@ webhooks:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE]}
       - {apiGroups: [""], apiVersions: [v1], resources: [pods/eviction], operations: [CREATE]}
     matchConditions:
+      - {{ include "spread.notHung" $ | indent 8 | trim }}
       # An eviction says nothing about its pod, so all of them come to us.
       - name: eviction-or-placed-pod
         expression: >-
@@ -66,7 +69,7 @@ webhooks:
             'system:serviceaccount:kube-system:replicaset-controller',
             'system:serviceaccount:kube-system:namespace-controller',
             'system:serviceaccount:kube-system:generic-garbage-collector'])
-  - {{ include "spread.call" (list $ "validate" "/validate-workloadspread") | indent 4 | trim }}
+  - {{ include "spread.call" (list $ "validate" "/validate-workloadspread" $ca) | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Fail
     sideEffects: NoneOnDryRun
@@ -89,7 +92,7 @@ webhooks:
             'system:serviceaccount:{{ .Release.Namespace }}:{{ include "spread.name" (list $ "controller") }}'])
       {{- end }}
   {{- with include "spread.extensions" $ | fromJsonArray }}
-  - {{ include "spread.call" (list $ "extensions" "/validate-extension") | indent 4 | trim }}
+  - {{ include "spread.call" (list $ "extensions" "/validate-extension" $ca) | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Fail
     sideEffects: NoneOnDryRun

@@ -1,4 +1,5 @@
-{{- $controller := list $ "controller" -}}
+{{- $controller := list $ "controller" }}
+{{- $outage := include "spread.name" (list $ "outage") -}}
 {{ include "spread.account" $controller }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -62,8 +63,7 @@ rules:
     resources: [priorityclasses]
     verbs: [get]
   {{- end }}
-  {{- if .Values.strict }}
-  # To make owners retry the pods that the admission policy held back.
+  # To make owners that have backed off retry their pods.
   - apiGroups: [apps]
     resources: [replicasets, statefulsets]
     verbs: [patch]
@@ -73,6 +73,7 @@ rules:
   - apiGroups: [apps.kruise.io]
     resources: [clonesets, statefulsets]
     verbs: [patch]
+  {{- if .Values.strict }}
   # To list each namespace's targets for the second admission policy, on a Role without rules.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles]
@@ -94,6 +95,15 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
+  # To set the switches for an outage of the webhook.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [rolebindings]
+    resourceNames: [{{ $outage }}]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles]
+    resourceNames: [{{ $outage }}]
+    verbs: [bind]
 ---
 {{ include "spread.deployment" $controller }}
         - {{ include "spread.container" $controller | indent 10 | trim }}
@@ -101,7 +111,8 @@ rules:
             {{- with .Values.controller.nodeWaitSeconds }}
             - --node-wait={{ int . }}
             {{- end }}
-            - --retry-after-outage={{ .Values.strict }}
+            - --max-hold={{ dig "holdSeconds" 30 .Values.AsMap | int }}
+            - --outage-binding={{ $outage }}
             - --hold-binding={{ if .Values.strict }}{{ include "spread.name" (list $ "hold") }}{{ end }}
             {{- if include "spread.hasPolicies" $ }}
             - --enable=spread-policy

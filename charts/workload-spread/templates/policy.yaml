@@ -4,7 +4,8 @@
 {{- $awaiting := list $ "hold-awaiting" }}
 {{- $webhook := include "spread.name" (list $ "webhook") }}
 {{- $unseen := printf "' places this pod, but its webhook did not see it; check the Deployment %s in %s'" $webhook .Release.Namespace -}}
-# Refuses a pod that belongs to a WorkloadSpread's target and that the webhook did not see.
+# Refuses a pod that belongs to a WorkloadSpread's target and that the webhook did not see. The
+# controller ends that hold in a long outage, except for spreads that have `type: Fixed` written.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -33,7 +34,10 @@ spec:
             (owner.kind == 'Job' && variables.target.kind == 'CronJob' && owner.name.matches('-[0-9]{8}$') &&
               owner.name.substring(0, size(owner.name) - 9) == variables.target.name) ||
             (owner.kind == 'ReplicaSet' && variables.hash != '' &&
-              owner.name == variables.target.name + '-' + variables.hash)))
+              owner.name == variables.target.name + '-' + variables.hash))) ||
+        {{ include "spread.isCritical" $ }} ||
+        (params.spec.?scheduleStrategy.?type.orValue('') != 'Fixed' &&
+          {{- include "spread.isReleased" $ | nindent 10 }})
       reason: Forbidden
       messageExpression: >-
         'WorkloadSpread ' + params.metadata.name + {{ $unseen }}
@@ -46,7 +50,11 @@ spec:
   policyName: {{ include "spread.name" $policy }}
   validationActions: [Deny]
   paramRef:
-    selector: {}
+    # This policy runs once for each spread, and a SpreadPolicy can make hundreds in a namespace. The
+    # second policy holds their pods, and runs once.
+    selector:
+      matchExpressions:
+        - {key: workloadspread.io/policy, operator: DoesNotExist}
     parameterNotFoundAction: Allow
 ---
 # The same, from the moment that an API server starts: it may take half a minute to load a policy
@@ -84,7 +92,10 @@ spec:
   validations:
     - expression: >-
         size(variables.spreads) == 0 ||
-        !params.metadata.ownerReferences.exists(o, o.kind == 'ValidatingAdmissionPolicyBinding')
+        !params.metadata.ownerReferences.exists(o, o.kind == 'ValidatingAdmissionPolicyBinding') ||
+        {{ include "spread.isCritical" $ }} ||
+        (!params.metadata.annotations[?'workloadspread.io/fixed'].orValue('').contains('\n' + variables.spreads[0] + '\n') &&
+          {{- include "spread.isReleased" $ | nindent 10 }})
       reason: Forbidden
       messageExpression: >-
         'WorkloadSpread ' + variables.spreads[0] + {{ $unseen }}
@@ -111,7 +122,9 @@ spec:
         - {key: workloadspread.io/await-spread, operator: In, values: ["true"]}
   validations:
     - expression: >-
-        !object.metadata.?ownerReferences.orValue([]).exists(o, has(o.controller) && o.controller)
+        !object.metadata.?ownerReferences.orValue([]).exists(o, has(o.controller) && o.controller) ||
+        {{ include "spread.isCritical" $ }} ||
+        {{- include "spread.isReleased" $ | nindent 8 }}
       reason: Forbidden
       message: >-
         this pod awaits a WorkloadSpread, but its webhook did not see it; check the Deployment

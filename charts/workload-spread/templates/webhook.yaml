@@ -65,6 +65,14 @@ rules:
     resourceNames: [00-{{ $name }}, {{ $name }}]
     verbs: [get, list, watch, patch]
 ---
+{{ include "spread.binding" (list $ "recovery" (list "webhook")) }}
+rules:
+  # To end an outage for which no controller is left.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [rolebindings]
+    resourceNames: [{{ include "spread.name" (list $ "outage") }}]
+    verbs: [delete]
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -82,6 +90,7 @@ spec:
             - --listen={{ .Values.webhook.bindAddress }}:{{ .Values.webhook.port }}
             - --shutdown-delay={{ .Values.webhook.shutdownDelaySeconds }}
             - --service={{ $name }}
+            - --outage-binding={{ include "spread.name" (list $ "outage") }}
             {{- if ne (.Values.webhook.scope | default "Auto") "All" }}
             - --scope=auto
             {{- end }}
@@ -91,6 +100,7 @@ spec:
             {{- if $secret }}
             - --tls-cert=/etc/tls/tls.crt
             - --tls-key=/etc/tls/tls.key
+            - --keep-ca-bundle={{ include "spread.suppliedCA" $ }}
             {{- else }}
             - --tls-lifetime={{ int .Values.tls.lifetimeSeconds }}
             {{- end }}

@@ -127,12 +127,7 @@ fn summarise<C: Resources>(
             _ => unjudged += 1,
         }
     }
-    // A new leader has found nothing yet, and nor has any leader of a namespace that is new.
-    let is_reported = object.status.as_ref().is_some_and(|status| {
-        status.observed_generation == Some(policy.generation)
-            && status.conditions.iter().all(|condition| condition.reason != "Progressing")
-    });
-    if !namespaces.is_synced() || (unjudged > 0 && is_reported && failure.is_none()) {
+    if !namespaces.is_synced() {
         return None;
     }
     let (status, ready) =
@@ -145,5 +140,32 @@ fn summarise<C: Resources>(
             "spec.rebalance moves nothing; set the chart's rebalancer.enabled",
         )
     });
-    Some((status, outage.or(failure).or(idle.filter(|_| ready.holds)).unwrap_or(ready)))
+    let ready = outage.or(failure).or(idle.filter(|_| ready.holds)).unwrap_or(ready);
+    let reported = object
+        .status
+        .as_ref()
+        .filter(|status| status.observed_generation == Some(policy.generation));
+    let reported = reported.and_then(|status| status.conditions.first());
+    (unjudged == 0 || is_news(ready.reason, reported.map(|ready| &*ready.reason)))
+        .then_some((status, ready))
+}
+
+/// Whether to report a reason although some namespaces are yet to be judged, as they are when they
+/// or the leader are new. Progress alone replaces no verdict, but a failure is never kept back, and
+/// an outage is not said to last once it is over.
+fn is_news(reason: &str, reported: Option<&str>) -> bool {
+    reason != "Progressing" || matches!(reported, None | Some("Progressing" | "WebhookUnreachable"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn new_namespaces_hide_neither_an_outage_nor_its_end_and_do_not_unsettle_a_policy() {
+        assert!(is_news("WebhookUnreachable", Some("Enforcing")));
+        assert!(is_news("SpreadsNotReady", Some("Enforcing")));
+        assert!(is_news("Progressing", Some("WebhookUnreachable")));
+        assert!(!is_news("Progressing", Some("Enforcing")));
+    }
 }

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::Value;
@@ -31,8 +32,10 @@ const SPACING: Duration = Duration::from_millis(20);
 /// A pause or a closure is for an incident, and changes no running pod.
 const URGENT_SPACING: Duration = Duration::from_millis(5);
 const RETRY: Duration = Duration::from_secs(2);
-/// The rest waits for fresh lists.
+/// The rest waits for fresh lists, unless it is urgent.
 const WRITES_PER_RECONCILE: usize = 100;
+/// In an incident the API server is slow, and one write at a time would not keep up with the pace.
+const URGENT_WRITES_AT_ONCE: usize = 8;
 
 #[derive(Default)]
 pub struct Pace {
@@ -82,40 +85,58 @@ impl Writer {
         turn: u64,
         changes: &[Change<'_>],
     ) {
-        let (pace, altered) = (&context.fleet.pace, std::mem::take(&mut self.altered));
+        let altered = std::mem::take(&mut self.altered);
         self.refused.clear();
-        let mut written = 0;
+        let (mut urgent, mut others) = (Vec::new(), Vec::new());
         for change in changes {
-            let name = change.name();
-            if let Some(known) = altered
-                .get(&name)
-                .filter(|known| attempt(change, change.spread()).as_ref() == Some(known))
-            {
-                self.altered.insert(name, known.clone());
-                continue;
-            }
-            if written == WRITES_PER_RECONCILE || pace.turn() != turn {
-                request.requeue_now();
-                continue;
-            }
-            let is_urgent =
-                matches!(change, Change::Update(policy, _, spread) if policy.has_given(spread));
-            pace.wait(if is_urgent { URGENT_SPACING } else { SPACING }).await;
-            match (write(context, &Id::new(&request.id.name, &name), change).await, change) {
-                (Ok(Some(stored)), Change::Create(policy, _) | Change::Update(policy, ..))
-                    if !policy.is_kept_by(&stored) =>
-                {
-                    self.altered
-                        .extend(attempt(change, Some(&stored)).map(|attempt| (name, attempt)));
+            let known = altered.get(&change.name());
+            match change {
+                _ if known.is_some() && attempt(change, change.spread()).as_ref() == known => {
+                    self.altered.extend(known.map(|known| (change.name(), known.clone())));
                 }
-                (Ok(_), _) => written += 1,
-                (Err(Error::Conflict | Error::NotFound), _) => request.requeue_now(),
-                (Err(error), _) => {
-                    tracing::warn!(spread = name, %error, "cannot write a generated spread");
-                    self.refused.insert(name, Verdict::no("WriteFailed", error.to_string()));
+                Change::Update(policy, _, spread) if policy.has_given(spread) => {
+                    urgent.push(change)
                 }
+                _ => others.push(change),
             }
         }
+        let send = |change, spacing| paced(context, request, turn, change, spacing);
+        let sends = Vec::from_iter(urgent.iter().map(|&change| send(change, URGENT_SPACING)));
+        let results: Vec<_> = stream::iter(sends).buffered(URGENT_WRITES_AT_ONCE).collect().await;
+        for (change, result) in urgent.iter().zip(results) {
+            self.note(request, change, result);
+        }
+        let mut written = 0;
+        for change in others {
+            if written == WRITES_PER_RECONCILE {
+                return request.requeue_now();
+            }
+            written += usize::from(self.note(request, change, send(change, SPACING).await));
+        }
+    }
+
+    /// Returns whether the write did what it was meant to.
+    fn note(
+        &mut self,
+        request: &Request,
+        change: &Change<'_>,
+        result: Result<Option<Spread>>,
+    ) -> bool {
+        let name = change.name();
+        match (result, change) {
+            (Ok(Some(stored)), Change::Create(policy, _) | Change::Update(policy, ..))
+                if !policy.is_kept_by(&stored) =>
+            {
+                self.altered.extend(attempt(change, Some(&stored)).map(|attempt| (name, attempt)));
+            }
+            (Ok(_), _) => return true,
+            (Err(Error::Conflict | Error::NotFound), _) => request.requeue_now(),
+            (Err(error), _) => {
+                tracing::warn!(spread = name, %error, "cannot write a generated spread");
+                self.refused.insert(name, Verdict::no("WriteFailed", error.to_string()));
+            }
+        }
+        false
     }
 
     pub fn has_failed(&self) -> bool {
@@ -169,6 +190,22 @@ fn attempt(change: &Change<'_>, spread: Option<&Spread>) -> Option<Attempt> {
     spread.map(|spread| {
         [(policy.uid.clone(), policy.generation), (spread.uid.clone(), spread.generation)]
     })
+}
+
+/// A change that was planned before the last edit of a policy is a conflict.
+async fn paced<C: Resources>(
+    context: &Context<C>,
+    request: &Request,
+    turn: u64,
+    change: &Change<'_>,
+    spacing: Duration,
+) -> Result<Option<Spread>> {
+    let pace = &context.fleet.pace;
+    if pace.turn() != turn {
+        return Err(Error::Conflict);
+    }
+    pace.wait(spacing).await;
+    write(context, &Id::new(&request.id.name, change.name()), change).await
 }
 
 /// Returns the spread, if it is stored and the policy's.

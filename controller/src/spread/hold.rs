@@ -1,6 +1,11 @@
 //! Keeping the parameters of the second admission policy, which [`hold`] explains.
 
-use std::{collections::BTreeMap, future::ready, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    future::ready,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures::StreamExt;
 use k8s_openapi::api::{
@@ -55,9 +60,10 @@ pub async fn keep_roles<C: Resources>(context: Arc<Context<C>>, name: String) {
 impl<C: Resources> Reconciler for Roles<C> {
     const KIND: &str = "Role";
     const PAUSE: Duration = hold::PAUSES.0;
-    type State = ();
+    /// When the owners of a Role may next change.
+    type State = Option<Instant>;
 
-    async fn reconcile(&self, request: &Request, (): &mut ()) -> Result {
+    async fn reconcile(&self, request: &Request, next_change: &mut Option<Instant>) -> Result {
         let Self { context, bindings, roles } = self;
         if !(bindings.read().is_synced() && roles.read().is_synced()) {
             return Ok(());
@@ -79,16 +85,27 @@ impl<C: Resources> Reconciler for Roles<C> {
             namespaces.entry(spread.id.namespace.clone()).or_default().push(spread);
         }
         namespaces.retain(|name, _| !context.coverage.read().is_terminating(name));
+        let paused_until = *next_change;
         for (namespace, spreads) in namespaces {
             let (id, spreads) =
                 (Id::new(namespace, &request.id.name), spreads.iter().map(|one| &**one));
-            let wanted =
+            let mut wanted =
                 binding.as_ref().and_then(|binding| hold::role(binding.guard.meta(), spreads));
             let found = roles.read().get(&id).cloned();
-            if hold::is_same(found.as_ref().map(|role| role.guard.meta()), wanted.as_ref()) {
+            let found = found.as_ref().map(|role| role.guard.meta());
+            if let Some(role) =
+                wanted.as_ref().filter(|role| !hold::has_same_owners(found, Some(role)))
+            {
+                if paused_until.is_some_and(|at| !request.has_reached(at)) {
+                    wanted = found.map(|found| hold::interim(found, role));
+                } else {
+                    let pause = hold::pause(hold::owners(role).count());
+                    *next_change = Some(request.instant() + pause).max(*next_change);
+                }
+            }
+            if hold::is_same(found, wanted.as_ref()) {
                 continue;
             }
-            request.pause_for(hold::pause(wanted.iter().flat_map(hold::owners).count()));
             // Unlike a plain create, an apply can be granted for one name.
             let write = wanted.map_or(Write::Delete(None), |metadata| {
                 let patch = Patch::Apply(json!(Role { metadata, rules: None }));
@@ -96,7 +113,7 @@ impl<C: Resources> Reconciler for Roles<C> {
             });
             let is_removal = matches!(write, Write::Delete(_));
             match context.cluster().write(&Query::one::<Role>(&id), write).await {
-                Ok(_) => {}
+                Ok(_) => context.webhook.iter().for_each(|probe| probe.lock().note_role()),
                 Err(Error::NotFound) if is_removal => {}
                 Err(error) => {
                     tracing::warn!(role = %id, %error, "cannot list the targets for the admission policy");

@@ -20,6 +20,12 @@ pub struct Owners {
 
 impl Owners {
     pub async fn check<C: Actions>(&mut self, scope: &Scope<'_, C>, view: &TargetView) {
+        // The status names the outage. Hundreds of owners are short then, and each read of their
+        // events scans the namespace.
+        if scope.context.coverage.read().outage().is_some() {
+            self.shortage = Shortage::default();
+            return;
+        }
         let target = &scope.policy.target;
         let short = self.shortage.due(target, scope.spread.generation, view, scope.request);
         match refusal(scope.context.cluster(), view, &short).await {
@@ -47,7 +53,7 @@ impl Owners {
         if let Some(is_up) = cluster.probe_webhook(scope.spread).await {
             probe.lock().answer(is_up);
         }
-        if !self.retry.nudges(&probe.lock(), scope.spread.generation, scope.policy.is_paused) {
+        if !self.retry.nudges(&probe.lock(), scope.spread) {
             return;
         }
         for owner in stalled {

@@ -59,6 +59,8 @@ pub const CHECKED: &str = "workloadspread.io/checked";
 pub const AWAIT_SPREAD: &str = "workloadspread.io/await-spread";
 /// Role annotation: a line `GROUP/KIND/NAME=SPREAD` for each target in its namespace.
 pub const TARGETS: &str = "workloadspread.io/targets";
+/// Role annotation: a line for each of those spreads that has `type: Fixed` written.
+pub const FIXED: &str = "workloadspread.io/fixed";
 /// Workload annotation: changed to make its controller retry refused pods at once.
 pub const RETRY: &str = "workloadspread.io/retry";
 /// WorkloadSpread annotation: `true` keeps a subset's metadata patch off adopted pods.

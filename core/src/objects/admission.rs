@@ -70,9 +70,13 @@ impl From<Wire> for Registration {
             let service = |config: &WebhookClientConfig| {
                 config.service.clone().map(|one| (one.namespace, one.name, one.port))
             };
+            let host = |config: &WebhookClientConfig| {
+                config.url.as_ref().and_then(|url| url.split('/').nth(2)).map(String::from)
+            };
             let differing = [
                 ("caBundle", pods.ca_bundle != probe.ca_bundle),
                 ("service", service(pods) != service(probe)),
+                ("url", host(pods) != host(probe)),
             ];
             differing.into_iter().find_map(|(field, differs)| differs.then(|| field.into()))
         });

@@ -1,14 +1,21 @@
 //! Whether a namespace's new pods reach the webhook.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
 
 use kube_core::{Selector, SelectorExt};
 
+use super::Relief;
 use crate::{
     condition::Verdict,
     objects::{Labels, Namespace, Registration},
     scope::Scope,
 };
+
+/// A failed probe that took this long got no answer, rather than a refusal.
+const SLOW: Duration = Duration::from_secs(2);
 
 /// The default knows of nothing in the way.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -105,6 +112,23 @@ impl Coverage {
             Some(Verdict::no("NamespaceSkipped", why))
         })
     }
+
+    /// What would get pods running, given the namespaces that have spreads. Each comes with when
+    /// its cause began, which is `now` unless the probes know better.
+    pub fn needs(
+        &self,
+        probes: &Probes,
+        in_use: &[String],
+        now: Instant,
+    ) -> Vec<(Relief, Instant)> {
+        if self.outage.is_some() {
+            let since = probes.failing_since.unwrap_or(now);
+            let skip = (probes.failure.is_some() && probes.has_hung).then_some(Relief::SkipCalls);
+            return skip.into_iter().chain([Relief::ReleaseAll]).map(|one| (one, since)).collect();
+        }
+        let skipped = in_use.iter().filter(|namespace| self.obstacle(namespace).is_some());
+        skipped.map(|namespace| (Relief::Release(namespace.clone()), now)).collect()
+    }
 }
 
 fn why_skipped(
@@ -126,17 +150,31 @@ fn why_skipped(
 
 /// What the probes of the webhook add up to. One may meet a replica that is just going, so it takes
 /// two failures in a row to make an outage.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Probes {
     /// Its words stay until another cause has come twice in a row, since every status repeats them.
     pub failure: Option<String>,
     pub is_conclusive: bool,
     last: Option<String>,
+    /// When the first probe began of those that have failed in a row.
+    failing_since: Option<Instant>,
+    /// Whether any of those was slow.
+    has_hung: bool,
+}
+
+/// What came of one probe.
+pub struct Attempt {
+    /// Why the API server's call failed, if it did.
+    pub failure: Option<String>,
+    pub began: Instant,
+    pub took: Duration,
 }
 
 impl Probes {
-    /// Takes why a probe failed, if it did, and returns whether an outage has begun, changed or ended.
-    pub fn note(&mut self, failure: Option<String>) -> bool {
+    /// Returns whether an outage has begun, changed or ended.
+    pub fn note(&mut self, Attempt { failure, began, took }: Attempt) -> bool {
+        self.failing_since = failure.as_ref().map(|_| self.failing_since.unwrap_or(began));
+        self.has_hung = failure.is_some() && (self.has_hung || took >= SLOW);
         // Addresses and ports differ from one call to the next.
         let cause = |why: &String| why.replace(|c: char| c.is_ascii_hexdigit(), "");
         let last = std::mem::replace(&mut self.last, failure.clone());
@@ -159,7 +197,12 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::scope::Entry;
+    use crate::{clock::Clock, scope::Entry, testing::FakeClock};
+
+    fn attempt(failure: Option<&str>) -> Attempt {
+        let began = FakeClock::new().instant();
+        Attempt { failure: failure.map(String::from), began, took: Duration::ZERO }
+    }
 
     fn obstacle(webhooks: Option<Value>, labels: Value, failure: Option<&str>) -> String {
         let registration = |webhooks| json!({"metadata": {"name": "ours"}, "webhooks": webhooks});
@@ -176,8 +219,7 @@ mod tests {
     fn an_outage_takes_two_failed_probes_and_ends_with_one_answer() {
         let mut probes = Probes::default();
         let outcomes = [Some("a"), None, Some("b"), Some("c"), Some("d"), None];
-        let changes =
-            outcomes.map(|why| (probes.note(why.map(String::from)), probes.failure.clone()));
+        let changes = outcomes.map(|why| (probes.note(attempt(why)), probes.failure.clone()));
         let (calm, down) = ((false, None), Some("c".to_owned()));
         assert_eq!(
             changes,
@@ -190,10 +232,43 @@ mod tests {
         let mut probes = Probes::default();
         let outcomes = ["refused :1", "refused :2", "refused :3", "no PEM", "no PEM"];
         assert_eq!(
-            outcomes.map(|why| probes.note(Some(why.into()))),
+            outcomes.map(|why| probes.note(attempt(Some(why)))),
             [false, true, false, false, true]
         );
         assert_eq!(probes.failure.unwrap(), "no PEM");
+    }
+
+    #[test]
+    fn an_outage_dates_from_its_first_failed_probe_and_only_a_hang_stops_the_calls() {
+        let (mut probes, clock) = (Probes::default(), FakeClock::new());
+        let start = clock.instant();
+        let outcomes = [
+            (Some("a"), 0),
+            (Some("a"), 0),
+            (Some("a"), 5),
+            (Some("a"), 0),
+            (None, 0),
+            (Some("a"), 5),
+        ];
+        let needs = outcomes.map(|(why, seconds)| {
+            let (began, took) = (clock.instant(), Duration::from_secs(seconds));
+            probes.note(Attempt { began, took, ..attempt(why) });
+            let coverage = Coverage::new(None, [].into_iter(), probes.failure.as_deref());
+            coverage.needs(&probes, &[], clock.advance(7.0).instant())
+        });
+        let down = vec![(Relief::ReleaseAll, start)];
+        let hung = vec![(Relief::SkipCalls, start), (Relief::ReleaseAll, start)];
+        assert_eq!(needs, [vec![], down, hung.clone(), hung, vec![], vec![]]);
+    }
+
+    #[test]
+    fn a_namespace_that_a_working_webhook_misses_is_released_alone() {
+        let (mut scope, now) = (Scope::default(), FakeClock::new().instant());
+        let in_use = ["seen", "missed"].map(String::from);
+        scope.add([&in_use[0]]);
+        let coverage = Coverage { scope: Some(("ours".into(), scope)), ..Coverage::default() };
+        let needs = coverage.needs(&Probes::default(), &in_use, now);
+        assert_eq!(needs, [(Relief::Release("missed".into()), now)]);
     }
 
     #[test]

@@ -1,16 +1,17 @@
-//! Getting owners to retry after a webhook outage.
+//! Getting owners to retry the pods that were held.
 //!
 //! While the webhook is down the admission policy refuses a target's pods, and their owner backs
-//! off for up to 1,000 s. So while an owner is stuck short of pods we ask whether the API server
-//! can reach the webhook, and nudge the owner when it can again. An edit of the spread may have
-//! mended a patch that got pods refused, so it is followed by a nudge too.
+//! off for up to 1,000 s. So an owner that is stuck short of pods is nudged whenever the way may
+//! have cleared: the webhook is back, the hold has ended, or the spread was edited or paused.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
+use super::Relief;
 use crate::{
     clock::{Clock, Steady},
     objects::{Kind, Workload},
     placement::TargetView,
+    spread::Spread,
 };
 
 /// How long an owner must make no progress before each nudge.
@@ -18,11 +19,13 @@ const INTERVAL: Duration = Duration::from_secs(2);
 /// A retry can still meet a replica that is not back yet.
 const NUDGES_PER_RECOVERY: u8 = 3;
 
-/// Whether the webhook answers. All spreads share one.
+/// Whether new pods get past admission. All spreads share one.
 #[derive(Default)]
 pub struct Probe {
     /// False at first: an outage may have ended while no controller was running.
     is_up: bool,
+    reliefs: BTreeSet<Relief>,
+    /// Counts the changes that may have let pods through.
     recoveries: u64,
 }
 
@@ -30,6 +33,25 @@ impl Probe {
     pub fn answer(&mut self, is_up: bool) {
         self.recoveries += u64::from(is_up && !self.is_up);
         self.is_up = is_up;
+    }
+
+    /// Takes the switches that are on.
+    pub fn note_reliefs(&mut self, reliefs: &BTreeSet<Relief>) {
+        if self.reliefs != *reliefs {
+            self.reliefs = reliefs.clone();
+            self.recoveries += 1;
+        }
+    }
+
+    /// Notes that a [Role](super::hold) was written. A pause frees pods only once it has been.
+    pub fn note_role(&mut self) {
+        self.recoveries += u64::from(!self.is_up);
+    }
+
+    fn admits_pods_of(&self, spread: &Spread) -> bool {
+        let is_released = self.reliefs.contains(&Relief::ReleaseAll);
+        let policy = spread.in_force();
+        self.is_up || policy.is_some_and(|one| one.is_paused || (is_released && !one.is_fixed))
     }
 }
 
@@ -69,9 +91,9 @@ impl Retry {
         Vec::new()
     }
 
-    /// Whether to nudge the stalled owners now. No pod is held for a spread that `is_paused`.
-    pub fn nudges(&mut self, probe: &Probe, generation: i64, is_paused: bool) -> bool {
-        let may_succeed = probe.is_up || is_paused;
+    /// Whether to nudge the stalled owners now.
+    pub fn nudges(&mut self, probe: &Probe, spread: &Spread) -> bool {
+        let (may_succeed, generation) = (probe.admits_pods_of(spread), spread.generation);
         if may_succeed && self.occasion != (probe.recoveries, generation) {
             (self.occasion, self.nudges_left) =
                 ((probe.recoveries, generation), NUDGES_PER_RECOVERY);
@@ -84,8 +106,10 @@ impl Retry {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
-    use crate::testing::{FakeClock, owner};
+    use crate::testing::{FakeClock, owner, spread};
 
     #[test]
     fn an_owner_is_stalled_once_per_interval_without_progress() {
@@ -106,9 +130,30 @@ mod tests {
         let nudges = [(false, 1), (true, 1), (true, 1), (true, 2), (false, 2), (true, 2)].map(
             |(is_up, generation)| {
                 probe.answer(is_up);
-                (0..9).filter(|_| retry.nudges(&probe, generation, false)).count()
+                let spread = Spread { generation, ..spread("-") };
+                (0..9).filter(|_| retry.nudges(&probe, &spread)).count()
             },
         );
         assert_eq!(nudges, [0, 3, 0, 3, 0, 3]);
+    }
+
+    #[test]
+    fn in_an_outage_owners_are_nudged_after_whatever_frees_their_pods() {
+        let play = |is_fixed, is_paused| {
+            let (mut retry, mut probe, mut spread) =
+                (Retry::default(), Probe::default(), spread("-"));
+            let policy = Arc::get_mut(spread.policy.as_mut().unwrap()).unwrap();
+            (policy.is_fixed, policy.is_paused) = (is_fixed, is_paused);
+            let mut count = |probe: &Probe| (0..9).filter(|_| retry.nudges(probe, &spread)).count();
+            let at_first = count(&probe);
+            probe.note_role();
+            let after_role = count(&probe);
+            probe.note_reliefs(&[Relief::ReleaseAll].into());
+            [at_first, after_role, count(&probe)]
+        };
+        assert_eq!(
+            [play(false, false), play(true, false), play(true, true)],
+            [[0, 0, 3], [0; 3], [3; 3]]
+        );
     }
 }

@@ -85,6 +85,11 @@ impl Options {
         Self::default().set("rebalancer.enabled=true,statefulGrid.enabled=true,configSync.enabled=true,hooks.allowLoopback=true")
     }
 
+    /// Pods stay held in an outage, however long a busy machine takes over the test.
+    pub fn holding(self) -> Self {
+        self.set("holdSeconds=3600")
+    }
+
     pub fn set(mut self, value: &str) -> Self {
         self.values.push(value.into());
         self

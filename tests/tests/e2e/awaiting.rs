@@ -18,6 +18,17 @@ pub fn awaiting(kind: &str, size: u64) -> Value {
     with(workload(kind, size), serde_saphyr::from_str(&recipe).unwrap())
 }
 
+/// Has the owner of a workload's refused pods try again and again. Each failure doubles its pause,
+/// up to 1,000 s.
+pub fn back_off(ns: &Namespace<'_>, kind: &str) {
+    let kind = if kind == "Deployment" { "ReplicaSet" } else { kind };
+    let owner = ns.path(kind, ns.list(kind)[0]["metadata"]["name"].as_str().unwrap());
+    for attempt in 0..40 {
+        let annotations = json!({"attempt": attempt.to_string()});
+        ns.api.patch(&owner, &json!({"metadata": {"annotations": annotations}})).unwrap();
+    }
+}
+
 #[test]
 fn a_chart_with_a_workload_and_its_spread_starts_every_pod_placed() {
     let (ns, chart) = (Namespace::new(&SANDBOX), tempfile::tempdir().unwrap());
@@ -44,14 +55,7 @@ fn held_pods_say_why_and_arrive_however_long_their_owner_has_backed_off() {
     });
     for (kind, ns) in &held {
         ns.expect_event("FailedCreate", "this pod awaits a WorkloadSpread, and none in namespace");
-        let owner_kind = if *kind == "Deployment" { "ReplicaSet" } else { kind };
-        let owner =
-            ns.path(owner_kind, ns.list(owner_kind)[0]["metadata"]["name"].as_str().unwrap());
-        // Each failure doubles the owner's pause, up to 1,000 s.
-        for attempt in 0..40 {
-            let annotations = json!({"attempt": attempt.to_string()});
-            ns.api.patch(&owner, &json!({"metadata": {"annotations": annotations}})).unwrap();
-        }
+        back_off(ns, kind);
         assert!(ns.pods().is_empty());
         ns.create(&spread(kind, "1 -"));
     }

@@ -1,12 +1,17 @@
 //! Changing where the webhook's certificate comes from.
 
-use std::fs;
+use std::{
+    fs,
+    sync::mpsc::{self, RecvTimeoutError},
+    time::Duration,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
+use spread_core::api::marks;
 use spread_tests::{
     Namespace, Sandbox, eventually,
-    manifests::{spread, with},
+    manifests::{named_spread, spread, with},
     sandbox::{Cluster, Product, helm},
 };
 
@@ -23,26 +28,34 @@ fn issue(cluster: &Cluster, secret: &str, host: &str) -> Value {
     cluster.api.get(&format!("{SECRETS}/{secret}")).unwrap()["data"]["tls.crt"].take()
 }
 
-/// What cert-manager does: it issues each Certificate, and writes its CA where an annotation asks.
+/// What cert-manager does: it issues each Certificate.
 fn run_cert_manager(cluster: &Cluster) {
     for certificate in cluster.api.list("/apis/cert-manager.io/v1/certificates") {
         let text = |pointer| certificate.pointer(pointer).unwrap().as_str().unwrap();
-        let ca = issue(cluster, text("/spec/secretName"), text("/spec/dnsNames/0"));
-        let id = format!("{}/{}", text("/metadata/namespace"), text("/metadata/name"));
-        for kind in ["mutating", "validating"] {
-            let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations");
-            let mut own = cluster.api.list(&path).remove(0);
-            assert_eq!(own["metadata"]["annotations"]["cert-manager.io/inject-ca-from"], id);
-            for entry in own["webhooks"].as_array_mut().unwrap() {
-                entry["clientConfig"]["caBundle"] = ca.clone();
-            }
-            let path = format!(
-                "{path}/{}?fieldManager=cainjector",
-                own["metadata"]["name"].as_str().unwrap()
-            );
-            cluster.api.patch(&path, &json!({"webhooks": own["webhooks"]})).unwrap();
-        }
+        issue(cluster, text("/spec/secretName"), text("/spec/dnsNames/0"));
     }
+}
+
+/// Has the API server call the webhook through both configurations again and again. No call may fail.
+fn without_an_outage(ns: &Namespace<'_>, change: impl FnOnce()) {
+    let (running, has_ended) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let leases = "/apis/coordination.k8s.io/v1/namespaces/workload-spread/leases";
+            let lease = json!({"metadata": {"name": "probe", "labels": {marks::PROBE: "true"}}});
+            let spreads = ns.path("WorkloadSpread", "");
+            while has_ended.recv_timeout(Duration::from_millis(50))
+                == Err(RecvTimeoutError::Timeout)
+            {
+                ns.api.create(&format!("{leases}?dryRun=All"), &lease).unwrap();
+                ns.api
+                    .create(&format!("{spreads}?dryRun=All"), &named_spread("other", "Job", "-"))
+                    .unwrap();
+            }
+        });
+        let _running = running;
+        change();
+    });
 }
 
 fn change_among_all_sources(major: u8) {
@@ -60,7 +73,7 @@ fn change_among_all_sources(major: u8) {
             .create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &crd)
             .unwrap();
     }
-    let sandbox = Sandbox::on(cluster, Vec::new());
+    let sandbox = Sandbox::on(cluster, vec!["--set=webhook.shutdownDelaySeconds=1".into()]);
     let ca = issue(&sandbox, "mine", "workload-spread-webhook.workload-spread.svc");
     let file = sandbox.processes.folder().join("mine.crt");
     fs::write(&file, BASE64_STANDARD.decode(ca.as_str().unwrap()).unwrap()).unwrap();
@@ -69,10 +82,11 @@ fn change_among_all_sources(major: u8) {
     let ns = Namespace::spreading(&sandbox, "Deployment", "1 -", 1, "1/0");
     let mut size = 1;
     let mut change = |command, args: &[&str]| {
-        Product::helm(&sandbox, command, args);
-        run_cert_manager(&sandbox);
-        sandbox.product.start_webhooks(&sandbox);
-        Product::await_calls(&sandbox);
+        without_an_outage(&ns, || {
+            Product::helm(&sandbox, command, args);
+            run_cert_manager(&sandbox);
+            sandbox.product.roll_webhooks(&sandbox);
+        });
         size += 1;
         ns.scale("Deployment", size);
         ns.expect_shape(&format!("1/{}", size - 1));
@@ -95,11 +109,11 @@ fn change_among_all_sources(major: u8) {
 }
 
 #[test]
-fn every_change_of_source_works_on_helm_3() {
+fn every_change_of_source_works_without_an_outage_on_helm_3() {
     change_among_all_sources(3);
 }
 
 #[test]
-fn every_change_of_source_works_on_helm_4() {
+fn every_change_of_source_works_without_an_outage_on_helm_4() {
     change_among_all_sources(4);
 }

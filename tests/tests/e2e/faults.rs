@@ -9,7 +9,7 @@ const LEASE: &str =
 const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/00-workload-spread-webhook";
 
 fn start(options: Options) -> Sandbox {
-    let sandbox = Sandbox::start(options);
+    let sandbox = Sandbox::start(options.holding());
     crate::outage::await_policy(&sandbox);
     sandbox
 }

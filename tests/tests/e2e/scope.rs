@@ -115,7 +115,7 @@ fn the_scope_survives_an_upgrade_and_follows_the_value_on_helm_4() {
 
 #[test]
 fn a_webhook_that_may_not_widen_its_scope_refuses_the_spread_and_a_gap_is_not_ready() {
-    let sandbox = Sandbox::start(Options::default());
+    let sandbox = Sandbox::start(Options::default().set("holdSeconds=1"));
     let (ns, outsider) =
         (Namespace::spreading(&sandbox, "Deployment", "1 -", 1, "1/0"), Namespace::new(&sandbox));
     eventually_eq("the scope", [false; 2], || covers(&outsider));
@@ -138,6 +138,8 @@ fn a_webhook_that_may_not_widen_its_scope_refuses_the_spread_and_a_gap_is_not_re
         Entry::Create.patch(&sandbox.api.get(&mutating).unwrap(), Some(&Scope::default()));
     sandbox.api.patch(&mutating, &emptied.unwrap()).unwrap();
     ns.expect_condition("WorkloadSpread", "Ready", "NamespaceSkipped", "the webhook has not added");
+    ns.scale("Deployment", 2);
+    ns.await_ready("web", 2);
 
     sandbox.api.patch(role, &json!({"rules": rules})).unwrap();
     ns.expect_condition("WorkloadSpread", "Ready", "Placing", "");
@@ -148,7 +150,7 @@ fn a_webhook_that_may_not_widen_its_scope_refuses_the_spread_and_a_gap_is_not_re
 
 #[test]
 fn held_pods_are_retried_when_a_deleted_configuration_is_restored() {
-    let sandbox = Sandbox::start(Options::default());
+    let sandbox = Sandbox::start(Options::default().holding());
     let ns = Namespace::spreading(&sandbox, "Deployment", "1 -", 1, "1/0");
     let mutating = format!("{GROUP}/{MUTATING}");
     let saved =
@@ -158,14 +160,7 @@ fn held_pods_are_retried_when_a_deleted_configuration_is_restored() {
     ns.scale("Deployment", 3);
     let nudges = || sandbox.product.controllers()[0].metric("controller_writes_total", &["nudge"]);
     eventually_eq("the nudges of the outage", 3.0, nudges);
-    // Each failure doubles the owner's pause, up to 1,000 s.
-    let owner =
-        ns.path("ReplicaSet", ns.list("ReplicaSet")[0]["metadata"]["name"].as_str().unwrap());
-    for attempt in 0..40 {
-        ns.api
-            .patch(&owner, &json!({"metadata": {"annotations": {"attempt": attempt.to_string()}}}))
-            .unwrap();
-    }
+    crate::awaiting::back_off(&ns, "Deployment");
     sandbox.api.create(&format!("{GROUP}/mutatingwebhookconfigurations"), &saved).unwrap();
     ns.expect_shape("1/2");
 }

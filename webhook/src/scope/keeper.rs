@@ -10,19 +10,21 @@ use spread_core::{
     scope::{CONDITION, Entry, PERMISSION, Reach, Scope},
     timers::SCOPE_SWEEP,
 };
-use spread_shared::cluster::{CachedCluster, Client, Error, Query, Result};
+use spread_shared::cluster::{CachedCluster, Client, Error, Result};
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep},
 };
 
 use super::{RETRY, Seen, WAITING_SPREADS, Wanted};
-use crate::{configurations::Configuration, policies::Policies};
+use crate::{
+    configurations::{Configuration, replicas},
+    policies::Policies,
+};
 
 /// How soon a change is noticed that no watch tells of.
 const POLL: Duration = Duration::from_secs(10);
 const CONFLICTS: usize = 10;
-const REPLICAS: &str = "app.kubernetes.io/name=workload-spread,app.kubernetes.io/component=webhook";
 
 pub struct Ask {
     pub wanted: Wanted,
@@ -176,13 +178,10 @@ impl Keeper {
     /// Not beside a replica that would admit a spread without adding its namespace, as in an upgrade.
     async fn may_narrow(&self) -> bool {
         let CachedCluster { cluster, cache } = &*self.cached;
-        let running = Query::new(Client::pod_resource(), &cluster.namespace())
-            .labelled(REPLICAS)
-            .with_fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
         let narrows = |pod: &Value| {
             containers(pod).flat_map(|one| items(&one["args"])).any(|arg| arg == "--scope=auto")
         };
-        let replicas = cluster.select::<Value>(&running).await;
+        let replicas = replicas(cluster).await;
         replicas.is_ok_and(|pods| pods.iter().all(narrows)) && cache.is_current()
     }
 }

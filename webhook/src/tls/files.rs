@@ -1,10 +1,10 @@
 //! A certificate that someone else keeps in files.
 
-use std::{fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 
-use super::{Identity, Pair};
+use super::Pair;
 
 /// Kubernetes updates a mounted Secret by swapping a symlink, which polling cannot miss.
 const POLL: Duration = Duration::from_secs(1);
@@ -15,10 +15,13 @@ pub struct Files {
 }
 
 impl Files {
-    /// Loads the pair, and then reloads it in the background whenever it changes.
-    pub fn follow(self, identity: Arc<Identity>) -> anyhow::Result<()> {
+    /// Hands the pair to `serve`, and does so again in the background whenever it changes.
+    pub fn follow(
+        self,
+        serve: impl Fn(&Pair) -> anyhow::Result<()> + Send + 'static,
+    ) -> anyhow::Result<()> {
         let first = self.read()?;
-        identity.set(&first).context("--tls-cert and --tls-key are not a usable pair")?;
+        serve(&first).context("--tls-cert and --tls-key are not a usable pair")?;
         let mut last = Some(first);
         tokio::spawn(async move {
             loop {
@@ -28,7 +31,7 @@ impl Files {
                     continue;
                 }
                 last = read.as_ref().ok().cloned();
-                match read.and_then(|pair| identity.set(&pair)).map_err(|why| format!("{why:#}")) {
+                match read.and_then(|pair| serve(&pair)).map_err(|why| format!("{why:#}")) {
                     Ok(()) => tracing::info!("reloaded the certificate"),
                     Err(error) => tracing::warn!(error, "keeping the last good certificate"),
                 }

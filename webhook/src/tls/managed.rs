@@ -1,66 +1,129 @@
-//! A certificate that we keep ourselves, in a Secret and in the webhook configurations.
+//! Keeping a certificate that the API server trusts: our own in a Secret, or one that is supplied.
 //!
-//! Every replica runs the same loop. Each write is guarded by `resourceVersion`, so replicas that
-//! start together agree on whichever certificate was stored first.
+//! Every replica runs the same loop, and serves a certificate only once the webhook configurations
+//! [trust](super::trust) it. Each write is guarded by `resourceVersion`, so replicas that start
+//! together agree on whichever certificate was stored first.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
 use kube::core::{ApiResource, GroupVersionKind};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
-use spread_core::{json::items, objects::Id};
-use spread_shared::cluster::{self, Client};
-use tokio::time::{Instant, sleep};
+use spread_core::{objects::Id, timers::SCOPE_GRACE};
+use spread_shared::cluster::{self, Client, Query};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
 
 use super::{
-    Identity,
+    Identity, Pair,
     bundle::{Bundle, Issuer},
+    files::Files,
+    trust::{Trust, own_entries},
 };
-use crate::configurations::Configuration;
+use crate::configurations::{Configuration, replicas};
 
-/// How long the API servers get to learn a new CA before it is needed.
+/// How long the API servers get to learn a new CA of our own before it is needed.
 const OVERLAP: Duration = Duration::from_secs(60);
-/// How soon an overwritten `caBundle` is repaired.
+/// The same for a supplied certificate, which may be needed soon.
+const RENEWAL_GRACE: Duration = Duration::from_secs(1);
+/// How soon a deleted Secret is put back.
 const POLL: Duration = Duration::from_secs(5);
-/// How the chart begins the name of an entry whose `caBundle` it sets itself.
-const SUPPLIED: &str = "supplied-ca.";
-const CERT_MANAGER: &str = "cert-manager.io/inject-ca-from";
+/// The least time between two steps, which bounds a fight with another writer of the `caBundle`.
+const PAUSE: Duration = Duration::from_millis(250);
+/// The chart puts this annotation on the configurations while the certificate is supplied.
+const SUPPLIED: &str = "workloadspread.io/certificate";
+
+/// Where the certificate comes from.
+pub enum Origin {
+    Own,
+    Supplied {
+        /// What the files last held that was usable.
+        pair: Arc<Mutex<Pair>>,
+        renewed: Arc<Notify>,
+        /// In PEM, or empty.
+        ca: String,
+    },
+}
+
+impl Origin {
+    /// `ca` is in base64.
+    pub fn supplied(files: Files, ca: &str) -> anyhow::Result<Self> {
+        let ca = BASE64_STANDARD.decode(ca).context("--keep-ca-bundle is not in base64")?;
+        let (pair, renewed) = (Arc::<Mutex<Pair>>::default(), Arc::<Notify>::default());
+        let (latest, news) = (pair.clone(), renewed.clone());
+        files.follow(move |read| {
+            read.load()?;
+            *latest.lock() = read.clone();
+            news.notify_one();
+            Ok(())
+        })?;
+        Ok(Self::Supplied { pair, renewed, ca: String::from_utf8_lossy(&ca).into() })
+    }
+
+    async fn renewal(&self) {
+        match self {
+            Self::Own => std::future::pending().await,
+            Self::Supplied { renewed, .. } => renewed.notified().await,
+        }
+    }
+}
 
 pub struct Managed {
     client: Client,
     /// The Service's. The Secret and the webhook configurations are named after it.
     id: Id,
+    origin: Origin,
     issuer: Issuer,
     identity: Arc<Identity>,
     overlap: Duration,
     /// What we serve from, and since when the configurations have trusted its CAs.
     current: Option<(Bundle, Instant)>,
+    /// Each `caBundle` as we last found it, and since when they have been so.
+    found: (Vec<Value>, Instant),
 }
 
 impl Managed {
     pub fn new(
         client: Client,
         id: Id,
+        origin: Origin,
         lifetime: Duration,
         identity: Arc<Identity>,
     ) -> anyhow::Result<Self> {
         let (host, overlap) =
             (format!("{}.{}.svc", id.name, id.namespace), OVERLAP.min(lifetime / 10));
         let issuer = Issuer { host, lifetime: lifetime.try_into()? };
-        Ok(Self { client, id, issuer, identity, overlap, current: None })
+        let found = (Vec::new(), Instant::now());
+        Ok(Self { client, id, origin, issuer, identity, overlap, current: None, found })
     }
 
     /// Returns once there is a trusted certificate, and then keeps it so in the background.
     pub async fn start(mut self) {
         while !self.try_step().await {
-            sleep(Duration::from_millis(250)).await;
+            sleep(PAUSE).await;
         }
+        let watch = |Configuration { resource, id }| {
+            self.client
+                .follow::<Value>(&Query::new(resource, "").named(&id.name).metadata())
+                .boxed()
+        };
+        let mut changes = stream::select_all(Configuration::both(&self.id.name).map(watch));
         tokio::spawn(async move {
             loop {
-                sleep(POLL.min(self.overlap / 3)).await;
+                tokio::select! {
+                    Some(_) = changes.next() => {}
+                    () = self.origin.renewal() => {}
+                    () = sleep(POLL.min(self.overlap / 3)) => {}
+                }
+                while changes.next().now_or_never().flatten().is_some() {}
                 self.try_step().await;
+                sleep(PAUSE).await;
             }
         });
     }
@@ -85,26 +148,50 @@ impl Managed {
                 found.with_context(|| format!("cannot read {} {}", resource.kind, id.name))?;
             configurations.extend(found.map(|found| (resource, id, found)));
         }
-        let mut all = configurations.iter().map(|(.., found)| found);
-        let ours = all.find(|found| own_entries(found).next().is_some());
-        let bundle = self.advance_secret(ours).await;
-        let bundle = bundle.with_context(|| format!("cannot use the Secret {}", self.id))?;
+        let all = || configurations.iter().map(|(.., found)| found);
+        let (bundle, trust) = match &self.origin {
+            Origin::Own => {
+                let takes_ours = |found: &&Value| {
+                    found["metadata"]["annotations"][SUPPLIED].is_null()
+                        && own_entries(found).next().is_some()
+                };
+                let bundle = self.advance_secret(all().find(takes_ours)).await;
+                let bundle =
+                    bundle.with_context(|| format!("cannot use the Secret {}", self.id))?;
+                let trust = Trust::own(&bundle.trusted);
+                (bundle, trust)
+            }
+            Origin::Supplied { pair, ca, .. } => {
+                let serving = pair.lock().clone();
+                let trust = Trust::supplied(&serving.cert, ca, &self.issuer.host);
+                (Bundle { trusted: String::new(), serving, next: None }, trust)
+            }
+        };
+        let entries = all().flat_map(own_entries);
+        let found = Vec::from_iter(entries.map(|hook| hook["clientConfig"]["caBundle"].clone()));
+        if self.found.0 != found {
+            self.found = (found, Instant::now());
+        }
+        let has_strays =
+            all().any(|found| trust.repairs(found, true) != trust.repairs(found, false));
+        let may_prune = has_strays && self.is_alone().await;
 
         let previous = self.current.as_ref();
         let unchanged = previous.filter(|(old, _)| old.trusted == bundle.trusted);
         let mut since = unchanged.map_or_else(Instant::now, |(_, since)| *since);
-        let trusted = json!(BASE64_STANDARD.encode(&bundle.trusted));
-        for (resource, id, found) in configurations {
-            let repairs = repairs(&found, &trusted);
+        for (resource, id, found) in &configurations {
+            let repairs = trust.repairs(found, may_prune);
             if !repairs.is_empty() {
                 let patch = json!({"metadata": {"resourceVersion": found["metadata"]["resourceVersion"]}, "webhooks": repairs});
-                let patched = self.client.patch::<Value>(&resource, &id, &patch).await;
+                let patched = self.client.patch::<Value>(resource, id, &patch).await;
                 patched.with_context(|| format!("cannot set the caBundle of {}", id.name))?;
                 tracing::info!(configuration = id.name, "set the caBundle");
                 since = Instant::now();
             }
         }
         if previous.is_none_or(|(old, _)| old.serving != bundle.serving) {
+            // No call reaches a replica that is starting before it has been found ready.
+            sleep(if previous.is_some() { RENEWAL_GRACE } else { SCOPE_GRACE }).await;
             self.identity.set(&bundle.serving)?;
             tracing::info!("serving a new certificate");
         }
@@ -112,14 +199,26 @@ impl Managed {
         Ok(())
     }
 
+    /// Whether no replica can still need what others have put in the `caBundle`. A kubelet takes up to
+    /// a minute and a half to hand its pods a renewed Secret, and a rollout can take any time.
+    async fn is_alone(&mut self) -> bool {
+        if self.found.1.elapsed() < self.overlap * 2 {
+            return false;
+        }
+        self.found.1 = Instant::now();
+        let revision = |pod: &Value| pod["metadata"]["labels"]["pod-template-hash"].to_string();
+        let pods = replicas(&self.client).await;
+        pods.is_ok_and(|pods| BTreeSet::from_iter(pods.iter().map(revision)).len() <= 1)
+    }
+
     /// `configuration` is one that takes its `caBundle` from us.
     async fn advance_secret(&self, configuration: Option<&Value>) -> anyhow::Result<Bundle> {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "Secret"));
-        let secret: Option<Value> = self.client.get(&resource, &self.id).await?;
-        // The release is gone or has another source, so Helm has deleted the Secret for good.
-        if let (None, None, Some((bundle, _))) = (&secret, configuration, &self.current) {
+        // The release is gone or has another source, so Helm deletes the Secret and our right to it.
+        if let (None, Some((bundle, _))) = (configuration, &self.current) {
             return Ok(bundle.clone());
         }
+        let secret: Option<Value> = self.client.get(&resource, &self.id).await?;
         let decode = |(key, value): (&String, &Value)| {
             let bytes = BASE64_STANDARD.decode(value.as_str()?).ok()?;
             Some((key.clone(), String::from_utf8(bytes).ok()?))
@@ -156,39 +255,4 @@ fn blank_secret(name: &str, configuration: Option<&Value>) -> Value {
     let annotations =
         copy("annotations", &["meta.helm.sh/release-name", "meta.helm.sh/release-namespace"]);
     json!({"metadata": {"name": name, "labels": labels, "annotations": annotations}})
-}
-
-/// The entries whose `caBundle` no other source keeps.
-///
-/// An upgrade to another source of certificates reaches the configurations while we still run. Nobody
-/// would mend a supplied `caBundle` that we overwrote then.
-fn own_entries(configuration: &Value) -> impl Iterator<Item = &Value> {
-    let is_injected = configuration["metadata"]["annotations"][CERT_MANAGER].is_string();
-    let is_supplied =
-        |hook: &Value| hook["name"].as_str().is_some_and(|name| name.starts_with(SUPPLIED));
-    items(&configuration["webhooks"]).filter(move |hook| !is_injected && !is_supplied(hook))
-}
-
-/// The entries that should trust our CAs and do not.
-fn repairs(configuration: &Value, trusted: &Value) -> Vec<Value> {
-    own_entries(configuration)
-        .filter(|hook| hook["clientConfig"]["caBundle"] != *trusted)
-        .map(|hook| json!({"name": hook["name"], "clientConfig": {"caBundle": trusted}}))
-        .collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_bundle_that_no_other_source_keeps_is_repaired() {
-        let entry = |name, ca| json!({"name": name, "clientConfig": {"caBundle": ca}});
-        let hooks = [entry("a", "old"), entry("b", "ours"), entry("supplied-ca.c", "theirs")];
-        let mut configuration = json!({"webhooks": hooks});
-        assert_eq!(repairs(&configuration, &json!("ours")), [entry("a", "ours")]);
-
-        configuration["metadata"] = json!({"annotations": {CERT_MANAGER: "ns/name"}});
-        assert!(repairs(&configuration, &json!("ours")).is_empty());
-    }
 }

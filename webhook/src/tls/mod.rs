@@ -3,6 +3,7 @@
 mod bundle;
 pub(crate) mod files;
 pub(crate) mod managed;
+mod trust;
 
 use std::{path::Path, sync::Arc};
 
@@ -20,7 +21,7 @@ use spread_shared::process::crypto;
 use tokio_rustls::TlsAcceptor;
 
 /// A certificate chain and its key, in PEM.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Pair {
     pub cert: String,
     pub key: String,

@@ -12,7 +12,7 @@ use super::{Team, cron_job::cron_job};
 
 #[test]
 fn the_webhook_alone_places_a_first_pod_and_without_it_pods_are_held_until_a_pause() {
-    let sandbox = Sandbox::start(Options::default());
+    let sandbox = Sandbox::start(Options::default().holding());
     let team = Team::new(&sandbox);
     let outsider = Namespace::new(&sandbox);
     sandbox.product.stop_controller();

@@ -13,7 +13,7 @@ use spread_tests::{
 };
 
 /// Tries a pod of the Job of this name, without making it.
-fn try_pod_of(ns: &Namespace<'_>, job: &str) -> Result<Value, Refusal> {
+pub fn try_pod_of(ns: &Namespace<'_>, job: &str) -> Result<Value, Refusal> {
     let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": job, "uid": job, "controller": true});
     let metadata = json!({"name": "probe", "ownerReferences": [owner]});
     let pod = with(workload("Job", 1)["spec"]["template"].take(), json!({"metadata": metadata}));

@@ -45,7 +45,9 @@ pub fn node_loss(cluster: &Cluster) {
 pub fn cold_start(cluster: &Cluster) {
     let ns = cluster.namespace();
     // A replica that is still dead may be called.
-    let created = || ns.try_create(&spread("Deployment", "1 2 -")).map_err(|why| why.message);
+    let fixed = json!({"spec": {"scheduleStrategy": {"type": "Fixed"}}});
+    let fixed = with(spread("Deployment", "1 2 -"), fixed);
+    let created = || ns.try_create(&fixed).map_err(|why| why.message);
     eventually("the spread", created);
     ns.create(&workload("Deployment", 2));
     ns.expect_shape("1/1/0");
