@@ -31,7 +31,7 @@ test-nodes: build release ## Install the release on three real nodes; needs root
 nodes: ## A shell beside those nodes, with nothing installed
 	tests/nodes/run.sh bash
 
-test-upgrade: build ## Upgrade the last release and roll it back; ARGS=--capture renews tests/released
+test-upgrade: build ## Upgrade the last release and roll it back; ARGS=--capture captures it in tests/released
 	release=$$(tests/build-release.sh) && $(TARGET)/debug/sandbox upgrade "$$release" $(ARGS)
 
 bench: ## Measure speed and memory; ARGS=--help lists the options

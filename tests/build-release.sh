@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-commit=bb88605
+commit=62fab82
 folder=$(realpath -m "${CARGO_TARGET_DIR:-target}/released/$commit")
 if [ ! -x "$folder/bin/spread-webhook" ]; then
   git cat-file -e "$commit" 2>/dev/null ||

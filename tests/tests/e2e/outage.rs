@@ -6,7 +6,7 @@ use std::{
         atomic::{AtomicU32, Ordering},
         mpsc,
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::{Mutex, MutexGuard};
@@ -14,14 +14,21 @@ use serde_json::json;
 use spread_core::api::marks;
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
-    manifests::{ZONE, named_workload, spread, with, workload},
+    manifests::{ZONE, named_spread, named_workload, spread, subsets, term, with, workload},
     sandbox::{Options, Product, Stub},
+    stored::POLICIES,
+    variable,
+};
+
+use crate::{
+    awaiting::{awaiting, back_off},
+    stress::try_pod_of,
 };
 
 /// A sandbox for one test at a time, with everything running.
 fn exclusive() -> MutexGuard<'static, Sandbox> {
     static SANDBOX: LazyLock<Mutex<Sandbox>> =
-        LazyLock::new(|| Mutex::new(Sandbox::start(Options::default())));
+        LazyLock::new(|| Mutex::new(Sandbox::start(Options::default().holding())));
     let sandbox = SANDBOX.lock();
     // The test before may have failed with the webhook down.
     sandbox.product.start_webhooks(&sandbox);
@@ -129,8 +136,9 @@ fn an_outage_holds_spread_pods_and_no_others() {
         ns.create(&workload(kind, 2));
         ns.expect_event("FailedCreate", "its webhook did not see it");
     }
+    let workload = awaiting("Deployment", 2);
     let awaiting = Namespace::new(&sandbox);
-    awaiting.create(&crate::awaiting::awaiting("Deployment", 2));
+    awaiting.create(&workload);
     awaiting
         .expect_event("FailedCreate", "awaits a WorkloadSpread, but its webhook did not see it");
     assert_eq!([ns.shape(), others[0].1.shape(), others[1].1.shape()], ["1/0", "0/0", "0/0"]);
@@ -173,10 +181,139 @@ fn owners_that_have_backed_off_for_long_are_made_to_retry() {
         });
 
         sandbox.product.start_webhooks(&sandbox);
-        let back = std::time::Instant::now();
+        let back = Instant::now();
         ns.expect_shape("2/3");
         println!("the {kind} was in shape {:.1?} after the webhook was back", back.elapsed());
     }
+}
+
+#[test]
+fn however_the_webhook_is_lost_only_fixed_pods_are_held_for_long_and_critical_ones_never() {
+    let sandbox = Sandbox::start(Options::default().set("holdSeconds=3"));
+    let (api, product) = (&sandbox.api, &sandbox.product);
+    let admission = "/apis/admissionregistration.k8s.io/v1";
+    let switches = || {
+        api.get("/apis/rbac.authorization.k8s.io/v1/namespaces/workload-spread/rolebindings/workload-spread-outage").ok()
+    };
+    let in_b = json!({"spec": {"template": {"spec": {"nodeSelector": {ZONE: "zone-b"}}}}});
+    let free = ["Deployment", "StatefulSet"].map(|kind| {
+        let ns = Namespace::new(&sandbox);
+        ns.create(&spread(kind, "0 -"));
+        ns.create(&with(awaiting(kind, 0), in_b.clone()));
+        (kind, ns)
+    });
+    let jobs = Namespace::new(&sandbox);
+    let fixed = json!({"spec": {"scheduleStrategy": {"type": "Fixed"}}});
+    jobs.create(&with(named_spread("fixed", "Job", "-"), fixed));
+    jobs.create(&named_spread("free", "Job", "-"));
+    let role = jobs.path_in("rbac.authorization.k8s.io/v1", "Role", "workload-spread-hold");
+    eventually_eq("the Role lists both", true, || {
+        api.get(&role).is_ok_and(|role| role.to_string().contains("=free"))
+    });
+    let expect_held = |job: &str, by: &str| {
+        eventually(&format!("a pod of {job} to be held by {by}"), || match try_pod_of(&jobs, job) {
+            Err(no) if no.message.contains("did not see it") && no.message.contains(by) => Ok(()),
+            other => Err(format!("{other:?}")),
+        })
+    };
+    let grow = |size| free.iter().for_each(|(kind, ns)| ns.scale(kind, size));
+    let expect_adopted =
+        |size| free.iter().for_each(|(_, ns)| ns.expect_shape(&format!("0/{size}")));
+
+    // It is down, and the controller starts only when the owners have backed off for long.
+    product.stop_controller();
+    product.kill_webhooks();
+    expect_held("free", "hold");
+    grow(1);
+    for (kind, ns) in &free {
+        ns.expect_event("FailedCreate", "did not see it");
+        back_off(ns, kind);
+    }
+    for class in ["system-cluster-critical", "system-node-critical"] {
+        let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": "fixed", "uid": "1", "controller": true});
+        let metadata = json!({"name": "critical", "ownerReferences": [owner]});
+        let critical = json!({"metadata": metadata, "spec": {"priorityClassName": class}});
+        let pod = with(awaiting("Job", 1)["spec"]["template"].take(), critical);
+        api.create(&format!("{}?dryRun=All", jobs.path("Pod", "")), &pod).unwrap();
+    }
+    product.start_controller(&sandbox);
+    expect_adopted(1);
+    expect_held("fixed", "hold");
+    let before = switches().unwrap();
+    product.start_controller(&sandbox);
+    grow(2);
+    expect_adopted(2);
+    assert_eq!(switches(), Some(before), "a new leader holds no pod again");
+    product.start_webhooks(&sandbox);
+    jobs.create(&named_workload("fixed", "Job", 1));
+    assert!(jobs.await_ready("fixed", 1)[0].labels.contains_key(marks::CHECKED));
+    eventually_eq("the switches", None, switches);
+
+    // It hangs, and the controller does not live to see it back.
+    product.webhooks().iter().for_each(|replica| replica.process.signal("STOP"));
+    grow(3);
+    expect_adopted(3);
+    let calls = || api.metric("apiserver_admission_webhook_request_total", &["create.pod"]);
+    eventually_eq("a pod is admitted without a call", true, || {
+        let before = calls();
+        try_pod_of(&jobs, "free").is_ok() && calls() == before
+    });
+    product.stop_controller();
+    product.start_webhooks(&sandbox);
+    eventually_eq("the switches", None, switches);
+
+    // Its configuration is gone. The hold is back, and ends again.
+    api.delete(&format!("{admission}/mutatingwebhookconfigurations/00-workload-spread-webhook"))
+        .unwrap();
+    expect_held("free", "hold");
+    product.start_controller(&sandbox);
+    grow(4);
+    expect_adopted(4);
+    api.delete(&format!("{admission}/validatingadmissionpolicies/workload-spread-hold")).unwrap();
+    expect_held("fixed", "hold-early");
+}
+
+/// `PAUSED_SPREADS=400` runs it at full size. With `PAUSED_HUNG=1` the webhook hangs, and each
+/// workload also has a pod that waits for a node.
+#[test]
+fn a_policy_is_not_ready_in_an_outage_and_its_pause_frees_every_held_pod() {
+    let (sandbox, count) = (exclusive(), variable("PAUSED_SPREADS").unwrap_or(5) as usize);
+    let (ns, pending) = (Namespace::new(&sandbox), variable("PAUSED_HUNG").unwrap_or(0).min(1));
+    let (api, path) = (ns.api, format!("{POLICIES}/{}", ns.name));
+    let mut nowhere = subsets("1 -");
+    nowhere[0]["requiredNodeSelectorTerm"] = term("pool", "none");
+    let template = json!({"subsets": nowhere, "scheduleStrategy": {"type": "Fixed"}});
+    let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": ns.name}});
+    let spec = json!({"namespaceSelector": selector, "template": template});
+    let policy = json!({"apiVersion": "workloadspread.io/v1alpha1", "kind": "SpreadPolicy", "metadata": {"name": ns.name}, "spec": spec});
+    api.create(POLICIES, &policy).unwrap();
+    let names = Vec::from_iter((0..count).map(|i| format!("app-{i}")));
+    names.iter().for_each(|name| drop(ns.create(&named_workload(name, "Deployment", pending))));
+    let status = || api.get(&path).unwrap()["status"].take();
+    eventually_eq("the covered workloads", json!(count), || status()["covered"].take());
+    eventually_eq("the pods", count * pending as usize, || ns.list("Pod").len());
+
+    if pending > 0 {
+        sandbox.product.webhooks().iter().for_each(|replica| replica.process.signal("STOP"));
+    } else {
+        sandbox.product.kill_webhooks();
+    }
+    let grown = json!({"spec": {"replicas": pending + 1}});
+    names.iter().for_each(|name| drop(api.patch(&ns.path("Deployment", name), &grown).unwrap()));
+    eventually_eq("the policy", "WebhookUnreachable", || {
+        status()["conditions"][0]["reason"].take()
+    });
+    ns.expect_event("FailedCreate", "did not see it");
+
+    let paused = Instant::now();
+    api.patch(&path, &json!({"spec": {"paused": true}})).unwrap();
+    let freed = format!("{}?labelSelector=!{}", ns.path("Pod", ""), marks::SUBSET);
+    let all = count * (1 + pending as usize);
+    for enough in [1, all / 2, all] {
+        eventually_eq("enough pods are free", true, || api.list(&freed).len() >= enough);
+        println!("{enough} of {all} pods were made {:.1?} after the pause", paused.elapsed());
+    }
+    api.delete(&path).unwrap();
 }
 
 #[test]

@@ -1,20 +1,42 @@
-//! This build against what was captured from the last release. `make test-upgrade` runs that too.
+//! This build against what was captured from each release. `make test-upgrade` runs the last one.
 
 use std::{collections::BTreeSet, fs};
 
 use serde_json::Value;
 use spread_tests::{
     Namespace, Sandbox, eventually_eq, released, repository,
-    sandbox::{Cluster, Options, built},
-    stored::Stored,
+    sandbox::{Cluster, Options, Product, built, output},
+    stored::{Moves, Stored},
 };
 
-fn captured(file: &str) -> String {
-    fs::read_to_string(repository(&format!("tests/released/{file}"))).unwrap()
+/// The releases that wrote formats 1 and 2 of the stored data.
+const RELEASES: [&str; 2] = ["bb88605", "62fab82"];
+
+fn path(release: &str, file: &str) -> String {
+    repository(&format!("tests/released/{release}/{file}")).display().to_string()
 }
 
 fn missing(file: &str, present: &BTreeSet<String>) -> Vec<String> {
-    captured(file).lines().filter(|line| !present.contains(*line)).map(String::from).collect()
+    let captured =
+        RELEASES.map(|release| fs::read_to_string(path(release, file)).unwrap()).concat();
+    captured.lines().filter(|line| !present.contains(*line)).map(String::from).collect()
+}
+
+/// Fills the namespaces with what the release had in its own, from the `first` of those on.
+fn restore(release: &str, first: usize, namespaces: &[Namespace<'_>]) {
+    let captured = fs::read_to_string(path(release, "objects.jsonl")).unwrap();
+    let objects: Vec<(usize, Value)> =
+        captured.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    for (ns, i) in namespaces.iter().zip(first..) {
+        let own = objects.iter().filter(|(of, _)| *of == i).map(|(_, object)| object.clone());
+        let own = Vec::from_iter(own);
+        released::import(ns, &own);
+        let count = own.iter().filter(|object| object["kind"] == "Pod").count();
+        eventually_eq("the pods, and those with an owner", [count; 2], || {
+            let pods = ns.pods();
+            [pods.len(), pods.iter().filter(|pod| pod.owned || pod.released.is_some()).count()]
+        });
+    }
 }
 
 #[test]
@@ -23,27 +45,27 @@ fn every_released_command_and_flag_is_still_there() {
 }
 
 #[test]
-fn what_the_release_stored_is_taken_over_with_its_values_and_metrics() {
-    let values = repository("tests/released/values.yaml");
+fn what_each_release_stored_is_taken_over_with_its_values_and_metrics() {
+    let [older, last] =
+        RELEASES.map(|release| format!("--values={}", path(release, "values.yaml")));
     let flags = Options::extended().values.into_iter().map(|value| format!("--set={value}"));
-    let flags = flags.chain([format!("--values={}", values.display())]);
-    let sandbox = Sandbox::on(Cluster::start(true), flags.collect());
+    let sandbox = Sandbox::on(Cluster::start(true), flags.chain([older]).collect());
+    output(sandbox.tool("helm").args(["template", &Product::chart(), &last])).unwrap();
     sandbox.product.stop_controller();
-    let objects = captured("objects.jsonl");
-    let objects: Vec<(usize, Value)> =
-        objects.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    let stored = Stored::serve([0, 1, 2, 3].map(|i| {
-        let (ns, own) = (Namespace::new(&sandbox), objects.iter().filter(|(of, _)| *of == i));
-        released::import(&ns, &Vec::from_iter(own.map(|(_, object)| object.clone())));
-        eventually_eq("every pod has its owner", true, || ns.pods().iter().all(|pod| pod.owned));
-        ns
-    }));
+    let stored = RELEASES.map(|release| {
+        let namespaces = [(); 4].map(|()| Namespace::new(&sandbox));
+        restore(release, 0, &namespaces);
+        Stored::serve(namespaces)
+    });
+    let moves = Moves::new(&sandbox);
+    restore(RELEASES[1], 4, &moves.namespaces);
 
-    let before = stored.identity();
-    assert_eq!(before.0.len(), objects.iter().filter(|(_, one)| one["kind"] == "Pod").count());
+    let identity = || (stored.each_ref().map(Stored::identity), moves.await_midway());
+    let before = identity();
     sandbox.product.start_controller(&sandbox);
-    stored.await_drain_calls();
-    assert_eq!(stored.identity(), before);
-    stored.finish();
+    stored.iter().for_each(Stored::await_drain_calls);
+    assert_eq!(identity(), before);
+    stored.iter().for_each(Stored::finish);
+    moves.finish();
     assert_eq!(missing("metrics.txt", &released::metrics(&sandbox)), [""; 0]);
 }

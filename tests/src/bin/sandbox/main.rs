@@ -35,7 +35,7 @@ enum Command {
     Upgrade {
         /// A folder with the release's `chart` and `bin`
         release: PathBuf,
-        /// Only capture tests/released from it again
+        /// Only capture what it stores, in tests/released
         #[arg(long)]
         capture: bool,
     },

@@ -8,7 +8,7 @@ use spread_tests::{
     churn::under_churn,
     released, repository,
     sandbox::{Cluster, Options, Product},
-    stored::Stored,
+    stored::{Moves, Stored},
 };
 
 const SECRET: &str = "/api/v1/namespaces/workload-spread/secrets/workload-spread-webhook";
@@ -35,7 +35,9 @@ pub fn run(release: &Path) {
 /// Has the running release store every kind, and another take over.
 fn change(sandbox: &Sandbox, release: Option<&Path>, command: &str, args: &[&str]) {
     let (product, stored) = (&sandbox.product, Stored::make(sandbox));
-    let state = || (stored.identity(), trust(sandbox), failed_calls(sandbox));
+    let moves = Moves::make(sandbox);
+    let state =
+        || ((stored.identity(), moves.await_midway()), trust(sandbox), failed_calls(sandbox));
     let before = state();
     under_churn(sandbox, |_, some_rounds| {
         Product::helm(sandbox, command, args);
@@ -43,17 +45,18 @@ fn change(sandbox: &Sandbox, release: Option<&Path>, command: &str, args: &[&str
         *sandbox.release.lock() = release.map(Into::into);
         // Both webhooks answer together beside each of the two controllers.
         product.roll_webhooks_and(sandbox, || {
-            let operator = product.add_operator(sandbox);
             burst(sandbox);
             some_rounds();
-            assert!(operator.is_none_or(|pod| !pod.leads()), "the old controller serves its kinds");
             product.start_controller(sandbox);
             burst(sandbox);
         });
     });
     stored.await_drain_calls();
-    assert!(state() == before, "{:?} became {:?}", (before.0, before.2), stored.identity());
+    let after = state();
+    assert!(after.1 == before.1, "the certificate has changed");
+    assert_eq!((after.0, after.2), (before.0, before.2));
     stored.finish();
+    moves.finish();
 }
 
 /// Many pods at once, for which the API server opens connections to every replica.
@@ -84,17 +87,20 @@ fn failed_calls(sandbox: &Sandbox) -> [f64; 2] {
         .map(|name| sandbox.api.metric(&format!("apiserver_admission_webhook_{name}"), &[".pod."]))
 }
 
-/// Writes what the quick test of the upgrade reads.
+/// Writes what the quick test of the upgrade reads, to a folder named as the release's is.
 pub fn capture(release: &Path) {
     let sandbox = install(release);
-    let (stored, folder) = (Stored::make(&sandbox), repository("tests/released"));
+    let (stored, moves) = (Stored::make(&sandbox), Moves::make(&sandbox));
+    let folder = repository("tests/released").join(release.file_name().unwrap());
     let write = |file: &str, text: String| fs::write(folder.join(file), text).unwrap();
     let lines = |set: BTreeSet<String>| set.into_iter().map(|line| line + "\n").collect();
     fs::create_dir_all(&folder).unwrap();
-    let objects = stored.namespaces.iter().map(released::export).enumerate();
+    let objects =
+        stored.namespaces.iter().chain(&moves.namespaces).map(released::export).enumerate();
     let objects = objects.flat_map(|(i, all)| all.into_iter().map(move |one| json!([i, one])));
     write("objects.jsonl", objects.map(|line| format!("{line}\n")).collect());
     stored.finish();
+    moves.finish();
     write("metrics.txt", lines(released::metrics(&sandbox)));
     write("flags.txt", lines(released::flags(|name| release.join("bin").join(name))));
     write("values.yaml", fs::read_to_string(release.join("chart/values.yaml")).unwrap());

@@ -1,5 +1,7 @@
 //! One of each of our kinds in the middle of its work, for another release to take over.
 
+mod moves;
+
 use std::{
     collections::BTreeSet,
     sync::{
@@ -15,6 +17,8 @@ use crate::{
     manifests::{object, subsets, with, workload},
     servers::{Servers, reply},
 };
+
+pub use self::moves::{Moves, POLICIES};
 
 const PORT: u16 = 8080;
 
