@@ -67,7 +67,7 @@ impl Misfit {
         nodes: &[&Node],
     ) -> Option<Self> {
         let (spread, template) = (&policy.template, workload.template());
-        let present = present.filter(|one| one.origin.as_ref().is_some_and(|it| it.waits_for_ever));
+        let present = present.filter(|one| one.strategy.always_waits());
         let is_new = |i: &usize| {
             present.is_none_or(|old| subsets_in_use(old).all(|j| old.hash(j) != spread.hash(*i)))
         };

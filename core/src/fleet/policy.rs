@@ -163,7 +163,7 @@ impl Fleet {
 
     /// Whether it takes the nodes to rule on a workload.
     pub fn needs_nodes(&self) -> bool {
-        self.all().any(|policy| policy.origin.waits_for_ever)
+        self.all().any(|policy| policy.template.strategy.always_waits())
     }
 
     /// Whether it takes a namespace's LimitRanges to rule on its workloads.

@@ -154,7 +154,7 @@ impl<'a> Site<'a> {
         let harm = || fitness::obstacle(self, &policy.template, workload, &pod, present);
         match self.unseen.cloned().or_else(harm) {
             Some(why) => Outcome::Skipped(why, None),
-            None if policy.origin.waits_for_ever => {
+            None if policy.template.strategy.always_waits() => {
                 Misfit::find(policy, workload, &pod, present, self.nodes)
                     .map_or(Outcome::Covered, for_nodes)
             }

@@ -7,7 +7,7 @@ use serde_json::{json, value::RawValue};
 
 use super::stable_hash;
 use crate::{
-    api::{StrategyType, TargetRef, WorkloadSpreadSpec, marks},
+    api::{TargetRef, WorkloadSpreadSpec, marks},
     objects::{Metadata, Target},
 };
 
@@ -23,8 +23,6 @@ pub struct Origin {
     pub switches: Switches,
     /// Of the rest of its spec, without the target.
     pub spec_hash: u64,
-    /// Whether `type: Fixed` is written, or a wait of 0 seconds, which means for ever.
-    pub waits_for_ever: bool,
 }
 
 /// What [`marks::GENERATED`] holds.
@@ -69,11 +67,7 @@ impl Origin {
         let switches = Switches::of(&spec);
         Switches::default().set(&mut spec);
         spec.target_ref = TargetRef::default();
-        let waits_for_ever = spec.schedule_strategy.as_ref().is_some_and(|strategy| {
-            let wait = strategy.adaptive.as_ref().and_then(|one| one.reschedule_critical_seconds);
-            strategy.type_ == Some(StrategyType::Fixed) || wait == Some(0)
-        });
-        Self { grant, switches, spec_hash: stable_hash(&json!(spec).to_string()), waits_for_ever }
+        Self { grant, switches, spec_hash: stable_hash(&json!(spec).to_string()) }
     }
 
     pub fn set_by_hand(&self) -> Switches {

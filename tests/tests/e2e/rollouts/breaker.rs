@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use spread_core::api::{SubsetCondition, marks};
 use spread_tests::{
     eventually, eventually_eq,
-    manifests::{object, term, with},
+    manifests::{term, with},
 };
 
 use super::{Pools, SANDBOX};
@@ -16,7 +16,8 @@ impl Pools {
         template.as_object_mut().unwrap().remove("targetRef");
         let namespaces = json!({"matchLabels": {"kubernetes.io/metadata.name": self.name}});
         let spec = json!({"namespaceSelector": namespaces, "workloads": {"kinds": ["Deployment", "StatefulSet"]}, "template": template});
-        let policy = with(object("SpreadPolicy", spec), json!({"metadata": {"name": self.name}}));
+        let metadata = json!({"name": self.name});
+        let policy = json!({"apiVersion": "workloadspread.io/v1alpha1", "kind": "SpreadPolicy", "metadata": metadata, "spec": spec});
         self.api.create("/apis/workloadspread.io/v1alpha1/spreadpolicies", &policy).unwrap();
     }
 
