@@ -11,10 +11,6 @@ spec:
     kinds: [Deployment, CronJob]
   template:
     balanceAcross: {topologyKey: topology.kubernetes.io/zone}
-    scheduleStrategy:
-      type: Adaptive
-      # Long enough for an autoscaler to add a node.
-      adaptive: {rescheduleCriticalSeconds: 180}
     subsets:
       - name: on-demand
         minReplicas: 2
