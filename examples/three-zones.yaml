@@ -5,6 +5,8 @@ metadata:
   name: api
 spec:
   targetRef: {apiVersion: apps/v1, kind: Deployment, name: api}
+  # Without a strategy, the pods of a lost zone wait for it as long as any other pod is available.
+  # With `scheduleStrategy: {type: Adaptive}` they always move on to the other zones.
   subsets:
     - name: zone-a
       maxReplicas: 34%

@@ -236,7 +236,9 @@ impl Subset {
             (fallen_back > 0).then(|| format!("{fallen_back} fell back here")),
             self.blocked.then(|| "older pods are in the way".into()),
             self.closed.then(|| "closed by hand".into()),
-            closed.map(|until| format!("closed until {until} UTC at the earliest")),
+            closed.map(|until| {
+                format!("closed until a pod gets a node here (one may try from {until} UTC)")
+            }),
         ];
         let remarks = name_list(remarks.iter().flatten().map(String::as_str));
         let remarks = (!remarks.is_empty()).then(|| format!("{ODD}{remarks}{ODD:#}"));

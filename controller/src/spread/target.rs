@@ -5,7 +5,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use jiff::SignedDuration;
 use serde_json::Value;
 use spread_core::{
     api::Subset,
@@ -135,8 +134,6 @@ pub async fn read_template(
     }
     let classes = permitted(cluster.runtime_classes(&pod.runtime_classes(policy)).await)?;
     let claims = permitted(cluster.claims(&spread.id.namespace, &pod.claims(policy)).await)?;
-    let min_ready = target.and_then(|target| target["spec"]["minReadySeconds"].as_i64());
-    let mut fit = TemplateFit::new(policy, template, pod.with_runtime_classes(classes), &claims);
-    fit.min_ready = SignedDuration::from_secs(min_ready.unwrap_or(0));
-    Ok(fit)
+    let fit = TemplateFit::new(policy, template, pod.with_runtime_classes(classes), &claims);
+    Ok(fit.with_times_of(target.unwrap_or(&Value::Null)))
 }

@@ -13,6 +13,7 @@ use crate::{
     condition::Verdict,
     objects::{Kind, Pod, Workload},
     placement::Revision,
+    rescheduling::RENEWAL,
 };
 
 /// Times on pods are in whole seconds, and a Service takes a moment to learn of a ready pod.
@@ -298,11 +299,11 @@ impl<'pod> Facts<'_, 'pod> {
 
     /// Why a move is given up whose replacement has got this far in this time, if it is.
     fn failure(&self, landing: Option<Landing>, waited: SignedDuration) -> Option<&'static str> {
-        // As long as any pod waits for an autoscaler.
+        // As long as any pod waits for an autoscaler, so that the spread learns of the failure first.
         let strategy = self.snapshot.map(|snapshot| snapshot.policy.strategy);
         let for_a_node = strategy
             .filter(|strategy| strategy.always_moves())
-            .map_or(self.node_wait / 2, |strategy| strategy.wait.min(self.node_wait))
+            .map_or(self.node_wait / 2, |strategy| (strategy.wait + RENEWAL).min(self.node_wait))
             + MARGIN;
         let is_refused = self.replica_set.is_some_and(|set| set.failing);
         match landing {

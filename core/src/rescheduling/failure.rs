@@ -18,7 +18,7 @@ pub(super) const REFUSED: &str = "PodsRefused";
 const UNSCHEDULABLE: &str = "PodUnschedulable";
 
 /// The scheduler tries a pod again within 10 s of a change, and does not say that it has.
-const RENEWAL: SignedDuration = SignedDuration::from_secs(11);
+pub(crate) const RENEWAL: SignedDuration = SignedDuration::from_secs(11);
 
 pub(super) struct Failure<'a, 'pod> {
     pub subset: usize,
@@ -89,7 +89,7 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
             self.is_telling(pod, barriers).then_some((since, *pod, barriers))
         });
         let (since, pod, barriers) = waiting.min_by_key(|(since, ..)| *since)?;
-        let is_over = self.has_lasted(since, facts.policy.strategy.wait);
+        let is_over = self.has_lasted(since, facts.wait());
         let is_early = !is_over
             && memory.waits.has_waited(&revision.name)
             && self.has_node_elsewhere(barriers)
@@ -142,7 +142,7 @@ pub(super) fn note_overflow(
     let has_failed = |pod: &&&Pod| match waits.since(pod) {
         Some(since) if pod.kept_off_by.is_some() => alarm.has_passed(since, GRACE),
         Some(since) if policy.strategy.on_failure == OnFailure::MoveOrUnplace => {
-            alarm.has_passed(since, policy.strategy.wait)
+            alarm.has_passed(since, facts.wait())
         }
         _ => false,
     };

@@ -24,6 +24,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use jiff::SignedDuration;
 
+pub(crate) use self::failure::RENEWAL;
 use self::{breaker::Breaker, pace::Pace, room::Room};
 pub use self::{
     pace::Budget,
@@ -114,7 +115,7 @@ impl Memory {
         failure::note_overflow(facts, &self.waits, status);
 
         let rule::Outcome { remakes, cornered } = rule::apply(facts, &self.waits, status);
-        self.waits.note_remakes(policy, &remakes, alarm.now);
+        self.waits.note_remakes(facts, &remakes);
         plan.remakes = self.pace.limit(remakes, |remake| remake.pod, alarm);
 
         for breaker in breakers.iter_mut().filter(|_| !policy.is_paused) {
@@ -170,6 +171,12 @@ impl Memory {
 }
 
 impl<'a> Facts<'a, '_> {
+    /// How long a pod may find no node. A Job with a deadline keeps half of that to run in.
+    fn wait(&self) -> SignedDuration {
+        let wait = self.policy.strategy.wait;
+        self.template.deadline.map_or(wait, |deadline| wait.min(deadline / 2))
+    }
+
     /// Whether a subset, or the whole cluster for `None`, has a node that may hold a pod of the target.
     fn has_node(&self, place: Option<usize>) -> bool {
         self.nodes.all().any(|node| self.template.may_hold(place, node))

@@ -76,9 +76,8 @@ pub(super) fn apply<'pod>(
         pending.sort_by_key(|pod| (pod.created, &pod.uid));
         let mut admission = Admission::new(facts, status, revision);
         for pod in pending {
-            let wait = facts.policy.strategy.wait;
             let is_overdue =
-                waits.since(pod).is_some_and(|since| facts.alarm.has_passed(since, wait));
+                waits.since(pod).is_some_and(|since| facts.alarm.has_passed(since, facts.wait()));
             match admission.review(pod, waits, is_overdue) {
                 Some(cause) => outcome.remakes.push(Remake { pod, cause }),
                 None if is_overdue => outcome.cornered.push(pod),

@@ -1,8 +1,10 @@
 //! How long each pod has waited for a node.
 //!
 //! A pod does not say when the scheduler first turned it down, so the controller keeps the time.
+//! A pod that takes the place of a waiting one takes over its wait. Otherwise a CronJob that replaces
+//! its run every minute, or a size that goes up and down, would begin the wait anew for ever.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -22,12 +24,29 @@ const REPLACED: SignedDuration = SignedDuration::from_secs(30);
 #[derive(Clone, Debug, Default)]
 pub struct Waits {
     /// By UID, the pods whose wait counts. `None` before the first step.
-    since: Option<HashMap<String, Timestamp>>,
+    pods: Option<HashMap<String, Wait>>,
+    /// By the hash of a subset's rules, the longest wait that was cut short there and that no pod has taken over.
+    unfinished: HashMap<Option<u64>, Unfinished>,
     /// By subset, the terminating pods whose room no pod waits for.
     leaving: Vec<u64>,
     /// By revision, what we know of the pods that we deleted for want of a node. An entry stays until
     /// their replacements have nodes.
     displaced: HashMap<String, Displaced>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Wait {
+    since: Timestamp,
+    /// The hash of the rules that the pod got.
+    rules: Option<u64>,
+    /// Whether we are deleting the pod, so that its replacement gets other rules.
+    is_remade: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Unfinished {
+    waited: SignedDuration,
+    ended: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -57,14 +76,24 @@ impl Waits {
                 self.leaving[subset] += 1;
             }
         }
-        let mut since = HashMap::new();
+        self.note_unfinished(facts);
+        // A grace period can be an hour, which a workload that does not serve cannot sit out.
+        let is_available = view.pods().any(Pod::is_ready);
+        let mut pods = HashMap::new();
         for pod in waiting {
-            match subset(pod) {
-                Some(subset) if self.leaving[subset] > 0 => self.leaving[subset] -= 1,
-                _ => drop(since.insert(pod.uid.clone(), self.since(pod).unwrap_or(alarm.now))),
+            if let Some(subset) = subset(pod).filter(|&subset| self.leaving[subset] > 0) {
+                self.leaving[subset] -= 1;
+                if is_available {
+                    continue;
+                }
             }
+            let (own, rules) = (self.since(pod).unwrap_or(alarm.now), pod.subset_hash);
+            let taken_over =
+                self.unfinished.remove(&rules).map(|earlier| alarm.now - earlier.waited);
+            let since = taken_over.map_or(own, |since| since.min(own));
+            pods.insert(pod.uid.clone(), Wait { since, rules, is_remade: false });
         }
-        self.since = Some(since);
+        self.pods = Some(pods);
 
         self.displaced.retain(|name, displaced| {
             facts.revisions.iter().filter(|one| one.name == *name).any(|revision| {
@@ -75,10 +104,25 @@ impl Waits {
         });
     }
 
+    /// Keeps the waits of the pods that others have deleted, for as long as an autoscaler may take.
+    fn note_unfinished(&mut self, facts: &Facts<'_, '_>) {
+        let now = facts.alarm.now;
+        self.unfinished.retain(|_, one| now.duration_since(one.ended) < facts.node_wait);
+        let Some(before) = self.pods.as_ref().filter(|pods| !pods.is_empty()) else { return };
+        let alive = facts.view.pods().filter(|pod| pod.is_active() || pod.node.is_some());
+        let alive: HashSet<_> = alive.map(|pod| &pod.uid).collect();
+        for (_, wait) in before.iter().filter(|(uid, wait)| !wait.is_remade && !alive.contains(uid))
+        {
+            let earlier = self.unfinished.get(&wait.rules).map(|one| one.waited);
+            let waited = now.duration_since(wait.since).max(earlier.unwrap_or_default());
+            self.unfinished.insert(wait.rules, Unfinished { waited, ended: now });
+        }
+    }
+
     /// Since when the scheduler has found the pod no node, for a cause that another subset could cure.
     pub(super) fn since(&self, pod: &Pod) -> Option<Timestamp> {
-        match &self.since {
-            Some(known) => known.get(&pod.uid).copied(),
+        match &self.pods {
+            Some(known) => known.get(&pod.uid).map(|wait| wait.since),
             // What came before this controller can only be told by the pod's age.
             None => lacks_room(pod).then_some(pod.created),
         }
@@ -100,11 +144,13 @@ impl Waits {
         self.leaving.get(subset) > Some(&0)
     }
 
-    pub(super) fn note_remakes(&mut self, policy: &Policy, remakes: &[Remake<'_>], now: Timestamp) {
+    pub(super) fn note_remakes(&mut self, facts: &Facts<'_, '_>, remakes: &[Remake<'_>]) {
+        let (policy, now) = (facts.policy, facts.alarm.now);
         for Remake { pod, cause } in remakes {
-            let is_overdue = self
-                .since(pod)
-                .is_some_and(|since| now.duration_since(since) >= policy.strategy.wait);
+            let mut wait = self.pods.as_mut().and_then(|pods| pods.get_mut(&pod.uid));
+            wait.iter_mut().for_each(|wait| wait.is_remade = true);
+            let is_overdue =
+                wait.is_some_and(|wait| now.duration_since(wait.since) >= facts.wait());
             let has_waited = match cause {
                 Cause::SubsetFailed => true,
                 Cause::SubsetBlocked | Cause::Vacancy => is_overdue,

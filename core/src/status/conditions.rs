@@ -114,8 +114,13 @@ pub fn scheduling(
     };
     let place = subset.map_or("no subset".into(), |i| format!("subset {}", policy.subsets[i].name));
     if !alarm.has_passed(since, node_wait) {
-        let message =
-            format!("Pods of {place} wait for a node; that is a failure after {node_wait:#}");
+        let wait = policy.strategy.wait;
+        let message = match subset {
+            Some(_) if policy.strategy.always_moves() => {
+                format!("Pods of {place} wait for a node, and move on after at most {wait:#}")
+            }
+            _ => format!("Pods of {place} wait for a node; that is a failure after {node_wait:#}"),
+        };
         return Verdict::yes("Placing", message);
     }
     let why = subset.and_then(|i| unfit(policy, i, &fits[i])).unwrap_or_else(|| {

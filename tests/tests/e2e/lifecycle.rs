@@ -55,13 +55,13 @@ fn a_release_is_upgraded_rolled_back_and_uninstalled() {
         "upgrade",
         &[&Product::chart(), "--reuse-values", "--set=strict=false"],
     );
-    // Only the policy for commands is left.
+    // Only the policies that confine commands and dry runs are left.
     assert_eq!(
         (api.get(CRD).unwrap()["spec"]["names"]["shortNames"].take(), policies()),
-        (json!(["ws"]), 1)
+        (json!(["ws"]), 2)
     );
     Product::helm(&sandbox, "rollback", &[]);
-    assert!(trust() == before && policies() == 4, "the certificate outlives both");
+    assert!(trust() == before && policies() == 5, "the certificate outlives both");
     ns.scale("Deployment", 5);
     ns.expect_shape("2/3");
 

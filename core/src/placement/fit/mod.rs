@@ -14,7 +14,7 @@ mod topology;
 
 use k8s_openapi::api::core::v1::Taint;
 
-use self::clause::Clause;
+use self::clause::{Clause, Source};
 pub use self::{
     barriers::{Barriers, KnownBarriers, UnplacedPod},
     interest::{NodeChange, NodeInterest},
@@ -105,6 +105,14 @@ impl Needs {
 
     /// Why no node could ever take the pod, whatever nodes there are.
     pub fn contradiction(&self) -> Option<String> {
+        // A pod that names its node passes by the scheduler, so it cannot wait for a subset. A kubelet
+        // that does not meet the subset's rules would fail it, and each of its replacements.
+        let named = self.clauses.iter().find(|one| one.source == Source::Template("nodeName"));
+        let added =
+            self.clauses.iter().find(|one| matches!(one.source, Source::Subset | Source::Patch(_)));
+        if let Some((named, added)) = named.zip(added) {
+            return Some(format!("{named} leaves no choice of node to {added}"));
+        }
         let Some(culprits) = clause::fewest(&self.clauses, |some| !clause::are_compatible(some))
         else {
             return self.impossible_domains();

@@ -17,6 +17,8 @@ pub struct TemplateFit {
     /// Of the whole template.
     pub template_hash: u64,
     pub min_ready: SignedDuration,
+    /// A Job's `activeDeadlineSeconds`, which runs while its pods wait.
+    pub deadline: Option<SignedDuration>,
     /// With the volumes that all of its pods share.
     pub needs: Vec<Needs>,
     /// By subset.
@@ -36,6 +38,7 @@ impl TemplateFit {
         Self {
             template_hash: stable_hash(&template.to_string()),
             min_ready: SignedDuration::ZERO,
+            deadline: None,
             requests: policy.subsets.iter().map(|one| Requests::of(template, Some(one))).collect(),
             unplaced: (pod.needs(None).with_volumes(claims), Requests::of(template, None)),
             needs: policy.subsets.iter().map(needs).collect(),
@@ -43,6 +46,18 @@ impl TemplateFit {
             can_change: !pod.runtime_classes(policy).is_empty()
                 || claims.iter().any(|claim| !claim.is_bound),
             pod,
+        }
+    }
+
+    /// The same, with the times that the target's manifest sets.
+    pub fn with_times_of(self, target: &Value) -> Self {
+        let seconds = |field: &Value| field.as_i64().map(SignedDuration::from_secs);
+        let spec = &target["spec"];
+        let job = spec.pointer("/jobTemplate/spec").unwrap_or(spec);
+        Self {
+            min_ready: seconds(&spec["minReadySeconds"]).unwrap_or_default(),
+            deadline: seconds(&job["activeDeadlineSeconds"]),
+            ..self
         }
     }
 

@@ -54,6 +54,15 @@ fn a_contradiction_names_both_sides() {
 }
 
 #[test]
+fn a_template_that_names_its_node_fits_only_a_subset_that_asks_nothing_of_nodes() {
+    assert_eq!(
+        fit(json!({"nodeName": "a1"}), zone("b")),
+        "never: the template's nodeName (metadata.name=a1) leaves no choice of node to its required term (zone=b)"
+    );
+    assert_eq!(fit(json!({"nodeName": "a1"}), json!({})), "fits");
+}
+
+#[test]
 fn a_patch_can_lift_what_the_template_asks_for() {
     let mut subset = zone("a");
     for lifted in [json!(null), json!({"$patch": "delete"}), json!({"zone": "a"})] {

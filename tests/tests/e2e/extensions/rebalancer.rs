@@ -83,7 +83,7 @@ fn a_destination_that_stays_full_costs_few_evictions() {
         );
         // A further probe, which would start a loop, changes nothing.
         expect_probe_allowed(&ns);
-        ns.expect_condition(KIND, "Ready", "BackingOff", "");
+        ns.expect_condition(KIND, "Ready", "BackingOff", "did no good: its replacement");
         assert_eq!((servers.record().gone.len(), ns.shape()), (setbacks, "0/2".into()));
         ns.patch_status(KIND, "web", json!({"notBefore": null}));
     }

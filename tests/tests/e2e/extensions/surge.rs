@@ -106,7 +106,6 @@ fn a_destination_that_stays_full_costs_no_running_pod_and_few_attempts() {
     ns.create(&surging(json!({"maxMoves": 3})));
     for (setbacks, pause) in [(1, "30s"), (2, "1m")] {
         ns.expect_event("MoveFailed", &format!("; backing off for {pause}"));
-        ns.expect_condition(KIND, "Ready", "BackingOff", "did no good: its replacement");
         eventually_eq("the pods", running.clone(), || ns.uids());
         assert!(ns.pods().iter().all(|pod| pod.owned));
         assert_eq!(ns.get(KIND, "web")["status"]["setbacks"], setbacks);

@@ -65,7 +65,7 @@ impl<'a> Team<'a> {
             subset["requiredNodeSelectorTerm"] =
                 term("pool", &format!("{}-{}", self.name, subset["name"].as_str().unwrap()));
         }
-        let template = json!({"scheduleStrategy": {"adaptive": {"rescheduleCriticalSeconds": 2}}});
+        let template = json!({"scheduleStrategy": {"type": "Adaptive", "adaptive": {"rescheduleCriticalSeconds": 2}}});
         let spec = json!({"namespaceSelector": {"matchLabels": {"tier": self.name}}, "template": template});
         with(with(policy, json!({"metadata": {"name": self.name}, "spec": spec})), changes)
     }

@@ -94,11 +94,11 @@ fn a_policys_pod_runs_where_its_device_is() {
     );
     let request = json!({"name": "gpu", "exactly": {"deviceClassName": name}});
     create(
-        &format!("namespaces/{name}/resourceclaimtemplates"),
-        json!({"spec": {"devices": {"requests": [request]}}}),
+        &format!("namespaces/{name}/resourceclaims"),
+        json!({"devices": {"requests": [request]}}),
     );
     pools.cover("30% -", Some(1));
-    let claims = json!({"resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": name}]});
+    let claims = json!({"resourceClaims": [{"name": "gpu", "resourceClaimName": name}]});
     pools.create(&pools.tolerant("Deployment", 1, claims));
     pools.expect_event("SubsetUnschedulable", "cannot allocate all claims");
     pools.expect_ready_on(&large, 1);

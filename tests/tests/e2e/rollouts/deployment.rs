@@ -177,11 +177,11 @@ fn a_scale_in_amid_a_blocked_rollout_keeps_the_base() {
 
 #[test]
 fn a_scale_in_that_leaves_nothing_of_the_old_revision_keeps_the_base() {
-    let pools = Pools::new(&[2, 7]);
-    pools.deploy(&pools.spread("Deployment", "2 -", None), 8, rolling(1, 0));
+    let pools = Pools::new(&[2, 11]);
+    pools.deploy(&pools.spread("Deployment", "2 -", None), 12, rolling(1, 0));
     pools.release("app:2", "1", json!({START_SECONDS: "3"}));
     eventually_eq("most pods are new", true, || {
-        pools.get("Deployment", "web")["status"]["updatedReplicas"].as_u64() == Some(7)
+        pools.get("Deployment", "web")["status"]["updatedReplicas"].as_u64() == Some(11)
     });
     pools.scale("Deployment", 2);
     pools.await_rollout(2);

@@ -1,169 +1,18 @@
 //! The steps of one spread, from pods and nodes to closures and deletions.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    sync::Arc,
-};
+mod world;
+
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::Cause::{self, *};
+use self::world::{World, adaptive, pool};
+use super::Cause::*;
 use crate::{
-    api::SubsetCondition,
-    objects::{Claim, Labels, Node, Nodes, Pod, Workload},
-    placement::{
-        Barriers, KnownBarriers, PodChange, TargetView, TemplateFit, UnplacedPod, cost, openings,
-    },
-    reconcile::{self, CheckedTarget, Memory, Observed},
-    spread::{Grant, Origin, Spread},
-    status::Reach,
-    testing::{REVISION, at, node, owner, pod, spec, subsets, term, tied_to, unschedulable},
-    timers::NODE_WAIT,
+    objects::{Labels, Pod, Workload},
+    placement::cost,
+    testing::{at, owner, tied_to},
 };
-
-/// A Deployment whose subsets `a`, `b`, … each have the pool of that name.
-struct World {
-    spread: Spread,
-    memory: Memory,
-    size: u64,
-    owners: Vec<Workload>,
-    pods: Vec<Pod>,
-    nodes: Vec<Node>,
-    template: Value,
-    /// Those of every pod, in place of the template's.
-    barriers: Option<Barriers>,
-    refused: BTreeMap<usize, String>,
-    /// The costs that the last step set for a rollout.
-    steered: Vec<(String, i32)>,
-}
-
-fn adaptive() -> Value {
-    json!({"type": "Adaptive"})
-}
-
-fn pool(name: &str, pool: &str, cpu: f64) -> Node {
-    Node { allocatable: vec![("cpu".into(), cpu)], ..node(name, json!({"pool": pool}), &[]) }
-}
-
-impl World {
-    /// `pools` are those that have a node, which has their name.
-    fn new(limits: &str, strategy: Value, pools: &str, size: u64) -> Self {
-        let mut spec = spec(subsets(limits));
-        for subset in spec["subsets"].as_array_mut().unwrap() {
-            subset["requiredNodeSelectorTerm"] = term("pool", subset["name"].as_str().unwrap());
-        }
-        spec["scheduleStrategy"] = strategy;
-        let spread =
-            json!({"metadata": {"name": "web"}, "spec": spec, "status": {"observedGeneration": 0}});
-        let container = json!({"name": "main", "resources": {"requests": {"cpu": 2}}});
-        Self {
-            spread: serde_json::from_value(spread).unwrap(),
-            memory: Memory::default(),
-            size,
-            owners: vec![Workload { revision: REVISION.into(), ..owner(size) }],
-            pods: Vec::new(),
-            nodes: pools.chars().map(String::from).map(|name| pool(&name, &name, 4.0)).collect(),
-            template: json!({"spec": {"containers": [container]}}),
-            barriers: None,
-            refused: BTreeMap::new(),
-            steered: Vec::new(),
-        }
-    }
-
-    fn edit(&mut self, change: impl FnOnce(&mut crate::spread::Policy)) {
-        change(Arc::make_mut(self.spread.policy.as_mut().unwrap()));
-    }
-
-    fn under_a_policy(mut self) -> Self {
-        self.edit(|policy| {
-            policy.strategy = policy.strategy.in_policy();
-            policy.origin = Some(Origin::new(Grant::default(), Default::default()));
-        });
-        self
-    }
-
-    /// Adds a pod that the scheduler has turned down. The subset `-` is none.
-    fn pend(&mut self, name: &str, subset: &str) -> &mut Pod {
-        let policy = self.spread.in_force().unwrap();
-        let mut pod = unschedulable(name, subset);
-        pod.subset_hash = policy.position(subset).and_then(|i| policy.hash(i));
-        pod.matched.take_if(|_| subset == "-");
-        self.pods.push(pod);
-        self.pods.last_mut().unwrap()
-    }
-
-    /// Adds a pod that is ready, on the node of its subset's name.
-    fn run(&mut self, name: &str, subset: &str) -> &mut Pod {
-        let ready =
-            Pod { node: Some(subset.into()), ready_since: Some(at(0)), ..pod(name, subset) };
-        self.pods.retain(|old| old.uid != name);
-        self.pods.push(Pod { uid: name.into(), ..ready });
-        self.pods.last_mut().unwrap()
-    }
-
-    /// Takes a step, deletes the pods that it names, and returns why.
-    fn step(&mut self, second: i64) -> Vec<Cause> {
-        let policy = self.spread.in_force().unwrap().clone();
-        let view = TargetView {
-            target: Some(owner(self.size).into()),
-            owners: self.owners.iter().cloned().map(Arc::new).collect(),
-            pods: self.pods.iter().cloned().map(Arc::new).collect(),
-        };
-        let template = TemplateFit::new(
-            &policy,
-            &self.template,
-            UnplacedPod::new(&self.template),
-            &[] as &[Claim],
-        );
-        let target = CheckedTarget { suits: None, declared: None, template: template.into() };
-        let of_template = self.barriers.as_ref().unwrap_or(&target.template.barriers);
-        let observed = Observed {
-            spread: &self.spread,
-            policy: &policy,
-            view: &view,
-            nodes: &Nodes::new(&self.nodes),
-            target: &target,
-            barriers: &KnownBarriers { of_template, of_pods: Default::default() },
-            adopting: &HashSet::new(),
-            void: &HashSet::new(),
-            has_every_pod: true,
-            may_settle: false,
-            reach: &Reach::new(&policy, &view, |_| [].iter()),
-            obstacle: None,
-            refusal: None,
-            refused: &self.refused,
-            node_wait: NODE_WAIT,
-        };
-        let (memory, plan) = reconcile::step(&self.memory, &observed, at(second));
-        (self.memory, self.spread.status) = (memory, plan.status);
-        self.pods.retain(|pod| plan.remakes.iter().all(|remake| remake.pod.uid != pod.uid));
-        let costs = plan.urgent.iter().map(|(pod, change)| match change {
-            PodChange::Mark { cost: Some(cost), .. } => (pod.uid.clone(), *cost),
-            other => panic!("{other:?}"),
-        });
-        self.steered = costs.collect();
-        plan.remakes.iter().map(|remake| remake.cause).collect()
-    }
-
-    /// A letter for each subset: open, closed, half open, or being probed.
-    fn states(&self) -> String {
-        let states = self.spread.status.subset_statuses.iter().map(|entry| {
-            match (entry.closed_since(), entry.condition(SubsetCondition::PROBE)) {
-                (None, _) => 'o',
-                (_, None) => 'c',
-                (_, Some(probe)) if probe.holds() => 'h',
-                _ => 'p',
-            }
-        });
-        states.collect()
-    }
-
-    fn probe(&mut self, name: &str, subset: &str) {
-        assert!(self.states().contains('h'), "{}", self.states());
-        openings::record_probe(&mut self.spread.status, REVISION, subset, at(0));
-        self.pend(name, subset);
-    }
-}
 
 /// Two pods run in `a`, one of them in place of a pod of `b`, which closed at second 180.
 fn fallen_back() -> World {
@@ -266,13 +115,53 @@ fn a_pod_with_nowhere_to_go_stays_until_another_subset_gains_a_node() {
 fn only_a_verdict_from_after_the_last_change_of_room_counts() {
     let strategy = json!({"type": "Adaptive", "adaptive": {"rescheduleCriticalSeconds": 2}});
     let mut world = World::new("2 -", strategy, "ab", 2);
+    world.run("serving", "a");
     let leaving = world.run("old", "a");
     (leaving.terminating, leaving.gone_by) = (true, Some(at(4)));
     world.pend("new", "a");
     assert_eq!([0, 3].map(|second| world.step(second)), [[], []]);
-    world.pods.remove(0);
+    world.pods.remove(1);
     assert_eq!([4, 6, 14].map(|second| world.step(second)), [[], [], []]);
     assert_eq!(world.step(15), [SubsetFailed]);
+}
+
+#[test]
+fn a_workload_without_an_available_pod_does_not_sit_out_a_grace_period() {
+    let mut world = World::new("1 -", adaptive(), "ab", 1);
+    let leaving = world.run("old", "a");
+    (leaving.terminating, leaving.gone_by) = (true, Some(at(600)));
+    world.pend("new", "a");
+    assert_eq!(
+        [0, 179, 180].map(|second| world.step(second)),
+        [vec![], vec![], vec![SubsetFailed]]
+    );
+}
+
+#[test]
+fn a_pod_takes_over_the_wait_of_one_that_its_owner_deleted() {
+    // The pods wait from second 0 to 60, 100 to 160, and from `last` on.
+    for (last, closes_at) in [(200, 260), (800, 980)] {
+        let mut world = World::new("- -", adaptive(), "b", 1);
+        for (name, from) in [("first", 0), ("second", 100)] {
+            world.pend(name, "a");
+            assert_eq!(world.step(from), []);
+            world.pods.clear();
+            world.step(from + 60);
+        }
+        world.pend("third", "a");
+        assert_eq!([last, closes_at - 1].map(|second| world.step(second)), [[], []]);
+        assert_eq!(world.step(closes_at), [SubsetFailed]);
+    }
+}
+
+#[test]
+fn a_job_keeps_half_of_its_deadline_to_run_in() {
+    let job = json!({"spec": {"activeDeadlineSeconds": 60}});
+    for manifest in [json!({"spec": {"jobTemplate": job}}), job] {
+        let mut world = World { manifest, ..World::new("- -", adaptive(), "b", 1) };
+        world.pend("p", "a");
+        assert_eq!([29, 30].map(|second| world.step(second)), [vec![], vec![SubsetFailed]]);
+    }
 }
 
 #[test]
