@@ -59,6 +59,8 @@ struct Rollout<'a, 'pod> {
     autoscaler_wait: SignedDuration,
     /// Whether its pending pods stand for pods that have had their wait.
     has_waited: bool,
+    /// Whether it is the newest revision that wants pods. An outgoing one has no end to get stuck before.
+    is_incoming: bool,
     min_ready: SignedDuration,
     alarm: &'a Alarm,
 }
@@ -123,6 +125,11 @@ pub(super) fn step<'pod>(
         has_gained: subsets.map(has_gained).collect(),
         autoscaler_wait: facts.node_wait / 2,
         has_waited: memory.waits.has_waited(&revision.name),
+        is_incoming: facts
+            .revisions
+            .iter()
+            .find(|one| one.size > 0)
+            .is_some_and(|one| one.name == revision.name),
         min_ready: facts.template.min_ready,
         alarm,
     };
@@ -293,7 +300,7 @@ impl<'pod> Rollout<'_, 'pod> {
         let is_hindered = !handled.is_empty() || openings.blocked.iter().any(Option::is_some);
         if !(is_hindered
             || so_far.is_some()
-            || (self.has_served() && self.may_end_stuck(spare_room)))
+            || (self.is_incoming && self.has_served() && self.may_end_stuck(spare_room)))
         {
             return None;
         }

@@ -292,3 +292,16 @@ fn old_pods_give_way_only_to_a_revision_that_serves_and_is_starting_another_pod(
     assert_eq!([add("new-1", false), add("new-1", true)], [[], []]);
     assert_eq!(add("new-2", false), [("old-0".into(), cost::GIVES_WAY)]);
 }
+
+#[test]
+fn an_outgoing_revision_holds_no_pod_of_its_successor_back() {
+    let mut world = rolling(8);
+    world.pods.retain(|pod| pod.uid != "old-0");
+    world.step(2);
+    for (name, subset, cost) in [("new-1", "a", 200), ("new-2", "b", 100), ("new-3", "b", 100)] {
+        let pod = world.run(name, subset);
+        (pod.labels, pod.cost) = (revision("new"), Some(cost));
+    }
+    world.step(3);
+    assert_eq!(world.steered, []);
+}

@@ -62,7 +62,7 @@ fn a_pause_frees_pending_pods_and_touches_no_running_one() {
     team.expect_status(&team.name, "Enforcing", json!({"covered": 1}));
     assert_eq!(team.spreads()["web"]["spec"]["paused"], true);
     team.plugin("resume --all").unwrap();
-    team.expect_balanced("PodsFellBack", 6);
+    team.expect_balanced("ShapeDrifted", 6);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! An Argo Rollout's canary and preview. Each test sizes the ReplicaSets as its controller would.
 
 use serde_json::{Value, json};
-use spread_tests::{eventually_eq, manifests::with};
+use spread_tests::{eventually_eq, manifests::with, sandbox::START_SECONDS};
 
 use super::Pools;
 use crate::kinds::owned_by;
@@ -27,9 +27,10 @@ impl Rollout {
     fn resize(&self, revision: &str, size: u64) {
         let (pools, name) = (&self.pools, format!("web-{revision}"));
         let labels = json!({"rollouts-pod-template-hash": revision});
+        let slow = with(labels.clone(), json!({START_SECONDS: "1"}));
         let set = json!({
             "metadata": {"name": name, "labels": {"app": "web"}, "annotations": {"rollout.argoproj.io/revision": revision}},
-            "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}}},
+            "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": slow}}},
         });
         if pools
             .api
