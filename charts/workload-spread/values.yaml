@@ -62,9 +62,8 @@ spreadPolicy:
   # Serves SpreadPolicies. That lets the webhook create WorkloadSpreads, and the controller write them.
   enabled: true
 
-# Three further kinds. Each adds its CRD, its watches and its rights only while it is enabled, and
-# lets its process read Secrets by name. docs/hooks.md says what that entails. The last two run in a
-# Deployment of their own, RELEASE-operator, which takes the values of the controller.
+# Three further kinds. Each adds its CRD, its watches and its rights only while it is enabled. The
+# last two run in a Deployment of their own, RELEASE-operator, which takes the values of the controller.
 rebalancer:
   enabled: false
   # The most pods that all Rebalancers together move at once.

@@ -13,6 +13,7 @@ use spread_core::{
     api::{Matched, marks},
     grid::StatefulGrid,
     objects::{Id, Labels, Pod},
+    placement::cost,
     rebalancer::Rebalancer,
 };
 use spread_shared::cluster::{Client, Error};
@@ -24,7 +25,9 @@ use crate::{
 };
 
 const LABELS: [&str; 3] = [marks::SUBSET, marks::CHECKED, marks::BALANCED];
-const ANNOTATIONS: [&str; 10] = [
+const ANNOTATIONS: [&str; 12] = [
+    marks::RANK,
+    marks::OWN_COST,
     marks::FOLLOWS,
     marks::RELEASED,
     marks::AWAITED_CONTAINERS,
@@ -86,6 +89,9 @@ struct Cleaning {
     /// The patch that puts it back into its ReplicaSet, if a surge has left it out.
     #[serde(skip)]
     restoration: Option<Value>,
+    /// The deletion cost that its workload gave it, which it gets back.
+    #[serde(skip)]
+    own_cost: Option<i32>,
 }
 
 impl Args {
@@ -176,6 +182,7 @@ impl Cleaning {
             uid,
             spread,
             restoration,
+            own_cost: cost::own(|key| annotations.get(key).map(String::as_str)),
         };
         // On a pod that no spread has placed, a cost is someone else's.
         if !cleaning.annotations.is_empty() && annotations.contains_key(marks::DELETION_COST) {
@@ -186,7 +193,11 @@ impl Cleaning {
 
     async fn apply(&mut self, client: &Client) {
         let nulls = |keys: &[&str]| keys.iter().map(|key| (*key, Value::Null)).collect::<Value>();
-        let patch = json!({"metadata": {"uid": self.uid, "labels": nulls(&self.labels), "annotations": nulls(&self.annotations)}});
+        let mut annotations = nulls(&self.annotations);
+        if let Some(cost) = annotations.get_mut(marks::DELETION_COST) {
+            *cost = json!(self.own_cost.map(|cost| cost.to_string()));
+        }
+        let patch = json!({"metadata": {"uid": self.uid, "labels": nulls(&self.labels), "annotations": annotations}});
         let id = Id::new(&self.namespace, &self.name);
         let patched = async {
             for patch in self.restoration.iter().chain([&patch]) {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use spread_core::{
     api::WorkloadSpreadSpec,
+    config_sync::{self, Config, ConfigSyncSpec},
     kinds,
     objects::Id,
     spread::{Violation, Violations},
@@ -93,6 +94,9 @@ impl Contents {
         if kind == "SpreadPolicy" && found.errors.is_empty() {
             found.warnings.0.extend(Preview::of(&self.bundle, manifest).warnings.0);
         }
+        if kind == "ConfigSync" && found.errors.is_empty() {
+            found.errors = unreadable_file(&self.bundle, id, manifest).unwrap_or_default();
+        }
         if ["WorkloadSpread", "SpreadPolicy"].contains(&kind) && !self.keeps_nulls {
             let nulls = validation::fragile_nulls(&manifest.object, stored);
             found.errors.0.extend(nulls.errors.0);
@@ -152,6 +156,17 @@ pub fn spec(manifest: &Manifest) -> Result<WorkloadSpreadSpec, Violations> {
     let raw =
         manifest.object.get("spec").and_then(|spec| serde_json::value::to_raw_value(spec).ok());
     WorkloadSpreadSpec::parse(raw.as_deref())
+}
+
+/// What the controller would find wrong with a ConfigSync's ConfigMap, if the files hold that.
+fn unreadable_file(bundle: &Bundle, id: &Id, sync: &Manifest) -> Option<Violations> {
+    let spec = ConfigSyncSpec::deserialize(&sync.object["spec"]).ok()?;
+    let config_map = bundle.config_map(&Id::new(&id.namespace, &spec.config_map))?;
+    let why = match config_sync::Contents::deserialize(config_map) {
+        Ok(contents) => Config::read(&id.name, &spec, &contents).err()?,
+        Err(_) => "it has a value that is no text; put that in quotes".into(),
+    };
+    Some(Violations::of("spec.configMap", format!("ConfigMap {}: {why}", spec.config_map)))
 }
 
 fn judge(bundle: &Bundle, id: &Id, ours: &WorkloadSpreadSpec, stored: Option<&Value>) -> Findings {

@@ -95,6 +95,8 @@ pub struct Hooks {
     pub allow_loopback: bool,
     pub allow_exec: bool,
     pub cluster_domain: String,
+    /// The ClusterRole that a namespace binds to let hooks read its Secrets, and our account.
+    pub secrets_grant: Option<(String, String)>,
     pub calls: Semaphore,
     /// A Service's pods are called in rotation, so that one that hangs is not the only one asked.
     pub rotation: AtomicUsize,
@@ -126,6 +128,7 @@ impl<C: Actions> Context<C> {
                 allow_loopback: false,
                 allow_exec: false,
                 cluster_domain: "cluster.local".into(),
+                secrets_grant: None,
                 calls: Semaphore::new(CONCURRENT_CALLS),
                 rotation: AtomicUsize::new(0),
             },

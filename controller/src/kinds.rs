@@ -33,6 +33,14 @@ pub struct ExtensionArgs {
     #[arg(long)]
     pub(crate) allow_exec_hooks: bool,
 
+    /// The ClusterRole that a status says to bind to --account, when a hook may not read its Secret
+    #[arg(long, value_name = "NAME", requires = "account")]
+    pub(crate) secrets_role: Option<String>,
+
+    /// This process's service account
+    #[arg(long, value_name = "NAMESPACE:NAME")]
+    pub(crate) account: Option<String>,
+
     /// The cluster's DNS domain, for ${pod.fqdn} in hooks
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local")]
     pub(crate) cluster_domain: String,

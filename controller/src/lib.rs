@@ -146,6 +146,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     context.hooks.allow_loopback = args.extensions.allow_loopback_hooks;
     context.hooks.allow_exec = args.extensions.allow_exec_hooks;
     context.hooks.cluster_domain = args.extensions.cluster_domain;
+    context.hooks.secrets_grant = args.extensions.secrets_role.zip(args.extensions.account);
     let mut controller = Controller::with_context(context);
     controller.enable(&args.extensions.enable, &mut registry);
     let context = controller.context.clone();

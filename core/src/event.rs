@@ -9,11 +9,9 @@ use jiff::Timestamp;
 
 use crate::{
     condition::{Verdict, name_list},
-    objects::{Kind, Pod, Target},
+    objects::{Kind, Pod},
     rescheduling::{Cause, Remake},
 };
-
-const COST_OVERWRITTEN: &str = "DeletionCostOverwritten";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
@@ -100,20 +98,6 @@ impl Event {
             )
         };
         groups.into_iter().map(event).collect()
-    }
-
-    pub fn costs_overwritten(pods: &[&Pod]) -> Self {
-        let costs = pods.iter().map(|pod| format!("{} ({})", pod.id.name, pod.cost.unwrap_or(0)));
-        let costs: Vec<_> = costs.collect();
-        let names = name_list(costs.iter().map(String::as_str));
-        let message = format!("Overwrote the deletion cost of {names}");
-        Self::warning(COST_OVERWRITTEN, message)
-    }
-
-    pub fn template_cost_overwritten(target: &Target) -> Self {
-        let message =
-            format!("The deletion cost in the template of {target} is overwritten on every pod");
-        Self::warning(COST_OVERWRITTEN, message)
     }
 
     pub fn pod_write_failed(reason: &'static str, pod: &Pod, error: &impl Display) -> Self {

@@ -1,5 +1,5 @@
 # Loads a whole configuration into running Caddy servers. Each starts with its admin API on its own
-# address, and has POD_IP in its environment.
+# address, has POD_IP in its environment, and mounts the ConfigMap web-proven to start from.
 apiVersion: workloadspread.io/v1alpha1
 kind: ConfigSync
 metadata:

@@ -29,7 +29,13 @@ spec:
       containers:
         - name: postgresql
           image: postgres:15
-          args: [postgres, -c, config_file=/etc/postgresql/postgresql.conf]
+          # Each start is from the proven file. The hook then replaces this copy, which outlives no container.
+          command:
+            - sh
+            - -ec
+            - |
+              cp /etc/postgresql/proven/postgresql.conf /etc/postgresql/live/
+              exec docker-entrypoint.sh postgres -c config_file=/etc/postgresql/live/postgresql.conf
           env:
             - {name: PGDATA, value: /var/lib/postgresql/data/cluster}
             - name: POSTGRES_PASSWORD
@@ -39,10 +45,12 @@ spec:
             tcpSocket: {port: 5432}
             periodSeconds: 1
           volumeMounts:
-            - {name: config, mountPath: /etc/postgresql}
+            - {name: proven, mountPath: /etc/postgresql/proven}
+            - {name: live, mountPath: /etc/postgresql/live}
             - {name: data, mountPath: /var/lib/postgresql/data}
       volumes:
-        - {name: config, configMap: {name: postgresql}}
+        - {name: proven, configMap: {name: postgresql-proven}}
+        - {name: live, emptyDir: {}}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:
@@ -59,49 +67,35 @@ spec:
   file: {key: postgresql.conf, format: Equals}
   selector:
     matchLabels: {app: postgresql}
-  restartKeys:
-    - listen_addresses
-    - max_connections
-    - shared_buffers
-    - shared_preload_libraries
-    # ALTER SYSTEM would quote each of these lists as one name.
-    - local_preload_libraries
-    - search_path
-    - session_preload_libraries
-    - temp_tablespaces
-  canary: {pods: 1, holdSeconds: 5}
+  restartKeys: [listen_addresses, port, unix_socket_directories, max_connections, shared_buffers,
+    shared_preload_libraries, dynamic_shared_memory_type, wal_level, cluster_name, data_directory,
+    hba_file, ident_file, external_pid_file]
+  canary: {holdSeconds: 5}
   hook:
-    # psql quotes :"key" as a name and :'value' as text, so neither is ever read as SQL.
+    # ALTER SYSTEM is not used, since what it stores on the volume would override the file for good.
     steps:
-      # One that takes a restart must not be stored, or it would override the file from then on.
+      # It fails for a parameter that takes a restart and is missing above. psql quotes :'key' as text.
       - forEach: Changed
-        exec:
-          container: postgresql
-          command: [psql, -XqAt, -U, postgres, -v, ON_ERROR_STOP=1, -v, "key=${key}", -v, "value=${value}"]
-          stdin: |
-            SELECT count(*) = 0 AS is_live FROM pg_settings WHERE lower(name) = lower(:'key') AND context = 'postmaster' \gset
-            \if :is_live
-              ALTER SYSTEM SET :"key" = :'value';
-              \echo stored
-            \endif
-        expect: [{matches: ^stored}]
-      # It passes once the mounted file has lost the line too.
-      - forEach: Removed
         exec:
           container: postgresql
           command: [psql, -XqAt, -U, postgres, -v, ON_ERROR_STOP=1, -v, "key=${key}"]
           stdin: |
-            SELECT count(*) > 0 AS is_stored FROM pg_file_settings WHERE lower(name) = lower(:'key') AND sourcefile LIKE '%.auto.conf' \gset
-            \if :is_stored
-              ALTER SYSTEM RESET :"key";
-            \endif
-            SELECT count(*) FROM pg_file_settings WHERE lower(name) = lower(:'key');
+            SELECT count(*) FROM pg_settings WHERE lower(name) = lower(:'key') AND context = 'postmaster';
         expect: [{matches: ^0}]
-      # A mounted file that cannot be read keeps a reload from taking effect.
+      # A reload bears more than a start does, so the file is first read as a start would read it.
       - exec:
           container: postgresql
-          command: [psql, -XqAt, -U, postgres, -v, ON_ERROR_STOP=1]
-          stdin: |
-            SELECT pg_reload_conf() AND NOT EXISTS (
-              SELECT FROM pg_file_settings WHERE sourcefile LIKE '%.auto.conf' AND NOT applied);
+          command:
+            - sh
+            - -ec
+            - |
+              live=/etc/postgresql/live
+              cat > $live/next.conf
+              show() { postgres -C "$1" -c config_file=$live/next.conf; }
+              ssl=$(show ssl)
+              cd "$PGDATA"
+              if [ "$ssl" = on ]; then test -r "$(show ssl_cert_file)"; test -r "$(show ssl_key_file)"; fi
+              mv $live/next.conf $live/postgresql.conf
+              psql -XqAt -U postgres -c 'SELECT pg_reload_conf()'
+          stdin: ${file}
         expect: [{matches: ^t}]

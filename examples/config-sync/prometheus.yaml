@@ -1,5 +1,6 @@
-# Reloads Prometheus, which mounts this ConfigMap and runs with --web.enable-lifecycle. The kubelet
-# updates the file up to a minute late, so the second step checks which revision was loaded.
+# Reloads Prometheus, which runs with --web.enable-lifecycle. It can try a change only from its file, so
+# it mounts this ConfigMap and not the proven copy. The kubelet updates the file up to a minute late, so
+# the second step checks which revision was loaded.
 apiVersion: workloadspread.io/v1alpha1
 kind: ConfigSync
 metadata:

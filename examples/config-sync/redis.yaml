@@ -33,7 +33,8 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/redis}
       volumes:
-        - {name: config, configMap: {name: redis}}
+        # The ConfigSync keeps this copy, which takes a change only once the canary has.
+        - {name: config, configMap: {name: redis-proven}}
 ---
 apiVersion: workloadspread.io/v1alpha1
 kind: ConfigSync
@@ -46,9 +47,11 @@ spec:
     matchLabels: {app: redis}
   # CONFIG SET refuses these, or would cut off the hook. With a password, give the container
   # REDISCLI_AUTH too.
-  restartKeys: [port, databases, io-threads, dir, dbfilename, requirepass, user]
+  restartKeys: [port, bind, tcp-backlog, unixsocket, daemonize, supervised, pidfile, logfile, databases,
+    always-show-logo, set-proc-title, io-threads, disable-thp, dir, dbfilename, rdbchecksum, appendfilename,
+    appenddirname, cluster-enabled, replicaof, aclfile, requirepass]
   onRestartKeys: Rollout
-  canary: {pods: 1, holdSeconds: 5}
+  canary: {holdSeconds: 5}
   hook:
     # Redis cannot unset a parameter, so write its default instead of removing its line. A removal
     # shows as RestartRequired.

@@ -1,6 +1,6 @@
 # Retires the EMQX nodes of "blue" one by one, each after its sessions have moved to "green".
 # The Secret holds an API key as username and password, and has the label
-# workloadspread.io/hook-auth: "true".
+# workloadspread.io/hook-auth: "true". The status names the RoleBinding that lets the controller read it.
 apiVersion: workloadspread.io/v1alpha1
 kind: Rebalancer
 metadata:

@@ -12,7 +12,7 @@ start_image() {
   mkdir -p root/{bin,etc,tmp}
   chmod 1777 root/tmp
   cp "$(find "$debian" -path '*bin/busybox')" root/bin
-  for program in sh sleep cat head httpd; do ln -s busybox root/bin/$program; done
+  for program in sh sleep cat cp mv head httpd; do ln -s busybox root/bin/$program; done
 }
 
 # add FOLDER PROGRAM... copies programs there, and the libraries that they need.
@@ -54,5 +54,6 @@ mkdir -p root/usr/share/zoneinfo
 cp -r "$debian/usr/share/postgresql" root/usr/share
 install -d -m 1777 root/var/run/postgresql
 echo 'postgres:x:999:999::/tmp:/bin/sh' >root/etc/passwd
-echo '[ -e "$PGDATA" ] || initdb --no-sync --auth trust; exec "$@"' >root/start
-push '"User": "999", "Entrypoint": ["sh", "/start"]' library/postgres:15
+printf '%s\n' '#!/bin/sh' '[ -e "$PGDATA" ] || initdb --no-sync --auth trust; exec "$@"' >root/bin/docker-entrypoint.sh
+chmod +x root/bin/docker-entrypoint.sh
+push '"User": "999", "Entrypoint": ["docker-entrypoint.sh"]' library/postgres:15

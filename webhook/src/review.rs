@@ -17,11 +17,19 @@ pub enum Route {
     ValidatePod,
     ValidateSpread,
     ValidateExtension,
+    Guard,
+    Release,
 }
 
 impl Route {
-    pub const ALL: [Self; 4] =
-        [Self::MutatePod, Self::ValidatePod, Self::ValidateSpread, Self::ValidateExtension];
+    pub const ALL: [Self; 6] = [
+        Self::MutatePod,
+        Self::ValidatePod,
+        Self::ValidateSpread,
+        Self::ValidateExtension,
+        Self::Guard,
+        Self::Release,
+    ];
 
     pub fn path(self) -> &'static str {
         match self {
@@ -29,6 +37,8 @@ impl Route {
             Self::ValidatePod => "/validate-pod",
             Self::ValidateSpread => "/validate-workloadspread",
             Self::ValidateExtension => "/validate-extension",
+            Self::Guard => "/guard",
+            Self::Release => "/release",
         }
     }
 }

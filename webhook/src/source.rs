@@ -1,13 +1,13 @@
 use futures::{StreamExt, stream::BoxStream};
 use k8s_openapi::api::core::v1::LimitRange;
-use kube::core::ApiResource;
+use kube::{api::ListParams, core::ApiResource};
 use serde_json::Value;
 use spread_core::{
     objects::{Id, Kind, Node, Pod, RuntimeClass, Target},
     rebalancer::Rebalancer,
     spread::Spread,
 };
-use spread_shared::cluster::{Client, Cluster, Event, Result};
+use spread_shared::cluster::{Client, Cluster, Event, Result, request};
 
 use crate::targets::Directory;
 
@@ -28,6 +28,11 @@ pub trait Source: Directory {
     async fn manifest(&self, namespace: &str, target: &Target) -> Result<Option<Value>>;
 
     async fn rebalancers(&self, namespace: &str) -> Result<Vec<Rebalancer>>;
+
+    /// Whether the cluster has any object of a resource.
+    fn has_any(&self, _: &ApiResource) -> impl Future<Output = Result<bool>> + Send {
+        std::future::ready(Ok(false))
+    }
 
     /// The versions that a kind is served in, if that can be told.
     async fn versions(&self, kind: &Kind) -> Result<Option<Vec<String>>>;
@@ -62,6 +67,11 @@ impl Source for Client {
 
     async fn rebalancers(&self, namespace: &str) -> Result<Vec<Rebalancer>> {
         self.list(&ApiResource::erase::<Rebalancer>(&()), namespace, "").await
+    }
+
+    async fn has_any(&self, resource: &ApiResource) -> Result<bool> {
+        let first = request(resource, "").list_metadata(&ListParams::default().limit(1));
+        Ok(self.send::<Value>(first).await?["items"].get(0).is_some())
     }
 
     async fn versions(&self, kind: &Kind) -> Result<Option<Vec<String>>> {

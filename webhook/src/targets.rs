@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kube::core::Selector;
 use quick_cache::sync::Cache;
 use spread_core::{
-    objects::{AllowList, Id, Kind, Owner, Target, UNVERSIONED, Version},
+    objects::{AllowList, Id, Kind, Owner, Target, UNVERSIONED, Version, Workload},
     placement::membership,
     spread::Spread,
 };
@@ -18,6 +18,17 @@ const KNOWN_OWNERS: usize = 10_000;
 pub trait Directory: Cluster {
     /// The spreads whose target has this name, and perhaps others of the namespace.
     fn spreads_for(&self, target: &Id) -> impl Future<Output = Result<Vec<Spread>>> + Send;
+}
+
+/// Whether a review's owner is real. Anyone may send a review, and only its UID is hard to guess.
+pub async fn exists(cluster: &impl Cluster, namespace: &str, owner: &Owner) -> Result<bool> {
+    let found = cluster.workload(namespace, &owner.target).await?;
+    Ok(found.is_some_and(|found| is_named_by(&found, owner)))
+}
+
+/// A manifest that was never in a cluster has no UID.
+pub fn is_named_by(workload: &Workload, owner: &Owner) -> bool {
+    workload.uid.is_empty() || workload.uid == owner.uid
 }
 
 pub struct Targets<S> {

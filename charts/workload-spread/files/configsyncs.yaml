@@ -41,7 +41,7 @@ spec:
             description: What to push, to which pods, and how.
             properties:
               canary:
-                description: The pods that take a change first.
+                description: The pods that take a change first. By default one does, for 60 s.
                 nullable: true
                 properties:
                   holdSeconds:
@@ -50,7 +50,7 @@ spec:
                     nullable: true
                     type: integer
                   pods:
-                    description: How many. Defaults to 1.
+                    description: How many. Defaults to 1, and 0 means none.
                     format: int32
                     nullable: true
                     type: integer
@@ -389,9 +389,27 @@ spec:
                   to all at once.
                 nullable: true
                 type: string
+              removedKeys:
+                description: >-
+                  The last hundred parameters that were removed. A new pod may have them from its
+                  disk.
+                items:
+                  type: string
+                type: array
+              reselectedAt:
+                description: >-
+                  When the selector changed, until the pods that it added have proven the version
+                  anew.
+                format: date-time
+                nullable: true
+                type: string
               resumeAt:
                 description: When that one goes on, unless a pod turns unready again.
                 format: date-time
+                nullable: true
+                type: string
+              selector:
+                description: The selector that this status is about.
                 nullable: true
                 type: string
               updated:

@@ -318,7 +318,7 @@ spec:
                     type: object
                 type: object
               maxUpdatingUnits:
-                description: "How many units take a new pod template at once: a count, or a percentage. Absent means all."
+                description: "How many units take a new pod template at once: a count, or a percentage. Defaults to 10%, and at least one."
                 nullable: true
                 x-kubernetes-int-or-string: true
               nodeLabel:
@@ -560,7 +560,7 @@ spec:
                         type: string
                       type: array
                     hasTurn:
-                      description: Under maxUpdatingUnits, whether it is one of those.
+                      description: Whether it is one of the maxUpdatingUnits.
                       type: boolean
                     members:
                       description: >-

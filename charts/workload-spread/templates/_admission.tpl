@@ -22,6 +22,16 @@ matchExpressions:
   {{- end }}
 {{- end }}
 
+{{/* CEL: the user names of some of our accounts, as a list; takes (list $ COMPONENT...). */}}
+{{- define "spread.users" -}}
+{{- $root := first . }}
+{{- $names := list }}
+{{- range rest . }}
+{{- $names = append $names (printf "system:serviceaccount:%s:%s" $root.Release.Namespace (include "spread.name" (list $root .))) }}
+{{- end }}
+{{- toJson $names }}
+{{- end }}
+
 {{/* The pods that the admission policies judge; takes $. It ends with the terms on their labels. */}}
 {{- define "spread.uncheckedPods" -}}
 matchConstraints:
@@ -127,10 +137,12 @@ clientConfig:
   {{- end }}
 {{- end }}
 
-{{/* CEL: whether a field of the spec other than paused differs. Both objects must have a spec. */}}
-{{- define "spread.differsBeyondPaused" -}}
-oldObject.spec.exists(key, key != 'paused' && !(key in object.spec)) ||
-object.spec.exists(key, key != 'paused' && !(key in oldObject.spec && object.spec[key] == oldObject.spec[key]))
+{{/* CEL: whether two maps differ in any key but some; takes (list OLD NEW KEYS), each as CEL. */}}
+{{- define "spread.differs" -}}
+{{- $old := first . }}
+{{- $new := index . 1 -}}
+{{ $old }}.exists(key, !(key in {{ last . }} || key in {{ $new }})) ||
+{{ $new }}.exists(key, !(key in {{ last . }} || (key in {{ $old }} && {{ $new }}[key] == {{ $old }}[key])))
 {{- end }}
 
 {{/* A match condition that lets a pause begin and end while the webhook is down. */}}
@@ -139,7 +151,7 @@ name: not-only-paused
 expression: >-
   oldObject == null || !has(object.spec) || !has(oldObject.spec) ||
   object.spec.?paused.orValue(false) == oldObject.spec.?paused.orValue(false) ||
-  {{- include "spread.differsBeyondPaused" . | nindent 2 }}
+  {{- include "spread.differs" (list "oldObject.spec" "object.spec" "['paused']") | nindent 2 }}
 {{- end }}
 
 {{/* The Secret to mount, or nothing if the webhook manages its own; takes $. */}}

@@ -65,19 +65,18 @@ subjects:
 - apiGroups: [workloadspread.io]
   resources: [{{ . }}/status]
   verbs: [update]
-# What hooks name. Secrets are never listed or watched.
+# What hooks name, but for Secrets. A namespace grants those by binding RELEASE-hook-secrets.
 - apiGroups: [""]
-  resources: [secrets, configmaps, services]
+  resources: [configmaps, services]
   verbs: [get]
 {{- end }}
 
 {{/* The right to run the commands of hooks, if they are allowed; takes $. */}}
 {{- define "spread.execRule" -}}
 {{- if .Values.hooks.allowExec -}}
-# A WebSocket begins with a GET.
 - apiGroups: [""]
   resources: [pods/exec]
-  verbs: [get, create]
+  verbs: [create]
 {{- end }}
 {{- end }}
 

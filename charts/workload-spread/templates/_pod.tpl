@@ -120,13 +120,16 @@ args:
   - --log-format={{ $root.Values.logFormat }}
 {{- end }}
 
-{{/* The flags of a component that runs hooks; takes $. */}}
+{{/* The flags of a component that runs hooks; takes (list $ COMPONENT). */}}
 {{- define "spread.hookArgs" -}}
-- --cluster-domain={{ .Values.hooks.clusterDomain }}
-{{- if .Values.hooks.allowExec }}
+{{- $root := first . -}}
+- --cluster-domain={{ $root.Values.hooks.clusterDomain }}
+- --secrets-role={{ include "spread.name" (list $root "hook-secrets") }}
+- --account={{ $root.Release.Namespace }}:{{ include "spread.name" . }}
+{{- if $root.Values.hooks.allowExec }}
 - --allow-exec-hooks
 {{- end }}
-{{- if .Values.hooks.allowLoopback }}
+{{- if $root.Values.hooks.allowLoopback }}
 - --allow-loopback-hooks
 {{- end }}
 {{- end }}

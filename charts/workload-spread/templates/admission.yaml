@@ -37,6 +37,25 @@ webhooks:
       matchLabels: {workloadspread.io/probe: "true"}
     rules:
       - {apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases], operations: [CREATE]}
+  {{- if include "spread.hasPolicies" $ }}
+  # What a team makes its own must not go with its former policy. The controller sees to it otherwise.
+  - {{ include "spread.call" (list $ "release" "/release" $ca) | indent 4 | trim }}
+    timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
+    failurePolicy: Ignore
+    sideEffects: None
+    objectSelector:
+      matchExpressions:
+        - {key: workloadspread.io/policy, operator: Exists}
+    rules:
+      - {apiGroups: [apps.kruise.io], apiVersions: ["*"], resources: [workloadspreads], operations: [UPDATE]}
+      - {apiGroups: [workloadspread.io], apiVersions: ["*"], resources: [rebalancers], operations: [UPDATE]}
+    matchConditions:
+      - name: generated-and-not-by-us
+        expression: >-
+          'workloadspread.io/generated' in oldObject.metadata.?annotations.orValue({}) &&
+          !(request.userInfo.username in {{ include "spread.users" (list $ "controller") }})
+      - {{ include "spread.notHung" $ | indent 8 | trim }}
+  {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
@@ -87,9 +106,7 @@ webhooks:
       # Their policy was checked, and they were checked against their targets.
       - name: not-generated
         expression: >-
-          !(request.userInfo.username in [
-            'system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}',
-            'system:serviceaccount:{{ .Release.Namespace }}:{{ include "spread.name" (list $ "controller") }}'])
+          !(request.userInfo.username in {{ include "spread.users" (list $ "webhook" "controller") }})
       {{- end }}
   {{- with include "spread.extensions" $ | fromJsonArray }}
   - {{ include "spread.call" (list $ "extensions" "/validate-extension" $ca) | indent 4 | trim }}
@@ -105,4 +122,34 @@ webhooks:
       - name: new-spec
         expression: oldObject == null || object.spec != oldObject.spec
       - {{ include "spread.notOnlyPaused" $ | indent 8 | trim }}
+  {{- end }}
+  # Helm and kubectl delete a CRD with all that else they remove, and its objects go with it.
+  - {{ include "spread.call" (list $ "keep-objects" "/guard" $ca) | indent 4 | trim }}
+    timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
+    failurePolicy: Fail
+    sideEffects: None
+    rules:
+      - {apiGroups: [apiextensions.k8s.io], apiVersions: [v1], resources: [customresourcedefinitions], operations: [DELETE]}
+    matchConditions:
+      {{- $definitions := list "workloadspreads.apps.kruise.io" }}
+      {{- range include "spread.extensions" $ | fromJsonArray }}
+      {{- $definitions = append $definitions (printf "%s.workloadspread.io" .) }}
+      {{- end }}
+      - name: ours-and-not-allowed
+        expression: >-
+          oldObject.metadata.name in {{ toJson $definitions }} &&
+          !has(oldObject.metadata.deletionTimestamp) &&
+          oldObject.metadata.?annotations[?'workloadspread.io/allow-deletion'].orValue('') != 'true'
+  {{- if .Values.statefulGrid.enabled }}
+  - {{ include "spread.call" (list $ "unit-scale" "/guard" $ca) | indent 4 | trim }}
+    timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
+    failurePolicy: Fail
+    sideEffects: None
+    rules:
+      - {apiGroups: [apps], apiVersions: [v1], resources: [statefulsets/scale], operations: [UPDATE]}
+    matchConditions:
+      - name: resizes-a-unit
+        expression: >-
+          oldObject.?status.?selector.orValue('').contains('workloadspread.io/grid=') &&
+          object.?spec.?replicas.orValue(0) != oldObject.?spec.?replicas.orValue(0)
   {{- end }}

@@ -126,7 +126,7 @@ rules:
             {{- with .Values.rebalancer.maxMoves }}
             - --max-moves={{ int . }}
             {{- end }}
-            {{- include "spread.hookArgs" $ | nindent 12 }}
+            {{- include "spread.hookArgs" $controller | nindent 12 }}
             {{- end }}
           ports:
             - {name: admin, containerPort: {{ .Values.controller.adminPort }}}

@@ -11,9 +11,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
   matchConditions:
     - name: by-the-controller
-      expression: >-
-        request.userInfo.username ==
-        'system:serviceaccount:{{ .Release.Namespace }}:{{ include "spread.name" (list $ "controller") }}'
+      expression: request.userInfo.username in {{ include "spread.users" (list $ "controller") }}
   validations:
     - expression: request.dryRun
       reason: Forbidden

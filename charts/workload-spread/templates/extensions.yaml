@@ -3,6 +3,18 @@
 ---
 {{ $.Files.Get (printf "files/%s.yaml" .) }}
 {{- end }}
+{{- if without $enabled "spreadpolicies" }}
+---
+# Bound to nobody. A namespace whose hooks name a Secret binds it, as their status then says.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "spread.clusterMetadata" (list $ "hook-secrets") | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+{{- end }}
 {{- if .Values.rebalancer.enabled }}
 {{- $role := list $ "extensions" }}
 ---

@@ -1,35 +1,23 @@
 {{- if .Values.statefulGrid.enabled }}
-{{- /* A Scale has no labels, so the second policy finds its StatefulSet among its parameters. */}}
-{{- range $name, $set := dict "unit-size" "oldObject" "unit-scale" "params" }}
-{{- $policy := list $ $name }}
-{{- $isScale := eq $set "params" }}
----
-# Refuses to resize a grid's unit by hand, if that would remove pods undrained or delete claims.
+{{- $policy := list $ "unit-size" -}}
+# Refuses an edit that resizes a grid's unit, if that would remove pods undrained or delete claims.
+# The webhook does the same for the scale subresource, which has no labels.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   {{- include "spread.clusterMetadata" $policy | nindent 2 }}
 spec:
   failurePolicy: Ignore
-  {{- if $isScale }}
-  paramKind: {apiVersion: apps/v1, kind: StatefulSet}
-  {{- end }}
   matchConstraints:
     resourceRules:
-      - apiGroups: [apps]
-        apiVersions: [v1]
-        resources: [statefulsets{{ if $isScale }}/scale{{ end }}]
-        operations: [UPDATE]
-    {{- if not $isScale }}
+      - {apiGroups: [apps], apiVersions: [v1], resources: [statefulsets], operations: [UPDATE]}
     objectSelector:
       matchLabels: {workloadspread.io/guarded: "true"}
-    {{- end }}
   variables:
     - name: grids
-      expression: {{ $set }}.metadata.?ownerReferences.orValue([]).filter(o, o.kind == 'StatefulGrid')
+      expression: oldObject.metadata.?ownerReferences.orValue([]).filter(o, o.kind == 'StatefulGrid')
   validations:
     - expression: >-
-        {{ $set }}.metadata.name != request.name ||
         object.?spec.?replicas.orValue(0) == oldObject.?spec.?replicas.orValue(0) ||
         size(variables.grids) == 0 ||
         request.options.?fieldManager.orValue('') == 'workloadspread-grid'
@@ -45,11 +33,4 @@ metadata:
 spec:
   policyName: {{ include "spread.name" $policy }}
   validationActions: [Deny]
-  {{- if $isScale }}
-  paramRef:
-    selector:
-      matchLabels: {workloadspread.io/guarded: "true"}
-    parameterNotFoundAction: Allow
-  {{- end }}
-{{- end }}
 {{- end }}

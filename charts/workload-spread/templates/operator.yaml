@@ -33,6 +33,10 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [list, patch]
+  # To keep pods from a template whose Secret is missing. Whoever makes StatefulSets can mount any.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list]
@@ -45,6 +49,10 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch]
+  # To keep the proven copies. An admission policy confines it to those.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create, update]
   - apiGroups: [apps]
     resources: [controllerrevisions]
     verbs: [list, create, delete]
@@ -84,7 +92,7 @@ rules:
             {{- if .Values.configSync.enabled }}
             - --enable=config-sync
             {{- end }}
-            {{- include "spread.hookArgs" $ | nindent 12 }}
+            {{- include "spread.hookArgs" $operator | nindent 12 }}
           ports:
             - {name: admin, containerPort: {{ .Values.controller.adminPort }}}
 {{- end }}

@@ -34,10 +34,10 @@ rules:
   - apiGroups: [""]
     resources: [limitranges]
     verbs: [list]
-  {{- if .Values.rebalancer.enabled }}
-  # To refuse a second one for a workload.
+  # To refuse the deletion of a CRD that has objects, and a second Rebalancer for a workload.
+  {{- with include "spread.extensions" $ | fromJsonArray }}
   - apiGroups: [workloadspread.io]
-    resources: [rebalancers]
+    resources: {{ toJson . }}
     verbs: [list]
   {{- end }}
   {{- if include "spread.hasPolicies" $ }}

@@ -157,7 +157,8 @@ impl Comparison<'_> {
         let live =
             live.context("cannot list namespaces")?.into_iter().filter(|one| !one.terminating);
         let mut all: BTreeMap<_, _> = live.map(|one| (one.id.name, one.labels)).collect();
-        for (id, _) in &self.files.others {
+        for (id, _) in self.files.others.iter().filter(|(_, one)| one.text("/kind") != "ConfigMap")
+        {
             if let Some(labels) = self.files.namespace_labels(&id.name) {
                 all.entry(id.name.clone()).or_default().extend(labels);
             }

@@ -232,6 +232,19 @@ impl Resources for Live {
         super::exec::run(client.kube(), pod, command).await
     }
 
+    async fn judge(
+        &self,
+        hook: u64,
+        expectation: &hook::Expectation,
+        code: i32,
+        reply: String,
+    ) -> hook::Judgement {
+        match expectation.has_patterns() {
+            true => super::matching::judge(hook, expectation.clone(), code, reply).await,
+            false => expectation.judge(code, &reply),
+        }
+    }
+
     fn record(&self, Query { resource, id, .. }: &Query, uid: &str, event: Event) {
         // Not the message, which can quote the API server and so a pod.
         tracing::info!(kind = resource.kind, object = %id, reason = event.reason, "recording an event");

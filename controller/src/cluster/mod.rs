@@ -3,6 +3,7 @@
 mod exec;
 pub mod http;
 pub mod live;
+mod matching;
 pub mod watches;
 
 use futures::stream::BoxStream;
@@ -92,6 +93,17 @@ pub trait Resources: Actions {
         _: &hook::Command,
     ) -> impl Future<Output = Result<(i32, String), String>> + Send {
         std::future::ready(Err("this cluster runs no commands".into()))
+    }
+
+    /// What the answer to a step means. `hook` is a hash of the hook that the step is of.
+    fn judge(
+        &self,
+        _hook: u64,
+        expectation: &hook::Expectation,
+        code: i32,
+        reply: String,
+    ) -> impl Future<Output = hook::Judgement> + Send {
+        std::future::ready(expectation.judge(code, &reply))
     }
 
     /// Records an event, if that can be done without waiting.

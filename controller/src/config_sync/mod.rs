@@ -1,11 +1,12 @@
 //! The ConfigSync: counting who has what, and who is called next.
 
+mod copy;
 mod push;
 mod rollout;
 mod snapshots;
 mod sources;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use spread_core::{
@@ -13,11 +14,10 @@ use spread_core::{
     clock::Clock,
     condition::{READY, Verdict},
     config_sync::{
-        Calls, Config, ConfigSync, ConfigSyncSpec, ConfigSyncStatus, OnRestartKeys, Parameters,
-        restart_required, tally,
+        Calls, Config, ConfigSync, ConfigSyncSpec, ConfigSyncStatus, OnRestartKeys, proven_name,
+        restart_required, tally, unpushed,
     },
     event::Event,
-    objects::Version,
 };
 use spread_shared::cluster::Result;
 
@@ -25,7 +25,7 @@ use self::{
     push::{Plan, Pusher},
     rollout::Rollouts,
     snapshots::Snapshots,
-    sources::Sources,
+    sources::{Found, Sources},
 };
 use crate::{
     cluster::Resources,
@@ -39,6 +39,7 @@ const RESTART_REQUIRED: &str = "RestartRequired";
 const CROWD_PAUSE: Duration = Duration::from_millis(350);
 /// Fewer can be done before that pause is, and the next wave would wait for nothing.
 const CROWD: usize = 50;
+const COPY_RETRY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct ConfigSyncer {
@@ -56,7 +57,8 @@ impl Operator for ConfigSyncer {
         ("config_updated_pods", "Pods that have its version", |status| status.updated),
         ("config_failed_pods", "Pods whose last call failed", |status| status.failed),
     ];
-    const ROUTINE: &[&str] = &["Syncing", "PodsNotReady", "NoMatchingPod", "Restarting"];
+    const ROUTINE: &[&str] =
+        &["Syncing", "PodsNotReady", "NoMatchingPod", "Restarting", RESTART_REQUIRED];
 
     fn conditions(status: &ConfigSyncStatus) -> &[Condition] {
         &status.conditions
@@ -85,40 +87,66 @@ impl Operator for ConfigSyncer {
         let under_way = self.pusher.under_way();
         let pods: Vec<_> =
             sources.pods.table.read().all().filter(|pod| pod.is_active()).cloned().collect();
-        let (parameters, config_map_version) = match read(spec, sources.config_map(scope).await?) {
-            Ok(read) => read,
-            Err(why) => {
-                self.pusher.halt();
-                let (matched, ConfigSyncStatus { proven, halted, .. }) =
-                    (to_i32(pods.len() as u64), previous);
-                let status = ConfigSyncStatus { matched, proven, halted, ..Default::default() };
-                return scope.commit(&status, &[(READY, &why)], false).await;
-            }
-        };
-        let config = Config::new(&scope.id.name, parameters, &spec.restart_keys).under(spec);
+        let name = &scope.id.name;
+        let (source, config) =
+            match read(name, spec, sources.config_map(scope, &spec.config_map).await?) {
+                Ok(read) => read,
+                Err(why) => {
+                    self.pusher.halt();
+                    let status = ConfigSyncStatus {
+                        matched: to_i32(pods.len() as u64),
+                        ..previous.memory()
+                    };
+                    return scope.commit(&status, &[(READY, &why)], false).await;
+                }
+            };
+        let copy = sources.config_map(scope, &proven_name(name)).await?;
+        let copied = copy.as_deref().filter(|copy| copy::is_ours(copy, name));
+        let copied = copied.and_then(|copy| Config::read(name, spec, &copy.contents).ok());
+        let mut config = config.with_copy(copied);
+        let snapshots = self.snapshots.keep(scope, sync, &config, &pods).await?;
+        let removed_keys = config.recall_removed(&previous, &snapshots);
         if !self.pusher.is_for(&config, spec) {
             self.pusher.halt();
         }
-        let snapshots = self.snapshots.keep(scope, sync, &config, &pods).await?;
 
         let failures = self.pusher.collect(&config, &pods);
-        let mut status = tally(&config, &pods, &failures);
+        let mut status =
+            ConfigSyncStatus { removed_keys, ..tally(&config, &pods, &failures, &previous) };
         if previous.version == status.version {
             status.config_map_version = previous.config_map_version.clone();
         }
-        status.config_map_version.get_or_insert_with(|| config_map_version.to_string());
-        (status.proven, status.halted) = (previous.proven.clone(), previous.halted.clone());
-        status.resume_at = previous.resume_at.clone();
-        let mut calls = Calls::default();
-        (calls.under_way, calls.failed) = (under_way, failures.into_keys().collect());
+        status
+            .config_map_version
+            .get_or_insert_with(|| source.metadata.resource_version.to_string());
+        let calls = Calls { under_way, failed: failures.into_keys().collect() };
         let all: Vec<_> = pods.iter().map(|pod| &**pod).collect();
         let wave = config.wave(&all, &calls, &mut status, scope.cluster().now());
         scope.requeue_by(scope.now, wave.until);
+
+        let is_due = config.is_for_the_copy(&all, &status);
+        let kept = copy::keep(scope, sync, (&source, copy.as_deref()), is_due).await;
+        let is_mounted = pods.iter().any(|pod| config.is_copy_mounted_by(pod));
         let (mut ready, restart) = (wave.ready(&status), restart_required(&config, &pods));
+        let is_in_place = matches!(kept, Ok(true)) || !is_mounted;
+        match kept {
+            Err(error) if is_mounted => {
+                ready =
+                    Verdict::no("CopyFailed", format!("ConfigMap {}: {error}", proven_name(name)));
+                scope.requeue_in(COPY_RETRY);
+            }
+            _ if ready.holds && !is_in_place => {
+                ready = Verdict::no("Syncing", "The copy that the pods mount is being updated");
+            }
+            _ => {}
+        }
+        let mut pending = None;
         if spec.on_restart_keys == Some(OnRestartKeys::Rollout) {
-            let restarting =
-                self.rollouts.advance(scope, &config, (&pods, wave.is_proven())).await?;
-            ready = restarting.filter(|_| ready.holds).unwrap_or(ready);
+            let may_restart = wave.is_proven() && is_in_place;
+            pending = self.rollouts.advance(scope, &config, (&pods, may_restart)).await?;
+        }
+        if ready.holds {
+            ready = pending.or_else(|| unpushed(&config, &pods)).unwrap_or(ready);
         }
         let holding = || previous.conditions.iter().filter(|one| one.status == "True");
         let was = |type_: &str| holding().any(|one| one.type_ == type_);
@@ -140,19 +168,19 @@ impl Operator for ConfigSyncer {
     }
 }
 
-/// The parameters of the ConfigMap that was found, with its version.
+/// The ConfigMap that was found, with the configuration that it stands for.
 fn read(
+    name: &str,
     spec: &ConfigSyncSpec,
-    found: Option<(Parameters, Version)>,
-) -> Result<(Parameters, Version), Verdict> {
+    found: Option<Arc<Found>>,
+) -> Result<(Arc<Found>, Config), Verdict> {
     let unusable = |reason, why: &str| {
         Verdict::no(
             reason,
             format!("ConfigMap {}{why}; the pods keep what they have", spec.config_map),
         )
     };
-    let (data, version) = found.ok_or_else(|| unusable("ConfigMapNotFound", " does not exist"))?;
-    let parameters =
-        spec.parameters(data).map_err(|why| unusable("InvalidFile", &format!(": {why}")))?;
-    Ok((parameters, version))
+    let found = found.ok_or_else(|| unusable("ConfigMapNotFound", " does not exist"))?;
+    let config = Config::read(name, spec, &found.contents);
+    Ok((found, config.map_err(|why| unusable("InvalidFile", &format!(": {why}")))?))
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use spread_core::{
     api::marks,
+    clock::Clock,
     config_sync::{Config, ConfigSync, Parameters},
     objects::{Endpoint, Id},
 };
@@ -79,6 +80,12 @@ impl Snapshots {
             Arc::make_mut(known).insert(config.version.clone(), config.parameters.clone());
         }
 
+        // The status first takes note of the keys that only earlier versions had.
+        if sync.status.as_ref().and_then(|status| status.version.as_ref()) != Some(&config.version)
+        {
+            scope.requeue_now();
+            return Ok(known.clone());
+        }
         let mut unused: BTreeSet<_> =
             known.keys().filter(|version| **version != config.version).cloned().collect();
         for version in pods.iter().flat_map(|pod| config.referred_to(pod)) {

@@ -11,10 +11,13 @@ use spread_core::{
     hook::{Hook, HookTls, Step, uses_secret},
     objects::Id,
 };
-use spread_shared::cluster::Query;
+use spread_shared::cluster::{Error, Query};
 
 use super::hook::Failure;
-use crate::cluster::{Resources, http::Tls};
+use crate::{
+    cluster::{Resources, http::Tls},
+    context::Context,
+};
 
 /// Read afresh for each attempt.
 #[derive(Default)]
@@ -26,16 +29,16 @@ pub struct Credentials {
 
 impl Credentials {
     pub async fn read(
-        cluster: &impl Resources,
+        context: &Context<impl Resources>,
         namespace: &str,
         (hook, steps): (&Hook, &[Step]),
     ) -> Result<Self, Failure> {
         let mut found = Self::default();
         if let Some(tls) = &hook.tls {
-            found.tls = Some(trust(cluster, namespace, tls).await?);
+            found.tls = Some(trust(context, namespace, tls).await?);
         }
         if let Some(name) = &hook.auth_secret {
-            found.secret = labelled(cluster, &Id::new(namespace, name)).await?;
+            found.secret = labelled(context, &Id::new(namespace, name)).await?;
             found.authorization =
                 authorization(&found.secret).map_err(|why| format!("Secret {name} {why}"))?;
             if found.authorization.is_none() && !uses_secret(steps) && !uses_secret(&hook.steps) {
@@ -64,14 +67,19 @@ pub async fn named<K: Resource<DynamicType = ()> + DeserializeOwned>(
     Ok(found.ok_or_else(|| format!("{} {} does not exist", K::kind(&()), id.name))?)
 }
 
-async fn trust(cluster: &impl Resources, namespace: &str, tls: &HookTls) -> Result<Tls, Failure> {
-    let trusted = named::<ConfigMap>(cluster, &Id::new(namespace, &tls.ca_config_map)).await?;
+async fn trust(
+    context: &Context<impl Resources>,
+    namespace: &str,
+    tls: &HookTls,
+) -> Result<Tls, Failure> {
+    let trusted =
+        named::<ConfigMap>(context.cluster(), &Id::new(namespace, &tls.ca_config_map)).await?;
     let trusted =
         trusted.data.as_ref().and_then(|data| data.get("ca.crt")).map_or("", String::as_str);
     let anonymous = Tls::new(trusted, tls.server_name.clone(), None);
     let anonymous = anonymous.map_err(|why| format!("ConfigMap {} {why}", tls.ca_config_map))?;
     let Some(name) = &tls.client_secret else { return Ok(anonymous) };
-    let secret = labelled(cluster, &Id::new(namespace, name)).await?;
+    let secret = labelled(context, &Id::new(namespace, name)).await?;
     let identity =
         ["tls.crt", "tls.key"].map(|key| text(&secret, key).unwrap_or_default().as_bytes());
     Ok(Tls::new(trusted, tls.server_name.clone(), Some(identity))
@@ -79,8 +87,19 @@ async fn trust(cluster: &impl Resources, namespace: &str, tls: &HookTls) -> Resu
 }
 
 /// Only a Secret whose owner has given it to hooks.
-async fn labelled(cluster: &impl Resources, id: &Id) -> Result<Secret, Failure> {
-    let secret = named::<Secret>(cluster, id).await?;
+async fn labelled(context: &Context<impl Resources>, id: &Id) -> Result<Secret, Failure> {
+    let Id { namespace, name } = id;
+    let secret: Secret = match context.cluster().get(&Query::one::<Secret>(id)).await {
+        Err(Error::Refused(_)) if let Some((role, account)) = &context.hooks.secrets_grant => {
+            let binding = account.rsplit(':').next().unwrap_or_default();
+            Err(format!(
+                "Secret {name} may not be read; to allow that in this namespace, run: kubectl create \
+                 rolebinding {binding}-secrets --namespace {namespace} --clusterrole {role} \
+                 --serviceaccount {account}"
+            ))?
+        }
+        found => found?.ok_or_else(|| format!("Secret {name} does not exist"))?,
+    };
     if secret.labels().get(marks::HOOK_AUTH).is_none_or(|value| value != "true") {
         return Err(
             format!("Secret {} lacks the label {}: \"true\"", id.name, marks::HOOK_AUTH).into()

@@ -52,6 +52,8 @@ pub struct DrainRequest<'a> {
 pub struct Peers {
     pub selector: String,
     pub uids: HashSet<String>,
+    /// Whether steps that name the peers may run without any, since the pod has no work to hand over.
+    pub may_be_none: bool,
 }
 
 /// What the remover has to do. It writes the drain to its status in any case.
@@ -273,6 +275,11 @@ async fn call(
         staying.retain(|peer| {
             peer.is_ready() && peer.uid != pod.uid && peers.uids.contains(&peer.uid)
         });
+        if staying.is_empty() && work == Work::Steps && !peers.may_be_none {
+            let why =
+                "no other pod is ready to take over its work; add one, or set onTimeout: Proceed";
+            return Err(why.to_owned().into());
+        }
     }
     Call { hook: &hook.hook, steps, pod, unit, peers: &staying, more: &|_| None }.run(context).await
 }

@@ -4,13 +4,14 @@ use std::sync::atomic::Ordering;
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Service;
-use serde_json::Value;
+use serde_json::{Value, json};
 use spread_core::{
     hook::{
         Captures, Command, Expectation, Flaw, Hook, HookContext, Judgement, Request, Round, Step,
         Variables, address,
     },
     objects::{Endpoint, Id},
+    spread::stable_hash,
 };
 use spread_shared::cluster::Error;
 
@@ -90,8 +91,7 @@ impl Call<'_> {
         let _permit = context.hooks.calls.acquire().await;
         let called = self.pods_to_call(context).await?;
         let credentials =
-            Credentials::read(context.cluster(), &self.pod.id.namespace, (self.hook, self.steps))
-                .await?;
+            Credentials::read(context, &self.pod.id.namespace, (self.hook, self.steps)).await?;
         let mut runs = Vec::new();
         for pod in &called {
             runs.push(self.run_steps(context, pod, &credentials));
@@ -152,13 +152,15 @@ impl Call<'_> {
         credentials: &Credentials,
         action: &Action,
     ) -> Result<(Option<u16>, Judgement), String> {
+        let (cluster, hook) = (context.cluster(), json!([self.pod.id.namespace, self.steps]));
+        let hook = stable_hash(&hook.to_string());
         match action {
             Action::Command(..) if !context.hooks.allow_exec => {
                 Err("commands are off; set the chart's hooks.allowExec".into())
             }
             Action::Command(command, expectation) => {
-                let (code, output) = context.cluster().exec(&called.id, command).await?;
-                Ok((None, expectation.judge(code, &output)))
+                let (code, output) = cluster.exec(&called.id, command).await?;
+                Ok((None, cluster.judge(hook, expectation, code, output).await))
             }
             Action::Request(request) => {
                 let address = address(called, &self.hook.port, context.hooks.allow_loopback)?;
@@ -167,8 +169,9 @@ impl Call<'_> {
                     tls: credentials.tls.clone(),
                     authorization: credentials.authorization.clone(),
                 };
-                let (status, reply) = context.cluster().call(&peer, request).await?;
-                Ok((Some(status), request.expectation().judge(status.into(), &reply)))
+                let (status, reply) = cluster.call(&peer, request).await?;
+                let judgement = cluster.judge(hook, request.expectation(), status.into(), reply);
+                Ok((Some(status), judgement.await))
             }
         }
     }

@@ -7,6 +7,7 @@ mod credentials;
 pub mod drain;
 mod gauges;
 pub mod hook;
+mod invalid;
 pub mod removal;
 mod scope;
 
@@ -130,9 +131,9 @@ struct Kind<O: Operator, C> {
 impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
     const KIND: &'static str = O::KIND;
     const PAUSE: Duration = Duration::from_millis(100);
-    type State = O;
+    type State = (O, invalid::Undoing);
 
-    async fn reconcile(&self, request: &Request, operator: &mut O) -> Result {
+    async fn reconcile(&self, request: &Request, (operator, undoing): &mut Self::State) -> Result {
         let Some(stored) = self.objects.read().get(&request.id).cloned() else { return Ok(()) };
         if O::USES_STORE {
             self.context.set_store_user(&request.id, true);
@@ -167,13 +168,17 @@ impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
         let scope = Scope::new(&self.context, request, current);
         let result = match checked {
             Ok(object) => Box::pin(operator.reconcile(&scope, object, &self.objects)).await,
-            Err(why) => scope.fail(&Verdict::no("InvalidSpec", why), !scope.is_deleting()).await,
+            Err(why) => {
+                // A call of the kind's own that is under way must not come after the undo.
+                *operator = O::default();
+                Box::pin(undoing.reconcile(&scope, &Verdict::no("InvalidSpec", why))).await
+            }
         };
         match result {
             Err(Error::Conflict | Error::NotFound) => request.requeue_now(),
             // A hiccup is not worth a word, but no status may go on saying that all is well.
             Err(error) if request.is_retry || matches!(error, Error::Refused(_)) => {
-                drop(scope.fail(&Verdict::no("ReconcileFailed", error.to_string()), true).await);
+                drop(scope.fail(&Verdict::no("ReconcileFailed", error.to_string())).await);
                 return Err(error);
             }
             result => result?,

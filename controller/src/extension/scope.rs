@@ -136,21 +136,20 @@ impl<'a, C: Resources> Scope<'a, C> {
     }
 
     /// Says why the object is not being looked after, and leaves the rest of its status as it was.
-    pub(super) async fn fail(&self, why: &Verdict, keeps_drain: bool) -> Result {
+    pub(super) async fn fail(&self, why: &Verdict) -> Result {
         self.events.lock().clear();
-        if self.holds_drain() && !keeps_drain {
-            let why = "It was deleted with an invalid spec, so its drain is not undone";
-            self.publish(Event::warning("DrainAbandoned", why.into()));
-        }
-        let holds_drain = keeps_drain && self.holds_drain();
-        Box::pin(self.commit(&self.object.status, &[(READY, why)], holds_drain)).await
+        Box::pin(self.commit(self.status(), &[(READY, why)], self.holds_drain())).await
+    }
+
+    pub(super) fn status(&self) -> &Value {
+        &self.object.status
     }
 
     fn finalizers(&self) -> impl Iterator<Item = &str> {
         self.object.metadata.finalizers.iter().flatten().map(String::as_str)
     }
 
-    fn holds_drain(&self) -> bool {
+    pub fn holds_drain(&self) -> bool {
         self.finalizers().any(|name| name == DRAIN_FINALIZER)
     }
 

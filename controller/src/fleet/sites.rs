@@ -81,7 +81,9 @@ impl<C: Resources> Sites<C> {
         // A Rebalancer can outlive its spread.
         let findings = self.0.fleet.findings.lock();
         let was_selected = matches!(findings.get(&id.name), Some(Ok(all)) if !all.is_empty());
-        is_selected || was_selected || spreads.iter().any(|spread| spread.origin().is_some())
+        is_selected
+            || was_selected
+            || spreads.iter().any(|spread| spread.is_dependent || spread.origin().is_some())
     }
 
     async fn keep(

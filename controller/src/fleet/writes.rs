@@ -219,18 +219,20 @@ async fn write<C: Resources>(
     if let Some(known) = change.spread() {
         let manifest: Value = context.cluster().get(&query).await?.ok_or(Error::NotFound)?;
         let present = Spread::deserialize(&manifest).map_err(Error::unreadable)?;
-        if present.uid != known.uid || present.origin() != known.origin() {
+        let is_as_planned = (&present.uid, present.origin(), present.is_dependent)
+            == (&known.uid, known.origin(), known.is_dependent);
+        if !is_as_planned {
             return Err(Error::Conflict);
-        }
-        if fleet::is_applied_over(&manifest) {
-            return context
-                .write("release", &query, Write::Replace(fleet::release(manifest)))
-                .await
-                .map(|_| None);
         }
         existing = Some(manifest);
     }
+    let release =
+        |manifest| context.write("release", &query, Write::Replace(fleet::release(manifest)));
     let write = match change {
+        Change::Release(_) => return release(existing.unwrap_or_default()).await.map(|_| None),
+        _ if let Some(taken) = existing.take_if(|one| fleet::is_taken_over(one)) => {
+            return release(taken).await.map(|_| None);
+        }
         Change::Create(policy, target) => {
             Write::Create(policy.manifest(&id.namespace, target, None))
         }

@@ -22,22 +22,22 @@ impl<C: Resources> Unit<'_, C> {
         let is_ours =
             self.plan.goal == UnitGoal::Wanted && !self.plan.is_left_alone && !self.is_held;
         let wanted = self.plan.blueprint.stateful_set(self.plan.desired).ok().filter(|_| is_ours);
-        let are_larger = wanted
+        let are_resized = wanted
             .as_ref()
-            .map_or(Ok(false), |wanted| claims::are_larger(&wanted["spec"], &set.spec));
+            .map_or(Ok(false), |wanted| claims::are_resized(&wanted["spec"], &set.spec));
         // A new StatefulSet has adopted the pods once it has observed its spec.
-        if are_larger != Ok(true)
+        if are_resized != Ok(true)
             && self.plan.live.is_some()
             && set.set.is_observed
             && !set.is_deleting()
         {
             self.plan.status.replacement = None;
         }
-        let are_larger = are_larger.map_err(Error::Refused)?;
+        let are_resized = are_resized.map_err(Error::Refused)?;
         match wanted {
-            Some(wanted) if are_larger || !self.plan.status.growing_claims.is_empty() => {
+            Some(wanted) if are_resized || !self.plan.status.growing_claims.is_empty() => {
                 self.grow(&wanted["spec"], set).await?;
-                if are_larger {
+                if are_resized {
                     self.replace(wanted, set).await?;
                 }
             }
@@ -45,7 +45,7 @@ impl<C: Resources> Unit<'_, C> {
             _ => {}
         }
         let status = &mut self.plan.status;
-        if are_larger || status.replacement.is_some() || !status.growing_claims.is_empty() {
+        if are_resized || status.replacement.is_some() || !status.growing_claims.is_empty() {
             self.scope.requeue_in(RECHECK);
             if status.phase == UnitPhase::Ready {
                 status.phase = UnitPhase::Updating;
@@ -59,6 +59,7 @@ impl<C: Resources> Unit<'_, C> {
         let (scope, all) =
             (self.scope, Query::all::<PersistentVolumeClaim>(&self.scope.id.namespace));
         let listed = self.claims.get_or_try_init(|| scope.cluster().list(&all)).await?;
+        claims::check_shrinking(wanted, set, listed).map_err(Error::Refused)?;
         let growths = claims::growths(wanted, set, listed);
         for dry_run in [true, false] {
             for (claim, patch) in
@@ -98,7 +99,7 @@ impl<C: Resources> Unit<'_, C> {
         if apply::pod_template(scope, &format!("{}-headless", set.name()), wanted).await?
             != set.spec["template"]
         {
-            let why = "others have added to its pod template, so a new StatefulSet with larger claims would restart its pods; \
+            let why = "others have added to its pod template, so a new StatefulSet with other claims would restart its pods; \
                        add the same to the grid's template";
             (status.replacement, status.message) = (None, Some(why.into()));
             return Ok(());
@@ -111,7 +112,7 @@ impl<C: Resources> Unit<'_, C> {
         match scope.context.write("replace", &query, Write::Orphan(set.version())).await {
             Ok(_) => scope.publish(Event::normal(
                 "UnitResized",
-                format!("Unit {} gets larger claims", status.name),
+                format!("Unit {} gets claims of another size", status.name),
             )),
             Err(Error::Conflict) => {}
             Err(error) => return Err(error),

@@ -1,6 +1,6 @@
 //! The drain of one of a unit's members.
 
-use std::sync::atomic::Ordering;
+use std::{collections::HashSet, sync::atomic::Ordering};
 
 use spread_core::{
     api::marks,
@@ -26,7 +26,8 @@ impl<C: Resources> Unit<'_, C> {
         let (set, stand_in) = (self.plan.set.clone(), self.plan.stand_in());
         let pods = self.plan.pods_with(stand_in.as_ref());
         let mut members = self.plan.members(&set, &pods);
-        members.unit.is_updating = is_written && self.plan.goal == UnitGoal::Wanted;
+        members.unit.is_updating =
+            is_written && self.plan.goal == UnitGoal::Wanted && self.plan.lack().is_none();
         if let Some(pod) = members.in_the_way() {
             removal::delete(self.scope, pod, "it is down, and blocks an update").await?;
         } else if members.is_waiting_for_recovery() {
@@ -98,25 +99,35 @@ impl<C: Resources> Unit<'_, C> {
         drain: &mut Drain,
     ) -> Result<bool> {
         let (scope, declared, unit) = (self.scope, self.plan.grid.declared, members.unit);
-        // The pods of a unit that is removed go to the other units.
-        let uids = if unit.wanted == 0 {
-            self.plan.grid.inventory.staying.clone()
-        } else {
-            unit.staying().map(|pod| pod.uid.clone()).collect()
-        };
+        // The work of a unit's last pod goes to the other units.
+        let mut uids: HashSet<_> = unit
+            .staying()
+            .filter(|pod| pod.id.name != drain.pod)
+            .map(|pod| pod.uid.clone())
+            .collect();
+        if uids.is_empty() {
+            uids.clone_from(&self.plan.grid.inventory.staying);
+        }
+        // An update keeps the member and its data, and the repair of a pod that is down must get through.
+        let is_update = drain.cause == Some(DrainCause::Update);
+        let may_be_none =
+            is_update && !unit.pods.iter().any(|pod| pod.uid == drain.uid && pod.is_ready());
         let is_hooked =
             !drain.is_under_way() || drain.cause.is_none_or(|why| declared.drains_on(why));
         let request = DrainRequest {
             hook: if is_hooked { declared.drain.as_ref() } else { None },
             stand_in,
             unit: self.plan.blueprint.unit,
-            peers: Peers { selector: format!("{}={}", marks::GRID, scope.id.name), uids },
+            peers: Peers {
+                selector: format!("{}={}", marks::GRID, scope.id.name),
+                uids,
+                may_be_none,
+            },
             is_wanted: members.is_wanted(drain),
             is_replaced: members.is_replaced(drain),
         };
         self.is_calling = request.is_wanted && drain.phase == DrainPhase::Draining;
-        let (drainer, is_update) =
-            (&mut self.state.drainer, drain.cause == Some(DrainCause::Update));
+        let drainer = &mut self.state.drainer;
         match drainer.advance(scope, drain, request).await? {
             Progress::Prepare(pod) => {
                 let is_free = is_update || self.may_disrupt.is_none();

@@ -12,8 +12,8 @@ use serde_json::json;
 use spread_core::{
     api::marks,
     clock::Clock,
-    grid::{self, Blueprint, Child, ChildKind, Inventory, StatefulGrid},
-    objects::{Claim, Endpoint, Id, Labels},
+    grid::{Blueprint, Child, ChildKind, Inventory, StatefulGrid},
+    objects::{Claim, Endpoint, Id, Labels, references},
 };
 use spread_shared::cluster::{Error, Query, Result};
 
@@ -85,7 +85,7 @@ pub async fn read_needs(
     }
     let sets = wanted.iter().filter_map(|unit| unit.stateful_set(0).ok());
     let needed: BTreeSet<_> =
-        sets.flat_map(|set| grid::references(&set["spec"]["template"]["spec"])).collect();
+        sets.flat_map(|set| references(&set["spec"]["template"]["spec"])).collect();
     for (kind, name) in needed.into_iter().filter(|(_, name)| marks::is_domain(name)) {
         let one = if kind == "Secret" { Query::one::<Secret> } else { Query::one::<ConfigMap> };
         if cluster.get::<IgnoredAny>(&one(&scope.sibling(&name)).metadata()).await?.is_none() {

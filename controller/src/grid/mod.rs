@@ -17,7 +17,7 @@ use kube::{ResourceExt, core::PartialObjectMeta};
 use spread_core::{
     api::marks,
     clock::Clock,
-    condition::READY,
+    condition::{READY, Verdict},
     drain::Drain,
     grid::{
         self, Blueprint, ChildKind, GridSnapshot, Standing, StatefulGrid, StatefulGridStatus,
@@ -115,6 +115,15 @@ impl Operator for GridOperator {
             grid::unit_goals(&grid.spec, &discovered, &existing, &previous.units, scope.now);
         inventory.want(grid, &wanted(grid));
         inventory::read_needs(scope, grid, &wanted(grid), &mut inventory).await?;
+        // They are in the status before any of them starts.
+        let forgotten = inventory.forgotten(previous, &wanted(grid));
+        if !forgotten.is_empty() && !scope.is_deleting() {
+            let mut status = previous.clone();
+            status.drained_pods.extend(forgotten);
+            scope.requeue_now();
+            let ready = Verdict::no("Progressing", "Members from before get undo when they start");
+            return scope.commit(&status, &[(READY, &ready)], scope.holds_drain()).await;
+        }
         self.units.retain(|name, _| goals.contains_key(name));
         for name in goals.keys() {
             self.units.entry(name.clone()).or_default();
@@ -135,7 +144,7 @@ impl Operator for GridOperator {
         let (claims, mut units) = (&OnceCell::new(), Vec::new());
         for ((unit, state), goal) in self.units.iter_mut().zip(goals.values()) {
             let mut plan = UnitPlan::new(&snapshot, Blueprint { grid, unit }, *goal);
-            let is_held = held.contains(&**unit);
+            let is_held = held.contains(&**unit) || plan.lack().is_some();
             plan.status.has_turn = turns.contains(&**unit);
             let unit = Unit {
                 scope,
@@ -180,14 +189,14 @@ impl Operator for GridOperator {
 }
 
 impl GridOperator {
-    /// Those of the wanted units, if the grid has them take turns.
+    /// Those of the wanted units.
     async fn standings<'a>(
         &mut self,
         scope: &Scope<'_, impl Resources>,
         (grid, goals): (&StatefulGrid, &'a BTreeMap<String, UnitGoal>),
         snapshot: &GridSnapshot<'a>,
     ) -> Result<Vec<Standing<'a>>> {
-        if grid.spec.max_updating_units.is_none() || snapshot.is_deleting {
+        if snapshot.is_deleting {
             return Ok(Vec::new());
         }
         let mut standings = Vec::new();

@@ -62,7 +62,7 @@ pub struct Unit<'a, C> {
     pub may_disrupt: Option<&'a AtomicBool>,
     /// The namespace's, once a unit has needed them.
     pub claims: &'a OnceCell<Vec<Value>>,
-    /// Whether it keeps its pod template until its turn comes.
+    /// Whether it keeps its pod template, until its turn comes and the new one's pods can start.
     pub is_held: bool,
     pub ended: Option<Drain>,
     /// Whether a drain that is still wanted runs the spec's steps.
@@ -158,6 +158,7 @@ impl<C: Resources> Unit<'_, C> {
         if let Some(live) = live.filter(|_| self.is_held) {
             set["spec"]["template"] = live.spec["template"].clone();
         }
+        blueprint.note_drained(&mut set, &snapshot.previous.drained_pods);
         let mut services = blueprint.services().into_iter();
         for name in [&headless_name(&name), &name] {
             let live = snapshot.inventory.object(unit, ChildKind::Service, name);

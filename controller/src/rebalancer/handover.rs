@@ -162,7 +162,7 @@ impl<C: Resources> Reconcile<'_, C> {
         let is_refused = self.is_refused(&drain);
         match (self.mover.drainer(&drain).advance(self.scope, &mut drain, request).await?, &source)
         {
-            (Progress::Prepare(pod), Some((_, live))) if self.cheapen(&pod).await? => {
+            (Progress::Prepare(pod), Some((old, live))) if self.cheapen(&pod, *old).await? => {
                 let answer = removal::may_evict(self.scope, &pod).await;
                 if self.mover.drainer(&drain).note_budget(self.scope, &mut drain, answer) {
                     (drain.phase, drain.replicas) = (DrainPhase::Removing, Some(to_i32(live.size)));
@@ -174,7 +174,9 @@ impl<C: Resources> Reconcile<'_, C> {
             {
                 removal::delete(self.scope, &pod, "a handover has scaled it away").await?;
             }
-            (Progress::Remove(_), Some((old, live))) if lowered.is_none() => {
+            (Progress::Remove(pod), Some((old, live)))
+                if lowered.is_none() && self.cheapen(&pod, *old).await? =>
+            {
                 // Someone may have raised the size since. It is recorded before it is lowered.
                 if drain.replicas.replace(to_i32(live.size)) == Some(to_i32(live.size)) {
                     drain.message = match self.lower(old.target, live).await {
@@ -231,13 +233,18 @@ impl<C: Resources> Reconcile<'_, C> {
         Ok(Err(Verdict::no("SourceManaged", why)))
     }
 
-    /// Gives the pod the lowest cost, and returns whether its owner must have seen that.
-    async fn cheapen(&mut self, pod: &Endpoint) -> Result<bool> {
+    /// Makes the pod the only one with the lowest cost, and returns whether its owner must have seen that.
+    async fn cheapen(&mut self, pod: &Endpoint, old: Side<'_>) -> Result<bool> {
         if !pod.owner_kind().is_some_and(cost::applies_to) {
             return Ok(true);
         }
         if pod.cost != Some(cost::LOWEST) {
             self.scope.context.change_pod(pod, PodChange::Retire).await?;
+            self.mover.cheapened.reset();
+        }
+        for rival in old.rivals_of(pod) {
+            let raise = PodChange::Reinstate { cost: Some(cost::LOWEST + 1) };
+            self.scope.context.change_pod(rival, raise).await?;
             self.mover.cheapened.reset();
         }
         Ok(self.mover.cheapened.has_lasted(pod.uid.clone(), COST_DELAY, self.scope.request))
@@ -261,7 +268,7 @@ impl<C: Resources> Reconcile<'_, C> {
 
 fn peers(side: Side<'_>) -> Peers {
     let uids = side.active().map(|pod| pod.uid.clone()).collect();
-    Peers { selector: side.workload.selector.to_string(), uids }
+    Peers { selector: side.workload.selector.to_string(), uids, may_be_none: false }
 }
 
 fn side<'a>(

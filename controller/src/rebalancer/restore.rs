@@ -178,6 +178,7 @@ impl<C: Resources> Reconcile<'_, C> {
                 .map(|pod| pod.uid.clone())
                 .filter(|uid| !self.leaving.contains(uid))
                 .collect(),
+            may_be_none: false,
         };
         let (unit, peers) =
             (&drain.from.clone().unwrap_or_default(), snapshot.map(staying).unwrap_or_default());

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use spread_core::{
     clock::{Alarm, Clock},
-    objects::{Id, Pod},
+    objects::{Id, Pod, Workload},
     rescheduling::Abandonment,
     timers::RECOUNT_PAUSES,
 };
@@ -55,6 +55,13 @@ impl<C: Actions> Reconciler for Abandoned<C> {
 /// Our cache may lack a spread that has only just been applied.
 async fn delete_if_abandoned<C: Actions>(context: &Context<C>, pod: &Pod) -> Result {
     let Some(name) = pod.ruled_by() else { return Ok(()) };
+    // A custom kind keeps up a number of pods only if something says how many.
+    if let Some(owner) = pod.owner.as_ref().filter(|owner| owner.target.kind.is_custom()) {
+        let found = context.cluster().workload(&pod.id.namespace, &owner.target).await?;
+        if found.is_none_or(|owner| owner.wants == Workload::UNBOUNDED) {
+            return Ok(());
+        }
+    }
     let spread = context.cluster().spread(&Id::new(&pod.id.namespace, name)).await?;
     match Abandonment::cause(pod, spread.as_ref()) {
         Some(why) => context.delete_pod(pod, why).await,

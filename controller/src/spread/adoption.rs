@@ -10,7 +10,7 @@ use spread_core::{
     api::marks::ADOPTED,
     event::Event,
     objects::{Node, Pod},
-    placement::{Orphan, PodChange, TargetView, adopt, cost},
+    placement::{Orphan, PodChange, TargetView, adopt},
     reconcile::CheckedTarget,
 };
 
@@ -104,8 +104,6 @@ impl Adoption {
             }
         }
         let adopted = writer.change(scope, "AdoptPodFailed", changes).await;
-        let costed = adopted.iter().filter(|pod| cost::is_anothers(scope.policy, pod));
-        writer.costed.extend(costed.map(|pod| pod.uid.clone()));
         if !adopted.is_empty() {
             let beyond_cap = adopted.iter().filter(|pod| beyond_cap.contains(&pod.uid)).count();
             scope.publish(Event::adopted(&adopted, beyond_cap));

@@ -10,7 +10,7 @@ use spread_core::{
     clock::Clock,
     event::Event,
     objects::Pod,
-    placement::{PodChange, cost},
+    placement::PodChange,
     rescheduling::{Cause, Remake},
 };
 use spread_shared::{
@@ -30,14 +30,11 @@ const BACKOFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_se
 pub struct Writer {
     /// By pod UID, with the end of the present pause.
     failed: HashMap<String, (Backoff, Instant)>,
-    /// The UIDs of pods that this reconcile has adopted with a cost of their own.
-    pub costed: HashSet<String>,
 }
 
 impl Writer {
     /// Forgets old failures, and asks for a reconcile when each pause ends.
     pub fn begin(&mut self, clock: &impl Clock) {
-        self.costed = HashSet::new();
         self.failed.retain(|_, (_, until)| {
             !clock.has_reached(*until) || clock.instant() < *until + BACKOFF.1
         });
@@ -71,20 +68,10 @@ impl Writer {
         scope: &Scope<'_, C>,
         changes: Vec<(&Pod, PodChange)>,
     ) {
-        let sets_cost =
-            |(_, change): &&(_, _)| matches!(change, PodChange::Mark { cost: Some(_), .. });
-        let ranked: HashSet<_> =
-            changes.iter().filter(sets_cost).map(|(pod, _)| &pod.uid).collect();
-        let mut marked = self.change(scope, "PatchPodDeletionCostFailed", changes).await;
+        let marked = self.change(scope, "PatchPodDeletionCostFailed", changes).await;
         if !marked.is_empty() {
             // The store has taken the results, so no watch will say that the status is out of date.
             scope.requeue_now();
-        }
-        let had_own =
-            |pod: &Pod| self.costed.contains(&pod.uid) || cost::is_anothers(scope.policy, pod);
-        marked.retain(|pod| ranked.contains(&pod.uid) && had_own(pod));
-        if !marked.is_empty() {
-            scope.publish(Event::costs_overwritten(&marked));
         }
     }
 

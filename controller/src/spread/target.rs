@@ -9,9 +9,8 @@ use serde_json::Value;
 use spread_core::{
     api::Subset,
     clock::Clock,
-    event::Event,
     objects::Pod,
-    placement::{TargetView, TemplateFit, UnplacedPod, cost},
+    placement::{TargetView, TemplateFit, UnplacedPod},
     reconcile::CheckedTarget,
     spread::{Policy, Spread},
     validation::{check_target, template_of},
@@ -32,7 +31,6 @@ struct Known {
     /// When to read again the other objects that the template names.
     until: Option<Instant>,
     checked: Arc<CheckedTarget>,
-    has_own_cost: bool,
     /// The subset of the pod whose tolerations were read, if any were.
     witness: Option<Option<usize>>,
 }
@@ -84,15 +82,10 @@ impl TargetCache {
         until.inspect(|at| scope.requeue_at(*at));
         let (suits, declared) =
             check_target(policy, manifest.as_ref(), of.replicas_path.as_deref());
-        let has_own_cost =
-            manifest.is_some_and(|found| cost::is_in_template(&policy.target.kind, &found));
-        if has_own_cost && !self.0.as_ref().is_some_and(|before| before.has_own_cost) {
-            scope.publish(Event::template_cost_overwritten(&policy.target));
-        }
         let suits = of.target.as_ref().map(|_| suits);
         let checked = Arc::new(CheckedTarget { suits, declared, template: Arc::new(template) });
         let witness = witness.map(|(_, subset)| subset);
-        let known = self.0.insert(Known { of, until, checked, has_own_cost, witness });
+        let known = self.0.insert(Known { of, until, checked, witness });
         if known.witness.is_none() && known.better_witness(scope, &view).is_some() {
             scope.requeue_now();
         }

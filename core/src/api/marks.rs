@@ -6,6 +6,12 @@ use serde::{Deserialize, Serialize};
 pub const MATCHED: &str = "apps.kruise.io/matched-workloadspread";
 /// Pod annotation: a ReplicaSet removes the pods with the lowest value first.
 pub const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
+/// Pod annotation: the [`DELETION_COST`] that we last gave it. Any other is its workload's own.
+pub const RANK: &str = "workloadspread.io/rank";
+/// Pod annotation: the cost that its workload last gave it, which orders the pods of its subset.
+pub const OWN_COST: &str = "workloadspread.io/own-cost";
+/// Pod annotation: how often the index of a Job's pod had failed before it.
+pub const INDEX_FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";
 /// Pod annotation: why the pod is where it is, for people.
 pub const PLACEMENT: &str = "workloadspread.io/placement";
 /// How the [`PLACEMENT`] of a pod begins that joined its subset while it ran.
@@ -36,11 +42,15 @@ pub const GRID: &str = "workloadspread.io/grid";
 pub const UNIT: &str = "workloadspread.io/unit";
 /// Label on a unit's StatefulSet: scaling it by hand could lose data, so the chart refuses that.
 pub const GUARDED: &str = "workloadspread.io/guarded";
+/// Annotation of a unit's StatefulSet: its pods that went drained, for a grid that has lost its status.
+pub const DRAINED: &str = "workloadspread.io/drained-pods";
 /// Before a ConfigSync's name, in a pod's label for its version and annotation for its history.
 pub const CONFIG_PREFIX: &str = "config.workloadspread.io/";
 /// With a ConfigSync's name, an annotation of a pod template: when it last asked for a restart.
 pub const RESTART_PREFIX: &str = "restart.workloadspread.io/";
-/// ControllerRevision label: the ConfigSync that it is a snapshot of.
+/// After a ConfigSync's name, the name of the ConfigMap with its proven version.
+pub const PROVEN_SUFFIX: &str = "-proven";
+/// Label on that ConfigMap and on ControllerRevisions: the ConfigSync that they are of.
 pub const CONFIG_SYNC: &str = "workloadspread.io/config-sync";
 /// Secret label: `true` lets hooks send it.
 pub const HOOK_AUTH: &str = "workloadspread.io/hook-auth";
@@ -57,6 +67,10 @@ pub const POLICY: &str = "workloadspread.io/policy";
 pub const NO_POLICY: &str = "none";
 /// Annotation of a generated WorkloadSpread: what its SpreadPolicy last gave it, as JSON.
 pub const GENERATED: &str = "workloadspread.io/generated";
+/// Annotation of a spread or a policy: which switches the plugin set for many objects at once, as JSON.
+pub const SWITCHED: &str = "workloadspread.io/switched-with";
+/// Annotation of one of our CRDs: `true` lets it be deleted together with its objects.
+pub const ALLOW_DELETION: &str = "workloadspread.io/allow-deletion";
 /// Pod label: the webhook saw this pod, so the admission policy skips it.
 pub const CHECKED: &str = "workloadspread.io/checked";
 /// Pod label: `true` holds the pod back until a spread targets its workload.

@@ -1,4 +1,4 @@
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, MicroTime, Time};
 use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -38,7 +38,7 @@ pub struct ConfigSyncSpec {
     pub on_restart_keys: Option<OnRestartKeys>,
     /// Take the parameters from the lines of one key instead.
     pub file: Option<ConfigFile>,
-    /// The pods that take a change first.
+    /// The pods that take a change first. By default one does, for 60 s.
     pub canary: Option<Canary>,
     /// Gives a pod its configuration.
     pub hook: Hook,
@@ -70,7 +70,7 @@ pub enum FileFormat {
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Canary {
-    /// How many. Defaults to 1.
+    /// How many. Defaults to 1, and 0 means none.
     pub pods: Option<i32>,
     /// How long they must stay ready with it before the rest follow. Defaults to 60.
     pub hold_seconds: Option<i32>,
@@ -96,6 +96,13 @@ pub struct ConfigSyncStatus {
     pub halted: Option<String>,
     /// When that one goes on, unless a pod turns unready again.
     pub resume_at: Option<Time>,
+    /// The selector that this status is about.
+    pub selector: Option<String>,
+    /// When the selector changed, until the pods that it added have proven the version anew.
+    pub reselected_at: Option<MicroTime>,
+    /// The last hundred parameters that were removed. A new pod may have them from its disk.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed_keys: Vec<String>,
     /// Selected pods that are neither terminating nor finished.
     #[serde(default)]
     pub matched: i32,

@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use kube_core::Selector;
 use serde_json::{Value, json};
 
-use super::{Canary, ConfigSyncSpec, ConfigSyncStatus};
+use super::{Canary, ConfigSyncSpec, ConfigSyncStatus, history::History};
 use crate::{
     api::marks,
-    condition::Verdict,
     hook::{Hook, passes_on_removals},
     objects::Endpoint,
     spread::stable_hash,
@@ -18,6 +17,7 @@ use crate::{
 /// How many versions a pod that keeps failing is remembered to have been sent.
 const MAX_TRIED: usize = 16;
 const MAX_LINGERING: usize = 16;
+const MAX_REMOVED: usize = 100;
 
 pub type Parameters = BTreeMap<String, String>;
 
@@ -30,7 +30,16 @@ pub struct Config {
     /// Those that are pushed.
     pub parameters: Parameters,
     /// A hash of the value of each restart key.
-    restart: Parameters,
+    pub(super) restart: Parameters,
+    /// Those of them that the spec does not list, and that cannot be pushed all the same.
+    pub(super) undeclared: BTreeSet<String>,
+    /// The text of the spec's file, if the hook sends it whole.
+    file: Option<String>,
+    /// As the status has them.
+    removed: Vec<String>,
+    /// What the copy that pods mount holds, if there is one.
+    pub(super) copy: Option<Box<Self>>,
+    pub(super) selector: String,
     /// A hash of what the hook sends.
     hook: String,
     pub(super) canary: Option<Canary>,
@@ -38,44 +47,6 @@ pub struct Config {
     ignores_case: bool,
     /// Whether its hook tells pods nothing of a parameter that is removed.
     ignores_removals: bool,
-}
-
-/// A pod's annotation. Its label says which version it has; this says what else may be true.
-#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct History {
-    /// Of all its containers, before the last call.
-    restarts: i32,
-    /// Since a call last succeeded, the versions that it may have parts of.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub tried: Vec<String>,
-    /// [`Config::restart`] when it was first seen on a node, or its containers had restarted.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    started_with: Parameters,
-    /// Its `fewest_restarts` then. Any container may be the one that reads those keys.
-    start: i32,
-    /// A hash of the restart keys, while it lacks them. Its change makes the kubelet renew a mounted
-    /// ConfigMap at once, or else a container that restarts within a minute would read the old one.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    awaits: String,
-    /// The keys that were removed without a call, and that it may still have.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    lingering: BTreeSet<String>,
-    /// The [`Config::stamp`] of the last call.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub sent: String,
-    /// When it was last called while it was ready, in milliseconds.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub at: Option<i64>,
-    /// Whether that one took the place of another, in this pod or in the rest.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub changed: bool,
-    /// Whether it was unready when it was first sent that one.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub was_unready: bool,
-    /// Whether its last call had failed then.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub was_failing: bool,
 }
 
 /// A call to one pod.
@@ -97,6 +68,11 @@ impl Config {
             version: hash(json!(parameters)),
             parameters,
             restart,
+            undeclared: BTreeSet::new(),
+            file: None,
+            removed: Vec::new(),
+            copy: None,
+            selector: String::new(),
             hook: String::new(),
             canary: None,
             ignores_case: false,
@@ -113,7 +89,29 @@ impl Config {
     pub fn under(self, spec: &ConfigSyncSpec) -> Self {
         let (ignores_case, ignores_removals) =
             (spec.file.is_some(), !passes_on_removals(&spec.hook.steps));
-        Self { canary: spec.canary, ignores_case, ignores_removals, ..self.sent_by(&spec.hook) }
+        let canary = Some(spec.canary.unwrap_or_default()).filter(|canary| canary.pods != Some(0));
+        let selector = Selector::try_from(spec.selector.clone()).unwrap_or_default().to_string();
+        Self { canary, selector, ignores_case, ignores_removals, ..self.sent_by(&spec.hook) }
+    }
+
+    /// A hook that sends the whole file must hear of any edit of it.
+    pub(super) fn with_file(self, text: String) -> Self {
+        Self { version: hash(json!([self.version, text])), file: Some(text), ..self }
+    }
+
+    /// Adds the parameters that only earlier versions had to those that the status has as removed.
+    pub fn recall_removed(
+        &mut self,
+        status: &ConfigSyncStatus,
+        snapshots: &BTreeMap<String, Parameters>,
+    ) -> Vec<String> {
+        let earlier: BTreeSet<_> = snapshots.values().flat_map(Parameters::keys).collect();
+        let known = status.removed_keys.iter().filter(|key| !earlier.contains(key));
+        let mut removed: Vec<_> =
+            known.chain(earlier.iter().copied()).filter(|key| !self.has(key)).cloned().collect();
+        removed.drain(..removed.len().saturating_sub(MAX_REMOVED));
+        self.removed.clone_from(&removed);
+        removed
     }
 
     /// The version together with the hook.
@@ -167,7 +165,7 @@ impl Config {
             history.awaits = if history.started_with == self.restart {
                 String::new()
             } else {
-                hash(json!(self.restart))
+                hash(json!(self.mounted_by(pod).restart))
             };
         }
         // Without a note of its hook, it is taken to have had the present one.
@@ -197,7 +195,10 @@ impl Config {
         let is_new = |key, value| had.is_none_or(|had| had.get(key) != Some(value));
         let set = self.parameters.iter().filter(|(key, value)| is_new(*key, *value));
         let earlier = tried.iter().filter_map(|version| snapshots.get(version));
-        let earlier: BTreeSet<_> = earlier.flat_map(Parameters::keys).collect();
+        let mut earlier: BTreeSet<_> = earlier.flat_map(Parameters::keys).collect();
+        if had.is_none() {
+            earlier.extend(self.mounted_by(pod).parameters.keys());
+        }
         let removed = earlier.iter().copied().filter(|key| !self.has(key));
         let mut lingering = self.lingering_keys(pod);
         if self.ignores_removals && self.history(pod).restarts == pod.all_restarts {
@@ -206,6 +207,9 @@ impl Config {
             );
         }
         let set = set.map(|(key, value)| (key, json!(value)));
+        // No mark tells what a pod has from the disk of a namesake, or from a copy that has since changed.
+        let may_have_more = had.is_none() && (pod.has_claim || self.is_copy_mounted_by(pod));
+        let removed = removed.chain(self.removed.iter().filter(|_| may_have_more));
         let changes = set.chain(removed.map(|key| (key, Value::Null))).collect();
 
         if !tried.contains(&self.version) {
@@ -239,6 +243,9 @@ impl Config {
             "version" => Ok(json!(self.version)),
             "config" => Ok(json!(self.parameters)),
             "changes" => Ok(changes.clone()),
+            "file" => {
+                self.file.as_ref().map(|text| json!(text)).ok_or("${file} needs spec.file".into())
+            }
             _ => match name.strip_prefix("config.")? {
                 key if self.restart.contains_key(key) => {
                     Err(format!("{key:?} is one of restartKeys, which are never pushed"))
@@ -257,12 +264,15 @@ impl Config {
         if is_same_run && is_same_hook { pod.labels.get(&self.mark) } else { None }
     }
 
-    /// A key that was not noted is taken to have had its present value.
+    /// A key that was not noted is taken to have had the value that the pod mounts at present.
     fn started_with(&self, pod: &Endpoint) -> Parameters {
         let History { start, started_with, .. } = self.history(pod);
-        let noted = if start == pod.fewest_restarts { started_with } else { Parameters::new() };
-        let keys = self.restart.iter();
-        keys.map(|(key, now)| (key.clone(), noted.get(key).unwrap_or(now).clone())).collect()
+        let noted = if start >= pod.fewest_restarts { started_with } else { Parameters::new() };
+        let value = |key| noted.get(key).or(self.mounted_by(pod).restart.get(key));
+        self.restart
+            .iter()
+            .map(|(key, now)| (key.clone(), value(key).unwrap_or(now).clone()))
+            .collect()
     }
 
     fn patch(&self, label: Option<&str>, history: &History) -> Value {
@@ -278,23 +288,6 @@ impl Config {
 fn hash(value: Value) -> String {
     let hash = stable_hash(&value.to_string());
     format!("{:010x}", (hash ^ (hash >> 40)) & 0xff_ffff_ffff)
-}
-
-/// Ready when at least one pod matches, and all are current.
-pub fn ready(status: &ConfigSyncStatus) -> Verdict {
-    let ConfigSyncStatus { matched, updated, not_ready, .. } = status;
-    match status.failures.first() {
-        _ if *matched == 0 => Verdict::no("NoMatchingPod", "No pod matches the selector"),
-        _ if updated == matched => Verdict::yes("Synced", ""),
-        Some(failure) => {
-            Verdict::no("HookFailed", format!("Pod {}: {}", failure.pod, failure.message))
-        }
-        None if updated + not_ready == *matched => Verdict::no(
-            "PodsNotReady",
-            format!("{not_ready} pod(s) will be configured once they are ready"),
-        ),
-        None => Verdict::no("Syncing", format!("{updated} of {matched} pods are current")),
-    }
 }
 
 #[cfg(test)]
@@ -373,6 +366,23 @@ mod tests {
         assert_eq!(changed.stale_keys(&bench.pod), ["heap"], "one container of several");
         bench.pod.fewest_restarts = 1;
         assert!(changed.stale_keys(&bench.pod).is_empty());
+    }
+
+    #[test]
+    fn a_new_pod_on_an_old_disk_hears_of_the_keys_that_were_removed_before_it() {
+        let snapshots = [("old".into(), config(json!({"a": "1", "gone": "1"})).parameters)].into();
+        let (mut present, mut status) = (config(json!({"a": "1"})), ConfigSyncStatus::default());
+        status.removed_keys = present.recall_removed(&status, &snapshots);
+        assert_eq!(present.recall_removed(&status, &BTreeMap::new()), ["gone"]);
+        let changes = |has_claim| {
+            let mut pod = Endpoint::default();
+            pod.pod.has_claim = has_claim;
+            present.push(&pod, &BTreeMap::new()).changes
+        };
+        assert_eq!(
+            [false, true].map(changes),
+            [json!({"a": "1"}), json!({"a": "1", "gone": null})]
+        );
     }
 
     #[test]

@@ -5,52 +5,54 @@
 
 use std::{collections::HashMap, iter::Peekable, str::Chars};
 
-use super::{ConfigFile, ConfigSyncSpec, FileFormat, Parameters};
+use super::{FileFormat, Parameters};
 
 const MAX_PARAMETERS: usize = 1000;
+/// Redis adds up the lines of these, and `CONFIG SET` takes them as one. Of any other it takes the last.
+const ADDED_UP: [&str; 2] = ["save", "client-output-buffer-limit"];
 
 type Text<'a> = Peekable<Chars<'a>>;
 
-impl ConfigSyncSpec {
-    /// The parameters that a ConfigMap's data stands for. An error quotes no value.
-    pub fn parameters(&self, mut data: Parameters) -> Result<Parameters, String> {
-        let Some(ConfigFile { key, format }) = &self.file else { return Ok(data) };
-        let text = data.remove(key).ok_or_else(|| format!("it has no key {key:?}"))?;
-        let found =
-            parse(&text, *format, &self.restart_keys).map_err(|why| format!("{key}, {why}"))?;
-        data.retain(|other, _| self.restart_keys.contains(other));
-        Ok(data.into_iter().chain(found).collect())
+/// The lines that set no parameter, and that a server acts on only when it reads its file.
+pub(super) fn directives(format: FileFormat) -> &'static [&'static str] {
+    match format {
+        FileFormat::Equals => &["include", "include_dir", "include_if_exists"],
+        FileFormat::Space => &["include", "loadmodule", "rename-command", "user"],
     }
 }
 
-fn parse(text: &str, format: FileFormat, restart_keys: &[String]) -> Result<Parameters, String> {
+/// An error quotes no value.
+pub(super) fn parse(
+    text: &str,
+    format: FileFormat,
+    restart_keys: &[String],
+) -> Result<Parameters, String> {
     let (mut found, mut seen) = (Parameters::new(), HashMap::new());
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim_ascii).zip(1..);
     for (line, number) in lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')) {
         let at = |why: &str| format!("line {number}: {why}");
         let (name, value) = setting(line, format).map_err(at)?;
-        let is_restart_key = restart_keys.iter().any(|key| key == name);
-        let (first, spelling) = *seen.entry(name.to_ascii_lowercase()).or_insert((number, name));
-        let is_misspelt =
-            !is_restart_key && restart_keys.iter().any(|key| key.eq_ignore_ascii_case(name));
+        let mut listed =
+            restart_keys.iter().map(String::as_str).chain(directives(format).iter().copied());
+        let restart_key = listed.find(|key| key.eq_ignore_ascii_case(name));
+        // Neither server minds the case of a name, so its first spelling stands for all.
+        let name = restart_key.unwrap_or(*seen.entry(name.to_ascii_lowercase()).or_insert(name));
+        let is_one_of = |names: &[&str]| names.iter().any(|one| one.eq_ignore_ascii_case(name));
+        let is_space = format == FileFormat::Space;
         match found.get_mut(name) {
-            _ if spelling != name => {
-                return Err(at(&format!("{name} is {spelling} on line {first}; spell both alike")));
+            Some(earlier)
+                if is_one_of(directives(format)) || (is_space && restart_key.is_some()) =>
+            {
+                *earlier += &format!("\n{value}")
             }
-            _ if is_misspelt => {
-                return Err(at(&format!(
-                    "{name} has another case in restartKeys; spell both alike"
-                )));
+            Some(earlier)
+                if is_space
+                    && is_one_of(&ADDED_UP)
+                    && !(earlier.is_empty() || value.is_empty()) =>
+            {
+                *earlier += &format!(" {value}")
             }
-            Some(earlier) if format == FileFormat::Equals => *earlier = value,
-            Some(earlier) if is_restart_key => *earlier += &format!("\n{value}"),
-            // Redis adds some up, and takes the last of others.
-            Some(_) => {
-                return Err(at(&format!(
-                    "{name} is on line {first} too; put it on one line, or in restartKeys"
-                )));
-            }
-            None => drop(found.insert(name.into(), value)),
+            _ => drop(found.insert(name.into(), value)),
         }
         if found.len() > MAX_PARAMETERS {
             return Err(at(&format!("a file may have {MAX_PARAMETERS} parameters at most")));
@@ -197,7 +199,14 @@ mod tests {
             ),
             (Space, r#"a "it's \"a\"; \\ \n \xc3\xa9 \xz #""#, "a<it's \"a\"; \\ \n é xz #>"),
             (Space, r"a 'it\'s \n'", r"a<it's \n>"),
-            (Space, "user a\nuser b", "user<a\nb>"),
+            (Space, "user a\nUser b", "user<a\nb>"),
+            (Equals, "a = 1\nA = 2\ninclude 'x'\ninclude 'y'", "a<2>include<x\ny>"),
+            (Space, "a 1\na 2\nsave 1 1\nsave ''\nsave 2 2\nsave 3 3", "a<2>save<2 2 3 3>"),
+            (
+                Space,
+                "client-output-buffer-limit normal 0 0 0\nclient-output-buffer-limit pubsub 8mb 2mb 30",
+                "client-output-buffer-limit<normal 0 0 0 pubsub 8mb 2mb 30>",
+            ),
         ] {
             assert_eq!(read(format, text), expected, "{text}");
         }
@@ -211,14 +220,11 @@ mod tests {
             (Equals, "a = \"secret\"", "line 1: has a value in double quotes"),
             (Equals, "a: secret", "line 1: must begin with a name"),
             (Equals, "[mysqld]", "line 1: sections are not read"),
-            (Equals, "a = 1\nA = 2", "line 2: A is a on line 1"),
-            (Equals, "User = 1", "line 1: User has another case in restartKeys"),
             (Equals, r"a = '\377'", "line 1: has escapes that are no UTF-8"),
             (Space, "a", "line 1: has a name and no value"),
             (Space, "a = secret", "line 1: has = after its name"),
             (Space, "a secret # why", "line 1: has # after a value"),
             (Space, "a \"se\"cret", "line 1: has more after the closing quote"),
-            (Space, "save 1 1\nsave 2 2", "line 2: save is on line 1 too"),
             (
                 Space,
                 &String::from_iter((0..1001).map(|i| format!("a{i} 1\n"))),

@@ -2,7 +2,10 @@
 
 mod api;
 mod config;
+mod contents;
 mod file;
+mod history;
+mod proven;
 mod restart;
 mod tally;
 mod validation;
@@ -10,8 +13,10 @@ mod wave;
 
 pub use self::{
     api::*,
-    config::{Config, Parameters, Push, ready},
+    config::{Config, Parameters, Push},
+    contents::Contents,
+    proven::proven_name,
     restart::Restart,
-    tally::{restart_required, tally},
+    tally::{ready, restart_required, tally, unpushed},
     wave::{Calls, Wave},
 };

@@ -27,6 +27,21 @@ impl Restart {
         pod.annotations.get(&self.annotation).map(String::as_str)
     }
 
+    /// Why an owner does not replace its pods when its template changes, if it does not.
+    pub fn obstacle(owner: &Value) -> Option<&'static str> {
+        let (spec, strategy) = (&owner["spec"], &owner["spec"]["updateStrategy"]);
+        let is_a_grids = !owner["metadata"]["labels"][marks::GRID].is_null();
+        if spec["paused"] == true {
+            Some("its Deployment is paused")
+        } else if strategy["type"] == "OnDelete" && !is_a_grids {
+            Some("its owner has the strategy OnDelete")
+        } else if strategy["rollingUpdate"]["partition"].as_u64() > Some(0) {
+            Some("its StatefulSet has a partition")
+        } else {
+            None
+        }
+    }
+
     /// The patch that makes an owner replace a `stale` pod. `None` if it has been told since it made that one.
     ///
     /// After a revert, older pods have the right keys again. The owner then returns to their template, and spares them.

@@ -14,11 +14,21 @@ use crate::{
 
 const MAX_FAILURES: usize = 10;
 
+impl ConfigSyncStatus {
+    /// The fields that each status takes from the one before.
+    pub fn memory(&self) -> Self {
+        let Self { proven, halted, resume_at, selector, reselected_at, removed_keys, .. } =
+            self.clone();
+        Self { proven, halted, resume_at, selector, reselected_at, removed_keys, ..Self::default() }
+    }
+}
+
 /// `failures` are by pod UID.
 pub fn tally(
     config: &Config,
     pods: &[Arc<Endpoint>],
     failures: &HashMap<String, PodFailure>,
+    previous: &ConfigSyncStatus,
 ) -> ConfigSyncStatus {
     let (ready, not_ready): (Vec<_>, Vec<_>) =
         pods.iter().filter(|pod| !config.is_current(pod)).partition(|pod| pod.is_ready());
@@ -31,8 +41,38 @@ pub fn tally(
         not_ready: count(not_ready.len()),
         failed: count(failed.clone().count()),
         failures: failed.take(MAX_FAILURES).cloned().collect(),
-        ..ConfigSyncStatus::default()
+        ..previous.memory()
     }
+}
+
+/// Ready when at least one pod matches, and all are current.
+pub fn ready(status: &ConfigSyncStatus) -> Verdict {
+    let ConfigSyncStatus { matched, updated, not_ready, .. } = status;
+    match status.failures.first() {
+        _ if *matched == 0 => Verdict::no("NoMatchingPod", "No pod matches the selector"),
+        _ if updated == matched => Verdict::yes("Synced", ""),
+        Some(failure) => {
+            Verdict::no("HookFailed", format!("Pod {}: {}", failure.pod, failure.message))
+        }
+        None if updated + not_ready == *matched => Verdict::no(
+            "PodsNotReady",
+            format!("{not_ready} pod(s) will be configured once they are ready"),
+        ),
+        None => Verdict::no("Syncing", format!("{updated} of {matched} pods are current")),
+    }
+}
+
+/// Why a pod lacks a change that no step can give it, and that `restartKeys` does not provide for.
+pub fn unpushed(config: &Config, pods: &[Arc<Endpoint>]) -> Option<Verdict> {
+    let [keys, pods] = affected(pods, |pod| {
+        let stale =
+            config.stale_keys(pod).into_iter().filter(|key| config.undeclared.contains(*key));
+        stale.map(String::from).chain(config.lingering_keys(pod)).collect()
+    })?;
+    Some(Verdict::no(
+        "RestartRequired",
+        format!("No step can push the change of {keys}; restart {pods}"),
+    ))
 }
 
 pub fn restart_required(config: &Config, pods: &[Arc<Endpoint>]) -> Verdict {

@@ -5,6 +5,7 @@ use super::{Canary, Config, ConfigSync};
 use crate::{
     api::marks,
     hook,
+    spread::Violations,
     validation::{self, Extension, Findings, check_count, check_name},
 };
 
@@ -33,21 +34,22 @@ impl Extension for ConfigSync {
             wrong.add("spec.restartKeys", format!("must list at most {MAX_RESTART_KEYS} keys"));
         }
         let Canary { pods, hold_seconds } = spec.canary.unwrap_or_default();
-        if pods.is_some_and(|pods| pods < 1) {
-            wrong.add("spec.canary.pods", "must be 1 or more");
-        }
+        check_count("spec.canary.pods", pods, wrong);
         check_count("spec.canary.holdSeconds", hold_seconds, wrong);
         if spec.file.as_ref().is_some_and(|file| file.key.is_empty()) {
             wrong.add("spec.file.key", "must name a key of the ConfigMap");
         }
-        if spec.on_restart_keys.is_some() && spec.restart_keys.is_empty() {
-            found.warnings.add("spec.onRestartKeys", "has no effect without restartKeys");
-        }
         let variables = |name: &str| {
             let sample = name.strip_prefix("config.").map(|key| (key.into(), "1".into()));
-            Config::new("", sample.into_iter().collect(), &spec.restart_keys)
-                .variable(name, &json!({}))
+            let config = Config::new("", sample.into_iter().collect(), &spec.restart_keys);
+            let config = if spec.file.is_some() { config.with_file("1".into()) } else { config };
+            config.variable(name, &json!({}))
         };
         hook::validation::check(&spec.hook, &[], "spec.hook", &variables, found);
+    }
+
+    fn check_new(&self, previous: Option<&Self>, wrong: &mut Violations) {
+        let stored = previous.map_or(&[][..], |previous| &previous.spec.hook.steps);
+        hook::validation::check_new("spec.hook.steps", &self.spec.hook.steps, stored, wrong);
     }
 }

@@ -3,8 +3,9 @@
 use std::{collections::HashSet, time::Duration};
 
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 
-use super::{Config, config::ready};
+use super::{Config, ready};
 use crate::{
     api::stored_time,
     condition::{Verdict, name_list},
@@ -54,6 +55,28 @@ pub struct Wave<'a> {
 impl Config {
     /// Also notes in `status` whether this version is proven or halted.
     pub fn wave<'a>(
+        &self,
+        pods: &[&'a Endpoint],
+        calls: &Calls,
+        status: &mut ConfigSyncStatus,
+        now: Timestamp,
+    ) -> Wave<'a> {
+        // What some pods have borne says nothing of the pods that another selector adds.
+        if status.selector.replace(self.selector.clone()).is_some_and(|old| old != self.selector) {
+            (status.proven, status.reselected_at) = (None, Some(MicroTime(now)));
+        }
+        let had_it_before = |pod: &&Endpoint| {
+            let since = status.reselected_at.as_ref().map(|time| time.0);
+            self.is_current(pod) && self.called(pod) < since
+        };
+        let added: Vec<_> = pods.iter().copied().filter(|pod| !had_it_before(pod)).collect();
+        let wave =
+            self.wave_among(if added.is_empty() { pods } else { &added }, calls, status, now);
+        status.reselected_at.take_if(|_| wave.is_proven);
+        wave
+    }
+
+    fn wave_among<'a>(
         &self,
         pods: &[&'a Endpoint],
         calls: &Calls,

@@ -8,7 +8,7 @@ use crate::{
     api::{GROUP, marks},
     json::{self, items, object_at},
     objects::Target,
-    spread::{Grant, Origin, Spread, Switches, generated_name, short_name},
+    spread::{Grant, Origin, Spread, Switches, generated_name, names_a_policy, short_name},
     validation::LAST_APPLIED,
 };
 
@@ -69,15 +69,40 @@ impl FleetPolicy {
 
 /// A generated spread as its team's own.
 pub fn release(mut manifest: Value) -> Value {
-    object_at(&mut manifest, &["metadata", "labels"]).remove(marks::POLICY);
+    let opts_out = manifest["metadata"]["labels"][marks::POLICY] == marks::NO_POLICY;
+    if !opts_out {
+        object_at(&mut manifest, &["metadata", "labels"]).remove(marks::POLICY);
+    }
     object_at(&mut manifest, &["metadata", "annotations"]).remove(marks::GENERATED);
     json::retain(&mut manifest["metadata"], "ownerReferences", |owner| owner["kind"] != KIND);
     manifest
 }
 
+/// What a policy last gave a spread or a Rebalancer, if that has the label of one.
+pub fn grant_of(manifest: &Value) -> Option<Grant> {
+    let metadata = &manifest["metadata"];
+    let noted = metadata["annotations"][marks::GENERATED].as_str();
+    let grant = noted.and_then(|text| serde_json::from_str(text).ok());
+    names_a_policy(metadata["labels"][marks::POLICY].as_str()?, grant.as_ref())
+        .then(|| grant.unwrap_or_default())
+}
+
+/// Whether it goes when a policy is deleted.
+pub fn is_dependent(manifest: &Value) -> bool {
+    items(&manifest["metadata"]["ownerReferences"]).any(|owner| owner["kind"] == KIND)
+}
+
+/// Whether a team has made a generated spread or Rebalancer its own, and has yet to have it [`release`]d.
+pub fn is_taken_over(manifest: &Value) -> bool {
+    match grant_of(manifest) {
+        Some(_) => is_applied_over(manifest),
+        None => is_dependent(manifest),
+    }
+}
+
 /// Whether someone has applied a spread of their own under a generated one's name. That leaves our
 /// label on it, although their file has none.
-pub fn is_applied_over(manifest: &Value) -> bool {
+fn is_applied_over(manifest: &Value) -> bool {
     let metadata = &manifest["metadata"];
     let last_applied = metadata["annotations"][LAST_APPLIED].as_str();
     let is_own_apply = |manager: &Value| {

@@ -22,7 +22,7 @@ pub use self::{
     api::*,
     candidate::{Candidate, Outline},
     first_cover::Misfit,
-    generated::{is_applied_over, release},
+    generated::{grant_of, is_dependent, is_taken_over, release},
     policy::{Fleet, FleetPolicy, StoredPolicy},
     prerequisite::Prerequisite,
     rebalancers::{RebalancerChange, rebalancer_changes},

@@ -49,8 +49,8 @@ pub struct FleetPolicy {
 #[derive(Clone, Debug, Default)]
 pub struct Fleet {
     policies: Vec<Arc<FleetPolicy>>,
-    /// Their spreads stay as they are.
-    invalid: BTreeSet<String>,
+    /// Those that are invalid, or being deleted. The garbage collector knows whether to orphan their spreads.
+    idle: BTreeSet<String>,
 }
 
 impl From<Value> for StoredPolicy {
@@ -119,10 +119,10 @@ impl FleetPolicy {
 impl Fleet {
     pub fn new<'a>(stored: impl IntoIterator<Item = &'a StoredPolicy>) -> Self {
         let mut fleet = Self::default();
-        for one in stored.into_iter().filter(|one| !one.deleting) {
-            match &one.policy {
+        for one in stored {
+            match one.policy.as_ref().filter(|_| !one.deleting) {
                 Some(policy) => fleet.policies.push(policy.clone()),
-                None => drop(fleet.invalid.insert(one.id.name.clone())),
+                None => drop(fleet.idle.insert(one.id.name.clone())),
             }
         }
         fleet
@@ -138,7 +138,7 @@ impl Fleet {
     /// Those that select a namespace with these labels.
     pub fn within(&self, labels: &Labels) -> Self {
         let policies = self.policies.iter().filter(|policy| policy.selects_namespace(labels));
-        Self { policies: policies.cloned().collect(), invalid: self.invalid.clone() }
+        Self { policies: policies.cloned().collect(), idle: self.idle.clone() }
     }
 
     /// Those that are not just audited.
@@ -184,8 +184,9 @@ impl Fleet {
         workloads.iter().flat_map(of_workload).collect()
     }
 
-    pub(super) fn is_invalid(&self, policy: &str) -> bool {
-        self.invalid.contains(policy)
+    /// Whether what this policy has generated stays as it is.
+    pub(super) fn leaves_alone(&self, policy: &str) -> bool {
+        self.idle.contains(policy)
     }
 }
 

@@ -6,13 +6,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Fleet, FleetPolicy, Outcome, Ruling, is_applied_over, release};
+use super::{Fleet, FleetPolicy, Outcome, Ruling, grant_of, is_dependent, is_taken_over, release};
 use crate::{
-    api::{GROUP, marks},
+    api::GROUP,
     condition::is_unready,
     objects::{Kind, Target},
     rebalancer::RebalancerSpec,
-    spread::{Grant, Switches, generated_name},
+    spread::{Switches, generated_name},
 };
 
 #[derive(Clone, Debug)]
@@ -42,16 +42,19 @@ pub fn rebalancer_changes<'a>(
     let text =
         |one: &'a Value, pointer| one.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
     let (generated, own): (Vec<_>, Vec<_>) = existing.iter().partition(|one| {
-        grant_of(one).is_some() && text(one, "/metadata/name") == text(one, "/spec/workloadSpread")
+        let name = text(one, "/metadata/name");
+        grant_of(one).is_some() && !is_taken_over(one) && name == text(one, "/spec/workloadSpread")
     });
     let mut generated: BTreeMap<_, _> =
         generated.into_iter().map(|one| (text(one, "/metadata/name"), one)).collect();
     let is_frozen = |one: &Value| {
         !one["metadata"]["deletionTimestamp"].is_null()
-            || grant_of(one).is_some_and(|grant| fleet.is_invalid(&grant.policy))
+            || grant_of(one).is_some_and(|grant| fleet.leaves_alone(&grant.policy))
     };
 
-    let mut changes = Vec::new();
+    let taken = own.iter().filter(|one| is_taken_over(one) && !is_frozen(one));
+    let mut changes: Vec<_> =
+        taken.map(|one| RebalancerChange::Put(None, release((*one).clone()))).collect();
     for ruling in rebalanced(rulings) {
         let (target, name) = (&ruling.workload.target, generated_name(&ruling.workload.target));
         if own.iter().any(|one| {
@@ -64,13 +67,10 @@ pub fn rebalancer_changes<'a>(
         let essence = |one: &Value| (RebalancerSpec::deserialize(&one["spec"]).ok(), grant_of(one));
         changes.extend(match old {
             Some(old) if is_frozen(old) || essence(old) == essence(&new) => None,
-            Some(old) if is_applied_over(old) => {
-                Some(RebalancerChange::Put(None, release(old.clone())))
-            }
             _ => Some(RebalancerChange::Put(Some(ruling), new)),
         });
     }
-    let unwanted = generated.into_iter().filter(|(_, one)| !is_frozen(one));
+    let unwanted = generated.into_iter().filter(|(_, one)| is_dependent(one) && !is_frozen(one));
     changes.extend(
         unwanted
             .map(|(name, one)| RebalancerChange::Delete { name, uid: text(one, "/metadata/uid") }),
@@ -91,17 +91,6 @@ pub(super) fn failure(
     }
     let conditions = Vec::<Condition>::deserialize(&one["status"]["conditions"]).ok()?;
     conditions.into_iter().find(is_unready)
-}
-
-fn grant_of(manifest: &Value) -> Option<Grant> {
-    let metadata = &manifest["metadata"];
-    metadata["labels"].get(marks::POLICY)?;
-    Some(
-        metadata["annotations"][marks::GENERATED]
-            .as_str()
-            .and_then(|text| serde_json::from_str(text).ok())
-            .unwrap_or_default(),
-    )
 }
 
 impl FleetPolicy {

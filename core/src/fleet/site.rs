@@ -57,6 +57,8 @@ pub enum Change<'a> {
     Create(&'a FleetPolicy, &'a Target),
     Update(&'a FleetPolicy, &'a Target, &'a Spread),
     Delete(&'a Spread),
+    /// Takes the policy's last marks off a spread that a team has made its own.
+    Release(&'a Spread),
 }
 
 #[derive(Debug, Default)]
@@ -76,7 +78,7 @@ impl<'a> Site<'a> {
             own.filter_map(|one| Some((&one.in_force()?.target, &one.id.name))).collect();
         let is_frozen = |spread: &Spread| {
             spread.deleting
-                || spread.origin().is_some_and(|origin| fleet.is_invalid(&origin.grant.policy))
+                || spread.origin().is_some_and(|origin| fleet.leaves_alone(&origin.grant.policy))
         };
 
         let (mut plan, mut wanted) = (Plan::default(), HashSet::new());
@@ -112,8 +114,15 @@ impl<'a> Site<'a> {
         }
         let generated =
             self.spreads.iter().filter(|spread| spread.origin().is_some() && !is_frozen(spread));
-        let unwanted = generated.filter(|spread| !wanted.contains(&spread.id.name));
+        // One that was orphaned is no policy's to delete, but it makes way for a team's own.
+        let is_replaced =
+            |spread: &Spread| spread.in_force().is_some_and(|it| own.contains_key(&it.target));
+        let unwanted = generated.filter(|spread| {
+            !wanted.contains(&spread.id.name) && (spread.is_dependent || is_replaced(spread))
+        });
         plan.changes.extend(unwanted.map(|spread| Change::Delete(spread)));
+        let taken = self.spreads.iter().filter(|spread| spread.needs_release());
+        plan.changes.extend(taken.map(|spread| Change::Release(spread)));
         plan.changes.sort_by_key(|change| {
             change.spread().is_none_or(|one| one.status.pending_pods < Some(1))
         });
@@ -180,7 +189,7 @@ impl<'a> Change<'a> {
     pub fn spread(&self) -> Option<&'a Spread> {
         match self {
             Self::Create(..) => None,
-            Self::Update(.., spread) | Self::Delete(spread) => Some(spread),
+            Self::Update(.., spread) | Self::Delete(spread) | Self::Release(spread) => Some(spread),
         }
     }
 
@@ -188,13 +197,14 @@ impl<'a> Change<'a> {
         match self {
             Self::Create(_, target) | Self::Update(_, target, _) => Some(target),
             Self::Delete(spread) => spread.policy.as_ref().ok().map(|policy| &policy.target),
+            Self::Release(_) => None,
         }
     }
 
     pub fn name(&self) -> String {
         match self {
             Self::Create(_, target) | Self::Update(_, target, _) => generated_name(target),
-            Self::Delete(spread) => spread.id.name.clone(),
+            Self::Delete(spread) | Self::Release(spread) => spread.id.name.clone(),
         }
     }
 }

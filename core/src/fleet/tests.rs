@@ -97,6 +97,7 @@ fn rule(
         Change::Create(policy, _) => format!("create {}", policy.name),
         Change::Update(policy, ..) => format!("update {}", policy.name),
         Change::Delete(_) => "delete".into(),
+        Change::Release(_) => "release".into(),
     });
     (rulings.into_iter().map(|ruling| ruling.outcome).collect(), changes.collect())
 }
@@ -126,7 +127,9 @@ fn a_spread_goes_with_an_opt_out_an_own_spread_or_its_policy_but_not_with_a_malf
     assert_eq!(rule(&one, out, &[&spread], &nodes), (vec![Outcome::OptedOut], "delete".into()));
     let copy = merged(spread.clone(), &json!({"metadata": {"name": "mine"}}));
     let own = vec![Outcome::OwnSpread("mine".into())];
-    assert_eq!(rule(&one, plain(), &[&spread, &copy], &nodes), (own, "delete".into()));
+    assert_eq!(rule(&one, plain(), &[&spread, &copy], &nodes), (own, "deleterelease".into()));
+    let orphan = merged(spread.clone(), &json!({"metadata": {"ownerReferences": null}}));
+    assert_eq!(rule(&fleet(&[]), plain(), &[&orphan], &nodes).1, "");
     assert_eq!(rule(&fleet(&[]), plain(), &[&spread], &nodes).1, "delete");
     assert_eq!(
         rule(&fleet(&[("p", json!({"mode": "Audit"}))]), plain(), &[&spread], &nodes).1,
@@ -370,12 +373,14 @@ fn a_file_that_is_applied_over_a_generated_spread_is_told_from_an_edit() {
     let applied = |file: Value| {
         let annotations =
             json!({"kubectl.kubernetes.io/last-applied-configuration": file.to_string()});
-        is_applied_over(&json!({"metadata": {"annotations": annotations}}))
+        is_taken_over(
+            &json!({"metadata": {"labels": {marks::POLICY: "p"}, "annotations": annotations}}),
+        )
     };
     assert!(applied(json!({"spec": {}})) && !applied(generated(&fleet(&[("p", json!({}))]), None)));
     let managed = |operation, spec| {
-        is_applied_over(
-            &json!({"metadata": {"managedFields": [{"operation": operation, "fieldsV1": {"f:spec": spec}}]}}),
+        is_taken_over(
+            &json!({"metadata": {"labels": {marks::POLICY: "p"}, "managedFields": [{"operation": operation, "fieldsV1": {"f:spec": spec}}]}}),
         )
     };
     assert!(managed("Apply", json!({"f:subsets": {}})));

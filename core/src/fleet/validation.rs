@@ -1,13 +1,18 @@
 //! What a SpreadPolicy must satisfy to be applied.
 
+use serde_json::json;
+
 use super::{SpreadPolicy, SpreadPolicySpec};
 use crate::{
     api::StrategyType,
+    drain::{self, DrainHook},
     objects::{Kind, Node, Target},
     rebalancer::Rebalancer,
-    spread::{Violation, Violations},
+    spread::{Switches, Violation, Violations},
     validation::{self, Context, Extension, Findings, check_label_selector},
 };
+
+const MAX_COPIED_BYTES: usize = 128 << 10;
 
 impl Extension for SpreadPolicy {
     fn check(&self, found: &mut Findings) {
@@ -35,10 +40,33 @@ impl Extension for SpreadPolicy {
         let stored = previous.map_or(&[][..], |previous| &previous.spec.template.subsets);
         let context = Context { stored, ..Context::default() };
         wrong.0.extend(in_template(validation::refusals(&self.spec.template.subsets, context)));
+        let stored = previous.and_then(|previous| previous.spec.drain());
+        drain::validation::check_new("spec.rebalance.drain", self.spec.drain(), stored, wrong);
+        let size = self.spec.copied_bytes();
+        if size > previous.map_or(0, |previous| previous.spec.copied_bytes()).max(MAX_COPIED_BYTES)
+        {
+            let message = format!(
+                "takes {} KiB with spec.rebalance, and each workload gets a copy; keep it within {} KiB",
+                size >> 10,
+                MAX_COPIED_BYTES >> 10
+            );
+            wrong.add("spec.template", message);
+        }
     }
 }
 
 impl SpreadPolicySpec {
+    fn drain(&self) -> Option<&DrainHook> {
+        self.rebalance.as_ref()?.drain.as_ref()
+    }
+
+    /// What it stores for each workload. Closing a subset must never be refused for its size.
+    fn copied_bytes(&self) -> usize {
+        let mut spec = self.spec_for(&any_target());
+        Switches::default().set(&mut spec);
+        json!([json!(spec), self.rebalance]).to_string().len()
+    }
+
     fn about_rebalance(&self) -> Findings {
         let mut found = Findings::default();
         if let Some(template) = self.rebalance.clone() {

@@ -54,7 +54,7 @@ pub struct StatefulGridSpec {
     pub drain: Option<DrainHook>,
     /// When to drain. Defaults to both ScaleDown and Update.
     pub drain_on: Option<Vec<DrainCause>>,
-    /// How many units take a new pod template at once: a count, or a percentage. Absent means all.
+    /// How many units take a new pod template at once: a count, or a percentage. Defaults to 10%, and at least one.
     pub max_updating_units: Option<IntOrString>,
     /// For each StatefulSet.
     pub stateful_set_metadata: Option<ChildMetadata>,
@@ -165,7 +165,7 @@ pub struct UnitStatus {
     pub never_started: Vec<i32>,
     /// The pod that is on its way out.
     pub drain: Option<Drain>,
-    /// Under maxUpdatingUnits, whether it is one of those.
+    /// Whether it is one of the maxUpdatingUnits.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_turn: bool,
     /// The claims of its pods that are smaller than they were asked to be.

@@ -48,6 +48,12 @@ impl Child {
         })
     }
 
+    /// See [`marks::DRAINED`].
+    pub fn drained_pods(&self) -> Vec<String> {
+        let noted = self.metadata.annotations.as_ref().and_then(|all| all.get(marks::DRAINED));
+        noted.iter().flat_map(|names| names.split(',')).map(String::from).collect()
+    }
+
     pub fn version(&self) -> Version {
         Version::deserialize(json!(self.metadata.resource_version)).unwrap_or_default()
     }

@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Child, Replacement, Set, UnitClaim};
+use super::{Child, MANAGER, Replacement, Set, UnitClaim};
 use crate::{
     api::to_i32,
     json::{entries, items, object_at},
@@ -15,7 +15,7 @@ use crate::{
 const TEMPLATES: &str = "volumeClaimTemplates";
 const REQUEST: &str = "/spec/resources/requests/storage";
 
-/// A claim that is, or has to be, larger than it was.
+/// A claim whose size is changing.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Growth<'a> {
     pub claim: &'a str,
@@ -50,66 +50,95 @@ pub(super) fn names(spec: &Value) -> impl Iterator<Item = &str> {
     items(&spec[TEMPLATES]).map(name)
 }
 
-/// Whether the `wanted` spec has larger claims than the `live` one, or why they cannot be had.
-pub fn are_larger(wanted: &Value, live: &Value) -> Result<bool, String> {
-    let mut is_larger = false;
-    for new in items(&wanted[TEMPLATES]) {
-        let Some(old) = items(&live[TEMPLATES]).find(|old| name(old) == name(new)) else {
-            continue;
-        };
-        let class = |template: &Value| {
-            template["spec"]["storageClassName"]
-                .as_str()
-                .map_or("the default".into(), |class| format!("{class:?}"))
-        };
-        if class(new) != class(old) {
+/// Whether the `wanted` spec has claims of other sizes than the `live` one, or why they cannot be had.
+pub fn are_resized(wanted: &Value, live: &Value) -> Result<bool, String> {
+    let class = |template: &Value| {
+        let class = template["spec"]["storageClassName"].as_str();
+        class.map_or("the default".into(), |class| format!("{class:?}"))
+    };
+    if let Some((new, old)) = pairs(wanted, live).find(|(new, old)| class(new) != class(old)) {
+        return Err(format!(
+            "claim {} has the class {}, which cannot become {}; set it back, or add a new unit",
+            name(new),
+            class(old),
+            class(new)
+        ));
+    }
+    Ok(pairs(wanted, live).any(|(new, old)| size(new) != size(old)))
+}
+
+/// A size can be taken back for as long as a volume has not reached it. One that all have reached stays.
+pub fn check_shrinking(wanted: &Value, live: &Child, claims: &[Value]) -> Result<(), String> {
+    for (_, old) in pairs(wanted, &live.spec).filter(|(new, old)| size(new) < size(old)) {
+        let own = Vec::from_iter(claims.iter().filter(|claim| ordinal(claim, old, live).is_some()));
+        if !own.is_empty() && own.iter().all(|claim| capacity(claim) >= size(old)) {
+            let (name, has) = (name(old), old.pointer(REQUEST).and_then(Value::as_str));
             return Err(format!(
-                "claim {} has the class {}, which cannot become {}; set it back, or add a new unit",
-                name(new),
-                class(old),
-                class(new)
-            ));
-        } else if size(new) < size(old) {
-            let has = old.pointer(REQUEST).and_then(Value::as_str).unwrap_or_default();
-            return Err(format!(
-                "claim {} has {has}, and cannot shrink; set it back, or add a new unit",
-                name(new)
+                "claim {name} has {}, and cannot shrink; set it back, or add a new unit",
+                has.unwrap_or_default()
             ));
         }
-        is_larger |= size(new) > size(old);
     }
-    Ok(is_larger)
+    Ok(())
+}
+
+/// Each claim template of the `wanted` spec, with its namesake in the `live` one.
+fn pairs<'a>(wanted: &'a Value, live: &'a Value) -> impl Iterator<Item = (&'a Value, &'a Value)> {
+    let namesake = move |new| items(&live[TEMPLATES]).find(|old| name(old) == name(new));
+    items(&wanted[TEMPLATES]).filter_map(move |new| Some((new, namesake(new)?)))
 }
 
 /// Makes a manifest one that can be applied to the `live` StatefulSet.
 pub fn keep_templates(wanted: &mut Value, live: &Child) {
-    if are_larger(&wanted["spec"], &live.spec) != Ok(false) {
+    if are_resized(&wanted["spec"], &live.spec) != Ok(false) {
         wanted["spec"][TEMPLATES] = live.spec[TEMPLATES].clone();
     }
 }
 
-/// Those of a namespace's `claims` that are a StatefulSet's, and are smaller than the `wanted` spec has them.
+/// Those of a namespace's `claims` that are a StatefulSet's, and are not yet as the `wanted` spec has them.
 pub fn growths<'a>(wanted: &Value, live: &Child, claims: &'a [Value]) -> Vec<Growth<'a>> {
     let Set { first_ordinal, replicas, .. } = live.set;
     let growth = |claim: &'a Value| {
-        let (template, ordinal) = items(&wanted[TEMPLATES]).find_map(|template| {
-            let ordinal =
-                name(claim).strip_prefix(&format!("{}-{}-", name(template), live.name()))?;
-            Some((template, ordinal.parse::<u64>().ok()?))
-        })?;
-        let capacity = quantity::of(&claim["status"]["capacity"]["storage"]);
-        let spec = json!({"resources": {"requests": {"storage": template.pointer(REQUEST)}}});
-        let patch = json!({"metadata": {"uid": claim["metadata"]["uid"]}, "spec": spec});
+        let (template, ordinal) = items(&wanted[TEMPLATES])
+            .find_map(|template| Some((template, ordinal(claim, template, live)?)))?;
+        let patch = |request| {
+            let spec = json!({"resources": {"requests": {"storage": request}}});
+            json!({"metadata": {"uid": claim["metadata"]["uid"]}, "spec": spec})
+        };
         Some(Growth {
             claim: name(claim),
-            patch: (size(claim) < size(template)).then_some(patch),
+            patch: next_request(claim, template).map(patch),
             is_awaited: (first_ordinal..first_ordinal + replicas).contains(&ordinal)
-                && capacity.is_some()
-                && capacity < size(template),
+                && capacity(claim).is_some()
+                && capacity(claim) < size(template),
         })
     };
     let staying = claims.iter().filter(|claim| claim["metadata"]["deletionTimestamp"].is_null());
     staying.filter_map(growth).filter(|one| one.patch.is_some() || one.is_awaited).collect()
+}
+
+/// What a claim should ask for, if not for what it does. Only a request that we raised is lowered.
+fn next_request(claim: &Value, template: &Value) -> Option<Value> {
+    let wanted = template.pointer(REQUEST).cloned();
+    if size(claim) < size(template) {
+        return wanted;
+    }
+    // Kubernetes lowers a request only to above the capacity.
+    let least = capacity(claim)? + 1.0;
+    let is_ours = items(&claim["metadata"]["managedFields"]).any(|one| one["manager"] == MANAGER);
+    if !is_ours || size(claim)? <= size(template)?.max(least) {
+        return None;
+    }
+    if size(template)? >= least { wanted } else { Some(json!(format!("{least:.0}"))) }
+}
+
+/// That of the pod whose claim this is, if it is made from this template of this StatefulSet.
+fn ordinal(claim: &Value, template: &Value, set: &Child) -> Option<u64> {
+    name(claim).strip_prefix(&format!("{}-{}-", name(template), set.name()))?.parse().ok()
+}
+
+fn capacity(claim: &Value) -> Option<f64> {
+    quantity::of(&claim["status"]["capacity"]["storage"])
 }
 
 impl Replacement {

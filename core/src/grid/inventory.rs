@@ -1,7 +1,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use super::{Blueprint, Child, ChildKind, StatefulGrid, takeover_obstacle};
-use crate::objects::Endpoint;
+use super::{Blueprint, Child, ChildKind, StatefulGrid, StatefulGridStatus, takeover_obstacle};
+use crate::{drain::DrainCause, objects::Endpoint};
+
+/// Of one unit at a time.
+const MAX_RECALLED: usize = 1000;
 
 /// What the namespace holds for a grid, read afresh for each reconcile.
 #[derive(Default)]
@@ -18,6 +21,8 @@ pub struct Inventory {
     pub staying: HashSet<String>,
     /// Why the wanted units cannot take over the work of another.
     pub takeover_obstacle: Option<String>,
+    /// The size of all wanted units together.
+    pub wanted_pods: u64,
     /// Why nothing may be created yet.
     pub awaited: Option<String>,
     /// The Secrets and ConfigMaps that templates need and the namespace lacks.
@@ -45,11 +50,41 @@ impl Inventory {
     }
 
     pub fn has_disk(&self, unit: Blueprint<'_>, index: u64) -> bool {
-        let pod = format!("{}-{}", unit.name(), unit.first_ordinal() + index);
+        let pod = unit.pod_name(index);
         let templates =
             unit.grid.spec.template["volumeClaimTemplates"].as_array().into_iter().flatten();
         let mut names = templates.filter_map(|template| template["metadata"]["name"].as_str());
         names.any(|name| self.disks.contains(&format!("{name}-{pod}")))
+    }
+
+    /// The pods that may remember a drain of which the status knows nothing, as when the grid was made
+    /// again from its file. Those are the ones that a StatefulSet names when the grid first meets it, and
+    /// those that are about to start on a disk from before.
+    pub fn forgotten(
+        &self,
+        status: &StatefulGridStatus,
+        wanted: &[Blueprint<'_>],
+    ) -> BTreeSet<String> {
+        let mut names = BTreeSet::new();
+        for unit in wanted {
+            let spec = &unit.grid.spec;
+            if spec.drain.as_ref().is_none_or(|drain| drain.undo.is_empty()) {
+                break;
+            }
+            let (live, known) =
+                (self.stateful_set(*unit), status.units.iter().find(|one| one.name == unit.unit));
+            names
+                .extend(live.filter(|_| known.is_none()).into_iter().flat_map(Child::drained_pods));
+            let members = known.and_then(|known| u64::try_from(known.members?).ok());
+            let size = live.map(|live| live.set.replicas).or(members).unwrap_or(0);
+            if spec.drains_on(DrainCause::ScaleDown) && !self.disks.is_empty() {
+                let back = (size..unit.replicas()).take(MAX_RECALLED);
+                let back = back.filter(|index| self.has_disk(*unit, *index));
+                names.extend(back.map(|index| unit.pod_name(index)));
+            }
+        }
+        names.retain(|name| !status.drained_pods.contains(name));
+        names
     }
 
     /// Adopts the orphans of the wanted units, and finds out whether those can take over work.
@@ -74,6 +109,7 @@ impl Inventory {
             sizes.push((unit.unit, ready.saturating_sub(idle), unit.replicas()));
             self.staying.extend(staying.iter().map(|pod| pod.uid.clone()));
         }
+        self.wanted_pods = sizes.iter().map(|(.., size)| size).sum();
         self.takeover_obstacle = takeover_obstacle(&grid.spec, &sizes);
     }
 }

@@ -21,7 +21,7 @@ pub use self::{
     inventory::Inventory,
     members::{UnitMembers, never_started, stand_in, takeover_obstacle},
     plan::{GridSnapshot, UnitEnd, UnitPlan, UnitStep},
-    render::{Blueprint, headless_name, references, set_name},
+    render::{Blueprint, headless_name, set_name},
     turns::{Standing, turns},
     unit::{Set, UnitSnapshot},
 };

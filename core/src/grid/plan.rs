@@ -6,14 +6,14 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     Blueprint, Child, Inventory, Set, StatefulGridSpec, StatefulGridStatus, UnitGoal, UnitMembers,
-    UnitPhase, UnitSnapshot, UnitStatus, headless_name, never_started, references, stand_in,
+    UnitPhase, UnitSnapshot, UnitStatus, headless_name, never_started, stand_in,
 };
 use crate::{
     api::{stored_time, to_i32},
     clock::{Clock, Steady},
     condition::name_list,
     drain::{DrainCause, DrainPhase},
-    objects::{Endpoint, Id},
+    objects::{Endpoint, Id, references},
 };
 
 /// What the units share in one reconcile.
@@ -145,7 +145,7 @@ impl<'a> UnitPlan<'a> {
     }
 
     pub fn end(&mut self, written: Option<&Child>) -> UnitEnd {
-        let Some(written) = written else {
+        if written.is_none() {
             if self.is_left_alone {
                 return UnitEnd::Failed(
                     "it has no StatefulSet, and gets one once it is named or has nodes".into(),
@@ -156,7 +156,7 @@ impl<'a> UnitPlan<'a> {
             self.status.phase = UnitPhase::Waiting;
             self.status.message.clone_from(&self.grid.inventory.awaited);
             return UnitEnd::Stays;
-        };
+        }
         self.report();
         if self.goal == UnitGoal::Removed && !self.is_left_alone {
             self.status.phase = UnitPhase::Removing;
@@ -167,13 +167,18 @@ impl<'a> UnitPlan<'a> {
                 UnitEnd::Stays
             };
         }
-        let needed = references(&written.spec["template"]["spec"]);
-        match needed.intersection(&self.grid.inventory.missing).next() {
-            Some((kind, name)) => {
-                UnitEnd::Failed(format!("its pods need {kind} {name}, which does not exist"))
-            }
-            None => UnitEnd::Stays,
+        self.lack().map_or(UnitEnd::Stays, UnitEnd::Failed)
+    }
+
+    /// Why a pod of the grid's template could not start, if that is known. The unit then keeps its pods.
+    pub fn lack(&self) -> Option<String> {
+        let missing = &self.grid.inventory.missing;
+        if missing.is_empty() || self.goal != UnitGoal::Wanted {
+            return None;
         }
+        let needed = references(&self.blueprint.stateful_set(0).ok()?["spec"]["template"]["spec"]);
+        let (kind, name) = needed.intersection(missing).next()?;
+        Some(format!("its pods need {kind} {name}, which does not exist"))
     }
 
     /// Any wait is a stall once it has taken longer than an autoscaler would. `progress` is the
@@ -226,7 +231,11 @@ impl<'a> UnitPlan<'a> {
     {
         let spec = &self.blueprint.grid.spec;
         let unit = UnitSnapshot { spec, set, wanted: self.desired, is_updating: false, pods };
-        let takeover_obstacle = self.grid.inventory.takeover_obstacle.as_deref();
+        let inventory = self.grid.inventory;
+        // A unit that is scaled to zero was told to stop serving. One that is removed is to be succeeded.
+        let has_no_successor = self.goal == UnitGoal::Removed && inventory.wanted_pods == 0;
+        let takeover_obstacle = (inventory.takeover_obstacle.as_deref())
+            .or(has_no_successor.then_some("it goes once a unit that stays has pods"));
         UnitMembers { takeover_obstacle, ..UnitMembers::new(unit, self.grid.now) }
     }
 

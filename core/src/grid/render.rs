@@ -1,7 +1,5 @@
 //! The StatefulSet and the Services of one unit.
 
-use std::collections::BTreeSet;
-
 use serde_json::{Value, json};
 
 use super::{ChildMetadata, StatefulGrid, Unit, claims};
@@ -48,6 +46,22 @@ impl Blueprint<'_> {
 
     pub fn first_ordinal(&self) -> u64 {
         self.grid.spec.template["ordinals"]["start"].as_u64().unwrap_or(0)
+    }
+
+    /// That of the member with this index, counted from the first.
+    pub fn pod_name(&self, index: u64) -> String {
+        format!("{}-{}", self.name(), self.first_ordinal() + index)
+    }
+
+    /// Notes on a StatefulSet's manifest which of the grid's `drained` pods are its own.
+    pub fn note_drained(&self, set: &mut Value, drained: &[String]) {
+        let name = self.name();
+        let own =
+            drained.iter().filter(|pod| pod.rsplit_once('-').is_some_and(|(set, _)| set == name));
+        let own = Vec::from_iter(own.map(String::as_str)).join(",");
+        if !own.is_empty() {
+            object_at(set, &["metadata", "annotations"]).insert(marks::DRAINED.into(), json!(own));
+        }
     }
 
     /// What happens to claims. A unit that is removed scales to zero, which must count as deleting.
@@ -140,31 +154,10 @@ impl Blueprint<'_> {
     }
 }
 
-/// The Secrets and ConfigMaps, by kind and name, without which a pod with this spec cannot start.
-pub fn references(pod_spec: &Value) -> BTreeSet<(&'static str, String)> {
-    let mut found = BTreeSet::new();
-    let mut unvisited = vec![pod_spec];
-    while let Some(value) = unvisited.pop() {
-        unvisited.extend(value.as_array().into_iter().flatten());
-        for (field, inner) in value.as_object().into_iter().flatten() {
-            let kind = match field.as_str() {
-                "secret" | "secretRef" | "secretKeyRef" => "Secret",
-                "configMap" | "configMapRef" | "configMapKeyRef" => "ConfigMap",
-                _ => {
-                    unvisited.push(inner);
-                    continue;
-                }
-            };
-            let name = inner["name"].as_str().or(inner["secretName"].as_str());
-            let name = if inner["optional"] == true { None } else { name };
-            found.extend(name.map(|name| (kind, name.to_owned())));
-        }
-    }
-    found
-}
-
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     #[test]
@@ -193,17 +186,5 @@ mod tests {
             "{sets:?}"
         );
         assert_eq!(sets[..2], ["mq-zone-a", "mq-zone-a-85dfb089"]);
-    }
-
-    #[test]
-    fn only_required_references_are_found() {
-        let spec = json!({
-            "volumes": [{"secret": {"secretName": "a"}}, {"projected": {"sources": [{"configMap": {"name": "b"}}]}}],
-            "containers": [{"envFrom": [{"secretRef": {"name": "c", "optional": true}}], "env": [{"valueFrom": {"configMapKeyRef": {"name": "d"}}}]}],
-        });
-        assert_eq!(
-            Vec::from_iter(references(&spec)),
-            [("ConfigMap", "b".into()), ("ConfigMap", "d".into()), ("Secret", "a".into())]
-        );
     }
 }

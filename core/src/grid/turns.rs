@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::{Set, StatefulGridSpec, UnitStatus};
-use crate::objects::scaled;
+use crate::{drain::DrainCause, hook::uses_peers, objects::scaled};
+
+/// By default one unit in this many updates at once.
+const DEFAULT_SHARE: usize = 10;
 
 /// A wanted unit.
 #[derive(Clone, Copy)]
@@ -48,13 +51,20 @@ impl Standing<'_> {
 /// so it is also the first to get a revert. One that is down would hold up the rest, and comes last.
 pub fn turns<'a>(spec: &StatefulGridSpec, units: &[Standing<'a>]) -> BTreeSet<&'a str> {
     let most = spec.max_updating_units.as_ref().and_then(|most| scaled(most, units.len() as u64));
+    let mut most = most.map_or(units.len().div_ceil(DEFAULT_SHARE), |most| most as usize);
+    // A unit's only pod is drained towards the other units, so one of those must stay out of it.
+    let sizes = units.iter().filter_map(|one| Some(one.set?.replicas)).filter(|size| *size > 0);
+    let names_peers = spec.drain.as_ref().is_some_and(|drain| uses_peers(&drain.hook.steps));
+    if names_peers && spec.drains_on(DrainCause::Update) && sizes.clone().all(|size| size == 1) {
+        most = most.min(sizes.count().saturating_sub(1));
+    }
     let mut waiting: Vec<_> = units.iter().filter(|one| one.is_held()).collect();
     let goes_on =
         |one: &&Standing<'_>| !one.is_through() || (one.is_empty() && !waiting.is_empty());
     let mut turns: BTreeSet<_> =
         units.iter().filter(|one| one.has_turn()).filter(goes_on).map(|one| one.unit).collect();
     waiting.sort_by_key(|one| !one.is_available());
-    let room = most.map_or(0, |most| (most.max(1) as usize).saturating_sub(turns.len()));
+    let room = most.max(1).saturating_sub(turns.len());
     turns.extend(waiting.iter().take(room).map(|one| one.unit));
     turns
 }
@@ -112,7 +122,11 @@ mod tests {
             ("n0* n n", ""),
             ("s0 s s", "b"),
         ] {
-            assert_eq!(next(json!(1), units), expected, "{units}");
+            assert_eq!(
+                [json!(1), json!(null)].map(|most| next(most, units)),
+                [expected; 2],
+                "{units}"
+            );
         }
         assert_eq!(next(json!("50%"), "n!* s s s"), "ab");
     }

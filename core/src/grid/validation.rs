@@ -74,6 +74,11 @@ impl Extension for StatefulGrid {
         }
     }
 
+    fn check_new(&self, previous: Option<&Self>, wrong: &mut Violations) {
+        let stored = previous.and_then(|previous| previous.spec.drain.as_ref());
+        drain::validation::check_new("spec.drain", self.spec.drain.as_ref(), stored, wrong);
+    }
+
     fn check_update(&self, previous: &Self, wrong: &mut Violations) {
         const FIX: &str = "cannot change; create another StatefulGrid instead";
         if self.spec.node_label != previous.spec.node_label {

@@ -26,12 +26,13 @@ impl Command {
     pub fn new(exec: &Exec, variables: Variables<'_>) -> Result<Self, Flaw> {
         let flaw = |field: &str, why: String| (format!("exec.{field}"), why);
         let argument = |(i, template): (usize, &String)| {
-            let text = render(template, Landing::Text, variables).and_then(|text| {
-                match text.contains('\0') {
-                    true => Err("has a NUL, which no argument can hold".into()),
-                    false => Ok(text),
-                }
-            });
+            let text =
+                render(template, Landing::of_argument(template), variables).and_then(|text| {
+                    match text.contains('\0') {
+                        true => Err("has a NUL, which no argument can hold".into()),
+                        false => Ok(text),
+                    }
+                });
             text.map_err(|why| flaw(&format!("command[{i}]"), why))
         };
         let arguments: Vec<_> =
@@ -42,7 +43,8 @@ impl Command {
                 format!("is over {} KiB; use stdin", MAX_ARGUMENT_BYTES >> 10),
             ));
         }
-        let stdin = exec.stdin.as_ref().map(|template| render(template, Landing::Text, variables));
+        let stdin =
+            exec.stdin.as_ref().map(|text| render(text, Landing::of_stdin(text), variables));
         let seconds = exec.timeout_seconds.unwrap_or(DEFAULT_SECONDS);
         if !(1..=MAX_SECONDS).contains(&seconds) {
             return Err(flaw("timeoutSeconds", format!("must be from 1 to {MAX_SECONDS}")));

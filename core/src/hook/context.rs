@@ -69,6 +69,12 @@ pub fn passes_on_removals(steps: &[Step]) -> bool {
         || has(ForEach::Removed)
         || text.contains("${changes}")
         || text.contains("${config}")
+        || uses_file(steps)
+}
+
+/// Whether any step sends a ConfigSync's whole file.
+pub fn uses_file(steps: &[Step]) -> bool {
+    json!(steps).to_string().contains("${file}")
 }
 
 /// Whether any step names a key of the `authSecret`.

@@ -7,7 +7,7 @@ use super::{
     template::{Landing, Variables, render},
 };
 
-/// Matching takes time in proportion to a pattern's size, and holds up the controller meanwhile.
+/// Matching takes time in proportion to a pattern's size.
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 const MAX_CAPTURE_BYTES: usize = 8 << 10;
 
@@ -78,6 +78,12 @@ impl Expectation {
             None if self.is_command => Judgement::Failed(format!("the exit code was {code}")),
             None => Judgement::Failed(format!("the answer was HTTP {code}")),
         }
+    }
+
+    /// Whether [`judge`](Self::judge) searches the reply, which can take long.
+    pub fn has_patterns(&self) -> bool {
+        let searches = |one: &Alternative| one.matches.is_some() || one.not_matches.is_some();
+        !self.captures.is_empty() || self.alternatives.iter().any(searches)
     }
 
     pub(super) fn expects(&self, code: i32) -> bool {

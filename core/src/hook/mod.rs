@@ -14,7 +14,9 @@ pub use self::{
     address::address,
     api::*,
     command::Command,
-    context::{Captures, HookContext, Round, passes_on_removals, uses_peers, uses_secret},
+    context::{
+        Captures, HookContext, Round, passes_on_removals, uses_file, uses_peers, uses_secret,
+    },
     expectation::{Expectation, Judgement},
     request::Request,
     template::Variables,

@@ -17,6 +17,8 @@ pub enum Landing {
     Url,
     Json,
     Pattern,
+    /// Among the text of a language that we cannot escape for, such as YAML or SQL. Only plain words may.
+    Foreign,
 }
 
 impl Landing {
@@ -28,8 +30,20 @@ impl Landing {
             _ if is_whole(body) => Self::Text,
             "application/x-www-form-urlencoded" => Self::Url,
             json if json.ends_with("/json") || json.ends_with("+json") => Self::Json,
+            other if ["yaml", "sql", "xml"].iter().any(|one| other.contains(one)) => Self::Foreign,
             _ => Self::Text,
         }
+    }
+
+    /// An argument with a space or a quote in it is taken for a statement or a script.
+    pub fn of_argument(argument: &str) -> Self {
+        let is_statement =
+            argument.contains(|one: char| one.is_whitespace() || "'\"".contains(one));
+        if is_statement { Self::of_stdin(argument) } else { Self::Text }
+    }
+
+    pub fn of_stdin(text: &str) -> Self {
+        if is_whole(text) { Self::Text } else { Self::Foreign }
     }
 }
 
@@ -66,17 +80,43 @@ pub fn render(
         }
         let (name, after) =
             after.split_once('}').ok_or("a ${ is not closed; write $${ for the text")?;
-        rendered += &escape(&variables(name)?, landing, quoted.is_open);
+        let value = variables(name)?;
+        if landing == Landing::Foreign && !is_kubernetes_name(name) && !is_plain(&value) {
+            return Err(format!(
+                "${{{name}}} is not a plain word, and cannot be escaped there; send JSON, or pass it as \
+                 an argument of its own"
+            ));
+        }
+        rendered += &escape(&value, landing, quoted.is_open);
         rest = after;
     }
     Ok(rendered + rest)
+}
+
+/// Whether a variable is made of Kubernetes' names and addresses, and so cannot hold any text.
+pub fn is_kubernetes_name(variable: &str) -> bool {
+    variable.starts_with("pod.") || ["member", "peers", "unit", "version"].contains(&variable)
+}
+
+/// Whether no language would take any of it for syntax of its own.
+fn is_plain(value: &Value) -> bool {
+    let is_word = |text: &str| {
+        !text.contains("--")
+            && text.chars().all(|one| one.is_alphanumeric() || "._-+/:@=".contains(one))
+    };
+    match value {
+        Value::String(text) => is_word(text),
+        Value::Array(all) => all.iter().all(is_plain),
+        Value::Object(all) => all.iter().all(|(key, value)| is_word(key) && is_plain(value)),
+        _ => true,
+    }
 }
 
 fn escape(value: &Value, landing: Landing, in_string: bool) -> String {
     let text = value.as_str().map_or_else(|| value.to_string(), String::from);
     let is_scalar = || matches!(serde_json::from_str(&text), Ok(Value::Number(_) | Value::Bool(_)));
     match landing {
-        Landing::Text => text,
+        Landing::Text | Landing::Foreign => text,
         // Whole, these two would change the path that they are in.
         Landing::Url if text == "." || text == ".." => text.replace('.', "%2E"),
         Landing::Url => utf8_percent_encode(&text, RESERVED).to_string(),
@@ -139,6 +179,23 @@ mod tests {
         assert!(
             pattern.is_match(&format!("{AWKWARD}..")) && !pattern.is_match(&format!("{AWKWARD}xy"))
         );
+    }
+
+    #[test]
+    fn only_plain_words_land_among_yaml_or_sql() {
+        let landings = [
+            Landing::of_body("application/yaml", "a: ${text}"),
+            Landing::of_argument("SET a = '${text}'"),
+            Landing::of_argument("f('${text}')"),
+            Landing::of_stdin("a=${text}"),
+        ];
+        assert_eq!(landings, [Landing::Foreign; 4]);
+        assert_eq!(
+            [Landing::of_argument("a=${text}"), Landing::of_stdin("${text}\n")],
+            [Landing::Text; 2]
+        );
+        assert_eq!(rendered("a: ${number} ${list}", Landing::Foreign).unwrap(), r#"a: 10 ["x"]"#);
+        assert!(rendered("a: ${text}", Landing::Foreign).unwrap_err().contains("not a plain word"));
     }
 
     #[test]

@@ -7,17 +7,21 @@ use serde_json::{Value, json};
 
 use super::{
     Captures, Command, Exec, Expectation, Flaw, Hook, HookContext, Request, Round, Step, Variables,
-    api::is_unset, template,
+    api::is_unset,
+    template::{self, Landing},
 };
 use crate::{
     api::marks,
     objects::Endpoint,
+    spread::Violations,
     validation::{Findings, check_name},
 };
 
 const MAX_STEPS: usize = 16;
-/// Of a step's headers, and of its captures.
+/// Of a step's headers, of its alternatives, and of its captures.
 const MAX_ENTRIES: usize = 32;
+/// Of a whole hook. Each is compiled whenever the hook is checked.
+const MAX_PATTERNS: usize = 128;
 const SHELLS: [&str; 6] = ["sh", "bash", "dash", "ash", "ksh", "zsh"];
 
 /// `more` has the variables that this kind adds.
@@ -60,6 +64,16 @@ pub fn check(
         let message = format!("must have 1 to {MAX_STEPS} steps, and no more than that to undo");
         return wrong.add(field, message);
     }
+    let patterns = |step: &Step| {
+        let expected = step.expect.iter().flat_map(|one| [&one.matches, &one.not_matches]);
+        expected.flatten().count() + step.capture.len()
+    };
+    let patterns: usize = hook.steps.iter().chain(undo).map(patterns).sum();
+    if patterns > MAX_PATTERNS {
+        let message =
+            format!("has {patterns} patterns, and may have {MAX_PATTERNS}; join some with |");
+        return wrong.add(field, message);
+    }
 
     let pod = &Endpoint { ip: Some(Ipv4Addr::LOCALHOST.into()), ..Endpoint::default() };
     let context =
@@ -93,8 +107,12 @@ pub fn check(
 
 fn check_step(step: &Step, variables: Variables<'_>) -> Result<(), Flaw> {
     let flaw = |field: &str, why: &str| Err((field.into(), why.into()));
-    if step.headers.len().max(step.capture.len()) > MAX_ENTRIES {
-        let field = if step.headers.len() > MAX_ENTRIES { "headers" } else { "capture" };
+    let entries = [
+        ("headers", step.headers.len()),
+        ("expect", step.expect.len()),
+        ("capture", step.capture.len()),
+    ];
+    if let Some((field, _)) = entries.into_iter().find(|(_, count)| *count > MAX_ENTRIES) {
         return flaw(field, &format!("may have {MAX_ENTRIES} entries at most"));
     } else if !step.capture.keys().all(|name| !name.is_empty() && marks::is_label_value(name)) {
         return flaw("capture", "must have names of letters, digits, '-', '_' and '.'");
@@ -145,6 +163,7 @@ fn check_exec(Exec { container, command, stdin, .. }: &Exec) -> Result<(), Flaw>
     let is_shell =
         |argument: &String| SHELLS.contains(&argument.rsplit('/').next().unwrap_or_default());
     let Some(shell) = command.iter().position(is_shell) else { return Ok(()) };
+    let has_free_text = |text: &str| has_free_text(text) || text.contains("${peers}");
     let is_option = |argument: &String| argument.starts_with(['-', '+']) || argument == "pipefail";
     let fix = "has a variable in a shell's script, which would run its value; pass it as a further argument, as in [sh, -c, 'app \"$1\"', sh, '${value}']";
     match command.iter().enumerate().skip(shell + 1).find(|(_, argument)| !is_option(argument)) {
@@ -154,32 +173,36 @@ fn check_exec(Exec { container, command, stdin, .. }: &Exec) -> Result<(), Flaw>
     }
 }
 
-/// Whether it has a variable that can hold any text. Kubernetes' names and addresses cannot.
+/// Whether it has a variable that can hold any text.
 fn has_free_text(text: &str) -> bool {
-    let is_plain =
-        |name: &str| name.starts_with("pod.") || ["member", "unit", "version"].contains(&name);
-    template::names(text).iter().any(|name| !is_plain(name))
+    template::names(text).iter().any(|name| !template::is_kubernetes_name(name))
 }
 
-/// Where a value lands among other text, in a language that we cannot escape it for.
+/// Refuses the steps in which a value lands among text that we cannot escape it for, unless the stored
+/// hook has them already. Those fail only on a value that is no plain word.
+pub fn check_new(field: &str, steps: &[Step], stored: &[Step], wrong: &mut Violations) {
+    for (i, step) in steps.iter().enumerate().filter(|(_, step)| !stored.contains(step)) {
+        for (part, why) in unescaped(step) {
+            wrong.add(format!("{field}[{i}].{part}"), why);
+        }
+    }
+}
+
 fn unescaped(step: &Step) -> Vec<Flaw> {
-    let is_yaml =
-        step.content_type.as_ref().is_some_and(|one| one.to_ascii_lowercase().contains("yaml"));
-    let is_raw = |body: &str| !template::names(body).is_empty() && !template::is_whole(body);
-    if is_yaml && step.body.as_deref().is_some_and(is_raw) {
-        let why = "has a variable in YAML, where a value is not escaped and can add keys; send JSON, which YAML readers accept";
+    let is_unescaped = |text: &str, landing| landing == Landing::Foreign && has_free_text(text);
+    let content_type = step.content_type.as_deref().unwrap_or_default();
+    if step.body.iter().any(|body| is_unescaped(body, Landing::of_body(content_type, body))) {
+        let why = "has a variable in YAML, SQL or XML, where a value cannot be escaped; send JSON, which YAML readers accept, or a body that is one variable";
         return vec![("body".into(), why.into())];
     }
     let Some(Exec { command, stdin, .. }) = &step.exec else { return Vec::new() };
-    let why = "has a variable among other text, where a value is not escaped; if that is SQL or a script, pass the value as an argument of its own, as with psql -v";
-    let scripts =
-        command.iter().enumerate().filter(|(_, argument)| argument.contains(char::is_whitespace));
-    let texts = scripts.map(|(i, text)| (format!("exec.command[{i}]"), text));
-    let texts = texts.chain(stdin.iter().map(|text| ("exec.stdin".into(), text)));
-    texts
-        .filter(|(_, text)| is_raw(text) && has_free_text(text))
-        .map(|(field, _)| (field, why.into()))
-        .collect()
+    let why = "has a variable among other text, where a value cannot be escaped; pass the value as an argument of its own, as with psql -v, or as the whole stdin";
+    let arguments = command.iter().enumerate();
+    let arguments =
+        arguments.map(|(i, text)| (format!("exec.command[{i}]"), text, Landing::of_argument(text)));
+    let stdin = stdin.iter().map(|text| ("exec.stdin".into(), text, Landing::of_stdin(text)));
+    let found = arguments.chain(stdin).filter(|(_, text, landing)| is_unescaped(text, *landing));
+    found.map(|(field, ..)| (field, why.into())).collect()
 }
 
 #[cfg(test)]
@@ -242,6 +265,22 @@ mod tests {
     }
 
     #[test]
+    fn a_value_among_yaml_or_sql_is_refused_unless_that_step_is_stored() {
+        let sql = json!({"container": "c", "command": ["psql", "-c", "SET a = '${value}'"]});
+        let yaml = |body| json!({"path": "/", "contentType": "application/yaml", "body": body});
+        let steps =
+            json!([yaml("a: ${pod.ip}"), yaml("${config}"), yaml("a: ${config.a}"), {"exec": sql}]);
+        let steps: Vec<Step> = serde_json::from_value(steps).unwrap();
+        let refused = |stored| {
+            let mut wrong = Violations::default();
+            check_new("steps", &steps, stored, &mut wrong);
+            Vec::from_iter(wrong.0.into_iter().map(|one| one.field))
+        };
+        assert_eq!(refused(&[]), ["steps[2].body", "steps[3].exec.command[2]"]);
+        assert_eq!(refused(&steps[..3]), ["steps[3].exec.command[2]"]);
+    }
+
+    #[test]
     fn a_variable_is_known_only_where_it_has_a_value() {
         let capture = json!({"path": "/", "capture": {"id": "(.)"}});
         let exec = json!({"container": "c", "command": ["a"]});
@@ -260,6 +299,11 @@ mod tests {
             (json!([{"path": "/", "exec": exec}]), "stands in for a request"),
             (json!([{"exec": exec, "expect": [{"status": 200}]}]), "a command has an exitCode"),
             (json!([{}]), "path: must begin with /"),
+            (json!([{"path": "/", "expect": vec![json!({}); 33]}]), "expect: may have 32 entries"),
+            (
+                json!([{"path": "/", "expect": vec![json!({"matches": "a"}); 20_000]}]),
+                "has 20000 patterns, and may have 128",
+            ),
         ] {
             let found = findings(steps.clone());
             assert!(found.contains(expected), "{steps}: {found}");

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Object, Phase, Pod, Version};
+use super::{Object, Phase, Pod, Version, references};
 use crate::{api::marks, json::items};
 
 /// A pod, with what it takes to call it.
@@ -29,8 +29,10 @@ pub struct Endpoint {
     pub probe_seconds: u32,
     /// The restarts of all its containers together, sidecars included.
     pub all_restarts: i32,
-    /// The restarts of the container that has had the fewest, sidecars aside.
+    /// The restarts of the container or sidecar that has had the fewest.
     pub fewest_restarts: i32,
+    /// The ConfigMaps that it takes and that may be a ConfigSync's proven copy.
+    pub proven_copies: Vec<String>,
     /// The annotations of the extensions.
     pub annotations: BTreeMap<String, String>,
 }
@@ -66,7 +68,15 @@ impl TryFrom<Value> for Endpoint {
         let port = |port: &Value| {
             Some((port["name"].as_str()?.into(), port["containerPort"].as_u64()?.try_into().ok()?))
         };
-        let containers = items(&status["containerStatuses"]);
+        let sidecars =
+            items(&spec["initContainers"]).filter(|one| one["restartPolicy"] == "Always");
+        let is_sidecar =
+            |one: &&Value| sidecars.clone().any(|sidecar| sidecar["name"] == one["name"]);
+        let [main, init] =
+            ["containerStatuses", "initContainerStatuses"].map(|list| items(&status[list]));
+        let containers = main.clone().chain(init.clone().filter(is_sidecar));
+        let probed = items(&spec["containers"]).chain(sidecars.clone());
+        let config_maps = references(spec).into_iter().filter(|(kind, _)| *kind == "ConfigMap");
         let restarts = |container: &Value| {
             container["restartCount"].as_i64().unwrap_or(0).clamp(0, i32::MAX.into()) as i32
         };
@@ -90,7 +100,7 @@ impl TryFrom<Value> for Endpoint {
                 .zip(time(&status["startTime"]))
                 .is_some_and(|(since, start)| since.duration_since(start).as_secs() <= 1),
             unready_since,
-            probe_seconds: items(&spec["containers"]).filter_map(probe_seconds).max().unwrap_or(0),
+            probe_seconds: probed.filter_map(probe_seconds).max().unwrap_or(0),
             ip: status["podIP"].as_str().and_then(|ip| ip.parse().ok()),
             host_network: spec["hostNetwork"] == true,
             ports: ports.filter_map(port).collect(),
@@ -101,12 +111,11 @@ impl TryFrom<Value> for Endpoint {
             has_started: pod.phase != Phase::Pending
                 || pod.restarts > 0
                 || containers.clone().any(has_run),
-            all_restarts: containers
-                .clone()
-                .chain(items(&status["initContainerStatuses"]))
-                .map(restarts)
-                .fold(0, i32::saturating_add),
+            all_restarts: main.chain(init).map(restarts).fold(0, i32::saturating_add),
             fewest_restarts: containers.map(restarts).min().unwrap_or(0),
+            proven_copies: config_maps
+                .filter_map(|(_, name)| name.ends_with(marks::PROVEN_SUFFIX).then_some(name))
+                .collect(),
             annotations: annotations
                 .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into())))
                 .collect(),
@@ -142,7 +151,19 @@ mod tests {
     }
 
     #[test]
-    fn a_sidecars_restart_counts_and_is_no_start() {
+    fn a_native_sidecar_counts_as_a_container() {
+        let sidecar = json!({"name": "app", "restartPolicy": "Always", "readinessProbe": {}});
+        let spec = json!({"containers": [{"name": "idle"}], "initContainers": [sidecar]});
+        let running = json!({"name": "app", "restartCount": 1, "state": {"running": {}}});
+        let status =
+            json!({"containerStatuses": [{"restartCount": 2}], "initContainerStatuses": [running]});
+        let pod =
+            Endpoint::try_from(json!({"metadata": {}, "spec": spec, "status": status})).unwrap();
+        assert_eq!((pod.probe_seconds, pod.fewest_restarts, pod.all_restarts), (31, 1, 3));
+    }
+
+    #[test]
+    fn an_init_containers_restart_counts_and_is_no_start() {
         let status = json!({"containerStatuses": [{"restartCount": 0}], "initContainerStatuses": [{"restartCount": 2}]});
         let pod = Endpoint::try_from(json!({"metadata": {}, "status": status})).unwrap();
         assert_eq!((pod.all_restarts, pod.fewest_restarts, pod.has_started), (2, 0, false));

@@ -111,6 +111,10 @@ impl Metadata {
         self.controller().is_some()
     }
 
+    pub fn has_owner_of_kind(&self, kind: &str) -> bool {
+        self.owner_references.iter().flatten().any(|owner| owner.kind == kind)
+    }
+
     /// The controlling owner, if it is a pod.
     pub fn driver(&self) -> Option<Driver> {
         let owner = self.controller().filter(|one| one.api_version == "v1" && one.kind == "Pod")?;

@@ -8,7 +8,10 @@ use super::{
     companions::Affinity,
     meta::{Condition, Wire, condition},
 };
-use crate::api::{Matched, marks};
+use crate::{
+    api::{Matched, marks},
+    placement::cost,
+};
 
 /// The revision of pods whose owner does not roll out by making new pods beside old ones.
 pub const UNVERSIONED: &str = "versionIgnored";
@@ -41,6 +44,10 @@ pub struct Pod {
     /// See [`marks::SUBSET_HASH`].
     pub subset_hash: Option<u64>,
     pub cost: Option<i32>,
+    /// See [`marks::OWN_COST`].
+    pub own_cost: Option<i32>,
+    /// See [`marks::INDEX_FAILURES`].
+    pub index_failures: u32,
     /// See [`marks::MOVING`].
     pub moving: bool,
     /// See [`marks::RETIRING`].
@@ -185,6 +192,10 @@ impl From<Wire<Spec, Status>> for Pod {
                 .annotation(marks::SUBSET_HASH)
                 .and_then(|hash| u64::from_str_radix(hash, 16).ok()),
             cost: metadata.annotation(marks::DELETION_COST).and_then(|cost| cost.parse().ok()),
+            own_cost: cost::own(|key| metadata.annotation(key)),
+            index_failures: (metadata.annotation(marks::INDEX_FAILURES))
+                .and_then(|count| count.parse().ok())
+                .unwrap_or(0),
             moving: metadata.annotation(marks::MOVING) == Some(&metadata.uid),
             retiring: metadata.annotation(marks::RETIRING).is_some(),
             released: released.map(Box::new),

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Toleration;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::inject;
+use super::{cost, inject};
 use crate::{
     api::{Subset, marks},
     json::object_at,
@@ -59,12 +59,26 @@ impl Orphan<'_> {
 }
 
 /// The strategic merge patch that puts a pod in a subset. It touches only metadata.
+///
+/// It adds labels and changes none. A Service or a budget may select by one, and would lose all of its
+/// running pods at once.
 pub fn patch(spread: &Spread, policy: &Policy, pod: &Pod, subset: usize, reason: &str) -> Value {
     let metadata = policy.subsets[subset].patch.as_ref().and_then(|patch| patch.get("metadata"));
     let mut patch = json!({"metadata": if spread.patches_adopted { metadata } else { None }});
+    let is_directive = |key: &str| key.starts_with('$');
+    object_at(&mut patch, &["metadata"]).retain(|key, _| !is_directive(key));
+    let labels = object_at(&mut patch, &["metadata", "labels"]);
+    labels.retain(|key, value| {
+        !(is_directive(key) || value.is_null() || pod.labels.contains_key(key))
+    });
     // What an earlier subset left goes, unless this one replaces it.
-    object_at(&mut patch, &["metadata", "labels"]).insert(marks::SUBSET.into(), Value::Null);
+    labels.insert(marks::SUBSET.into(), Value::Null);
     let annotations = object_at(&mut patch, &["metadata", "annotations"]);
+    // Its cost stays for now, and must still be told for its own once it has our marks.
+    if let Some((cost, own)) = pod.cost.zip(pod.own_cost).filter(|_| !pod.retiring) {
+        let noted = cost::annotations(cost, Some(own)).into_iter();
+        annotations.extend(noted.filter(|(key, _)| key != marks::DELETION_COST));
+    }
     annotations.insert(marks::SUBSET_HASH.into(), Value::Null);
     annotations.insert(marks::KEPT_OFF.into(), Value::Null);
     annotations.insert(marks::PLACEMENT.into(), json!(reason));
@@ -144,7 +158,7 @@ mod tests {
     }
 
     #[test]
-    fn the_patch_has_only_metadata_and_can_be_switched_off() {
+    fn the_patch_only_adds_metadata_and_can_be_switched_off() {
         let patch =
             json!({"metadata": {"labels": {"k": "v"}}, "spec": {"priorityClassName": "low"}});
         let mut spread = spread_of(json!([{"name": "a", "patch": patch}]));
@@ -153,6 +167,10 @@ mod tests {
         };
         assert_eq!(patch(&spread)["metadata"]["labels"], json!({"k": "v", marks::SUBSET: "a"}));
         assert_eq!(patch(&spread).get("spec"), None);
+        let labelled =
+            Pod { labels: std::sync::Arc::new([("k".into(), "own".into())].into()), ..unplaced() };
+        let kept = super::patch(&spread, spread.in_force().unwrap(), &labelled, 0, "why");
+        assert_eq!(kept["metadata"]["labels"], json!({marks::SUBSET: "a"}));
         spread.patches_adopted = false;
         assert_eq!(patch(&spread)["metadata"]["labels"], json!({marks::SUBSET: "a"}));
     }

@@ -7,7 +7,6 @@ use super::{adopt, cost, ownership};
 use crate::{
     api::marks,
     json::object_at,
-    merge,
     objects::Pod,
     spread::{Policy, Spread},
 };
@@ -22,7 +21,7 @@ pub enum PodChange {
     Tolerate(Value),
     /// Corrects the marks that are given.
     Mark { cost: Option<i32>, subset: Option<String> },
-    /// Takes the pod off its Job's books, so that deleting it does not count as a failure.
+    /// Prepares a Job's pod, so that deleting it does not count as a failure.
     Untrack,
     /// Gives the pod the lowest cost, which no recount then changes.
     Retire,
@@ -60,19 +59,11 @@ impl PodChange {
                 cost.is_some().then_some(Self::Mark { cost, subset: None })
             }
             Self::Adopt(mut patch) => {
-                let mut patched = json!({"metadata": {"labels": *pod.labels}});
-                if merge::apply(&mut patched, &patch).is_ok()
-                    && !ownership::keep(&pod.labels, &mut patched, selector).is_empty()
-                {
-                    // Each label is spelt out, in place of any directive that replaces them all.
-                    let mut labels = object_at(&mut patched, &["metadata", "labels"]).clone();
-                    for key in pod.labels.keys() {
-                        labels.entry(key).or_insert(Value::Null);
-                    }
-                    let metadata = object_at(&mut patch, &["metadata"]);
-                    metadata.retain(|field, _| !field.starts_with('$'));
-                    metadata.insert("labels".into(), labels.into());
-                }
+                object_at(&mut patch, &["metadata", "labels"]).retain(|key, value| {
+                    value
+                        .as_str()
+                        .is_none_or(|value| ownership::bears(&pod.labels, key, value, selector))
+                });
                 Some(Self::Adopt(patch))
             }
             other => Some(other),
@@ -95,7 +86,12 @@ impl PodChange {
             Self::Mark { cost, subset } => {
                 let mut metadata = json!({});
                 if let Some(cost) = cost {
-                    metadata["annotations"] = json!({marks::DELETION_COST: cost.to_string()});
+                    metadata["annotations"] =
+                        Value::from_iter(cost::annotations(*cost, pod.own_cost));
+                    // A workload that sets costs may have set another since.
+                    if pod.own_cost.is_some() {
+                        metadata["resourceVersion"] = json!(pod.version.to_string());
+                    }
                     // So that the cost can be told for ours.
                     if pod.matched.is_none() {
                         metadata["annotations"][marks::PLACEMENT] = json!("no subset takes it");
@@ -118,11 +114,19 @@ impl PodChange {
                 json!({"metadata": {"annotations": {marks::DELETION_COST: cost.map(|cost| cost.to_string()), marks::RETIRING: null}}})
             }
             // Only while it is still unscheduled. The annotation lets a successor finish the move.
-            Self::Untrack => json!({"metadata": {
-                "resourceVersion": pod.version.to_string(),
-                "annotations": {marks::MOVING: pod.uid},
-                "$deleteFromPrimitiveList/finalizers": [JOB_TRACKING],
-            }}),
+            Self::Untrack => {
+                let version = pod.version.to_string();
+                let mut metadata =
+                    json!({"resourceVersion": version, "annotations": {marks::MOVING: pod.uid}});
+                match pod.index_failures.checked_sub(1) {
+                    // Only this pod knows its index's failures, so the Job must see it go, and adds one.
+                    Some(fewer) => {
+                        metadata["annotations"][marks::INDEX_FAILURES] = json!(fewer.to_string())
+                    }
+                    None => metadata["$deleteFromPrimitiveList/finalizers"] = json!([JOB_TRACKING]),
+                }
+                json!({"metadata": metadata})
+            }
         };
         patch["metadata"]["uid"] = json!(pod.uid);
         patch

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::HashMap};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     api::{marks, to_i32},
@@ -32,25 +32,51 @@ pub fn applies_to(owner: &Kind) -> bool {
     matches!(owner, Kind::ReplicaSet | Kind::CloneSet)
 }
 
-/// Whether the template in a target's manifest has a cost that admission would overwrite.
-pub fn is_in_template(target: &Kind, manifest: &Value) -> bool {
-    let annotations = &manifest["spec"]["template"]["metadata"]["annotations"];
-    (applies_to(target) || target.has_replica_sets())
-        && !annotations[marks::DELETION_COST].is_null()
+/// The cost that its workload last gave a pod with these annotations, if it gave it any.
+pub fn own<'a>(annotation: impl Fn(&str) -> Option<&'a str>) -> Option<i32> {
+    let number = |key| annotation(key)?.parse::<i32>().ok();
+    let (cost, is_marked) = (number(marks::DELETION_COST), |key| annotation(key).is_some());
+    // Kruise and version 0.1.0 noted no rank, so their costs are told by their values.
+    let looks_like_ours = |cost: i32| {
+        (cost % STEP == 0 && cost != 0 && cost.unsigned_abs() < 1000)
+            || (RANK_BASE / 2..=HELD_BACK).contains(&cost)
+            || cost == GIVES_WAY
+    };
+    let is_ours = match number(marks::RANK) {
+        _ if is_marked(marks::RETIRING) => true,
+        Some(rank) => cost == Some(rank),
+        None => {
+            (is_marked(marks::MATCHED) || is_marked(marks::PLACEMENT))
+                && cost.is_some_and(looks_like_ours)
+        }
+    };
+    if is_ours { number(marks::OWN_COST) } else { cost }
 }
 
-/// Whether someone else chose a pod's cost, for all that its value tells.
-pub fn is_anothers(policy: &Policy, pod: &Pod) -> bool {
-    // An edit may have removed a few subsets since, or Kruise may have set it.
-    let widest = STEP * (to_i32(policy.subsets.len() as u64) + 5);
-    pod.cost.is_some_and(|cost| {
-        let is_step = cost % STEP == 0 && cost != 0 && (-widest..=widest).contains(&cost);
-        let is_rank = (RANK_BASE / 2..=HELD_BACK).contains(&cost);
-        match pod.matched {
-            Some(_) => !is_step && !is_rank && cost != LOWEST && cost != GIVES_WAY,
-            None => !is_step || cost > 0,
+/// The annotations that give a pod our cost, and keep its `own`.
+pub fn annotations(cost: i32, own: Option<i32>) -> [(String, Value); 3] {
+    [(marks::DELETION_COST, Some(cost)), (marks::RANK, Some(cost)), (marks::OWN_COST, own)]
+        .map(|(key, cost)| (key.into(), json!(cost.map(|cost| cost.to_string()))))
+}
+
+/// Deals the costs of one subset's pods out anew, so that they are in the order of the pods' own costs.
+/// Pods whose own costs are equal keep the order in which they are given, from the first to go.
+pub fn deal(pods: &mut [(&Pod, i32)]) {
+    let own = |pod: &Pod| pod.own_cost.unwrap_or(0);
+    let mut costs: Vec<_> = pods.iter().map(|(_, cost)| *cost).collect();
+    costs.sort_unstable();
+    pods.sort_by_key(|(pod, _)| own(pod));
+    pods.iter_mut().zip(costs).for_each(|((_, cost), next)| *cost = next);
+    // Pods that share a cost are told apart within the step up to the next subset's.
+    for alike in
+        pods.chunk_by_mut(|(_, a), (_, b)| a == b).filter(|alike| alike[0].1 < RANK_BASE / 2)
+    {
+        let levels = alike.chunk_by(|(a, _), (b, _)| own(a) == own(b)).count();
+        for (level, pods) in alike.chunk_by_mut(|(a, _), (b, _)| own(a) == own(b)).enumerate() {
+            let raise = to_i32((level * STEP as usize / levels.max(STEP as usize)) as u64);
+            pods.iter_mut().for_each(|(_, cost)| *cost += raise);
         }
-    })
+    }
 }
 
 /// The cost of a subset's `nth` pod.
@@ -151,6 +177,35 @@ mod tests {
 
     fn costing(name: &str, cost: i32) -> Pod {
         Pod { cost: Some(cost), ready_since: Some(Timestamp::UNIX_EPOCH), ..pod(name, "a") }
+    }
+
+    #[test]
+    fn a_cost_is_the_workloads_own_unless_we_are_known_to_have_set_it() {
+        use marks::{DELETION_COST as COST, MATCHED, OWN_COST, RANK};
+        for (annotations, expected) in [
+            (json!({COST: "100"}), Some(100)),
+            (json!({COST: "100", MATCHED: ""}), None),
+            (json!({COST: "7", MATCHED: ""}), Some(7)),
+            (json!({COST: "100", RANK: "200", OWN_COST: "5"}), Some(100)),
+            (json!({COST: "200", RANK: "200", OWN_COST: "5"}), Some(5)),
+            (json!({RANK: "200", OWN_COST: "5"}), None),
+        ] {
+            assert_eq!(own(|key| annotations[key].as_str()), expected, "{annotations}");
+        }
+    }
+
+    #[test]
+    fn own_costs_order_a_subsets_pods_and_keep_them_between_its_neighbours() {
+        let pods =
+            [Some(900), None, Some(-3), None].map(|own_cost| Pod { own_cost, ..pod("p", "a") });
+        let dealt = |costs: [i32; 4]| {
+            let mut all = Vec::from_iter(pods.iter().zip(costs));
+            deal(&mut all);
+            Vec::from_iter(all.iter().map(|(pod, cost)| (pod.own_cost.unwrap_or(0), *cost)))
+        };
+        assert_eq!(dealt([200; 4]), [(-3, 200), (0, 201), (0, 201), (900, 202)]);
+        let ranks = [-100, 999_995, 999_997, 999_999];
+        assert_eq!(dealt(ranks), Vec::from_iter([-3, 0, 0, 900].into_iter().zip(ranks)));
     }
 
     #[test]

@@ -30,6 +30,12 @@ impl<'a> Side<'a> {
             && self.active().all(|pod| Some(&pod.owner) == owner)
     }
 
+    /// The other pods that their owner could remove in place of one that has the lowest cost.
+    pub fn rivals_of(&self, pod: &Pod) -> Vec<&'a Pod> {
+        let is_as_cheap = |other: &Pod| other.cost.is_some_and(|cost| cost <= cost::LOWEST);
+        self.active().filter(|other| other.uid != pod.uid && is_as_cheap(other)).collect()
+    }
+
     fn is_available(&self) -> bool {
         let revisions: HashSet<_> =
             self.active().map(|pod| pod.labels.get("controller-revision-hash")).collect();

@@ -58,6 +58,11 @@ impl Extension for Rebalancer {
         self.spec.drain.iter().for_each(|drain| drain::validation::check(drain, found));
     }
 
+    fn check_new(&self, previous: Option<&Self>, wrong: &mut Violations) {
+        let stored = previous.and_then(|previous| previous.spec.drain.as_ref());
+        drain::validation::check_new("spec.drain", self.spec.drain.as_ref(), stored, wrong);
+    }
+
     fn check_update(&self, previous: &Self, wrong: &mut Violations) {
         if (&self.spec.workload_spread, &self.spec.handover)
             != (&previous.spec.workload_spread, &previous.spec.handover)

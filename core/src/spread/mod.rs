@@ -16,7 +16,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 pub use self::{
-    origin::{Grant, Origin, Switches, generated_name, short_name},
+    origin::{Grant, Origin, Switches, generated_name, names_a_policy, short_name},
     policy::{Policy, Violation, Violations, stable_hash},
     sequence::{Cap, Limits, Sequence},
     strategy::{OnFailure, Strategy},
@@ -38,6 +38,8 @@ pub struct Spread {
     pub version: Version,
     pub generation: i64,
     pub deleting: bool,
+    /// Whether it goes when a SpreadPolicy is deleted. One that was orphaned does not.
+    pub is_dependent: bool,
     /// Whether adopted pods get the `metadata` of their subset's patch.
     pub patches_adopted: bool,
     /// The spec in working form, or why it has none.
@@ -61,6 +63,11 @@ impl Spread {
     /// If a SpreadPolicy keeps it.
     pub fn origin(&self) -> Option<&Origin> {
         self.policy.as_ref().ok()?.origin.as_ref()
+    }
+
+    /// Whether a team has made it its own, and it would still go with its former policy.
+    pub fn needs_release(&self) -> bool {
+        self.is_dependent && !self.deleting && self.policy.is_ok() && self.origin().is_none()
     }
 
     /// Whether `Ready` is false under the present spec.
@@ -98,6 +105,7 @@ impl From<Wire> for Spread {
             version: metadata.resource_version,
             generation: metadata.generation,
             deleting: metadata.deletion_timestamp.is_some(),
+            is_dependent: metadata.has_owner_of_kind("SpreadPolicy"),
             patches_adopted: !ignore.is_some_and(|value| value.eq_ignore_ascii_case("true")),
             policy: policy(spec.as_deref()).map(|mut policy| {
                 if let Some(origin) = Origin::of(&metadata, &policy.target, spec.as_deref()) {

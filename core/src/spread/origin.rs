@@ -54,11 +54,11 @@ impl Origin {
         spec: Option<&RawValue>,
     ) -> Option<Self> {
         let label = metadata.labels.as_ref()?.get(marks::POLICY)?;
-        if metadata.name != generated_name(target) {
-            return None;
-        }
         let grant =
             metadata.annotation(marks::GENERATED).and_then(|text| serde_json::from_str(text).ok());
+        if !names_a_policy(label, grant.as_ref()) || metadata.name != generated_name(target) {
+            return None;
+        }
         let grant = grant.unwrap_or_else(|| Grant { policy: label.clone(), ..Grant::default() });
         Some(Self::new(grant, WorkloadSpreadSpec::parse(spec).ok()?))
     }
@@ -99,6 +99,12 @@ impl Switches {
     pub(crate) fn without(&self, other: &Self) -> Self {
         Self { paused: self.paused && !other.paused, closed: &self.closed - &other.closed }
     }
+}
+
+/// Whether the label [`marks::POLICY`] names the policy of an object, as opposed to opting out of all.
+pub fn names_a_policy(label: &str, grant: Option<&Grant>) -> bool {
+    !label.eq_ignore_ascii_case(marks::NO_POLICY)
+        || grant.is_some_and(|grant| grant.policy == label)
 }
 
 /// As in `web-deployment-1a2b3c4d`. It names no policy, so a workload keeps its spread, and its pods

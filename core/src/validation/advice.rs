@@ -4,10 +4,9 @@ use std::collections::HashMap;
 
 use super::{Context, fitness, patch, refusals};
 use crate::{
-    api::{Subset, WorkloadSpreadSpec, marks},
+    api::{Subset, WorkloadSpreadSpec},
     condition::name_list,
     objects::{Node, Pod},
-    placement::cost,
     spread::{Cap, Policy, Violations, replicas_path},
 };
 
@@ -70,13 +69,6 @@ fn about_target(
     if context.is_target_missing {
         let message =
             format!("{target} does not exist; check the name, unless it is yet to be applied");
-        found.add("spec.targetRef", message);
-    }
-    if context.workload.is_some_and(|workload| cost::is_in_template(&target.kind, workload)) {
-        let message = format!(
-            "the template of {target} sets {}, which the spread overwrites on every pod; remove it",
-            marks::DELETION_COST
-        );
         found.add("spec.targetRef", message);
     }
     if context.allow_list.is_none() && target.kind.is_custom() {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::template_of;
 use crate::{
     objects::{Kind, Node, Pod, Target},
-    placement::{cost, forecast},
+    placement::forecast,
     spread::{Policy, Spread, Violations},
 };
 
@@ -57,16 +57,6 @@ pub fn arrival_warnings(
         let message =
             format!("{surplus} of {all} running pod(s) will be above their subset's cap; {EFFECT}");
         found.add("spec.subsets", message);
-    }
-    let has_cost = |pod: &Pod| {
-        cost::is_anothers(policy, pod) && pod.owner_kind().is_some_and(cost::applies_to)
-    };
-    let is_overwritten = |pod: &&Pod| pod.matched.is_none() && has_cost(pod);
-    if let costed @ 1.. = pods.iter().filter(is_ours).filter(is_overwritten).count() {
-        let message = format!(
-            "{costed} pod(s) have a pod-deletion-cost of their own, which the spread overwrites"
-        );
-        found.add("spec.targetRef", message);
     }
     found
 }

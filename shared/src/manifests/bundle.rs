@@ -21,7 +21,7 @@ pub struct Bundle {
     pub nodes: Vec<Node>,
     pub runtime_classes: Vec<RuntimeClass>,
     pub allow_list: Option<AllowList>,
-    /// Namespaces, LimitRanges, PersistentVolumeClaims and PersistentVolumes.
+    /// Namespaces, LimitRanges, ConfigMaps, PersistentVolumeClaims and PersistentVolumes.
     pub others: Vec<(Id, Manifest)>,
 }
 
@@ -57,6 +57,11 @@ impl Bundle {
     pub fn limit_ranges(&self, namespace: &str) -> Vec<Value> {
         let found = self.of_kind("LimitRange").filter(|(id, _)| id.namespace == namespace);
         found.map(|(_, range)| range.clone()).collect()
+    }
+
+    /// The last one of that name, as after applying them in order.
+    pub fn config_map(&self, id: &Id) -> Option<&Value> {
+        self.of_kind("ConfigMap").filter(|(other, _)| *other == id).last().map(|(_, found)| found)
     }
 
     pub fn claims(&self, namespace: &str) -> Vec<Claim> {
@@ -120,6 +125,7 @@ impl Bundle {
                 list.error().map_or(Ok(()), |why| Err(manifest.error(why)))?;
                 self.allow_list = Some(list);
             }
+            ("v1", "ConfigMap") => self.others.push((id, manifest)),
             _ => self
                 .workloads
                 .extend(Kind::find(&api_version, &kind).map(|kind| ((kind, id), manifest))),

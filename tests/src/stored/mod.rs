@@ -56,7 +56,7 @@ impl<'a> Stored<'a> {
 
         let step = json!({"method": "PATCH", "path": "/config", "body": "${changes}"});
         let (hook, pods) = (json!({"port": PORT, "steps": [step]}), json!({"app": "web"}));
-        let spec = json!({"configMap": "web", "selector": {"matchLabels": pods}, "hook": hook});
+        let spec = json!({"configMap": "web", "selector": {"matchLabels": pods}, "canary": {"holdSeconds": 0}, "hook": hook});
         let data = json!({"data": {"a": "1", "b": "1", "c": "1"}});
         config.create(&workload("StatefulSet", 2));
         config.create(&with(object("ConfigMap", Value::Null), data));

@@ -102,3 +102,18 @@ fn moving_a_jobs_pods_uses_none_of_its_backoff_limit() {
     });
     assert_eq!(ns.get("Job", "web")["status"]["failed"], Value::Null);
 }
+
+#[test]
+fn moving_a_jobs_pod_keeps_the_failures_of_its_index() {
+    let ns = without_nodes(&SANDBOX, "Job", "0 -", 3600);
+    let spec = json!({"completionMode": "Indexed", "backoffLimitPerIndex": 1});
+    ns.create(&with(workload("Job", 1), json!({"spec": spec})));
+    ns.expect_shape("0/1");
+    let mut subsets = ns.get("WorkloadSpread", "web")["spec"]["subsets"].take();
+    subsets[0]["maxReplicas"] = json!(1);
+    ns.patch("WorkloadSpread", json!({"spec": {"subsets": subsets}}));
+    ns.finish(&ns.pods()[0].id.name, "Failed");
+    ns.expect_event("PodsRescheduled", "Deleted unschedulable web-0-");
+    ns.expect_shape("0/1");
+    assert_eq!(ns.pods()[0].index_failures, 1);
+}

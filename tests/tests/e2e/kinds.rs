@@ -203,6 +203,10 @@ fn custom_kinds_follow_the_allow_list_without_a_restart() {
     make_pods(&ns, &[&shards[0]], 1);
     ns.expect_shape("3/5");
     assert!(ns.kubectl(&["spread", "status"]).unwrap().contains("b  5/5"));
+    // Anyone can send a review. Without the owner's UID it shows nothing of a subset.
+    let guessed = with(shards[0].clone(), json!({"metadata": {"uid": "guessed"}}));
+    let refusal = ns.try_create(&pod(&guessed, json!({"name": "forged"}))).unwrap_err().message;
+    assert!(refusal.contains("the pod's owner, Shard"), "{refusal}");
     ns.patch("Fleet", json!({"spec": {"size": "many"}}));
     ns.expect_condition(
         "WorkloadSpread",

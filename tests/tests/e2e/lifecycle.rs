@@ -132,3 +132,20 @@ fn the_plugin_says_when_no_controller_keeps_the_status() {
     ns.expect_shape("1/0");
     assert!(is_behind());
 }
+
+#[test]
+fn a_crd_that_has_objects_is_deleted_only_once_it_is_annotated() {
+    let sandbox = Sandbox::start(Options::default());
+    let ns = Namespace::new(&sandbox);
+    ns.create(&spread("Deployment", "-"));
+    let refusal = sandbox.api.delete(CRD).unwrap_err().message;
+    assert!(refusal.contains("would delete every WorkloadSpread"), "{refusal}");
+    ns.kubectl(&["delete", "crd", "spreadpolicies.workloadspread.io"]).unwrap();
+
+    sandbox.product.kill_webhooks();
+    assert!(
+        sandbox.api.delete(CRD).unwrap_err().message.contains("keep-objects.workloadspread.io")
+    );
+    sandbox.shell(refusal.split_once("run: ").unwrap().1).unwrap();
+    sandbox.api.delete(CRD).unwrap();
+}

@@ -23,6 +23,7 @@ use crate::{
     commit::{Decision, Error, NewPod, PodVolumes},
     review::{Admitted, Operation, Outcome, Refusal, Request},
     source::Source,
+    targets::exists,
     weight,
 };
 
@@ -61,7 +62,7 @@ impl<S: Source> Admission<S> {
         })?;
         let manifest: Value = request.object()?;
         if late::is_placed(&manifest) {
-            reinvoke(spread, policy, &pod, manifest)
+            self.reinvoke((spread, policy), &pod, manifest, deadline).await
         } else if policy.selects(&pod.labels) && self.selector_of(&pod).matches(&pod.labels) {
             // It is ten times its text, and hundreds of pods may be waiting. So it is parsed twice.
             let unplaced = UnplacedPod::new(&manifest);
@@ -244,16 +245,33 @@ impl<S: Source> Admission<S> {
             Patch(vec![PatchOperation::Add(AddOperation { path, value })])
         }))
     }
-}
 
-/// Another webhook has changed a pod that we placed. It keeps its place and its record.
-fn reinvoke(spread: &Spread, policy: &Policy, pod: &Pod, before: Value) -> Outcome {
-    let mut after = before.clone();
-    if let Some(subset) = policy.subset_of(&spread.id.name, pod).map(|i| &policy.subsets[i]) {
-        late::finish(&mut after, subset)
-            .map_err(|error| unusable_patch(spread, &subset.name, &error.to_string()))?;
+    /// Another webhook has changed a pod that we placed. It keeps its place and its record.
+    async fn reinvoke(
+        &self,
+        (spread, policy): (&Spread, &Policy),
+        pod: &Pod,
+        before: Value,
+        deadline: Instant,
+    ) -> Outcome {
+        let mut after = before.clone();
+        if let Some(subset) = policy.subset_of(&spread.id.name, pod).map(|i| &policy.subsets[i]) {
+            late::finish(&mut after, subset)
+                .map_err(|error| unusable_patch(spread, &subset.name, &error.to_string()))?;
+        }
+        let Some(owner) = pod.owner.as_ref().filter(|_| after != before) else {
+            return Ok(Admitted::Reinvoked(None));
+        };
+        match until(deadline, exists(&self.cached.cluster, &spread.id.namespace, owner)).await {
+            Ok(true) => Ok(Admitted::Reinvoked(Some(json_patch::diff(&before, &after)))),
+            Ok(false) => {
+                Err(Refusal::unavailable(Error::NoOwner(owner.target.clone()).to_string()))
+            }
+            Err(error) => {
+                Err(Refusal::unavailable(format!("cannot read {}: {error}", owner.target)))
+            }
+        }
     }
-    Ok(Admitted::Reinvoked((after != before).then(|| json_patch::diff(&before, &after))))
 }
 
 fn unusable_patch(spread: &Spread, subset: &str, why: &str) -> Refusal {

@@ -1,9 +1,8 @@
 //! CREATE and UPDATE of one of our own kinds: refuse what could not work.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use spread_core::{
-    api::marks,
-    fleet::{Mode, SpreadPolicy},
+    fleet::{Mode, SpreadPolicy, grant_of},
     kinds::{self, ALL_KINDS},
     rebalancer::Rebalancer,
     validation::{dropped_nulls, extension},
@@ -36,8 +35,7 @@ impl<S: Source> Admission<S> {
             let mut others = others.await.unwrap_or_default();
             others.retain(|one| {
                 // A team's own takes over from one that a policy keeps.
-                let is_generated =
-                    one.metadata.labels.as_ref().is_some_and(|all| all.contains_key(marks::POLICY));
+                let is_generated = grant_of(&json!(one)).is_some();
                 one.metadata.name != new.metadata.name
                     && one.spec.overlaps(&new.spec)
                     && !is_generated

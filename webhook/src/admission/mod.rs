@@ -3,6 +3,7 @@
 mod create;
 mod delete;
 mod extension;
+mod guards;
 mod node_list;
 mod spread;
 
@@ -78,6 +79,8 @@ impl<S: Source> Admission<S> {
             Route::ValidatePod => self.delete(request).await,
             Route::ValidateSpread => self.admit_spread(request, deadline).await,
             Route::ValidateExtension => self.validate_extension(request, deadline).await,
+            Route::Guard => self.guard(request, deadline).await,
+            Route::Release => guards::release(request),
         };
         let (path, namespace) = (route.path(), &request.namespace);
         match &outcome {

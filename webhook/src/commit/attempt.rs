@@ -19,6 +19,7 @@ use tokio::time::Instant;
 use super::{
     Answer, Decision, Error, NewPod, PodVolumes, Template, Ticket, volumes, worker::Worker,
 };
+use crate::targets::{exists, is_named_by};
 
 /// What the attempts at one batch have learnt.
 #[derive(Default)]
@@ -274,11 +275,12 @@ impl<C: Cluster> Attempt<'_, C> {
         let (found, template) =
             cached.cluster.workload_with_template(&id.namespace, target).await?.unzip();
         self.progress.templates.insert(owner.uid.clone(), template.flatten().map(Arc::new));
-        // A manifest that was never in a cluster has no UID.
-        let is_it =
-            |one: &Workload| one.uid.is_empty() || one.uid == owner.uid || stand_in.is_some();
+        let is_there = match stand_in {
+            Some(_) => exists(&cached.cluster, &id.namespace, owner).await?,
+            None => found.as_ref().is_some_and(|found| is_named_by(found, owner)),
+        };
         let (owners, uid) = (&mut self.progress.owners, owner.uid.clone());
-        match found.filter(is_it) {
+        match found.filter(|_| is_there) {
             Some(found) => owners.insert(uid.clone(), Workload { uid, ..found }),
             None => owners.remove(&uid),
         };

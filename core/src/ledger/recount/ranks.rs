@@ -1,6 +1,9 @@
 //! The deletion costs that one revision's pods should have.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+};
 
 use jiff::SignedDuration;
 
@@ -51,7 +54,7 @@ impl<'a> Ranker<'_, 'a> {
         let pods = self.revision.pods().count() as u64;
         let is_in_passing = pods > owner.wants || (self.is_rolling && owner.wants < size);
         if policy.balance.is_none() || is_in_passing {
-            return self.by_slot(owner, steered);
+            return self.by_own_cost(self.by_slot(owner, steered), steered, |costs| costs);
         }
         // Ranking by domain waits for the last pod, or the others would be patched again for it.
         let mut untried =
@@ -61,7 +64,48 @@ impl<'a> Ranker<'_, 'a> {
         {
             return Vec::new();
         }
-        self.by_domain(self.by_slot(owner, steered), steered, domains)
+        self.by_own_cost(self.by_slot(owner, steered), steered, |costs| {
+            self.by_domain(costs, steered, domains)
+        })
+    }
+
+    /// Those `repairs`, as `refine` leaves them, with each subset's pods in the order of their own costs.
+    fn by_own_cost(
+        &self,
+        repairs: Costs<'a>,
+        steered: &HashSet<&str>,
+        refine: impl FnOnce(Costs<'a>) -> Costs<'a>,
+    ) -> Costs<'a> {
+        let groups = self.revision.members.iter().chain([&self.revision.unplaced]);
+        let own = |pod: &Pod| pod.own_cost.unwrap_or(0);
+        if groups.clone().all(|pods| pods.iter().all(|pod| own(pod) == own(pods[0]))) {
+            return refine(repairs);
+        }
+        let grouped = |changes: Costs<'a>| {
+            let changed: HashMap<_, _> =
+                changes.iter().map(|(pod, cost)| (&pod.uid, *cost)).collect();
+            let with_cost = |pod: &&'a Pod| {
+                let cost = changed.get(&pod.uid).copied().or(pod.cost)?;
+                (!pod.retiring && !steered.contains(&*pod.uid)).then_some((*pod, cost))
+            };
+            Vec::from_iter(
+                groups.clone().map(|pods| Vec::from_iter(pods.iter().filter_map(with_cost))),
+            )
+        };
+        // The result must not depend on who has which cost now, or it would never settle.
+        let mut start = Vec::new();
+        for mut pods in grouped(repairs) {
+            let mut costs: Vec<_> = pods.iter().map(|(_, cost)| *cost).collect();
+            costs.sort_unstable();
+            pods.sort_by_key(|(pod, _)| (own(pod), Reverse(pod.created), &pod.uid));
+            start.extend(pods.into_iter().map(|(pod, _)| pod).zip(costs));
+        }
+        let mut groups = grouped(refine(start));
+        for pods in &mut groups {
+            pods.sort_by_key(|(pod, cost)| (*cost, Reverse(pod.created), &pod.uid));
+            cost::deal(pods);
+        }
+        groups.into_iter().flatten().filter(|(pod, cost)| pod.cost != Some(*cost)).collect()
     }
 
     /// Every revision keeps the same order, so an old one keeps its base.

@@ -7,7 +7,7 @@ pub mod trial;
 
 use serde_json::{Value, json};
 
-use super::Placement;
+use super::{Placement, cost};
 use crate::{
     api::{Subset, marks},
     json::{object_at, value_at},
@@ -28,6 +28,7 @@ pub fn apply(
     policy: &Policy,
     placement: &Placement,
 ) -> Result<(), merge::Error> {
+    let own_cost = cost::own(|key| pod["metadata"]["annotations"][key].as_str());
     late::note(pod, &[]);
     if let Some(subset) = placement.subset.map(|subset| &policy.subsets[subset]) {
         derived::undo(pod, template, subset);
@@ -51,7 +52,8 @@ pub fn apply(
     }
     annotations.insert(marks::PLACEMENT.into(), json!(placement.reason));
     if let Some(cost) = placement.cost {
-        annotations.insert(marks::DELETION_COST.into(), json!(cost.to_string()));
+        annotations.extend(cost::annotations(cost, own_cost));
+        annotations.retain(|_, value| !value.is_null());
     }
     let labels = object_at(pod, &["metadata", "labels"]);
     labels.remove(marks::SUBSET);
@@ -164,6 +166,7 @@ mod tests {
             "annotations": {
                 marks::MATCHED: r#"{"name":"web","subset":"a","uid":"k"}"#,
                 marks::DELETION_COST: "100",
+                marks::RANK: "100",
                 marks::PLACEMENT: "why",
             },
         });

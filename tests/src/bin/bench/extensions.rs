@@ -74,7 +74,7 @@ pub fn config(report: &mut Report, runs: u32) {
     ns.create(&with(object("ConfigMap", json!(null)), json!({"data": {"run": "none"}})));
     ns.create(&object(
         "ConfigSync",
-        json!({"configMap": "web", "selector": {"matchLabels": {"app": "web"}}, "hook": hook}),
+        json!({"configMap": "web", "selector": {"matchLabels": {"app": "web"}}, "canary": {"pods": 0}, "hook": hook}),
     ));
     ns.expect("ConfigSync", "/status/updated", json!(PODS));
 

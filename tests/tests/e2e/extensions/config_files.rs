@@ -44,6 +44,7 @@ fn each_changed_line_is_a_call_and_a_broken_file_calls_nobody() {
     ns.expect_condition(KIND, "Ready", "Synced", "");
     change(&ns, json!({"app.conf": "A = 1\nheap = 1g"}));
     ns.expect_condition(KIND, "RestartRequired", "KeysRemoved", "No step unsets c,");
+    ns.expect_condition(KIND, "Ready", "RestartRequired", "No step can push the change of c;");
 }
 
 #[test]

@@ -16,12 +16,13 @@ use super::{EXTENDED, assert_settled};
 
 pub const KIND: &str = "ConfigSync";
 
+/// Without the canary, whose hold takes a minute.
 pub fn sync(spec: Value) -> Value {
     let hook = json!({"port": 8080, "steps": [{"method": "PATCH", "path": "/config", "body": "${changes}"}]});
     object(
         KIND,
         with(
-            json!({"configMap": "web", "selector": {"matchLabels": {"app": "web"}}, "restartKeys": ["heap"], "hook": hook}),
+            json!({"configMap": "web", "selector": {"matchLabels": {"app": "web"}}, "restartKeys": ["heap"], "canary": {"pods": 0}, "hook": hook}),
             spec,
         ),
     )
@@ -46,7 +47,7 @@ pub fn expect_counts(ns: &Namespace<'_>, expected: [u64; 4]) {
     });
 }
 
-fn restart(ns: &Namespace<'_>, pod: &str) {
+pub fn restart(ns: &Namespace<'_>, pod: &str) {
     let status = json!({"name": "main", "restartCount": 1, "ready": true, "image": "app:1", "imageID": "", "state": {"running": {}}});
     ns.patch_status("Pod", pod, json!({"containerStatuses": [status]}));
 }

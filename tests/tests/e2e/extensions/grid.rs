@@ -161,7 +161,7 @@ fn changes_reach_every_unit_edits_are_repaired_and_a_settled_grid_is_quiet() {
     let sandbox = Sandbox::start(Options::extended());
     let ns = Namespace::new(&sandbox);
     let foreign = ns.create(&named_workload("web-c", "StatefulSet", 0));
-    ns.create(&grid(json!({"units": units(&["a", "b", "c"])})));
+    ns.create(&grid(json!({"units": units(&["a", "b", "c"]), "maxUpdatingUnits": "100%"})));
     expect_units(&ns, "a Ready 2/2; b Ready 2/2; c Failed 0/2; 3 2 2");
     ns.expect_condition(
         KIND,

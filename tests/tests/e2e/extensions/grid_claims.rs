@@ -111,3 +111,17 @@ fn a_class_that_cannot_grow_a_smaller_size_or_another_class_is_reported_and_chan
         "{refusal}"
     );
 }
+
+#[test]
+fn a_size_that_no_volume_has_reached_can_be_taken_back() {
+    let ns = stored();
+    let running = ns.uids();
+    // Kubernetes lowers a request only to above the capacity, which is one byte more than 1Gi.
+    for (size, asked) in [("100Ti", "100Ti"), ("100Gi", "100Gi"), ("1Gi", "1073741825")] {
+        ns.patch(KIND, json!({"spec": {"template": templates(&ns, size)}}));
+        eventually_eq("the sizes", format!("{asked} {asked} 3Gi {size} 3Gi"), || sizes(&ns));
+        ns.expect(KIND, "/status/units/0/replacement", Value::Null);
+    }
+    expect_units(&ns, "a Ready 2/2; b Ready 1/1; 2 2 2");
+    assert_eq!(ns.uids(), running);
+}

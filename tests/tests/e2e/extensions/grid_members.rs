@@ -121,7 +121,7 @@ fn scaling_a_unit_by_hand_is_refused_with_the_fix() {
 fn a_template_that_cannot_be_scheduled_costs_no_more_than_the_budget_and_is_reverted() {
     for make in [draining, grid] {
         let ns = Namespace::new(&EXTENDED);
-        ns.create(&make(json!({"units": units(&["a", "b", "c"]), "template": {"replicas": 1}})));
+        ns.create(&make(json!({"units": units(&["a", "b", "c"]), "template": {"replicas": 1}, "maxUpdatingUnits": 3})));
         ns.await_ready("web", 3);
         ns.create(&object(
             "PodDisruptionBudget",

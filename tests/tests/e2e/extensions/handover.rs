@@ -80,6 +80,7 @@ fn retire(kind: &str) -> Vec<String> {
     ns.create(&named_spread("blue", kind, "50% 50%"));
     ns.create(&named_workload("blue", kind, 3));
     ns.create(&named_workload("green", kind, 0));
+    super::share_secrets(&ns);
     let labels = json!({marks::HOOK_AUTH: "true"});
     ns.create(&json!({"kind": "Secret", "metadata": {"name": "broker-api", "labels": labels}, "stringData": {"username": "key", "password": "secret\n"}}));
     let name = |pod: &spread_core::objects::Endpoint| {
@@ -189,7 +190,7 @@ fn a_pod_that_someone_else_deletes_is_no_move_and_an_opposite_handover_waits() {
         ns.create(&named_workload(name, "Deployment", 1));
     }
     ns.create(&handover("Deployment"));
-    ns.expect_condition(KIND, "Ready", "HookFailed", "Secret broker-api does not exist");
+    ns.expect_condition(KIND, "Ready", "HookFailed", "Secret broker-api may not be read");
     let back = json!({"metadata": {"name": "x-back"}, "spec": {"handover": {"from": {"name": "green"}, "to": {"name": "blue"}}}});
     ns.create(&with(handover("Deployment"), back));
     ns.expect_event("DuplicateTarget", "Rebalancer \"web\" is at work on the same workloads");
@@ -260,4 +261,30 @@ fn a_handover_back_waits_until_its_destination_is_undone() {
     ns.create(&forth);
     ns.expect_condition(KIND, "Ready", "DestinationUnavailable", "blue-0 to be undone");
     assert!(servers.calls("/drain").iter().all(|call| call.pod == "blue-0"));
+}
+
+#[test]
+fn no_other_pod_is_as_cheap_as_the_drained_one() {
+    let ns = Namespace::new(&EXTENDED);
+    ns.create(&named_workload("blue", "Deployment", 4));
+    ns.create(&named_workload("green", "Deployment", 1));
+    for (pod, cost) in
+        ns.await_ready("blue", 4).iter().zip([cost::LOWEST, cost::LOWEST, i32::MIN, i32::MIN])
+    {
+        let annotations = json!({marks::DELETION_COST: cost.to_string()});
+        ns.api
+            .patch(
+                &ns.path("Pod", &pod.id.name),
+                &json!({"metadata": {"annotations": annotations}}),
+            )
+            .unwrap();
+    }
+    let servers = Servers::start(&ns, 8080, |_| reply(200, ""));
+    let side = |name| json!({"kind": "Deployment", "name": name});
+    let drain = json!({"port": 8080, "steps": [{"path": "/drain"}]});
+    let sides = json!({"from": side("blue"), "to": side("green")});
+    ns.create(&object(KIND, json!({"handover": sides, "minReadySeconds": 0, "drain": drain})));
+    ns.expect(KIND, "/status/phase", json!("Completed"));
+    let drained = Vec::from_iter(servers.calls("").into_iter().map(|call| call.pod));
+    eventually_eq("the pods that went", drained, || servers.record().gone);
 }

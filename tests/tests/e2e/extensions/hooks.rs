@@ -67,6 +67,7 @@ fn only_a_labelled_secret_is_sent_and_nothing_confidential_is_shown() {
     let servers = Servers::start(&ns, 8080, |_| reply(500, "confidential reply"));
     ns.create(&rebalancer(json!({"port": 8080, "steps": [{"method": "PUT", "path": "/confidential", "body": "\"confidential\""}]})));
     ns.expect_condition(KIND, "Ready", "HookFailed", "HTTP 500");
+    super::share_secrets(&ns);
     expect_blocked(&ns, json!({"authSecret": "web"}), "Secret web does not exist");
     ns.create(&json!({"kind": "Secret", "metadata": {"name": "web"}, "stringData": {"token": "confidential-token"}}));
     expect_blocked(&ns, json!({}), "Secret web lacks the label workloadspread.io/hook-auth");
@@ -202,7 +203,7 @@ fn no_more_than_a_bounded_number_of_calls_hang_at_once() {
     ns.create(&object("ConfigMap", Value::Null));
     ns.create(&object(
         "ConfigSync",
-        json!({"configMap": "web", "selector": {"matchLabels": {"app": "web"}}, "hook": hook("/")}),
+        json!({"configMap": "web", "selector": {"matchLabels": {"app": "web"}}, "canary": {"pods": 0}, "hook": hook("/")}),
     ));
     // A version that is proven goes to every new pod at once.
     ns.expect_condition("ConfigSync", "Ready", "Synced", "");
@@ -230,7 +231,7 @@ fn a_service_hook_can_call_every_pod_and_waits_for_the_last() {
     ns.expect_shape("1/1");
     assert_eq!(servers.calls("/idle").len(), 2);
 
-    let yaml = json!({"steps": [{"path": "/", "contentType": "application/yaml", "body": "pod: ${member}"}]});
-    let warning = ns.apply(&rebalancer(with(hook("/"), yaml))).unwrap();
-    assert!(warning.contains("steps[0].body: has a variable in YAML"), "{warning}");
+    let yaml = json!({"steps": [{"path": "/", "contentType": "application/yaml", "body": "key: ${secret.key}"}], "authSecret": "web"});
+    let refusal = ns.apply(&rebalancer(with(hook("/"), yaml))).unwrap_err();
+    assert!(refusal.contains("steps[0].body: has a variable in YAML"), "{refusal}");
 }

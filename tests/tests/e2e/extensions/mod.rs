@@ -1,6 +1,8 @@
 //! Our own three kinds, with real servers and test servers on the pods' addresses.
 
 mod autoscaler;
+mod commands;
+mod config_copy;
 mod config_files;
 mod config_sync;
 mod grid;
@@ -9,12 +11,14 @@ mod grid_data;
 mod grid_drains;
 mod grid_members;
 mod grid_repairs;
+mod grid_takeover;
 mod grid_turns;
 mod handover;
 mod hooks;
 mod operator;
 mod rebalancer;
 mod reloads;
+mod rights;
 mod steps;
 mod surge;
 mod surge_limits;
@@ -59,6 +63,13 @@ fn front_end(ns: &Namespace<'_>, name: &str) -> IpAddr {
     ns.create(&service(name, json!({})));
     ns.create(&named_workload(name, "Deployment", 1));
     ns.await_ready(name, 1)[0].ip.unwrap()
+}
+
+/// Lets the Rebalancer's hooks read this namespace's Secrets.
+fn share_secrets(ns: &Namespace<'_>) {
+    let grant = "create rolebinding secrets --clusterrole workload-spread-hook-secrets \
+                 --serviceaccount workload-spread:workload-spread-controller";
+    ns.kubectl(&Vec::from_iter(grant.split(' '))).unwrap();
 }
 
 fn http_get(url: &str) -> Result<String, String> {

@@ -320,15 +320,22 @@ fn one_that_cannot_be_read_names_the_field_and_stops_no_other() {
 }
 
 #[test]
-fn deleting_an_invalid_one_in_mid_drain_says_that_nothing_is_undone() {
+fn deleting_an_invalid_one_in_mid_drain_undoes_that() {
     let ns = out_of_shape(&EXTENDED, 2, 1);
-    ns.create(&rebalancer(json!({"port": 1, "steps": [{"path": "/"}], "undo": [{"path": "/"}]})));
-    ns.expect(KIND, "/status/drain/phase", json!("Draining"));
+    let servers =
+        Servers::start(&ns, 8080, |call| reply(if call.path == "/drain" { 500 } else { 200 }, ""));
+    let undo = json!([{"method": "POST", "path": "/undo/${unit}", "body": "${peers}"}]);
+    ns.create(&rebalancer(json!({"port": 8080, "steps": [{"path": "/drain"}], "undo": undo})));
+    let drained = servers.await_calls("/drain", 1).pod;
     ns.patch_status(KIND, "web", json!({"notBefore": "9999-12-31T23:59:59Z"}));
     ns.expect_condition(KIND, "Ready", "InvalidSpec", "status.notBefore");
     ns.delete(KIND, "web");
-    ns.expect_event("DrainAbandoned", "its drain is not undone");
     eventually_eq("the Rebalancers", 0, || ns.list(KIND).len());
+    let last = servers.calls("").pop().unwrap();
+    assert_eq!(
+        (&last.pod, &*last.path, last.json().as_array().unwrap().len()),
+        (&drained, "/undo/b", 1)
+    );
 }
 
 #[test]

@@ -41,6 +41,7 @@ fn caddy_serves_a_new_configuration_and_keeps_it_when_the_next_is_rejected() {
         ns.kubectl(&["wait", "configsync/web", &format!("--for={what}"), "--timeout=120s"]).unwrap()
     };
     let [sync, config_map] = example("config-sync/caddy").try_into().unwrap();
+    let sync = with(sync, json!({"spec": {"canary": {"pods": 0}}}));
     let change = |from: &str, to: &str| {
         let text = config_map["data"]["caddy.json"].as_str().unwrap().replace(from, to);
         let version = ns.patch("ConfigMap", json!({"data": {"caddy.json": text}}))["metadata"]["resourceVersion"].take();
@@ -77,6 +78,7 @@ fn prometheus_is_current_only_once_it_has_loaded_the_new_file() {
     ns.create(&named_workload("prometheus", "Deployment", 1));
     let address = format!("{}:9090", ns.await_ready("prometheus", 1)[0].ip.unwrap());
     let [sync, config_map] = example("config-sync/prometheus").try_into().unwrap();
+    let sync = with(sync, json!({"spec": {"canary": {"pods": 0}}}));
     let folder = tempfile::tempdir_in(EXTENDED.processes.folder()).unwrap().keep();
     let mount = |text: &str| fs::write(folder.join("prometheus.yml"), text).unwrap();
     let first = config_map["data"]["prometheus.yml"].as_str().unwrap();

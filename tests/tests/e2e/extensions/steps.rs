@@ -1,4 +1,4 @@
-//! Captures, headers and client certificates, and who may write a command. Commands run only on real nodes.
+//! Captures, headers and client certificates, and who may write a command.
 
 use std::fs;
 
@@ -29,6 +29,7 @@ fn a_later_step_uses_a_reply_and_one_that_is_done_skips_the_rest() {
         _ => reply(404, "gone"),
     });
     ns.create(&secret(json!({"key": "k3y\n"})));
+    super::share_secrets(&ns);
     let steps = json!([
         {"path": "/id", "headers": {"X-Key": "${secret.key}", "Host": "admin"}, "capture": {"id": r#""id": "(.*)""#}},
         {"path": "/members/${capture.id}", "headers": {"If-Match": "${capture.id}"}, "expect": [{"status": 404, "matches": "gone", "done": true}, {}]},
@@ -112,6 +113,8 @@ fn a_command_is_refused_unless_its_author_may_exec_there() {
     };
     run("create clusterrole USER --verb * --resource configsyncs,rebalancers,statefulgrids,spreadpolicies").unwrap();
     run("create clusterrolebinding USER --clusterrole USER --user USER").unwrap();
+    run("create role others --verb * --resource configmaps,services,statefulsets,pods/proxy,pods/eviction").unwrap();
+    run("create rolebinding others --role others --user USER").unwrap();
     let file = EXTENDED.processes.folder().join(format!("{}.json", ns.name));
     let create = |object: &Value| {
         fs::write(&file, object.to_string()).unwrap();

@@ -3,9 +3,8 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use spread_core::api::marks;
 use spread_tests::{
-    Namespace, eventually_eq,
+    Namespace,
     manifests::{ZONE, example, spread, term, with, workload},
 };
 
@@ -136,10 +135,7 @@ fn a_narrowed_zone_rule_is_warned_of_and_the_recipes_fix_works() {
 fn a_first_apply_says_what_it_does_to_running_pods_also_as_a_dry_run() {
     let ns = Namespace::new(&SANDBOX);
     ns.create(&workload_with("Deployment", 9, zone_rule(json!({}))));
-    let pods = ns.await_ready("web", 9);
-    let precious = &pods.iter().find(|pod| pod.node.as_deref() == Some("node-b")).unwrap().id.name;
-    let cost = json!({"metadata": {"annotations": {marks::DELETION_COST: "200"}}});
-    ns.api.patch(&ns.path("Pod", precious), &cost).unwrap();
+    ns.await_ready("web", 9);
 
     let file = SANDBOX.processes.folder().join(format!("{}.json", ns.name));
     fs::write(&file, spread("Deployment", "2 -").to_string()).unwrap();
@@ -149,23 +145,9 @@ fn a_first_apply_says_what_it_does_to_running_pods_also_as_a_dry_run() {
         for expected in [
             "3 of 9 running pod(s) are on nodes that no subset takes",
             "1 of 9 running pod(s) will be above their subset's cap",
-            "1 pod(s) have a pod-deletion-cost of their own",
         ] {
             assert_says(&String::from_utf8_lossy(&printed), expected);
         }
     }
     ns.expect_shape("3/3 and 3 elsewhere");
-    ns.expect_event("DeletionCostOverwritten", &format!("{precious} (200)"));
-    eventually_eq("the events", 1, || {
-        ns.list("Event").iter().filter(|event| event["reason"] == "DeletionCostOverwritten").count()
-    });
-}
-
-#[test]
-fn a_cost_in_the_template_is_warned_of() {
-    let ns = Namespace::new(&SANDBOX);
-    let cost = json!({"metadata": {"annotations": {marks::DELETION_COST: "7"}}});
-    ns.create(&with(workload("Deployment", 0), json!({"spec": {"template": cost}})));
-    apply_and_check(&ns, &spread("Deployment", "1 -"), "which the spread overwrites on every pod");
-    ns.expect_event("DeletionCostOverwritten", "the template of Deployment web");
 }

@@ -3,6 +3,7 @@
 mod balance;
 mod cron_job;
 mod first_pod;
+mod ownership;
 mod policies;
 mod preview;
 mod switches;

@@ -67,6 +67,8 @@ fn a_role_that_outlives_the_crd_holds_no_pod() {
     let role = format!("{roles}/workload-spread-hold");
     let listed = eventually("the Role", || api.get(&role).map_err(|no| no.message));
     sandbox.product.stop_controller();
+    let allow = "workloadspread.io/allow-deletion=true";
+    ns.kubectl(&["annotate", "crd", "workloadspreads.apps.kruise.io", allow]).unwrap();
     ns.kubectl(&["delete", "crd", "workloadspreads.apps.kruise.io"]).unwrap();
 
     // As a garbage collector leaves it that can no longer look up the spread.

@@ -133,18 +133,24 @@ fn postgresql(cluster: &Cluster, ns: &Namespace<'_>) {
         [[AWKWARD; 2], ["5min"; 2]]
     );
 
-    postgresql.edit("4MB", "plenty");
-    postgresql
-        .expect("HookFailed", "for work_mem: the exit code was 3; 1 more pod(s) are not called");
-    postgresql.edit("work_mem", "wrok_mem");
-    postgresql.expect("HookFailed", "for wrok_mem: ");
+    for rejected in ["plenty", "4MB\nwrok_mem = 1MB", "4MB\nssl = on"] {
+        postgresql.edit("4MB", rejected);
+        postgresql
+            .expect("HookFailed", "step 1: the exit code was 1; 1 more pod(s) are not called");
+    }
+    assert_eq!(postgresql.runs(), runs);
+    // It starts from the proven file, and misses the removal of statement_timeout.
+    ns.delete("Pod", "postgresql-1");
+    eventually_eq("a new pod", 1, || {
+        postgresql.runs().iter().filter(|run| !runs.contains(run)).count()
+    });
     postgresql.edit("4MB", "8MB");
     postgresql.expect("Synced", "");
     assert_eq!(
         [postgresql.values("work_mem"), postgresql.values("statement_timeout")],
         [["8MB"; 2], ["0"; 2]]
     );
-    assert_eq!(postgresql.runs(), runs);
+    assert_eq!(Vec::from_iter(postgresql.runs().iter().map(|(_, restarts)| *restarts)), [0, 0]);
 }
 
 fn etcd(cluster: &Cluster, ns: &Namespace<'_>) {
@@ -228,7 +234,7 @@ fn limits(cluster: &Cluster, ns: &Namespace<'_>) {
     ns.create(&workload("Deployment", 1));
     ns.create(&json!({"kind": "ConfigMap", "metadata": {"name": "web"}, "data": {"text": "confidential"}}));
     let hook = |container: &str, command: Value| json!({"steps": [{"exec": {"container": container, "command": command, "stdin": "${config.text}", "timeoutSeconds": 5}}]});
-    ns.create(&object(SYNC, json!({"configMap": "web", "selector": {"matchLabels": {"app": "web"}}, "hook": hook("main", json!(["cat"]))})));
+    ns.create(&object(SYNC, json!({"configMap": "web", "selector": {"matchLabels": {"app": "web"}}, "canary": {"pods": 0}, "hook": hook("main", json!(["cat"]))})));
     ns.expect_condition(SYNC, "Ready", "Synced", "");
     for (container, command, why) in [
         ("other", json!(["cat"]), "has no container other"),

@@ -97,4 +97,8 @@ pub fn plain_manifest(cluster: &Cluster) {
     cluster.run(&docs::block("docs/install.md", "kubectl apply --server-side"));
     cluster.run("kubectl apply -f examples/three-zones.yaml");
     expect_example(cluster);
+    let refusal =
+        cluster.try_run("kubectl delete --wait=false -f dist/workload-spread-*.yaml").unwrap_err();
+    assert!(refusal.contains("keep-objects.workloadspread.io"), "{refusal}");
+    assert!(!cluster.run("kubectl get workloadspreads --all-namespaces -o name").is_empty());
 }

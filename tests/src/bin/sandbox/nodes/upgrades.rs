@@ -44,7 +44,7 @@ pub fn hook(cluster: &Cluster) {
     let selector = json!({"matchLabels": {"app": "web"}});
     ns.create(&object(
         "ConfigSync",
-        json!({"configMap": "web", "selector": selector, "hook": hook}),
+        json!({"configMap": "web", "selector": selector, "canary": {"pods": 0}, "hook": hook}),
     ));
     let pods = ns.await_ready("web", 2);
     ns.patch("ConfigMap", json!({"data": {"text": "two"}}));

@@ -1,5 +1,7 @@
 //! `pause`, `resume`, `close` and `open`: the switches for an incident.
 
+mod batch;
+
 use std::{collections::BTreeSet, fmt, process::ExitCode};
 
 use anyhow::{Context, bail, ensure};
@@ -16,6 +18,7 @@ use spread_core::{
 };
 use spread_shared::cluster::{Client, Error, Query};
 
+use self::batch::{Batch, Batches};
 use crate::{
     cluster::Named,
     connect::Scope,
@@ -41,6 +44,10 @@ pub struct Args {
     /// Only those that have these labels, or whose workload has
     #[arg(short = 'l', long, value_name = "LABELS")]
     selector: Option<String>,
+
+    /// With resume or open for many, also end what was paused or closed before, or for fewer of them
+    #[arg(long)]
+    force: bool,
 
     /// Only print what would change
     #[arg(long)]
@@ -78,6 +85,9 @@ struct Item {
     namespace: String,
     name: String,
     changed: bool,
+    /// Whether its switch stays on, since it was set apart from this selection.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    kept: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
 }
@@ -114,12 +124,19 @@ impl Args {
             let follows = origin.filter(|origin| policies.contains(&origin.grant.policy));
             follows.is_none_or(|origin| !switch.is_on && switch.is_in(&origin.set_by_hand()))
         });
+        let batch = Batch { all_namespaces: self.all_namespaces, labels: self.selector.clone() };
+        let batch = self.objects.is_empty().then_some(&batch);
         let items = stream::iter(&objects).map(async |object| {
-            let (result, Id { namespace, name }) =
-                (switch.set(&client, object, self.dry_run).await, object.query.id.clone());
+            let Id { namespace, name } = object.query.id.clone();
+            let kept = !self.force && batch.is_some_and(|batch| switch.is_kept_from(batch, object));
+            let result = if kept {
+                Ok(false)
+            } else {
+                switch.set(&client, object, batch, self.dry_run).await
+            };
             let (changed, error) =
                 (matches!(result, Ok(true)), result.err().map(|error| format!("{error:#}")));
-            Item { kind: object.query.resource.kind.clone(), namespace, name, changed, error }
+            Item { kind: object.query.resource.kind.clone(), namespace, name, changed, kept, error }
         });
         let items: Vec<_> = items.buffered(8).collect().await;
         let has_failed = items.iter().any(|item| item.error.is_some());
@@ -241,8 +258,41 @@ impl Switch<'_> {
         self.subset.map_or(switches.paused, |subset| switches.closed.contains(subset))
     }
 
-    /// Returns whether that changed anything.
-    async fn set(self, client: &Client, object: &Object, dry_run: bool) -> anyhow::Result<bool> {
+    /// Its name among an object's [`Batches`].
+    fn key(self) -> String {
+        self.subset.map_or("paused".into(), |subset| format!("closed:{subset}"))
+    }
+
+    /// The pointers to where it can be on, of which we use the first.
+    fn fields(self, object: &Object) -> anyhow::Result<Vec<String>> {
+        let Some(subset) = self.subset else {
+            return Ok(vec!["/spec/paused".into(), "/spec/template/paused".into()]);
+        };
+        let has = || object.subsets().collect::<Vec<_>>().join(", ");
+        let i = object
+            .position(subset)
+            .with_context(|| format!("it has no subset {subset:?}; it has {}", has()))?;
+        Ok(vec![format!("{}/subsets/{i}/closed", object.spec())])
+    }
+
+    /// Whether it is on for a reason that turning it off for this batch does not end.
+    fn is_kept_from(self, batch: &Batch, object: &Object) -> bool {
+        let is_set = |field: &String| object.manifest.pointer(field) == Some(&json!(true));
+        let origin = object.spread.as_ref().and_then(Spread::origin);
+        !self.is_on
+            && self.fields(object).is_ok_and(|fields| fields.iter().any(is_set))
+            && !origin.is_some_and(|origin| self.is_in(&origin.grant.switches))
+            && !batch.ends(Batches::of(&object.manifest).get(&self.key()))
+    }
+
+    /// Returns whether that changed anything. `batch` is `None` if the object was named.
+    async fn set(
+        self,
+        client: &Client,
+        object: &Object,
+        batch: Option<&Batch>,
+        dry_run: bool,
+    ) -> anyhow::Result<bool> {
         if let Some(grant) =
             object.spread.as_ref().and_then(Spread::origin).map(|origin| &origin.grant)
         {
@@ -252,29 +302,26 @@ impl Switch<'_> {
                 "its policy sets that; name policy/{policy} instead"
             );
         }
-        let (fields, mut operations) = match self.subset {
-            None => (vec!["/spec/paused".to_owned(), "/spec/template/paused".into()], Vec::new()),
-            Some(subset) => {
-                let has = || object.subsets().collect::<Vec<_>>().join(", ");
-                let i = object
-                    .position(subset)
-                    .with_context(|| format!("it has no subset {subset:?}; it has {}", has()))?;
-                let path = format!("{}/subsets/{i}", object.spec());
-                (
-                    vec![format!("{path}/closed")],
-                    vec![json!({"op": "test", "path": format!("{path}/name"), "value": subset})],
-                )
-            }
-        };
+        let fields = self.fields(object)?;
+        let is_it = |subset| json!({"op": "test", "path": fields[0].replace("/closed", "/name"), "value": subset});
+        let mut operations = Vec::from_iter(self.subset.map(is_it));
         let set_in = |manifest: &Value| {
             Vec::from_iter(
                 fields.iter().filter(|field| manifest.pointer(field) == Some(&json!(true))),
             )
         };
         let set = set_in(&object.manifest);
-        if set.is_empty() != self.is_on {
+        let is_change = set.is_empty() == self.is_on;
+        let note = Batches::of(&object.manifest).operations(
+            &object.manifest,
+            &self.key(),
+            batch.filter(|_| self.is_on),
+        );
+        // A switch that is on stays as it was set, unless it is now asked for by name.
+        if !is_change && (batch.is_some() || note.is_empty()) {
             return Ok(false);
         }
+        operations.extend(note);
         match self.is_on {
             true => operations.push(json!({"op": "add", "path": fields[0], "value": true})),
             false => {
@@ -292,7 +339,7 @@ impl Switch<'_> {
             set_in(&stored).is_empty() != self.is_on,
             "the cluster dropped the field, as Kruise's CRD does"
         );
-        Ok(true)
+        Ok(is_change)
     }
 }
 
@@ -310,12 +357,15 @@ impl fmt::Display for Switch<'_> {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (done, dry_run) = (&self.done, if self.dry_run { " (dry run)" } else { "" });
-        self.items.iter().try_for_each(|Item { kind, namespace, name, changed, error }| {
+        self.items.iter().try_for_each(|Item { kind, namespace, name, changed, kept, error }| {
             let id =
                 if namespace.is_empty() { name.clone() } else { format!("{namespace}/{name}") };
             match error {
                 Some(error) => writeln!(f, "{kind} {id}: failed: {error}"),
                 None if *changed => writeln!(f, "{kind} {id}: {done}{dry_run}"),
+                None if *kept => {
+                    writeln!(f, "{kind} {id}: kept, since it was set apart from these; name it, or add --force")
+                }
                 None => writeln!(f, "{kind} {id}: unchanged"),
             }
         })

@@ -1,0 +1,67 @@
+//! Keeping the ConfigMap with the proven version.
+
+use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use kube::Resource;
+use serde_json::json;
+use spread_core::{
+    api::marks,
+    config_sync::{ConfigSync, proven_name},
+};
+use spread_shared::cluster::{Error, Query, Result};
+
+use super::sources::Found;
+use crate::{
+    cluster::{Resources, Write},
+    extension::Scope,
+};
+
+pub fn is_ours(copy: &Found, sync: &str) -> bool {
+    copy.metadata.labels.get(marks::CONFIG_SYNC).is_some_and(|name| name == sync)
+}
+
+/// Gives the copy what the `source` holds if that `is_due`, or if there is no copy for pods to start with.
+///
+/// Returns whether it was as it should be already.
+pub async fn keep(
+    scope: &Scope<'_, impl Resources>,
+    sync: &ConfigSync,
+    (source, copy): (&Found, Option<&Found>),
+    is_due: bool,
+) -> Result<bool> {
+    let name = proven_name(&scope.id.name);
+    if copy.is_some_and(|copy| !is_ours(copy, &scope.id.name)) {
+        return Err(Error::Refused(
+            "it exists and is not this ConfigSync's; rename one of them".into(),
+        ));
+    }
+    // It stays while either of them does, so pods still start once the ConfigSync is deleted.
+    let original = OwnerReference {
+        api_version: "v1".into(),
+        kind: "ConfigMap".into(),
+        name: source.metadata.name.clone(),
+        uid: source.metadata.uid.clone(),
+        ..OwnerReference::default()
+    };
+    let owners = Vec::from_iter(sync.owner_ref(&()).into_iter().chain([original]));
+    let contents = &copy.filter(|_| !is_due).unwrap_or(source).contents;
+    if copy
+        .is_some_and(|copy| copy.contents == *contents && copy.metadata.owner_references == owners)
+    {
+        return Ok(true);
+    }
+    let mut manifest = json!(contents);
+    (manifest["apiVersion"], manifest["kind"]) = (json!("v1"), json!("ConfigMap"));
+    manifest["metadata"] = json!({
+        "name": name,
+        "labels": {marks::CONFIG_SYNC: scope.id.name},
+        "ownerReferences": owners,
+        "resourceVersion": copy.map(|copy| copy.metadata.resource_version.to_string()),
+    });
+    let write = if copy.is_some() { Write::Replace(manifest) } else { Write::Create(manifest) };
+    match scope.context.write("copy", &Query::one::<ConfigMap>(&scope.sibling(&name)), write).await
+    {
+        // The watch is about to bring a newer one.
+        Ok(_) | Err(Error::Conflict) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
