@@ -68,6 +68,12 @@ rebalancer:
   enabled: false
   # The most pods that all Rebalancers together move at once.
   maxMoves: 20
+  # The taints that give notice of a node's end, and so start the evacuation of its pods.
+  terminationTaints:
+    - aws-node-termination-handler/spot-itn
+    - aws-node-termination-handler/asg-lifecycle-termination
+    - aws-node-termination-handler/scheduled-maintenance
+    - cloud.google.com/impending-node-termination
 statefulGrid:
   enabled: false
 configSync:

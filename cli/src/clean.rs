@@ -6,13 +6,13 @@ use std::{fmt, process::ExitCode};
 
 use anyhow::Context;
 use futures::{StreamExt, stream};
-use kube::core::ApiResource;
+use kube::{api::Preconditions, core::ApiResource};
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use spread_core::{
     api::{Matched, marks},
     grid::StatefulGrid,
-    objects::{Id, Labels, Pod},
+    objects::{Id, Labels, Pod, Version},
     placement::cost,
     rebalancer::Rebalancer,
 };
@@ -25,7 +25,8 @@ use crate::{
 };
 
 const LABELS: [&str; 3] = [marks::SUBSET, marks::CHECKED, marks::BALANCED];
-const ANNOTATIONS: [&str; 12] = [
+const ANNOTATIONS: [&str; 13] = [
+    marks::REPLACES,
     marks::RANK,
     marks::OWN_COST,
     marks::FOLLOWS,
@@ -86,12 +87,23 @@ struct Cleaning {
     uid: String,
     #[serde(skip)]
     spread: Option<String>,
-    /// The patch that puts it back into its ReplicaSet, if a surge has left it out.
+    /// The patch that puts it back into its ReplicaSet, if a surge of version 0.1.0 has left it out.
     #[serde(skip)]
     restoration: Option<Value>,
+    /// Its version, if it is a surge's extra pod and so is deleted.
+    #[serde(
+        rename = "deleted",
+        skip_serializing_if = "Option::is_none",
+        serialize_with = "as_true"
+    )]
+    extra: Option<Version>,
     /// The deletion cost that its workload gave it, which it gets back.
     #[serde(skip)]
     own_cost: Option<i32>,
+}
+
+fn as_true<S: serde::Serializer>(_: &Option<Version>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bool(true)
 }
 
 impl Args {
@@ -108,10 +120,10 @@ impl Args {
         let chosen = marked.filter(|pod| self.name.is_none() || pod.spread == self.name);
         let (mut pods, mut kept): (Vec<_>, Vec<_>) =
             chosen.partition(|pod| self.force || !is_live(pod));
-        let released = kept.extract_if(.., |pod| pod.restoration.is_some());
+        let released = kept.extract_if(.., |pod| pod.restoration.is_some() || pod.extra.is_some());
         pods.extend(released.map(|pod| Cleaning {
             labels: Vec::new(),
-            annotations: vec![marks::RELEASED],
+            annotations: vec![if pod.extra.is_some() { marks::REPLACES } else { marks::RELEASED }],
             ..pod
         }));
         let dry_run = self.dry_run.as_ref().is_some_and(|how| how != "none");
@@ -165,8 +177,8 @@ impl Cleaning {
     fn of(manifest: &Value) -> Option<Self> {
         let Metadata { namespace, name, uid, labels, annotations } =
             Metadata::deserialize(&manifest["metadata"]).ok()?;
-        let restoration =
-            Pod::deserialize(manifest).ok().and_then(|pod| Some(pod.released.as_ref()?.end(&pod)));
+        let pod = Pod::deserialize(manifest).unwrap_or_default();
+        let restoration = pod.released.as_ref().map(|release| release.end(&pod));
         let spread =
             annotations.get(marks::MATCHED).and_then(|text| Some(Matched::parse(text)?.name));
         let ours = |keys: &[&'static str], map: &Labels| {
@@ -182,6 +194,7 @@ impl Cleaning {
             uid,
             spread,
             restoration,
+            extra: pod.replaces().map(|_| pod.version),
             own_cost: cost::own(|key| annotations.get(key).map(String::as_str)),
         };
         // On a pod that no spread has placed, a cost is someone else's.
@@ -200,6 +213,13 @@ impl Cleaning {
         let patch = json!({"metadata": {"uid": self.uid, "labels": nulls(&self.labels), "annotations": annotations}});
         let id = Id::new(&self.namespace, &self.name);
         let patched = async {
+            if let Some(version) = self.extra {
+                let unchanged = Preconditions {
+                    uid: Some(self.uid.clone()),
+                    resource_version: Some(version.to_string()),
+                };
+                return client.delete(&Client::pod_resource(), &id, unchanged).await;
+            }
             for patch in self.restoration.iter().chain([&patch]) {
                 client.patch::<IgnoredAny>(&Client::pod_resource(), &id, patch).await?;
             }
@@ -213,8 +233,11 @@ impl Cleaning {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dry_run = if self.dry_run { " (dry run)" } else { "" };
-        for Cleaning { namespace, name, error, .. } in &self.pods {
+        for Cleaning { namespace, name, error, extra, .. } in &self.pods {
             match error {
+                None if extra.is_some() => {
+                    writeln!(f, "{namespace}/{name} deleted, as the extra pod of a surge{dry_run}")?
+                }
                 None => writeln!(f, "{namespace}/{name} cleaned{dry_run}")?,
                 Some(error) => writeln!(f, "{namespace}/{name} not cleaned: {error}")?,
             }

@@ -209,6 +209,7 @@ fn admit(
         key,
         dry_run: false,
         ordinal: *ordinal,
+        replaces: None,
         barriers,
     });
     let batch = Batch {

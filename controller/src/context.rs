@@ -9,7 +9,7 @@ use jiff::SignedDuration;
 use parking_lot::{Mutex, RwLock};
 use serde_json::Value;
 use spread_core::{
-    objects::{Id, Kind, Pod},
+    objects::{Id, Kind, Pod, TERMINATION_TAINTS},
     outage::{Coverage, Probe},
     placement::{NodeInterest, PodChange, TargetView, TemplateFit},
     rebalancer::budget::{DEFAULT_MAX_MOVES, MoveBudget},
@@ -48,6 +48,8 @@ pub struct Context<C> {
     pub webhook: Option<Mutex<Probe>>,
     /// How long a pod may wait for a node before that is a failure.
     pub node_wait: SignedDuration,
+    /// The keys of the taints that give notice of a node's end.
+    pub notices: Vec<String>,
     pub hooks: Hooks,
     pub renewals: Budget,
     pub fleet: fleet::Shared,
@@ -71,13 +73,15 @@ pub struct Queues {
     pub namespaces: Queue,
     /// For pods that may be waiting under the rules of a spread that is gone.
     pub abandoned: Queue,
+    /// For the namespaces that have lost a spread.
+    pub own_costs: Queue,
     /// For pods that wait for a node beside others.
     pub followers: Queue,
     /// For a spread that may have come, gone or been edited.
     pub hold: Queue,
     pub rebalancers: Queue,
-    /// For pods that a surge has taken out of their ReplicaSet.
-    pub released: Queue,
+    /// For pods that a move has marked.
+    pub leftovers: Queue,
     pub grids: Queue,
     pub config_syncs: Queue,
     pub policies: Queue,
@@ -124,6 +128,7 @@ impl<C: Actions> Context<C> {
             coverage: RwLock::default(),
             webhook: retry_after_outage.then(Mutex::default),
             node_wait: NODE_WAIT,
+            notices: TERMINATION_TAINTS.map(String::from).into(),
             hooks: Hooks {
                 allow_loopback: false,
                 allow_exec: false,
@@ -214,6 +219,13 @@ impl<C: Actions> Context<C> {
         let deleted = self.cluster().delete_pod(untracked.as_ref().unwrap_or(pod)).await;
         self.metrics.wrote("delete", &deleted);
         deleted.inspect(|()| tracing::info!(pod = %pod.id, %why, "deleted a pod"))
+    }
+
+    /// Deletes a surge's replacement, unless it has changed and so may have joined its ReplicaSet.
+    pub async fn discard(&self, pod: &Pod) -> Result {
+        let deleted = self.cluster().delete_pod(pod).await;
+        self.metrics.wrote("delete", &deleted);
+        deleted.inspect(|()| tracing::info!(pod = %pod.id, "deleted a replacement"))
     }
 
     /// A change to a pod without what would part the pod from its owner, if anything is left.

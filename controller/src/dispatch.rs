@@ -22,8 +22,9 @@ use crate::{
     context::{Context, Queues},
     metrics::Metrics,
     namespaces::Namespaces,
+    rebalancer::is_marked,
     runtime::Queue,
-    spread::{Abandoned, Followers, Spreads},
+    spread::{Abandoned, Followers, OwnCosts, Spreads},
     store::Diff,
 };
 
@@ -53,6 +54,7 @@ impl<C: Actions> Controller<C> {
         self.tasks.spawn(context.queues.spreads.serve(Spreads(context.clone())));
         self.tasks.spawn(context.queues.namespaces.serve(Namespaces(context.clone())));
         self.tasks.spawn(context.queues.abandoned.serve(Abandoned(context.clone())));
+        self.tasks.spawn(context.queues.own_costs.serve(OwnCosts(context.clone())));
         self.tasks.spawn(context.queues.followers.serve(Followers(context.clone())));
         loop {
             let change = tokio::select! {
@@ -71,7 +73,7 @@ impl<C: Actions> Controller<C> {
                 context.queues.hold.wake_all();
                 context.queues.abandoned.changed(&Id::default(), Some(""));
                 context.queues.followers.changed(&Id::default(), Some(""));
-                context.queues.released.changed(&Id::default(), Some(""));
+                context.queues.leftovers.changed(&Id::default(), Some(""));
                 context.spreads().all().iter().for_each(|spread| self.spread_changed(&spread.id));
             }
         }
@@ -181,6 +183,12 @@ impl<C: Actions> Controller<C> {
         self.context.store.write().node_changes += 1;
         let Queues { spreads, rebalancers, grids, .. } = &self.context.queues;
         [spreads, rebalancers, grids].into_iter().for_each(Queue::nodes_changed);
+        let has_notice = |node: &Option<Arc<Node>>| {
+            node.as_ref().is_some_and(|node| node.has_notice(&self.context.notices))
+        };
+        if has_notice(old) != has_notice(new) {
+            rebalancers.wake_all();
+        }
         let change = NodeChange::new(old.as_deref(), new.as_deref());
         let findings = self.context.findings.lock();
         let touched = findings.iter().filter(|(_, found)| found.nodes.is_touched_by(&change));
@@ -203,8 +211,8 @@ impl<C: Actions> Controller<C> {
         if became(follow::is_waiting) || became(follow::may_lead) {
             queues.followers.wake_all();
         }
-        if old.iter().chain(new).any(|pod| pod.released.is_some()) {
-            queues.released.wake_all();
+        if old.iter().chain(new).any(|pod| is_marked(pod)) {
+            queues.leftovers.wake_all();
         }
         let is_unschedulable =
             |pod: &Option<Arc<Pod>>| pod.as_ref().is_some_and(|pod| pod.is_unschedulable());

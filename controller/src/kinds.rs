@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 use prometheus_client::registry::Registry;
-use spread_core::rebalancer::budget::DEFAULT_MAX_MOVES;
+use spread_core::{objects::TERMINATION_TAINTS, rebalancer::budget::DEFAULT_MAX_MOVES};
 
 use crate::{
     cluster::Resources,
@@ -11,7 +11,7 @@ use crate::{
     extension::{self, Operator},
     fleet::PolicyReporter,
     grid::GridOperator,
-    rebalancer::{Mover, Released},
+    rebalancer::{Leftovers, Mover},
     spread,
 };
 
@@ -24,6 +24,10 @@ pub struct ExtensionArgs {
     /// The most pods that all Rebalancers together move at once
     #[arg(long, value_name = "COUNT", default_value_t = DEFAULT_MAX_MOVES, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) max_moves: u32,
+
+    /// The keys of the taints that give notice of a node's end, and so start evacuations
+    #[arg(long, value_name = "KEYS", value_delimiter = ',', default_values = TERMINATION_TAINTS)]
+    pub(crate) termination_taints: Vec<String>,
 
     /// Let hooks call pods that have loopback addresses, as those of the sandbox do
     #[arg(long)]
@@ -69,7 +73,7 @@ impl<C: Resources> Controller<C> {
     /// Serves these kinds too, and registers the gauges of every kind. It is called once.
     pub fn enable(&mut self, features: &[Feature], registry: &mut Registry) {
         let mut gauges = spread::gauges(self.context.clone());
-        self.tasks.spawn(self.context.queues.released.serve(Released(self.context.clone())));
+        self.tasks.spawn(self.context.queues.leftovers.serve(Leftovers(self.context.clone())));
         self.context.fleet.set_rebalancing(features.contains(&Feature::Rebalancer));
         if !features.is_empty() {
             self.context.metrics.register_extensions(registry);

@@ -49,6 +49,7 @@ use tokio::sync::oneshot;
 use crate::{
     cluster::{live::Live, watches},
     context::Context,
+    rebalancer::farewell,
 };
 
 pub use cluster::{Actions, Change, Resources, Write, http::Peer};
@@ -105,6 +106,10 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS")]
     pub check: Option<u32>,
 
+    /// Only end the surges that are under way, so that no extra pod stays, as after an uninstall
+    #[arg(long, conflicts_with = "check")]
+    pub remove_replacements: bool,
+
     #[command(flatten)]
     pub extensions: kinds::ExtensionArgs,
 
@@ -130,6 +135,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     let needs_nodes = kinds.contains(&"StatefulGrid");
     let client = Client::connect().await.context("cannot reach a cluster; set KUBECONFIG")?;
+    if args.remove_replacements {
+        return farewell::remove_replacements(&client).await.context("cannot delete replacements");
+    }
     // With a thread and connections of its own, so that no reconcile can keep it waiting.
     let side_runtime = process::side_runtime()?;
     let leases = side_runtime.spawn(Client::connect_with_patience(LEASE_TIMEOUT)).await??;
@@ -137,12 +145,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let named = |name| lease::Lease::new(leases.clone(), id(name), lease::identity(&kinds));
     let (mut lease, mut neighbour) = (named(&args.lease), args.beside.as_ref().map(named));
 
+    let lease_id = id(&args.lease);
+
     let mut registry = process::registry();
     let live = Live::new(client.clone(), lease.term());
     let register = if serves_spreads { Metrics::register } else { Metrics::register_writes };
     let mut context = Context::new(live, register(&mut registry), args.retry_after_outage);
     context.node_wait = SignedDuration::from_secs(args.node_wait.into());
     context.moves.get_mut().limit = args.extensions.max_moves as usize;
+    context.notices = args.extensions.termination_taints;
     context.hooks.allow_loopback = args.extensions.allow_loopback_hooks;
     context.hooks.allow_exec = args.extensions.allow_exec_hooks;
     context.hooks.cluster_domain = args.extensions.cluster_domain;
@@ -199,7 +210,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let hold = Duration::from_secs(args.max_hold.into());
         let mut tasks = coverage::start(context.clone(), &client, &args.outage_binding, hold).await;
         if !args.hold_binding.is_empty() {
-            tasks.spawn(spread::keep_roles(context, args.hold_binding));
+            tasks.spawn(spread::keep_roles(context.clone(), args.hold_binding));
         }
         controller.run(watches::permanent(&client).await).await
     };
@@ -210,5 +221,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         () = lead => anyhow::bail!("the watches ended"),
     }
     drop(resign);
-    election.await?
+    election.await??;
+    if context.store.read().pods.all().any(|pod| pod.replaces().is_some()) {
+        farewell::unless_succeeded(&client, &lease_id)
+            .await
+            .context("cannot delete replacements")?;
+    }
+    Ok(())
 }

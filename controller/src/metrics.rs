@@ -14,6 +14,7 @@ pub struct Metrics {
     pub(crate) extension_reconciles: Counted,
     pub(crate) hook_calls: Counted,
     pub(crate) drains: Counted,
+    pub(crate) evacuations: Counted,
 }
 
 impl Metrics {
@@ -32,10 +33,16 @@ impl Metrics {
     }
 
     pub(crate) fn register_extensions(&self, registry: &mut Registry) {
-        let Self { extension_reconciles: reconciles, hook_calls, drains, .. } = self.clone();
+        let Self { extension_reconciles: reconciles, hook_calls, drains, evacuations, .. } =
+            self.clone();
         registry.register("extension_reconciles", "Reconciles of our own kinds", reconciles);
         registry.register("hook_calls", "Attempts at a hook's steps", hook_calls);
         registry.register("drains", "Drains that have ended", drains);
+        // At zero too, or a rate would miss the first gap.
+        for outcome in ["no_gap", "gap", "abandoned"] {
+            drop(evacuations.get_or_create(&[("outcome", outcome)]));
+        }
+        registry.register("evacuations", "Evacuations that have ended", evacuations);
     }
 
     pub(crate) fn wrote<T>(&self, action: &'static str, result: &Result<T>) {

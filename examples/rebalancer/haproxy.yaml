@@ -6,7 +6,6 @@ metadata:
   name: web
 spec:
   workloadSpread: web
-  strategy: Surge
   drain:
     service: haproxy
     # Each HAProxy has connections and states of its own.

@@ -5,7 +5,7 @@ metadata:
   name: worker
 spec:
   workloadSpread: worker
-  # Each replacement is available before the pod that it replaces goes.
-  strategy: Surge
   maxMoves: 10%
   minReadySeconds: 60
+  # A replacement also starts before a drain or a spot notice takes a pod.
+  evacuate: {}

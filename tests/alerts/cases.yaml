@@ -208,3 +208,14 @@ tests:
       - expr: *firing
         eval_time: 121m
         exp_samples: [{labels: '{alertname="WorkloadSpreadResourceStalled"}', value: 1}]
+
+  - name: a Rebalancer may not move the pods that are misplaced
+    interval: 1m
+    input_series:
+      - *webhook
+      - *controller
+      - {series: 'workloadspread_condition{kind="Rebalancer", namespace="n", name="web", type="Ready", reason="PodsLeftAlone"}', values: 0x200}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 121m
+        exp_samples: [{labels: '{alertname="WorkloadSpreadPodsNotMoved"}', value: 1}]

@@ -4,6 +4,7 @@
 // This is test code: a failed step should stop the test, and say why.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+pub mod availability;
 pub mod churn;
 pub mod docs;
 pub mod manifests;

@@ -72,7 +72,7 @@ fn the_right_to_exec_is_granted_only_with_allow_exec() {
 #[test]
 fn without_strict_no_policy_holds_pods_and_there_is_no_right_to_write_the_roles_for_holds() {
     let objects = render(&["strict=false"]);
-    // One is for commands, and the other confines the controller to dry runs of pods.
+    // One is for commands, and the other confines the controller's creates of pods.
     assert_eq!(count(&objects, "ValidatingAdmissionPolicy"), 2);
     let rules = objects.iter().filter_map(|object| object["rules"].as_array()).flatten();
     let text = Value::from_iter(rules.cloned()).to_string();

@@ -55,6 +55,12 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     pub outage_binding: Option<String>,
 
+    /// The Lease, in POD_NAMESPACE, of the controller that serves Rebalancers, or "" if none does
+    ///
+    /// An eviction is held for a Rebalancer's evacuate only while that Lease is renewed.
+    #[arg(long, value_name = "NAME", default_value = "workload-spread-controller")]
+    pub controller_lease: String,
+
     /// Further kinds to serve. The others need only the controller's flag
     #[arg(long, value_name = "KINDS", value_delimiter = ',')]
     pub enable: Vec<Feature>,

@@ -42,7 +42,6 @@ use spread_shared::{
 };
 
 use crate::{
-    admission::Extras,
     offline::Manifests,
     policies::Policies,
     scope::Narrowing,
@@ -53,7 +52,7 @@ use crate::{
     },
 };
 
-pub use admission::Admission;
+pub use admission::{Admission, Extras};
 pub use args::{Args, Feature};
 pub use metrics::Metrics;
 pub use review::{Admitted, Request, Route};
@@ -88,6 +87,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let manage = |origin| Managed::new(client.clone(), service, origin, lifetime, identity.clone());
     let managed = origin.map(manage).transpose()?;
     let outage = args.outage_binding.as_ref().map(|name| Id::new(client.namespace(), name));
+    let controller_lease = (!args.controller_lease.is_empty())
+        .then(|| Id::new(client.namespace(), &args.controller_lease));
     let cached = Arc::new(CachedCluster::new(client));
     let (watched, mode, service) = (cached.clone(), args.scope, args.service.clone());
     let policies = args
@@ -106,9 +107,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
         if mode == Mode::All {
             tokio::spawn(scope::widen(watched.cluster.clone(), service));
-            return Extras { narrowing: None, policies };
+            return Extras { narrowing: None, policies, controller_lease };
         }
-        Extras { narrowing: Some(Narrowing::start(watched, &service, policies.clone())), policies }
+        Extras {
+            narrowing: Some(Narrowing::start(watched, &service, policies.clone())),
+            policies,
+            controller_lease,
+        }
     };
     serve(args, cached, identity, prepared).await
 }

@@ -162,6 +162,11 @@ impl Refusal {
         Self { code: 403, message }
     }
 
+    /// As a disruption budget answers, so that every evicting tool tries again.
+    pub fn later(message: String) -> Self {
+        Self { code: 429, message }
+    }
+
     /// The caller should try again.
     pub fn unavailable(message: String) -> Self {
         Self { code: 503, message }
@@ -188,6 +193,11 @@ pub fn answer(request: &Request<'_>, outcome: &Outcome) -> Value {
             response["warnings"] = json!(warnings)
         }
         Ok(Admitted::Unrelated(None) | Admitted::Reinvoked(None) | Admitted::Accepted(_)) => {}
+        // Some clients go by the reason, and not by the code.
+        Err(Refusal { code: 429, message }) => {
+            response["status"] =
+                json!({"code": 429, "reason": "TooManyRequests", "message": message})
+        }
         Err(Refusal { code, message }) => {
             response["status"] = json!({"code": code, "message": message})
         }

@@ -1,13 +1,17 @@
 use futures::{StreamExt, stream::BoxStream};
-use k8s_openapi::api::core::v1::LimitRange;
-use kube::{api::ListParams, core::ApiResource};
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::LimitRange};
+use kube::{
+    api::{ListParams, Patch, PatchParams},
+    core::ApiResource,
+};
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use spread_core::{
     objects::{Id, Kind, Node, Pod, RuntimeClass, Target},
     rebalancer::Rebalancer,
     spread::Spread,
 };
-use spread_shared::cluster::{Client, Cluster, Event, Result, request};
+use spread_shared::cluster::{Client, Cluster, Error, Event, Query, Result, request};
 
 use crate::targets::Directory;
 
@@ -28,6 +32,24 @@ pub trait Source: Directory {
     async fn manifest(&self, namespace: &str, target: &Target) -> Result<Option<Value>>;
 
     async fn rebalancers(&self, namespace: &str) -> Result<Vec<Rebalancer>>;
+
+    /// The Rebalancers that name this spread.
+    fn rebalancers_of(&self, _spread: &Id) -> impl Future<Output = Result<Vec<Rebalancer>>> + Send {
+        std::future::ready(Ok(Vec::new()))
+    }
+
+    /// Applies a merge patch to a Rebalancer's status.
+    fn note_eviction(
+        &self,
+        _rebalancer: &Id,
+        _patch: &Value,
+    ) -> impl Future<Output = Result> + Send {
+        std::future::ready(Err(Error::NotFound))
+    }
+
+    fn lease(&self, _: &Id) -> impl Future<Output = Result<Option<Value>>> + Send {
+        std::future::ready(Ok(None))
+    }
 
     /// Whether the cluster has any object of a resource.
     fn has_any(&self, _: &ApiResource) -> impl Future<Output = Result<bool>> + Send {
@@ -67,6 +89,22 @@ impl Source for Client {
 
     async fn rebalancers(&self, namespace: &str) -> Result<Vec<Rebalancer>> {
         self.list(&ApiResource::erase::<Rebalancer>(&()), namespace, "").await
+    }
+
+    async fn rebalancers_of(&self, spread: &Id) -> Result<Vec<Rebalancer>> {
+        let all = Query::all::<Rebalancer>(&spread.namespace);
+        self.select(&all.with_fields(format!("spec.workloadSpread={}", spread.name))).await
+    }
+
+    async fn note_eviction(&self, rebalancer: &Id, patch: &Value) -> Result {
+        let rebalancers = Query::all::<Rebalancer>(&rebalancer.namespace).request();
+        let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+        let request = rebalancers.patch_subresource("status", &rebalancer.name, &params, &patch);
+        self.send::<IgnoredAny>(request).await.map(drop)
+    }
+
+    async fn lease(&self, id: &Id) -> Result<Option<Value>> {
+        self.get(&ApiResource::erase::<Lease>(&()), id).await
     }
 
     async fn has_any(&self, resource: &ApiResource) -> Result<bool> {

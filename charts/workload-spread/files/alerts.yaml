@@ -90,11 +90,18 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.spread }} has fewer ready pods in {{ $labels.subset }} than its minReplicas."
       - alert: WorkloadSpreadResourceFailed
-        expr: max by (kind, namespace, name) (workloadspread_condition{kind!="WorkloadSpread", type="Ready", reason!~"Progressing|WaitingForDependency|Syncing|PodsNotReady|NoMatchingPod|WebhookUnreachable"}) == 0
+        expr: max by (kind, namespace, name) (workloadspread_condition{kind!="WorkloadSpread", type="Ready", reason!~"Progressing|WaitingForDependency|Syncing|PodsNotReady|NoMatchingPod|WebhookUnreachable|PodsLeftAlone|SurgeForbidden"}) == 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.name }} has failed. Its Ready condition says why."
+      # Under a policy that is common, and the workload's own choice.
+      - alert: WorkloadSpreadPodsNotMoved
+        expr: max by (namespace, name) (workloadspread_condition{kind="Rebalancer", type="Ready", reason=~"PodsLeftAlone|SurgeForbidden"}) == 0
+        for: 2h
+        labels: {severity: info}
+        annotations:
+          summary: "Rebalancer {{ $labels.namespace }}/{{ $labels.name }} may not move its pods. Its Ready condition says why."
       - alert: WorkloadSpreadResourceStalled
         expr: max by (kind, namespace, name) (workloadspread_condition{kind!="WorkloadSpread", type="Ready", reason=~"Progressing|WaitingForDependency|Syncing|PodsNotReady"}) == 0
         for: 2h

@@ -289,6 +289,16 @@ spec:
                 required:
                 - steps
                 type: object
+              evacuate:
+                description: Starts a replacement before a pod is evicted, or its node stops.
+                nullable: true
+                properties:
+                  timeoutSeconds:
+                    description: The longest that an eviction is held. Defaults to 90.
+                    format: int32
+                    nullable: true
+                    type: integer
+                type: object
               handover:
                 description: A workload to retire in favour of another.
                 nullable: true
@@ -340,12 +350,18 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              moveLocalData:
+                description: Also moves pods whose emptyDir, hostPath or ephemeral volume would stay behind.
+                nullable: true
+                type: boolean
               paused:
                 default: false
                 description: Starts no move, and withdraws one that has not removed its pod.
                 type: boolean
               strategy:
-                description: Evict, the default, removes a pod first. Surge starts its replacement first.
+                description: >-
+                  Surge, the default, starts a pod's replacement first. Evict removes the pod
+                  first.
                 enum:
                 - Evict
                 - Surge
@@ -379,6 +395,13 @@ spec:
             description: How far the moves have got.
             nullable: true
             properties:
+              autoscaledSize:
+                description: >-
+                  The workload's size when a surge began whose extra pod its
+                  HorizontalPodAutoscaler might count.
+                format: int32
+                nullable: true
+                type: integer
               conditions:
                 description: Ready, whose reason says what the Rebalancer does or waits for.
                 items:
@@ -496,6 +519,73 @@ spec:
                 items:
                   type: string
                 type: array
+              evacuated:
+                description: Pods that have been evacuated without a gap.
+                format: int32
+                nullable: true
+                type: integer
+              evacuates:
+                description: Whether an eviction would be held now.
+                type: boolean
+              evacuations:
+                additionalProperties:
+                  properties:
+                    askedAt:
+                      description: >-
+                        About when someone last tried to evict the pod. Absent if only its node has
+                        given notice.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    attempts:
+                      description: How many replacements have been started.
+                      format: int32
+                      nullable: true
+                      type: integer
+                    avoids:
+                      description: The subsets in which one, or that of another pod, found no node.
+                      items:
+                        type: string
+                      type: array
+                    isCovered:
+                      description: Whether its replacement was ready while it still was, and has stayed so.
+                      type: boolean
+                    isDrained:
+                      description: Whether its node has been cordoned, or was being removed.
+                      type: boolean
+                    letGo:
+                      description: Why its eviction is no longer held, although the timeout has not run out.
+                      nullable: true
+                      type: string
+                    notBefore:
+                      description: When the next replacement may start.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    startedAt:
+                      description: When the timeout began to run.
+                      format: date-time
+                      type: string
+                    uid:
+                      description: The pod's UID.
+                      type: string
+                  required:
+                  - startedAt
+                  - uid
+                  type: object
+                description: >-
+                  By name, the pods that are wanted off their node. The webhook adds those that
+                  someone evicts.
+                type: object
+              gaps:
+                description: Pods that went before their replacement was ready.
+                format: int32
+                nullable: true
+                type: integer
+              lastEvacuation:
+                description: How the last evacuation ended.
+                nullable: true
+                type: string
               lastSetback:
                 description: Why the last of them did not.
                 nullable: true
@@ -612,7 +702,7 @@ spec:
                 nullable: true
                 type: integer
               surge:
-                description: Under Surge, the present moves.
+                description: The present moves that start the replacement first.
                 nullable: true
                 properties:
                   moves:
@@ -620,6 +710,9 @@ spec:
                     description: Those that have not ended.
                     items:
                       properties:
+                        evacuates:
+                          description: Whether it is an evacuation, and no move for the shape.
+                          type: boolean
                         failure:
                           description: Why, if that is a setback.
                           nullable: true
@@ -628,10 +721,12 @@ spec:
                           description: The subset that it leaves.
                           nullable: true
                           type: string
+                        isCreated:
+                          description: Whether the new pod has been seen.
+                          type: boolean
                         phase:
-                          description: Releasing, Waiting and Leaving in turn, or TakingBack.
+                          description: Waiting and then Leaving, or TakingBack.
                           enum:
-                          - Releasing
                           - Waiting
                           - Leaving
                           - TakingBack
@@ -640,7 +735,12 @@ spec:
                           description: The old pod's name.
                           type: string
                         replacement:
-                          description: The new pod, once it is available or given up.
+                          description: The new pod's name.
+                          nullable: true
+                          type: string
+                        startedAt:
+                          description: When it began. One of version 0.1.0 has no such time, and is taken back.
+                          format: date-time
                           nullable: true
                           type: string
                         takenBackAt:
@@ -649,7 +749,7 @@ spec:
                           nullable: true
                           type: string
                         to:
-                          description: The subset that takes over.
+                          description: The subset that takes over, if that is known.
                           type: string
                         uid:
                           description: Its UID.
@@ -662,26 +762,18 @@ spec:
                       type: object
                     type: array
                   newestPod:
-                    description: When the newest pod had been created by then. A replacement is no older.
+                    description: When the last began.
                     format: date-time
                     type: string
-                  notNew:
-                    default: []
-                    description: >-
-                      The pods that are no older either, and were there before or stand for a move
-                      already.
-                    items:
-                      type: string
-                    type: array
                   replicaSet:
-                    description: The one that their pods are released from.
+                    description: The one that the replacements join.
                     type: string
                   spreadGeneration:
-                    description: An edit of the spread takes them back.
+                    description: An edit of the spread takes back the moves for its shape.
                     format: int64
                     type: integer
                   startedAt:
-                    description: When they began.
+                    description: When the first began.
                     format: date-time
                     type: string
                 required:
@@ -690,11 +782,14 @@ spec:
                 - spreadGeneration
                 - startedAt
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
             type: object
         required:
         - spec
         title: Rebalancer
         type: object
+    selectableFields:
+    - jsonPath: .spec.workloadSpread
     served: true
     storage: true
     subresources:

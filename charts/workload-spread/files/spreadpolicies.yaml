@@ -359,6 +359,16 @@ spec:
                     required:
                     - steps
                     type: object
+                  evacuate:
+                    description: Starts a replacement before a pod is evicted, or its node stops.
+                    nullable: true
+                    properties:
+                      timeoutSeconds:
+                        description: The longest that an eviction is held. Defaults to 90.
+                        format: int32
+                        nullable: true
+                        type: integer
+                    type: object
                   maxMoves:
                     description: "The most pods of one workload that move at once: a count, or a percentage. Defaults to 1."
                     nullable: true
@@ -368,6 +378,10 @@ spec:
                     format: int32
                     nullable: true
                     type: integer
+                  moveLocalData:
+                    description: Also moves pods whose emptyDir, hostPath or ephemeral volume would stay behind.
+                    nullable: true
+                    type: boolean
                   paused:
                     description: Starts no move, and withdraws those that have not removed their pod.
                     nullable: true

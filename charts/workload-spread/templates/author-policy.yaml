@@ -53,10 +53,12 @@ spec:
         [oldObject, object].map(one, one == null || !has(one.spec) ? [] :
           (variables.kind == 'SpreadPolicy' ? one.spec.?template.?subsets : one.spec.?subsets).orValue([]))
     # Any field can point the object at other pods. A pause or a closure cannot, and is for whoever is on call.
+    # Ending a Rebalancer's pause starts its work.
     - name: isEdited
       expression: >-
         oldObject == null || !has(oldObject.spec) ||
         {{- include "spread.differs" (list "oldObject.spec" "object.spec" "['paused', 'subsets', 'template']") | nindent 8 }} ||
+        (variables.kind == 'Rebalancer' && oldObject.spec.?paused.orValue(false) == true && object.spec.?paused.orValue(false) != true) ||
         (variables.kind == 'StatefulGrid' && oldObject.spec.template != object.spec.template) ||
         (variables.kind == 'SpreadPolicy' && (
           {{- include "spread.differs" (list "oldObject.spec.template" "object.spec.template" "['paused', 'subsets']") | nindent 10 }})) ||
@@ -133,6 +135,10 @@ spec:
       (list "variables.retired[0] != ''" "scales a workload to zero" "patch" "'apps'" "variables.retired[0]" "variables.retired[1]")
       (list $isGrid "runs pods" "create" "'apps'" "'statefulsets'")
       (list $isGrid "makes Services" "create" "''" "'services'")
+      (list $isGrid "adopts StatefulSets" "patch" "'apps'" "'statefulsets'")
+      (list $isGrid "adopts Services" "patch" "''" "'services'")
+      (list $isGrid "removes units" "delete" "'apps'" "'statefulsets'")
+      (list $isGrid "removes units" "delete" "''" "'services'")
       (list $isSync "sends a ConfigMap to pods" "get" "''" "'configmaps'" "object.spec.?configMap.orValue('')")
       (list $isSync "keeps a ConfigMap that pods mount" "patch" "''" "'configmaps'" "object.metadata.?name.orValue('') + '-proven'")
       (list $restarts "restarts workloads" "patch" "'apps'" "'deployments'")

@@ -13,11 +13,11 @@ rules:
   - apiGroups: [apps.kruise.io]
     resources: [workloadspreads/status]
     verbs: [update]
-  # Patch to adopt, rank and release; delete to reschedule.
+  # Patch to adopt, to rank and to have a replacement join; delete to reschedule.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, patch, delete]
-  # To learn which subset's pods the API server refuses. An admission policy allows only dry runs.
+  # For dry runs, and for the replacements of a surge. An admission policy allows nothing else.
   - apiGroups: [""]
     resources: [pods]
     verbs: [create]
@@ -125,6 +125,9 @@ rules:
             - --enable=rebalancer
             {{- with .Values.rebalancer.maxMoves }}
             - --max-moves={{ int . }}
+            {{- end }}
+            {{- if hasKey .Values.rebalancer "terminationTaints" }}
+            - --termination-taints={{ join "," .Values.rebalancer.terminationTaints }}
             {{- end }}
             {{- include "spread.hookArgs" $controller | nindent 12 }}
             {{- end }}

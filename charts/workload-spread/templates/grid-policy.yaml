@@ -1,6 +1,6 @@
 {{- if .Values.statefulGrid.enabled }}
 {{- $policy := list $ "unit-size" -}}
-# Refuses an edit that resizes a grid's unit, if that would remove pods undrained or delete claims.
+# Refuses an edit that resizes or renumbers a grid's unit, if that would remove pods undrained or delete claims.
 # The webhook does the same for the scale subresource, which has no labels.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -18,7 +18,8 @@ spec:
       expression: oldObject.metadata.?ownerReferences.orValue([]).filter(o, o.kind == 'StatefulGrid')
   validations:
     - expression: >-
-        object.?spec.?replicas.orValue(0) == oldObject.?spec.?replicas.orValue(0) ||
+        (object.?spec.?replicas.orValue(0) == oldObject.?spec.?replicas.orValue(0) &&
+          object.?spec.?ordinals.?start.orValue(0) == oldObject.?spec.?ordinals.?start.orValue(0)) ||
         size(variables.grids) == 0 ||
         request.options.?fieldManager.orValue('') == 'workloadspread-grid'
       reason: Forbidden

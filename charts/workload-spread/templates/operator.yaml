@@ -33,9 +33,12 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [list, patch]
-  # To keep pods from a template whose Secret is missing. Whoever makes StatefulSets can mount any.
+  # To keep pods from a template that names a missing object. Whoever makes StatefulSets can mount any Secret.
   - apiGroups: [""]
-    resources: [secrets]
+    resources: [secrets, serviceaccounts]
+    verbs: [get]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
     verbs: [get]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]

@@ -40,6 +40,12 @@ rules:
     resources: {{ toJson . }}
     verbs: [list]
   {{- end }}
+  {{- if .Values.rebalancer.enabled }}
+  # To tell the controller of an eviction that is held.
+  - apiGroups: [workloadspread.io]
+    resources: [rebalancers/status]
+    verbs: [patch]
+  {{- end }}
   {{- if include "spread.hasPolicies" $ }}
   # To make a workload's spread for its first pod, and to reach the namespaces that policies select.
   - apiGroups: [apps.kruise.io]
@@ -72,6 +78,13 @@ rules:
     resources: [rolebindings]
     resourceNames: [{{ include "spread.name" (list $ "outage") }}]
     verbs: [delete]
+  {{- if .Values.rebalancer.enabled }}
+  # To hold no eviction while the controller is down.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ include "spread.name" (list $ "controller") }}]
+    verbs: [get]
+  {{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -91,6 +104,7 @@ spec:
             - --shutdown-delay={{ .Values.webhook.shutdownDelaySeconds }}
             - --service={{ $name }}
             - --outage-binding={{ include "spread.name" (list $ "outage") }}
+            - --controller-lease={{ if .Values.rebalancer.enabled }}{{ include "spread.name" (list $ "controller") }}{{ end }}
             {{- if ne (.Values.webhook.scope | default "Auto") "All" }}
             - --scope=auto
             {{- end }}

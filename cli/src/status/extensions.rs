@@ -133,7 +133,23 @@ fn moves(f: &mut fmt::Formatter<'_>, id: &str, rebalancer: &Rebalancer) -> fmt::
     };
     heading(f, id, &format!("Rebalancer {task}"), &status.conditions)?;
     let phase = status.phase.map(|phase| format!("{phase:?}: ")).unwrap_or_default();
-    writeln!(f, "  {phase}{} moved, {} remaining", status.moved, status.remaining)
+    writeln!(f, "  {phase}{} moved, {} remaining", status.moved, status.remaining)?;
+    if spec.evacuate.is_none() {
+        return Ok(());
+    }
+    let (evacuated, gaps) = (status.evacuated.unwrap_or(0), status.gaps.unwrap_or(0));
+    writeln!(f, "  {evacuated} evacuated without a gap, {gaps} with one")?;
+    for (pod, evacuation) in &status.evacuations {
+        let new =
+            status.surging().find(|one| one.pod == *pod).and_then(|one| one.replacement.as_ref());
+        let state = match (&evacuation.let_go, new) {
+            (Some(why), _) => format!("{ODD}its eviction is no longer held: {why}{ODD:#}"),
+            (None, Some(new)) => format!("waiting for its replacement {new}"),
+            (None, None) => "no replacement is under way".into(),
+        };
+        writeln!(f, "    {pod}  since {}  {state}", evacuation.started_at.0)?;
+    }
+    status.last_evacuation.map_or(Ok(()), |last| writeln!(f, "    Last: {last}"))
 }
 
 fn units(f: &mut fmt::Formatter<'_>, id: &str, grid: &StatefulGrid) -> fmt::Result {

@@ -10,11 +10,11 @@ use kube::api::{Patch, PatchParams};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
-    api::WorkloadSpread,
+    api::{WorkloadSpread, marks},
     fleet::SpreadPolicy,
     json::{items, name},
     objects::{Id, Target},
-    spread::{Spread, Switches},
+    spread::{Grant, Spread, Switches},
 };
 use spread_shared::cluster::{Client, Error, Query};
 
@@ -285,6 +285,16 @@ impl Switch<'_> {
             && !batch.ends(Batches::of(&object.manifest).get(&self.key()))
     }
 
+    /// The operation that makes it the spread's own, so that it stays when the policy drops it.
+    fn detach(self, mut grant: Grant) -> Value {
+        match self.subset {
+            Some(subset) => grant.switches.closed.retain(|name| name != subset),
+            None => grant.switches.paused = false,
+        }
+        let path = format!("/metadata/annotations/{}", marks::GENERATED.replace('/', "~1"));
+        json!({"op": "replace", "path": path, "value": json!(grant).to_string()})
+    }
+
     /// Returns whether that changed anything. `batch` is `None` if the object was named.
     async fn set(
         self,
@@ -293,14 +303,10 @@ impl Switch<'_> {
         batch: Option<&Batch>,
         dry_run: bool,
     ) -> anyhow::Result<bool> {
-        if let Some(grant) =
-            object.spread.as_ref().and_then(Spread::origin).map(|origin| &origin.grant)
-        {
-            let policy = &grant.policy;
-            ensure!(
-                self.is_on || !self.is_in(&grant.switches),
-                "its policy sets that; name policy/{policy} instead"
-            );
+        let grant = object.spread.as_ref().and_then(Spread::origin).map(|origin| &origin.grant);
+        let grant = grant.filter(|grant| self.is_in(&grant.switches));
+        if let Some(Grant { policy, .. }) = grant {
+            ensure!(self.is_on, "its policy sets that; name policy/{policy} instead");
         }
         let fields = self.fields(object)?;
         let is_it = |subset| json!({"op": "test", "path": fields[0].replace("/closed", "/name"), "value": subset});
@@ -312,11 +318,12 @@ impl Switch<'_> {
         };
         let set = set_in(&object.manifest);
         let is_change = set.is_empty() == self.is_on;
-        let note = Batches::of(&object.manifest).operations(
+        let mut note = Batches::of(&object.manifest).operations(
             &object.manifest,
             &self.key(),
             batch.filter(|_| self.is_on),
         );
+        note.extend(grant.map(|grant| self.detach(grant.clone())));
         // A switch that is on stays as it was set, unless it is now asked for by name.
         if !is_change && (batch.is_some() || note.is_empty()) {
             return Ok(false);

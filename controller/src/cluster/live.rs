@@ -212,9 +212,9 @@ impl Resources for Live {
                 request
                     .delete(name, &DeleteParams { propagation_policy, ..only(None, Some(version)) })
             }
-            Write::Evict { uid, version, dry_run } => {
+            Write::Evict { uid, dry_run } => {
                 let (delete_options, post_options) =
-                    (Some(only(Some(uid), version)), PostParams { dry_run, ..post });
+                    (Some(only(Some(uid), None)), PostParams { dry_run, ..post });
                 request.evict(name, &EvictParams { delete_options, post_options })
             }
         };

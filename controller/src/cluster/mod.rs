@@ -132,10 +132,9 @@ pub enum Write {
     Delete(Option<String>),
     /// Deletes it as of this version, and leaves what it owns.
     Orphan(Version),
-    /// Of the pod with this UID, and perhaps only as of one version.
+    /// Of the pod with this UID. A precondition on its version that failed would still use up its budget.
     Evict {
         uid: String,
-        version: Option<Version>,
         dry_run: bool,
     },
 }

@@ -19,14 +19,23 @@ pub fn is_ours(copy: &Found, sync: &str) -> bool {
     copy.metadata.labels.get(marks::CONFIG_SYNC).is_some_and(|name| name == sync)
 }
 
-/// Gives the copy what the `source` holds if that `is_due`, or if there is no copy for pods to start with.
+pub fn is_proven(copy: &Found) -> bool {
+    copy.metadata.labels.contains_key(marks::PROVEN)
+}
+
+#[derive(Clone, Copy)]
+pub struct Update {
+    pub is_proven: bool,
+}
+
+/// Gives the copy what the `source` holds if an `update` is due, or if there is no copy for pods to start with.
 ///
 /// Returns whether it was as it should be already.
 pub async fn keep(
     scope: &Scope<'_, impl Resources>,
     sync: &ConfigSync,
     (source, copy): (&Found, Option<&Found>),
-    is_due: bool,
+    update: Option<Update>,
 ) -> Result<bool> {
     let name = proven_name(&scope.id.name);
     if copy.is_some_and(|copy| !is_ours(copy, &scope.id.name)) {
@@ -43,10 +52,14 @@ pub async fn keep(
         ..OwnerReference::default()
     };
     let owners = Vec::from_iter(sync.owner_ref(&()).into_iter().chain([original]));
-    let contents = &copy.filter(|_| !is_due).unwrap_or(source).contents;
-    if copy
-        .is_some_and(|copy| copy.contents == *contents && copy.metadata.owner_references == owners)
-    {
+    let contents = &copy.filter(|_| update.is_none()).unwrap_or(source).contents;
+    let holds_proven = update.is_some_and(|update| update.is_proven)
+        || copy.is_some_and(|copy| is_proven(copy) && copy.contents == *contents);
+    if copy.is_some_and(|copy| {
+        copy.contents == *contents
+            && copy.metadata.owner_references == owners
+            && is_proven(copy) == holds_proven
+    }) {
         return Ok(true);
     }
     let mut manifest = json!(contents);
@@ -57,6 +70,9 @@ pub async fn keep(
         "ownerReferences": owners,
         "resourceVersion": copy.map(|copy| copy.metadata.resource_version.to_string()),
     });
+    if holds_proven {
+        manifest["metadata"]["labels"][marks::PROVEN] = json!("true");
+    }
     let write = if copy.is_some() { Write::Replace(manifest) } else { Write::Create(manifest) };
     match scope.context.write("copy", &Query::one::<ConfigMap>(&scope.sibling(&name)), write).await
     {

@@ -124,8 +124,11 @@ impl Operator for ConfigSyncer {
         let wave = config.wave(&all, &calls, &mut status, scope.cluster().now());
         scope.requeue_by(scope.now, wave.until);
 
-        let is_due = config.is_for_the_copy(&all, &status);
-        let kept = copy::keep(scope, sync, (&source, copy.as_deref()), is_due).await;
+        let is_due =
+            config.is_for_the_copy(&all, &status, copy.as_deref().is_some_and(copy::is_proven));
+        let update =
+            is_due.then(|| copy::Update { is_proven: status.proven == Some(config.stamp()) });
+        let kept = copy::keep(scope, sync, (&source, copy.as_deref()), update).await;
         let is_mounted = pods.iter().any(|pod| config.is_copy_mounted_by(pod));
         let (mut ready, restart) = (wave.ready(&status), restart_required(&config, &pods));
         let is_in_place = matches!(kept, Ok(true)) || !is_mounted;

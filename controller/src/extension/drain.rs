@@ -19,6 +19,7 @@ use tracing::Instrument;
 
 use super::{
     hook::{Call, Failure},
+    removal,
     scope::Scope,
 };
 use crate::{
@@ -35,6 +36,9 @@ pub const AWAIT: Duration = Duration::from_secs(1);
 
 /// How long a pod may stay drained while its eviction is refused. Its work is needed then.
 const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Between evictions of a pod that stays although the last was accepted, as when a webhook defers it.
+const REPEAT: Duration = Duration::from_secs(15);
 
 /// What the remover of a pod says about its drain.
 pub struct DrainRequest<'a> {
@@ -74,6 +78,8 @@ pub struct Drainer {
     failed: Option<Failed>,
     /// Since when a budget has kept the drained pod from going.
     refused_since: Option<Instant>,
+    /// The UID of the pod whose eviction was last accepted, and when that was.
+    evicted: Option<(String, Instant)>,
 }
 
 struct Attempt {
@@ -158,6 +164,26 @@ impl Drainer {
             }
             _ => Progress::Nothing,
         })
+    }
+
+    /// Evicts the drained pod, unless that has just been done.
+    pub async fn evict(
+        &mut self,
+        scope: &Scope<'_, impl Resources>,
+        drain: &mut Drain,
+        pod: &Endpoint,
+        why: &str,
+    ) {
+        if self
+            .evicted
+            .as_ref()
+            .is_some_and(|(uid, at)| *uid == pod.uid && !scope.has_reached(*at + REPEAT))
+        {
+            drain.message = Some("its eviction was accepted, and the pod is still there".into());
+            return;
+        }
+        let answer = removal::evict(scope, pod, why).await;
+        self.evicted = self.note_budget(scope, drain, answer).then(|| (pod.uid.clone(), now()));
     }
 
     /// Takes note of a budget's answer about the drained pod, and returns whether it may go.

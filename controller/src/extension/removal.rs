@@ -1,6 +1,6 @@
 //! Taking a pod out.
 
-use spread_core::objects::{Pod, Version};
+use spread_core::objects::Pod;
 use spread_shared::cluster::{Error, Result};
 
 use super::scope::Scope;
@@ -8,22 +8,12 @@ use crate::cluster::{self, Resources, Write};
 
 /// Whether its disruption budget would let a pod go now. One that is not ready needs no leave.
 pub async fn may_evict(scope: &Scope<'_, impl Resources>, pod: &Pod) -> Result<(), String> {
-    if pod.is_ready() { send_eviction(scope, pod, None, true).await } else { Ok(()) }
+    if pod.is_ready() { send_eviction(scope, pod, true).await } else { Ok(()) }
 }
 
 /// Through the Eviction API, so that disruption budgets hold. One that is already gone counts.
 pub async fn evict(scope: &Scope<'_, impl Resources>, pod: &Pod, why: &str) -> Result<(), String> {
-    let evicted = send_eviction(scope, pod, None, false).await;
-    evicted.inspect(|()| tracing::info!(pod = %pod.id, why, "evicted a pod"))
-}
-
-/// The same, unless it has changed since this version of it. A request that arrives late then does nothing.
-pub async fn evict_unchanged(
-    scope: &Scope<'_, impl Resources>,
-    pod: &Pod,
-    why: &str,
-) -> Result<(), String> {
-    let evicted = send_eviction(scope, pod, Some(pod.version), false).await;
+    let evicted = send_eviction(scope, pod, false).await;
     evicted.inspect(|()| tracing::info!(pod = %pod.id, why, "evicted a pod"))
 }
 
@@ -40,10 +30,9 @@ pub async fn delete(scope: &Scope<'_, impl Resources>, pod: &Pod, why: &str) -> 
 async fn send_eviction(
     scope: &Scope<'_, impl Resources>,
     pod: &Pod,
-    version: Option<Version>,
     dry_run: bool,
 ) -> Result<(), String> {
-    let eviction = Write::Evict { uid: pod.uid.clone(), version, dry_run };
+    let eviction = Write::Evict { uid: pod.uid.clone(), dry_run };
     let evicted = scope.cluster().write(&cluster::pod(&pod.id), eviction).await;
     if !dry_run {
         scope.context.metrics.wrote("evict", &evicted);

@@ -138,8 +138,7 @@ impl<C: Resources> Unit<'_, C> {
             }
             Progress::Remove(_) if !unit.set.is_observed => {}
             Progress::Remove(pod) if is_update && pod.is_ready() => {
-                let answer = removal::evict(scope, &pod, "its grid is being updated").await;
-                drainer.note_budget(scope, drain, answer);
+                drainer.evict(scope, drain, &pod, "its grid is being updated").await;
             }
             // A scale-down removes its pod by the size that the next reconcile gives the StatefulSet,
             // which leaves it there while a lower pod is not ready.

@@ -3,8 +3,9 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use k8s_openapi::api::{
-    core::v1::{ConfigMap, PersistentVolumeClaim, Secret},
+    core::v1::{ConfigMap, PersistentVolumeClaim, Secret, ServiceAccount},
     policy::v1::PodDisruptionBudget,
+    scheduling::v1::PriorityClass,
 };
 use kube::core::{Selector, SelectorExt};
 use serde::{Deserialize, de::IgnoredAny};
@@ -87,8 +88,14 @@ pub async fn read_needs(
     let needed: BTreeSet<_> =
         sets.flat_map(|set| references(&set["spec"]["template"]["spec"])).collect();
     for (kind, name) in needed.into_iter().filter(|(_, name)| marks::is_domain(name)) {
-        let one = if kind == "Secret" { Query::one::<Secret> } else { Query::one::<ConfigMap> };
-        if cluster.get::<IgnoredAny>(&one(&scope.sibling(&name)).metadata()).await?.is_none() {
+        let id = &scope.sibling(&name);
+        let query = match kind {
+            "Secret" => Query::one::<Secret>(id),
+            "ConfigMap" => Query::one::<ConfigMap>(id),
+            "ServiceAccount" => Query::one::<ServiceAccount>(id),
+            _ => Query::all::<PriorityClass>("").named(&name),
+        };
+        if cluster.get::<IgnoredAny>(&query.metadata()).await?.is_none() {
             inventory.missing.insert((kind, name));
         }
     }

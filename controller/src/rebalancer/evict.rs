@@ -11,10 +11,7 @@ use spread_core::{
 use spread_shared::cluster::Result;
 
 use super::Reconcile;
-use crate::{
-    cluster::Resources,
-    extension::{drain::Progress, removal},
-};
+use crate::{cluster::Resources, extension::drain::Progress};
 
 impl<C: Resources> Reconcile<'_, C> {
     /// Takes each move of a wave one step further.
@@ -23,7 +20,7 @@ impl<C: Resources> Reconcile<'_, C> {
         snapshot: Option<SpreadSnapshot<'_, '_>>,
         terms: Terms<'_>,
     ) -> Result<Verdict> {
-        let drains = self.status.take_drains();
+        let drains = self.take_drains(false);
         let wave: Vec<_> = drains.iter().map(|drain| drain.uid.clone()).collect();
         let wave = &Vec::from_iter(wave.iter().map(String::as_str));
         let unreplaced =
@@ -43,8 +40,8 @@ impl<C: Resources> Reconcile<'_, C> {
                 }
                 Progress::Nothing | Progress::Prepare(_) => {}
                 Progress::Remove(pod) => {
-                    let answer = removal::evict(self.scope, &pod, "a Rebalancer moves it").await;
-                    self.mover.drainer(&drain).note_budget(self.scope, &mut drain, answer);
+                    let drainer = self.mover.drainer(&drain);
+                    drainer.evict(self.scope, &mut drain, &pod, "a Rebalancer moves it").await;
                 }
                 Progress::Finished => {
                     ended = Some(self.conclude(&drain, snapshot, unreplaced.as_ref(), is_refused));

@@ -62,6 +62,7 @@ impl<C: Resources> Reconcile<'_, C> {
             return Ok(Verdict::yes("WorkloadChanging", why));
         }
         self.status.remaining = old.as_ref().map_or(0, |old| to_i32(old.active().count() as u64));
+        self.requeue_after_protection(&pods[0]);
         let draining = self.status.drain.take();
         let chosen = match self.halt.clone() {
             Some(halt) => Err(halt),
@@ -70,7 +71,12 @@ impl<C: Resources> Reconcile<'_, C> {
                 format!("Waiting for the drain of {pod} to be undone"),
             )),
             None => old.clone().and_then(|old| {
-                handover::choose(old, new.clone()?, draining.as_ref().map(|drain| &*drain.uid))
+                handover::choose(
+                    old,
+                    new.clone()?,
+                    draining.as_ref().map(|drain| &*drain.uid),
+                    self.scope.now,
+                )
             }),
         };
         if let Some(drain) = draining {

@@ -1,30 +1,35 @@
 //! The Rebalancer: what its two modes share.
 
 mod evict;
+pub mod farewell;
 mod handover;
-mod released;
+mod leftovers;
 mod restore;
 mod surge;
 
 use std::{
     collections::{HashMap, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::{api::apps::v1::Deployment, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::ResourceExt;
+use serde_json::json;
 use spread_core::{
     clock::{Clock, Steady},
     condition::{READY, Verdict},
     drain::{Drain, DrainPhase},
     event::Event,
-    objects::{Id, Object, Pod},
+    fleet::grant_of,
+    objects::{Id, Object, Pod, Workload},
     rebalancer::{
         Ending, Pacing, Rebalancer, RebalancerSpec, RebalancerStatus, budget::REASK, describe,
-        rank, rival, settling,
+        evacuation::Report, rank, rival, settling,
     },
 };
-use spread_shared::cluster::Result;
+use spread_shared::cluster::{Query, Result};
 
 use crate::{
     cluster::Resources,
@@ -33,10 +38,12 @@ use crate::{
     runtime::Queue,
 };
 
-pub use self::released::{Claims, Released};
+pub use self::leftovers::{Claims, Leftovers, is_marked};
 
 /// How soon to reconcile again before an obstacle whose end nothing would tell us of.
 const RECHECK: Duration = Duration::from_secs(3);
+/// A pod can name any time, and the scheduler of reconciles takes only near ones.
+const LONGEST_SLEEP: SignedDuration = SignedDuration::from_hours(24);
 
 #[derive(Default)]
 pub struct Mover {
@@ -49,6 +56,8 @@ pub struct Mover {
     known_nodes: Option<(i64, HashSet<String>)>,
     /// The pod that a handover has given the lowest cost.
     cheapened: Steady<String>,
+    /// By name, the replacements that we have asked for and not yet seen.
+    creates: HashMap<String, surge::Creation>,
 }
 
 /// One reconcile of a Rebalancer.
@@ -64,6 +73,10 @@ struct Reconcile<'a, C> {
     halt: Option<Verdict>,
     /// Whether a drain that is still wanted runs the spec's steps.
     is_calling: bool,
+    /// Whether a policy keeps it.
+    is_generated: bool,
+    /// What the Deployment is told once the status is written.
+    reports: Vec<(Arc<Workload>, Report)>,
 }
 
 impl Operator for Mover {
@@ -97,20 +110,32 @@ impl Operator for Mover {
             context.queues.wake_site(&scope.id.namespace);
         }
         let status = rebalancer.status.clone().unwrap_or_default();
-        let surging = status.surge.iter().flat_map(|surge| &surge.moves);
-        context.claims.renew(surging.map(|one| &one.uid), scope.instant());
+        let replacements =
+            status.surging().flat_map(|one| one.replacement.iter().chain([&one.pod]));
+        let marked = replacements.chain(status.drains().map(|drain| &drain.pod));
+        context.claims.renew(marked.map(|name| scope.sibling(name)), scope.instant());
         let (moves_before, leaving) =
             (status.moves(), status.drains().map(|drain| drain.uid.clone()).collect());
         let paused = (spec.paused || scope.is_deleting()).then(|| Verdict::yes("Paused", ""));
         let halt = duplicate(scope, rebalancer, all).or(paused);
-        let mut this =
-            Reconcile { mover: self, scope, spec, all, status, leaving, halt, is_calling: false };
+        let mut this = Reconcile {
+            mover: self,
+            scope,
+            spec,
+            all,
+            status,
+            leaving,
+            halt,
+            is_calling: false,
+            is_generated: grant_of(&json!({"metadata": {"labels": rebalancer.labels(), "annotations": rebalancer.annotations()}})).is_some(),
+            reports: Vec::new(),
+        };
         let verdict = match (&spec.workload_spread, &spec.handover) {
             (Some(spread), _) => this.restore(spread).await?,
             (None, Some(handover)) => this.hand_over(handover).await?,
             (None, None) => return Ok(()),
         };
-        let Reconcile { mut status, is_calling, .. } = this;
+        let Reconcile { mut status, is_calling, reports, .. } = this;
         // Any other change to nodes that matters shows in the spread's status.
         if status.remaining > 0 {
             scope.requeue_on_node_change();
@@ -129,7 +154,21 @@ impl Operator for Mover {
             waits,
             scope.request,
         );
-        scope.commit(&status, &[(READY, &ready)], status.moves() > 0).await?;
+        // A drain takes many workloads at once, and without a hook it leaves nothing that the sweep of leftovers misses.
+        let spared = status.surging().filter(|one| one.evacuates && hook.is_none()).count();
+        scope.commit(&status, &[(READY, &ready)], status.moves() > spared).await?;
+        for (deployment, Report { event, outcome }) in reports {
+            context.cluster().record(
+                &Query::one::<Deployment>(&deployment.id),
+                &deployment.uid,
+                event,
+            );
+            if let Some(outcome) = outcome {
+                context.metrics.evacuations.get_or_create(&[("outcome", outcome)]).inc();
+            }
+        }
+        self.creates
+            .retain(|name, _| status.surging().any(|one| one.replacement.as_ref() == Some(name)));
         self.drainers.retain(|pod, _| status.drains().any(|drain| drain.pod == *pod));
         if has_left_line || status.moves() != moves_before {
             wake_next_in_line(context);
@@ -208,6 +247,14 @@ impl<C: Resources> Reconcile<'_, C> {
         self.scope.publish(Event::normal("MoveStarted", format!("Moving {}", describe(drain))));
         self.scope.requeue_now();
         self.is_calling = true;
+    }
+
+    /// A pod may ask not to be evicted only for a while.
+    fn requeue_after_protection(&self, pods: &[&Pod]) {
+        let ends = pods.iter().filter_map(|pod| pod.protection.until);
+        let next = ends.filter(|end| (self.scope.now..Timestamp::MAX).contains(end)).min();
+        self.scope
+            .requeue_by(self.scope.now, next.map(|end| end.min(self.scope.now + LONGEST_SLEEP)));
     }
 
     fn is_refused(&mut self, drain: &Drain) -> bool {

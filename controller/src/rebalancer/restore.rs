@@ -2,18 +2,23 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use jiff::SignedDuration;
+use k8s_openapi::api::autoscaling::v2::HorizontalPodAutoscaler;
+use serde_json::Value;
 use spread_core::{
     api::to_i32,
-    clock::Clock,
+    clock::{Alarm, Clock},
     condition::Verdict,
     drain::{Drain, DrainPhase},
+    objects::Nodes,
     placement::{Fit, Survey, TemplateFit, strays},
-    rebalancer::{Move, SpreadSnapshot, Strategy, Surge, Terms, moving, surge},
+    rebalancer::{
+        Mobility, Move, SpreadSnapshot, Terms, Zones, budget::REASK, evacuation::Demand, moving,
+        surge,
+    },
     spread::{Policy, Spread},
     status::conditions,
 };
-use spread_shared::cluster::Result;
+use spread_shared::cluster::{Query, Result};
 
 use super::{RECHECK, Reconcile, settling};
 use crate::{
@@ -36,7 +41,7 @@ impl<C: Resources> Reconcile<'_, C> {
             return self.without_target(Verdict::no("SpreadNotFound", why)).await;
         };
         let view = context.view(&spread.id.namespace, policy);
-        let Some(target) = view.target.as_deref() else {
+        let Some(target) = view.target.as_ref() else {
             let why = format!("{} does not exist", policy.target);
             return self.without_target(Verdict::no("TargetNotFound", why)).await;
         };
@@ -53,27 +58,67 @@ impl<C: Resources> Reconcile<'_, C> {
         };
         let fits = self.note_nodes(spread, &template, survey);
         let has_node = &Vec::from_iter(fits.iter().map(|fit| *fit == Fit::Fits));
-        let has_strays = || survey.revisions.iter().any(|one| strays(one).next().is_some());
-        if self.halt.is_none() && (self.status.moves() > 0 || has_strays()) {
+        let has_strays = survey.revisions.iter().any(|one| strays(one).next().is_some());
+        let is_busy = has_strays || self.status.moves() > 0;
+        if self.halt.is_none() && (is_busy || self.spec.evacuate.is_some()) {
             // A replacement that admission does not see would be held, or land anywhere.
             self.halt = context.coverage.read().obstacle(&spread.id.namespace);
         }
-        let snapshot = SpreadSnapshot { spread, policy, target, survey, pods: &pods, has_node };
-        let is_surge = self.spec.strategy == Some(Strategy::Surge);
+        let all_nodes = Vec::from_iter(context.store.read().nodes.all().cloned());
+        let nodes = &Nodes::new(all_nodes.iter().map(|node| &**node));
+        let zones =
+            &if is_busy { Zones::new(policy, &template, nodes, &pods) } else { Zones::default() };
+        let snapshot =
+            SpreadSnapshot { spread, policy, target, survey, pods: &pods, has_node, zones };
+        let (is_surge, alarm) = (self.spec.surges(), Alarm::at(self.scope.now));
         let may_ask = |fit| {
             matches!(fit, &Fit::NoNodeYet { .. }) && (is_surge || policy.strategy.always_moves())
         };
         let may_ask = &Vec::from_iter(fits.iter().map(may_ask));
-        let terms = Terms { is_surge, may_ask, ..Terms::default() };
-        if let Some(surge) = self.status.surge.take() {
-            return self.surge(surge, Some(snapshot), template.min_ready).await;
-        } else if self.status.drain.is_some() {
-            return self.evict(Some(snapshot), Terms { is_surge: false, ..terms }).await;
+        let mobility = Mobility {
+            moves_local_data: self.spec.move_local_data == Some(true),
+            spares_only_pod: self.is_generated && survey.size == 1,
+            now: alarm.now,
+        };
+        let terms = Terms { is_surge, may_ask, mobility, ..Terms::default() };
+
+        let evacuate = self.spec.evacuate.as_ref().filter(|_| self.halt.is_none());
+        let demand = evacuate
+            .and_then(|one| Demand::new(one, &snapshot, nodes, &context.notices, alarm.now));
+        let known = self.status.surge.clone();
+        let reports = self.status.evacuate(Some(&snapshot), demand, &alarm);
+        self.reports.extend(reports.into_iter().map(|report| (target.clone(), report)));
+        self.scope.requeue_by(alarm.now, alarm.next());
+        if self.status.surge != known {
+            // A new move is in the status before it is acted on.
+            self.scope.requeue_now();
+            return Ok(self.progress());
+        }
+        if self.status.moves() > 0 {
+            let stuck_on = self.surge(Some((snapshot, &template)), demand, nodes, mobility).await?;
+            let verdict =
+                self.evict_or_report(Some(snapshot), Terms { is_surge: false, ..terms }).await?;
+            return Ok(match stuck_on {
+                Some(why) => Verdict::yes(verdict.reason, format!("{}. {why}", verdict.message)),
+                None => verdict,
+            });
         }
 
         self.status.remaining = to_i32(snapshot.remaining());
         if self.status.remaining == 0 && !survey.is_scaling {
             self.status.start_afresh();
+        }
+        if has_strays {
+            self.requeue_after_protection(&pods);
+        }
+        if demand.is_some_and(|demand| self.status.is_evacuating(&pods, demand)) {
+            self.scope.requeue_in(RECHECK);
+            let why = self
+                .status
+                .evacuations
+                .iter()
+                .find_map(|(pod, one)| Some(format!("{pod}: {}", one.let_go.as_ref()?)));
+            return Ok(Verdict::no("EvacuationFailed", why.unwrap_or_default()));
         }
         Ok(match self.start_wave(snapshot, terms).await {
             Err(why) if why.reason == "NoUsableNode" => {
@@ -85,11 +130,41 @@ impl<C: Resources> Reconcile<'_, C> {
     }
 
     async fn without_target(&mut self, why: Verdict) -> Result<Verdict> {
-        match self.status.surge.take() {
-            Some(surge) => self.surge(surge, None, SignedDuration::ZERO).await,
-            None if self.status.drain.is_some() => self.evict(None, Terms::default()).await,
-            None => Ok(why),
+        let alarm = Alarm::at(self.scope.now);
+        self.status.evacuate(None, None, &alarm);
+        self.scope.requeue_by(alarm.now, alarm.next());
+        if self.status.moves() == 0 {
+            return Ok(why);
         }
+        self.surge(None, None, &Nodes::default(), Mobility::default()).await?;
+        self.evict_or_report(None, Terms::default()).await
+    }
+
+    /// Takes the moves that are no surge one step further, if there are any.
+    async fn evict_or_report(
+        &mut self,
+        snapshot: Option<SpreadSnapshot<'_, '_>>,
+        terms: Terms<'_>,
+    ) -> Result<Verdict> {
+        if self.status.moves() > self.status.surging().count() {
+            return self.evict(snapshot, terms).await;
+        }
+        Ok(self.progress())
+    }
+
+    /// What the first of the moves does.
+    fn progress(&self) -> Verdict {
+        let surging = || self.status.surge.as_ref()?.verdict();
+        self.status.drain.as_ref().map(moving).or_else(surging).unwrap_or_else(settling)
+    }
+
+    /// Takes out of the status the drains that belong to a surge, or else the others.
+    pub(super) fn take_drains(&mut self, of_surge: bool) -> Vec<Drain> {
+        let mut others = self.status.take_drains();
+        let taken =
+            others.extract_if(.., |drain| self.status.is_surging(&drain.uid) == of_surge).collect();
+        others.into_iter().for_each(|drain| self.status.push_drain(drain));
+        taken
     }
 
     /// Only writes it to the status. The next reconcile acts on that.
@@ -99,7 +174,7 @@ impl<C: Resources> Reconcile<'_, C> {
         terms: Terms<'_>,
     ) -> Result<Verdict, Verdict> {
         self.halt.clone().map_or(Ok(()), Err)?;
-        if terms.is_surge && self.status.remaining > 0 {
+        if (terms.is_surge && self.status.remaining > 0) || self.spec.evacuate.is_some() {
             surge::forbidden(&snapshot).map_or(Ok(()), Err)?;
         }
         let width = self.status.width(self.spec, snapshot.target);
@@ -109,11 +184,13 @@ impl<C: Resources> Reconcile<'_, C> {
         // The first pod that has moved must stay well for a while too.
         let is_under_way = terms.is_surge && width > 1 && self.status.streak > Some(1);
         self.await_start(still, snapshot.spread.generation, is_under_way)?;
-        if !terms.is_surge {
+        if terms.is_surge {
+            moves.truncate(self.headroom(snapshot).await?);
+        } else {
             moves = self.evictable(snapshot, terms, moves).await?;
         }
-        let is_long_shot =
-            self.status.setbacks.is_some() || moves.iter().any(|one| !snapshot.has_node[one.to]);
+        let is_long_shot = self.status.setbacks.is_some()
+            || moves.iter().any(|one| snapshot.needs_node(one.pod, one.to));
         moves.truncate(self.reserve(moves.len(), is_long_shot)?);
 
         let (name, now) =
@@ -125,18 +202,31 @@ impl<C: Resources> Reconcile<'_, C> {
                 ..Drain::new(pod, DrainPhase::Draining, now)
             };
             self.announce(&drain);
-            if !terms.is_surge {
+            if terms.is_surge {
+                self.status.begin_surge(&snapshot, Move { pod, from, to }, now);
+            } else {
                 self.status.push_drain(drain);
             }
         }
-        if terms.is_surge {
-            self.status.surge = Surge::new(&snapshot, &moves, now);
-        } else {
+        if !terms.is_surge {
             self.status.ready_before =
                 Some(to_i32(snapshot.pods.iter().filter(|pod| pod.is_ready()).count() as u64));
         }
-        let surging = || self.status.surge.as_ref()?.verdict();
-        Ok(self.status.drain.as_ref().map(moving).or_else(surging).unwrap_or_else(settling))
+        Ok(self.progress())
+    }
+
+    /// How many extra pods the workload's HorizontalPodAutoscaler bears. No watch tells when that changes.
+    async fn headroom(&mut self, snapshot: SpreadSnapshot<'_, '_>) -> Result<usize, Verdict> {
+        let query = Query::all::<HorizontalPodAutoscaler>(&self.scope.id.namespace);
+        let room = match self.scope.cluster().list::<Value>(&query).await {
+            Ok(autoscalers) => {
+                self.status.headroom(&autoscalers, &snapshot.policy.target, snapshot.survey.size)
+            }
+            Err(error) => {
+                Err(Verdict::no("ReconcileFailed", format!("cannot list autoscalers: {error}")))
+            }
+        };
+        room.inspect_err(|why| self.scope.requeue_in(if why.holds { REASK } else { RECHECK }))
     }
 
     /// Those moves, or others in place of the few that a disruption budget holds.

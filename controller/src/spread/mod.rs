@@ -4,6 +4,7 @@ mod abandoned;
 mod adoption;
 mod followers;
 mod hold;
+mod own_costs;
 mod owners;
 mod pods;
 mod scope;
@@ -28,7 +29,8 @@ use crate::{
 };
 
 pub use self::{
-    abandoned::Abandoned, followers::Followers, hold::keep_roles, target::read_template,
+    abandoned::Abandoned, followers::Followers, hold::keep_roles, own_costs::OwnCosts,
+    target::read_template,
 };
 
 pub struct Spreads<C>(pub Arc<Context<C>>);
@@ -69,6 +71,7 @@ impl<C: Actions> Reconciler for Spreads<C> {
     fn forget(&self, id: &Id) {
         self.0.findings.lock().remove(id);
         self.0.departed.lock().remove(id);
+        self.0.queues.own_costs.changed(&Id::new("", &id.namespace), Some(""));
         self.0.queues.hold.wake_all();
         self.0.queues.wake_site(&id.namespace);
     }

@@ -19,9 +19,6 @@ use sieve::Sieve;
 pub use stored::Stored;
 pub use table::{Diff, Row, Table};
 
-/// The key that released pods are found under, in place of an owner's UID.
-const RELEASED: &str = "released";
-
 #[derive(Default)]
 pub struct Store {
     pub pods: Sieve<Pod>,
@@ -65,10 +62,6 @@ impl Store {
 
     pub fn has_listed(&self, kind: &Kind) -> bool {
         self.workloads.get(kind).is_some_and(|workloads| workloads.is_synced())
-    }
-
-    pub fn released(&self) -> impl Iterator<Item = &Arc<Pod>> {
-        self.pods.children(RELEASED)
     }
 
     pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
@@ -150,7 +143,6 @@ impl Row for Pod {
             .as_ref()
             .map(|owner| owner.uid.clone())
             .or_else(|| self.driver.as_ref().map(|driver| driver.uid.clone()))
-            .or_else(|| self.released.as_ref().map(|_| RELEASED.into()))
     }
 
     fn is_relevant(&self) -> bool {
@@ -163,6 +155,7 @@ impl Row for Pod {
     /// Its spread or its Rebalancer may have been the namespace's last, and a follower needs neither.
     fn matters_anywhere(&self) -> bool {
         (self.ruled_by().is_some() && self.is_unschedulable())
+            || self.replacement.is_some()
             || self.released.is_some()
             || is_follower(self)
     }

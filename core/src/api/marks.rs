@@ -34,7 +34,9 @@ pub const PROBE_TO_REFUSE: &str = "probe-to-refuse";
 pub const MOVING: &str = "workloadspread.io/moving";
 /// Pod annotation, holding its former cost: a Rebalancer has given it the lowest one.
 pub const RETIRING: &str = "workloadspread.io/retiring";
-/// Pod annotation: a [`Release`](crate::objects::Release), while a surge keeps it out of its ReplicaSet.
+/// Pod annotation: a [`Replacement`](crate::objects::Replacement), on a pod that a surge has started.
+pub const REPLACES: &str = "workloadspread.io/replaces";
+/// Pod annotation: a [`Release`](crate::objects::Release), on a pod that version 0.1.0 took out of its ReplicaSet.
 pub const RELEASED: &str = "workloadspread.io/released";
 /// Label on what a StatefulGrid makes: the grid's name.
 pub const GRID: &str = "workloadspread.io/grid";
@@ -50,6 +52,8 @@ pub const CONFIG_PREFIX: &str = "config.workloadspread.io/";
 pub const RESTART_PREFIX: &str = "restart.workloadspread.io/";
 /// After a ConfigSync's name, the name of the ConfigMap with its proven version.
 pub const PROVEN_SUFFIX: &str = "-proven";
+/// Label on that ConfigMap: pods have borne what it holds.
+pub const PROVEN: &str = "workloadspread.io/proven";
 /// Label on that ConfigMap and on ControllerRevisions: the ConfigSync that they are of.
 pub const CONFIG_SYNC: &str = "workloadspread.io/config-sync";
 /// Secret label: `true` lets hooks send it.

@@ -27,8 +27,14 @@ impl Config {
     /// Whether the copy takes this version. `status` is as the wave has left it.
     ///
     /// Pods that cannot start with what the copy holds can prove nothing. So they get a version that has
-    /// done no harm yet, or no fix would ever reach them.
-    pub fn is_for_the_copy(&self, pods: &[&Endpoint], status: &ConfigSyncStatus) -> bool {
+    /// done no harm yet, or no fix would ever reach them. The copy says itself whether it `was_proven`,
+    /// since a ConfigSync that is made again has no status.
+    pub fn is_for_the_copy(
+        &self,
+        pods: &[&Endpoint],
+        status: &ConfigSyncStatus,
+        was_proven: bool,
+    ) -> bool {
         let stamp = Some(self.stamp());
         let was_tried = |pod: &&Endpoint| {
             let history = self.history(pod);
@@ -38,7 +44,7 @@ impl Config {
         status.proven == stamp
             || (!pods.iter().any(|pod| pod.is_ready() || was_tried(pod))
                 && status.halted != stamp
-                && (status.proven.is_none() || are_crashing))
+                && ((status.proven.is_none() && !was_proven) || are_crashing))
     }
 }
 
@@ -79,8 +85,9 @@ mod tests {
                 halted: halted.clone(),
                 ..Default::default()
             };
-            assert_eq!(new.is_for_the_copy(&pods, &status), expected, "{pods:?} {status:?}");
+            assert_eq!(new.is_for_the_copy(&pods, &status, false), expected, "{pods:?} {status:?}");
         }
+        assert!(!new.is_for_the_copy(&[&starting], &ConfigSyncStatus::default(), true));
     }
 
     #[test]

@@ -11,7 +11,7 @@ use crate::{
     api::{BalanceAcross, ScheduleStrategy, Subset, TargetFilter, TargetRef, WorkloadSpreadSpec},
     drain::DrainHook,
     objects::{Kind, Target},
-    rebalancer::{RebalancerSpec, Strategy, Window},
+    rebalancer::{Evacuate, RebalancerSpec, Strategy, Window},
 };
 
 /// Which workloads get which spread.
@@ -69,11 +69,24 @@ pub struct RebalanceTemplate {
     pub paused: Option<bool>,
     /// Empties each pod first.
     pub drain: Option<DrainHook>,
+    /// Also moves pods whose emptyDir, hostPath or ephemeral volume would stay behind.
+    pub move_local_data: Option<bool>,
+    /// Starts a replacement before a pod is evicted, or its node stops.
+    pub evacuate: Option<Evacuate>,
 }
 
 impl RebalanceTemplate {
     pub fn spec_for(self, spread: &str) -> RebalancerSpec {
-        let Self { strategy, max_moves, min_ready_seconds, windows, paused, drain } = self;
+        let Self {
+            strategy,
+            max_moves,
+            min_ready_seconds,
+            windows,
+            paused,
+            drain,
+            move_local_data,
+            evacuate,
+        } = self;
         RebalancerSpec {
             workload_spread: Some(spread.into()),
             handover: None,
@@ -83,6 +96,8 @@ impl RebalanceTemplate {
             min_ready_seconds,
             windows,
             drain,
+            move_local_data,
+            evacuate,
         }
     }
 }

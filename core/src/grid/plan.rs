@@ -120,6 +120,8 @@ impl<'a> UnitPlan<'a> {
         self.report();
         let replicas = self.resize();
         match (self.goal, self.live) {
+            // A new StatefulSet would give the pods that are there a template which cannot start.
+            (_, None) if self.lack().is_some() => UnitStep::Keep,
             // Whatever is to become of its pods, they need an owner first.
             (_, None) if let Some(replacement) = &self.status.replacement => {
                 UnitStep::Apply(replacement.replicas.unsigned_abs().into())
@@ -152,6 +154,9 @@ impl<'a> UnitPlan<'a> {
                 );
             } else if self.goal == UnitGoal::Removed {
                 return UnitEnd::Remove;
+            }
+            if let Some(why) = self.lack().filter(|_| self.grid.inventory.awaited.is_none()) {
+                return UnitEnd::Failed(why);
             }
             self.status.phase = UnitPhase::Waiting;
             self.status.message.clone_from(&self.grid.inventory.awaited);

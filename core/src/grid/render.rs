@@ -80,6 +80,11 @@ impl Blueprint<'_> {
         }
         object_at(pod, &["metadata", "labels"])
             .extend(self.labels().as_object().cloned().unwrap_or_default());
+        // The API server fills each of these from the other, so one that is left out would never go.
+        let accounts = ["serviceAccountName", "serviceAccount"];
+        let mut named = accounts.iter().filter_map(|field| pod["spec"][field].as_str());
+        let account = json!(named.find(|name| !name.is_empty()).unwrap_or_default());
+        object_at(pod, &["spec"]).extend(accounts.map(|field| (field.into(), account.clone())));
         if let Some(label) = &grid.node_label {
             object_at(pod, &["spec", "nodeSelector"]).insert(label.clone(), json!(self.unit));
         }

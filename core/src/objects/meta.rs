@@ -39,7 +39,9 @@ impl<'de> Deserialize<'de> for Version {
 const FAR_FUTURE: Timestamp = Timestamp::constant(221_845_392_000, 0);
 
 /// The API server takes times up to the end of 9999 and beyond, which [`Timestamp`] does not.
-fn any_time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Timestamp>, D::Error> {
+pub(super) fn any_time<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Timestamp>, D::Error> {
     let text = Option::<String>::deserialize(deserializer)?;
     Ok(text.map(|text| text.parse().map_or(FAR_FUTURE, |time| FAR_FUTURE.min(time))))
 }

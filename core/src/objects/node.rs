@@ -11,6 +11,21 @@ use crate::{json::entries, quantity};
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 const CORDONED: &str = "node.kubernetes.io/unschedulable";
+/// The taints of a node that an autoscaler or the cloud is removing. Karpenter does not cordon one.
+const REMOVAL_TAINTS: [&str; 5] = [
+    "karpenter.sh/disrupted",
+    "karpenter.sh/disruption",
+    "ToBeDeletedByClusterAutoscaler",
+    "node.kubernetes.io/out-of-service",
+    "node.cloudprovider.kubernetes.io/shutdown",
+];
+/// The taints by which the AWS Node Termination Handler and GKE give notice that a node will stop.
+pub const TERMINATION_TAINTS: [&str; 4] = [
+    "aws-node-termination-handler/spot-itn",
+    "aws-node-termination-handler/asg-lifecycle-termination",
+    "aws-node-termination-handler/scheduled-maintenance",
+    "cloud.google.com/impending-node-termination",
+];
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(from = "Wire<Spec, Status>")]
@@ -30,6 +45,17 @@ impl Node {
     /// Whether its pods have stopped running, for all that can be told.
     pub fn is_down(&self) -> bool {
         self.taints.iter().any(|taint| taint.key == NOT_READY || taint.key == UNREACHABLE)
+    }
+
+    /// Whether it has one of these taints, which give notice that it will stop.
+    pub fn has_notice(&self, notices: &[String]) -> bool {
+        self.taints.iter().any(|taint| notices.contains(&taint.key))
+    }
+
+    /// Whether a pod on it can be expected to stay.
+    pub fn is_in_service(&self, notices: &[String]) -> bool {
+        let is_leaving = self.taints.iter().any(|taint| REMOVAL_TAINTS.contains(&&*taint.key));
+        self.usable && !is_leaving && !self.has_notice(notices)
     }
 
     /// Whether it could hold a pod that asks for this, were it empty. What we do not keep is no obstacle.

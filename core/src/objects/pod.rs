@@ -4,9 +4,10 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{
-    Companions, Driver, Id, Kind, Labels, Object, Owner, Release, Version,
+    Companions, Driver, Id, Kind, Labels, Object, Owner, Protection, Release, Replacement, Version,
     companions::Affinity,
-    meta::{Condition, Wire, condition},
+    meta::{Condition, Wire, any_time, condition},
+    protection::Volume,
 };
 use crate::{
     api::{Matched, marks},
@@ -15,9 +16,6 @@ use crate::{
 
 /// The revision of pods whose owner does not roll out by making new pods beside old ones.
 pub const UNVERSIONED: &str = "versionIgnored";
-
-const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
-const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(from = "Wire<Spec, Status>")]
@@ -54,8 +52,9 @@ pub struct Pod {
     pub retiring: bool,
     /// See [`marks::RELEASED`]. Such a pod counts as having no owner.
     pub released: Option<Box<Release>>,
-    /// Whether it asks autoscalers, and so us, not to evict it.
-    pub protected: bool,
+    /// See [`marks::REPLACES`].
+    pub replacement: Option<Box<Replacement>>,
+    pub protection: Protection,
     /// Whether it is bound to a PersistentVolumeClaim.
     pub has_claim: bool,
     pub node: Option<String>,
@@ -94,6 +93,11 @@ impl Pod {
     /// Whether it has never had a node, and the scheduler has found none.
     pub fn is_unschedulable(&self) -> bool {
         self.is_active() && self.node.is_none() && self.unschedulable.is_some()
+    }
+
+    /// Its mark as a surge's new pod, until it has joined its ReplicaSet.
+    pub fn replaces(&self) -> Option<&Replacement> {
+        self.replacement.as_deref().filter(|mark| mark.is_waiting())
     }
 
     pub fn is_owned_by(&self, uid: &str) -> bool {
@@ -150,17 +154,13 @@ struct Spec {
     volumes: Option<Vec<Volume>>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Volume {
-    persistent_volume_claim: Option<serde::de::IgnoredAny>,
-}
-
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Status {
     phase: String,
     nominated_node_name: String,
+    #[serde(deserialize_with = "any_time")]
+    start_time: Option<Timestamp>,
     conditions: Vec<Condition>,
     container_statuses: Vec<ContainerStatus>,
 }
@@ -174,7 +174,10 @@ struct ContainerStatus {
 impl From<Wire<Spec, Status>> for Pod {
     fn from(Wire { metadata, spec, status }: Wire<Spec, Status>) -> Self {
         let restarts = status.container_statuses.iter().map(|status| status.restart_count).max();
-        let (owner, released) = (metadata.owner(), Release::of(&metadata));
+        let (released, replacement) = (Release::of(&metadata), Replacement::of(&metadata));
+        let waiting = replacement.as_ref().filter(|mark| mark.is_waiting());
+        let owner = waiting.map(Replacement::owner).or_else(|| metadata.owner());
+        let volumes = spec.volumes.unwrap_or_default();
         Self {
             id: metadata.id(),
             version: metadata.resource_version,
@@ -199,13 +202,9 @@ impl From<Wire<Spec, Status>> for Pod {
             moving: metadata.annotation(marks::MOVING) == Some(&metadata.uid),
             retiring: metadata.annotation(marks::RETIRING).is_some(),
             released: released.map(Box::new),
-            protected: metadata.annotation(DO_NOT_DISRUPT).is_some_and(|value| value != "false")
-                || metadata.annotation(SAFE_TO_EVICT) == Some("false"),
-            has_claim: spec
-                .volumes
-                .iter()
-                .flatten()
-                .any(|volume| volume.persistent_volume_claim.is_some()),
+            replacement: replacement.map(Box::new),
+            protection: Protection::of(&metadata, &volumes, status.start_time),
+            has_claim: volumes.iter().any(|volume| volume.persistent_volume_claim.is_some()),
             node: Some(spec.node_name).filter(|name| !name.is_empty()),
             phase: match status.phase.as_str() {
                 "" | "Pending" => Phase::Pending,

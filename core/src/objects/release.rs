@@ -1,24 +1,22 @@
-//! A pod that is out of its ReplicaSet for a while, so that a replacement is made while it still runs.
+//! A pod that a surge of version 0.1.0 has left outside its ReplicaSet, and putting it back.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Kind, Metadata, Pod, Workload};
+use super::{Metadata, Pod, replacement::reparent};
 use crate::api::marks;
 
-/// The label that a Deployment's ReplicaSet selects by, and its Services do not.
-const HASH: &str = "pod-template-hash";
-
-/// What [`marks::RELEASED`] holds: all that it takes to put the pod back, for whoever finds it.
-#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
+/// What [`marks::RELEASED`] holds.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Release {
     /// The pod's, since a copy of it was never released.
-    pub uid: String,
-    pub hash: String,
-    pub replica_set: String,
+    uid: String,
+    /// The label `pod-template-hash`, which the pod has lost.
+    hash: String,
+    replica_set: String,
     pub replica_set_uid: String,
-    pub deployment_uid: String,
+    deployment_uid: String,
 }
 
 impl Release {
@@ -30,38 +28,13 @@ impl Release {
         (release.uid == pod.uid && is_out).then_some(release)
     }
 
-    /// The patch that takes a pod out. The Deployment becomes its controller, and ignores it. So the pod
-    /// still goes with its workload, and `kubectl drain` takes it. `None` for a pod that no ReplicaSet
-    /// holds by that label.
-    pub fn begin(pod: &Pod, deployment: &Workload) -> Option<Value> {
-        let set = pod.owner.as_ref().filter(|owner| owner.target.kind == Kind::ReplicaSet)?;
-        let release = Self {
-            uid: pod.uid.clone(),
-            hash: pod.labels.get(HASH)?.clone(),
-            replica_set: set.target.name.clone(),
-            replica_set_uid: set.uid.clone(),
-            deployment_uid: deployment.uid.clone(),
-        };
-        let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": deployment.id.name, "uid": deployment.uid, "controller": true});
-        Some(patch(pod, [Value::Null, json!(json!(release).to_string())], owner, &set.uid))
-    }
-
     /// The patch that puts it back. Its ReplicaSet then has a pod too many, and removes one. If that
     /// is gone, the garbage collector removes this one.
     pub fn end(&self, pod: &Pod) -> Value {
-        let (name, uid) = (&self.replica_set, &self.replica_set_uid);
-        let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": name, "uid": uid, "controller": true});
-        patch(pod, [json!(self.hash), Value::Null], owner, &self.deployment_uid)
+        let mut patch =
+            reparent(pod, &self.deployment_uid, &self.replica_set, &self.replica_set_uid);
+        patch["metadata"]["labels"] = json!({"pod-template-hash": self.hash});
+        patch["metadata"]["annotations"] = json!({marks::RELEASED: null});
+        patch
     }
-}
-
-/// As of the pod's version, so that a request which arrives late undoes no later one.
-fn patch(pod: &Pod, [hash, release]: [Value; 2], owner: Value, former_owner: &str) -> Value {
-    json!({"metadata": {
-        "uid": pod.uid,
-        "resourceVersion": pod.version.to_string(),
-        "labels": {HASH: hash},
-        "annotations": {marks::RELEASED: release},
-        "ownerReferences": [owner, {"uid": former_owner, "$patch": "delete"}],
-    }})
 }

@@ -27,6 +27,10 @@ pub enum PodChange {
     Retire,
     /// Takes that back, and restores the cost that it had.
     Reinstate { cost: Option<i32> },
+    /// Makes a ReplicaSet the pod's controller, with this patch.
+    Join(Value),
+    /// Takes the mark off a replacement that has joined.
+    Settle,
 }
 
 impl PodChange {
@@ -73,7 +77,8 @@ impl PodChange {
     pub fn action(&self) -> &'static str {
         match self {
             Self::Adopt(_) => "adopt",
-            Self::Mark { .. } | Self::Retire | Self::Reinstate { .. } => "mark",
+            Self::Mark { .. } | Self::Retire | Self::Reinstate { .. } | Self::Settle => "mark",
+            Self::Join(_) => "join",
             Self::Tolerate(_) => "tolerate",
             Self::Untrack => "untrack",
         }
@@ -82,7 +87,8 @@ impl PodChange {
     /// The change as a strategic merge patch, with its preconditions.
     pub fn patch(&self, pod: &Pod) -> Value {
         let mut patch = match self {
-            Self::Adopt(patch) | Self::Tolerate(patch) => patch.clone(),
+            Self::Adopt(patch) | Self::Tolerate(patch) | Self::Join(patch) => patch.clone(),
+            Self::Settle => json!({"metadata": {"annotations": {marks::REPLACES: null}}}),
             Self::Mark { cost, subset } => {
                 let mut metadata = json!({});
                 if let Some(cost) = cost {

@@ -1,6 +1,6 @@
 //! A workload's pods beside the shape that was declared for them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::cost;
 use crate::{
@@ -36,6 +36,8 @@ pub struct Survey<'pod> {
 }
 
 /// The active pods of one revision, which has the whole shape to itself.
+///
+/// While a surge is under way, each new pod stands here for the one that it replaces.
 #[derive(Clone, Debug)]
 pub struct Revision<'pod> {
     pub name: String,
@@ -47,6 +49,8 @@ pub struct Revision<'pod> {
     pub unplaced: Vec<&'pod Pod>,
     /// Members on a node that their subset does not allow.
     pub misplaced: Vec<&'pod Pod>,
+    /// By subset, how many pods still hold a slot there while their replacement is elsewhere.
+    pub departing: Vec<u64>,
 }
 
 impl<'pod> Subject<'_, 'pod> {
@@ -105,8 +109,16 @@ impl<'pod> Subject<'_, 'pod> {
     ) -> Revision<'pod> {
         let empty = Revision::empty(name, self.policy.subsets.len());
         let mut revision = Revision { size, wanted: self.policy.sequence.shape(size), ..empty };
+        let subset_of = |pod| self.policy.subset_of(self.spread, pod);
+        let replaced: HashMap<_, _> =
+            pods.iter().filter_map(|pod| Some((&pod.replaces()?.pod, subset_of(pod)))).collect();
         for pod in pods {
-            let Some(subset) = self.policy.subset_of(self.spread, pod) else {
+            let own = subset_of(pod);
+            if let Some(destination) = replaced.get(&pod.id.name) {
+                own.filter(|_| own != *destination).inspect(|&own| revision.departing[own] += 1);
+                continue;
+            }
+            let Some(subset) = own else {
                 revision.unplaced.push(pod);
                 continue;
             };
@@ -131,6 +143,7 @@ impl<'pod> Revision<'pod> {
             members: vec![Vec::new(); subsets],
             unplaced: Vec::new(),
             misplaced: Vec::new(),
+            departing: vec![0; subsets],
         }
     }
 

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::{
     apis::meta::v1::{Condition, Time},
     util::intstr::IntOrString,
@@ -23,6 +25,7 @@ use crate::{
     doc = "A Rebalancer moves pods into a spread's shape, or to another workload.",
     namespaced,
     status = "RebalancerStatus",
+    selectable = ".spec.workloadSpread",
     printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
     printcolumn = r#"{"name":"Remaining","type":"integer","jsonPath":".status.remaining"}"#,
     printcolumn = r#"{"name":"Moved","type":"integer","jsonPath":".status.moved"}"#,
@@ -43,13 +46,32 @@ pub struct RebalancerSpec {
     pub paused: bool,
     /// Empties each pod first.
     pub drain: Option<DrainHook>,
-    /// Evict, the default, removes a pod first. Surge starts its replacement first.
+    /// Surge, the default, starts a pod's replacement first. Evict removes the pod first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub strategy: Option<Strategy>,
     /// The most pods that move at once: a count, or a percentage such as "10%". Defaults to 1.
     pub max_moves: Option<IntOrString>,
     /// When moves may start. Absent means at any time.
     pub windows: Option<Vec<Window>>,
+    /// Also moves pods whose emptyDir, hostPath or ephemeral volume would stay behind.
+    pub move_local_data: Option<bool>,
+    /// Starts a replacement before a pod is evicted, or its node stops.
+    pub evacuate: Option<Evacuate>,
+}
+
+impl RebalancerSpec {
+    /// Whether a move for the shape starts the replacement first.
+    pub fn surges(&self) -> bool {
+        self.handover.is_none() && self.strategy != Some(Strategy::Evict)
+    }
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct Evacuate {
+    /// The longest that an eviction is held. Defaults to 90.
+    pub timeout_seconds: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
@@ -130,7 +152,7 @@ pub struct RebalancerStatus {
     /// The others.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub more_drains: Vec<Drain>,
-    /// Under Surge, the present moves.
+    /// The present moves that start the replacement first.
     pub surge: Option<Surge>,
     /// Under Evict, how many pods were ready when the present moves began.
     pub ready_before: Option<i32>,
@@ -145,6 +167,47 @@ pub struct RebalancerStatus {
     pub last_setback: Option<String>,
     /// After a setback, when the next move may start.
     pub not_before: Option<Time>,
+    /// The workload's size when a surge began whose extra pod its HorizontalPodAutoscaler might count.
+    pub autoscaled_size: Option<i32>,
+    /// Whether an eviction would be held now.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub evacuates: bool,
+    /// By name, the pods that are wanted off their node. The webhook adds those that someone evicts.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub evacuations: BTreeMap<String, Evacuation>,
+    /// Pods that have been evacuated without a gap.
+    pub evacuated: Option<i32>,
+    /// Pods that went before their replacement was ready.
+    pub gaps: Option<i32>,
+    /// How the last evacuation ended.
+    pub last_evacuation: Option<String>,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct Evacuation {
+    /// The pod's UID.
+    pub uid: String,
+    /// When the timeout began to run.
+    pub started_at: Time,
+    /// About when someone last tried to evict the pod. Absent if only its node has given notice.
+    pub asked_at: Option<Time>,
+    /// Why its eviction is no longer held, although the timeout has not run out.
+    pub let_go: Option<String>,
+    /// How many replacements have been started.
+    pub attempts: Option<i32>,
+    /// The subsets in which one, or that of another pod, found no node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub avoids: Vec<String>,
+    /// Whether its node has been cordoned, or was being removed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_drained: bool,
+    /// Whether its replacement was ready while it still was, and has stayed so.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_covered: bool,
+    /// When the next replacement may start.
+    pub not_before: Option<Time>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
@@ -157,21 +220,20 @@ pub enum RebalancerPhase {
     Completed,
 }
 
-/// Moves that began together, each by starting a replacement.
+/// Moves that each start a replacement.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
+// During an upgrade, the controller of the last release depends on a field of its own.
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct Surge {
-    /// The one that their pods are released from.
+    /// The one that the replacements join.
     pub replica_set: String,
-    /// An edit of the spread takes them back.
+    /// An edit of the spread takes back the moves for its shape.
     pub spread_generation: i64,
-    /// When they began.
+    /// When the first began.
     pub started_at: Time,
-    /// When the newest pod had been created by then. A replacement is no older.
+    /// When the last began.
     pub newest_pod: Time,
-    /// The pods that are no older either, and were there before or stand for a move already.
-    #[serde(default)]
-    pub not_new: Vec<String>,
     /// Those that have not ended.
     #[serde(default)]
     pub moves: Vec<SurgeMove>,
@@ -187,24 +249,30 @@ pub struct SurgeMove {
     pub uid: String,
     /// The subset that it leaves.
     pub from: Option<String>,
-    /// The subset that takes over.
+    /// The subset that takes over, if that is known.
     pub to: String,
-    /// Releasing, Waiting and Leaving in turn, or TakingBack.
+    /// Waiting and then Leaving, or TakingBack.
     pub phase: SurgePhase,
-    /// The new pod, once it is available or given up.
+    /// When it began. One of version 0.1.0 has no such time, and is taken back.
+    pub started_at: Option<Time>,
+    /// The new pod's name.
     pub replacement: Option<String>,
+    /// Whether the new pod has been seen.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_created: bool,
+    /// Whether it is an evacuation, and no move for the shape.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub evacuates: bool,
     /// When it was given up.
     pub taken_back_at: Option<Time>,
     /// Why, if that is a setback.
     pub failure: Option<String>,
 }
 
-#[derive(
-    Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq, PartialOrd,
-)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 pub enum SurgePhase {
     #[default]
-    Releasing,
+    #[serde(alias = "Releasing")]
     Waiting,
     Leaving,
     TakingBack,

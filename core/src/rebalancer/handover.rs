@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use jiff::Timestamp;
+
 use crate::{
     condition::Verdict,
     objects::{Pod, Target, Workload},
@@ -51,6 +53,7 @@ pub fn choose<'a>(
     from: Side<'a>,
     to: Side<'_>,
     draining: Option<&str>,
+    now: Timestamp,
 ) -> Result<&'a Pod, Verdict> {
     if !from.is_settled() {
         let why = format!("Waiting for {} to settle", from.target);
@@ -60,12 +63,17 @@ pub fn choose<'a>(
         from.active().max_by_key(|pod| pod.ordinal())
     } else {
         from.active().min_by_key(|pod| {
-            (cost::health(pod), pod.protected, draining != Some(&pod.uid), cost::expendability(pod))
+            (
+                cost::health(pod),
+                pod.protection.holds_at(now),
+                draining != Some(&pod.uid),
+                cost::expendability(pod),
+            )
         })
     };
     let next =
         next.ok_or_else(|| Verdict::yes("Completed", format!("{} has no pod left", from.target)))?;
-    if next.protected {
+    if next.protection.holds_at(now) {
         let why = format!("Pod {} goes next, and asks not to be evicted", next.id.name);
         return Err(Verdict::no("PodsLeftAlone", why));
     }
@@ -107,6 +115,7 @@ mod tests {
             Side { target, workload: &from, pods: &pods },
             Side { target, workload: &to, pods: &[&new] },
             draining,
+            at(0),
         )
         .map_or_else(|why| why.reason.into(), |pod| pod.id.name.clone())
     }

@@ -1,18 +1,22 @@
-//! The Rebalancer: moving pods, into a spread's shape or to another workload.
+//! The Rebalancer: moving pods into a spread's shape, off a node that is drained, or to another workload.
 
 mod api;
+pub mod autoscaler;
 pub mod budget;
+pub mod evacuation;
 pub mod handover;
 mod progress;
 pub mod restore;
 pub mod surge;
 mod validation;
 mod window;
+mod zones;
 
 pub use self::{
     api::*,
     handover::Side,
     progress::*,
-    restore::{Move, SpreadSnapshot, Terms},
+    restore::{Mobility, Move, SpreadSnapshot, Terms},
     window::closed_until,
+    zones::Zones,
 };

@@ -6,8 +6,8 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{
-    Rebalancer, RebalancerPhase, RebalancerSpec, RebalancerStatus, Strategy, Surge, SurgeMove,
-    SurgePhase, closed_until, restore::backoff,
+    Rebalancer, RebalancerPhase, RebalancerSpec, RebalancerStatus, Surge, SurgeMove, SurgePhase,
+    closed_until, restore::backoff,
 };
 use crate::{
     api::stored_time,
@@ -22,7 +22,10 @@ const DEFAULT_MIN_READY_SECONDS: i32 = 30;
 /// A surge that fails costs no running pod, so it is tried more often than an eviction.
 const LONGEST_SURGE_BACKOFF: SignedDuration = SignedDuration::from_mins(30);
 /// Keeps a status small.
-const WIDEST: u64 = 100;
+pub(super) const WIDEST: u64 = 100;
+
+/// The setback of a surge whose hook never passed. Only its owner can mend that.
+pub const DRAIN_TIMED_OUT: &str = "its drain hook timed out";
 
 /// How a move has ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,7 +64,12 @@ impl Pacing {
             let cause =
                 status.last_setback.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
             let why = format!("The last move did no good{cause}; the next is not before {time}");
-            return Err(Verdict::yes("BackingOff", why));
+            let is_hook = status.last_setback.as_deref() == Some(DRAIN_TIMED_OUT);
+            return Err(if is_hook {
+                Verdict::no("DrainTimedOut", why)
+            } else {
+                Verdict::yes("BackingOff", why)
+            });
         }
         let ready = pods.iter().filter(|pod| pod.is_ready()).map(|pod| pod.uid.clone()).collect();
         if is_under_way || self.calm.has_lasted((ready, generation), calm(spec), clock) {
@@ -79,7 +87,9 @@ impl Pacing {
         (node_wait, moves_of_all): (Duration, u64),
         clock: &impl Clock,
     ) -> Verdict {
-        if !["AwaitingCalm", "DisruptionBudget", "AwaitingBudget"].contains(&verdict.reason) {
+        if !["AwaitingCalm", "DisruptionBudget", "AwaitingBudget", "AwaitingAutoscaler"]
+            .contains(&verdict.reason)
+        {
             self.calm.reset();
         }
         // Any wait is a stall once it has taken longer than an autoscaler would. A drain and a
@@ -87,8 +97,16 @@ impl Pacing {
         let (phase, patience) =
             (status.drain.as_ref().map(|drain| drain.phase), node_wait + calm(spec));
         let has_work = verdict.holds && (phase.is_some() || status.remaining > 0);
-        let is_excused = ["Paused", "SpreadPaused", "Completed", "BackingOff", "OutsideWindow"]
-            .contains(&verdict.reason)
+        let is_excused = [
+            "Paused",
+            "SpreadPaused",
+            "Completed",
+            "BackingOff",
+            "OutsideWindow",
+            "AwaitingAutoscaler",
+            "Evacuating",
+        ]
+        .contains(&verdict.reason)
             || (status.surge.is_some() && phase.is_none());
         let ahead = if verdict.reason == "AwaitingBudget" { moves_of_all } else { 0 };
         if !has_work || is_excused || phase == Some(DrainPhase::Draining) {
@@ -138,13 +156,22 @@ impl RebalancerStatus {
 
     /// How many are under way.
     pub fn moves(&self) -> usize {
-        self.surge.as_ref().map_or(self.drains().count(), |surge| surge.moves.len())
+        self.surging().count() + self.drains().filter(|drain| !self.is_surging(&drain.uid)).count()
+    }
+
+    pub fn surging(&self) -> impl Iterator<Item = &SurgeMove> {
+        self.surge.iter().flat_map(|surge| &surge.moves)
+    }
+
+    /// Whether a surge moves the pod with this UID.
+    pub fn is_surging(&self, uid: &str) -> bool {
+        self.surging().any(|one| one.uid == uid)
     }
 
     /// How many moves may start together: one at first, and twice as many after each wave that did good.
     pub fn width(&self, spec: &RebalancerSpec, target: &Workload) -> usize {
         let most = spec.max_moves.as_ref().and_then(|most| scaled(most, target.size)).unwrap_or(1);
-        let room = if spec.strategy == Some(Strategy::Surge) { target.max_surge } else { u64::MAX };
+        let room = if spec.surges() { target.max_surge } else { u64::MAX };
         let proven = u64::from(self.streak.unwrap_or(0).unsigned_abs());
         most.min(room).min(proven + 1).clamp(1, WIDEST) as usize
     }
@@ -152,7 +179,7 @@ impl RebalancerStatus {
     /// The workload is in shape, so what comes next has nothing to do with the moves so far.
     pub fn start_afresh(&mut self) {
         (self.setbacks, self.not_before, self.streak, self.ready_before) = (None, None, None, None);
-        self.last_setback = None;
+        (self.last_setback, self.autoscaled_size) = (None, None);
     }
 
     /// Counts a move that has ended. Several setbacks of one wave count as one.
@@ -168,11 +195,8 @@ impl RebalancerStatus {
             Ending::Setback(why) => {
                 let setbacks =
                     self.setbacks.unwrap_or(0).saturating_add(i32::from(!is_backing_off));
-                let longest = if spec.strategy == Some(Strategy::Surge) {
-                    LONGEST_SURGE_BACKOFF
-                } else {
-                    SignedDuration::MAX
-                };
+                let longest =
+                    if spec.surges() { LONGEST_SURGE_BACKOFF } else { SignedDuration::MAX };
                 let pause = backoff(setbacks).min(longest);
                 (self.setbacks, self.last_setback, self.streak) =
                     (Some(setbacks), Some(why.into()), None);
@@ -213,7 +237,9 @@ impl Surge {
         } else {
             String::new()
         };
-        Some(Verdict::yes("Moving", format!("{}: {doing}{more}", first.describe())))
+        let reason =
+            if self.moves.iter().any(|one| one.evacuates) { "Evacuating" } else { "Moving" };
+        Some(Verdict::yes(reason, format!("{}: {doing}{more}", first.describe())))
     }
 }
 
@@ -233,7 +259,8 @@ pub fn describe(Drain { pod, from, to, .. }: &Drain) -> String {
 }
 
 fn route(pod: &str, from: Option<&str>, to: &str) -> String {
-    format!("{pod} from {} to {to}", from.unwrap_or("no subset"))
+    let from = from.unwrap_or("no subset");
+    if to.is_empty() { format!("{pod} from {from}") } else { format!("{pod} from {from} to {to}") }
 }
 
 pub fn settling() -> Verdict {

@@ -6,6 +6,8 @@ use crate::{
 };
 
 const MAX_WINDOWS: usize = 32;
+/// Managed node upgrades stop waiting for a drain after an hour at most.
+const LONGEST_TIMEOUT_SECONDS: i32 = 3600;
 
 impl RebalancerSpec {
     /// Whether the two would evidently move the same pods.
@@ -45,6 +47,20 @@ impl Extension for Rebalancer {
                 "spec.handover",
                 "moves one pod at a time, to pods that run already; remove strategy and maxMoves",
             );
+        }
+        if let Some(evacuate) = &self.spec.evacuate {
+            if self.spec.handover.is_some() {
+                wrong.add("spec.evacuate", "needs a workloadSpread; a handover starts no pod");
+            }
+            if evacuate
+                .timeout_seconds
+                .is_some_and(|seconds| !(1..=LONGEST_TIMEOUT_SECONDS).contains(&seconds))
+            {
+                let why = format!(
+                    "must be from 1 to {LONGEST_TIMEOUT_SECONDS}; remove evacuate to hold no eviction"
+                );
+                wrong.add("spec.evacuate.timeoutSeconds", why);
+            }
         }
         match self.spec.windows.as_deref().unwrap_or_default() {
             windows if windows.len() > MAX_WINDOWS => {

@@ -106,7 +106,9 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
         let reaches = |i: usize| i != self.subset && barriers.allows(i) && self.openings.is_open(i);
         let can_leave =
             !barriers.is_tied() || may_unplace || (0..policy.subsets.len()).any(reaches);
-        rule::has_rules_of(policy, self.subset, pod) && barriers.allows(self.subset) && can_leave
+        let is_usual = rule::has_rules_of(policy, self.subset, pod)
+            && pod.replaces().is_none_or(|mark| !mark.is_pinned);
+        is_usual && barriers.allows(self.subset) && can_leave
     }
 
     /// Whether a pod that left would go to a place that has a node for it, room permitting.

@@ -143,6 +143,12 @@ impl<'a, 'pod> Admission<'a, 'pod> {
             Some(own) if !has_rules_of(policy, own, pod) => return Some(Cause::SubsetEdited),
             _ => {}
         }
+        // Its surge decides how long it waits, unless its subset closes.
+        if pod.replaces().is_some()
+            && own.is_none_or(|own| self.openings.closed_since(own).is_none())
+        {
+            return None;
+        }
         let barriers = self.facts.barriers.of(pod)?;
         if policy.is_paused {
             return (pod.ruled_by().is_some() && !barriers.needs_subset()).then_some(Cause::Paused);

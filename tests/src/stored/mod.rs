@@ -44,7 +44,7 @@ impl<'a> Stored<'a> {
         let step = json!({"method": "POST", "path": "/drain", "expect": [{"matches": "empty"}]});
         let drain = json!({"port": PORT, "steps": [step]});
         rebalancer.patch("WorkloadSpread", json!({"spec": {"subsets": subsets("1 -")}}));
-        let spec = json!({"workloadSpread": "web", "minReadySeconds": 0, "drain": drain});
+        let spec = json!({"workloadSpread": "web", "strategy": "Evict", "minReadySeconds": 0, "drain": drain});
         rebalancer.create(&object("Rebalancer", spec));
 
         let pod = workload("StatefulSet", 0)["spec"]["template"].take();

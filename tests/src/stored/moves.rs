@@ -90,7 +90,8 @@ impl<'a> Moves<'a> {
 
         surge.expect("Rebalancer", "/status/surge/moves/0/phase", json!("Waiting"));
         surge.expect_shape("1/1");
-        assert_eq!(surge.pods().iter().filter(|pod| pod.released.is_some()).count(), 1);
+        // Each release takes back the surges of the other, and starts a replacement of its own.
+        let serving = surge.pods_in("b").into_iter().map(|pod| pod.uid);
 
         closed.expect_shape("0/0/2");
         closed.expect_counted("0/0/2");
@@ -107,7 +108,12 @@ impl<'a> Moves<'a> {
         let generated =
             ["WorkloadSpread", "Rebalancer"].into_iter().flat_map(|kind| policy.list(kind));
         let generated = generated.map(|one| one["metadata"]["uid"].as_str().unwrap().to_owned());
-        self.namespaces.iter().flat_map(Namespace::uids).chain(generated).collect()
+        [policy, closed, blocked]
+            .into_iter()
+            .flat_map(Namespace::uids)
+            .chain(serving)
+            .chain(generated)
+            .collect()
     }
 
     /// Has the running release carry each piece of work to its end.
@@ -115,7 +121,6 @@ impl<'a> Moves<'a> {
         let [policy, surge, closed, blocked] = &self.namespaces;
         let edit = json!({"spec": {"template": {"subsets": subsets("2 -")}}});
         policy.api.patch(&self.policy(), &edit).unwrap();
-        make_ready(surge);
         closed.scale("Deployment", 3);
 
         eventually("the rollout to end", || {
@@ -127,7 +132,10 @@ impl<'a> Moves<'a> {
         blocked.expect_shape("2/1");
 
         self.expect_policy(&["a", "a"]);
-        surge.expect("Rebalancer", "/status/moved", json!(1));
+        eventually_eq("the moves", json!(1), || {
+            make_ready(surge);
+            surge.get("Rebalancer", "web")["status"]["moved"].take()
+        });
         surge.expect_shape("1/0");
         closed.expect_shape("0/0/3");
     }

@@ -64,6 +64,14 @@ fn what_each_release_stored_is_taken_over_with_its_values_and_metrics() {
     let before = identity();
     sandbox.product.start_controller(&sandbox);
     stored.iter().for_each(Stored::await_drain_calls);
+    let surge = &moves.namespaces[1];
+    eventually_eq("the released pod is back, beside a replacement of ours", (true, true), || {
+        let is_back = surge
+            .pods_in("b")
+            .iter()
+            .all(|pod| pod.labels.contains_key("pod-template-hash") && pod.owned);
+        (is_back, surge.pods_in("a").iter().any(|pod| pod.replaces().is_some()))
+    });
     assert_eq!(identity(), before);
     stored.iter().for_each(Stored::finish);
     moves.finish();

@@ -8,6 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use serde_json::{Value, json};
 use spread_core::objects::{Kind, Pod};
+use spread_tests::manifests::with;
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -66,7 +67,7 @@ impl Case {
         let world = self.kubernetes.world.clone();
         let mut spec = self.start_workloads().await?;
         spec["minReadySeconds"] = json!(self.rng.u8(..8));
-        world.lock().put_rebalancer(hooked(spec, true));
+        world.lock().put_rebalancer(hooked(with(spec, json!({"strategy": "Evict"})), true));
 
         world.lock().faults = true;
         for _ in 0..STEPS {

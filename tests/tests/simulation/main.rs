@@ -13,6 +13,7 @@ mod availability;
 mod cloud;
 mod deployment;
 mod drain;
+mod evictions;
 mod feed;
 mod owners;
 mod pools;
@@ -116,7 +117,7 @@ fn no_pod_goes_undrained_and_none_stays_drained() {
 }
 
 #[test]
-fn no_pod_stays_released_and_surges_end() {
+fn no_extra_pod_stays_and_no_eviction_is_held_past_the_timeout() {
     check_seeds(surge);
 }
 

@@ -136,7 +136,8 @@ impl Kubernetes {
     /// With how many active pods it counts.
     fn plan(&self, kind: &Kind, owner: &Workload) -> (Plan, u64) {
         let mut world = self.world.lock();
-        let own = || world.pods().filter(|pod| pod.is_owned_by(&owner.uid));
+        let own =
+            || world.pods().filter(|pod| pod.is_owned_by(&owner.uid) && pod.replaces().is_none());
         let active = own().filter(|pod| pod.is_active());
         let counted = active.clone().count() as u64;
         if *kind == Kind::StatefulSet {
@@ -157,6 +158,9 @@ impl Kubernetes {
             (pod.node.is_some(), pod.phase, pod.is_ready(), cost)
         });
         deletes.truncate(counted.saturating_sub(owner.wants) as usize);
+        if world.application.is_some() && world.promises.least_available > 0 {
+            world.check_emptied(|pod| pod.is_ready() && deletes.contains(pod));
+        }
         (Plan { creates: (counted..owner.wants).map(|_| None).collect(), deletes }, counted)
     }
 

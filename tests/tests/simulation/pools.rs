@@ -43,7 +43,13 @@ impl Pools {
             there.chain([pod]).map(|pod| self.cores[pod.revision()]).sum::<u64>()
         };
         let allows = |node| self.confined.get(&pod.id.name).is_none_or(|only| only == node);
-        let found = self.room.iter().filter(|(node, room)| allows(*node) && taken(*node) <= **room);
+        let is_open = |node: &String| {
+            world.stored.nodes.rows.get(node).is_none_or(|node| node.taints.is_empty())
+        };
+        let found = self
+            .room
+            .iter()
+            .filter(|(node, room)| allows(*node) && is_open(node) && taken(*node) <= **room);
         found
             .filter(|_| self.release(pod) != Release::TooLarge)
             .map(|(node, _)| node.clone())

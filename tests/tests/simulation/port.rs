@@ -146,8 +146,32 @@ impl Source for Port {
         self.world.lock().uid()
     }
 
-    async fn pod(&self, _: &Id) -> Result<Option<Pod>, Error> {
-        Err(Error::NotFound)
+    async fn pod(&self, id: &Id) -> Result<Option<Pod>, Error> {
+        let name = id.name.clone();
+        self.request(move |world| Ok(world.stored.pods.rows.get(&name).cloned())).await
+    }
+
+    async fn rebalancers_of(&self, _: &Id) -> Result<Vec<Rebalancer>, Error> {
+        let all = self
+            .request(|world| Ok(world.stored.rebalancers.rows.values().cloned().collect()))
+            .await?;
+        Ok(serde_json::from_value(all).unwrap())
+    }
+
+    async fn note_eviction(&self, _: &Id, patch: &Value) -> Result<(), Error> {
+        let patch = patch.clone();
+        self.change(move |world| {
+            let mut object =
+                world.stored.rebalancers.rows.get("mover").cloned().ok_or(Error::NotFound)?;
+            json_patch::merge(&mut object, &patch);
+            world.put_rebalancer(object);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn lease(&self, id: &Id) -> Result<Option<Value>, Error> {
+        self.read(id).await
     }
 
     async fn manifest(&self, namespace: &str, target: &Target) -> Result<Option<Value>, Error> {
@@ -197,6 +221,7 @@ impl Leases for Port {
                 return Err(Error::Conflict);
             }
             *version = json!(world.next_version().to_string());
+            lease["spec"]["renewTime"] = json!(world.now());
             Ok(world.stored.lease.insert(lease).clone())
         })
         .await
@@ -237,7 +262,16 @@ impl Actions for Port {
         let (pod, patch) = (pod.clone(), change.patch(pod)["metadata"].take());
         self.change(move |world| {
             let mut pod = world.latest(&pod).ok_or(Error::NotFound)?;
+            if patch["ownerReferences"].is_array() {
+                if patch["resourceVersion"] != pod.version.to_string() {
+                    return Err(Error::Conflict);
+                }
+                world.log(format!("{} joins", pod.id.name));
+                pod.replacement.as_mut().unwrap().held_by = None;
+                return Ok(world.put_pod(pod));
+            }
             world.log(format!("patched {}: {}", pod.uid, patch["annotations"]));
+            pod.replacement.take_if(|_| patch["annotations"].get(marks::REPLACES).is_some());
             let annotation = |key| patch["annotations"][key].as_str();
             pod.cost =
                 annotation(marks::DELETION_COST).map(|cost| cost.parse().unwrap()).or(pod.cost);
@@ -260,7 +294,7 @@ impl Actions for Port {
             if world.latest(&pod).ok_or(Error::NotFound)?.version != pod.version {
                 return Err(Error::Conflict);
             }
-            if pod.node.is_some() {
+            if pod.node.is_some() && pod.replaces().is_none() {
                 world.violate(format!("the controller deleted {}, which had a node", pod.uid));
             }
             world.log(format!("the controller deleted {}", pod.uid));

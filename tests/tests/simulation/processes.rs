@@ -14,7 +14,7 @@ use spread_core::{
     timers::LEASE_TIMEOUT,
 };
 use spread_shared::cluster::{CachedCluster, Event};
-use spread_webhook::Admission;
+use spread_webhook::{Admission, Extras};
 use tokio::{
     sync::oneshot,
     task::JoinSet,
@@ -122,7 +122,11 @@ fn start_webhook(port: Port, task: &mut JoinSet<()>) -> Arc<Webhook> {
         ready(())
     }));
     Arc::new(Webhook {
-        admission: Admission::new(ledger.clone(), metrics, Default::default()),
+        admission: Admission::new(
+            ledger.clone(),
+            metrics,
+            Extras { controller_lease: Some(id("lease")), ..Extras::default() },
+        ),
         ledger,
     })
 }

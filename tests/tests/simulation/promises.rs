@@ -8,10 +8,14 @@ use spread_core::{
     api::{SubsetStatus, WorkloadSpreadStatus},
     objects::{Kind, Pod, Workload},
     spread::{Cap, Policy, Spread},
+    timers::LONGEST_CREATE,
 };
 use tokio::time::Instant;
 
-use crate::world::{World, app_of};
+use crate::{
+    requests::STRAY,
+    world::{World, app_of},
+};
 
 /// A dead watch is noticed within this time.
 const BLIND: Duration = Duration::from_secs(15);
@@ -28,6 +32,8 @@ pub struct Promises {
     pub terms: Vec<Term>,
     /// By subset, when it closed to all revisions, until a pod gets a node in its pool.
     pub closed: BTreeMap<String, Timestamp>,
+    /// The caps that the subset `n0` has had beside a Rebalancer, each with its time.
+    pub home_caps: Vec<(Instant, u64)>,
     /// By the owner's UID.
     syncs: BTreeMap<String, Sync>,
     /// By app, since when it has had its spread.
@@ -116,6 +122,31 @@ impl World {
             let (name, node) = (&pod.uid, &pod.node);
             self.violate(format!(
                 "{name} makes {there} on {node:?}, which exceeds its cap of {cap}"
+            ));
+        }
+    }
+
+    /// The same beside surges. A replacement shares the slot of its old pod, if that is there too.
+    pub fn check_home(&mut self, pod: &Pod) {
+        let caps = &self.promises.home_caps;
+        let recent = caps.iter().rposition(|(at, _)| at.elapsed() > LONGEST_CREATE).unwrap_or(0);
+        let Some(cap) = caps[recent..].iter().map(|(_, cap)| *cap).max() else { return };
+        let is_home = |one: &&Pod| {
+            one.subset_in("web") == Some("n0")
+                && one.revision() == pod.revision()
+                && !one.labels.contains_key(STRAY)
+        };
+        let there = Vec::from_iter(self.active().chain([pod]).filter(is_home));
+        let shares = |one: &Pod| {
+            one.replacement
+                .as_ref()
+                .is_some_and(|mark| there.iter().any(|old| old.id.name == mark.pod))
+        };
+        let slots = there.iter().filter(|one| !shares(one)).count() as u64;
+        if is_home(&pod) && !shares(pod) && slots > cap {
+            self.violate(format!(
+                "{} makes {slots} in n0, which exceeds its cap of {cap}",
+                pod.uid
             ));
         }
     }

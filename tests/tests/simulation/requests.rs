@@ -9,6 +9,7 @@ use spread_core::{
     placement::Needs,
     timers::{BEST_EFFORT_TIMEOUT, LONGEST_CREATE},
 };
+use spread_shared::cluster::Error;
 use spread_webhook::{Admitted, Request, Route};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -35,12 +36,15 @@ enum Answer {
     Refused,
 }
 
-async fn admit(webhook: Arc<Webhook>, pod: Pod) -> Answer {
+fn manifest(pod: &Pod) -> Value {
     let Owner { target, uid } = pod.owner.as_deref().unwrap();
     let api_version = format!("{}/v1", target.kind.group());
     let owner = json!({"apiVersion": api_version, "kind": target.kind.name(), "name": target.name, "uid": uid, "controller": true});
     let metadata = json!({"namespace": "ns", "name": pod.id.name, "uid": pod.uid, "labels": pod.labels, "ownerReferences": [owner]});
-    let mut manifest = json!({"metadata": metadata, "spec": {}});
+    json!({"metadata": metadata, "spec": {}})
+}
+
+async fn admit(webhook: Arc<Webhook>, mut manifest: Value) -> Answer {
     let request = json!({"uid": "", "kind": {"kind": "Pod"}, "operation": "CREATE", "namespace": "ns", "object": manifest}).to_string();
     let request: Request<'_> = serde_json::from_str(&request).unwrap();
     match webhook.admission.review(Route::MutatePod, &request, Instant::now() + ALLOWANCE).await {
@@ -57,8 +61,23 @@ async fn admit(webhook: Arc<Webhook>, pod: Pod) -> Answer {
 impl Kubernetes {
     /// For an owner that last read the cluster at `began`. Returns whether the pod was stored.
     pub async fn create(&self, pod: Pod, began: Instant) -> bool {
+        self.create_from(manifest(&pod), pod, began).await
+    }
+
+    /// For the controller. The admission policy takes only a pod that the webhook has placed.
+    pub async fn create_replacement(self, mut manifest: Value) -> Result<Value, Error> {
+        let metadata = &mut manifest["metadata"];
+        (metadata["namespace"], metadata["uid"]) = (json!("ns"), json!(self.world.lock().uid()));
+        let pod = Pod::deserialize(&manifest).unwrap();
+        match self.create_from(manifest, pod, Instant::now()).await {
+            true => Ok(Value::Null),
+            false => Err(Error::Refused("the pod was refused".into())),
+        }
+    }
+
+    async fn create_from(&self, manifest: Value, pod: Pod, began: Instant) -> bool {
         let asked = Instant::now();
-        let answer = self.processes.call(|webhook| admit(webhook, pod.clone())).await;
+        let answer = self.processes.call(|webhook| admit(webhook, manifest)).await;
         let later_steps = {
             let mut world = self.world.lock();
             world.check_wait(&pod, asked, matches!(answer, Some(Answer::Decided(_))));
@@ -69,7 +88,10 @@ impl Kubernetes {
 
         let mut world = self.world.lock();
         let is_over_quota = world.quota.is_some_and(|quota| world.active().count() >= quota);
-        let is_refused = is_over_quota || world.fault(15) || !world.is_up_since(began);
+        let is_barred = pod.replaces().is_some()
+            && (world.stored.pods.rows.contains_key(&pod.id.name)
+                || !matches!(answer, Some(Answer::Decided(_))));
+        let is_refused = is_over_quota || is_barred || world.fault(15) || !world.is_up_since(began);
         match answer.unwrap_or(Answer::Unchecked) {
             Answer::Decided(placed) if !is_refused && cloud::refusal(&placed).is_none() => {
                 world.store(Pod::deserialize(&placed).unwrap(), &placed);
@@ -150,6 +172,7 @@ impl World {
             cloud.needs.insert(pod.uid.clone(), Needs::of(manifest, None));
         } else if let Some(pools) = &mut self.pools {
             pools.confined.extend(node.map(|node| (pod.id.name.clone(), node)));
+            self.check_home(&pod);
         } else {
             (pod.node, pod.phase) = (node.or(Some("elsewhere".into())), Phase::Running);
             self.check_cap(&pod);

@@ -1,22 +1,22 @@
 //! What a Rebalancer asks of the cluster, and the application that its hook calls.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use spread_controller::{Peer, Resources, Write};
 use spread_core::{
-    api::marks,
     event::Event,
     hook::Request,
     objects::{Kind, Object, Pod, Version, Workload},
     timers::REQUEST_TIMEOUT,
 };
 use spread_shared::cluster::{self, Error, Query};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
+    owners::app_name,
     port::Port,
     world::{Guard, World},
 };
@@ -43,7 +43,7 @@ fn manifest(pod: &Pod) -> Value {
     let ready = json!({"type": "Ready", "status": if pod.ready_since.is_some() { "True" } else { "False" }});
     let deleted = pod.terminating.then_some(pod.created);
     let metadata = json!({"namespace": "ns", "name": pod.id.name, "uid": pod.uid, "deletionTimestamp": deleted,
-        "resourceVersion": pod.version.to_string(), "annotations": {marks::RELEASED: json!(pod.released).to_string()}});
+        "resourceVersion": pod.version.to_string()});
     let containers = json!([{"restartCount": pod.restarts}]);
     let status = json!({"phase": "Running", "podIP": "192.0.2.1", "conditions": [ready], "containerStatuses": containers});
     json!({"metadata": metadata, "status": status})
@@ -55,7 +55,11 @@ pub fn workload_manifest(workload: &Workload) -> Value {
     let observed = generation - i64::from(!settled);
     let container =
         json!({"name": "main", "image": "app", "resources": {"requests": {"cpu": "1"}}});
-    let spec = json!({"replicas": size, "template": {"spec": {"containers": [container]}}});
+    let mut spec = json!({"replicas": size, "template": {"spec": {"containers": [container]}}});
+    if !workload.revision.is_empty() {
+        let labels = json!({"app": app_name(workload), "pod-template-hash": workload.revision});
+        spec["template"]["metadata"] = json!({"labels": labels});
+    }
     let failure = json!({"type": "ReplicaFailure", "status": "True", "message": "refused"});
     let conditions = Vec::from_iter(workload.failing.then_some(failure));
     json!({"metadata": metadata, "spec": spec, "status": {"observedGeneration": observed, "conditions": conditions}})
@@ -90,14 +94,16 @@ impl Resources for Port {
         // A request may arrive long after its sender has changed its mind, so it is judged now.
         match &write {
             Write::Evict { uid, dry_run: false, .. } | Write::Delete(Some(uid)) => {
-                self.world.lock().check_emptied(|pod| pod.uid == *uid)
+                self.world.lock().check_emptied(|pod| pod.uid == *uid && pod.replaces().is_none())
             }
             Write::Scale(size, _) => {
                 self.world.lock().check_emptied(|pod| pod.id.name == format!("{name}-{size}"))
             }
-            Write::Patch(patch) if query.resource.kind == "Pod" => {
-                let patch = patch.clone();
-                return self.change(move |world| world.change_owner(&name, &patch)).await;
+            Write::Create(pod) => {
+                let api = self.change(|world| Ok(world.api.clone().unwrap())).await?;
+                let created =
+                    timeout(self.patience, tokio::spawn(api.create_replacement(pod.clone())));
+                return created.await.map_err(|_| Error::Unavailable("timed out".into()))?.unwrap();
             }
             _ => {}
         }
@@ -170,11 +176,6 @@ impl World {
                 return Err(Error::Unavailable("429 the budget is spent".into()));
             }
             Write::Evict { dry_run: true, .. } => {}
-            Write::Evict { version: Some(version), .. }
-                if self.stored.pods.rows.get(name).is_some_and(|pod| pod.version != version) =>
-            {
-                return Err(Error::Conflict);
-            }
             Write::Evict { uid, .. } | Write::Delete(Some(uid)) => {
                 let pod = self.pods().find(|pod| pod.uid == uid).cloned().ok_or(Error::NotFound)?;
                 self.log(format!("the controller removed {name} ({uid})"));
@@ -194,8 +195,11 @@ impl World {
             Write::Status(status, version) => {
                 let mut object = self.rebalancer(version)?;
                 self.log(format!(
-                    "status {} {} {}",
-                    status["drain"], status["surge"]["moves"], status["conditions"][0]["reason"]
+                    "status {} {} {} {}",
+                    status["drain"],
+                    status["surge"]["moves"],
+                    status["evacuations"],
+                    status["conditions"][0]["reason"]
                 ));
                 object["status"] = status;
                 return Ok(self.put_rebalancer(object));
@@ -210,30 +214,6 @@ impl World {
         Ok(Value::Null)
     }
 
-    /// Releases a pod from its ReplicaSet, or puts it back.
-    fn change_owner(&mut self, name: &str, patch: &Value) -> Result<Value, Error> {
-        let mut pod = self.stored.pods.rows.get(name).cloned().ok_or(Error::NotFound)?;
-        if pod.version != patch.version() {
-            return Err(Error::Conflict);
-        }
-        let mut metadata = patch["metadata"].clone();
-        metadata["ownerReferences"].as_array_mut().unwrap().truncate(1);
-        metadata["annotations"].as_object_mut().unwrap().retain(|_, value| !value.is_null());
-        let labels = metadata.as_object_mut().unwrap().remove("labels").unwrap();
-        for (key, value) in labels.as_object().unwrap() {
-            let labels = Arc::make_mut(&mut pod.labels);
-            match value.as_str() {
-                Some(value) => labels.insert(key.clone(), value.into()),
-                None => labels.remove(key),
-            };
-        }
-        let Pod { owned, owner, released, .. } =
-            serde_json::from_value(json!({"metadata": metadata})).unwrap();
-        self.log(format!("{name} is {}", if owned { "put back" } else { "released" }));
-        self.put_pod(Pod { owned, owner, released, ..pod });
-        Ok(Value::Null)
-    }
-
     fn rebalancer(&self, version: Version) -> Result<Value, Error> {
         let object = self.stored.rebalancers.rows.get("mover").ok_or(Error::NotFound)?;
         if object.version() == version { Ok(object.clone()) } else { Err(Error::Conflict) }
@@ -241,7 +221,7 @@ impl World {
 
     /// Of the pod that the controller sets out to remove. It cannot know of a restart that came
     /// after its last read of the pod.
-    fn check_emptied(&mut self, is_removed: impl Fn(&Pod) -> bool) {
+    pub fn check_emptied(&mut self, is_removed: impl Fn(&Pod) -> bool) {
         let Some(pod) = self.active().find(|pod| is_removed(pod)).cloned() else { return };
         let Application { emptied, restarted, has_no_hook, .. } = self.application();
         let unseen = REQUEST_TIMEOUT + Duration::from_millis(100);

@@ -217,6 +217,13 @@ impl Case {
         let Strategy { surge, unavailable, .. } = self.strategy;
         let has_room =
             self.shape.iter().zip(&self.spare).any(|(pods, spare)| *pods > 0 && *spare > 0);
+        // A workload that has no available pod does not sit out a grace period that outlasts its wait.
+        let wait = self.spec["scheduleStrategy"]["adaptive"]["rescheduleCriticalSeconds"].as_u64();
+        if self.strategy.least_available() == 0
+            && wait.is_some_and(|wait| wait < self.stop.as_secs())
+        {
+            return self.strategy.size;
+        }
         if unavailable > 0 || (has_room && !self.is_hard_to_steer()) { 0 } else { surge }
     }
 }

@@ -1,20 +1,25 @@
-//! A Rebalancer that surges, through crashes and edits in mid-move.
+//! A Rebalancer that surges and evacuates, through crashes, edits, drains and notices in mid-move.
 //!
-//! No pod stays released, retired or drained, and the moves end. While nothing else removes pods,
-//! the number of ready ones never drops.
+//! No extra pod stays, none stays marked or drained, no cap is exceeded, no eviction is held past the
+//! timeout, and the moves end. While nothing else removes pods, the number of ready ones never drops.
+//! Nor does it in a drain of all the pods, once the faults have ended.
 
 use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 use spread_core::objects::{Kind, Pod, UNVERSIONED, Workload};
-use tokio::time::{Instant, sleep};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep},
+};
 
 use crate::{
     Run,
     app::{spec, subset},
     deployment::APP,
     drain::{edit, hooked, until},
+    evictions::give_notice,
     owners::Kubernetes,
     pools::{Pools, schedule},
     resources::Application,
@@ -34,6 +39,9 @@ struct Case {
     is_adaptive: bool,
     /// Whether only the Rebalancer removes pods.
     is_gentle: bool,
+    timeout: Duration,
+    /// The drains and the notices.
+    tools: JoinSet<()>,
 }
 
 pub async fn run(seed: u64, guard: Guard) -> Run {
@@ -53,8 +61,23 @@ pub async fn run(seed: u64, guard: Guard) -> Run {
     tokio::spawn(schedule(world.clone()));
     let kubernetes = Kubernetes::start(&world, 1, rng.usize(1..=2));
     let (size, is_adaptive, is_gentle) = (rng.u64(1..=8), rng.bool(), rng.bool());
-    let result =
-        Case { kubernetes, rng, size, home: 0, revision: 1, is_adaptive, is_gentle }.play().await;
+    world.lock().api = Some(kubernetes.clone());
+    let (timeout, tools) = (Duration::from_secs(rng.u64(5..=90)), JoinSet::new());
+    let result = Case {
+        kubernetes,
+        rng,
+        size,
+        home: 0,
+        revision: 1,
+        is_adaptive,
+        is_gentle,
+        timeout,
+        tools,
+    }
+    .play()
+    .await;
+    let api = world.lock().api.take();
+    drop(api);
     let mut world = world.lock();
     (world.promises.violation.take().map_or(result, Err), std::mem::take(&mut world.trace))
 }
@@ -69,7 +92,8 @@ impl Case {
         self.apply();
         {
             let mut world = world.lock();
-            let spec = json!({"workloadSpread": APP, "strategy": "Surge", "maxMoves": self.rng.u8(1..5), "minReadySeconds": self.rng.u8(..4)});
+            let spec = json!({"workloadSpread": APP, "maxMoves": self.rng.u8(1..5), "minReadySeconds": self.rng.u8(..4),
+                "evacuate": {"timeoutSeconds": self.timeout.as_secs()}});
             let object = hooked(spec, !world.application().has_no_hook);
             world.put_rebalancer(object);
             world.promises.least_available = if self.is_gentle { self.size } else { 0 };
@@ -96,12 +120,32 @@ impl Case {
         self.kubernetes.processes.revive();
         // Requests that were on their way land first.
         sleep(Duration::from_secs(30)).await;
-        let is_in = |world: &World| world.active().all(|pod| pod.released.is_none());
-        until(&world, "a pod stays released", is_in).await?;
         until(&world, "the moves do not end", |world| self.is_done(world)).await?;
-        let world = world.lock();
-        let left = world.drained().chain(world.active().filter(|pod| pod.retiring)).next();
-        left.map_or(Ok(()), |pod| Err(format!("{} stays drained or retired", pod.id.name)))
+        while self.tools.join_next().await.is_some() {}
+        until(&world, "the moves do not end", |world| self.is_done(world)).await?;
+        let is_marked = |pod: &Pod| pod.retiring || pod.replacement.is_some();
+        until(&world, "a pod stays marked", |world| !world.active().any(is_marked)).await?;
+        if let Some(pod) = world.lock().drained().next() {
+            return Err(format!("{} stays drained", pod.id.name));
+        }
+        self.drain_everything().await
+    }
+
+    async fn drain_everything(&mut self) -> Result<(), String> {
+        let (world, timeout) = (self.kubernetes.world.clone(), Duration::from_secs(90));
+        {
+            let mut world = world.lock();
+            if world.stored.rebalancers.rows.is_empty() {
+                return Ok(());
+            }
+            edit(&mut world, |one| one["spec"]["evacuate"] = json!({}));
+            world.promises.least_available = self.size;
+            for pod in world.active() {
+                self.tools.spawn(self.kubernetes.clone().evict(pod.clone(), usize::MAX, timeout));
+            }
+        }
+        while self.tools.join_next().await.is_some() {}
+        until(&world, "the evacuations do not end", |world| self.is_done(world)).await
     }
 
     fn apply(&self) {
@@ -111,7 +155,9 @@ impl Case {
             spec["scheduleStrategy"] =
                 json!({"type": "Adaptive", "adaptive": {"rescheduleCriticalSeconds": 10}});
         }
-        self.kubernetes.world.lock().apply_spread(APP, &spec);
+        let mut world = self.kubernetes.world.lock();
+        world.promises.home_caps.push((Instant::now(), self.home));
+        world.apply_spread(APP, &spec);
     }
 
     fn scale(&self) {
@@ -153,7 +199,7 @@ impl Case {
     }
 
     fn upset(&mut self) {
-        let (choice, world) = (self.rng.u8(..12), self.kubernetes.world.clone());
+        let (choice, world) = (self.rng.u8(..18), self.kubernetes.world.clone());
         match choice {
             0..3 => {
                 self.size = self.rng.u64(..=8);
@@ -176,6 +222,25 @@ impl Case {
                 one["spec"]["strategy"] = json!(self.rng.choice(["Evict", "Surge"]))
             }),
             10 => world.lock().delete_spread(APP),
+            11..15 => {
+                // A descheduler tries once, and a drain until it is done.
+                let (node, tries) = (
+                    self.rng.choice(["n0", "n1"]).unwrap(),
+                    self.rng.choice([1, 3, usize::MAX]).unwrap(),
+                );
+                for pod in world.lock().pods_on(node) {
+                    self.tools.spawn(self.kubernetes.clone().evict(
+                        pod.clone(),
+                        tries,
+                        self.timeout,
+                    ));
+                }
+            }
+            15..17 => {
+                let (node, notice) =
+                    (self.rng.choice(["n0", "n1"]).unwrap(), self.rng.u64(1..=120));
+                self.tools.spawn(give_notice(world, node, Duration::from_secs(notice)));
+            }
             // Someone removes its finalizer. No undo is promised then.
             _ if world.lock().application().has_no_hook => {
                 let now = world.lock().now();
@@ -189,7 +254,8 @@ impl Case {
     }
 
     fn is_whole(&self, world: &World) -> bool {
-        world.active().all(Pod::is_ready) && world.active().count() as u64 == self.size
+        world.active().all(|pod| pod.is_ready() && pod.replaces().is_none())
+            && world.active().count() as u64 == self.size
     }
 
     fn is_done(&self, world: &World) -> bool {
@@ -199,12 +265,13 @@ impl Case {
             let left = [
                 &status["drain"],
                 &status["surge"],
+                &status["evacuations"],
                 &metadata["finalizers"][0],
                 &metadata["deletionTimestamp"],
             ];
             status["phase"] == "Idle"
                 && at_home as u64 == self.home.min(self.size)
-                && left == [&Value::Null; 4]
+                && left == [&Value::Null; 5]
         });
         is_idle && self.is_whole(world)
     }

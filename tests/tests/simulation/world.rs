@@ -15,8 +15,8 @@ use spread_shared::cluster::Error;
 use tokio::{sync::Notify, time::Instant};
 
 use crate::{
-    cloud::Cloud, pools::Pools, processes::NODES, promises::Promises, resources::Application,
-    table::Table,
+    cloud::Cloud, owners::Kubernetes, pools::Pools, processes::NODES, promises::Promises,
+    resources::Application, table::Table,
 };
 
 pub type Shared = Arc<Mutex<World>>;
@@ -85,6 +85,8 @@ pub struct World {
     pub cloud: Option<Cloud>,
     /// With it, the controller serves Rebalancers.
     pub application: Option<Application>,
+    /// Where the pods go that the controller creates.
+    pub api: Option<Kubernetes>,
     pub promises: Promises,
     /// Wakes the workload controllers.
     pub changed: Arc<Notify>,
@@ -112,6 +114,7 @@ impl World {
             pools: None,
             cloud: None,
             application: None,
+            api: None,
             promises: Promises::default(),
             changed: Arc::default(),
             last_write: Instant::now(),

@@ -7,7 +7,8 @@ use kube::core::{Selector, SelectorExt};
 use serde_json::{Value, json};
 use spread_core::{
     api::marks,
-    objects::{Owner, Pod},
+    ledger::admit::record_key,
+    objects::{Owner, Pod, Replacement},
     placement::{
         UnplacedPod, balance,
         inject::{self, late},
@@ -37,6 +38,18 @@ impl<S: Source> Admission<S> {
         }
         request.expect_kind(&["Pod"])?;
         let pod: Pod = request.object()?;
+        let is_replacement = pod.replaces().is_some();
+        match self.admit_pod(request, pod, deadline).await? {
+            // It may exist only as a pod that we have checked against its ReplicaSet.
+            Admitted::Unchecked(why) if is_replacement => Err(Refusal::unavailable(why)),
+            Admitted::Unrelated(_) if is_replacement => {
+                Err(Refusal::held("no WorkloadSpread places the pod that this one replaces".into()))
+            }
+            admitted => Ok(admitted),
+        }
+    }
+
+    async fn admit_pod(&self, request: &Request<'_>, pod: Pod, deadline: Instant) -> Outcome {
         let spread = match &pod.owner {
             Some(owner) if pod.is_active() => self.spread_of(request, owner, &pod, deadline).await,
             _ => Ok(None),
@@ -104,7 +117,7 @@ impl<S: Source> Admission<S> {
     ) -> Outcome {
         let name = &spread.id.name;
         let new = NewPod {
-            key: self.cached.cluster.record_key(),
+            key: record_key(&pod, self.cached.cluster.record_key()),
             pod: pod.clone(),
             dry_run: request.dry_run,
         };
@@ -142,6 +155,13 @@ impl<S: Source> Admission<S> {
         }
 
         let before: Value = request.object()?;
+        if let Some(template) = template.as_ref().filter(|_| pod.replaces().is_some())
+            && let Some(excess) = Replacement::excess(&before, template)
+        {
+            return Err(Refusal::held(format!(
+                "a replacement must be as its ReplicaSet's template, and this one has {excess}"
+            )));
+        }
         let mut after = before.clone();
         let subset = placement.subset.map(|subset| policy.subsets[subset].name.as_str());
         inject::apply(&mut after, template.as_deref(), name, &policy, &placement)

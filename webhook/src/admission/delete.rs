@@ -1,4 +1,4 @@
-//! Pod DELETE and eviction: admit them at once, and note them in the ledger afterwards.
+//! Pod DELETE and eviction: admit them unless the pod is evacuated, and note them in the ledger afterwards.
 
 use std::sync::Arc;
 
@@ -7,17 +7,18 @@ use spread_core::{
     objects::{Id, Pod},
     spread::Spread,
 };
-use spread_shared::cluster::CachedCluster;
+use spread_shared::cluster::{self, CachedCluster};
+use tokio::time::Instant;
 
-use super::Admission;
+use super::{Admission, until};
 use crate::{
     commit::{Committer, Error},
-    review::{Admitted, Operation, Outcome, Request},
+    review::{Admitted, Operation, Outcome, Refusal, Request},
     source::Source,
 };
 
 impl<S: Source> Admission<S> {
-    pub(super) async fn delete(&self, request: &Request<'_>) -> Outcome {
+    pub(super) async fn delete(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
         request.expect_kind(&["Pod", "Eviction"])?;
         let noted = match (request.operation, request.sub_resource.as_str()) {
             _ if request.dry_run => Ok(false),
@@ -29,17 +30,48 @@ impl<S: Source> Admission<S> {
                 }
             }
             (Operation::Create, "eviction") if !is_dry(&request.object()?) => {
-                self.note_eviction(Id::new(&request.namespace, &request.name)).await
+                let id = Id::new(&request.namespace, &request.name);
+                match self
+                    .controller_lease
+                    .as_ref()
+                    .filter(|_| self.cached.cache.has_any_in(&id.namespace))
+                {
+                    Some(lease) => {
+                        return self.evict(&id, &request.object()?, lease, deadline).await;
+                    }
+                    None => self.note_eviction(id).await,
+                }
             }
             _ => Ok(false),
         };
-        Ok(match noted {
-            Ok(true) => Admitted::Accepted(Vec::new()),
-            Ok(false) => Admitted::Unrelated(None),
-            Err(error) => {
-                Admitted::Unchecked(format!("not recorded in the pod's WorkloadSpread: {error}"))
+        Ok(admitted(noted))
+    }
+
+    /// Where Rebalancers are served, the pod is read before the answer. Whatever fails, the eviction passes.
+    async fn evict(&self, id: &Id, eviction: &Value, lease: &Id, deadline: Instant) -> Outcome {
+        let wanted = eviction["deleteOptions"]["preconditions"]["uid"].as_str();
+        let decide = async {
+            let _permit = self.evictions.acquire().await;
+            let pod = self.cached.cluster.pod(id).await?;
+            let Some(pod) =
+                pod.filter(|pod| pod.is_active() && wanted.is_none_or(|uid| uid == pod.uid))
+            else {
+                return Ok(None);
+            };
+            Ok::<_, cluster::Error>(Some((self.hold(&pod, lease).await, pod)))
+        };
+        let unchecked =
+            |error| Admitted::Unchecked(format!("no replacement was started first: {error}"));
+        match until(deadline, decide).await {
+            Ok(Some((Ok(Some(why)), _))) => Err(Refusal::later(why)),
+            Ok(Some((held, pod))) => {
+                let noted = note(&self.cached, &self.committer, &id.namespace, pod).await;
+                // Without the CRD there is no Rebalancer.
+                Ok(cluster::Error::optional(held).map_or_else(unchecked, |_| admitted(noted)))
             }
-        })
+            Ok(None) => Ok(Admitted::Unrelated(None)),
+            Err(error) => Ok(unchecked(error)),
+        }
     }
 
     /// An eviction says nothing about its pod, which is read after the answer.
@@ -61,6 +93,16 @@ impl<S: Source> Admission<S> {
         }
         tokio::spawn(read_and_note);
         Ok(true)
+    }
+}
+
+fn admitted(noted: Result<bool, Error>) -> Admitted {
+    match noted {
+        Ok(true) => Admitted::Accepted(Vec::new()),
+        Ok(false) => Admitted::Unrelated(None),
+        Err(error) => {
+            Admitted::Unchecked(format!("not recorded in the pod's WorkloadSpread: {error}"))
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod create;
 mod delete;
+mod evacuation;
 mod extension;
 mod guards;
 mod node_list;
@@ -9,13 +10,14 @@ mod spread;
 
 use std::sync::Arc;
 
+use serde_json::Value;
 use spread_core::{
-    objects::{Node, RuntimeClass},
+    objects::{Id, Node, RuntimeClass},
     timers::BEST_EFFORT_TIMEOUT,
 };
 use spread_shared::cluster::{CachedCluster, Error};
 use tokio::{
-    sync::Semaphore,
+    sync::{Mutex, Semaphore},
     time::{Instant, timeout_at},
 };
 
@@ -38,6 +40,8 @@ const EVICTIONS: usize = 256;
 pub struct Extras {
     pub narrowing: Option<Narrowing>,
     pub policies: Option<Arc<Policies>>,
+    /// That of the controller which serves Rebalancers. Without it no eviction is held.
+    pub controller_lease: Option<Id>,
 }
 
 pub struct Admission<S> {
@@ -47,6 +51,9 @@ pub struct Admission<S> {
     evictions: Arc<Semaphore>,
     narrowing: Option<Narrowing>,
     policies: Option<Arc<Policies>>,
+    controller_lease: Option<Id>,
+    /// That Lease, and when it was last read.
+    last_lease: Mutex<Option<(Instant, Value)>>,
     node_list: node_list::NodeList,
     nodes: Mirror<Node>,
     runtime_classes: Mirror<RuntimeClass>,
@@ -56,7 +63,7 @@ impl<S: Source> Admission<S> {
     pub fn new(
         cached: Arc<CachedCluster<S>>,
         metrics: Metrics,
-        Extras { narrowing, policies }: Extras,
+        Extras { narrowing, policies, controller_lease }: Extras,
     ) -> Self {
         let committer = Arc::new(Committer::new(cached.clone(), metrics));
         Self {
@@ -68,6 +75,8 @@ impl<S: Source> Admission<S> {
             node_list: Default::default(),
             narrowing,
             policies,
+            controller_lease,
+            last_lease: Mutex::default(),
             cached,
         }
     }
@@ -76,7 +85,7 @@ impl<S: Source> Admission<S> {
     pub async fn review(&self, route: Route, request: &Request<'_>, deadline: Instant) -> Outcome {
         let outcome = match route {
             Route::MutatePod => self.create(request, deadline).await,
-            Route::ValidatePod => self.delete(request).await,
+            Route::ValidatePod => self.delete(request, deadline).await,
             Route::ValidateSpread => self.admit_spread(request, deadline).await,
             Route::ValidateExtension => self.validate_extension(request, deadline).await,
             Route::Guard => self.guard(request, deadline).await,

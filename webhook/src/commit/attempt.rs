@@ -247,6 +247,7 @@ impl<C: Cluster> Attempt<'_, C> {
             key: &new.key,
             dry_run: new.dry_run,
             ordinal: new.pod.ordinal(),
+            replaces: new.pod.replaces(),
             barriers,
         });
         let batch = Batch {

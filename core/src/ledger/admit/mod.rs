@@ -5,8 +5,12 @@
 //! creates fail without a word to us. But while fewer than N slots are held the earliest free one
 //! is among the first N, so an overcount can only spoil the shape when the ledger seems to hold
 //! all that the owner wants. That is when we list the pods.
+//!
+//! A surge's [`Replacement`] is placed as if the pod that it replaces had gone. In that pod's subset
+//! the two share one slot, and otherwise each holds its own.
 
 use std::{
+    borrow::Cow,
     collections::{HashMap, HashSet},
     time::Duration,
 };
@@ -17,7 +21,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use crate::{
     api::{SubsetStatus, WorkloadSpreadStatus, to_i32},
     ledger,
-    objects::{Kind, Pod, Workload},
+    objects::{Kind, Pod, Replacement, Workload},
     placement::{
         Barriers, Need, Openings, Placement, cost,
         explain::explain,
@@ -36,6 +40,22 @@ pub const CHEAP_LIST: u64 = 500;
 /// in the last subset's entry, where a process that does not know it merely overcounts.
 const UNPLACED: &str = "unplaced-";
 
+/// How the key of a replacement's record begins. The name of the pod that it replaces follows.
+const REPLACES: &str = "replaces/";
+
+/// The key of a new pod's record, given one that no other request has.
+pub fn record_key(pod: &Pod, unique: String) -> String {
+    match pod.replaces() {
+        Some(mark) => format!("{REPLACES}{}/{unique}", mark.pod),
+        None => unique,
+    }
+}
+
+/// The name of the pod that the pod of this record replaces.
+fn replaced_by(key: &str) -> Option<&str> {
+    Some(key.trim_start_matches(UNPLACED).strip_prefix(REPLACES)?.rsplit_once('/')?.0)
+}
+
 /// A new pod.
 #[derive(Clone, Copy, Debug)]
 pub struct Create<'a> {
@@ -46,6 +66,8 @@ pub struct Create<'a> {
     pub ordinal: Option<u64>,
     /// The subsets that it cannot run in.
     pub barriers: &'a Barriers,
+    /// Its mark, if a surge makes it and not its owner.
+    pub replaces: Option<&'a Replacement>,
 }
 
 /// The new pods of one owner, and what is known about it.
@@ -77,6 +99,12 @@ pub struct PodList<'a> {
     pub pods: &'a [Pod],
     /// How long each record had been known to lack its pod when the list began.
     pub unseen_for: &'a HashMap<String, Duration>,
+}
+
+impl PodList<'_> {
+    fn has_expired(&self, key: &str) -> bool {
+        self.unseen_for.get(key) >= Some(&RECORD_LIFETIME)
+    }
 }
 
 struct Held {
@@ -172,9 +200,10 @@ impl Batch<'_> {
         // Only its pods tell how many of each revision a CloneSet has.
         let needs_revisions =
             template.is_some() && (0..entries.len()).any(|i| openings.is_blocked(i));
+        let needs_pods = needs_revisions || self.creates.iter().any(|one| one.replaces.is_some());
         let Held { slots: mut held, unseen } = match list {
             Some(list) => self.observe(&mut entries, list)?,
-            None if needs_revisions || self.doubts(&entries, known.is_some()) => {
+            None if needs_pods || self.doubts(&entries, known.is_some()) => {
                 return Err(Need::Look);
             }
             None if !has_just_listed && self.is_hinted(&entries) => return Err(Need::Look),
@@ -193,10 +222,19 @@ impl Batch<'_> {
         let mut placements = Vec::with_capacity(self.creates.len());
         for create in self.creates {
             let barriers = create.barriers;
+            let vacated =
+                create.replaces.zip(list).and_then(|(mark, list)| self.subset_of(&mark.pod, list));
+            vacated.inspect(|&subset| held[subset] = held[subset].saturating_sub(1));
             let placement = self.place_one(create, openings, |openings| {
-                let subset =
-                    predecessors.choose(policy, &held, self.owner.size, openings, barriers);
-                let reason = explain(policy, &predecessors.own(&held), openings, barriers, subset);
+                let avoids = create.replaces.iter().flat_map(|mark| &mark.avoids);
+                let avoids = avoids.filter_map(|name| policy.position(name));
+                let left = avoids.fold(Cow::Borrowed(openings), |left, subset| {
+                    Cow::Owned(left.without(subset, self.now))
+                });
+                let subset = predecessors.choose(policy, &held, self.owner.size, &left, barriers);
+                let mut reason =
+                    explain(policy, &predecessors.own(&held), openings, barriers, subset);
+                reason.extend(create.replaces.map(|mark| format!("; it replaced {}", mark.pod)));
                 Ok(Placement { subset, reason, ..Placement::default() })
             })?;
             let subset = placement.subset;
@@ -231,6 +269,9 @@ impl Batch<'_> {
                 let entry = subset.unwrap_or(entries.len() - 1);
                 entries[entry].creating_pods.insert(record, stamps());
             }
+            if let Some(vacated) = vacated.filter(|_| create.dry_run || subset != vacated) {
+                held[vacated] += 1;
+            }
         }
 
         if self.real_creates() > 0 {
@@ -253,6 +294,12 @@ impl Batch<'_> {
     /// Whether a further pod, which a fallback, a volume or a surge has sent there, is surplus.
     fn is_beyond_count(&self, subset: usize, held: &[u64]) -> bool {
         matches!(self.policy.sequence.limits()[subset].cap, Cap::Count(cap) if held[subset] >= cap)
+    }
+
+    /// The subset of the active pod with this name.
+    fn subset_of(&self, name: &str, list: PodList<'_>) -> Option<usize> {
+        let pod = list.pods.iter().find(|pod| pod.id.name == name && pod.is_active())?;
+        self.policy.subset_of(&self.spread.id.name, pod)
     }
 
     fn real_creates(&self) -> u64 {
@@ -293,13 +340,15 @@ impl Batch<'_> {
                 || (self.indirect && pod.owned && pod.subset_in(&self.spread.id.name).is_some())
         };
         for pod in list.pods.iter().filter(is_sibling) {
-            siblings += u64::from(pod.is_active());
+            // The owner may have begun its creates before a replacement joined it.
+            siblings += u64::from(pod.is_active() && pod.replacement.is_none());
             active.extend(pod.is_active().then_some(&pod.id.name));
             if entries.iter().any(|entry| entry.creating_pods.contains_key(pod.record_key())) {
                 seen.insert(pod.record_key(), pod.is_active());
             } else if pod.is_active()
                 && self.policy.revision_of(pod) == self.revision
                 && let Some(subset) = self.policy.subset_of(&self.spread.id.name, pod)
+                && pod.replaces().is_none_or(|mark| self.subset_of(&mark.pod, list) != Some(subset))
             {
                 live[subset] += 1;
             }
@@ -309,16 +358,25 @@ impl Batch<'_> {
         let mut unseen: Vec<_> =
             records.filter(|(key, _)| !seen.contains_key(key.as_str())).collect();
         unseen.sort_by_key(|(_, stamp)| stamp.0);
-        let mut unseen: Vec<_> = unseen.into_iter().map(|(key, _)| key.clone()).collect();
+        // No owner awaits the create of a replacement, so only its age proves such a record dead.
+        let (mut surging, mut unseen): (Vec<_>, Vec<_>) = unseen
+            .into_iter()
+            .map(|(key, _)| key.clone())
+            .partition(|key| replaced_by(key).is_some());
         let refused = self.refused(&unseen, siblings, list)?;
         let mut dead: HashSet<_> = unseen.drain(..refused).collect();
+        dead.extend(surging.extract_if(.., |key| list.has_expired(key)));
+        unseen.extend(surging);
         dead.extend(seen.iter().filter(|(_, active)| !**active).map(|(key, _)| key.to_string()));
-        let held = entries.iter_mut().zip(live).map(|(entry, live)| {
+        let held = entries.iter_mut().zip(live).enumerate().map(|(subset, (entry, live))| {
             entry.creating_pods.retain(|key, _| !dead.contains(key));
             entry.deleting_pods.retain(|name, _| active.contains(name));
             entry.replicas = to_i32(live);
-            live + entry.creating_pods.keys().filter(|key| !key.starts_with(UNPLACED)).count()
-                as u64
+            let holds_slot = |key: &&String| {
+                !key.starts_with(UNPLACED)
+                    && replaced_by(key).is_none_or(|old| self.subset_of(old, list) != Some(subset))
+            };
+            live + entry.creating_pods.keys().filter(holds_slot).count() as u64
         });
         Ok(Held { slots: held.collect(), unseen })
     }
@@ -330,9 +388,12 @@ impl Batch<'_> {
     /// exceed its desired replicas are dead, and they are the oldest. An owner that is not settled may
     /// be acting on a larger size, so only their age tells that its records are dead.
     fn refused(&self, unseen: &[String], active: u64, list: PodList<'_>) -> Result<usize, Need> {
-        let is_expired = |key: &&String| list.unseen_for.get(*key) >= Some(&RECORD_LIFETIME);
-        let expired = unseen.iter().take_while(is_expired).count();
-        let claimed = active + unseen.len() as u64 + self.real_creates();
+        let expired = unseen.iter().take_while(|key| list.has_expired(key)).count();
+        let own = self.creates.iter().filter(|one| !one.dry_run && one.replaces.is_none()).count();
+        if own == 0 && self.creates.iter().any(|one| one.replaces.is_some()) {
+            return Ok(expired);
+        }
+        let claimed = active + (unseen.len() + own) as u64;
         let excess = unseen.len().min(claimed.saturating_sub(self.owner.wants) as usize);
         if self.owner.settled || excess <= expired {
             Ok(excess.max(expired))

@@ -13,13 +13,21 @@ struct Case {
     pods: Option<Vec<Pod>>,
     unseen_for: HashMap<String, Duration>,
     dry_run: bool,
+    replaces: Option<Replacement>,
 }
 
 impl Case {
     fn new(mut spread: Spread, wants: u64) -> Self {
         // No case but one is about a revision that the ledger has never heard of.
         spread.status.versioned_subset_statuses.entry(REVISION.into()).or_default();
-        Self { spread, owner: owner(wants), pods: None, unseen_for: HashMap::new(), dry_run: false }
+        Self {
+            spread,
+            owner: owner(wants),
+            pods: None,
+            unseen_for: HashMap::new(),
+            dry_run: false,
+            replaces: None,
+        }
     }
 
     fn seeing(self, pods: &[Pod]) -> Self {
@@ -30,7 +38,13 @@ impl Case {
         let barriers = &Barriers::default();
         let creates: Vec<_> = keys
             .iter()
-            .map(|key| Create { key, dry_run: self.dry_run, ordinal: None, barriers })
+            .map(|key| Create {
+                key,
+                dry_run: self.dry_run,
+                ordinal: None,
+                barriers,
+                replaces: self.replaces.as_ref(),
+            })
             .collect();
         let mut status = self.spread.status.clone();
         let batch = Batch {
@@ -249,4 +263,23 @@ fn deleting_records_never_outnumber_the_pods_and_a_list_drops_those_that_have_go
     let mut case = case.seeing(&[pod("q", "a")]);
     case.place(&["x"]).unwrap();
     assert_eq!(Vec::from_iter(case.entry(0).deleting_pods.keys()), ["q"]);
+}
+
+#[test]
+fn a_replacement_shares_the_slot_of_its_old_pod_or_holds_one_of_its_own() {
+    let surge = |case: &mut Case, old: &str, avoids: &[&str]| {
+        let avoids = avoids.iter().map(|name| name.to_string()).collect();
+        case.replaces = Some(Replacement { pod: old.into(), avoids, ..Replacement::default() });
+        let placed = case.subsets(&[&format!("{REPLACES}{old}/key")]).unwrap();
+        case.replaces = None;
+        placed
+    };
+    let mut full =
+        Case::new(spread("2 -"), 3).seeing(&[pod("x", "a"), pod("y", "a"), pod("z", "b")]);
+    assert_eq!(["x", "y", "z"].map(|old| surge(&mut full, old, &[])), ["a", "a", "b"]);
+
+    let mut case = Case::new(spread("1 -"), 2).seeing(&[pod("x", "b")]);
+    assert_eq!([surge(&mut case, "x", &["a"]), surge(&mut case, "x", &[])], ["b", "a"]);
+    // The owner's last pod would prove a record of its own dead, and not this one.
+    assert_eq!(case.subsets(&["own"]).unwrap(), "b");
 }

@@ -58,8 +58,9 @@ impl Recount<'_> {
     fn count(&self, revision: &Revision<'_>) -> Vec<SubsetStatus> {
         let previous = self.spread.status.versioned_subset_statuses.get(&revision.name).cloned();
         let mut entries = ledger::align(self.policy, previous.unwrap_or_default());
-        for (entry, pods) in entries.iter_mut().zip(&revision.members) {
-            entry.replicas = to_i32(pods.len() as u64);
+        for (subset, entry) in entries.iter_mut().enumerate() {
+            let pods = &revision.members[subset];
+            entry.replicas = to_i32(pods.len() as u64 + revision.departing[subset]);
             entry
                 .creating_pods
                 .retain(|key, _| !self.seen.contains(key.as_str()) && !self.void.contains(key));

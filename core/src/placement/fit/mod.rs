@@ -28,7 +28,7 @@ use crate::{condition::name_list, objects::Node};
 /// How the taints begin that Kubernetes, autoscalers and node agents put on a node for a while.
 ///
 /// People also give pools lasting taints under `node.kubernetes.io/`, so that prefix is not enough.
-const PASSING: [&str; 19] = [
+const PASSING: [&str; 20] = [
     "node.kubernetes.io/not-ready",
     "node.kubernetes.io/unreachable",
     "node.kubernetes.io/unschedulable",
@@ -39,6 +39,7 @@ const PASSING: [&str; 19] = [
     "node.kubernetes.io/out-of-service",
     "readiness.k8s.io/",
     "cloud.google.com/impending-node-termination",
+    "aws-node-termination-handler/",
     "NodeWithImpairedVolumes",
     "node.cloudprovider.kubernetes.io/",
     "node.cluster.x-k8s.io/",

@@ -70,6 +70,11 @@ impl TemplateFit {
         needs.admits(node) && requests.lacking_on(node).is_none()
     }
 
+    /// What a pod needs that is in no subset.
+    pub(crate) fn unplaced(&self) -> &Needs {
+        &self.unplaced.0
+    }
+
     /// The subsets whose nodes only a taint keeps the template from.
     pub fn tainted<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> Vec<usize> {
         let is_tainted = |needs: &Needs| {

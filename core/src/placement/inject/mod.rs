@@ -16,7 +16,7 @@ use crate::{
 };
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
-const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
+pub(crate) const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 
 /// Gives a pod what its placement entails: the subset's scheduling rules and patch, then our marks.
 ///
@@ -97,7 +97,7 @@ pub(crate) fn confine(pod: &mut Value, subset: &Subset) {
 }
 
 /// The alternatives of the pod's required node affinity. A pod without any gets an empty one.
-fn required_terms(pod: &mut Value) -> &mut Vec<Value> {
+pub(crate) fn required_terms(pod: &mut Value) -> &mut Vec<Value> {
     let terms = list_at(pod, &["spec", "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms"]);
     if terms.is_empty() {
         terms.push(json!({}));
@@ -120,7 +120,7 @@ fn patch(pod: &mut Value, subset: &Subset) -> Result<Vec<String>, merge::Error> 
     Ok(awaited)
 }
 
-pub(super) fn append(value: &mut Value, path: &[&str], items: &[impl serde::Serialize]) {
+pub(crate) fn append(value: &mut Value, path: &[&str], items: &[impl serde::Serialize]) {
     if !items.is_empty() {
         list_at(value, path).extend(items.iter().map(|item| json!(item)));
     }

@@ -64,6 +64,14 @@ fn one_pod_tries_a_change_for_a_minute_and_the_copy_takes_only_what_is_proven() 
     eventually_eq("its owners", json!("ConfigMap"), || {
         ns.get("ConfigMap", "web-proven")["metadata"]["ownerReferences"][0]["kind"].take()
     });
+
+    // Made again, it has no status, and no pod to try a change on.
+    ns.scale("StatefulSet", 0);
+    eventually_eq("the pods", 0, || ns.list("Pod").len());
+    ns.patch("ConfigMap", json!({"data": {"a": "untried"}}));
+    ns.create(&sync(json!({})));
+    ns.expect_condition(KIND, "Ready", "NoMatchingPod", "");
+    expect_copy(&ns, json!({"a": "2", "heap": "2g"}));
 }
 
 #[test]

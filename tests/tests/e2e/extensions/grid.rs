@@ -195,7 +195,6 @@ fn changes_reach_every_unit_edits_are_repaired_and_a_settled_grid_is_quiet() {
             .iter()
             .all(|set| set["status"]["updateRevision"] == set["status"]["currentRevision"])
     });
-    ns.pods().iter().filter(|pod| !pod.is_ready()).for_each(|pod| ns.set_ready(&pod.id.name, true));
     expect_units(&ns, "a Ready 3/3; b Ready 3/3; c Ready 3/3; 3 3 3");
 
     let specs = || {

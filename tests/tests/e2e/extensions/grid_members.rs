@@ -108,6 +108,7 @@ fn scaling_a_unit_by_hand_is_refused_with_the_fix() {
         "scale sts web-a --replicas=0",
         "scale sts web-a --replicas=3",
         r#"patch sts web-a -p {"spec":{"replicas":1}}"#,
+        r#"patch sts web-a -p {"spec":{"ordinals":{"start":2}}}"#,
     ] {
         let args: Vec<_> = edit.split(' ').chain(["--dry-run=server"]).collect();
         let refusal = eventually(edit, || ns.kubectl(&args).err().ok_or(String::new()));

@@ -62,6 +62,37 @@ fn a_bad_template_reaches_one_unit_and_one_that_lacks_its_secret_reaches_none() 
 }
 
 #[test]
+fn a_service_account_must_exist_also_for_a_new_stateful_set_and_can_be_taken_away() {
+    let ns = Namespace::new(&EXTENDED);
+    ns.create(&grid(json!({"units": units(&["a"]), "template": {"replicas": 1}})));
+    expect_units(&ns, "a Ready 1/1; 1 1 1");
+    let running = ns.uids();
+    edit_pods(&ns, json!({"spec": {"serviceAccountName": "web"}}));
+    ns.expect_condition(
+        KIND,
+        "Ready",
+        "UnitFailed",
+        "need ServiceAccount web, which does not exist",
+    );
+    ns.kubectl(&["delete", "sts", "web-a", "--cascade=orphan"]).unwrap();
+    ns.patch(KIND, json!({"spec": {"maxUpdatingUnits": 2}}));
+    ns.expect_condition(KIND, "Ready", "UnitFailed", "need ServiceAccount web");
+    assert_eq!((ns.uids(), ns.list("StatefulSet").len()), (running, 0));
+
+    let expect_account = |name: &str| {
+        eventually_eq("the pod's account", [name], || {
+            Vec::from_iter(
+                ns.list("Pod").iter().map(|pod| pod["spec"]["serviceAccountName"].clone()),
+            )
+        })
+    };
+    ns.create(&json!({"kind": "ServiceAccount", "metadata": {"name": "web"}}));
+    expect_account("web");
+    edit_pods(&ns, json!({"spec": {"serviceAccountName": null}}));
+    expect_account("default");
+}
+
+#[test]
 fn made_again_from_its_file_it_undoes_the_drain_of_a_member_that_comes_back() {
     for cascade in ["orphan", "background"] {
         let ns = Namespace::new(&EXTENDED);

@@ -5,6 +5,7 @@ mod commands;
 mod config_copy;
 mod config_files;
 mod config_sync;
+mod evacuation;
 mod grid;
 mod grid_claims;
 mod grid_data;
@@ -22,6 +23,7 @@ mod rights;
 mod steps;
 mod surge;
 mod surge_limits;
+mod surge_rules;
 mod typed;
 mod waves;
 
@@ -46,9 +48,25 @@ fn out_of_shape(sandbox: &Sandbox, pods: u64, wanted: u64) -> Namespace<'_> {
     ns
 }
 
-/// A Rebalancer of that spread, which waits for nothing.
+/// A Rebalancer of that spread, which evicts and waits for nothing.
 fn rebalancer(drain: Value) -> Value {
-    object("Rebalancer", json!({"workloadSpread": "web", "minReadySeconds": 0, "drain": drain}))
+    object(
+        "Rebalancer",
+        json!({"workloadSpread": "web", "strategy": "Evict", "minReadySeconds": 0, "drain": drain}),
+    )
+}
+
+/// Adds a node that only this namespace's [`confined`] pods may use, and returns its name.
+fn own_node(ns: &Namespace<'_>, suffix: &str, labels: Value) -> String {
+    let (name, taints) =
+        (format!("{}-{suffix}", ns.name), json!([{"key": "reserved", "effect": "NoSchedule"}]));
+    ns.sandbox().add_node(&name, with(labels, json!({"reserved": ns.name})), taints);
+    name
+}
+
+fn confined(ns: &Namespace<'_>, workload: Value) -> Value {
+    let spec = json!({"nodeSelector": {"reserved": ns.name}, "tolerations": [{"key": "reserved", "operator": "Exists"}]});
+    with(workload, json!({"spec": {"template": {"spec": spec}}}))
 }
 
 fn service(name: &str, spec: Value) -> Value {

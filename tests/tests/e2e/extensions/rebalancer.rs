@@ -144,7 +144,7 @@ fn an_only_pod_and_those_that_ask_not_to_be_evicted_are_left_alone() {
     ns.expect(KIND, "/status/moved", json!(1));
     ns.expect_condition(KIND, "Ready", "PodsLeftAlone", "ask not to be evicted");
     assert_eq!([only.shape(), ns.shape()], ["0/1", "1/2"]);
-    assert!(ns.pods_in("b").iter().all(|pod| pod.protected));
+    assert!(ns.pods_in("b").iter().all(|pod| pod.protection.until.is_some()));
 }
 
 #[test]
@@ -357,4 +357,33 @@ fn a_toleration_that_another_webhook_adds_lets_pods_return() {
     ns.create(&rebalancer(Value::Null));
     ns.expect_event("PodMoved", "from b to a");
     ns.expect_condition("WorkloadSpread", "NodesMatched", "NodesFound", "");
+}
+
+#[test]
+fn an_eviction_that_another_webhook_defers_is_not_repeated_at_once() {
+    let sandbox = Sandbox::start(Options::extended());
+    let ns = out_of_shape(&sandbox, 2, 1);
+    let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods/eviction"], "operations": ["CREATE"]}]);
+    let defer = json!([{"op": "add", "path": "/deleteOptions", "value": {"dryRun": ["All"]}}]);
+    let _stub = Stub::install(&sandbox, json!({"rules": rules}), Some(defer), |_| {});
+    let eviction = format!("{}/eviction?dryRun=All", ns.path("Pod", &ns.pods()[0].id.name));
+    eventually_eq("the other webhook is called", true, || {
+        ns.api.create(&eviction, &json!({"metadata": {"name": ns.pods()[0].id.name}})).unwrap();
+        sandbox.api.metric("apiserver_admission_webhook_request_total", &["stub."]) > 0.0
+    });
+    ns.create(&rebalancer(Value::Null));
+    ns.expect_condition(
+        KIND,
+        "Ready",
+        "Moving",
+        "its eviction was accepted, and the pod is still there",
+    );
+    let controller = &sandbox.product.controllers()[0];
+    let reconciles = || controller.metric("extension_reconciles_total", &[KIND]);
+    let before = reconciles();
+    eventually_eq("further reconciles", true, || {
+        ns.patch(KIND, json!({"metadata": {"annotations": {"touched": reconciles().to_string()}}}));
+        reconciles() > before + 4.0
+    });
+    assert_eq!(controller.metric("controller_writes_total", &["evict"]), 1.0);
 }

@@ -82,7 +82,17 @@ fn an_author_needs_the_rights_that_the_object_uses() {
         (spread("StatefulSet", "1 -"), &["patch statefulsets"][..]),
         (handover, &["patch deployments/scale"]),
         (rebalancer(hook), &["create pods/eviction", "create pods/proxy", "get secrets"]),
-        (grid(json!({"units": [{"name": "a"}]})), &["create statefulsets", "create services"]),
+        (
+            grid(json!({"units": [{"name": "a"}]})),
+            &[
+                "create statefulsets",
+                "create services",
+                "patch statefulsets",
+                "patch services",
+                "delete statefulsets",
+                "delete services",
+            ],
+        ),
         (restarting, &to_sync),
     ] {
         Tenant::new().expect_needs(&object, "role", rights);
@@ -132,6 +142,13 @@ fn what_is_stored_can_be_paused_closed_labelled_and_deleted_without_them() {
         assert!(refusal.contains("may not patch deployments named web"), "{refusal}");
     }
     tenant.api.delete(&path).unwrap();
+
+    tenant.ns.create(&rebalancer(Value::Null));
+    let pause = |is_on: bool| {
+        tenant.api.patch(&tenant.ns.path("Rebalancer", "web"), &json!({"spec": {"paused": is_on}}))
+    };
+    pause(true).unwrap();
+    assert!(pause(false).unwrap_err().message.contains("may not create pods/eviction"));
 }
 
 #[test]

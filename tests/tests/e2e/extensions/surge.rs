@@ -6,7 +6,9 @@ use spread_core::{
     objects::{Phase, Pod},
 };
 use spread_tests::{
-    Namespace, Sandbox, eventually, eventually_eq,
+    Namespace, Sandbox,
+    availability::Availability,
+    eventually, eventually_eq,
     manifests::{object, subsets, with, workload},
     sandbox::{Options, UNREADY},
     servers::{Servers, reply},
@@ -16,9 +18,10 @@ use super::{EXTENDED, autoscaler::Autoscaler, out_of_shape, rebalancer, rebalanc
 use crate::adaptive::without_nodes;
 
 const KIND: &str = "Rebalancer";
+const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
 pub fn surging(spec: Value) -> Value {
-    with(rebalancer(Value::Null), json!({"spec": with(json!({"strategy": "Surge"}), spec)}))
+    object(KIND, with(json!({"workloadSpread": "web", "minReadySeconds": 0}), spec))
 }
 
 /// A namespace whose pods have all fallen back from subset `a`, which has no node and soon reopens.
@@ -40,11 +43,11 @@ pub fn stuck(sandbox: &Sandbox, pods: u64) -> Namespace<'_> {
 }
 
 #[track_caller]
-pub fn await_release(ns: &Namespace<'_>) -> Pod {
-    eventually("a released pod, and its replacement", || {
-        let released = ns.pods().into_iter().find(|pod| pod.released.is_some());
-        released
-            .filter(|_| ns.pods_in("a").iter().any(|pod| pod.phase == Phase::Running))
+pub fn await_replacement(ns: &Namespace<'_>) -> Pod {
+    eventually("a replacement that runs", || {
+        let mut waiting = ns.pods().into_iter().filter(|pod| pod.replaces().is_some());
+        waiting
+            .find(|pod| pod.phase == Phase::Running)
             .ok_or_else(|| ns.get(KIND, "web")["status"].to_string())
     })
 }
@@ -55,9 +58,12 @@ fn a_single_replica_under_a_budget_moves_to_a_pool_that_had_no_node() {
     ns.create(&budget(1));
     let (servers, autoscaler) = (Servers::start(&ns, 8080, |_| None), Autoscaler::start(&ns, 1, 1));
     let generation = ns.get("Deployment", "web")["metadata"]["generation"].take();
+    ns.expect("Deployment", "/status/availableReplicas", json!(1));
+    let available = Availability::watch(&ns);
     ns.create(&surging(json!({})));
     ns.expect_event("PodMoved", "from b to a");
     ns.expect_counted("1/0");
+    available.assert_kept();
     ns.expect_condition(KIND, "Ready", "InShape", "");
     assert_eq!((servers.record().fewest_ready, autoscaler.nodes()), (Some(1), 1));
     assert_eq!(ns.get("Deployment", "web")["metadata"]["generation"], generation);
@@ -107,14 +113,14 @@ fn a_destination_that_stays_full_costs_no_running_pod_and_few_attempts() {
     for (setbacks, pause) in [(1, "30s"), (2, "1m")] {
         ns.expect_event("MoveFailed", &format!("; backing off for {pause}"));
         eventually_eq("the pods", running.clone(), || ns.uids());
-        assert!(ns.pods().iter().all(|pod| pod.owned));
+        assert!(ns.pods().iter().all(|pod| pod.replacement.is_none()));
         assert_eq!(ns.get(KIND, "web")["status"]["setbacks"], setbacks);
         ns.patch_status(KIND, "web", json!({"notBefore": null}));
     }
 }
 
 #[test]
-fn whatever_ends_a_move_early_leaves_no_pod_without_an_owner() {
+fn whatever_ends_a_move_early_leaves_no_extra_pod() {
     let roll = json!({"spec": {"template": {"metadata": {"labels": {"v": "2"}}}}});
     type End<'a> = &'a (dyn Fn(&Namespace<'_>) + Sync);
     let ends: [(End<'_>, usize); 6] = [
@@ -131,14 +137,11 @@ fn whatever_ends_a_move_early_leaves_no_pod_without_an_owner() {
                 let ns = stuck(&EXTENDED, 2);
                 let running = ns.uids();
                 ns.create(&surging(json!({})));
-                await_release(&ns);
+                await_replacement(&ns);
                 end(&ns);
-                eventually_eq("the pods, and those with an owner", (left, left), || {
+                eventually_eq("the pods, and those in a ReplicaSet", (left, left), || {
                     let pods = ns.pods();
-                    (
-                        pods.len(),
-                        pods.iter().filter(|pod| pod.owned && pod.released.is_none()).count(),
-                    )
+                    (pods.len(), pods.iter().filter(|pod| pod.replaces().is_none()).count())
                 });
                 assert!(left == 0 || running.is_subset(&ns.uids()));
             });
@@ -154,19 +157,7 @@ fn no_pod_goes_for_a_replacement_on_a_lost_node_or_follows_one_that_has_failed()
     crate::reserve_node(&ns);
     ns.create(&with(budget(0), json!({"spec": {"minAvailable": null, "maxUnavailable": 0}})));
     ns.create(&surging(json!({})));
-    let old = await_release(&ns).id.name;
-    ns.kubectl(&["label", "pod", &old, &format!("drained={}", ns.name)]).unwrap();
-    let drained = ns.kubectl(&[
-        "drain",
-        "node-b",
-        "node-c",
-        "--dry-run=client",
-        "--pod-selector",
-        &format!("drained={}", ns.name),
-    ]);
-    assert!(drained.as_ref().is_ok_and(|printed| printed.contains(&old)), "{drained:?}");
-
-    let new = ns.pods_in("a").remove(0).id.name;
+    let new = await_replacement(&ns).id.name;
     let set_ready = |status: &str| {
         let ready = json!({"type": "Ready", "status": status, "lastTransitionTime": "2020-01-01T00:00:00Z"});
         ns.patch_status("Pod", &new, json!({"conditions": [ready]}));
@@ -221,7 +212,7 @@ fn a_policy_is_not_ready_while_one_of_its_rebalancers_fails() {
     ns.apply(&policy(&ns, "0 -")).unwrap();
     ns.create(&with(
         workload("Deployment", 1),
-        json!({"spec": {"strategy": {"type": "Recreate"}}}),
+        json!({"spec": {"strategy": {"type": "Recreate"}, "template": {"metadata": {"annotations": {SAFE_TO_EVICT: "true"}}}}}),
     ));
     ns.await_ready("web", 1);
 
@@ -245,6 +236,9 @@ fn a_policy_gives_each_deployment_a_rebalancer_that_goes_with_it() {
     };
     eventually_eq("the pods' subsets", ["b"], subsets);
     ns.apply(&policy(&ns, "1 -")).unwrap();
+    ns.expect_event("PodsLeftAlone", "their workload's only one");
+    let safe = json!({"metadata": {"annotations": {SAFE_TO_EVICT: "true"}}});
+    ns.api.patch(&ns.path("Pod", &ns.pods()[0].id.name), &safe).unwrap();
     eventually_eq("the pods' subsets", ["a"], subsets);
     assert_eq!(ns.list(KIND)[0]["spec"]["strategy"], "Surge");
 

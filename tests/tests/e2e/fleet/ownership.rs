@@ -88,6 +88,38 @@ fn ending_a_switch_for_many_keeps_those_that_were_set_before() {
 }
 
 #[test]
+fn a_pause_by_name_outlasts_that_of_the_policy() {
+    let team = Team::new(&SANDBOX);
+    team.enforce(json!({}));
+    ["other", "web"].iter().for_each(|name| drop(team.create(&team.app(name, 0))));
+    let paused =
+        || Vec::from_iter(team.spreads().values().map(|one| one["spec"]["paused"] == true));
+    team.plugin(&format!("pause policy/{}", team.name)).unwrap();
+    eventually_eq("the pauses", [true, true], paused);
+    team.plugin("pause deploy/web").unwrap();
+    team.plugin(&format!("resume policy/{}", team.name)).unwrap();
+    eventually_eq("the pauses", [false, true], paused);
+    team.expect_status(&team.name, "Enforcing", json!({"updating": 0}));
+    assert_eq!(paused(), [false, true]);
+}
+
+#[test]
+fn a_workload_that_opts_out_gets_its_own_costs_back() {
+    let team = Team::new(&SANDBOX);
+    team.create(&team.app("web", 2));
+    let busy = team.await_ready("web", 2).remove(0);
+    let cost = json!({"metadata": {"annotations": {marks::DELETION_COST: "7"}}});
+    team.api.patch(&team.path("Pod", &busy.id.name), &cost).unwrap();
+    team.enforce(json!({}));
+    let costs = || Vec::from_iter(team.pods().iter().map(|pod| pod.cost));
+    eventually_eq("our ranks", true, || {
+        costs().iter().all(|cost| cost.is_some_and(|cost| cost != 7))
+    });
+    team.patch("Deployment", json!({"metadata": {"labels": {marks::POLICY: "none"}}}));
+    eventually_eq("the costs", [Some(7), None], costs);
+}
+
+#[test]
 fn a_scale_in_takes_a_workloads_idle_pods_first_within_each_subset() {
     for shares in [json!("50%"), json!(3)] {
         let team = Team::new(&SANDBOX);

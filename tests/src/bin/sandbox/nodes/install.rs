@@ -74,8 +74,10 @@ fn expect_example(cluster: &Cluster) {
 }
 
 pub fn again(cluster: &Cluster) {
+    let moving = super::moves::unfinished(cluster);
     for major in [3, 4] {
         uninstall(cluster);
+        assert_eq!(moving.pods().len(), 1);
         cluster.run(&format!(
             "{} install {OURS} {RELEASE}.tgz -n {OURS} --set image.repository=$REGISTRY/{OURS}
             kubectl apply -f examples/three-zones.yaml",

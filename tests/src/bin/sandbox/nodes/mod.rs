@@ -24,10 +24,11 @@ pub fn run() {
     step("A rolling restart and an upgrade, under churn", upgrades::under_churn);
     step("A hook on a real pod address", upgrades::hook);
     step("A single replica moves, and its Service answers throughout", moves::single_replica);
+    step("The node of a single replica is drained, with us and without", moves::drains);
     step("Redis, PostgreSQL and etcd, from their examples", databases::all);
     step("The loss of the leading controller's node", faults::node_loss);
     step("A cold start", faults::cold_start);
     step("A supplied certificate, the host's network and an assigned user", upgrades::platform);
-    step("Uninstalling, and installing again with Helm 3 and 4", install::again);
+    step("Uninstalling in mid-move, and installing again with Helm 3 and 4", install::again);
     step("The plain manifest", install::plain_manifest);
 }

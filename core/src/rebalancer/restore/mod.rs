@@ -1,8 +1,8 @@
 //! Which pods to move, so that admission puts their replacements in a better place.
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
-use super::settling;
+use super::{Zones, settling, zones::Outlook};
 use crate::{
     condition::{Verdict, name_list},
     objects::{Kind, Pod, Workload},
@@ -24,6 +24,7 @@ pub struct SpreadSnapshot<'a, 'pod> {
     pub pods: &'a [&'pod Pod],
     /// By subset, whether the scheduler has a node for it, room permitting.
     pub has_node: &'a [bool],
+    pub zones: &'a Zones<'a>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,6 +47,41 @@ pub struct Terms<'a> {
     pub held: &'a [&'a str],
     /// The UID of the only pod to consider.
     pub only: Option<&'a str>,
+    pub mobility: Mobility,
+}
+
+/// Which pods may be removed for the sake of a shape.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mobility {
+    pub moves_local_data: bool,
+    /// Whether the workload has one pod, and its owner never asked for moves. It may be a database.
+    pub spares_only_pod: bool,
+    pub now: Timestamp,
+}
+
+impl Mobility {
+    /// What a pod would lose by going, if anything.
+    pub fn loss(self, pod: &Pod) -> Option<&'static str> {
+        if pod.protection.holds_at(self.now) {
+            Some("ask not to be evicted")
+        } else if pod.protection.has_local_data && !self.moves_local_data {
+            Some("have local data, unless moveLocalData is set or they are marked safe to evict,")
+        } else {
+            None
+        }
+    }
+
+    /// Why a pod is never moved, if it is not.
+    fn obstacle(self, pod: &Pod) -> Option<&'static str> {
+        let is_spared = self.spares_only_pod && !pod.protection.is_safe_to_evict;
+        match pod.owner_kind() {
+            Some(Kind::Job) => Some("belong to a Job"),
+            Some(kind) if kind.is_ordinal() => Some("belong to a StatefulSet"),
+            _ if pod.has_claim => Some("are bound to a volume"),
+            _ => self.loss(pod).or(is_spared
+                .then_some("are their workload's only one, unless they are marked safe to evict,")),
+        }
+    }
 }
 
 impl<'pod> SpreadSnapshot<'_, 'pod> {
@@ -80,7 +116,11 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         let changing = pods.abs_diff(size).max(pods.abs_diff(revision.size));
         let is_unobserved =
             slack == 0 && self.policy.target.kind.is_built_in() && !self.target.settled;
+        // A create that landed after its move was taken back. It stands for a pod that stays.
+        let has_leftover =
+            terms.leaving.is_empty() && revision.pods().any(|pod| pod.replaces().is_some());
         if changing.max(creating) > slack
+            || has_leftover
             || is_unobserved
             || self.target.deleting
             || !self.spread.is_counted()
@@ -128,16 +168,17 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         else {
             return Err(in_shape);
         };
-        let mut strays = strays(revision);
+        let mut strays = strays(revision, self.zones);
         strays.retain(|(pod, _)| {
             terms.only.is_none_or(|uid| pod.uid == uid) && !terms.held.contains(&&*pod.uid)
         });
+        let immobility = |pod| terms.mobility.obstacle(pod);
         let fixed: Vec<_> = strays.extract_if(.., |(pod, _)| immobility(pod).is_some()).collect();
         let mut obstacle = fixed.first().and_then(|(pod, _)| immobility(pod)).map(|why| {
             let names = name_list(fixed.iter().map(|(pod, _)| pod.id.name.as_str()));
             Verdict::no("PodsLeftAlone", format!("Pods that {why} are never moved: {names}"))
         });
-        if obstacle.is_some() && strays.is_empty() {
+        if obstacle.is_some() && strays.is_empty() && !self.policy.is_paused {
             return Err(obstacle.unwrap_or(in_shape));
         }
         if let Some(unrest) = self.unrest(terms) {
@@ -161,9 +202,12 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
             }
             let mut staying = held.clone();
             from.inspect(|&subset| staying[subset] -= 1);
-            match self.destination(revision, &staying, terms) {
+            match self
+                .destination(revision, &staying, terms)
+                .and_then(|to| self.keeping_zones(pod, to, terms))
+            {
                 // One pending pod is enough to ask for a pool, and a closed subset takes one probe.
-                Ok(to) if !self.has_node[to] || closures[to] => {
+                Ok(to) if self.needs_node(pod, to) || closures[to] => {
                     return Ok(if moves.is_empty() { vec![Move { pod, from, to }] } else { moves });
                 }
                 Ok(to) => {
@@ -179,6 +223,32 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
             }
         }
         if moves.is_empty() { Err(obstacle.unwrap_or(in_shape)) } else { Ok(moves) }
+    }
+
+    /// Whether the replacement of this pod must wait for an autoscaler in that subset.
+    pub fn needs_node(&self, pod: &Pod, to: usize) -> bool {
+        !self.has_node[to] || self.zones.outlook(pod, to) == Outlook::NeedsNode
+    }
+
+    /// That subset, unless moving the pod there would break a hard rule on zones that holds now.
+    fn keeping_zones(&self, pod: &Pod, to: usize, terms: Terms<'_>) -> Result<usize, Verdict> {
+        let (pod_name, name) = (&pod.id.name, &self.policy.subsets[to].name);
+        match self.zones.outlook(pod, to) {
+            Outlook::Breaks => Err(Verdict::no(
+                "PodsLeftAlone",
+                format!(
+                    "Moving {pod_name} to subset {name} would break a topology spread constraint"
+                ),
+            )),
+            // Only a surge's own pod can be told which zone to ask for.
+            Outlook::NeedsNode if !terms.is_surge && self.has_node[to] => Err(Verdict::yes(
+                "NoUsableNode",
+                format!(
+                    "Waiting for a node in subset {name} on which {pod_name} keeps its topology spread constraint"
+                ),
+            )),
+            _ => Ok(to),
+        }
     }
 
     /// Where admission would put a pod beside these, if that is any better.
@@ -243,9 +313,10 @@ fn is_misplaced(revision: &Revision<'_>, pod: &Pod) -> bool {
     revision.misplaced.iter().any(|other| std::ptr::eq(*other, pod))
 }
 
-/// The pods that could make way, each with its subset: those on a wrong node, and then by cost.
+/// The pods that could make way, each with its subset: those that leave the zones even, those on a
+/// wrong node, and then by cost.
 /// One that is not ready comes last, since its replacement may never be either.
-fn strays<'pod>(revision: &Revision<'pod>) -> Vec<(&'pod Pod, Option<usize>)> {
+fn strays<'pod>(revision: &Revision<'pod>, zones: &Zones<'_>) -> Vec<(&'pod Pod, Option<usize>)> {
     let mut strays: Vec<_> = revision.unplaced.iter().map(|pod| (*pod, None)).collect();
     for (subset, pods) in revision.members.iter().enumerate() {
         let is_overfull = well_placed(revision, subset) > revision.wanted[subset];
@@ -253,151 +324,11 @@ fn strays<'pod>(revision: &Revision<'pod>) -> Vec<(&'pod Pod, Option<usize>)> {
         strays.extend(movable.map(|pod| (*pod, Some(subset))));
     }
     strays.sort_by_cached_key(|(pod, _)| {
-        (!pod.is_ready(), !is_misplaced(revision, pod), cost::expendability(pod))
+        let outlook = revision.lacking().map(|to| zones.outlook(pod, to)).min();
+        (!pod.is_ready(), outlook, !is_misplaced(revision, pod), cost::expendability(pod))
     });
     strays
 }
 
-/// Why a pod is never moved, if it is not.
-fn immobility(pod: &Pod) -> Option<&'static str> {
-    match pod.owner_kind() {
-        Some(Kind::Job) => Some("belong to a Job"),
-        Some(kind) if kind.is_ordinal() => Some("belong to a StatefulSet"),
-        _ if pod.protected => Some("ask not to be evicted"),
-        _ => pod.has_claim.then_some("are bound to a volume"),
-    }
-}
-
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{
-        placement::Subject,
-        testing::{at, closed, owner, pod, spread},
-    };
-
-    /// One ready pod per letter, in the subset of that name, with `change` applied to the first.
-    fn choose(
-        spread: &Spread,
-        subsets: &str,
-        has_node: [bool; 3],
-        change: impl Fn(Pod) -> Pod,
-    ) -> (u64, String) {
-        let mut pods: Vec<_> = subsets
-            .chars()
-            .map(|subset| Pod { ready_since: Some(at(0)), ..pod("p", &subset.to_string()) })
-            .collect();
-        pods[0] = change(pods[0].clone());
-        let (policy, target, pods) =
-            (spread.in_force().unwrap(), &owner(pods.len() as u64), &Vec::from_iter(&pods));
-        let survey = &Subject {
-            spread: "web",
-            policy,
-            target: Some(target),
-            declared: None,
-            owners: &[],
-            pods,
-        }
-        .survey(|_| None);
-        let snapshot = SpreadSnapshot { spread, policy, target, survey, pods, has_node: &has_node };
-        (
-            snapshot.remaining(),
-            snapshot.choose(Terms::default(), 1).map_or_else(
-                |why| why.reason.into(),
-                |found| format!("{:?} to {}", found[0].from, found[0].to),
-            ),
-        )
-    }
-
-    #[test]
-    fn a_pod_moves_only_if_its_replacement_would_land_better() {
-        for (spread, pods, has_node, remaining, expected) in [
-            (spread("2 -"), "aab", [true; 3], 0, "InShape"),
-            (spread("2 -"), "bbb", [true; 3], 2, "Some(1) to 0"),
-            (spread("1 -"), "aaa", [true; 3], 2, "Some(0) to 1"),
-            (spread("1 -"), "ax", [true; 3], 1, "None to 1"),
-            (spread("1 1"), "aabx", [true; 3], 0, "InShape"),
-            (spread("2 -"), "bbb", [false, true, true], 2, "NoUsableNode"),
-            (closed("2 -", 0), "bbb", [true; 3], 2, "DestinationClosed"),
-            (closed("1 1 -", 0), "ccc", [true; 3], 2, "Some(2) to 1"),
-        ] {
-            assert_eq!(
-                choose(&spread, pods, has_node, |pod| pod),
-                (remaining, expected.into()),
-                "{pods}"
-            );
-        }
-    }
-
-    #[test]
-    fn no_pod_moves_while_another_is_out_or_if_it_has_a_volume() {
-        let reason =
-            |pods, change: fn(Pod) -> Pod| choose(&spread("1 -"), pods, [true; 3], change).1;
-        assert_eq!(reason("bb", |pod| Pod { ready_since: None, ..pod }), "PodsUnavailable");
-        assert_eq!(reason("bb", |pod| Pod { terminating: true, ..pod }), "WorkloadChanging");
-        assert_eq!(reason("b", |pod| Pod { has_claim: true, ..pod }), "PodsLeftAlone");
-        assert_eq!(reason("b", |pod| pod), "PodsLeftAlone");
-        assert_eq!(reason("bb", |pod| Pod { has_claim: true, ..pod }), "Some(1) to 0");
-    }
-
-    #[test]
-    fn setbacks_double_the_pause_up_to_a_limit() {
-        assert_eq!(
-            [1, 2, 3, 99].map(|setbacks| backoff(setbacks).as_secs()),
-            [30, 60, 120, 21_600]
-        );
-    }
-
-    /// The moves of a workload whose pods are all in `b`, and of which the first few are changed.
-    fn wave(
-        size: usize,
-        changed: usize,
-        change: fn(Pod) -> Pod,
-        terms: Terms<'_>,
-        has_node: bool,
-    ) -> Result<usize, &'static str> {
-        let ready = |i| Pod { ready_since: Some(at(0)), uid: format!("{i}"), ..pod("p", "b") };
-        let pods = Vec::from_iter(
-            (0..size).map(|i| if i < changed { change(ready(i)) } else { ready(i) }),
-        );
-        let (spread, target) = (&spread("70% -"), &owner(size as u64));
-        let policy = spread.in_force().unwrap();
-        let (survey, has_node) =
-            (&crate::testing::survey(policy, size as u64, &pods), &[has_node, true]);
-        let snapshot = SpreadSnapshot {
-            spread,
-            policy,
-            target,
-            survey,
-            pods: &Vec::from_iter(&pods),
-            has_node,
-        };
-        let moves = snapshot.choose(terms, 50).map_err(|why| why.reason)?;
-        assert!(moves.iter().all(|one| one.pod.is_ready() && !one.pod.protected));
-        Ok(moves.len())
-    }
-
-    #[test]
-    fn a_wave_passes_over_what_cannot_move_and_bears_a_tenth_that_is_unready() {
-        let (evict, surge) = (Terms::default(), Terms { is_surge: true, ..Terms::default() });
-        let unready: fn(Pod) -> Pod = |pod| Pod { ready_since: None, ..pod };
-        let protected: fn(Pod) -> Pod = |pod| Pod { protected: true, ..pod };
-        assert_eq!(wave(100, 10, unready, evict, true), Ok(50));
-        assert_eq!(wave(100, 11, unready, evict, true), Err("PodsUnavailable"));
-        assert_eq!(wave(10, 2, protected, evict, true), Ok(7));
-        assert_eq!(wave(10, 5, protected, evict, true), Ok(5));
-        assert_eq!(
-            [evict, surge].map(|terms| wave(4, 1, unready, terms, true)),
-            [Err("PodsUnavailable"), Ok(3)]
-        );
-        assert_eq!(
-            [evict, surge].map(|terms| wave(1, 0, unready, terms, true)),
-            [Err("PodsLeftAlone"), Ok(1)]
-        );
-        let asking = Terms { may_ask: &[true, false], ..surge };
-        assert_eq!(
-            [surge, asking].map(|terms| wave(10, 0, unready, terms, false)),
-            [Err("NoUsableNode"), Ok(1)]
-        );
-    }
-}
+mod tests;

@@ -1,0 +1,59 @@
+{{- if .Values.rebalancer.enabled }}
+{{- $sweep := list $ "sweep" }}
+{{- $name := include "spread.name" $sweep }}
+{{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+{{- $controller := .Values.controller }}
+{{- /* A mesh's sidecar would keep the pod from ending. */}}
+{{- $labels := merge (dict "sidecar.istio.io/inject" "false") ($controller.podLabels | default dict) }}
+{{- $annotations := merge (dict "linkerd.io/inject" "disabled") ($controller.podAnnotations | default dict) -}}
+# An uninstall takes the controller's rights before it can end the surges that are under way. This
+# deletes their replacements afterwards, and exists only for that moment.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "spread.metadata" $sweep | nindent 2 }}
+  annotations: {{ toJson $hook }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "spread.clusterMetadata" $sweep | nindent 2 }}
+  annotations: {{ toJson $hook }}
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "spread.clusterMetadata" $sweep | nindent 2 }}
+  annotations: {{ toJson $hook }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, namespace: {{ .Release.Namespace }}, name: {{ $name }}}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "spread.metadata" $sweep | nindent 2 }}
+  annotations: {{ merge (dict "helm.sh/hook-weight" "1") $hook | toJson }}
+spec:
+  backoffLimit: 3
+  ttlSecondsAfterFinished: 600
+  template:
+    metadata:
+      {{- include "spread.podMetadata" (append $sweep (dict "podLabels" $labels "podAnnotations" $annotations)) | nindent 6 }}
+    spec:
+      {{- /* Our PriorityClass has gone by then. */}}
+      {{- omit (include "spread.pod" (append $sweep $controller) | fromYaml) "priorityClassName" | toYaml | nindent 6 }}
+      tolerations: {{ toJson $controller.tolerations }}
+      restartPolicy: Never
+      containers:
+        - name: sweep
+          {{- include "spread.image" $ | nindent 10 }}
+          command: [spread-controller]
+          args: [--remove-replacements]
+          resources: {{ toJson $controller.resources }}
+          terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}

@@ -1,0 +1,80 @@
+//! Holding an eviction while a Rebalancer starts the pod's replacement.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::Value;
+use spread_core::{
+    objects::{Id, Pod},
+    rebalancer::evacuation::{self, Hold},
+    timers::{LEASE_POLL, LEASE_RENEWAL},
+};
+use spread_shared::cluster::Result;
+use tokio::time::{Instant, sleep};
+
+use super::Admission;
+use crate::source::Source;
+
+/// A controller that has not renewed its Lease for this long is taken to be down.
+const SILENCE: Duration = LEASE_RENEWAL.saturating_mul(3);
+
+impl<S: Source> Admission<S> {
+    /// Why the eviction of this pod must wait, if it must. `lease` is the controller's.
+    pub(super) async fn hold(&self, pod: &Pod, lease: &Id) -> Result<Option<String>> {
+        let (cluster, namespace) = (&self.cached.cluster, &pod.id.namespace);
+        let Some(owner) = pod.owner.as_ref().filter(|_| evacuation::is_candidate(pod)) else {
+            return Ok(None);
+        };
+        let spread = self.targets.spread_of(namespace, owner, pod.revision()).await?;
+        let spread = spread.filter(|one| {
+            one.in_force().is_some_and(|policy| !policy.is_paused && policy.covers(pod))
+        });
+        let Some(spread) = spread else { return Ok(None) };
+        for rebalancer in cluster.rebalancers_of(&spread.id).await? {
+            let Hold { note, refusal } = evacuation::hold(&rebalancer, pod, cluster.now());
+            if (note.is_some() || refusal.is_some()) && self.has_leader(lease).await? {
+                if let Some(note) = note {
+                    cluster
+                        .note_eviction(&Id::new(namespace, rebalancer.name_any()), &note)
+                        .await?;
+                }
+                return Ok(refusal);
+            }
+        }
+        Ok(None)
+    }
+
+    /// The evictions of one drain arrive together, and share a read.
+    async fn read_lease(&self, id: &Id) -> Result<Value> {
+        let asked = Instant::now();
+        let mut last = self.last_lease.lock().await;
+        if let Some((_, lease)) = last.as_ref().filter(|(read, _)| *read >= asked) {
+            return Ok(lease.clone());
+        }
+        let lease = self.cached.cluster.lease(id).await?.unwrap_or_default();
+        Ok(last.insert((Instant::now(), lease)).1.clone())
+    }
+
+    /// A drain often evicts the leader too, so a Lease that was just given up gets a moment to be taken.
+    async fn has_leader(&self, id: &Id) -> Result<bool> {
+        let cluster = &self.cached.cluster;
+        for _ in 0..4 {
+            let lease = self.read_lease(id).await?;
+            if !is_recent(&lease, cluster.now()) {
+                break;
+            } else if lease["spec"]["holderIdentity"].as_str().is_some_and(|name| !name.is_empty())
+            {
+                return Ok(true);
+            }
+            sleep(LEASE_POLL / 2).await;
+        }
+        Ok(false)
+    }
+}
+
+/// This compares two machines' clocks. If they differ, an eviction passes or is held until its timeout.
+fn is_recent(lease: &Value, now: Timestamp) -> bool {
+    let renewed = lease["spec"]["renewTime"].as_str().and_then(|time| time.parse().ok());
+    renewed.is_some_and(|renewed| now.duration_since(renewed).unsigned_abs() < SILENCE)
+}
