@@ -6,7 +6,7 @@ use std::{fmt, process::ExitCode};
 
 use anyhow::Context;
 use futures::{StreamExt, stream};
-use kube::{api::Preconditions, core::ApiResource};
+use kube::core::ApiResource;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use spread_core::{
@@ -16,7 +16,7 @@ use spread_core::{
     placement::cost,
     rebalancer::Rebalancer,
 };
-use spread_shared::cluster::{Client, Error};
+use spread_shared::cluster::{Client, Error, Query, Write};
 
 use crate::{
     cluster::{self, Metadata},
@@ -110,7 +110,7 @@ impl Args {
     pub async fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<ExitCode> {
         let (client, namespace) = scope.connect(self.all_namespaces).await?;
         let live = cluster::spreads_if_installed(&client, &namespace).await?.unwrap_or_default();
-        let pods = client.list(&Client::pod_resource(), &namespace, &self.selector).await;
+        let pods = client.list(&Query::pods(&namespace).labelled(&self.selector)).await;
         let pods: Vec<Value> = pods.context("cannot list pods")?;
         let marked = pods.iter().filter_map(Cleaning::of);
         let is_live = |pod: &Cleaning| {
@@ -150,7 +150,8 @@ async fn release(client: &Client, namespace: &str, dry_run: bool) -> Result<Vec<
     let mut released = Vec::new();
     for resource in [ApiResource::erase::<Rebalancer>(&()), ApiResource::erase::<StatefulGrid>(&())]
     {
-        let objects: Vec<Value> = match client.list(&resource, namespace, "").await {
+        let objects: Vec<Value> = match client.list(&Query::new(resource.clone(), namespace)).await
+        {
             Err(Error::NotFound | Error::Refused(_)) => continue,
             listed => listed?,
         };
@@ -165,7 +166,11 @@ async fn release(client: &Client, namespace: &str, dry_run: bool) -> Result<Vec<
             let id = Id::new(text("namespace"), text("name"));
             let patch = json!({"metadata": {"resourceVersion": text("resourceVersion"), "finalizers": others}});
             if !dry_run {
-                Error::optional(client.patch::<IgnoredAny>(&resource, &id, &patch).await)?;
+                Error::optional(
+                    client
+                        .write::<IgnoredAny>(&Query::at(resource.clone(), &id), Write::Patch(patch))
+                        .await,
+                )?;
             }
             released.push(format!("{} {id}", resource.kind));
         }
@@ -214,14 +219,11 @@ impl Cleaning {
         let id = Id::new(&self.namespace, &self.name);
         let patched = async {
             if let Some(version) = self.extra {
-                let unchanged = Preconditions {
-                    uid: Some(self.uid.clone()),
-                    resource_version: Some(version.to_string()),
-                };
-                return client.delete(&Client::pod_resource(), &id, unchanged).await;
+                let unchanged = Write::DeleteUnchanged { uid: self.uid.clone(), version };
+                return client.write::<IgnoredAny>(&Query::pod(&id), unchanged).await.map(drop);
             }
             for patch in self.restoration.iter().chain([&patch]) {
-                client.patch::<IgnoredAny>(&Client::pod_resource(), &id, patch).await?;
+                client.write::<IgnoredAny>(&Query::pod(&id), Write::Patch(patch.clone())).await?;
             }
             Ok(())
         };

@@ -9,9 +9,9 @@ use anyhow::Context;
 use spread_core::{
     objects::{AllowList, Id, Kind, Labels, Node, Pod, Target, Workload},
     placement::{Survey, TargetView, membership},
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
 };
-use spread_shared::cluster::{Client, Cluster, Error};
+use spread_shared::cluster::{Client, Error, Query};
 
 /// Any object, for its metadata.
 #[derive(serde::Deserialize)]
@@ -40,13 +40,13 @@ pub async fn spreads_if_installed(
     client: &Client,
     namespace: &str,
 ) -> anyhow::Result<Option<Vec<Spread>>> {
-    Error::optional(client.list(&Client::spread_resource(), namespace, "").await)
+    Error::optional(client.list(&Query::spreads(namespace)).await)
         .context("cannot list WorkloadSpreads")
 }
 
 /// Without the right to list nodes, no pod is known to be on a wrong one.
 pub async fn nodes(client: &Client) -> Vec<Node> {
-    client.node_labels().await.unwrap_or_default()
+    client.list(&Query::nodes().metadata()).await.unwrap_or_default()
 }
 
 /// The kinds that make the pods of a Deployment or a CronJob.
@@ -60,17 +60,17 @@ pub struct Inventory {
 }
 
 /// A spread's target and pods.
-pub async fn view(client: &Client, spread: &Spread, policy: &Policy) -> anyhow::Result<TargetView> {
-    let (Id { namespace, name }, kind) = (&spread.id, &policy.target.kind);
-    let context = || format!("cannot read the pods of {}", policy.target);
-    let Some(target) = client.workload(namespace, &policy.target).await.with_context(context)?
+pub async fn view(client: &Client, spread: &Spread, layout: &Layout) -> anyhow::Result<TargetView> {
+    let (Id { namespace, name }, kind) = (&spread.id, &layout.target.kind);
+    let context = || format!("cannot read the pods of {}", layout.target);
+    let Some(target) = client.workload(namespace, &layout.target).await.with_context(context)?
     else {
         return Ok(TargetView::default());
     };
     let link = if kind.is_custom() { Some(Kind::ReplicaSet) } else { kind.delegate() };
     let labels = target.selector.to_string();
     let inventory = Inventory::read(client, namespace, &labels, link.as_slice()).await;
-    Ok(inventory.with_context(context)?.view(name, policy, target))
+    Ok(inventory.with_context(context)?.view(name, layout, target))
 }
 
 /// The same for several spreads of one namespace, in a few lists. `None` where those do not tell.
@@ -82,7 +82,8 @@ pub async fn views(client: &Client, spreads: &[Spread]) -> Option<Vec<Option<Tar
         BTreeSet::from_iter(spreads.iter().filter_map(|one| Some(&one.in_force()?.target.kind)))
     {
         let Some(resource) = kind.resource() else { continue };
-        let listed: Vec<Workload> = client.list(&resource, namespace, "").await.ok()?;
+        let listed: Vec<Workload> =
+            client.list(&Query::new(resource.clone(), namespace)).await.ok()?;
         targets.extend(
             listed
                 .into_iter()
@@ -90,8 +91,8 @@ pub async fn views(client: &Client, spreads: &[Spread]) -> Option<Vec<Option<Tar
         );
     }
     let view = |spread: &Spread| {
-        let policy = spread.in_force()?;
-        Some(inventory.view(&spread.id.name, policy, targets.get(&policy.target)?.clone()))
+        let layout = spread.in_force()?;
+        Some(inventory.view(&spread.id.name, layout, targets.get(&layout.target)?.clone()))
     };
     Some(spreads.iter().map(view).collect())
 }
@@ -104,21 +105,23 @@ impl Inventory {
         kinds: &[Kind],
     ) -> Result<Self, Error> {
         let (mut pods, mut links) = (HashMap::<_, Vec<_>>::new(), Vec::new());
-        for pod in client.list::<Arc<Pod>>(&Client::pod_resource(), namespace, labels).await? {
+        for pod in client.list::<Arc<Pod>>(&Query::pods(namespace).labelled(labels)).await? {
             pods.entry(pod.owner.as_ref().map(|owner| owner.uid.clone()).unwrap_or_default())
                 .or_default()
                 .push(pod);
         }
         pods.remove("");
         for (kind, resource) in kinds.iter().filter_map(|kind| Some((kind, kind.resource()?))) {
-            let listed = client.list::<Arc<Workload>>(&resource, namespace, labels).await?;
+            let listed = client
+                .list::<Arc<Workload>>(&Query::new(resource.clone(), namespace).labelled(labels))
+                .await?;
             links.extend(listed.into_iter().map(|link| (kind.clone(), link)));
         }
         Ok(Self { pods, links })
     }
 
-    pub fn view(&self, spread: &str, policy: &Policy, target: Workload) -> TargetView {
-        let kind = &policy.target.kind;
+    pub fn view(&self, spread: &str, layout: &Layout, target: Workload) -> TargetView {
+        let kind = &layout.target.kind;
         // A user may not read the allow-list, so what else is below a custom kind is known by its marks.
         let is_marked = |pod: &Pod| kind.is_custom() && pod.subset_in(spread).is_some();
         let marked = self.pods.values().filter(|_| kind.is_custom()).flatten();
@@ -126,19 +129,19 @@ impl Inventory {
         let children = |parent: &Target| {
             let is_child = |(_, link): &&(Kind, Arc<Workload>)| {
                 link.owner.as_ref().is_some_and(|owner| owner.target == *parent)
-                    || (*parent == policy.target
+                    || (*parent == layout.target
                         && marked.iter().any(|pod| pod.is_owned_by(&link.uid)))
             };
             self.links.iter().filter(is_child).cloned().collect()
         };
         let below =
-            membership::descendants(&AllowList::of(kind), &policy.target, children, |_| false);
+            membership::descendants(&AllowList::of(kind), &layout.target, children, |_| false);
         let pods_of = |owner: &str| {
             self.pods.get(owner).into_iter().flatten().filter(|pod| !is_marked(pod)).cloned()
         };
         let mut view = TargetView::new(kind, Some(Arc::new(target)), below, pods_of);
         view.pods.extend(marked);
-        view.pods.retain(|pod| policy.covers(pod));
+        view.pods.retain(|pod| layout.covers(pod));
         view.pods.sort_by(|a, b| a.id.cmp(&b.id));
         view
     }
@@ -147,9 +150,9 @@ impl Inventory {
 pub fn survey<'v>(
     view: &'v TargetView,
     spread: &Spread,
-    policy: &Policy,
+    layout: &Layout,
     nodes: &[Node],
 ) -> Survey<'v> {
     let nodes: HashMap<_, _> = nodes.iter().map(|node| (node.id.name.as_str(), node)).collect();
-    view.survey(spread, policy, spread.declared_size(), |name| nodes.get(name).copied())
+    view.survey(spread, layout, spread.declared_size(), |name| nodes.get(name).copied())
 }

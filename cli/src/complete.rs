@@ -3,7 +3,7 @@
 use std::{path::Path, process::ExitCode};
 
 use clap::{Arg, CommandFactory, FromArgMatches, ValueHint};
-use spread_shared::cluster::Client;
+use spread_shared::cluster::Query;
 
 use crate::{Args, cluster::Named, connect::Scope, output};
 
@@ -37,9 +37,11 @@ pub async fn run(words: &[String]) -> anyhow::Result<ExitCode> {
         _ if partial.starts_with('-') => command.get_arguments().flat_map(spellings).collect(),
         (None, None) => root.get_subcommands().map(|command| command.get_name().into()).collect(),
         (None, Some("status" | "clean" | "pause" | "resume")) => {
-            names(before, &Client::spread_resource()).await.unwrap_or_default()
+            names(before, &Query::spreads("").resource).await.unwrap_or_default()
         }
-        (None, Some("explain")) => names(before, &Client::pod_resource()).await.unwrap_or_default(),
+        (None, Some("explain")) => {
+            names(before, &Query::pods("").resource).await.unwrap_or_default()
+        }
         (None, Some(_)) => command.get_positionals().flat_map(values).collect(),
     };
     let is_path = awaited.is_some_and(|flag| flag.get_value_hint() == ValueHint::AnyPath);
@@ -62,6 +64,6 @@ async fn names(
     let typed = Args::command().ignore_errors(true).try_get_matches_from(program)?;
     let scope = Scope::from_arg_matches(&typed)?;
     let (client, namespace) = scope.connect(false).await?;
-    let objects: Vec<Named> = client.list(resource, &namespace, "").await?;
+    let objects: Vec<Named> = client.list(&Query::new(resource.clone(), &namespace)).await?;
     Ok(objects.into_iter().map(|object| object.metadata.name).collect())
 }

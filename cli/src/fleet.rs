@@ -12,12 +12,12 @@ use spread_core::{
     condition::Verdict,
     fleet::{Candidate, Fleet, Outcome, Prerequisite, Site, SpreadPolicy, StoredPolicy},
     json::object_at,
-    objects::{Id, Labels, Namespace, Node, Registration, RuntimeClass},
+    objects::{Labels, Namespace, Node, Registration, RuntimeClass},
     outage::Coverage,
     spread::Spread,
 };
 use spread_shared::{
-    cluster::{Client, Cluster, Error, Query},
+    cluster::{Client, Error, Query},
     manifests::Bundle,
 };
 
@@ -34,7 +34,7 @@ pub struct Surroundings {
 }
 
 pub async fn policies(client: &Client) -> anyhow::Result<Vec<StoredPolicy>> {
-    let listed = Error::optional(client.select(&Query::all::<SpreadPolicy>("")).await);
+    let listed = Error::optional(client.list(&Query::all::<SpreadPolicy>("")).await);
     let listed = listed.context("cannot list SpreadPolicies")?;
     listed.context("the cluster has no SpreadPolicy CRD; set the chart's spreadPolicy.enabled")
 }
@@ -42,16 +42,13 @@ pub async fn policies(client: &Client) -> anyhow::Result<Vec<StoredPolicy>> {
 /// `None` without the right to read the webhook configurations.
 pub async fn coverage(client: &Client) -> Option<Coverage> {
     let all: Vec<Registration> =
-        client.select(&Query::all::<MutatingWebhookConfiguration>("")).await.ok()?;
+        client.list(&Query::all::<MutatingWebhookConfiguration>("")).await.ok()?;
     Some(Coverage::new(Some(&Vec::from_iter(&all)), [].iter(), None))
 }
 
 pub async fn namespace(client: &Client, name: &str) -> anyhow::Result<Option<Namespace>> {
     let query = Query::all::<core::Namespace>("");
-    client
-        .get(&query.resource, &Id::new("", name))
-        .await
-        .with_context(|| format!("cannot read namespace {name}"))
+    client.get(&query.named(name)).await.with_context(|| format!("cannot read namespace {name}"))
 }
 
 impl Surroundings {
@@ -92,8 +89,8 @@ impl Surroundings {
         let given: Vec<_> = self.workloads.iter().map(|workload| workload.target.clone()).collect();
         for kind in fleet.kinds() {
             let Some(resource) = kind.resource() else { continue };
-            let listed: Vec<Value> =
-                (client.list(&resource, namespace, "").await).with_context(|| {
+            let listed: Vec<Value> = (client.list(&Query::new(resource.clone(), namespace)).await)
+                .with_context(|| {
                     format!("cannot list the {} of namespace {namespace}", resource.plural)
                 })?;
             let listed = listed.into_iter().filter_map(|manifest| Candidate::new(&kind, manifest));
@@ -103,7 +100,7 @@ impl Surroundings {
         let classes = client.runtime_classes(&fleet.runtime_classes(&self.workloads)).await;
         self.runtime_classes.extend(classes.context("cannot read RuntimeClasses")?);
         if fleet.has_patches() {
-            let ranges = client.select::<Value>(&Query::all::<LimitRange>(namespace)).await;
+            let ranges = client.list::<Value>(&Query::all::<LimitRange>(namespace)).await;
             self.limit_ranges.extend(ranges.context("cannot list LimitRanges")?);
             let missing = client.missing(&fleet, namespace).await;
             self.missing = missing.context("cannot look for what the patches name")?;

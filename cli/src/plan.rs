@@ -10,7 +10,7 @@ use spread_core::{
     ledger::admit::{Batch, Create, PodList},
     objects::{AllowList, Kind, UNVERSIONED, Workload},
     placement::{Barriers, Placement, UnplacedPod, balance, inject, ownership},
-    spread::{Policy, Spread, replicas_path},
+    spread::{Layout, Spread, replicas_path},
     validation,
 };
 use spread_shared::manifests::{Bundle, Manifest};
@@ -80,7 +80,7 @@ impl Args {
             let mut its = Preview::of(bundle, manifest).spreads;
             its.retain(|one| {
                 is_chosen(&id.name)
-                    || one.in_force().is_some_and(|policy| is_chosen(&policy.target.name))
+                    || one.in_force().is_some_and(|layout| is_chosen(&layout.target.name))
             });
             chosen.extend((is_chosen(&id.name) || !its.is_empty()).then_some((id, manifest)));
             spreads.extend(its.into_iter().map(|spread| (Ok(spread), manifest)));
@@ -99,21 +99,21 @@ impl Args {
         let mut items = Vec::new();
         for (spread, manifest) in spreads {
             let spread = spread?;
-            let (id, policy) =
-                (&spread.id, spread.policy.as_ref().map_err(|wrong| manifest.error(wrong))?);
-            let target = bundle.workload(&id.namespace, &policy.target);
-            let barriers = &barriers(bundle, &id.namespace, policy, target);
+            let (id, layout) =
+                (&spread.id, spread.layout.as_ref().map_err(|wrong| manifest.error(wrong))?);
+            let target = bundle.workload(&id.namespace, &layout.target);
+            let barriers = &barriers(bundle, &id.namespace, layout, target);
             if let Some(nth) = self.pod {
-                return printer.print(&patched_pod(&spread, policy, target, barriers, nth)?);
+                return printer.print(&patched_pod(&spread, layout, target, barriers, nth)?);
             }
             let sizes = match &self.replicas[..] {
                 [] => {
-                    let size = size_of(policy, target, bundle.allow_list.as_ref())?;
+                    let size = size_of(layout, target, bundle.allow_list.as_ref())?;
                     vec![size.map_or(DEFAULT_SIZES, |size| size..=size)]
                 }
                 given => given.to_vec(),
             };
-            items.push(plan(&spread, policy, barriers, sizes)?);
+            items.push(plan(&spread, layout, barriers, sizes)?);
         }
         printer.print(&Items { items })
     }
@@ -129,20 +129,20 @@ fn sizes(text: &str) -> Result<RangeInclusive<u64>, String> {
 
 /// The size that the target's manifest declares, if it does.
 fn size_of(
-    policy: &Policy,
+    layout: &Layout,
     target: Option<&Manifest>,
     allow_list: Option<&AllowList>,
 ) -> anyhow::Result<Option<u64>> {
     let Some(target) = target else { return Ok(None) };
-    let (spec, field) = match &policy.target.kind {
+    let (spec, field) = match &layout.target.kind {
         kind if kind.is_cron_job() => {
             (&target.object["spec"]["jobTemplate"]["spec"], "parallelism")
         }
         Kind::Job => (&target.object["spec"], "parallelism"),
         _ => (&target.object["spec"], "replicas"),
     };
-    let path = allow_list.and_then(|list| list.replicas_path(&policy.target.kind));
-    let size = match (&policy.replicas_paths[..], &spec[field]) {
+    let path = allow_list.and_then(|list| list.replicas_path(&layout.target.kind));
+    let size = match (&layout.replicas_paths[..], &spec[field]) {
         ([], _) if let Some(path) = path => replicas_path::read(&target.object, path),
         ([], Value::Null) => return Ok(None),
         ([], size) => {
@@ -158,15 +158,15 @@ fn size_of(
 
 fn plan(
     spread: &Spread,
-    policy: &Policy,
+    layout: &Layout,
     barriers: &Barriers,
     sizes: Vec<RangeInclusive<u64>>,
 ) -> anyhow::Result<Plan> {
     let mut sizes: Vec<_> = sizes.into_iter().flatten().collect();
     sizes.sort_unstable();
     sizes.dedup();
-    let placements = admit(spread, policy, barriers, sizes.last().copied().unwrap_or(0))?;
-    let (mut pods, mut admitted) = (vec![0; policy.subsets.len()], 0);
+    let placements = admit(spread, layout, barriers, sizes.last().copied().unwrap_or(0))?;
+    let (mut pods, mut admitted) = (vec![0; layout.subsets.len()], 0);
     let shape = |replicas: u64| {
         let new =
             &placements[std::mem::replace(&mut admitted, replicas as usize)..replicas as usize];
@@ -176,8 +176,8 @@ fn plan(
     Ok(Plan {
         namespace: spread.id.namespace.clone(),
         name: spread.id.name.clone(),
-        target: policy.target.to_string(),
-        subsets: policy.subsets.iter().map(|subset| subset.name.clone()).collect(),
+        target: layout.target.to_string(),
+        subsets: layout.subsets.iter().map(|subset| subset.name.clone()).collect(),
         shapes: sizes.into_iter().map(shape).collect(),
     })
 }
@@ -186,24 +186,24 @@ fn plan(
 fn barriers(
     bundle: &Bundle,
     namespace: &str,
-    policy: &Policy,
+    layout: &Layout,
     target: Option<&Manifest>,
 ) -> Barriers {
     let template = target.and_then(|target| validation::template_of(&target.object));
     let pod = UnplacedPod::new(template.unwrap_or(&Value::Null))
         .with_runtime_classes(bundle.runtime_classes.clone());
-    pod.barriers(policy, &bundle.claims(namespace), bundle.nodes.iter())
+    pod.barriers(layout, &bundle.claims(namespace), bundle.nodes.iter())
 }
 
 /// Admits this many pods by the webhook's own rules, with every subset open.
 fn admit(
     spread: &Spread,
-    policy: &Policy,
+    layout: &Layout,
     barriers: &Barriers,
     count: u64,
 ) -> anyhow::Result<Vec<Placement>> {
     let spread = &Spread { status: WorkloadSpreadStatus::default(), ..spread.clone() };
-    let (owner, kind) = (&Workload::default().sized(Some(count)), &policy.target.kind);
+    let (owner, kind) = (&Workload::default().sized(Some(count)), &layout.target.kind);
     let keys: Vec<_> = (0..count).map(|ordinal| (ordinal.to_string(), Some(ordinal))).collect();
     let creates = keys.iter().map(|(key, ordinal)| Create {
         key,
@@ -214,7 +214,7 @@ fn admit(
     });
     let batch = Batch {
         spread,
-        policy,
+        layout,
         revision: UNVERSIONED,
         kind: &kind.delegate().unwrap_or_else(|| kind.clone()),
         owner,
@@ -232,25 +232,25 @@ fn admit(
 
 fn patched_pod(
     spread: &Spread,
-    policy: &Policy,
+    layout: &Layout,
     target: Option<&Manifest>,
     barriers: &Barriers,
     nth: u64,
 ) -> anyhow::Result<PatchedPod> {
     let target =
-        target.with_context(|| format!("the files lack {}; add it with -f", policy.target))?;
+        target.with_context(|| format!("the files lack {}; add it with -f", layout.target))?;
     let template =
         validation::template_of(&target.object).unwrap_or(&target.object["spec"]["template"]);
     if !template["spec"].is_object() {
         bail!(target.error("spec.template: holds no pod"));
     }
     let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"], "spec": template["spec"]});
-    if let Some(placement) = admit(spread, policy, barriers, nth)?.pop() {
+    if let Some(placement) = admit(spread, layout, barriers, nth)?.pop() {
         let placement = Placement { record: None, ..placement };
-        inject::apply(&mut pod, Some(template), &spread.id.name, policy, &placement)?;
+        inject::apply(&mut pod, Some(template), &spread.id.name, layout, &placement)?;
         let Workload { selector, .. } = target.typed()?;
         ownership::keep(&ownership::labels_of(template), &mut pod, &selector);
-        if let Some(across) = policy.balance.as_ref().filter(|_| placement.subset.is_some()) {
+        if let Some(across) = layout.balance.as_ref().filter(|_| placement.subset.is_some()) {
             balance::constrain(&mut pod, across, &selector, 0);
         }
     }

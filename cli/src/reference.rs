@@ -11,7 +11,7 @@ pub enum Reference {
     Bare(String),
     Pod(String),
     Spread(String),
-    Policy(String),
+    Layout(String),
     Workload(Target),
 }
 
@@ -25,7 +25,7 @@ pub fn parse(text: &str) -> Result<Reference, String> {
     let kind = match kind {
         "po" | "pod" | "pods" => return Ok(Reference::Pod(name)),
         "ws" | "workloadspread" | "workloadspreads" => return Ok(Reference::Spread(name)),
-        "policy" | "spreadpolicy" | "spreadpolicies" => return Ok(Reference::Policy(name)),
+        "policy" | "spreadpolicy" | "spreadpolicies" => return Ok(Reference::Layout(name)),
         "deploy" => "deployment",
         "rs" => "replicaset",
         "sts" => "statefulset",

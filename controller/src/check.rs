@@ -6,16 +6,15 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use kube::api::PostParams;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use spread_core::{api::marks, objects::Id};
-use spread_shared::cluster::{Client, Error, Result, request};
+use spread_shared::cluster::{Client, Error, Query, Result, Write};
 use tokio::time::{Instant, sleep};
 
 use crate::{
     coverage,
-    lease::{Leases, holder},
+    lease::{self, holder},
 };
 
 /// Each round has a connection of its own, and so may meet another API server.
@@ -72,9 +71,8 @@ async fn apply_spread(client: &Client, max_replicas: i32) -> Result {
             "subsets": [{"name": "any", "maxReplicas": max_replicas}],
         },
     });
-    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
-    let spreads = request(&Client::spread_resource(), &client.namespace());
-    client.send::<IgnoredAny>(spreads.create(&dry_run, spread.to_string().into())).await.map(drop)
+    let spreads = Query::spreads(&client.namespace());
+    client.write::<IgnoredAny>(&spreads, Write::TryCreate(spread)).await.map(drop)
 }
 
 /// A dead leader's name stays on its Lease, so that must differ from the `first` that was seen.
@@ -87,7 +85,8 @@ async fn check_leader(
         return Ok(());
     }
     let id = Id::new(client.namespace(), name);
-    let lease = client.read(&id).await.with_context(|| format!("cannot read the Lease {id}"))?;
+    let lease =
+        lease::read(client, &id).await.with_context(|| format!("cannot read the Lease {id}"))?;
     let lease = lease.unwrap_or_default();
     if *first.get_or_insert_with(|| lease["spec"].clone()) == lease["spec"] {
         bail!("no controller renews the Lease {id}");

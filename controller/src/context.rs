@@ -1,106 +1,72 @@
-//! What the reconcilers share.
+//! What all reconcilers share: the cluster, the caches, and each other's queues.
+//!
+//! State that only one kind needs is not here, but in that kind's folder.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
-    sync::{Arc, atomic::AtomicUsize},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize},
+    },
 };
 
 use jiff::SignedDuration;
 use parking_lot::{Mutex, RwLock};
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use spread_core::{
-    objects::{Id, Kind, Pod, TERMINATION_TAINTS},
+    api::WorkloadSpread,
+    event::Event,
+    objects::{Id, Kind, Pod},
     outage::{Coverage, Probe},
     placement::{NodeInterest, PodChange, TargetView, TemplateFit},
-    rebalancer::budget::{DEFAULT_MAX_MOVES, MoveBudget},
     rescheduling::{Abandonment, Budget, Cause},
-    spread::Policy,
+    spread::{Layout, Spread},
     status::Reach,
-    timers::NODE_WAIT,
 };
-use spread_shared::cluster::{CachedCluster, Error, Query, Result, SpreadCache};
+use spread_shared::{
+    cache::{CachedCluster, SpreadCache},
+    cluster::{Client, Query, Result, Write},
+};
 use tokio::sync::{Semaphore, watch};
 
 use crate::{
-    cluster::{Actions, Resources, Write},
-    fleet,
-    gauges::Reading,
-    metrics::Metrics,
-    rebalancer::Claims,
-    runtime::Queue,
-    store::{Store, shared_watch::SharedWatches},
+    calls::Network, events::Events, gauges::Reading, metrics::Metrics, queues::Queues,
+    settings::Settings, store::Store,
 };
 
 /// Calls at once in the whole process, which also bounds the memory that replies take.
 const CONCURRENT_CALLS: usize = 128;
 
-pub struct Context<C> {
-    pub cached: CachedCluster<C>,
+pub struct Context {
+    pub settings: Settings,
+    pub cached: CachedCluster,
     pub store: RwLock<Store>,
-    pub watches: SharedWatches,
     pub queues: Queues,
+    pub events: Events,
     pub metrics: Metrics,
     /// Whether the caches have been filled.
     pub started: watch::Sender<bool>,
     /// Whose new pods reach the webhook.
     pub coverage: RwLock<Coverage>,
+    /// Whether the last probe reached the webhook. `None` until one has had an answer.
+    pub is_webhook_reached: Mutex<Option<bool>>,
     /// `None` if owners are not to be nudged after an outage.
     pub webhook: Option<Mutex<Probe>>,
-    /// How long a pod may wait for a node before that is a failure.
-    pub node_wait: SignedDuration,
-    /// The keys of the taints that give notice of a node's end.
-    pub notices: Vec<String>,
+    /// Whether any SpreadPolicy exists, so that the webhook is needed even without a spread.
+    pub has_policies: AtomicBool,
     pub hooks: Hooks,
     pub renewals: Budget,
-    pub fleet: fleet::Shared,
-    pub moves: Mutex<MoveBudget>,
-    pub claims: Claims,
     /// By spread.
     pub findings: Mutex<BTreeMap<Id, Findings>>,
     /// By spread, the record keys of pods that are gone, and may never have been in a snapshot.
     pub departed: Mutex<HashMap<Id, HashSet<String>>>,
     /// The objects other than spreads that need their namespace in the store.
     store_users: Mutex<BTreeSet<Id>>,
-    /// Held alone to retire a pod, so that no cost that was decided earlier lands afterwards.
-    costs: tokio::sync::RwLock<()>,
-}
-
-/// One for each reconciler.
-#[derive(Default)]
-pub struct Queues {
-    pub spreads: Queue,
-    /// For those that have come into use.
-    pub namespaces: Queue,
-    /// For pods that may be waiting under the rules of a spread that is gone.
-    pub abandoned: Queue,
-    /// For the namespaces that have lost a spread.
-    pub own_costs: Queue,
-    /// For pods that wait for a node beside others.
-    pub followers: Queue,
-    /// For a spread that may have come, gone or been edited.
-    pub hold: Queue,
-    pub rebalancers: Queue,
-    /// For pods that a move has marked.
-    pub leftovers: Queue,
-    pub grids: Queue,
-    pub config_syncs: Queue,
-    pub policies: Queue,
-    /// For the namespaces whose generated spreads may have to change.
-    pub sites: Queue,
-}
-
-impl Queues {
-    pub fn wake_site(&self, namespace: &str) {
-        self.sites.changed(&Id::new("", namespace), Some(""));
-    }
 }
 
 pub struct Hooks {
-    pub allow_loopback: bool,
-    pub allow_exec: bool,
-    pub cluster_domain: String,
-    /// The ClusterRole that a namespace binds to let hooks read its Secrets, and our account.
-    pub secrets_grant: Option<(String, String)>,
+    pub network: Box<dyn Network>,
     pub calls: Semaphore,
     /// A Service's pods are called in rotation, so that one that hangs is not the only one asked.
     pub rotation: AtomicUsize,
@@ -115,40 +81,48 @@ pub struct Findings {
     pub template: Option<(Arc<TemplateFit>, i64)>,
 }
 
-impl<C: Actions> Context<C> {
-    pub fn new(cluster: C, metrics: Metrics, retry_after_outage: bool) -> Self {
+impl Context {
+    pub fn new(
+        client: Client,
+        network: Box<dyn Network>,
+        settings: Settings,
+        metrics: Metrics,
+    ) -> Self {
         Self {
-            cached: CachedCluster::new(cluster),
-            store: RwLock::new(Store::sieved()),
+            events: Events::start(&client, metrics.dropped_events.clone()),
+            cached: CachedCluster::new(client),
+            store: RwLock::new(Store::new()),
             store_users: Mutex::default(),
-            watches: SharedWatches::default(),
             queues: Queues::default(),
             metrics,
             started: watch::Sender::new(false),
             coverage: RwLock::default(),
-            webhook: retry_after_outage.then(Mutex::default),
-            node_wait: NODE_WAIT,
-            notices: TERMINATION_TAINTS.map(String::from).into(),
+            is_webhook_reached: Mutex::default(),
+            webhook: settings.retry_after_outage.then(Mutex::default),
+            has_policies: AtomicBool::new(false),
             hooks: Hooks {
-                allow_loopback: false,
-                allow_exec: false,
-                cluster_domain: "cluster.local".into(),
-                secrets_grant: None,
+                network,
                 calls: Semaphore::new(CONCURRENT_CALLS),
                 rotation: AtomicUsize::new(0),
             },
             renewals: Budget::default(),
-            fleet: fleet::Shared::default(),
-            moves: Mutex::new(MoveBudget::new(DEFAULT_MAX_MOVES)),
-            claims: Claims::default(),
             findings: Mutex::default(),
             departed: Mutex::default(),
-            costs: tokio::sync::RwLock::default(),
+            settings,
         }
     }
 
-    pub fn cluster(&self) -> &C {
+    pub fn cluster(&self) -> &Client {
         &self.cached.cluster
+    }
+
+    /// How long a pod may wait for a node before that is a failure.
+    pub fn node_wait(&self) -> SignedDuration {
+        SignedDuration::from_secs(self.settings.node_wait.into())
+    }
+
+    pub fn publish(&self, spread: &Spread, event: Event) {
+        self.events.record(&Query::one::<WorkloadSpread>(&spread.id), &spread.uid, event);
     }
 
     pub fn spreads(&self) -> &SpreadCache {
@@ -188,11 +162,11 @@ impl<C: Actions> Context<C> {
         links.chain([target]).filter(|kind| !kind.is_built_in()).cloned().collect()
     }
 
-    pub fn view(&self, namespace: &str, policy: &Policy) -> TargetView {
+    pub fn view(&self, namespace: &str, layout: &Layout) -> TargetView {
         let has_spread = |target: &_| self.spreads().targeting(namespace, target).is_some();
         let allow_list = self.cluster().allow_list();
-        let mut view = self.store.read().view(namespace, &policy.target, &allow_list, has_spread);
-        view.pods.retain(|pod| policy.covers(pod));
+        let mut view = self.store.read().view(namespace, &layout.target, &allow_list, has_spread);
+        view.pods.retain(|pod| layout.covers(pod));
         view
     }
 
@@ -204,10 +178,10 @@ impl<C: Actions> Context<C> {
     }
 
     /// Which of the pods below its target a spread reaches.
-    pub fn reach(&self, store: &Store, namespace: &str, policy: &Policy) -> Reach {
+    pub fn reach(&self, store: &Store, namespace: &str, layout: &Layout) -> Reach {
         let has_spread = |target: &_| self.spreads().targeting(namespace, target).is_some();
-        let view = store.view(namespace, &policy.target, &self.cluster().allow_list(), has_spread);
-        Reach::new(policy, &view, |uid| store.pods.children(uid))
+        let view = store.view(namespace, &layout.target, &self.cluster().allow_list(), has_spread);
+        Reach::new(layout, &view, |uid| store.pods.children(uid))
     }
 
     /// Deletes a pod that has no node, so that its owner makes it again.
@@ -216,15 +190,13 @@ impl<C: Actions> Context<C> {
         if pod.owner_kind() == Some(&Kind::Job) && !pod.moving {
             untracked = Some(self.change_pod(pod, PodChange::Untrack).await?);
         }
-        let deleted = self.cluster().delete_pod(untracked.as_ref().unwrap_or(pod)).await;
-        self.metrics.wrote("delete", &deleted);
+        let deleted = self.delete_unchanged(untracked.as_ref().unwrap_or(pod)).await;
         deleted.inspect(|()| tracing::info!(pod = %pod.id, %why, "deleted a pod"))
     }
 
     /// Deletes a surge's replacement, unless it has changed and so may have joined its ReplicaSet.
     pub async fn discard(&self, pod: &Pod) -> Result {
-        let deleted = self.cluster().delete_pod(pod).await;
-        self.metrics.wrote("delete", &deleted);
+        let deleted = self.delete_unchanged(pod).await;
         deleted.inspect(|()| tracing::info!(pod = %pod.id, "deleted a replacement"))
     }
 
@@ -238,27 +210,26 @@ impl<C: Actions> Context<C> {
         }
     }
 
-    /// The one writer of costs. The store takes the result at once, so no reconcile repeats the change.
+    /// Changes this very pod, and not a later one of its name. The store takes the result at once, so
+    /// no reconcile repeats the change.
     pub async fn change_pod(&self, pod: &Pod, change: PodChange) -> Result<Pod> {
-        let _lock = match change {
-            PodChange::Retire => (None, Some(self.costs.write().await)),
-            _ => (Some(self.costs.read().await), None),
-        };
-        let is_retiring = self.store.read().pods.get(&pod.id).is_some_and(|known| known.retiring);
-        if is_retiring && matches!(change, PodChange::Mark { cost: Some(_), .. }) {
-            return Err(Error::Conflict);
-        }
-        let changed = self.cluster().change_pod(pod, &change).await;
+        let (query, asked) = (Query::pod(&pod.id), self.store.read().pods.epoch());
+        let changed = self.cluster().write::<Pod>(&query, Write::Patch(change.patch(pod))).await;
         self.metrics.wrote(change.action(), &changed);
-        changed.inspect(|pod| self.store.write().pods.learn(pod.clone()))
+        changed.inspect(|pod| self.store.write().pods.learn(pod.clone(), asked))
     }
-}
 
-impl<C: Resources> Context<C> {
     /// Writes, and counts that as an `action`.
     pub async fn write(&self, action: &'static str, query: &Query, write: Write) -> Result<Value> {
         let written = self.cluster().write(query, write).await;
         self.metrics.wrote(action, &written);
         written
+    }
+
+    async fn delete_unchanged(&self, pod: &Pod) -> Result {
+        let write = Write::DeleteUnchanged { uid: pod.uid.clone(), version: pod.version };
+        let deleted = self.cluster().write::<IgnoredAny>(&Query::pod(&pod.id), write).await;
+        self.metrics.wrote("delete", &deleted);
+        deleted.map(drop)
     }
 }

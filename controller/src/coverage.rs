@@ -1,17 +1,18 @@
 //! Following whether new pods reach the webhook, which only the API server can tell, and keeping
 //! the RoleBinding that gets pods running while they do not.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use futures::{Stream, StreamExt, stream};
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration, coordination::v1::Lease,
     core::v1 as core, rbac::v1::RoleBinding,
 };
-use kube::{
-    api::{Patch, PostParams},
-    core::ApiResource,
-};
+use kube::api::Patch;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use spread_core::{
@@ -19,19 +20,17 @@ use spread_core::{
     objects::{Id, Namespace, Registration},
     outage::{Attempt, Coverage, Probes, Relief, Reliefs},
 };
-use spread_shared::cluster::{Client, Error, Event, Query, Result, request};
+use spread_shared::{
+    cache::{Cache, Row, Stored},
+    cluster::{Client, Error, Event, Query, Result, Write},
+};
 use tokio::{
     sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
 };
 
-use crate::{
-    cluster::{Resources, Write, live::Live},
-    context::Context,
-    runtime::now,
-    store::{Stored, Table},
-};
+use crate::{context::Context, runtime::now};
 
 /// Between probes.
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -49,14 +48,14 @@ enum Input {
 /// Keeps the context's coverage up to date until the result is dropped. With the name of a
 /// `binding`, it also releases the pods that have been held for `hold`.
 pub async fn start(
-    context: Arc<Context<Live>>,
+    context: Arc<Context>,
     client: &Client,
     binding: &str,
     hold: Duration,
 ) -> JoinSet<()> {
     let (namespaces, registrations) = (
-        client.watch(&ApiResource::erase::<core::Namespace>(&())),
-        client.watch(&ApiResource::erase::<MutatingWebhookConfiguration>(&())),
+        client.watch(&Query::all::<core::Namespace>("")),
+        client.watch(&Query::all::<MutatingWebhookConfiguration>("")),
     );
     let inputs = stream::select_all([
         namespaces.map(Input::Namespace).boxed(),
@@ -75,18 +74,18 @@ pub async fn start(
 
 /// `known` is given the probes' findings from when the coverage can be relied on.
 async fn follow(
-    context: Arc<Context<Live>>,
+    context: Arc<Context>,
     mut inputs: impl Stream<Item = Input> + Unpin,
     known: watch::Sender<Option<Probes>>,
 ) {
-    let (mut namespaces, mut registrations) = (Table::default(), Table::default());
+    let (mut namespaces, mut registrations) = (Cache::default(), Cache::default());
     let mut probes = Probes::default();
     while let Some(input) = inputs.next().await {
         let has_changed = match input {
             Input::Namespace(event) => apply(&mut namespaces, event),
             Input::Registration(event) => apply(&mut registrations, event),
             Input::Probe(outcome) => {
-                context.cluster().note_probe(outcome.failure.is_none());
+                *context.is_webhook_reached.lock() = Some(outcome.failure.is_none());
                 let has_changed = probes.note(outcome);
                 if has_changed {
                     let why = &probes.failure;
@@ -109,14 +108,14 @@ async fn follow(
 
 /// Keeps the RoleBinding of the [`Relief`]s. What an earlier leader left stays until we know better.
 async fn relieve(
-    context: Arc<Context<Live>>,
+    context: Arc<Context>,
     id: Id,
     mut reliefs: Reliefs,
     mut probes: watch::Receiver<Option<Probes>>,
 ) {
     let query = Query::one::<RoleBinding>(&id);
     let (mut events, mut bindings) =
-        (context.cluster().follow(&query), Table::<Stored<RoleBinding>>::default());
+        (context.cluster().watch(&query), Cache::<Stored<RoleBinding>>::default());
     loop {
         tokio::select! {
             Some(event) = events.next() => drop(bindings.apply(event)),
@@ -150,7 +149,7 @@ async fn relieve(
 }
 
 /// Wakes the objects of each namespace for which that makes a difference.
-fn replace(context: &Context<Live>, new: Coverage) {
+fn replace(context: &Context, new: Coverage) {
     let mut known = context.coverage.write();
     if *known == new {
         return;
@@ -178,21 +177,22 @@ fn replace(context: &Context<Live>, new: Coverage) {
 }
 
 /// Returns whether there is anything new to judge.
-fn apply<T: crate::store::Row>(table: &mut Table<T>, event: Event<T>) -> bool {
+fn apply<T: Row>(table: &mut Cache<T>, event: Event<T>) -> bool {
     let is_end = matches!(event, Event::ListEnded);
     let diffs = table.apply(event);
     is_end || (table.is_synced() && !diffs.is_empty())
 }
 
 /// A probe that tells nothing, as when the API server itself is away, yields nothing.
-fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Attempt> {
+fn probes(context: Arc<Context>, client: Client) -> impl Stream<Item = Attempt> {
     let outcomes = stream::unfold(Duration::ZERO, move |pause| {
         let (context, client) = (context.clone(), client.clone());
         async move {
             sleep(pause).await;
             let spreads = context.spreads();
-            let is_idle =
-                spreads.is_synced() && spreads.is_empty() && !context.fleet.has_policies();
+            let is_idle = spreads.is_synced()
+                && spreads.is_empty()
+                && !context.has_policies.load(Ordering::Relaxed);
             let began = now();
             let outcome = if is_idle { Ok(()) } else { probe(&client, "probe").await };
             let outcome = match outcome {
@@ -214,7 +214,6 @@ fn probes(context: Arc<Context<Live>>, client: Client) -> impl Stream<Item = Att
 /// The chart sends a Lease with this label through the webhook, and fails the request with the call.
 pub async fn probe(client: &Client, name: &str) -> Result {
     let lease = json!({"metadata": {"name": name, "labels": {marks::PROBE: "true"}}});
-    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
-    let leases = request(&ApiResource::erase::<Lease>(&()), &client.namespace());
-    client.send::<IgnoredAny>(leases.create(&dry_run, lease.to_string().into())).await.map(drop)
+    let leases = Query::all::<Lease>(&client.namespace());
+    client.write::<IgnoredAny>(&leases, Write::TryCreate(lease)).await.map(drop)
 }

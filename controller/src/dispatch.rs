@@ -2,60 +2,70 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    pin::pin,
     sync::Arc,
 };
 
 use futures::{
-    Stream, StreamExt,
+    StreamExt,
     stream::{self, Abortable, BoxStream, SelectAll},
 };
+use prometheus_client::registry::Registry;
 use spread_core::{
     objects::{Id, Kind, Node, Pod, Target, Workload},
     placement::{NodeChange, follow},
 };
-use spread_shared::cluster::Event;
+use spread_shared::{
+    cache::Diff,
+    cluster::{Client, Event},
+};
 use tokio::task::JoinSet;
 
 use crate::{
-    cluster::{Actions, Change},
-    context::{Context, Queues},
+    calls::Network,
+    context::Context,
+    kinds,
     metrics::Metrics,
-    namespaces::Namespaces,
+    queues::Queues,
     rebalancer::is_marked,
     runtime::Queue,
-    spread::{Abandoned, Followers, OwnCosts, Spreads},
-    store::Diff,
+    settings::{Feature, Settings},
+    watches::{self, Change},
 };
 
 /// Runs the reconcilers. Dropping it stops them all.
-pub struct Controller<C> {
-    pub(crate) context: Arc<Context<C>>,
-    pub(crate) tasks: JoinSet<()>,
+pub struct Controller {
+    pub(crate) context: Arc<Context>,
+    _reconcilers: JoinSet<()>,
     /// The kinds that are not built in are watched only while a spread needs them.
     watches: BTreeMap<Kind, stream::AbortHandle>,
     watched: SelectAll<Abortable<BoxStream<'static, Change>>>,
 }
 
-impl<C: Actions> Controller<C> {
-    pub fn new(cluster: C, metrics: Metrics, retry_after_outage: bool) -> Self {
-        Self::with_context(Context::new(cluster, metrics, retry_after_outage))
-    }
-
-    pub(crate) fn with_context(context: Context<C>) -> Self {
+impl Controller {
+    /// Nothing is watched or reconciled before it [runs](Self::run).
+    pub fn new(
+        client: Client,
+        network: Box<dyn Network>,
+        settings: Settings,
+        registry: &mut Registry,
+    ) -> Self {
+        let metrics = match settings.serves_spreads() {
+            true => Metrics::register(registry),
+            false => Metrics::register_writes(registry),
+        };
+        let context = Arc::new(Context::new(client, network, settings, metrics));
         let (watches, watched) = Default::default();
-        Self { context: Arc::new(context), tasks: JoinSet::new(), watches, watched }
+        Self { _reconcilers: kinds::start(&context, registry), context, watches, watched }
     }
 
-    /// Runs until the changes end.
-    pub async fn run(mut self, changes: impl Stream<Item = Change>) {
-        let mut changes = pin!(changes);
+    /// Runs for as long as it is polled.
+    pub async fn run(mut self) {
         let context = self.context.clone();
-        self.tasks.spawn(context.queues.spreads.serve(Spreads(context.clone())));
-        self.tasks.spawn(context.queues.namespaces.serve(Namespaces(context.clone())));
-        self.tasks.spawn(context.queues.abandoned.serve(Abandoned(context.clone())));
-        self.tasks.spawn(context.queues.own_costs.serve(OwnCosts(context.clone())));
-        self.tasks.spawn(context.queues.followers.serve(Followers(context.clone())));
+        let (client, settings) = (context.cluster(), &context.settings);
+        let mut changes = match settings.serves_spreads() {
+            true => watches::permanent(client).await.boxed(),
+            false => watches::without_spreads(client, settings.serves(Feature::StatefulGrid)),
+        };
         loop {
             let change = tokio::select! {
                 biased;
@@ -163,7 +173,8 @@ impl<C: Actions> Controller<C> {
         self.stop_watches(|kind| !needed.contains(kind));
         for kind in needed {
             self.watches.entry(kind).or_insert_with_key(|kind| {
-                let (changes, handle) = stream::abortable(context.cluster().watch(kind));
+                let (changes, handle) =
+                    stream::abortable(watches::on_demand(context.cluster().clone(), kind.clone()));
                 self.watched.push(changes);
                 handle
             });
@@ -184,7 +195,8 @@ impl<C: Actions> Controller<C> {
         let Queues { spreads, rebalancers, grids, .. } = &self.context.queues;
         [spreads, rebalancers, grids].into_iter().for_each(Queue::nodes_changed);
         let has_notice = |node: &Option<Arc<Node>>| {
-            node.as_ref().is_some_and(|node| node.has_notice(&self.context.notices))
+            node.as_ref()
+                .is_some_and(|node| node.has_notice(&self.context.settings.termination_taints))
         };
         if has_notice(old) != has_notice(new) {
             rebalancers.wake_all();

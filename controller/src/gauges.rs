@@ -14,7 +14,7 @@ use spread_core::{
     api::WorkloadSpreadStatus,
     objects::{Id, Phase},
     placement::Survey,
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
 };
 
 /// The name and help of each of [`Reading::subsets`].
@@ -59,14 +59,14 @@ impl Reading {
         Self { conditions, ..Self::default() }
     }
 
-    pub fn new(policy: &Policy, survey: &Survey<'_>, status: &WorkloadSpreadStatus) -> Self {
-        let declared = policy.sequence.shape(survey.size);
+    pub fn new(layout: &Layout, survey: &Survey<'_>, status: &WorkloadSpreadStatus) -> Self {
+        let declared = layout.sequence.shape(survey.size);
         let subsets = status.subset_statuses.iter().enumerate().map(|(i, entry)| {
             let pending = || survey.members(i).filter(|pod| pod.phase == Phase::Pending);
             let ready = survey.members(i).filter(|pod| pod.is_ready()).count();
             let unready =
                 survey.members(i).filter(|pod| pod.phase != Phase::Pending && !pod.is_ready());
-            let floor = policy.sequence.limits()[i].floor.min(declared[i]);
+            let floor = layout.sequence.limits()[i].floor.min(declared[i]);
             let values = [
                 pending().count() as i64,
                 unready.count() as i64,
@@ -162,11 +162,11 @@ pub fn encode(
 
 /// Each subset's name, with its pods and how many of them are beyond its share, by revision.
 fn shape(spread: &Spread) -> Vec<(&str, [i64; 2])> {
-    let Some(policy) = spread.in_force() else { return Vec::new() };
+    let Some(layout) = spread.in_force() else { return Vec::new() };
     let mut subsets: Vec<_> =
-        policy.subsets.iter().map(|subset| (subset.name.as_str(), [0, 0])).collect();
+        layout.subsets.iter().map(|subset| (subset.name.as_str(), [0, 0])).collect();
     for entries in spread.status.versioned_subset_statuses.values() {
-        let declared = policy.sequence.shape(entries.iter().map(|entry| entry.counted()).sum());
+        let declared = layout.sequence.shape(entries.iter().map(|entry| entry.counted()).sum());
         for ((name, [pods, drift]), declared) in subsets.iter_mut().zip(declared) {
             let counted =
                 entries.iter().find(|entry| entry.name == *name).map_or(0, |entry| entry.counted());

@@ -6,55 +6,21 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use k8s_openapi::{
     api::{authentication::v1::SelfSubjectReview, coordination::v1::Lease as Object},
     apimachinery::pkg::apis::meta::v1::MicroTime,
 };
-use kube::{api::PostParams, core::ApiResource};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spread_core::{
     objects::Id,
     timers::{LEASE_DURATION, LEASE_POLL, LEASE_RENEWAL, LEASE_TERM},
 };
-use spread_shared::cluster::{Client, Error, Result, request};
+use spread_shared::cluster::{Client, Error, Query, Result, Write};
 use tokio::time::{Instant, sleep, timeout_at};
 
-/// Where Leases are kept. They are plain JSON, so that no time in one can make it unreadable.
-pub trait Leases: Send + Sync {
-    fn read(&self, id: &Id) -> impl Future<Output = Result<Option<Value>>> + Send;
-
-    /// Replaces a Lease as of its `resourceVersion`, or creates it if it has none.
-    fn write(&self, id: &Id, lease: &Value) -> impl Future<Output = Result<Value>> + Send;
-
-    /// A reference to the object that the Lease should be deleted with, if one is known.
-    fn owner(&self, _: &Id) -> impl Future<Output = Option<Value>> + Send {
-        std::future::ready(None)
-    }
-}
-
-impl Leases for Client {
-    async fn read(&self, id: &Id) -> Result<Option<Value>> {
-        self.get(&ApiResource::erase::<Object>(&()), id).await
-    }
-
-    async fn write(&self, id: &Id, lease: &Value) -> Result<Value> {
-        self.store(&ApiResource::erase::<Object>(&()), id, lease).await
-    }
-
-    /// Our service account. An uninstall takes that away before we can give up the Lease.
-    async fn owner(&self, id: &Id) -> Option<Value> {
-        let reviews = request(&ApiResource::erase::<SelfSubjectReview>(&()), "");
-        let review: Value =
-            self.send(reviews.create(&PostParams::default(), b"{}".into())).await.ok()?;
-        let user = &review["status"]["userInfo"];
-        let prefix = format!("system:serviceaccount:{}:", id.namespace);
-        let (name, uid) =
-            (user["username"].as_str()?.strip_prefix(&prefix)?, user["uid"].as_str()?);
-        Some(json!({"apiVersion": "v1", "kind": "ServiceAccount", "name": name, "uid": uid}))
-    }
-}
+/// The annotation in which the holder of a Lease lists the kinds that it serves beside spreads.
+const KINDS: &str = "workloadspread.io/kinds";
 
 /// Until when this process may write. A process that was frozen finds that it may not.
 #[derive(Clone, Default)]
@@ -70,18 +36,20 @@ impl Term {
     }
 }
 
-pub struct Lease<L> {
-    leases: L,
+pub struct Lease {
+    client: Client,
     id: Id,
     holder: String,
+    /// The kinds that this process serves beside spreads.
+    kinds: Vec<&'static str>,
     term: Term,
     /// The Lease as we last read or wrote it, and since when it has been so.
     seen: Option<(Value, Instant)>,
 }
 
-impl<L: Leases> Lease<L> {
-    pub fn new(leases: L, id: Id, holder: String) -> Self {
-        Self { leases, id, holder, term: Term::default(), seen: None }
+impl Lease {
+    pub fn new(client: Client, id: Id, holder: String, kinds: Vec<&'static str>) -> Self {
+        Self { client, id, holder, kinds, term: Term::default(), seen: None }
     }
 
     pub fn term(&self) -> Term {
@@ -122,14 +90,12 @@ impl<L: Leases> Lease<L> {
         }
     }
 
-    /// Returns once its holder is known to serve none of these kinds, or it is abandoned.
-    pub(crate) async fn await_free_of(&mut self, kinds: &[&str]) {
+    /// Returns once the Lease is abandoned, or held by a process that serves none of our kinds.
+    pub(crate) async fn await_no_rival(&mut self) {
         loop {
             match self.read().await {
                 Ok(_) if self.is_abandoned() => return,
-                Ok(lease) if !holder(&lease).is_empty() && !may_serve(holder(&lease), kinds) => {
-                    return;
-                }
+                Ok(lease) if !holder(&lease).is_empty() && !self.is_rival(&lease) => return,
                 Ok(_) => {}
                 Err(error) => tracing::warn!(lease = %self.id, %error, "cannot read the Lease"),
             }
@@ -137,16 +103,19 @@ impl<L: Leases> Lease<L> {
         }
     }
 
-    /// Returns once a process holds it that may serve any of these kinds.
-    pub(crate) async fn await_rival(&mut self, kinds: &[&str]) {
+    /// Returns once the Lease is held by a process that serves any of our kinds.
+    pub(crate) async fn await_rival(&mut self) {
         loop {
             sleep(LEASE_RENEWAL).await;
-            let is_rival =
-                |lease: Value| !holder(&lease).is_empty() && may_serve(holder(&lease), kinds);
-            if self.read().await.is_ok_and(is_rival) && !self.is_abandoned() {
+            if self.read().await.is_ok_and(|lease| self.is_rival(&lease)) && !self.is_abandoned() {
                 return;
             }
         }
+    }
+
+    fn is_rival(&self, lease: &Value) -> bool {
+        let served = lease["metadata"]["annotations"][KINDS].as_str().unwrap_or_default();
+        !holder(lease).is_empty() && served.split(',').any(|kind| self.kinds.contains(&kind))
     }
 
     fn is_abandoned(&self) -> bool {
@@ -173,10 +142,11 @@ impl<L: Leases> Lease<L> {
             return Ok(false);
         }
         if !is_ours || lease["metadata"]["resourceVersion"].is_null() {
-            let owners = Vec::from_iter(self.leases.owner(&self.id).await);
+            let owners = Vec::from_iter(self.account().await);
             lease["metadata"]["ownerReferences"] = owners.into();
         }
-        let (previous, now) = (&lease["spec"], json!(MicroTime(Timestamp::now())));
+        lease["metadata"]["annotations"][KINDS] = self.kinds.join(",").into();
+        let (previous, now) = (&lease["spec"], json!(MicroTime(self.client.now())));
         let transitions = previous["leaseTransitions"].as_i64().unwrap_or(0) + i64::from(!is_ours);
         lease["spec"] = json!({
             "holderIdentity": self.holder,
@@ -191,7 +161,7 @@ impl<L: Leases> Lease<L> {
     }
 
     async fn read(&mut self) -> Result<Value> {
-        let lease = self.leases.read(&self.id).await?.unwrap_or_else(|| {
+        let lease = read(&self.client, &self.id).await?.unwrap_or_else(|| {
             // Deleting the Lease does not stop its holder, so it still counts as held.
             let spec = self.seen.as_ref().map(|(lease, _)| &lease["spec"]);
             json!({"metadata": {"name": self.id.name}, "spec": spec})
@@ -203,21 +173,33 @@ impl<L: Leases> Lease<L> {
     }
 
     async fn write(&mut self, lease: &Value) -> Result {
-        self.seen = Some((self.leases.write(&self.id, lease).await?, Instant::now()));
+        let (query, write) = (Query::one::<Object>(&self.id), Write::store(lease.clone()));
+        self.seen = Some((self.client.write(&query, write).await?, Instant::now()));
         Ok(())
+    }
+
+    /// A reference to our service account, with which the Lease is to be deleted. An uninstall takes
+    /// the account away before we can give up the Lease.
+    async fn account(&self) -> Option<Value> {
+        let reviews = Query::all::<SelfSubjectReview>("");
+        let review: Value = self.client.write(&reviews, Write::Create(json!({}))).await.ok()?;
+        let user = &review["status"]["userInfo"];
+        let prefix = format!("system:serviceaccount:{}:", self.id.namespace);
+        let (name, uid) =
+            (user["username"].as_str()?.strip_prefix(&prefix)?, user["uid"].as_str()?);
+        Some(json!({"apiVersion": "v1", "kind": "ServiceAccount", "name": name, "uid": uid}))
     }
 }
 
-/// A name for this process, which ends with the further kinds that it serves.
-pub(crate) fn identity(kinds: &[&str]) -> String {
-    let host = std::env::var("HOSTNAME").unwrap_or_default();
-    format!("{host}_{}/{}", uuid::Uuid::new_v4(), kinds.join(","))
+/// A name for this process that no other has. An operator of version 0.1.0 would wait for a holder
+/// whose name has no slash.
+pub(crate) fn identity() -> String {
+    format!("{}/{}", std::env::var("HOSTNAME").unwrap_or_default(), uuid::Uuid::new_v4())
 }
 
-/// The first release does not say which kinds it serves.
-fn may_serve(holder: &str, kinds: &[&str]) -> bool {
-    let Some((_, served)) = holder.rsplit_once('/') else { return true };
-    served.split(',').any(|one| kinds.contains(&one))
+/// Reads a Lease as plain JSON, so that no time in it can make it unreadable.
+pub(crate) async fn read(client: &Client, id: &Id) -> Result<Option<Value>> {
+    client.get(&Query::one::<Object>(id)).await
 }
 
 pub(crate) fn holder(lease: &Value) -> &str {

@@ -1,16 +1,17 @@
 //! The controller: it recounts, adopts, ranks and reschedules.
 //!
 //! Watches feed the `store`, and the [`Controller`] tells the `runtime` which objects a change
-//! concerns. A reconciler takes a snapshot, asks `spread_core` for a plan, and carries it out
-//! through [`Actions`] and [`Resources`]. Each kind has a folder: `spread`, `fleet`, `rebalancer`,
-//! `grid` and `config_sync`.
+//! concerns. A reconciler takes a snapshot, asks `spread_core` for a plan, and carries it out through
+//! the client. Each kind has a folder: `spread`, `fleet`, `rebalancer`, `grid` and `config_sync`.
+//! These use `context`, which does not use them, and `kinds` starts them.
 
+mod calls;
 mod check;
-mod cluster;
 mod config_sync;
 mod context;
 mod coverage;
 mod dispatch;
+mod events;
 mod extension;
 mod fleet;
 mod gauges;
@@ -19,10 +20,13 @@ mod kinds;
 pub mod lease;
 mod metrics;
 mod namespaces;
+mod queues;
 mod rebalancer;
 mod runtime;
+mod settings;
 mod spread;
 mod store;
+mod watches;
 
 use std::{
     pin::pin,
@@ -34,28 +38,18 @@ use std::{
 };
 
 use anyhow::Context as _;
-use jiff::SignedDuration;
-use spread_core::{
-    objects::Id,
-    outage::LONGEST_HOLD,
-    timers::{LEASE_TIMEOUT, NODE_WAIT},
-};
+use spread_core::{objects::Id, outage::LONGEST_HOLD, timers::LEASE_TIMEOUT};
 use spread_shared::{
     cluster::Client,
     process::{self, CommonArgs},
 };
 use tokio::sync::oneshot;
 
-use crate::{
-    cluster::{live::Live, watches},
-    context::Context,
-    rebalancer::farewell,
-};
+use crate::{lease::Lease, rebalancer::farewell};
 
-pub use cluster::{Actions, Change, Resources, Write, http::Peer};
+pub use calls::{Network, Reply, http::Peer};
 pub use dispatch::Controller;
-pub use kinds::Feature;
-pub use metrics::Metrics;
+pub use settings::{Feature, Settings};
 
 /// Controller that counts, adopts, ranks and reschedules the pods of each WorkloadSpread.
 ///
@@ -63,14 +57,6 @@ pub use metrics::Metrics;
 #[derive(Clone, Debug, clap::Parser)]
 #[command(name = "spread-controller", version)]
 pub struct Args {
-    /// After a webhook outage, annotate workloads that are short of pods so that they retry at once
-    #[arg(long, value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set)]
-    pub retry_after_outage: bool,
-
-    /// How long a pod may wait for a node, as for an autoscaler's, before its spread is not Ready
-    #[arg(long, value_name = "SECONDS", default_value_t = NODE_WAIT.as_secs() as u32)]
-    pub node_wait: u32,
-
     /// The Lease that replicas compete for, in POD_NAMESPACE
     #[arg(long, value_name = "NAME", default_value = "workload-spread-controller")]
     pub lease: String,
@@ -93,12 +79,6 @@ pub struct Args {
     #[arg(long, value_name = "NAME", default_value = "workload-spread-outage")]
     pub outage_binding: String,
 
-    /// Serve only the kinds of --enable, beside the controller of spreads that has this Lease
-    ///
-    /// It waits while that one serves any of them too, as it may during an upgrade.
-    #[arg(long, value_name = "LEASE", requires = "enable")]
-    pub beside: Option<String>,
-
     /// Only check the installation, waiting this long for it to work
     ///
     /// It works once the API server calls the webhook, a spread can be applied, and a controller
@@ -111,7 +91,7 @@ pub struct Args {
     pub remove_replacements: bool,
 
     #[command(flatten)]
-    pub extensions: kinds::ExtensionArgs,
+    pub settings: Settings,
 
     #[command(flatten)]
     pub common: CommonArgs,
@@ -125,15 +105,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             () = shutdown => anyhow::bail!("stopped before the installation was seen to work"),
         };
     }
-    let kinds: Vec<_> = args.extensions.enable.iter().map(|one| one.kind()).collect();
-    let serves_spreads = args.beside.is_none();
-    let needs_spreads = |kind: &&&str| ["Rebalancer", "SpreadPolicy"].contains(kind);
-    if let Some(kind) = kinds.iter().find(needs_spreads).filter(|_| !serves_spreads) {
+    let (settings, serves_spreads) = (&args.settings, args.settings.serves_spreads());
+    if let Some(feature) = settings.enable.iter().find(|one| one.needs_spreads() && !serves_spreads)
+    {
+        let kind = feature.kind();
         anyhow::bail!(
             "a {kind} needs the controller of spreads; enable it there, without --beside"
         );
     }
-    let needs_nodes = kinds.contains(&"StatefulGrid");
+    let kinds: Vec<_> = settings.enable.iter().map(|one| one.kind()).collect();
     let client = Client::connect().await.context("cannot reach a cluster; set KUBECONFIG")?;
     if args.remove_replacements {
         return farewell::remove_replacements(&client).await.context("cannot delete replacements");
@@ -142,24 +122,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let side_runtime = process::side_runtime()?;
     let leases = side_runtime.spawn(Client::connect_with_patience(LEASE_TIMEOUT)).await??;
     let id = |name| Id::new(client.namespace(), name);
-    let named = |name| lease::Lease::new(leases.clone(), id(name), lease::identity(&kinds));
-    let (mut lease, mut neighbour) = (named(&args.lease), args.beside.as_ref().map(named));
-
+    let named = |name| Lease::new(leases.clone(), id(name), lease::identity(), kinds.clone());
+    let (mut lease, mut neighbour) = (named(&args.lease), settings.beside.as_ref().map(named));
     let lease_id = id(&args.lease);
 
-    let mut registry = process::registry();
-    let live = Live::new(client.clone(), lease.term());
-    let register = if serves_spreads { Metrics::register } else { Metrics::register_writes };
-    let mut context = Context::new(live, register(&mut registry), args.retry_after_outage);
-    context.node_wait = SignedDuration::from_secs(args.node_wait.into());
-    context.moves.get_mut().limit = args.extensions.max_moves as usize;
-    context.notices = args.extensions.termination_taints;
-    context.hooks.allow_loopback = args.extensions.allow_loopback_hooks;
-    context.hooks.allow_exec = args.extensions.allow_exec_hooks;
-    context.hooks.cluster_domain = args.extensions.cluster_domain;
-    context.hooks.secrets_grant = args.extensions.secrets_role.zip(args.extensions.account);
-    let mut controller = Controller::with_context(context);
-    controller.enable(&args.extensions.enable, &mut registry);
+    let (mut registry, term) = (process::registry(), lease.term());
+    let leader = client.clone().while_leading(move || term.is_running());
+    let controller = Controller::new(leader, Box::new(calls::Tcp), args.settings, &mut registry);
     let context = controller.context.clone();
 
     // A standby is ready, or a rolling update would never get to stop the leader.
@@ -177,14 +146,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let serve = async {
             if let Some(neighbour) = &mut neighbour {
                 standby.store(true, Ordering::Relaxed);
-                neighbour.await_free_of(&kinds).await;
+                neighbour.await_no_rival().await;
             }
             lease.acquire(|| standby.store(true, Ordering::Relaxed)).await;
             standby.store(false, Ordering::Relaxed);
             let _ = elected.send(());
             let rival = async {
                 match &mut neighbour {
-                    Some(neighbour) => neighbour.await_rival(&kinds).await,
+                    Some(neighbour) => neighbour.await_rival().await,
                     None => std::future::pending().await,
                 }
             };
@@ -205,14 +174,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     // The watches start only now, so our caches are no older than the last leader's.
     let lead = async {
         if !serves_spreads {
-            return controller.run(watches::without_spreads(&client, needs_nodes)).await;
+            return controller.run().await;
         }
         let hold = Duration::from_secs(args.max_hold.into());
         let mut tasks = coverage::start(context.clone(), &client, &args.outage_binding, hold).await;
         if !args.hold_binding.is_empty() {
             tasks.spawn(spread::keep_roles(context.clone(), args.hold_binding));
         }
-        controller.run(watches::permanent(&client).await).await
+        controller.run().await
     };
     tokio::select! {
         biased;

@@ -10,6 +10,7 @@ type Counted = Family<[(&'static str, &'static str); 1], Counter>;
 #[derive(Clone, Default)]
 pub struct Metrics {
     writes: Family<Labels, Counter>,
+    pub(crate) dropped_events: Counter,
     pub(crate) reconciles: Counter,
     pub(crate) extension_reconciles: Counted,
     pub(crate) hook_calls: Counted,
@@ -29,6 +30,8 @@ impl Metrics {
     pub(crate) fn register_writes(registry: &mut Registry) -> Self {
         let metrics = Self::default();
         registry.register("controller_writes", "Writes to the cluster", metrics.writes.clone());
+        let dropped = metrics.dropped_events.clone();
+        registry.register("dropped_events", "Events that could not be recorded", dropped);
         metrics
     }
 

@@ -3,17 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use spread_core::{clock::Clock, objects::Kind};
-use spread_shared::cluster::Result;
+use spread_shared::cluster::{Query, Result};
 
 use crate::{
-    cluster::Actions,
     context::Context,
     runtime::{Reconciler, Request},
 };
 
-pub struct Namespaces<C>(pub Arc<Context<C>>);
+pub struct Namespaces(pub Arc<Context>);
 
-impl<C: Actions> Reconciler for Namespaces<C> {
+impl Reconciler for Namespaces {
     const KIND: &str = "Namespace";
     const PAUSE: Duration = Duration::from_millis(250);
     type State = ();
@@ -22,13 +21,15 @@ impl<C: Actions> Reconciler for Namespaces<C> {
         let (Context { store, queues, .. }, cluster) = (&*self.0, self.0.cluster());
         let namespace = &request.id.name;
         for kind in &Kind::BUILT_IN {
-            if store.write().workloads_of(kind).begin_list(namespace) {
-                let list = cluster.workloads_in(kind, namespace).await?;
+            if let Some(resource) = kind.resource()
+                && store.write().workloads_of(kind).begin_list(namespace)
+            {
+                let list = cluster.list_with_version(&Query::new(resource, namespace)).await?;
                 store.write().workloads_of(kind).end_list(namespace, list);
             }
         }
         if store.write().pods.begin_list(namespace) {
-            let list = cluster.pods_in(namespace).await?;
+            let list = cluster.list_with_version(&Query::pods(namespace)).await?;
             store.write().pods.end_list(namespace, list);
         }
         if store.read().has_all_in(namespace) {

@@ -1,5 +1,7 @@
 //! What a condition says, for any kind.
 
+use std::fmt::Debug;
+
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
@@ -13,37 +15,169 @@ pub const NODES_MATCHED: &str = "NodesMatched";
 const MAX_MESSAGE_BYTES: usize = 1024;
 const MAX_NAMES: usize = 5;
 
-/// What a condition says.
+/// The reasons that one condition of one kind can have. [`reasons!`] declares them.
+pub trait Reason: Copy + PartialEq + Debug + 'static {
+    /// The type of the condition.
+    const CONDITION: &'static str;
+    const ALL: &'static [Self];
+
+    /// The reason as it is written in a status.
+    fn name(self) -> &'static str;
+
+    /// What the reason means and what to do about it, as the docs list it.
+    fn meaning(self) -> &'static str;
+
+    /// The reason of a stored condition, if it is one of these.
+    fn of(condition: &Condition) -> Option<Self> {
+        let is_it = |reason: &Self| reason.name() == condition.reason;
+        Self::ALL.iter().copied().find(is_it).filter(|_| condition.type_ == Self::CONDITION)
+    }
+}
+
+/// Declares an enum of [`Reason`]s. Each variant's doc comment is its meaning in `docs/reasons.md`.
+macro_rules! reasons {
+    (
+        $(#[$attribute:meta])*
+        $visibility:vis enum $name:ident for $condition:path {
+            $($(#[doc = $meaning:literal])+ $variant:ident,)+
+        }
+    ) => {
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
+        $visibility enum $name {
+            $($(#[doc = $meaning])+ $variant,)+
+        }
+
+        // TEMPORARY
+        impl From<$name> for &'static str {
+            fn from(reason: $name) -> Self {
+                $crate::condition::Reason::name(reason)
+            }
+        }
+
+        impl $crate::condition::Reason for $name {
+            const CONDITION: &'static str = $condition;
+            const ALL: &'static [Self] = &[$(Self::$variant),+];
+
+            fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => stringify!($variant),)+
+                }
+            }
+
+            fn meaning(self) -> &'static str {
+                match self {
+                    $(Self::$variant => concat!($($meaning),+).trim(),)+
+                }
+            }
+        }
+    };
+}
+pub(crate) use reasons;
+
+reasons! {
+    /// Why an object of any of our own kinds is not being looked after.
+    pub enum Unreconciled for READY {
+        /// The spec is invalid, and was stored while the webhook could not check it. The message names
+        /// the field to correct.
+        InvalidSpec,
+        /// The API server refused a request, or failed it repeatedly. The message quotes its answer.
+        ReconcileFailed,
+    }
+}
+
+reasons! {
+    /// Why the new pods of a namespace do not reach the webhook.
+    pub enum Unreached for READY {
+        /// The API server cannot call the webhook, or has no configuration for it. Check the webhook's
+        /// pods, and the network between the API server and them.
+        WebhookUnreachable,
+        /// The webhook's configuration leaves this namespace out. The message names the setting.
+        NamespaceSkipped,
+    }
+}
+
+reasons! {
+    /// Why the drain of a pod does not go on.
+    pub enum DrainTrouble for READY {
+        /// A step of the hook keeps failing. The message names the pod and the step.
+        HookFailed,
+        /// The drain has outlasted the hook's timeout. The pod is kept, and the hook is called again.
+        DrainTimedOut,
+    }
+}
+
+// TEMPORARY: only for the kinds that have no enum yet.
+impl Reason for &'static str {
+    const CONDITION: &'static str = READY;
+    const ALL: &'static [Self] = &[];
+
+    fn name(self) -> &'static str {
+        self
+    }
+
+    fn meaning(self) -> &'static str {
+        ""
+    }
+}
+
+/// What a condition says, before it is written.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Verdict {
+pub struct Verdict<R = &'static str> {
+    pub holds: bool,
+    pub reason: R,
+    pub message: String,
+}
+
+/// A [`Verdict`] of any condition, for the code that writes them all alike.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AnyVerdict {
+    pub type_: &'static str,
     pub holds: bool,
     pub reason: &'static str,
     pub message: String,
 }
 
-impl Verdict {
-    pub fn yes(reason: &'static str, message: impl Into<String>) -> Self {
+impl<R: Reason> Verdict<R> {
+    pub fn yes(reason: R, message: impl Into<String>) -> Self {
         let mut message = message.into();
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         Self { holds: true, reason, message }
     }
 
-    pub fn no(reason: &'static str, message: impl Into<String>) -> Self {
+    pub fn no(reason: R, message: impl Into<String>) -> Self {
         Self { holds: false, ..Self::yes(reason, message) }
     }
 
-    /// The condition that follows on `previous`. Its time moves only when its status does.
+    /// The same verdict among the reasons of another kind.
+    pub fn convert<Other: From<R>>(self) -> Verdict<Other> {
+        Verdict { holds: self.holds, reason: self.reason.into(), message: self.message }
+    }
+
+    pub fn any(&self) -> AnyVerdict {
+        let (type_, reason) = (R::CONDITION, self.reason.name());
+        AnyVerdict { type_, holds: self.holds, reason, message: self.message.clone() }
+    }
+
+    // TEMPORARY: use `any().condition(..)`.
     pub fn condition(
         &self,
-        type_: &str,
+        type_: &'static str,
         previous: &[Condition],
         generation: i64,
         now: Timestamp,
     ) -> Condition {
+        AnyVerdict { type_, ..self.any() }.condition(previous, generation, now)
+    }
+}
+
+impl AnyVerdict {
+    /// The condition that follows on `previous`. Its time moves only when its status does.
+    pub fn condition(&self, previous: &[Condition], generation: i64, now: Timestamp) -> Condition {
         let status = if self.holds { "True" } else { "False" };
-        let unchanged = previous.iter().find(|old| old.type_ == type_ && old.status == status);
+        let unchanged = previous.iter().find(|old| old.type_ == self.type_ && old.status == status);
         Condition {
-            type_: type_.into(),
+            type_: self.type_.into(),
             status: status.into(),
             reason: self.reason.into(),
             message: self.message.clone(),
@@ -69,15 +203,18 @@ pub fn name_list<'a>(mut names: impl Iterator<Item = &'a str>) -> String {
 }
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{Unreconciled::*, *};
     use crate::testing::at;
 
     #[test]
     fn a_conditions_time_moves_only_with_its_status() {
-        let first = [Verdict::no("A", "").condition(READY, &[], 1, at(10))];
-        let time =
-            |verdict: Verdict| verdict.condition(READY, &first, 2, at(20)).last_transition_time.0;
-        assert_eq!([time(Verdict::no("B", "")), time(Verdict::yes("C", ""))], [at(10), at(20)]);
+        let first = [Verdict::no(InvalidSpec, "").any().condition(&[], 1, at(10))];
+        let time = |verdict: Verdict<Unreconciled>| {
+            verdict.any().condition(&first, 2, at(20)).last_transition_time.0
+        };
+        assert_eq!(time(Verdict::no(ReconcileFailed, "")), at(10));
+        assert_eq!(time(Verdict::yes(ReconcileFailed, "")), at(20));
+        assert_eq!(Unreconciled::of(&first[0]), Some(InvalidSpec));
     }
 
     #[test]
@@ -86,6 +223,6 @@ mod tests {
             name_list(["a", "b", "c", "d", "e", "f", "g"].into_iter()),
             "a, b, c, d, e and 2 more"
         );
-        assert!(Verdict::no("A", "é".repeat(2000)).message.len() <= MAX_MESSAGE_BYTES);
+        assert!(Verdict::no(InvalidSpec, "é".repeat(2000)).message.len() <= MAX_MESSAGE_BYTES);
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     clock::Clock,
     objects::{Claim, Id, Kind, Node, Owner, Phase, Pod, Target, UNVERSIONED, Workload},
     placement::{Barriers, Subject, Survey, UnplacedPod},
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
 };
 
 pub const REVISION: &str = UNVERSIONED;
@@ -53,29 +53,29 @@ pub fn spread(limits: &str) -> Spread {
     spread_of(subsets(limits))
 }
 
-pub fn policy(limits: &str) -> Policy {
-    Policy::clone(&spread(limits).policy.unwrap())
+pub fn layout(limits: &str) -> Layout {
+    Layout::clone(&spread(limits).layout.unwrap())
 }
 
-pub fn adaptive(limits: &str, patience: i32, closed_for: Option<i32>) -> Policy {
+pub fn adaptive(limits: &str, patience: i32, closed_for: Option<i32>) -> Layout {
     let mut spec = spec(subsets(limits));
     let adaptive =
         json!({"rescheduleCriticalSeconds": patience, "unschedulableSeconds": closed_for});
     spec["scheduleStrategy"] = json!({"type": "Adaptive", "adaptive": adaptive});
-    Policy::new(serde_json::from_value(spec).unwrap()).unwrap()
+    Layout::new(serde_json::from_value(spec).unwrap()).unwrap()
 }
 
 /// An adaptive spread with one closed subset.
 pub fn closed(limits: &str, subset: usize) -> Spread {
-    let policy = adaptive(limits, 30, None);
+    let layout = adaptive(limits, 30, None);
     let condition = SubsetCondition {
         type_: SubsetCondition::SCHEDULABLE.into(),
         status: "False".into(),
         ..Default::default()
     };
     let entry =
-        SubsetStatus { conditions: vec![condition], ..entry(&policy.subsets[subset].name, 0, &[]) };
-    let mut spread = Spread { policy: Ok(Arc::new(policy)), ..spread(limits) };
+        SubsetStatus { conditions: vec![condition], ..entry(&layout.subsets[subset].name, 0, &[]) };
+    let mut spread = Spread { layout: Ok(Arc::new(layout)), ..spread(limits) };
     spread.status.subset_statuses = vec![entry];
     spread
 }
@@ -140,9 +140,9 @@ pub fn unschedulable(name: &str, subset: &str) -> Pod {
 }
 
 /// The pods of an owner that wants this many.
-pub fn survey<'a>(policy: &Policy, wants: u64, pods: &'a [Pod]) -> Survey<'a> {
+pub fn survey<'a>(layout: &Layout, wants: u64, pods: &'a [Pod]) -> Survey<'a> {
     let (target, pods) = (Some(&owner(wants)), &Vec::from_iter(pods));
-    Subject { spread: "web", policy, target, declared: None, owners: &[], pods }.survey(|_| None)
+    Subject { spread: "web", layout, target, declared: None, owners: &[], pods }.survey(|_| None)
 }
 
 /// Those of a pod whose volume is in the zone of each of these subsets, and of no other.
@@ -159,14 +159,14 @@ pub fn tied_to(limits: &str, reachable: &str) -> Barriers {
 }
 
 /// An adaptive policy in which each subset falls back on those of these letters, as in `"bc - a"`.
-pub fn with_fallbacks(limits: &str, fallbacks: &str) -> Policy {
+pub fn with_fallbacks(limits: &str, fallbacks: &str) -> Layout {
     let mut spec = spec(subsets(limits));
     spec["scheduleStrategy"] =
         json!({"type": "Adaptive", "adaptive": {"rescheduleCriticalSeconds": 30}});
     for (i, named) in fallbacks.split(' ').enumerate().filter(|(_, named)| *named != "-") {
         spec["subsets"][i]["fallback"] = json!(Vec::from_iter(named.chars()));
     }
-    Policy::new(serde_json::from_value(spec).unwrap()).unwrap()
+    Layout::new(serde_json::from_value(spec).unwrap()).unwrap()
 }
 
 /// A clock that moves only when it is told to.

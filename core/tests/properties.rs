@@ -11,7 +11,7 @@ use serde_json::json;
 use spread_core::{
     objects::Pod,
     placement::cost::{self, Members},
-    spread::{Cap, Limits, Policy},
+    spread::{Cap, Layout, Limits},
 };
 
 const MAX_SIZE: u64 = 300;
@@ -55,7 +55,7 @@ fn specs() -> impl Strategy<Value = Vec<Limits>> {
     prop_oneof![counts(), percentages()]
 }
 
-fn policy(limits: &[Limits]) -> Policy {
+fn layout(limits: &[Limits]) -> Layout {
     let subsets = limits.iter().enumerate().map(|(i, limits)| {
         let cap = match limits.cap {
             Cap::Unlimited => json!(null),
@@ -66,7 +66,7 @@ fn policy(limits: &[Limits]) -> Policy {
     });
     let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"});
     let spec = json!({"targetRef": target, "subsets": Vec::from_iter(subsets)});
-    Policy::new(serde_json::from_value(spec).unwrap()).unwrap()
+    Layout::new(serde_json::from_value(spec).unwrap()).unwrap()
 }
 
 /// The pods of each subset, placed one at a time as admission does.
@@ -74,9 +74,9 @@ fn policy(limits: &[Limits]) -> Policy {
 struct Pods(Vec<Vec<Pod>>);
 
 impl Pods {
-    fn admitted(policy: &Policy, size: u64) -> Self {
-        let mut pods = Self(vec![Vec::new(); policy.subsets.len()]);
-        (0..size).for_each(|_| pods.admit(policy));
+    fn admitted(layout: &Layout, size: u64) -> Self {
+        let mut pods = Self(vec![Vec::new(); layout.subsets.len()]);
+        (0..size).for_each(|_| pods.admit(layout));
         pods
     }
 
@@ -84,20 +84,20 @@ impl Pods {
         self.0.iter().map(|pods| pods.len() as u64).collect()
     }
 
-    fn admit(&mut self, policy: &Policy) {
+    fn admit(&mut self, layout: &Layout) {
         let held = self.shape();
-        if let Some(subset) = policy.sequence.earliest(&held, |_| true) {
-            let cost = cost::of_slot(policy, subset, held[subset] + 1);
+        if let Some(subset) = layout.sequence.earliest(&held, |_| true) {
+            let cost = cost::of_slot(layout, subset, held[subset] + 1);
             self.0[subset].push(Pod { cost: Some(cost), ..Pod::default() });
         }
     }
 
     /// Applies the controller's changes, and returns how many there were.
-    fn repair(&mut self, policy: &Policy, subset: usize) -> usize {
-        let cap = policy.sequence.cap(subset, self.shape().iter().sum());
+    fn repair(&mut self, layout: &Layout, subset: usize) -> usize {
+        let cap = layout.sequence.cap(subset, self.shape().iter().sum());
         let pods = &mut self.0[subset];
         let changes =
-            cost::repair(policy, Members { subset, pods: pods.iter().collect(), creating: 0, cap });
+            cost::repair(layout, Members { subset, pods: pods.iter().collect(), creating: 0, cap });
         let position = |pod| pods.iter().position(|other| std::ptr::eq(other, pod)).unwrap();
         let changes: Vec<_> =
             changes.into_iter().map(|(pod, cost)| (position(pod), cost)).collect();
@@ -105,7 +105,7 @@ impl Pods {
         changes.len()
     }
 
-    fn assert_removal_walks_backwards(&self, policy: &Policy) {
+    fn assert_removal_walks_backwards(&self, layout: &Layout) {
         let costs = self
             .0
             .iter()
@@ -118,7 +118,7 @@ impl Pods {
         let mut shape = self.shape();
         for (removed, (_, subset)) in costs.iter().enumerate() {
             shape[*subset] -= 1;
-            assert_eq!(shape, policy.sequence.shape((costs.len() - removed - 1) as u64));
+            assert_eq!(shape, layout.sequence.shape((costs.len() - removed - 1) as u64));
         }
     }
 }
@@ -128,23 +128,23 @@ proptest! {
 
     #[test]
     fn each_shape_is_the_one_before_plus_the_next_admitted_pod(limits in specs()) {
-        let policy = policy(&limits);
+        let layout = layout(&limits);
         let room: Option<u64> = limits.iter().map(|l| if let Cap::Count(count) = l.cap { Some(count) } else { None }).sum();
-        let mut pods = Pods::admitted(&policy, 0);
+        let mut pods = Pods::admitted(&layout, 0);
         for size in 1..=MAX_SIZE {
             let before = pods.shape();
-            pods.admit(&policy);
-            let shape = policy.sequence.shape(size);
+            pods.admit(&layout);
+            let shape = layout.sequence.shape(size);
             prop_assert_eq!(&shape, &pods.shape(), "at {}", size);
             prop_assert!(before.iter().zip(&shape).all(|(before, after)| before <= after));
             prop_assert_eq!(shape.iter().sum::<u64>(), size.min(room.unwrap_or(size)));
-            prop_assert_eq!(policy.sequence.subset_of(size), (0..shape.len()).find(|&i| shape[i] > before[i]));
+            prop_assert_eq!(layout.sequence.subset_of(size), (0..shape.len()).find(|&i| shape[i] > before[i]));
         }
     }
 
     #[test]
     fn no_cap_is_exceeded_and_floors_are_met_first(limits in specs()) {
-        let sequence = policy(&limits).sequence;
+        let sequence = layout(&limits).sequence;
         let floors: u64 = limits.iter().map(|limits| limits.floor).sum();
         for size in 0..=MAX_SIZE {
             for (Limits { floor, cap }, held) in limits.iter().zip(sequence.shape(size)) {
@@ -162,7 +162,7 @@ proptest! {
 
     #[test]
     fn each_share_is_rounded_down_or_up_where_no_floor_binds(limits in percentages()) {
-        let sequence = policy(&limits).sequence;
+        let sequence = layout(&limits).sequence;
         let mut left = 100;
         let shares: Vec<_> = limits.iter().map(|limits| {
             let share = if let Cap::Percent(percent) = limits.cap { percent } else { left };
@@ -180,19 +180,19 @@ proptest! {
 
     #[test]
     fn removing_pods_in_cost_order_walks_the_sequence_backwards(limits in specs()) {
-        let policy = policy(&limits);
-        let mut pods = Pods::admitted(&policy, MAX_SIZE);
-        prop_assert_eq!((0..limits.len()).map(|subset| pods.repair(&policy, subset)).sum::<usize>(), 0);
-        pods.assert_removal_walks_backwards(&policy);
+        let layout = layout(&limits);
+        let mut pods = Pods::admitted(&layout, MAX_SIZE);
+        prop_assert_eq!((0..limits.len()).map(|subset| pods.repair(&layout, subset)).sum::<usize>(), 0);
+        pods.assert_removal_walks_backwards(&layout);
     }
 
     /// The repair restores the very costs of the test above, with one patch at most.
     #[test]
     fn at_every_size_a_replaced_pod_leaves_the_order_as_it_was(limits in specs(), victims in vec(any::<prop::sample::Index>(), MAX_SIZE as usize)) {
-        let policy = policy(&limits);
-        let mut pods = Pods::admitted(&policy, 0);
+        let layout = layout(&limits);
+        let mut pods = Pods::admitted(&layout, 0);
         for victim in victims {
-            pods.admit(&policy);
+            pods.admit(&layout);
             let all: Vec<_> = pods.0.iter().enumerate().flat_map(|(subset, pods)| (0..pods.len()).map(move |i| (subset, i))).collect();
             prop_assume!(!all.is_empty());
             let (subset, i) = *victim.get(&all);
@@ -203,10 +203,10 @@ proptest! {
             };
             let before = costs(&pods);
             pods.0[subset].swap_remove(i);
-            pods.admit(&policy);
-            prop_assert!(pods.repair(&policy, subset) <= 1);
+            pods.admit(&layout);
+            prop_assert!(pods.repair(&layout, subset) <= 1);
             prop_assert_eq!(costs(&pods), before);
         }
-        pods.assert_removal_walks_backwards(&policy);
+        pods.assert_removal_walks_backwards(&layout);
     }
 }

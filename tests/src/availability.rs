@@ -20,7 +20,7 @@ pub struct Availability {
 impl Availability {
     pub fn watch(ns: &Namespace<'_>) -> Self {
         let client = Client::from(ns.api.0.clone());
-        let events = client.follow::<Value>(&Query::all::<Deployment>(&ns.name));
+        let events = client.watch::<Value>(&Query::all::<Deployment>(&ns.name));
         let (dips, mut task) = (Arc::<Mutex<Option<Vec<String>>>>::default(), JoinSet::new());
         let found = dips.clone();
         let note = move |event: Event<Value>| {

@@ -11,7 +11,7 @@ use kube::runtime::watcher;
 use parking_lot::Mutex;
 use serde_json::Value;
 use spread_core::objects::Endpoint;
-use spread_shared::cluster::{Client, Event};
+use spread_shared::cluster::{Client, Event, Query};
 use tokio::{
     net::TcpListener,
     task::{AbortHandle, JoinSet},
@@ -71,9 +71,7 @@ impl Servers {
         let (record, handle, mut tasks) =
             (Arc::<Mutex<Record>>::default(), Arc::new(handle) as Handler, JoinSet::new());
         let (client, shared) = (Client::from(ns.api.0.clone()), record.clone());
-        let mut events = client
-            .try_watch::<Endpoint>(&Client::pod_resource(), &ns.name, watcher::Config::default())
-            .boxed();
+        let mut events = client.try_watch::<Endpoint>(&Query::pods(&ns.name));
         let follow = async move {
             // By UID, each with whether it is ready.
             let (mut servers, mut pods) =

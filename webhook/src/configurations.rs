@@ -1,12 +1,9 @@
 //! Our two webhook configurations, and the replicas that share them.
 
-use kube::{
-    api::{Patch, PatchParams},
-    core::{ApiResource, GroupVersionKind},
-};
+use kube::core::{ApiResource, GroupVersionKind};
 use serde_json::Value;
 use spread_core::objects::Id;
-use spread_shared::cluster::{Client, Query, Result, request};
+use spread_shared::cluster::{Client, Query, Result, Write};
 
 #[derive(Clone)]
 pub struct Configuration {
@@ -26,20 +23,23 @@ impl Configuration {
         )
     }
 
+    pub fn query(&self) -> Query {
+        Query::at(self.resource.clone(), &self.id)
+    }
+
     pub async fn read(&self, client: &Client) -> Result<Option<Value>> {
-        client.get(&self.resource, &self.id).await
+        client.get(&self.query()).await
     }
 
     pub async fn merge(&self, client: &Client, patch: &Value) -> Result<Value> {
-        let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
-        client.send(request(&self.resource, "").patch(&self.id.name, &params, &patch)).await
+        client.write(&self.query(), Write::Merge(patch.clone())).await
     }
 }
 
 /// The webhook's pods that run, or are about to.
 pub async fn replicas(client: &Client) -> Result<Vec<Value>> {
-    let running = Query::new(Client::pod_resource(), &client.namespace())
+    let running = Query::pods(&client.namespace())
         .labelled("app.kubernetes.io/name=workload-spread,app.kubernetes.io/component=webhook")
         .with_fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
-    client.select(&running).await
+    client.list(&running).await
 }

@@ -9,16 +9,15 @@ mod body;
 pub mod commit;
 mod configurations;
 mod metrics;
-mod mirror;
 mod offline;
 mod policies;
 mod review;
 mod routes;
 mod scope;
 pub mod server;
-mod source;
 pub mod targets;
 pub mod tls;
+mod watched;
 mod weight;
 
 use std::{
@@ -34,15 +33,16 @@ use std::{
 use anyhow::Context;
 use futures::StreamExt;
 use k8s_openapi::api::rbac::v1::RoleBinding;
-use kube::api::{ApiResource, Preconditions};
+use serde::de::IgnoredAny;
 use spread_core::objects::Id;
 use spread_shared::{
-    cluster::{CachedCluster, Client, Error},
+    cache::CachedCluster,
+    cluster::{Client, Error, Query, Write},
     process,
 };
 
 use crate::{
-    offline::Manifests,
+    offline::Offline,
     policies::Policies,
     scope::Narrowing,
     tls::{
@@ -57,7 +57,6 @@ pub use args::{Args, Feature};
 pub use metrics::Metrics;
 pub use review::{Admitted, Request, Route};
 pub use scope::Mode;
-pub use source::Source;
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let identity = Arc::new(Identity::default());
@@ -75,8 +74,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         if !is_supplied {
             identity.set(&Pair::self_signed()?)?;
         }
-        let cached = Arc::new(Manifests::load(folder)?);
-        return serve(args, cached, identity, std::future::ready(Extras::default())).await;
+        let (offline, cached) = Offline::load(folder)?;
+        let extras = Extras { offline: Some(offline), ..Extras::default() };
+        return serve(args, Arc::new(cached), identity, std::future::ready(extras)).await;
     }
 
     let client = Client::connect().await.context(
@@ -105,15 +105,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         if let Some(binding) = outage {
             tokio::spawn(end_outage(watched.cluster.clone(), binding));
         }
-        if mode == Mode::All {
+        let narrowing = if mode == Mode::All {
             tokio::spawn(scope::widen(watched.cluster.clone(), service));
-            return Extras { narrowing: None, policies, controller_lease };
-        }
-        Extras {
-            narrowing: Some(Narrowing::start(watched, &service, policies.clone())),
-            policies,
-            controller_lease,
-        }
+            None
+        } else {
+            Some(Narrowing::start(watched, &service, policies.clone()))
+        };
+        Extras { narrowing, policies, controller_lease, ..Extras::default() }
     };
     serve(args, cached, identity, prepared).await
 }
@@ -121,8 +119,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 /// A controller that died in an outage has left its switches on, and one of them keeps pods from
 /// reaching us. A controller that runs sets them again at once, for as long as it cannot reach us.
 async fn end_outage(client: Client, binding: Id) {
-    let resource = ApiResource::erase::<RoleBinding>(&());
-    let deleted = client.delete(&resource, &binding, Preconditions::default()).await;
+    let query = Query::one::<RoleBinding>(&binding);
+    let deleted = client.write::<IgnoredAny>(&query, Write::Delete(None)).await;
     if let Err(error) = Error::optional(deleted) {
         tracing::warn!(%binding, %error, "cannot clear the switches of an outage");
     }
@@ -131,14 +129,15 @@ async fn end_outage(client: Client, binding: Id) {
 /// The routes of `--manifests`, for calling them without a socket.
 pub fn offline_router(folder: &Path) -> anyhow::Result<axum::Router> {
     let metrics = Metrics::register(&mut process::registry());
-    let admission =
-        Admission::new(Arc::new(Manifests::load(folder)?), metrics.clone(), Extras::default());
+    let (offline, cached) = Offline::load(folder)?;
+    let extras = Extras { offline: Some(offline), ..Extras::default() };
+    let admission = Admission::new(Arc::new(cached), metrics.clone(), extras);
     Ok(routes::router(admission, metrics, || true))
 }
 
 /// Returns once the cache is filled, and then keeps it up to date in the background.
-async fn watch_spreads(cached: Arc<CachedCluster<Client>>) {
-    let mut events = Box::pin(cached.cluster.watch(&Client::spread_resource()));
+async fn watch_spreads(cached: Arc<CachedCluster>) {
+    let mut events = cached.cluster.watch(&Query::spreads(""));
     while !cached.cache.is_synced()
         && let Some(event) = events.next().await
     {
@@ -150,9 +149,9 @@ async fn watch_spreads(cached: Arc<CachedCluster<Client>>) {
     }));
 }
 
-async fn serve<S: Source>(
+async fn serve(
     args: Args,
-    cached: Arc<CachedCluster<S>>,
+    cached: Arc<CachedCluster>,
     identity: Arc<Identity>,
     prepared: impl Future<Output = Extras>,
 ) -> anyhow::Result<()> {

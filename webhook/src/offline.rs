@@ -1,203 +1,272 @@
-//! A cluster made of manifests, for trying the webhook with nothing but `curl`.
+//! An API server made of manifests, for trying the webhook with nothing but `curl`.
 //!
 //! It behaves as if every admitted create and delete happened at once, and were counted at once.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::Path,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, convert::Infallible, path::Path, sync::Arc};
 
 use anyhow::ensure;
-use futures::{
-    StreamExt,
-    stream::{self, BoxStream},
+use axum::http::{Method, Request, Response, StatusCode};
+use futures::stream;
+use kube::{
+    client::Body,
+    core::{ApiResource, GroupVersion, GroupVersionKind},
 };
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::{Value, json};
 use spread_core::{
-    api::{Matched, WorkloadSpreadStatus},
-    objects::{
-        AllowList, Claim, Id, Kind, Labels, Node, Owner, Pod, RuntimeClass, Target, Version,
-        Workload,
-    },
-    rebalancer::Rebalancer,
+    api::{Matched, WorkloadSpreadStatus, marks},
+    objects::{Kind, Owner, Pod},
     spread::Spread,
 };
 use spread_shared::{
-    cluster::{CachedCluster, Cluster, Error, Event, Result},
-    manifests::{self, Bundle, Manifest},
+    cache::CachedCluster,
+    cluster::{Client, Event},
+    manifests::{self, Bundle},
 };
 
-use crate::{source::Source, targets::Directory};
+const SPREADS: &str = "workloadspreads";
 
-pub struct Manifests {
-    spreads: Mutex<BTreeMap<Id, Spread>>,
-    files: Bundle,
-    allow_list: Arc<AllowList>,
+pub struct Offline(Mutex<Objects>);
+
+#[derive(Default)]
+struct Objects {
+    stored: BTreeMap<Address, Value>,
+    /// By namespace and revision, the owners of the pods that were reviewed.
+    owners: BTreeMap<(String, String), Vec<Owner>>,
+    version: u64,
 }
 
-impl Manifests {
-    pub fn load(folder: &Path) -> anyhow::Result<CachedCluster<Self>> {
-        let mut files = Bundle::new(manifests::read(folder, false)?, "default")?;
+/// Where an object is served, in any version of its group. The name is empty for a list.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Address {
+    group: String,
+    plural: String,
+    namespace: String,
+    name: String,
+}
+
+impl Offline {
+    /// Reads a folder, and returns a client of the result whose cache has the spreads.
+    pub fn load(folder: &Path) -> anyhow::Result<(Arc<Self>, CachedCluster)> {
+        let manifests = manifests::read(folder, false)?;
+        let files = Bundle::new(manifests.clone(), "default")?;
         let (has_spreads, folder) = (!files.spreads.is_empty(), folder.display());
         ensure!(has_spreads, "{folder} holds no WorkloadSpread; add one as a .yaml file");
-        let mut spreads = BTreeMap::new();
-        for (id, manifest) in &files.spreads {
-            let mut spread: Spread = manifest.typed()?;
-            spread.policy.as_ref().map_err(|wrong| manifest.error(wrong))?;
-            spread.version = Version(1);
-            spread.status.observed_generation = Some(spread.generation);
-            spreads.insert(id.clone(), spread);
+        for (_, manifest) in &files.spreads {
+            manifest.typed::<Spread>()?.layout.map_err(|wrong| manifest.error(wrong))?;
         }
-        let allow_list = Arc::new(files.allow_list.take().unwrap_or_default());
-        let cached =
-            CachedCluster::new(Self { spreads: Mutex::new(spreads.clone()), files, allow_list });
-        for spread in spreads.into_values() {
-            cached.cache.learn(spread);
+        let mut objects = Objects::default();
+        manifests.into_iter().for_each(|manifest| objects.add(manifest.object));
+        let spreads = objects.spreads().map(Event::Applied).collect::<Vec<_>>();
+
+        let offline = Arc::new(Self(Mutex::new(objects)));
+        let server = offline.clone();
+        let service = tower::service_fn(move |request| server.clone().serve(request));
+        let client = Client::from(kube::Client::new(service, "default"));
+        client.set_allow_list(files.allow_list.unwrap_or_default());
+        let cached = CachedCluster::new(client);
+        for event in spreads.into_iter().chain([Event::ListEnded]) {
+            cached.cache.apply(event);
         }
-        Ok(cached)
+        Ok((offline, cached))
     }
 
-    /// A workload from the files. One that they lack is made up, as a Deployment would make its
-    /// ReplicaSet, so that a WorkloadSpread alone is enough.
-    fn find(&self, namespace: &str, target: &Target) -> Workload {
-        if let Some(Ok(workload)) =
-            self.files.workload(namespace, target).map(|found| found.typed())
-        {
-            // Reviews from any cluster should find it, whatever UID its owner had there.
-            return Workload { uid: String::new(), settled: true, ..workload };
+    /// Makes up the owner of a pod under review, unless the files have it, so that a WorkloadSpread
+    /// alone is enough. A ReplicaSet belongs to the Deployment that its name suggests.
+    pub fn expect_owner(&self, namespace: &str, pod: &Pod) {
+        let Some(owner) = pod.owner.as_deref() else { return };
+        let (kind, name, mut objects) = (&owner.target.kind, &owner.target.name, self.0.lock());
+        let parent = name.rsplit_once('-').filter(|_| *kind == Kind::ReplicaSet);
+        let parent = parent.map(|(name, _hash)| reference(&Kind::Deployment, name, ""));
+        let mut manifest = reference(kind, name, "");
+        manifest["metadata"] = json!({"namespace": namespace, "name": name, "ownerReferences": Vec::from_iter(parent)});
+        if Address::of(&manifest).is_some_and(|address| !objects.stored.contains_key(&address)) {
+            objects.add(manifest);
         }
-        let parent =
-            if target.kind == Kind::ReplicaSet { target.name.rsplit_once('-') } else { None };
-        let parent =
-            parent.map(|(name, _hash)| Target { kind: Kind::Deployment, name: name.into() });
-        Workload {
-            id: Id::new(namespace, &target.name),
-            owner: parent.map(|target| Owner { target, uid: String::new() }),
-            settled: true,
-            ..Workload::default()
+        let known = objects.owners.entry((namespace.into(), pod.revision().into())).or_default();
+        known.retain(|other| other.target != owner.target);
+        known.push(owner.clone());
+    }
+
+    async fn serve(
+        self: Arc<Self>,
+        request: Request<Body>,
+    ) -> Result<Response<axum::body::Body>, Infallible> {
+        let (request, body) = request.into_parts();
+        let (path, query) = (request.uri.path(), request.uri.query().unwrap_or_default());
+        if query.contains("watch=true") {
+            // Only spreads ever change, and those are not watched.
+            let bookmark = stream::unfold((), async |()| {
+                tokio::time::sleep(spread_core::timers::WATCH_TERM).await;
+                let line = json!({"type": "BOOKMARK", "object": {"metadata": {}}});
+                Some((Ok::<_, Infallible>(format!("{line}\n")), ()))
+            });
+            return Ok(Response::new(axum::body::Body::from_stream(bookmark)));
         }
+        let body = body.collect_bytes().await.unwrap_or_default();
+        let mut objects = self.0.lock();
+        let answer = match Address::parse(path) {
+            None => objects.discover(path),
+            Some(address) if request.method == Method::PUT => {
+                objects.write_status(&address, serde_json::from_slice(&body).unwrap_or_default())
+            }
+            Some(_) if request.method != Method::GET => Err(StatusCode::FORBIDDEN),
+            Some(address) if address.name.is_empty() => Ok(objects.list(&address, query)),
+            Some(address) => objects.stored.get(&address).cloned().ok_or(StatusCode::NOT_FOUND),
+        };
+        let mut response = Response::default();
+        match answer {
+            Ok(object) => *response.body_mut() = object.to_string().into(),
+            Err(status) => *response.status_mut() = status,
+        }
+        Ok(response)
     }
 }
 
-impl Cluster for Manifests {
-    fn allow_list(&self) -> Arc<AllowList> {
-        self.allow_list.clone()
+impl Objects {
+    fn add(&mut self, mut manifest: Value) {
+        let Some(address) = Address::of(&manifest) else { return };
+        let is_workload = Kind::in_group(&address.group, text(&manifest["kind"])).is_some();
+        self.version += 1;
+        let metadata = &mut manifest["metadata"];
+        metadata["namespace"] = json!(address.namespace);
+        metadata["resourceVersion"] = json!(self.version.to_string());
+        metadata["generation"] = json!(1);
+        if is_workload {
+            // A review from any cluster should find its owner, whatever UID that had there.
+            metadata["uid"] = json!("");
+        }
+        if address.plural == SPREADS {
+            spread_core::json::object_at(&mut manifest, &["status"])
+                .insert("observedGeneration".into(), json!(1));
+        }
+        self.stored.insert(address, manifest);
     }
 
-    async fn spread(&self, id: &Id) -> Result<Option<Spread>> {
-        Ok(self.spreads.lock().get(id).cloned())
+    fn spreads(&self) -> impl Iterator<Item = Spread> {
+        let manifests = self.stored.iter().filter(|(address, _)| address.plural == SPREADS);
+        manifests.filter_map(|(_, manifest)| Spread::deserialize(manifest).ok())
     }
 
-    async fn write_status(&self, base: &Spread, status: &WorkloadSpreadStatus) -> Result<Spread> {
-        let mut spreads = self.spreads.lock();
-        let stored = spreads.get_mut(&base.id).filter(|stored| stored.version == base.version);
-        let stored = stored.ok_or(Error::Conflict)?;
-        stored.version.0 += 1;
-        stored.status = status.clone();
-        for entry in stored.status.versioned_subset_statuses.values_mut().flatten() {
+    /// Selectors are ignored, so a list has every object of its resource and namespace.
+    fn list(&self, list: &Address, query: &str) -> Value {
+        let is_listed = |address: &Address| {
+            (&address.group, &address.plural) == (&list.group, &list.plural)
+                && (list.namespace.is_empty() || address.namespace == list.namespace)
+        };
+        let stored = self.stored.iter().filter(|(address, _)| is_listed(address));
+        // Only the ledger leaves finished pods out, and it must find what it has counted.
+        let items = match list.plural == "pods" && query.contains("status.phase") {
+            true => self.counted_pods(&list.namespace),
+            false => stored.map(|(_, manifest)| manifest.clone()).collect(),
+        };
+        json!({"metadata": {"resourceVersion": self.version.to_string()}, "items": items})
+    }
+
+    /// As many pods for each owner as the status of its spread counts.
+    fn counted_pods(&self, namespace: &str) -> Vec<Value> {
+        let mut pods = Vec::new();
+        for spread in self.spreads().filter(|spread| spread.id.namespace == namespace) {
+            let Some(layout) = spread.in_force() else { continue };
+            for (revision, entries) in &spread.status.versioned_subset_statuses {
+                let owners = self.owners.get(&(namespace.into(), revision.clone()));
+                let is_below = |owner: &&Owner| owner.target.name.starts_with(&layout.target.name);
+                let Some(Owner { target, uid }) = owners.into_iter().flatten().rfind(is_below)
+                else {
+                    continue;
+                };
+                for entry in entries {
+                    let (name, subset) = (spread.id.name.clone(), entry.name.clone());
+                    let metadata = json!({
+                        "labels": {"pod-template-hash": revision},
+                        "annotations": {marks::MATCHED: json!(Matched { name, subset, uid: None }).to_string()},
+                        "ownerReferences": [reference(&target.kind, &target.name, uid)],
+                    });
+                    pods.extend(vec![json!({"metadata": metadata}); entry.counted() as usize]);
+                }
+            }
+        }
+        pods
+    }
+
+    /// Stores a spread's status, with each record counted as done.
+    fn write_status(&mut self, address: &Address, written: Value) -> Result<Value, StatusCode> {
+        let stored = self.stored.get_mut(address).ok_or(StatusCode::NOT_FOUND)?;
+        if stored["metadata"]["resourceVersion"] != written["metadata"]["resourceVersion"] {
+            return Err(StatusCode::CONFLICT);
+        }
+        let mut status = WorkloadSpreadStatus::deserialize(&written["status"]).unwrap_or_default();
+        for entry in status.versioned_subset_statuses.values_mut().flatten() {
             let created = std::mem::take(&mut entry.creating_pods).len() as i32;
             let deleted = std::mem::take(&mut entry.deleting_pods).len() as i32;
             entry.replicas = entry.replicas.saturating_add(created - deleted).max(0);
         }
+        self.version += 1;
+        stored["metadata"]["resourceVersion"] = json!(self.version.to_string());
+        stored["status"] = json!(status);
         Ok(stored.clone())
     }
 
-    async fn workload(&self, namespace: &str, target: &Target) -> Result<Option<Workload>> {
-        Ok(Some(self.find(namespace, target)))
-    }
-
-    async fn claims(&self, namespace: &str, names: &BTreeSet<String>) -> Result<Vec<Claim>> {
-        Ok(names.iter().map(|name| self.files.claim(&Id::new(namespace, name))).collect())
-    }
-
-    async fn runtime_classes(&self, names: &BTreeSet<String>) -> Result<Vec<RuntimeClass>> {
-        let named =
-            self.files.runtime_classes.iter().filter(|class| names.contains(&class.id.name));
-        Ok(named.cloned().collect())
-    }
-
-    /// As many pods as the status counts.
-    async fn pods(&self, of: &Workload) -> Result<Vec<Pod>> {
-        let names = [Some(&of.id.name), of.owner.as_ref().map(|owner| &owner.target.name)];
-        let target = Target { kind: Kind::ReplicaSet, name: of.id.name.clone() };
-        let owner = Arc::new(Owner { target, uid: of.uid.clone() });
-        let mut pods = Vec::new();
-        let is_for_it = |spread: &&Spread| {
-            let target = spread.in_force().map(|policy| &policy.target.name);
-            spread.id.namespace == of.id.namespace && target.is_some() && names.contains(&target)
-        };
-        for spread in self.spreads.lock().values().filter(is_for_it) {
-            for (revision, entries) in &spread.status.versioned_subset_statuses {
-                let labels =
-                    Arc::new(Labels::from([("pod-template-hash".into(), revision.clone())]));
-                for entry in entries {
-                    let (name, subset) = (spread.id.name.clone(), entry.name.clone());
-                    let matched = Some(Matched { name, subset, uid: None });
-                    let (owner, labels) = (Some(owner.clone()), labels.clone());
-                    let pod = Pod { owner, labels, matched, ..Pod::default() };
-                    pods.extend(std::iter::repeat_n(pod, entry.counted() as usize));
-                }
+    /// Answers `/apis/GROUP` and `/apis/GROUP/VERSION` with what the stored objects show.
+    fn discover(&self, path: &str) -> Result<Value, StatusCode> {
+        let asked = path.trim_start_matches("/apis/");
+        let (mut versions, mut resources) = (Vec::new(), Vec::new());
+        for (address, manifest) in &self.stored {
+            let group_version = text(&manifest["apiVersion"]);
+            let version = group_version.rsplit('/').next();
+            if address.group == asked {
+                versions.push(json!({"groupVersion": group_version, "version": version}));
+            } else if group_version == asked {
+                let (name, kind) = (&address.plural, &manifest["kind"]);
+                resources.push(json!({"name": name, "kind": kind, "namespaced": true}));
             }
         }
-        Ok(pods)
+        versions.dedup();
+        match (versions.is_empty(), resources.is_empty()) {
+            (false, _) => Ok(json!({"name": asked, "versions": versions})),
+            (_, false) => Ok(json!({"groupVersion": asked, "resources": resources})),
+            (true, true) => Err(StatusCode::NOT_FOUND),
+        }
     }
 }
 
-impl Directory for Manifests {
-    async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>> {
-        let spreads = self.spreads.lock();
-        let beside = spreads.values().filter(|spread| spread.id.namespace == target.namespace);
-        Ok(beside.cloned().collect())
-    }
-}
-
-impl Source for Manifests {
-    const IS_INSTANT: bool = true;
-
-    async fn pod(&self, id: &Id) -> Result<Option<Pod>> {
-        Ok(self.files.pods.get(id).cloned())
-    }
-
-    async fn manifest(&self, namespace: &str, target: &Target) -> Result<Option<Value>> {
-        Ok(self.files.workload(namespace, target).map(|found| found.object.clone()))
-    }
-
-    async fn rebalancers(&self, namespace: &str) -> Result<Vec<Rebalancer>> {
-        let is_one = |(id, manifest): &&(Id, Manifest)| {
-            id.namespace == namespace && manifest.text("/kind") == "Rebalancer"
+impl Address {
+    fn of(manifest: &Value) -> Option<Self> {
+        let GroupVersion { group, version } = text(&manifest["apiVersion"]).parse().ok()?;
+        let (kind, metadata) = (text(&manifest["kind"]), &manifest["metadata"]);
+        let plural = ApiResource::from_gvk(&GroupVersionKind::gvk(&group, &version, kind)).plural;
+        let namespace = match (kind, text(&metadata["namespace"])) {
+            ("Node" | "PersistentVolume" | "RuntimeClass" | "SpreadPolicy", _) => "",
+            (_, "") => "default",
+            (_, given) => given,
         };
-        let found = self.files.extensions.iter().filter(is_one);
-        Ok(found.filter_map(|(_, manifest)| manifest.typed().ok()).collect())
+        let name = metadata["name"].as_str()?.into();
+        Some(Self { group, plural, namespace: namespace.into(), name })
     }
 
-    async fn versions(&self, _: &Kind) -> Result<Option<Vec<String>>> {
-        Ok(None)
-    }
-
-    async fn nodes(&self) -> Result<Option<Vec<Node>>> {
-        Ok(Some(self.files.nodes.clone()).filter(|nodes| !nodes.is_empty()))
-    }
-
-    fn watch_nodes(&self) -> BoxStream<'static, Event<Node>> {
-        listed(self.files.nodes.clone())
-    }
-
-    fn watch_runtime_classes(&self) -> BoxStream<'static, Event<RuntimeClass>> {
-        listed(self.files.runtime_classes.clone())
-    }
-
-    async fn limit_ranges(&self, namespace: &str) -> Result<Vec<Value>> {
-        Ok(self.files.limit_ranges(namespace))
-    }
-
-    async fn bound_pods(&self, namespace: &str, _: &Target) -> Result<Vec<Pod>> {
-        Ok(self.files.pods.values().filter(|pod| pod.id.namespace == namespace).cloned().collect())
+    fn parse(path: &str) -> Option<Self> {
+        let parts: Vec<_> = path.split('/').skip(1).collect();
+        let (group, rest) = match &parts[..] {
+            ["api", _, rest @ ..] => ("", rest),
+            ["apis", group, _, rest @ ..] => (*group, rest),
+            _ => return None,
+        };
+        let (namespace, rest) = match rest {
+            ["namespaces", namespace, rest @ ..] => (*namespace, rest),
+            _ => ("", rest),
+        };
+        let (plural, name) = (*rest.first()?, rest.get(1).copied().unwrap_or_default());
+        let [group, plural, namespace, name] = [group, plural, namespace, name].map(String::from);
+        Some(Self { group, plural, namespace, name })
     }
 }
 
-fn listed<T: Send + 'static>(objects: Vec<T>) -> BoxStream<'static, Event<T>> {
-    let objects = objects.into_iter().map(Event::Applied);
-    stream::iter([Event::ListStarted].into_iter().chain(objects).chain([Event::ListEnded])).boxed()
+fn reference(kind: &Kind, name: &str, uid: &str) -> Value {
+    let api_version = format!("{}/v1", kind.group());
+    json!({"apiVersion": api_version, "kind": kind.name(), "name": name, "uid": uid, "controller": true})
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
 }

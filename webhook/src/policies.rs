@@ -3,10 +3,8 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use futures::StreamExt;
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use k8s_openapi::api::core::v1 as core;
-use kube::core::ApiResource;
 use quick_cache::sync::Cache;
 use spread_core::{
     fleet::{Candidate, Change, Fleet, Site, SpreadPolicy, StoredPolicy},
@@ -15,10 +13,13 @@ use spread_core::{
     spread::Spread,
     timers::BEST_EFFORT_TIMEOUT,
 };
-use spread_shared::cluster::{CachedCluster, Client, Cluster, Error, Query, Result};
+use spread_shared::{
+    cache::CachedCluster,
+    cluster::{Error, Query, Result, Write},
+};
 use tokio::time::Instant;
 
-use crate::{mirror::Mirror, source::Source};
+use crate::watched::Watched;
 
 const KNOWN_OWNERS: usize = 10_000;
 /// How long an owner that got no spread is not asked about again. The controller sees any change sooner.
@@ -27,19 +28,17 @@ const DECLINED_FOR: Duration = Duration::from_secs(60);
 const YOUTH: SignedDuration = SignedDuration::from_secs(60);
 
 pub struct Policies {
-    cached: Arc<CachedCluster<Client>>,
-    policies: Mirror<StoredPolicy>,
-    namespaces: Mirror<Namespace>,
+    cached: Arc<CachedCluster>,
+    policies: Watched<StoredPolicy>,
+    namespaces: Watched<Namespace>,
     /// By the owner's UID, when it was ruled on, and by which policies as far as our watch knew.
     ruled: Cache<String, (Instant, Vec<(String, i64)>)>,
 }
 
 impl Policies {
-    pub fn new(cached: Arc<CachedCluster<Client>>) -> Self {
-        let (policies, namespaces) = (
-            Mirror::new(|one: &StoredPolicy| &one.id.name),
-            Mirror::new(|one: &Namespace| &one.id.name),
-        );
+    pub fn new(cached: Arc<CachedCluster>) -> Self {
+        let policies = Watched::new(&cached.cluster, Query::all::<SpreadPolicy>(""));
+        let namespaces = Watched::new(&cached.cluster, Query::all::<core::Namespace>(""));
         Self { cached, policies, namespaces, ruled: Cache::new(KNOWN_OWNERS) }
     }
 
@@ -49,7 +48,7 @@ impl Policies {
         &self,
         namespace: &str,
         (owner, lineage): (&Owner, &[Target]),
-        nodes: &Mirror<Node>,
+        nodes: &Watched<Node>,
     ) -> Result<Option<Arc<Spread>>> {
         let is_delegate =
             |pair: &&[Target]| pair[1].kind.delegate().as_ref() == Some(&pair[0].kind);
@@ -76,9 +75,9 @@ impl Policies {
     }
 
     /// Everything but the nodes is read afresh: the policy and the namespace may be as new as the workload.
-    async fn generate(&self, namespace: &str, target: &Target, nodes: &Mirror<Node>) -> Result {
+    async fn generate(&self, namespace: &str, target: &Target, nodes: &Watched<Node>) -> Result {
         let CachedCluster { cluster, cache } = &*self.cached;
-        let policies = match cluster.select(&Query::all::<SpreadPolicy>("")).await {
+        let policies = match cluster.list(&Query::all::<SpreadPolicy>("")).await {
             Err(Error::NotFound | Error::Refused(_)) => Vec::new(),
             listed => listed?,
         };
@@ -86,8 +85,8 @@ impl Policies {
         if !fleet.kinds().contains(&target.kind) {
             return Ok(());
         }
-        let (resource, id) = (ApiResource::erase::<core::Namespace>(&()), Id::new("", namespace));
-        let found = cluster.get::<Namespace>(&resource, &id).await?;
+        let query = Query::all::<core::Namespace>("").named(namespace);
+        let found = cluster.get::<Namespace>(&query).await?;
         let Some(Namespace { labels, .. }) =
             &found.filter(|one| !one.terminating && fleet.reaches(&one.labels))
         else {
@@ -98,9 +97,10 @@ impl Policies {
         let workloads =
             &Vec::from_iter(manifest.and_then(|manifest| Candidate::new(&target.kind, manifest)));
         let runtime_classes = &cluster.runtime_classes(&fleet.runtime_classes(workloads)).await?;
+        let ranges = Query::all::<core::LimitRange>(namespace);
         let limit_ranges =
-            &if fleet.has_patches() { cluster.limit_ranges(namespace).await? } else { Vec::new() };
-        let watched = nodes.all(BEST_EFFORT_TIMEOUT, || cluster.watch_nodes());
+            &if fleet.has_patches() { cluster.list(&ranges).await? } else { Vec::new() };
+        let watched = nodes.all(BEST_EFFORT_TIMEOUT);
         let nodes = if fleet.needs_nodes() { watched.await } else { Vec::new() };
         if fleet.needs_nodes() && nodes.is_empty() {
             return Ok(());
@@ -113,14 +113,8 @@ impl Policies {
         for change in site.plan(&fleet, workloads).changes {
             if let Change::Create(policy, _) = change {
                 let (id, learn) = (Id::new(namespace, change.name()), cache.learner());
-                match cluster
-                    .store(
-                        &Client::spread_resource(),
-                        &id,
-                        &policy.manifest(namespace, target, None),
-                    )
-                    .await
-                {
+                let create = Write::Create(policy.manifest(namespace, target, None));
+                match cluster.write(&Query::spreads(namespace), create).await {
                     Ok(spread) => drop(learn(spread)),
                     // The controller, or another replica, was first.
                     Err(Error::Conflict) => drop(self.cached.reread(&id).await?),
@@ -140,10 +134,9 @@ impl Policies {
         if fleet.is_empty() {
             return Some(Reach::Nowhere);
         }
-        let watch = || self.cached.cluster.follow(&Query::all::<core::Namespace>("")).boxed();
-        let namespaces = self.namespaces.known(watch).unwrap_or_default();
+        let namespaces = self.namespaces.known().unwrap_or_default();
         let is_settled =
-            |one: &&Arc<Namespace>| Timestamp::now().duration_since(one.created) > YOUTH;
+            |one: &&Arc<Namespace>| self.cached.cluster.now().duration_since(one.created) > YOUTH;
         let beyond = namespaces.iter().filter(is_settled).filter(|one| !fleet.reaches(&one.labels));
         Some(Reach::AllBut(BTreeSet::from_iter(beyond.map(|one| one.id.name.clone()))))
     }
@@ -157,9 +150,7 @@ impl Policies {
     }
 
     fn watched(&self) -> Option<Fleet> {
-        let policies = self
-            .policies
-            .known(|| self.cached.cluster.follow(&Query::all::<SpreadPolicy>("")).boxed())?;
+        let policies = self.policies.known()?;
         Some(Fleet::new(policies.iter().map(|one| &**one)))
     }
 }

@@ -22,7 +22,6 @@ use crate::{
     body::Bodies,
     metrics::Metrics,
     review::{self, Request, Route},
-    source::Source,
 };
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 10;
@@ -30,15 +29,15 @@ const DEFAULT_TIMEOUT_SECONDS: u64 = 10;
 /// Beyond this many at once a review is turned away, and the admission policy judges its pod.
 const MAX_REVIEWS: usize = 8192;
 
-struct Shared<S> {
-    admission: Admission<S>,
+struct Shared {
+    admission: Admission,
     metrics: Metrics,
     reviews: Semaphore,
     bodies: Bodies,
 }
 
-pub fn router<S: Source>(
-    admission: Admission<S>,
+pub fn router(
+    admission: Admission,
     metrics: Metrics,
     is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static,
 ) -> Router {
@@ -66,9 +65,9 @@ pub fn router<S: Source>(
         .with_state(Arc::new(Shared { admission, metrics, reviews, bodies }))
 }
 
-async fn handle<S: Source>(
+async fn handle(
     route: Route,
-    State(state): State<Arc<Shared<S>>>,
+    State(state): State<Arc<Shared>>,
     RawQuery(query): RawQuery,
     headers: HeaderMap,
     body: Body,

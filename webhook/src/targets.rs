@@ -5,23 +5,20 @@ use std::sync::Arc;
 use kube::core::Selector;
 use quick_cache::sync::Cache;
 use spread_core::{
-    objects::{AllowList, Id, Kind, Owner, Target, UNVERSIONED, Version, Workload},
+    objects::{AllowList, Id, Kind, Owner, Target, UNVERSIONED, Workload},
     placement::membership,
     spread::Spread,
 };
-use spread_shared::cluster::{CachedCluster, Cluster, Result};
+use spread_shared::{
+    cache::CachedCluster,
+    cluster::{Client, Result},
+};
 
 /// About 5 MiB when full. An owner that falls out costs two requests when it is next seen.
 const KNOWN_OWNERS: usize = 10_000;
 
-/// A cluster in which spreads can be looked up by their target.
-pub trait Directory: Cluster {
-    /// The spreads whose target has this name, and perhaps others of the namespace.
-    fn spreads_for(&self, target: &Id) -> impl Future<Output = Result<Vec<Spread>>> + Send;
-}
-
 /// Whether a review's owner is real. Anyone may send a review, and only its UID is hard to guess.
-pub async fn exists(cluster: &impl Cluster, namespace: &str, owner: &Owner) -> Result<bool> {
+pub async fn exists(cluster: &Client, namespace: &str, owner: &Owner) -> Result<bool> {
     let found = cluster.workload(namespace, &owner.target).await?;
     Ok(found.is_some_and(|found| is_named_by(&found, owner)))
 }
@@ -31,8 +28,8 @@ pub fn is_named_by(workload: &Workload, owner: &Owner) -> bool {
     workload.uid.is_empty() || workload.uid == owner.uid
 }
 
-pub struct Targets<S> {
-    cached: Arc<CachedCluster<S>>,
+pub struct Targets {
+    cached: Arc<CachedCluster>,
     /// By the owner's UID.
     lineages: Cache<String, Lineage>,
 }
@@ -43,14 +40,14 @@ struct Lineage {
     above: Arc<[Target]>,
     /// The owner's own, if it was read to find those.
     selector: Arc<Selector>,
-    /// The namespace's newest spread when we learnt them.
-    as_of: Option<Version>,
+    /// The fingerprint of the namespace's spreads when we learnt them.
+    as_of: u64,
     /// The list that said how far to follow them.
     allow_list: Arc<AllowList>,
 }
 
-impl<S: Directory> Targets<S> {
-    pub fn new(cached: Arc<CachedCluster<S>>) -> Self {
+impl Targets {
+    pub fn new(cached: Arc<CachedCluster>) -> Self {
         Self { cached, lineages: Cache::new(KNOWN_OWNERS) }
     }
 
@@ -75,7 +72,7 @@ impl<S: Directory> Targets<S> {
             // one that counts this revision's pods surely is.
             let may_have_moved = owner.target.kind == Kind::ReplicaSet
                 && revision != UNVERSIONED
-                && (known.as_of != cache.last_added(namespace)
+                && (known.as_of != cache.fingerprint(namespace)
                     || cache.has_revision(namespace, revision));
             if !may_have_moved && known.allow_list == allow_list {
                 return Ok(None);
@@ -139,7 +136,7 @@ impl<S: Directory> Targets<S> {
         let kind = &owner.target.kind;
         let selector = selector.filter(|_| kind.makes_pods() && !kind.is_custom());
         let (selector, as_of) =
-            (Arc::new(selector.unwrap_or_default()), cache.last_added(namespace));
+            (Arc::new(selector.unwrap_or_default()), cache.fingerprint(namespace));
         Ok(Lineage { above: above.into(), selector, as_of, allow_list })
     }
 }

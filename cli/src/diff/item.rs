@@ -13,7 +13,7 @@ use spread_core::{
     condition::name_list,
     objects::{Node, Pod, Target, Workload},
     placement::{Revision, TargetView, cost, forecast},
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
     validation::template_of,
 };
 
@@ -125,7 +125,7 @@ impl Measure<'_> {
     /// The pods with the marks that the controller would give them.
     fn adopt(
         &self,
-        (spread, policy): (&Spread, &Policy),
+        (spread, policy): (&Spread, &Layout),
         mut view: TargetView,
         manifest: &Value,
     ) -> TargetView {
@@ -151,7 +151,7 @@ impl Measure<'_> {
     }
 }
 
-fn strays(policy: &Policy, revision: &Revision<'_>) -> Vec<Stray> {
+fn strays(policy: &Layout, revision: &Revision<'_>) -> Vec<Stray> {
     let stray = |pod: &Pod, why: &str| Stray { pod: pod.id.name.clone(), why: why.into() };
     let mut found: Vec<_> =
         revision.unplaced.iter().map(|pod| stray(pod, "in no subset")).collect();

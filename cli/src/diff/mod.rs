@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
-    api::WorkloadSpreadSpec,
+    api::{WorkloadSpread, WorkloadSpreadSpec},
     fleet::{Change, Fleet, Outcome, SpreadPolicy, StoredPolicy},
     objects::{Id, Labels, Namespace, Node, Target},
     outage::Coverage,
@@ -85,8 +85,7 @@ impl Args {
         errors.iter().for_each(|error| anstream::eprint!("{error}"));
         ensure!(errors.is_empty(), "the cluster would refuse this");
 
-        let nodes: Vec<Node> =
-            client.list(&Client::node_resource(), "", "").await.context("cannot list nodes")?;
+        let nodes: Vec<Node> = client.list(&Query::nodes()).await.context("cannot list nodes")?;
         let mut comparison =
             Comparison { client: &client, files, nodes: &nodes, fleet: None, coverage: None };
         let mut namespaces: BTreeMap<_, _> =
@@ -121,11 +120,11 @@ impl Args {
 /// A spread or a policy as the cluster has it, if that can be read.
 async fn stored(client: &Client, id: &Id, manifest: &Manifest) -> Option<Value> {
     let (resource, id) = match manifest.text("/kind") {
-        "WorkloadSpread" => (Client::spread_resource(), id.clone()),
+        "WorkloadSpread" => (Query::spreads("").resource, id.clone()),
         "SpreadPolicy" => (Query::all::<SpreadPolicy>("").resource, Id::new("", &id.name)),
         _ => return None,
     };
-    client.get(&resource, &id).await.ok()?
+    client.get(&Query::at(resource, &id)).await.ok()?
 }
 
 impl Comparison<'_> {
@@ -153,7 +152,7 @@ impl Comparison<'_> {
 
     /// Every namespace, with the labels that it will have.
     async fn namespaces(&self) -> anyhow::Result<BTreeMap<String, Labels>> {
-        let live = self.client.select::<Namespace>(&Query::all::<core::Namespace>("")).await;
+        let live = self.client.list::<Namespace>(&Query::all::<core::Namespace>("")).await;
         let live =
             live.context("cannot list namespaces")?.into_iter().filter(|one| !one.terminating);
         let mut all: BTreeMap<_, _> = live.map(|one| (one.id.name, one.labels)).collect();
@@ -186,8 +185,9 @@ impl Comparison<'_> {
             before.iter().filter(|old| !files.spreads.iter().any(|(id, _)| *id == old.id));
         surroundings.spreads.extend(staying.cloned());
         let is_in_use = before.iter().any(|spread| spread.origin().is_some());
-        surroundings.unseen =
-            self.coverage.as_ref().and_then(|known| known.exclusion(namespace, &labels, is_in_use));
+        surroundings.unseen = self.coverage.as_ref().and_then(|known| {
+            known.exclusion(namespace, &labels, is_in_use).map(|why| why.convert())
+        });
         surroundings.labels = labels;
         surroundings.complete(client, namespace, fleet).await?;
         let nodes = &Vec::from_iter(nodes);
@@ -222,7 +222,7 @@ impl Comparison<'_> {
                 if let Some(spread) = measure.in_force(target).filter(|one| {
                     one.origin().is_some_and(|origin| origin.set_by_hand() != Switches::default())
                 }) {
-                    existing = client.get(&Client::spread_resource(), &spread.id).await?;
+                    existing = client.get(&Query::one::<WorkloadSpread>(&spread.id)).await?;
                 }
                 after = Some(Spread::deserialize(policy.manifest(namespace, target, existing))?);
             }
@@ -252,7 +252,7 @@ impl Comparison<'_> {
         measure: &Measure<'_>,
     ) -> anyhow::Result<(Target, Item)> {
         let (after, spec): (Spread, _) = (manifest.typed()?, files::spec(manifest)?);
-        let target = &after.policy.as_ref().map_err(|wrong| manifest.error(wrong))?.target;
+        let target = &after.layout.as_ref().map_err(|wrong| manifest.error(wrong))?.target;
         let workload = match self.files.workload(&id.namespace, target) {
             Some(given) => Some(given.object.clone()),
             None => self
@@ -261,7 +261,7 @@ impl Comparison<'_> {
                 .await
                 .with_context(|| format!("cannot read {target}"))?,
         };
-        let live: Option<Value> = self.client.get(&Client::spread_resource(), id).await?;
+        let live: Option<Value> = self.client.get(&Query::one::<WorkloadSpread>(id)).await?;
         let live = live.and_then(|live| WorkloadSpreadSpec::deserialize(&live["spec"]).ok());
         let (previous_target, rival) =
             (live.as_ref().and_then(|spec| spec.target_ref.target()), measure.in_force(target));

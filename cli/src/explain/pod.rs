@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
     api::{Subset, marks},
-    objects::{Id, Kind, Pod},
-    spread::{Policy, Spread},
+    objects::{Kind, Pod},
+    spread::{Layout, Spread},
 };
-use spread_shared::cluster::{Client, Cluster};
+use spread_shared::cluster::{Client, Query};
 
 use crate::{cluster, output};
 
@@ -32,8 +32,7 @@ pub struct Report {
 }
 
 pub async fn explain(client: &Client, namespace: &str, name: &str) -> anyhow::Result<Report> {
-    let manifest: Option<Value> =
-        client.get(&Client::pod_resource(), &Id::new(namespace, name)).await?;
+    let manifest: Option<Value> = client.get(&Query::pods(namespace).named(name)).await?;
     let manifest =
         manifest.with_context(|| format!("no pod is named {name:?} in namespace {namespace}"))?;
     let pod = Pod::deserialize(&manifest)?;
@@ -56,11 +55,11 @@ pub async fn explain(client: &Client, namespace: &str, name: &str) -> anyhow::Re
     );
     let found = spread_of(client, &pod, &spreads).await?;
     report.why =
-        placement.map_or_else(|| unmarked(&pod, found.map(|(_, policy)| &**policy)), String::from);
+        placement.map_or_else(|| unmarked(&pod, found.map(|(_, layout)| &**layout)), String::from);
     match found {
-        Some((spread, policy)) => {
+        Some((spread, layout)) => {
             let is_adopted = placement.is_some_and(|why| why.starts_with(marks::ADOPTED));
-            report.relate(client, &pod, spread, policy, is_adopted).await?;
+            report.relate(client, &pod, spread, layout, is_adopted).await?;
         }
         None if let Some(name) = &report.spread => {
             report.notes.push(format!("WorkloadSpread {name} is gone or invalid"));
@@ -75,7 +74,7 @@ async fn spread_of<'a>(
     client: &Client,
     pod: &Pod,
     spreads: &'a [Spread],
-) -> anyhow::Result<Option<(&'a Spread, &'a std::sync::Arc<Policy>)>> {
+) -> anyhow::Result<Option<(&'a Spread, &'a std::sync::Arc<Layout>)>> {
     let in_force = || spreads.iter().filter_map(|spread| Some((spread, spread.in_force()?)));
     let marked = in_force().find(|(spread, _)| pod.subset_in(&spread.id.name).is_some());
     let (None, Some(owner)) = (marked, &pod.owner) else { return Ok(marked) };
@@ -86,12 +85,12 @@ async fn spread_of<'a>(
         _ => None,
     };
     let mut owners = [&**owner].into_iter().chain(&parent);
-    Ok(owners.find_map(|owner| in_force().find(|(_, policy)| policy.target == owner.target)))
+    Ok(owners.find_map(|owner| in_force().find(|(_, layout)| layout.target == owner.target)))
 }
 
 /// Why a pod has no placement annotation.
-fn unmarked(pod: &Pod, policy: Option<&Policy>) -> String {
-    match policy {
+fn unmarked(pod: &Pod, layout: Option<&Layout>) -> String {
+    match layout {
         _ if pod.matched.is_some() => "Kruise placed it, and left no reason",
         _ if !pod.owned => "it has no owner, and only the pods of a workload are spread",
         _ if pod.driver.is_some() => "its controller is another pod, so it is left alone",
@@ -99,7 +98,7 @@ fn unmarked(pod: &Pod, policy: Option<&Policy>) -> String {
             "its controller makes no pods itself, so this is another program's, and is left alone"
         }
         None => "no WorkloadSpread targets its workload",
-        Some(policy) if !policy.selects(&pod.labels) => "the spread's targetFilter does not select it",
+        Some(layout) if !layout.selects(&pod.labels) => "the spread's targetFilter does not select it",
         Some(_) => "admission did not place it: it is older than the spread, or the webhook was down or skips this namespace",
     }
     .into()
@@ -111,15 +110,15 @@ impl Report {
         client: &Client,
         pod: &Pod,
         spread: &Spread,
-        policy: &Policy,
+        layout: &Layout,
         is_adopted: bool,
     ) -> anyhow::Result<()> {
         self.spread = Some(spread.id.name.clone());
-        match policy.subset_of(&spread.id.name, pod) {
+        match layout.subset_of(&spread.id.name, pod) {
             Some(subset) => {
                 self.injected =
-                    Some(injection(&policy.subsets[subset], is_adopted, spread.patches_adopted));
-                if pod.subset_hash.is_some() && pod.subset_hash != policy.hash(subset) {
+                    Some(injection(&layout.subsets[subset], is_adopted, spread.patches_adopted));
+                if pod.subset_hash.is_some() && pod.subset_hash != layout.hash(subset) {
                     self.notes.push("its subset was edited since, so it got an earlier version of what is shown".into());
                 }
             }
@@ -128,13 +127,13 @@ impl Report {
             }
             None => {}
         }
-        let view = cluster::view(client, spread, policy).await?;
-        let survey = cluster::survey(&view, spread, policy, &cluster::nodes(client).await);
+        let view = cluster::view(client, spread, layout).await?;
+        let survey = cluster::survey(&view, spread, layout, &cluster::nodes(client).await);
         if survey.misplaced().any(|other| other.uid == pod.uid) {
             self.notes.push("its node does not meet the subset's required term".into());
         }
         let mut orders =
-            survey.revisions.iter().map(|revision| revision.scale_in_order(&policy.target.kind));
+            survey.revisions.iter().map(|revision| revision.scale_in_order(&layout.target.kind));
         self.pods_before =
             orders.find_map(|order| order.iter().position(|other| other.uid == pod.uid));
         Ok(())

@@ -10,7 +10,7 @@ use spread_core::{
     objects::{Node, Target},
     spread::Spread,
 };
-use spread_shared::cluster::Client;
+use spread_shared::cluster::{Client, Query};
 
 use crate::{
     cluster,
@@ -76,13 +76,13 @@ async fn rulings(
     }
     let mut surroundings = Surroundings::default();
     let labels = fleet::namespace(client, namespace).await?.unwrap_or_default().labels;
-    surroundings.unseen =
-        fleet::coverage(client).await.and_then(|known| known.exclusion(namespace, &labels, true));
+    surroundings.unseen = fleet::coverage(client)
+        .await
+        .and_then(|known| known.exclusion(namespace, &labels, true).map(|why| why.convert()));
     (surroundings.labels, surroundings.spreads) = (labels, spreads);
     surroundings.complete(client, namespace, &fleet).await?;
     surroundings.workloads.retain(|workload| workload.target == *target);
-    let nodes: Vec<Node> =
-        client.list(&Client::node_resource(), "", "").await.context("cannot list nodes")?;
+    let nodes: Vec<Node> = client.list(&Query::nodes()).await.context("cannot list nodes")?;
     let nodes = &Vec::from_iter(&nodes);
     let note = |Ruling { policy, outcome, .. }: &Ruling<'_>| match fleet::obstacle(outcome) {
         Some((reason, why)) => format!("SpreadPolicy {} skips it ({reason}): {why}", policy.name),

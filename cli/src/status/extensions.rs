@@ -34,7 +34,7 @@ enum Object {
     Rebalancer(Box<Rebalancer>),
     Grid(Box<StatefulGrid>),
     Sync(Box<ConfigSync>),
-    Policy(Box<SpreadPolicy>),
+    Layout(Box<SpreadPolicy>),
 }
 
 /// A SpreadPolicy is in no namespace.
@@ -52,7 +52,7 @@ impl ExtensionReport {
     ) -> Result<Vec<Self>, Error> {
         let mut reports = Vec::new();
         for query in queries {
-            let manifests: Vec<Value> = match client.select(&query).await {
+            let manifests: Vec<Value> = match client.list(&query).await {
                 Err(Error::NotFound | Error::Refused(_)) => continue,
                 listed => listed?,
             };
@@ -70,7 +70,7 @@ impl ExtensionReport {
         let object = match kind {
             "Rebalancer" => serde_json::from_value(manifest).map(Object::Rebalancer),
             "StatefulGrid" => serde_json::from_value(manifest).map(Object::Grid),
-            "SpreadPolicy" => serde_json::from_value(manifest).map(Object::Policy),
+            "SpreadPolicy" => serde_json::from_value(manifest).map(Object::Layout),
             _ => serde_json::from_value(manifest).map(Object::Sync),
         };
         Some(Self { kind: kind.into(), namespace, name, status, object: object.ok() })
@@ -98,7 +98,7 @@ impl fmt::Display for ExtensionReport {
             Some(Object::Rebalancer(rebalancer)) => moves(f, &id, rebalancer),
             Some(Object::Grid(grid)) => units(f, &id, grid),
             Some(Object::Sync(sync)) => versions(f, &id, sync),
-            Some(Object::Policy(policy)) => workloads(f, &self.name, policy),
+            Some(Object::Layout(policy)) => workloads(f, &self.name, policy),
             None => {
                 let conditions = Vec::deserialize(&self.status["conditions"]).unwrap_or_default();
                 heading(f, &id, &self.kind, &conditions)

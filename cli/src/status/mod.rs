@@ -8,7 +8,6 @@ use std::{fmt, io::IsTerminal};
 
 use futures::{StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use kube::runtime::watcher;
 use serde_json::Value;
 use spread_core::{api::WorkloadSpread, condition::NODES_MATCHED};
 use spread_shared::cluster::{Client, Event, Query};
@@ -86,9 +85,7 @@ impl Args {
         // Whatever happens to a spread's pods shows in its status, so pods need no watch.
         let queries =
             [Query::all::<WorkloadSpread>(&namespace)].into_iter().chain(self.queries(&namespace));
-        let watch = |one: Query| {
-            client.try_watch(&one.resource, &one.id.namespace, watcher::Config::default()).boxed()
-        };
+        let watch = |one: Query| client.try_watch(&Query::new(one.resource, &one.id.namespace));
         let is_news = |event: &Result<Event<Value>, _>| match event {
             Ok(Event::Applied(object) | Event::Deleted(object)) => {
                 ["/metadata/name", "/spec/workloadSpread", "/spec/targetRef/name"].iter().any(
@@ -146,9 +143,9 @@ impl Args {
     async fn report(&self, client: &Client, namespace: &str) -> anyhow::Result<Vec<Report>> {
         let mut spreads = cluster::spreads(client, namespace).await?;
         spreads.retain(|spread| {
-            let generated = spread.in_force().filter(|policy| policy.origin.is_some());
+            let generated = spread.in_force().filter(|layout| layout.origin.is_some());
             self.is_chosen(&spread.id.name)
-                || generated.is_some_and(|policy| self.is_chosen(&policy.target.name))
+                || generated.is_some_and(|layout| self.is_chosen(&layout.target.name))
         });
         let nodes = &cluster::nodes(client).await;
         let namespaces =

@@ -9,7 +9,7 @@ use spread_core::{
     condition::{BALANCED, READY, name_list},
     objects::{Node, Phase, Pod, UNVERSIONED},
     placement::{Openings, TargetView, balance, openings, survey},
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
     status::conditions,
 };
 use spread_shared::cluster::Client;
@@ -104,25 +104,25 @@ impl SpreadReport {
             conditions: spread.status.conditions.clone(),
             ..Self::default()
         };
-        let policy = match &spread.policy {
-            Ok(policy) => policy,
+        let layout = match &spread.layout {
+            Ok(layout) => layout,
             Err(wrong) => return Self { error: Some(wrong.clone()), ..report },
         };
-        report.target = policy.target.to_string();
+        report.target = layout.target.to_string();
         let view = match view {
             Some(view) => Ok(view),
-            None => cluster::view(client, spread, policy).await,
+            None => cluster::view(client, spread, layout).await,
         };
         match view {
             Ok(view) => {
-                let survey = cluster::survey(&view, spread, policy, nodes);
+                let survey = cluster::survey(&view, spread, layout, nodes);
                 report.is_behind = spread.status.subset_statuses.iter().any(|entry| {
-                    let pods = policy.position(&entry.name).map(|i| survey.members(i).count());
+                    let pods = layout.position(&entry.name).map(|i| survey.members(i).count());
                     pods.is_some_and(|pods| to_i32(pods as u64) != entry.replicas)
                 });
                 let revisions =
-                    survey.revisions.iter().map(|one| Revision::of(spread, policy, one, nodes));
-                report.shape = survey.shape(policy);
+                    survey.revisions.iter().map(|one| Revision::of(spread, layout, one, nodes));
+                report.shape = survey.shape(layout);
                 report.revisions = revisions.collect();
             }
             Err(error) => report.error = Some(format!("{error:#}")),
@@ -178,20 +178,20 @@ impl SpreadReport {
 impl Revision {
     fn of(
         spread: &Spread,
-        policy: &Policy,
+        layout: &Layout,
         revision: &survey::Revision<'_>,
         nodes: &[Node],
     ) -> Self {
-        let subset_of = |pod: &Pod| policy.subset_of(&spread.id.name, pod);
-        let openings = Openings::of(policy, &spread.status, &revision.name);
-        let fallen_back = conditions::fallen_back(policy, revision);
+        let subset_of = |pod: &Pod| layout.subset_of(&spread.id.name, pod);
+        let openings = Openings::of(layout, &spread.status, &revision.name);
+        let fallen_back = conditions::fallen_back(layout, revision);
         let subset = |(i, pods): (usize, &Vec<&Pod>)| {
             let misplaced = revision.misplaced.iter().filter(|pod| subset_of(pod) == Some(i));
             let fallen_back = fallen_back.iter().filter(|(_, to, _)| *to == i);
-            let closed = policy.subsets[i].is_closed();
-            let probe_at = |since| openings::probe_at(policy, since);
+            let closed = layout.subsets[i].is_closed();
+            let probe_at = |since| openings::probe_at(layout, since);
             Subset {
-                name: policy.subsets[i].name.clone(),
+                name: layout.subsets[i].name.clone(),
                 pods: pods.len() as u64,
                 wanted: revision.wanted[i],
                 pending: pods.iter().filter(|pod| pod.phase == Phase::Pending).count(),
@@ -202,12 +202,12 @@ impl Revision {
                 fallen_back: fallen_back.map(|(.., pods)| pods).sum(),
             }
         };
-        let order = revision.scale_in_order(&policy.target.kind);
+        let order = revision.scale_in_order(&layout.target.kind);
         let leaver = |pod: &Pod| Leaver {
             pod: pod.id.name.clone(),
-            subset: subset_of(pod).map(|i| policy.subsets[i].name.clone()),
+            subset: subset_of(pod).map(|i| layout.subsets[i].name.clone()),
         };
-        let domains = policy.balance.iter().flat_map(|across| {
+        let domains = layout.balance.iter().flat_map(|across| {
             nodes.iter().filter_map(|node| {
                 Some((&node.id.name, node.labels.get(&across.topology_key)?.as_str()))
             })

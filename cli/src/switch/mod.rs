@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, fmt, process::ExitCode};
 
 use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, stream};
-use kube::api::{Patch, PatchParams};
+use kube::api::Patch;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
@@ -16,7 +16,7 @@ use spread_core::{
     objects::{Id, Target},
     spread::{Grant, Spread, Switches},
 };
-use spread_shared::cluster::{Client, Error, Query};
+use spread_shared::cluster::{Client, Error, Query, Write};
 
 use self::batch::{Batch, Batches};
 use crate::{
@@ -150,7 +150,7 @@ impl Args {
         let mut found = Vec::new();
         for reference in &self.objects {
             let (mut all, missing) = match reference {
-                Reference::Policy(name) => (
+                Reference::Layout(name) => (
                     list(client, policies.clone().named(name)).await?,
                     format!("no SpreadPolicy is named {name:?}"),
                 ),
@@ -193,7 +193,7 @@ impl Args {
             {
                 let Some(served) = client.served(kind).await? else { continue };
                 let listed = client
-                    .select::<Named>(
+                    .list::<Named>(
                         &Query::new(served.resource, namespace).labelled(labels).metadata(),
                     )
                     .await;
@@ -215,7 +215,7 @@ impl Args {
 }
 
 async fn list(client: &Client, query: Query) -> anyhow::Result<Vec<Object>> {
-    let listed = Error::optional(client.select::<Value>(&query).await);
+    let listed = Error::optional(client.list::<Value>(&query).await);
     let listed = listed.with_context(|| format!("cannot list {}", query.resource.plural))?;
     let object = |manifest: Value| {
         let text = |field: &str| manifest["metadata"][field].as_str().unwrap_or_default();
@@ -335,13 +335,9 @@ impl Switch<'_> {
                 operations.extend(set.iter().map(|field| json!({"op": "remove", "path": field})))
             }
         }
-        let (patch, params) = (
-            Patch::<()>::Json(serde_json::from_value(operations.into())?),
-            PatchParams { dry_run, ..PatchParams::apply("kubectl-spread") },
-        );
-        let stored: Value = client
-            .send(object.query.request().patch(&object.query.id.name, &params, &patch))
-            .await?;
+        let patch = Patch::Json(serde_json::from_value(operations.into())?);
+        let write = Write::Managed { patch, manager: "kubectl-spread", dry_run };
+        let stored: Value = client.write(&object.query, write).await?;
         ensure!(
             set_in(&stored).is_empty() != self.is_on,
             "the cluster dropped the field, as Kruise's CRD does"

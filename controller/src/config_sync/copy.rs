@@ -7,13 +7,10 @@ use spread_core::{
     api::marks,
     config_sync::{ConfigSync, proven_name},
 };
-use spread_shared::cluster::{Error, Query, Result};
+use spread_shared::cluster::{Error, Query, Result, Write};
 
 use super::sources::Found;
-use crate::{
-    cluster::{Resources, Write},
-    extension::Scope,
-};
+use crate::extension::Scope;
 
 pub fn is_ours(copy: &Found, sync: &str) -> bool {
     copy.metadata.labels.get(marks::CONFIG_SYNC).is_some_and(|name| name == sync)
@@ -32,7 +29,7 @@ pub struct Update {
 ///
 /// Returns whether it was as it should be already.
 pub async fn keep(
-    scope: &Scope<'_, impl Resources>,
+    scope: &Scope<'_>,
     sync: &ConfigSync,
     (source, copy): (&Found, Option<&Found>),
     update: Option<Update>,

@@ -3,6 +3,7 @@
 mod copy;
 mod push;
 mod rollout;
+mod shared_watch;
 mod snapshots;
 mod sources;
 
@@ -24,13 +25,13 @@ use spread_shared::cluster::Result;
 use self::{
     push::{Plan, Pusher},
     rollout::Rollouts,
+    shared_watch::SharedWatches,
     snapshots::Snapshots,
     sources::{Found, Sources},
 };
 use crate::{
-    cluster::Resources,
-    context::Queues,
     extension::{Gauge, Objects, Operator, Scope},
+    queues::Queues,
     runtime::Queue,
 };
 
@@ -51,6 +52,8 @@ pub struct ConfigSyncer {
 
 impl Operator for ConfigSyncer {
     type Object = ConfigSync;
+    type Reason = &'static str;
+    type Shared = SharedWatches;
     const KIND: &str = "ConfigSync";
     const GAUGES: &[Gauge<ConfigSyncStatus>] = &[
         ("config_matched_pods", "Pods that a ConfigSync selects", |status| status.matched),
@@ -70,9 +73,10 @@ impl Operator for ConfigSyncer {
 
     async fn reconcile(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         sync: &ConfigSync,
         _: &Objects<ConfigSync>,
+        watches: &SharedWatches,
     ) -> Result {
         let (spec, previous) = (&sync.spec, sync.status.clone().unwrap_or_default());
         if self.sources.take_if(|sources| !sources.are_for(spec)).is_some() || scope.is_deleting() {
@@ -81,7 +85,7 @@ impl Operator for ConfigSyncer {
         let sources = match &mut self.sources {
             _ if scope.is_deleting() => return Ok(()),
             Some(sources) => sources,
-            none => none.insert(Sources::follow(scope, spec).await?),
+            none => none.insert(Sources::start(scope, watches, spec).await?),
         };
         // Before the pods, so that a call which ends in between is not missed on both sides.
         let under_way = self.pusher.under_way();
@@ -97,7 +101,7 @@ impl Operator for ConfigSyncer {
                         matched: to_i32(pods.len() as u64),
                         ..previous.memory()
                     };
-                    return scope.commit(&status, &[(READY, &why)], false).await;
+                    return scope.commit(&status, &[why.any()], false).await;
                 }
             };
         let copy = sources.config_map(scope, &proven_name(name)).await?;
@@ -161,7 +165,16 @@ impl Operator for ConfigSyncer {
             scope.publish(Event::warning(RESTART_REQUIRED, restart.message.clone()));
         }
         // Before any call, so that no one sees Ready while pods are changing.
-        scope.commit(&status, &[(READY, &ready), (RESTART_REQUIRED, &restart)], false).await?;
+        scope
+            .commit(
+                &status,
+                &[
+                    ready.any(),
+                    spread_core::condition::AnyVerdict { type_: RESTART_REQUIRED, ..restart.any() },
+                ],
+                false,
+            )
+            .await?;
         let (spec, selected) = (ConfigSyncSpec::clone(spec), sources.pods.clone());
         let plan = || Plan { spec, config: config.clone(), snapshots, pods: selected };
         if self.pusher.start(scope, &config, (&pods, &wave), plan) > CROWD {

@@ -20,20 +20,19 @@ use spread_core::{
 };
 use spread_shared::{
     backoff::Backoff,
-    cluster::{Error, Result},
+    cluster::{Error, Query, Result, Write},
 };
 use tokio::{sync::Semaphore, task::JoinSet};
 use tracing::Instrument;
 
+use super::shared_watch::View;
 use crate::{
-    cluster::{self, Resources, Write},
     context::Context,
     extension::{
         Scope,
         hook::{Call, Failure},
     },
     runtime::now,
-    store::shared_watch::View,
 };
 
 /// Pods that have failed wait for places of their own, so they take none from the others.
@@ -126,7 +125,7 @@ impl Pusher {
     /// Starts the wave's pushes and any other pod's record, and returns how many are under way.
     pub fn start(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         config: &Config,
         (pods, wave): (&[Arc<Endpoint>], &Wave<'_>),
         plan: impl FnOnce() -> Plan,
@@ -173,13 +172,7 @@ impl Pusher {
 }
 
 impl Round {
-    async fn run(
-        &self,
-        context: &Context<impl Resources>,
-        pod: &Endpoint,
-        task: Task,
-        is_change: bool,
-    ) {
+    async fn run(&self, context: &Context, pod: &Endpoint, task: Task, is_change: bool) {
         let places = if task == Task::Retry { &self.retries } else { &self.first_calls };
         let Ok(_permit) = places.acquire().await else { return };
         if task == Task::FirstCall && self.is_halted.load(Ordering::Relaxed) {
@@ -201,7 +194,7 @@ impl Round {
 impl Plan {
     async fn push(
         &self,
-        context: &Context<impl Resources>,
+        context: &Context,
         queued: &Endpoint,
         task: Task,
         is_change: bool,
@@ -245,12 +238,13 @@ impl Plan {
     /// Patches this very pod, unless it has those marks already. `None` if it is gone.
     async fn mark(
         &self,
-        context: &Context<impl Resources>,
+        context: &Context,
         pod: &Endpoint,
         mut patch: Value,
     ) -> Result<Option<Endpoint>> {
-        let (query, key) = (cluster::pod(&pod.id), &self.config.mark);
+        let (query, key) = (Query::pod(&pod.id), &self.config.mark);
         let has = json!({"labels": {key: pod.labels.get(key)}, "annotations": {key: pod.annotations.get(key)}});
+        let learn = self.pods.learner();
         let fresh: Option<Endpoint> = if has == patch["metadata"] {
             context.cluster().get(&query).await?
         } else {
@@ -259,7 +253,7 @@ impl Plan {
             let patched = Error::optional(patched)?.map(Endpoint::try_from);
             patched.transpose().map_err(Error::unreadable)?
         };
-        fresh.as_ref().inspect(|fresh| self.pods.table.write().learn(Endpoint::clone(fresh)));
+        fresh.iter().for_each(learn);
         Ok(fresh.filter(|fresh| fresh.uid == pod.uid))
     }
 }

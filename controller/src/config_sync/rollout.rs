@@ -16,12 +16,9 @@ use spread_core::{
     json::items,
     objects::Endpoint,
 };
-use spread_shared::cluster::{Query, Result};
+use spread_shared::cluster::{Query, Result, Write};
 
-use crate::{
-    cluster::{self, Resources, Write},
-    extension::Scope,
-};
+use crate::extension::Scope;
 
 /// Owners are not watched, and someone may take a restart back.
 const RECHECK: Duration = Duration::from_secs(3);
@@ -54,7 +51,7 @@ impl Rollouts {
     /// A restarted pod loads all of it, so no owner is told before what can be pushed `is_proven`.
     pub async fn advance(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         config: &Config,
         (pods, is_proven): (&[Arc<Endpoint>], bool),
     ) -> Result<Option<Verdict>> {
@@ -82,7 +79,7 @@ impl Rollouts {
             obstacles.extend(told.obstacle.map(|why| (&pod.id.name, why)));
             self.told.insert(siblings, told);
         }
-        let (left, patience) = (stale.len(), scope.context.node_wait.unsigned_abs());
+        let (left, patience) = (stale.len(), scope.context.node_wait().unsigned_abs());
         Ok(Some(if let Some((pod, why)) = obstacles.first() {
             Verdict::no("CannotRestart", format!("Pod {pod} needs a restart, and {why}; delete it"))
         } else if self.progress.has_lasted(left, patience, scope.request) {
@@ -103,7 +100,7 @@ impl Rollouts {
 
 /// Returns `None` if the pod or its owner is gone.
 async fn tell(
-    scope: &Scope<'_, impl Resources>,
+    scope: &Scope<'_>,
     restart: &Restart,
     pod: &Endpoint,
     all: (&Config, &[Arc<Endpoint>]),
@@ -111,7 +108,7 @@ async fn tell(
 ) -> Result<Option<Told>> {
     scope.requeue_in(RECHECK);
     let told = |obstacle| Ok(Some(Told { obstacle, until: scope.instant() + RECHECK }));
-    let mut query = cluster::pod(&pod.id).metadata();
+    let mut query = Query::pod(&pod.id).metadata();
     let owner = loop {
         let Some(object) = scope.cluster().get::<Value>(&query).await? else { return Ok(None) };
         if !["Pod", "ReplicaSet"].contains(&&*query.resource.kind) {

@@ -15,12 +15,9 @@ use spread_core::{
     config_sync::{Config, ConfigSync, Parameters},
     objects::{Endpoint, Id},
 };
-use spread_shared::cluster::{Error, Query, Result};
+use spread_shared::cluster::{Error, Query, Result, Write};
 
-use crate::{
-    cluster::{self, Resources, Write},
-    extension::Scope,
-};
+use crate::extension::Scope;
 
 #[derive(Default)]
 pub struct Snapshots {
@@ -41,7 +38,7 @@ impl Snapshots {
     /// Stores the present version, removes those that no pod refers to, and returns what is kept.
     pub async fn keep(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         sync: &ConfigSync,
         config: &Config,
         pods: &[Arc<Endpoint>],
@@ -94,7 +91,7 @@ impl Snapshots {
         if !unused.is_subset(&self.examined) {
             // A pod that is not selected now, such as a former primary, may be again.
             let all: Vec<Endpoint> =
-                scope.cluster().list(&cluster::pods(namespace).metadata()).await?;
+                scope.cluster().list(&Query::pods(namespace).metadata()).await?;
             let staying = all.iter().filter(|pod| !pod.terminating);
             let referred: BTreeSet<_> = staying.flat_map(|pod| config.referred_to(pod)).collect();
             for version in unused.difference(&referred) {

@@ -12,13 +12,13 @@ use spread_core::{
     config_sync::{ConfigSyncSpec, Contents, proven_name},
     objects::{Endpoint, Id, Labels, Object, Version},
 };
-use spread_shared::cluster::{Query, Result};
-
-use crate::{
-    cluster::{self, Resources},
-    extension::Scope,
-    store::{Stored, shared_watch::View},
+use spread_shared::{
+    cache::Stored,
+    cluster::{Query, Result},
 };
+
+use super::shared_watch::{SharedWatches, View};
+use crate::extension::Scope;
 
 type Header = Stored<PartialObjectMeta<ConfigMap>>;
 
@@ -49,14 +49,17 @@ pub struct Metadata {
 }
 
 impl Sources {
-    pub async fn follow(scope: &Scope<'_, impl Resources>, spec: &ConfigSyncSpec) -> Result<Self> {
-        let (cluster, watches, namespace) =
-            (scope.cluster(), &scope.context.watches, &*scope.id.namespace);
+    pub async fn start(
+        scope: &Scope<'_>,
+        watches: &SharedWatches,
+        spec: &ConfigSyncSpec,
+    ) -> Result<Self> {
+        let (cluster, namespace) = (scope.cluster(), &*scope.id.namespace);
         let (id, selector) = (scope.sibling(&spec.config_map), spec.selector.clone());
         let labels = Selector::try_from(selector.clone()).unwrap_or_default();
-        let selected = cluster::pods(namespace).labelled(labels.to_string());
+        let selected = Query::pods(namespace).labelled(labels.to_string());
         let selects = move |pod: &Endpoint| labels.matches(&pod.labels);
-        let all = cluster.follow(&cluster::pods(""));
+        let all = cluster.watch(&Query::pods(""));
         let pods =
             watches.pods.view(all, (namespace, selects), cluster.list(&selected), scope.waker());
         let pods = pods.await?;
@@ -64,7 +67,7 @@ impl Sources {
         let [source, copy] =
             names.each_ref().map(|name| Query::one::<ConfigMap>(&scope.sibling(name)).metadata());
         let headers = watches.config_maps.view(
-            cluster.follow(&Query::all::<ConfigMap>("").metadata()),
+            cluster.watch(&Query::all::<ConfigMap>("").metadata()),
             (namespace, move |header: &Header| names.contains(&header.id.name)),
             async {
                 let (source, copy) = tokio::try_join!(cluster.get(&source), cluster.get(&copy))?;
@@ -82,7 +85,7 @@ impl Sources {
     /// The ConfigMap of this name, which is the spec's or its proven copy.
     pub async fn config_map(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         name: &str,
     ) -> Result<Option<Arc<Found>>> {
         let id = scope.sibling(name);

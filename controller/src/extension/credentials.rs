@@ -11,13 +11,10 @@ use spread_core::{
     hook::{Hook, HookTls, Step, uses_secret},
     objects::Id,
 };
-use spread_shared::cluster::{Error, Query};
+use spread_shared::cluster::{Client, Error, Query};
 
 use super::hook::Failure;
-use crate::{
-    cluster::{Resources, http::Tls},
-    context::Context,
-};
+use crate::{calls::http::Tls, context::Context, settings::Settings};
 
 /// Read afresh for each attempt.
 #[derive(Default)]
@@ -29,7 +26,7 @@ pub struct Credentials {
 
 impl Credentials {
     pub async fn read(
-        context: &Context<impl Resources>,
+        context: &Context,
         namespace: &str,
         (hook, steps): (&Hook, &[Step]),
     ) -> Result<Self, Failure> {
@@ -60,18 +57,14 @@ impl Credentials {
 }
 
 pub async fn named<K: Resource<DynamicType = ()> + DeserializeOwned>(
-    cluster: &impl Resources,
+    cluster: &Client,
     id: &Id,
 ) -> Result<K, Failure> {
     let found = cluster.get(&Query::one::<K>(id)).await?;
     Ok(found.ok_or_else(|| format!("{} {} does not exist", K::kind(&()), id.name))?)
 }
 
-async fn trust(
-    context: &Context<impl Resources>,
-    namespace: &str,
-    tls: &HookTls,
-) -> Result<Tls, Failure> {
+async fn trust(context: &Context, namespace: &str, tls: &HookTls) -> Result<Tls, Failure> {
     let trusted =
         named::<ConfigMap>(context.cluster(), &Id::new(namespace, &tls.ca_config_map)).await?;
     let trusted =
@@ -87,10 +80,13 @@ async fn trust(
 }
 
 /// Only a Secret whose owner has given it to hooks.
-async fn labelled(context: &Context<impl Resources>, id: &Id) -> Result<Secret, Failure> {
+async fn labelled(context: &Context, id: &Id) -> Result<Secret, Failure> {
     let Id { namespace, name } = id;
     let secret: Secret = match context.cluster().get(&Query::one::<Secret>(id)).await {
-        Err(Error::Refused(_)) if let Some((role, account)) = &context.hooks.secrets_grant => {
+        Err(Error::Refused(_))
+            if let Settings { secrets_role: Some(role), account: Some(account), .. } =
+                &context.settings =>
+        {
             let binding = account.rsplit(':').next().unwrap_or_default();
             Err(format!(
                 "Secret {name} may not be read; to allow that in this namespace, run: kubectl create \

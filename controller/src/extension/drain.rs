@@ -7,13 +7,16 @@ use std::{
 
 use spread_core::{
     clock::Clock,
-    condition::Verdict,
+    condition::{DrainTrouble, Verdict},
     drain::{Drain, DrainHook, DrainPhase, Facts, Next, Work},
     event::Event,
     hook::uses_peers,
     objects::Endpoint,
 };
-use spread_shared::{backoff::Backoff, cluster::Result};
+use spread_shared::{
+    backoff::Backoff,
+    cluster::{Query, Result},
+};
 use tokio::{sync::oneshot, task::JoinSet};
 use tracing::Instrument;
 
@@ -22,11 +25,7 @@ use super::{
     removal,
     scope::Scope,
 };
-use crate::{
-    cluster::{self, Resources},
-    context::Context,
-    runtime::now,
-};
+use crate::{context::Context, runtime::now};
 
 /// The first and the longest pause between attempts.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(5));
@@ -102,7 +101,7 @@ impl Drainer {
     /// Takes one step. `drain` must be as the status has it.
     pub async fn advance(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         drain: &mut Drain,
         request: DrainRequest<'_>,
     ) -> Result<Progress> {
@@ -113,7 +112,7 @@ impl Drainer {
             None => None,
         };
         let pod: Option<Endpoint> =
-            scope.cluster().get(&cluster::pod(&scope.sibling(&drain.pod))).await?;
+            scope.cluster().get(&Query::pod(&scope.sibling(&drain.pod))).await?;
         let stand_in = request.stand_in.filter(|stand_in| stand_in.uid == drain.uid);
         let pod = match pod {
             Some(pod) if pod.is_active() => Some(pod),
@@ -167,13 +166,7 @@ impl Drainer {
     }
 
     /// Evicts the drained pod, unless that has just been done.
-    pub async fn evict(
-        &mut self,
-        scope: &Scope<'_, impl Resources>,
-        drain: &mut Drain,
-        pod: &Endpoint,
-        why: &str,
-    ) {
+    pub async fn evict(&mut self, scope: &Scope<'_>, drain: &mut Drain, pod: &Endpoint, why: &str) {
         if self
             .evicted
             .as_ref()
@@ -189,7 +182,7 @@ impl Drainer {
     /// Takes note of a budget's answer about the drained pod, and returns whether it may go.
     pub fn note_budget(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         drain: &mut Drain,
         answer: Result<(), String>,
     ) -> bool {
@@ -210,22 +203,22 @@ impl Drainer {
     /// What is wrong with the drain, if it does more than take its time.
     pub fn trouble(
         &self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         drain: &Drain,
         hook: Option<&DrainHook>,
-    ) -> Option<Verdict> {
+    ) -> Option<Verdict<DrainTrouble>> {
         let failure = self.failed.as_ref().map(|failed| &failed.failure)?;
         let message =
             format!("Pod {}: {}", drain.pod, drain.message.as_deref().unwrap_or(&failure.message));
         if hook.is_some_and(|hook| drain.has_timed_out(hook, scope.now)) {
-            return Some(Verdict::no("DrainTimedOut", message));
+            return Some(Verdict::no(DrainTrouble::DrainTimedOut, message));
         }
-        (!failure.is_pending).then(|| Verdict::no("HookFailed", message))
+        (!failure.is_pending).then(|| Verdict::no(DrainTrouble::HookFailed, message))
     }
 
     fn attempt(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         hook: &DrainHook,
         pod: Endpoint,
         key: Key,
@@ -249,7 +242,7 @@ impl Drainer {
 
     fn conclude(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         drain: &mut Drain,
         hook: &DrainHook,
         pod: &Endpoint,
@@ -281,7 +274,7 @@ impl Drainer {
 }
 
 async fn call(
-    context: &Context<impl Resources>,
+    context: &Context,
     hook: &DrainHook,
     work: Work,
     pod: &Endpoint,
@@ -296,7 +289,7 @@ async fn call(
     }
     let mut staying: Vec<Endpoint> = Vec::new();
     if uses_peers(steps) {
-        let selected = cluster::pods(&pod.id.namespace).labelled(&peers.selector);
+        let selected = Query::pods(&pod.id.namespace).labelled(&peers.selector);
         staying = context.cluster().list(&selected).await?;
         staying.retain(|peer| {
             peer.is_ready() && peer.uid != pod.uid && peers.uids.contains(&peer.uid)

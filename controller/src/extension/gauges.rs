@@ -5,12 +5,10 @@ use std::{fmt, sync::Arc};
 use kube::core::object::HasStatus;
 use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, registry::Registry};
 use spread_core::{condition::READY, objects::Id};
+use spread_shared::cache::Stored;
 
 use super::{Objects, Operator};
-use crate::{
-    gauges::{self, Condition, Conditions},
-    store::Stored,
-};
+use crate::gauges::{self, Condition, Conditions};
 
 /// A metric's name and help, and the field of the status that it shows.
 pub type Gauge<Status> = (&'static str, &'static str, fn(&Status) -> i32);

@@ -13,13 +13,10 @@ use spread_core::{
     objects::{Endpoint, Id},
     spread::stable_hash,
 };
-use spread_shared::cluster::Error;
+use spread_shared::cluster::{Client, Error, Query};
 
 use super::credentials::{Credentials, named};
-use crate::{
-    cluster::{self, Resources, http::Peer},
-    context::Context,
-};
+use crate::{calls, calls::http::Peer, context::Context};
 
 /// Of a Service's pods, in one call to every one.
 const CONCURRENT_PODS: usize = 4;
@@ -76,7 +73,7 @@ impl Action {
 }
 
 impl Call<'_> {
-    pub async fn run(&self, context: &Context<impl Resources>) -> Result<(), Failure> {
+    pub async fn run(&self, context: &Context) -> Result<(), Failure> {
         let result = self.attempt(context).await;
         let outcome = match &result {
             Ok(()) => "ok",
@@ -87,7 +84,7 @@ impl Call<'_> {
         result
     }
 
-    async fn attempt(&self, context: &Context<impl Resources>) -> Result<(), Failure> {
+    async fn attempt(&self, context: &Context) -> Result<(), Failure> {
         let _permit = context.hooks.calls.acquire().await;
         let called = self.pods_to_call(context).await?;
         let credentials =
@@ -103,13 +100,18 @@ impl Call<'_> {
 
     async fn run_steps(
         &self,
-        context: &Context<impl Resources>,
+        context: &Context,
         called: &Endpoint,
         credentials: &Credentials,
     ) -> Result<(), Failure> {
         let Self { hook, pod, unit, peers, .. } = *self;
-        let about =
-            HookContext { hook, pod, unit, peers, cluster_domain: &context.hooks.cluster_domain };
+        let about = HookContext {
+            hook,
+            pod,
+            unit,
+            peers,
+            cluster_domain: &context.settings.cluster_domain,
+        };
         let changes = (self.more)("changes").and_then(Result::ok).unwrap_or_default();
         let mut captures = Captures::new();
         for (i, step) in self.steps.iter().enumerate() {
@@ -147,39 +149,39 @@ impl Call<'_> {
     /// With the HTTP status, if it is a request.
     async fn take(
         &self,
-        context: &Context<impl Resources>,
+        context: &Context,
         called: &Endpoint,
         credentials: &Credentials,
         action: &Action,
     ) -> Result<(Option<u16>, Judgement), String> {
         let (cluster, hook) = (context.cluster(), json!([self.pod.id.namespace, self.steps]));
         let hook = stable_hash(&hook.to_string());
+        // A former leader's call could cross the call of its successor.
+        cluster.check_leadership().map_err(|error| error.to_string())?;
         match action {
-            Action::Command(..) if !context.hooks.allow_exec => {
+            Action::Command(..) if !context.settings.allow_exec_hooks => {
                 Err("commands are off; set the chart's hooks.allowExec".into())
             }
             Action::Command(command, expectation) => {
-                let (code, output) = cluster.exec(&called.id, command).await?;
-                Ok((None, cluster.judge(hook, expectation, code, output).await))
+                let (code, output) = calls::exec(cluster.kube(), &called.id, command).await?;
+                Ok((None, calls::judge(hook, expectation, code, output).await))
             }
             Action::Request(request) => {
-                let address = address(called, &self.hook.port, context.hooks.allow_loopback)?;
+                let address =
+                    address(called, &self.hook.port, context.settings.allow_loopback_hooks)?;
                 let peer = Peer {
                     address,
                     tls: credentials.tls.clone(),
                     authorization: credentials.authorization.clone(),
                 };
-                let (status, reply) = cluster.call(&peer, request).await?;
-                let judgement = cluster.judge(hook, request.expectation(), status.into(), reply);
+                let (status, reply) = context.hooks.network.call(&peer, request).await?;
+                let judgement = calls::judge(hook, request.expectation(), status.into(), reply);
                 Ok((Some(status), judgement.await))
             }
         }
     }
 
-    async fn pods_to_call(
-        &self,
-        context: &Context<impl Resources>,
-    ) -> Result<Vec<Endpoint>, Failure> {
+    async fn pods_to_call(&self, context: &Context) -> Result<Vec<Endpoint>, Failure> {
         let (cluster, namespace) = (context.cluster(), &self.pod.id.namespace);
         let mut called = match &self.hook.service {
             Some(service) => behind(cluster, &Id::new(namespace, service)).await?,
@@ -200,7 +202,7 @@ impl Call<'_> {
 }
 
 /// The running pods that a Service selects, if any is ready. Its own addresses could lead anywhere.
-pub async fn behind(cluster: &impl Resources, service: &Id) -> Result<Vec<Endpoint>, Failure> {
+pub async fn behind(cluster: &Client, service: &Id) -> Result<Vec<Endpoint>, Failure> {
     let selector = named::<Service>(cluster, service).await?.spec.and_then(|spec| spec.selector);
     let selector: Vec<_> =
         selector.iter().flatten().map(|(key, value)| format!("{key}={value}")).collect();
@@ -208,7 +210,7 @@ pub async fn behind(cluster: &impl Resources, service: &Id) -> Result<Vec<Endpoi
         return Err(format!("Service {} has no selector", service.name).into());
     }
     let mut pods: Vec<Endpoint> =
-        cluster.list(&cluster::pods(&service.namespace).labelled(selector.join(","))).await?;
+        cluster.list(&Query::pods(&service.namespace).labelled(selector.join(","))).await?;
     pods.retain(|pod| pod.is_ready() || (pod.is_active() && pod.has_started));
     if !pods.iter().any(|pod| pod.is_ready()) {
         return Err(format!("Service {} selects no ready pod", service.name).into());

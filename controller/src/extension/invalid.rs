@@ -6,18 +6,17 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use spread_core::{
     api::marks,
-    condition::{READY, Verdict},
+    condition::{Unreconciled, Verdict},
     drain::Drain,
     hook::uses_peers,
     objects::Pod,
 };
-use spread_shared::cluster::Result;
+use spread_shared::cluster::{Query, Result};
 
 use super::{
     Scope,
     drain::{DrainRequest, Drainer, Peers, Progress},
 };
-use crate::cluster::{self, Resources};
 
 /// Its drains, by the names of their pods.
 #[derive(Default)]
@@ -28,7 +27,7 @@ pub struct Undoing {
 
 impl Undoing {
     /// Reports the fault. Drains wait for its correction, or are undone if the object is deleted.
-    pub async fn reconcile(&mut self, scope: &Scope<'_, impl Resources>, why: &Verdict) -> Result {
+    pub async fn reconcile(&mut self, scope: &Scope<'_>, why: &Verdict<Unreconciled>) -> Result {
         if !scope.is_deleting() {
             return scope.fail(why).await;
         }
@@ -41,22 +40,17 @@ impl Undoing {
             holds_drain |= !self.finished.contains(&drain.pod);
             *stored = json!(drain);
         }
-        scope.commit(&status, &[(READY, why)], holds_drain).await
+        scope.commit(&status, &[why.any()], holds_drain).await
     }
 
     /// Takes one step with the hook that drained the pod, and returns whether the drain is over.
-    async fn advance(
-        &mut self,
-        scope: &Scope<'_, impl Resources>,
-        drain: &mut Drain,
-    ) -> Result<bool> {
-        let pod: Option<Pod> =
-            scope.cluster().get(&cluster::pod(&scope.sibling(&drain.pod))).await?;
+    async fn advance(&mut self, scope: &Scope<'_>, drain: &mut Drain) -> Result<bool> {
+        let pod: Option<Pod> = scope.cluster().get(&Query::pod(&scope.sibling(&drain.pod))).await?;
         let mut peers = Peers::default();
         if let Some(pod) = &pod
             && scope.used_hooks.of(&drain.pod).is_some_and(|hook| uses_peers(&hook.undo))
         {
-            let all: Vec<Pod> = scope.cluster().list(&cluster::pods(&scope.id.namespace)).await?;
+            let all: Vec<Pod> = scope.cluster().list(&Query::pods(&scope.id.namespace)).await?;
             let siblings = all.into_iter().filter(|other| other.owner == pod.owner);
             peers.uids = siblings.map(|sibling| sibling.uid).collect();
         }

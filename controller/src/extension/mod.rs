@@ -22,33 +22,39 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
     clock::Clock,
-    condition::{Verdict, is_unready},
+    condition::{Reason, Unreconciled, Verdict, is_unready},
     objects::Id,
     validation::{Extension, Findings, extension},
 };
-use spread_shared::cluster::{Error, Event, Query, Result};
+use spread_shared::{
+    cache::{Cache, Stored},
+    cluster::{Error, Event, Query, Result},
+};
 use tokio::task::JoinSet;
 
 use crate::{
-    cluster::Resources,
-    context::{Context, Queues},
+    context::Context,
     gauges::Conditions,
+    queues::Queues,
     runtime::{Queue, Reconciler, Request},
-    store::{Stored, Table},
 };
 
 pub use self::{gauges::Gauge, scope::Scope};
 
-pub type Objects<K> = RwLock<Table<Stored<K>>>;
+pub type Objects<K> = RwLock<Cache<Stored<K>>>;
 pub type Status<O> = <<O as Operator>::Object as HasStatus>::Status;
 
 /// What looks after one object, with all that it remembers between two reconciles.
 pub trait Operator: Default + Send + 'static {
     type Object: Extension + Debug + HasStatus<Status: Serialize>;
+    /// The reasons of its `Ready` condition.
+    type Reason: Reason;
+    /// What all objects of the kind share.
+    type Shared: Send + Sync;
     const KIND: &'static str;
     const GAUGES: &'static [Gauge<Status<Self>>];
     /// The reasons for not being ready that are worth no warning.
-    const ROUTINE: &'static [&'static str];
+    const ROUTINE: &'static [Self::Reason];
     /// Whether it reads pods or workloads from the store.
     const USES_STORE: bool = false;
 
@@ -57,27 +63,29 @@ pub trait Operator: Default + Send + 'static {
     fn queue(queues: &Queues) -> &Queue;
 
     /// Wakes objects when something changes that only this kind watches.
-    fn watch(_: &Arc<Context<impl Resources>>) -> impl Future<Output = ()> + Send {
+    fn watch(_: &Arc<Context>, _: &Arc<Self::Shared>) -> impl Future<Output = ()> + Send {
         ready(())
     }
 
     /// Called once an object has stopped or started being `Ready`, or is not for another reason.
-    fn readiness_changed(_: &Context<impl Resources>, _: &Id) {}
+    fn readiness_changed(_: &Context, _: &Id) {}
 
     /// Called once an object is gone.
-    fn forget(_: &Context<impl Resources>, _: &Id) {}
+    fn forget(_: &Context, _: &Self::Shared, _: &Id) {}
 
     fn reconcile(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         object: &Self::Object,
         all: &Objects<Self::Object>,
+        shared: &Self::Shared,
     ) -> impl Future<Output = Result> + Send;
 }
 
 /// Serves a kind, once the caches of the spreads are filled.
-pub fn serve<O: Operator, C: Resources>(
-    context: Arc<Context<C>>,
+pub fn serve<O: Operator>(
+    context: Arc<Context>,
+    shared: Arc<O::Shared>,
     registry: &mut Registry,
     tasks: &mut JoinSet<()>,
 ) -> Conditions {
@@ -88,20 +96,23 @@ pub fn serve<O: Operator, C: Resources>(
         // At zero too, since an alert takes its absence for a process that is down.
         drop(context.metrics.extension_reconciles.get_or_create(&[("kind", O::KIND)]));
         let queue = O::queue(&context.queues);
-        let serve =
-            queue.serve(Kind::<O, C> { context: context.clone(), objects: objects.clone() });
-        let events = context.cluster().follow(&Query::all::<O::Object>("")).for_each(|event| {
+        let serve = queue.serve(Kind::<O> {
+            context: context.clone(),
+            objects: objects.clone(),
+            shared: shared.clone(),
+        });
+        let events = context.cluster().watch(&Query::all::<O::Object>("")).for_each(|event| {
             apply(&mut objects.write(), event, queue);
             ready(())
         });
-        tokio::join!(serve, events, O::watch(&context));
+        tokio::join!(serve, events, O::watch(&context, &shared));
     });
     conditions
 }
 
 /// No object is reconciled before all are known, since one may stand in another's way.
 fn apply<K: Extension + Debug>(
-    objects: &mut Table<Stored<K>>,
+    objects: &mut Cache<Stored<K>>,
     event: Event<Stored<K>>,
     queue: &Queue,
 ) {
@@ -123,12 +134,13 @@ fn apply<K: Extension + Debug>(
     }
 }
 
-struct Kind<O: Operator, C> {
-    context: Arc<Context<C>>,
+struct Kind<O: Operator> {
+    context: Arc<Context>,
     objects: Arc<Objects<O::Object>>,
+    shared: Arc<O::Shared>,
 }
 
-impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
+impl<O: Operator> Reconciler for Kind<O> {
     const KIND: &'static str = O::KIND;
     const PAUSE: Duration = Duration::from_millis(100);
     type State = (O, invalid::Undoing);
@@ -154,31 +166,40 @@ impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
                 (manifest["status"].take(), Err(why))
             }
         };
+        let asked = self.objects.read().epoch();
         let learn = |written: &Value| {
             if let Ok(written) = Stored::deserialize(written) {
                 let has_changed = failure::<O>(&written) != failure::<O>(&stored);
-                self.objects.write().learn(written);
+                self.objects.write().learn(written, asked);
                 if has_changed {
                     O::readiness_changed(&self.context, &request.id);
                 }
             }
         };
-        let (metadata, routine) = (stored.guard.meta(), O::ROUTINE);
-        let current = scope::Current { query, metadata, status, learn: &learn, routine };
+        let metadata = stored.guard.meta();
+        let is_routine = |name: &str| O::ROUTINE.iter().any(|reason| reason.name() == name);
+        let current = scope::Current { query, metadata, status, learn: &learn, is_routine };
         let scope = Scope::new(&self.context, request, current);
         let result = match checked {
-            Ok(object) => Box::pin(operator.reconcile(&scope, object, &self.objects)).await,
+            Ok(object) => {
+                Box::pin(operator.reconcile(&scope, object, &self.objects, &self.shared)).await
+            }
             Err(why) => {
                 // A call of the kind's own that is under way must not come after the undo.
                 *operator = O::default();
-                Box::pin(undoing.reconcile(&scope, &Verdict::no("InvalidSpec", why))).await
+                Box::pin(undoing.reconcile(&scope, &Verdict::no(Unreconciled::InvalidSpec, why)))
+                    .await
             }
         };
         match result {
             Err(Error::Conflict | Error::NotFound) => request.requeue_now(),
             // A hiccup is not worth a word, but no status may go on saying that all is well.
             Err(error) if request.is_retry || matches!(error, Error::Refused(_)) => {
-                drop(scope.fail(&Verdict::no("ReconcileFailed", error.to_string())).await);
+                drop(
+                    scope
+                        .fail(&Verdict::no(Unreconciled::ReconcileFailed, error.to_string()))
+                        .await,
+                );
                 return Err(error);
             }
             result => result?,
@@ -187,7 +208,7 @@ impl<O: Operator, C: Resources> Reconciler for Kind<O, C> {
     }
 
     fn forget(&self, id: &Id) {
-        O::forget(&self.context, id);
+        O::forget(&self.context, &self.shared, id);
         if O::USES_STORE {
             self.context.set_store_user(id, false);
         }

@@ -9,24 +9,20 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
     api::marks::{DRAIN_FINALIZER, DRAINED_WITH},
-    condition::{READY, Verdict},
+    condition::{AnyVerdict, READY, Reason, Verdict},
     drain::UsedHooks,
     event::Event,
     json::object_at,
     objects::{Id, Object, Version},
 };
-use spread_shared::cluster::{Query, Result};
+use spread_shared::cluster::{Client, Query, Result, Write};
 
-use crate::{
-    cluster::{Resources, Write},
-    context::Context,
-    runtime::Request,
-};
+use crate::{context::Context, runtime::Request};
 
 /// The object as it was when the reconcile began.
 #[derive(derive_more::Deref)]
-pub struct Scope<'a, C> {
-    pub context: &'a Arc<Context<C>>,
+pub struct Scope<'a> {
+    pub context: &'a Arc<Context>,
     #[deref(forward)]
     pub request: &'a Request,
     pub now: Timestamp,
@@ -44,12 +40,13 @@ pub(super) struct Current<'a> {
     pub status: Value,
     /// Takes our own write, so that the next reconcile starts from it and is not woken by it.
     pub learn: &'a (dyn Fn(&Value) + Sync),
-    pub routine: &'static [&'static str],
+    /// Whether a reason for not being ready is worth no warning.
+    pub is_routine: fn(&str) -> bool,
 }
 
-impl<'a, C: Resources> Scope<'a, C> {
+impl<'a> Scope<'a> {
     pub(super) fn new(
-        context: &'a Arc<Context<C>>,
+        context: &'a Arc<Context>,
         request: &'a Request,
         object: Current<'a>,
     ) -> Self {
@@ -61,7 +58,7 @@ impl<'a, C: Resources> Scope<'a, C> {
         Self { context, request, now, used_hooks, next_hooks, object, events }
     }
 
-    pub fn cluster(&self) -> &C {
+    pub fn cluster(&self) -> &Client {
         self.context.cluster()
     }
 
@@ -90,15 +87,25 @@ impl<'a, C: Resources> Scope<'a, C> {
     pub async fn commit(
         &self,
         status: &(impl Serialize + Sync),
-        verdicts: &[(&str, &Verdict)],
+        verdicts: &[AnyVerdict],
+        holds_drain: bool,
+    ) -> Result {
+        self.commit_beside(status, verdicts, Vec::new(), holds_drain).await
+    }
+
+    /// `kept` are conditions that stay as they are.
+    async fn commit_beside(
+        &self,
+        status: &(impl Serialize + Sync),
+        verdicts: &[AnyVerdict],
+        kept: Vec<Condition>,
         holds_drain: bool,
     ) -> Result {
         let ObjectMeta { generation, resource_version, uid, .. } = self.object.metadata;
-        let previous =
-            Vec::<Condition>::deserialize(&self.object.status["conditions"]).unwrap_or_default();
-        let conditions = verdicts.iter().map(|(type_, verdict)| {
-            verdict.condition(type_, &previous, generation.unwrap_or(0), self.now)
-        });
+        let previous = self.conditions();
+        let condition =
+            |verdict: &AnyVerdict| verdict.condition(&previous, generation.unwrap_or(0), self.now);
+        let conditions = verdicts.iter().map(condition).chain(kept);
         let mut status = json!(status);
         object_at(&mut status, &[]).extend([
             ("observedGeneration".into(), json!(generation)),
@@ -117,14 +124,18 @@ impl<'a, C: Resources> Scope<'a, C> {
             version = self.write("status", Write::Status(status, version)).await?;
         }
         let mut events = std::mem::take(&mut *self.events.lock());
-        if let Some((_, ready)) = verdicts.iter().find(|(type_, _)| *type_ == READY)
-            && !(ready.holds || self.object.routine.contains(&ready.reason))
+        if let Some(ready) = verdicts.iter().find(|verdict| verdict.type_ == READY)
+            && !(ready.holds || (self.object.is_routine)(ready.reason))
             && !previous.iter().any(|old| old.type_ == READY && old.reason == ready.reason)
         {
-            events.push(Event::unready(ready));
+            events.push(Event::warning(ready.reason, ready.message.clone()));
         }
         for event in events {
-            self.cluster().record(&self.object.query, uid.as_deref().unwrap_or_default(), event);
+            self.context.events.record(
+                &self.object.query,
+                uid.as_deref().unwrap_or_default(),
+                event,
+            );
         }
         if hooks.is_empty() && !self.used_hooks.is_empty() {
             version = self.set_hooks(version, None).await?;
@@ -136,9 +147,15 @@ impl<'a, C: Resources> Scope<'a, C> {
     }
 
     /// Says why the object is not being looked after, and leaves the rest of its status as it was.
-    pub(super) async fn fail(&self, why: &Verdict) -> Result {
+    pub(super) async fn fail(&self, why: &Verdict<impl Reason>) -> Result {
         self.events.lock().clear();
-        Box::pin(self.commit(self.status(), &[(READY, why)], self.holds_drain())).await
+        let mut others = self.conditions();
+        others.retain(|condition| condition.type_ != READY);
+        Box::pin(self.commit_beside(self.status(), &[why.any()], others, self.holds_drain())).await
+    }
+
+    fn conditions(&self) -> Vec<Condition> {
+        Vec::deserialize(&self.object.status["conditions"]).unwrap_or_default()
     }
 
     pub(super) fn status(&self) -> &Value {

@@ -7,28 +7,25 @@ mod writes;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::Arc,
     time::Duration,
 };
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use parking_lot::{Mutex, RwLock};
 use spread_core::{
-    condition::{READY, Verdict},
+    condition::Verdict,
     fleet::{self, FleetPolicy, SpreadPolicy, SpreadPolicyStatus, StoredPolicy, Tally},
     objects::Namespace,
 };
-use spread_shared::cluster::Result;
+use spread_shared::{cache::Cache, cluster::Result};
 
 use crate::{
-    cluster::Resources,
-    context::{Context, Queues},
+    context::Context,
     extension::{Gauge, Objects, Operator, Scope},
+    queues::Queues,
     runtime::Queue,
-    store::Table,
+    settings::Feature,
 };
 
 /// A status is written no more often, however many of its spreads change.
@@ -37,24 +34,12 @@ const STATUS_PAUSE: Duration = Duration::from_secs(1);
 /// What the three parts share.
 #[derive(Default)]
 pub struct Shared {
-    policies: RwLock<Table<StoredPolicy>>,
+    policies: RwLock<Cache<StoredPolicy>>,
     /// Empty while there is no policy.
-    namespaces: RwLock<Table<Namespace>>,
+    namespaces: RwLock<Cache<Namespace>>,
     /// By namespace, what its last reconcile found, or why that failed.
     findings: Mutex<BTreeMap<String, Result<Tallies>>>,
     pace: writes::Pace,
-    /// Whether Rebalancers are served.
-    is_rebalancing: AtomicBool,
-}
-
-impl Shared {
-    pub fn set_rebalancing(&self, is_served: bool) {
-        self.is_rebalancing.store(is_served, Ordering::Relaxed);
-    }
-
-    pub fn has_policies(&self) -> bool {
-        self.policies.read().all().next().is_some()
-    }
 }
 
 /// By the UID and the generation of the policy.
@@ -65,6 +50,8 @@ pub struct PolicyReporter;
 
 impl Operator for PolicyReporter {
     type Object = SpreadPolicy;
+    type Reason = &'static str;
+    type Shared = Shared;
     const KIND: &str = "SpreadPolicy";
     const GAUGES: &[Gauge<SpreadPolicyStatus>] = &[
         ("policy_workloads", "Workloads that it selects", |status| status.workloads),
@@ -83,34 +70,40 @@ impl Operator for PolicyReporter {
         &queues.policies
     }
 
-    async fn watch(context: &Arc<Context<impl Resources>>) {
-        let serve = context.queues.sites.serve(sites::Sites(context.clone()));
-        tokio::join!(serve, watches::follow(context));
+    async fn watch(context: &Arc<Context>, shared: &Arc<Shared>) {
+        let serve = context
+            .queues
+            .sites
+            .serve(sites::Sites { context: context.clone(), shared: shared.clone() });
+        tokio::join!(serve, watches::follow(context, shared));
     }
 
     async fn reconcile(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         object: &SpreadPolicy,
         _: &Objects<SpreadPolicy>,
+        shared: &Shared,
     ) -> Result {
         scope.pause_for(STATUS_PAUSE);
         let policy = FleetPolicy::new(object.clone()).filter(|_| !scope.is_deleting());
-        match policy.and_then(|policy| summarise(scope.context, &policy, object)) {
-            Some((status, ready)) => scope.commit(&status, &[(READY, &ready)], false).await,
+        match policy.and_then(|policy| summarise(scope.context, shared, &policy, object)) {
+            Some((status, ready)) => scope.commit(&status, &[ready.any()], false).await,
             None => Ok(()),
         }
     }
 }
 
 /// `None` while there is nothing to say that is better than what the status says.
-fn summarise<C: Resources>(
-    context: &Context<C>,
+fn summarise(
+    context: &Context,
+    shared: &Shared,
     policy: &FleetPolicy,
     object: &SpreadPolicy,
 ) -> Option<(SpreadPolicyStatus, Verdict)> {
-    let outage = context.coverage.read().outage().filter(|_| policy.is_enforced());
-    let (namespaces, findings) = (context.fleet.namespaces.read(), context.fleet.findings.lock());
+    let outage =
+        context.coverage.read().outage().map(|why| why.convert()).filter(|_| policy.is_enforced());
+    let (namespaces, findings) = (shared.namespaces.read(), shared.findings.lock());
     let selected =
         namespaces.all().filter(|one| !one.terminating && policy.selects_namespace(&one.labels));
     let (mut tallies, mut unjudged, mut failure) = (Vec::new(), 0, None);
@@ -133,8 +126,7 @@ fn summarise<C: Resources>(
     }
     let (status, ready) =
         fleet::summarise(policy, (&tallies, unjudged), |id| context.spreads().get(id));
-    let is_idle =
-        policy.spec.rebalance.is_some() && !context.fleet.is_rebalancing.load(Ordering::Relaxed);
+    let is_idle = policy.spec.rebalance.is_some() && !context.settings.serves(Feature::Rebalancer);
     let idle = is_idle.then(|| {
         Verdict::no(
             "RebalancerDisabled",

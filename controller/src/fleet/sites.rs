@@ -3,10 +3,7 @@
 //! The caches only say whether there is anything to do. What is done follows from fresh lists,
 //! since the webhook may have made a spread for a workload or a policy that a cache still lacks.
 
-use std::{
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{self as core, LimitRange};
@@ -24,19 +21,22 @@ use spread_shared::{
 };
 
 use super::{
-    Tallies,
+    Shared, Tallies,
     writes::{self, Writer},
 };
 use crate::{
-    cluster::Resources,
     context::Context,
     runtime::{Reconciler, Request},
+    settings::Feature,
 };
 
 /// A workload may have been skipped for want of a ServiceAccount, and a write refused for want of a quota.
 const RECHECKS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 
-pub struct Sites<C>(pub Arc<Context<C>>);
+pub struct Sites {
+    pub context: Arc<Context>,
+    pub shared: Arc<Shared>,
+}
 
 #[derive(Default)]
 pub struct State {
@@ -44,13 +44,13 @@ pub struct State {
     rechecks: Option<Backoff>,
 }
 
-impl<C: Resources> Reconciler for Sites<C> {
+impl Reconciler for Sites {
     const KIND: &str = "SpreadPolicy";
     const PAUSE: Duration = Duration::from_millis(250);
     type State = State;
 
     async fn reconcile(&self, request: &Request, state: &mut State) -> Result {
-        let (context, name) = (&*self.0, &request.id.name);
+        let (context, name) = (&*self.context, &request.id.name);
         let spreads = context.spreads().all_in(name);
         if !self.has_work(&request.id, &spreads) {
             self.forget(&request.id);
@@ -60,26 +60,26 @@ impl<C: Resources> Reconciler for Sites<C> {
         let result = found.as_ref().map(drop).map_err(Error::clone);
         // A hiccup is not worth a word.
         if found.is_ok() || request.is_retry {
-            context.fleet.findings.lock().insert(name.clone(), found);
+            self.shared.findings.lock().insert(name.clone(), found);
             context.queues.policies.wake_all();
         }
         result
     }
 
     fn forget(&self, id: &Id) {
-        self.0.fleet.findings.lock().remove(&id.name);
+        self.shared.findings.lock().remove(&id.name);
     }
 }
 
-impl<C: Resources> Sites<C> {
+impl Sites {
     fn has_work(&self, id: &Id, spreads: &[Arc<Spread>]) -> bool {
-        let namespace = self.0.fleet.namespaces.read().get(id).cloned();
-        let policies = self.0.fleet.policies.read();
+        let namespace = self.shared.namespaces.read().get(id).cloned();
+        let policies = self.shared.policies.read();
         let mut policies = policies.all().filter_map(|one| one.policy.as_ref());
         let is_selected = namespace
             .is_some_and(|one| policies.any(|policy| policy.selects_namespace(&one.labels)));
         // A Rebalancer can outlive its spread.
-        let findings = self.0.fleet.findings.lock();
+        let findings = self.shared.findings.lock();
         let was_selected = matches!(findings.get(&id.name), Some(Ok(all)) if !all.is_empty());
         is_selected
             || was_selected
@@ -92,8 +92,8 @@ impl<C: Resources> Sites<C> {
         state: &mut State,
         spreads: &[Arc<Spread>],
     ) -> Result<Tallies> {
-        let (context, cluster, name) = (&*self.0, self.0.cluster(), &request.id.name);
-        let (turn, started) = (context.fleet.pace.turn(), request.instant());
+        let (context, cluster, name) = (&*self.context, self.context.cluster(), &request.id.name);
+        let (turn, started) = (self.shared.pace.turn(), request.instant());
         let queries = (Query::all::<SpreadPolicy>(""), Query::one::<core::Namespace>(&request.id));
         let (policies, mut namespace) = tokio::try_join!(
             cluster.list::<StoredPolicy>(&queries.0),
@@ -105,7 +105,8 @@ impl<C: Resources> Sites<C> {
             return Ok(Tallies::new());
         };
         let is_in_use = spreads.iter().any(|spread| spread.origin().is_some());
-        let unseen = context.coverage.read().exclusion(name, labels, is_in_use);
+        let unseen =
+            context.coverage.read().exclusion(name, labels, is_in_use).map(|why| why.convert());
         let fleet = Fleet::new(&policies).within(labels);
         let workloads = self.workloads(name, &fleet).await?;
         let runtime_classes = &cluster.runtime_classes(&fleet.runtime_classes(&workloads)).await?;
@@ -113,12 +114,7 @@ impl<C: Resources> Sites<C> {
         if fleet.has_patches() {
             limit_ranges = cluster.list(&Query::all::<LimitRange>(name)).await?;
         }
-        let mut missing = Vec::new();
-        for one in fleet.prerequisites() {
-            let (resource, id) = one.address(name);
-            let query = Query::new(resource, &id.namespace).named(&id.name).metadata();
-            missing.extend(cluster.get::<Value>(&query).await?.is_none().then_some(one));
-        }
+        let missing = cluster.missing(&fleet, name).await?;
         let nodes: Vec<_> = context.store.read().nodes.all().cloned().collect();
         let (nodes, limit_ranges) =
             (&Vec::from_iter(nodes.iter().map(|node| &**node)), &limit_ranges);
@@ -138,7 +134,7 @@ impl<C: Resources> Sites<C> {
         state.writer.run(context, request, turn, &plan.changes).await;
         let mut rebalancers = Vec::new();
         let mut refused = Vec::new();
-        if context.fleet.is_rebalancing.load(Ordering::Relaxed) {
+        if context.settings.serves(Feature::Rebalancer) {
             rebalancers = cluster.list(&Query::all::<Rebalancer>(name)).await?;
             let changes = rebalancer_changes((&fleet, name), &plan.rulings, &rebalancers);
             refused = writes::rebalancers(context, request, turn, changes).await;
@@ -166,14 +162,14 @@ impl<C: Resources> Sites<C> {
     async fn workloads(&self, namespace: &str, fleet: &Fleet) -> Result<Vec<Candidate>> {
         let lists = fleet.kinds().into_iter().map(|kind| async move {
             let query = Query::new(kind.resource().ok_or(Error::NotFound)?, namespace);
-            let listed = self.0.cluster().list::<Value>(&query).await?;
+            let listed = self.context.cluster().list::<Value>(&query).await?;
             Ok::<_, Error>(Vec::from_iter(
                 listed.into_iter().filter_map(|one| Candidate::new(&kind, one)),
             ))
         });
         let mut workloads = try_join_all(lists).await?.concat();
         // A team's spread may target an owner further up.
-        let store = self.0.store.read();
+        let store = self.context.store.read();
         for Candidate { above, .. } in &mut workloads {
             let owner =
                 above.first().and_then(|owner| store.workload(namespace, owner)?.owner.as_ref());

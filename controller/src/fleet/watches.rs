@@ -1,6 +1,9 @@
 //! Following the policies and, while there are any, the namespaces and the kinds that they name.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::atomic::Ordering,
+};
 
 use futures::{
     StreamExt,
@@ -9,38 +12,38 @@ use futures::{
 use k8s_openapi::api::core::v1 as core;
 use spread_core::{
     fleet::{Fleet, Outline, SpreadPolicy, StoredPolicy},
-    objects::{Id, Kind, Namespace},
+    objects::{Kind, Namespace},
 };
-use spread_shared::cluster::{Event, Query};
+use spread_shared::{
+    cache::{Cache, Diff},
+    cluster::{Event, Query},
+};
 
-use crate::{
-    cluster::Resources,
-    context::Context,
-    store::{Diff, Row, Table},
-};
+use super::Shared;
+use crate::context::Context;
 
 enum Input {
-    Policy(Event<StoredPolicy>),
+    Layout(Event<StoredPolicy>),
     Namespace(Event<Namespace>),
     Workload(Kind, Event<Outline>),
 }
 
-struct Watches<'a, C> {
-    context: &'a Context<C>,
+struct Watches<'a> {
+    context: &'a Context,
+    shared: &'a Shared,
     inputs: SelectAll<Abortable<BoxStream<'static, Input>>>,
     namespaces: Option<AbortHandle>,
-    workloads: BTreeMap<Kind, (AbortHandle, Table<Outline>)>,
+    workloads: BTreeMap<Kind, (AbortHandle, Cache<Outline>)>,
 }
 
-pub async fn follow<C: Resources>(context: &Context<C>) {
+pub async fn follow(context: &Context, shared: &Shared) {
     let (inputs, workloads) = Default::default();
-    let mut watches = Watches { context, inputs, namespaces: None, workloads };
-    watches.start(
-        context.cluster().follow(&Query::all::<SpreadPolicy>("")).map(Input::Policy).boxed(),
-    );
+    let mut watches = Watches { context, shared, inputs, namespaces: None, workloads };
+    watches
+        .start(context.cluster().watch(&Query::all::<SpreadPolicy>("")).map(Input::Layout).boxed());
     while let Some(input) = watches.inputs.next().await {
         match input {
-            Input::Policy(event) => watches.policy_changed(event),
+            Input::Layout(event) => watches.policy_changed(event),
             Input::Namespace(event) => watches.namespace_changed(event),
             Input::Workload(kind, event) => {
                 let diffs = watches.workloads.get_mut(&kind).map(|(_, table)| table.apply(event));
@@ -53,7 +56,7 @@ pub async fn follow<C: Resources>(context: &Context<C>) {
     }
 }
 
-impl<C: Resources> Watches<'_, C> {
+impl Watches<'_> {
     fn start(&mut self, inputs: BoxStream<'static, Input>) -> AbortHandle {
         let (inputs, handle) = stream::abortable(inputs);
         self.inputs.push(inputs);
@@ -61,10 +64,11 @@ impl<C: Resources> Watches<'_, C> {
     }
 
     fn policy_changed(&mut self, event: Event<StoredPolicy>) {
-        let Context { fleet: shared, queues, .. } = self.context;
+        let (shared, queues) = (self.shared, &self.context.queues);
         let mut policies = shared.policies.write();
         let was_synced = policies.is_synced();
         let diffs = policies.apply(event);
+        self.context.has_policies.store(policies.all().next().is_some(), Ordering::Relaxed);
         if !policies.is_synced() || (was_synced && diffs.is_empty()) {
             return;
         }
@@ -80,9 +84,9 @@ impl<C: Resources> Watches<'_, C> {
         let cluster = self.context.cluster();
         if kinds.is_empty() {
             self.namespaces.take().inspect(|watch| watch.abort());
-            *self.context.fleet.namespaces.write() = Table::default();
+            *self.shared.namespaces.write() = Cache::default();
         } else if self.namespaces.is_none() {
-            let events = cluster.follow(&Query::all::<core::Namespace>(""));
+            let events = cluster.watch(&Query::all::<core::Namespace>(""));
             self.namespaces = Some(self.start(events.map(Input::Namespace).boxed()));
         }
         self.workloads
@@ -91,47 +95,21 @@ impl<C: Resources> Watches<'_, C> {
         for kind in kinds {
             if let Some(resource) = kind.resource().filter(|_| !self.workloads.contains_key(&kind))
             {
-                let (events, of) = (cluster.follow(&Query::new(resource, "")), kind.clone());
+                let (events, of) = (cluster.watch(&Query::new(resource, "")), kind.clone());
                 let watch =
                     self.start(events.map(move |event| Input::Workload(of.clone(), event)).boxed());
-                self.workloads.insert(kind, (watch, Table::default()));
+                self.workloads.insert(kind, (watch, Cache::default()));
             }
         }
     }
 
     fn namespace_changed(&self, event: Event<Namespace>) {
-        let Context { fleet: shared, queues, .. } = self.context;
+        let (shared, queues) = (self.shared, &self.context.queues);
         let diffs = shared.namespaces.write().apply(event);
         for Diff { old, new } in diffs {
             new.as_ref().inspect(|namespace| queues.wake_site(&namespace.id.name));
             old.filter(|_| new.is_none()).inspect(|gone| queues.sites.changed(&gone.id, None));
         }
         queues.policies.wake_all();
-    }
-}
-
-impl Row for StoredPolicy {
-    fn id(&self) -> &Id {
-        &self.id
-    }
-
-    fn is_like(&self, other: &Self) -> bool {
-        let spec =
-            |one: &Self| one.policy.as_ref().map(|policy| (policy.uid.clone(), policy.generation));
-        (spec(self), self.deleting) == (spec(other), other.deleting)
-    }
-}
-
-impl Row for Outline {
-    fn id(&self) -> &Id {
-        &self.id
-    }
-
-    fn is_relevant(&self) -> bool {
-        self.fingerprint.is_some()
-    }
-
-    fn is_like(&self, other: &Self) -> bool {
-        self.fingerprint == other.fingerprint
     }
 }

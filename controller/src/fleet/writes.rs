@@ -19,10 +19,9 @@ use spread_core::{
     rebalancer::Rebalancer,
     spread::Spread,
 };
-use spread_shared::cluster::{Error, Query, Result};
+use spread_shared::cluster::{Error, Query, Result, Write};
 
 use crate::{
-    cluster::{Resources, Write},
     context::Context,
     runtime::{Request, now},
 };
@@ -44,9 +43,22 @@ pub struct Pace {
     turn: AtomicU64,
 }
 
+/// The time until a policy next changes, after which the writes that were planned are out of date.
+#[derive(Clone, Copy)]
+pub struct Turn<'a> {
+    pace: &'a Pace,
+    number: u64,
+}
+
+impl Turn<'_> {
+    fn is_over(self) -> bool {
+        self.pace.turn.load(Ordering::Relaxed) != self.number
+    }
+}
+
 impl Pace {
-    pub fn turn(&self) -> u64 {
-        self.turn.load(Ordering::Relaxed)
+    pub fn turn(&self) -> Turn<'_> {
+        Turn { pace: self, number: self.turn.load(Ordering::Relaxed) }
     }
 
     /// Stops the writes that were planned so far.
@@ -78,11 +90,11 @@ pub struct Writer {
 type Attempt = [(String, i64); 2];
 
 impl Writer {
-    pub async fn run<C: Resources>(
+    pub async fn run(
         &mut self,
-        context: &Context<C>,
+        context: &Context,
         request: &Request,
-        turn: u64,
+        turn: Turn<'_>,
         changes: &[Change<'_>],
     ) {
         let altered = std::mem::take(&mut self.altered);
@@ -151,15 +163,15 @@ impl Writer {
 }
 
 /// Returns the workloads whose Rebalancer cannot be written.
-pub async fn rebalancers<'a, C: Resources>(
-    context: &Context<C>,
+pub async fn rebalancers<'a>(
+    context: &Context,
     request: &Request,
-    turn: u64,
+    turn: Turn<'_>,
     changes: Vec<RebalancerChange<'a>>,
 ) -> Vec<(&'a Ruling<'a>, Verdict)> {
     let (pace, all, mut refused) =
-        (&context.fleet.pace, Query::all::<Rebalancer>(&request.id.name), Vec::new());
-    for change in changes.into_iter().take_while(|_| pace.turn() == turn) {
+        (turn.pace, Query::all::<Rebalancer>(&request.id.name), Vec::new());
+    for change in changes.into_iter().take_while(|_| !turn.is_over()) {
         pace.wait(SPACING).await;
         let (ruling, action, name, write) = match change {
             RebalancerChange::Delete { name, uid } => {
@@ -193,15 +205,15 @@ fn attempt(change: &Change<'_>, spread: Option<&Spread>) -> Option<Attempt> {
 }
 
 /// A change that was planned before the last edit of a policy is a conflict.
-async fn paced<C: Resources>(
-    context: &Context<C>,
+async fn paced(
+    context: &Context,
     request: &Request,
-    turn: u64,
+    turn: Turn<'_>,
     change: &Change<'_>,
     spacing: Duration,
 ) -> Result<Option<Spread>> {
-    let pace = &context.fleet.pace;
-    if pace.turn() != turn {
+    let pace = turn.pace;
+    if turn.is_over() {
         return Err(Error::Conflict);
     }
     pace.wait(spacing).await;
@@ -209,11 +221,7 @@ async fn paced<C: Resources>(
 }
 
 /// Returns the spread, if it is stored and the policy's.
-async fn write<C: Resources>(
-    context: &Context<C>,
-    id: &Id,
-    change: &Change<'_>,
-) -> Result<Option<Spread>> {
+async fn write(context: &Context, id: &Id, change: &Change<'_>) -> Result<Option<Spread>> {
     let query = Query::one::<WorkloadSpread>(id);
     let mut existing = None;
     if let Some(known) = change.spread() {

@@ -10,12 +10,9 @@ use spread_core::{
     json::entries,
     spread::stable_hash,
 };
-use spread_shared::cluster::{Error, Query, Result};
+use spread_shared::cluster::{Error, Query, Result, Write};
 
-use crate::{
-    cluster::{Resources, Write},
-    extension::Scope,
-};
+use crate::extension::Scope;
 
 /// By kind and name, a hash of what was last applied together with what came of it.
 #[derive(Default)]
@@ -25,7 +22,7 @@ impl Applied {
     /// Returns the object as it now is. `live` is ours, if the list had it.
     pub async fn apply(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         grid: &StatefulGrid,
         (kind, name, mut wanted): (ChildKind, &str, Value),
         live: Option<&Child>,
@@ -72,39 +69,27 @@ pub fn query(kind: ChildKind, namespace: &str) -> Query {
     }
 }
 
-pub async fn get(
-    scope: &Scope<'_, impl Resources>,
-    kind: ChildKind,
-    name: &str,
-) -> Result<Option<Child>> {
+pub async fn get(scope: &Scope<'_>, kind: ChildKind, name: &str) -> Result<Option<Child>> {
     let found = scope.cluster().get(&query(kind, &scope.id.namespace).named(name)).await?;
     found.map(|manifest| Child::new(kind, manifest)).transpose().map_err(Error::unreadable)
 }
 
 /// Whether applying this StatefulSet would change its pods.
-pub async fn changes_pods(
-    scope: &Scope<'_, impl Resources>,
-    mut wanted: Value,
-    live: &Child,
-) -> Result<bool> {
+pub async fn changes_pods(scope: &Scope<'_>, mut wanted: Value, live: &Child) -> Result<bool> {
     claims::keep_templates(&mut wanted, live);
     Ok(pod_template(scope, live.name(), wanted).await? != live.spec["template"])
 }
 
 /// The one that a StatefulSet of this name would have after this apply.
-pub async fn pod_template(
-    scope: &Scope<'_, impl Resources>,
-    name: &str,
-    mut wanted: Value,
-) -> Result<Value> {
+pub async fn pod_template(scope: &Scope<'_>, name: &str, mut wanted: Value) -> Result<Value> {
     wanted["metadata"]["name"] = json!(name);
     let query = query(ChildKind::StatefulSet, &scope.id.namespace).named(name);
     let apply = Write::Managed { patch: Patch::Apply(wanted), manager: MANAGER, dry_run: true };
-    Ok(scope.cluster().write(&query, apply).await?["spec"]["template"].clone())
+    Ok(scope.cluster().write::<Value>(&query, apply).await?["spec"]["template"].clone())
 }
 
 /// Changes some fields of a StatefulSet that is no longer rendered, if they differ.
-pub async fn amend(scope: &Scope<'_, impl Resources>, live: &Child, spec: Value) -> Result<Child> {
+pub async fn amend(scope: &Scope<'_>, live: &Child, spec: Value) -> Result<Child> {
     if spec.as_object().into_iter().flatten().all(|(field, value)| live.spec[field] == *value) {
         return Ok(live.clone());
     }
@@ -112,14 +97,14 @@ pub async fn amend(scope: &Scope<'_, impl Resources>, live: &Child, spec: Value)
     patch(scope, live.kind, live.name(), Patch::Merge(change)).await
 }
 
-pub async fn delete(scope: &Scope<'_, impl Resources>, live: &Child) -> Result {
+pub async fn delete(scope: &Scope<'_>, live: &Child) -> Result {
     let query = query(live.kind, &scope.id.namespace).named(live.name());
     let this_one = Write::Delete(live.metadata.uid.clone());
     Error::optional(scope.context.write("remove", &query, this_one).await).map(drop)
 }
 
 async fn patch(
-    scope: &Scope<'_, impl Resources>,
+    scope: &Scope<'_>,
     kind: ChildKind,
     name: &str,
     patch: Patch<Value>,

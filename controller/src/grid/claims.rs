@@ -8,15 +8,14 @@ use spread_core::{
     event::Event,
     grid::{Child, MANAGER, Replacement, UnitGoal, UnitPhase, claims},
 };
-use spread_shared::cluster::{Error, Query, Result};
+use spread_shared::cluster::{Error, Query, Result, Write};
 
 use super::{apply, inventory::RECHECK, unit::Unit};
-use crate::cluster::{Resources, Write};
 
 /// The field manager of what others had added to a StatefulSet that was replaced. Ours would drop it.
 const KEEPER: &str = "workloadspread-kept";
 
-impl<C: Resources> Unit<'_, C> {
+impl Unit<'_> {
     /// Takes one step towards claims of the declared size.
     pub(super) async fn resize(&mut self, set: &Child) -> Result {
         let is_ours =

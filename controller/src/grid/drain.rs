@@ -13,15 +13,12 @@ use spread_core::{
 use spread_shared::cluster::Result;
 
 use super::{inventory::RECHECK, unit::Unit};
-use crate::{
-    cluster::Resources,
-    extension::{
-        drain::{AWAIT, DrainRequest, Peers, Progress},
-        removal,
-    },
+use crate::extension::{
+    drain::{AWAIT, DrainRequest, Peers, Progress},
+    removal,
 };
 
-impl<C: Resources> Unit<'_, C> {
+impl Unit<'_> {
     pub(super) async fn drain(&mut self, is_written: bool) -> Result {
         let (set, stand_in) = (self.plan.set.clone(), self.plan.stand_in());
         let pods = self.plan.pods_with(stand_in.as_ref());
@@ -50,7 +47,7 @@ impl<C: Resources> Unit<'_, C> {
         let stuck = pods.iter().find(|pod| pod.id.name == drain.pod && pod.uid != drain.uid);
         let waited = self.scope.now.duration_since(drain.started_at.0);
         if let Some(pod) = stuck
-            && waited >= self.scope.context.node_wait
+            && waited >= self.scope.context.node_wait()
         {
             let why = pod.unschedulable.as_deref().unwrap_or("it is not ready");
             self.plan.status.message = Some(format!("it waits for pod {}: {why}", drain.pod));

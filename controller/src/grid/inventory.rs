@@ -16,19 +16,18 @@ use spread_core::{
     grid::{Blueprint, Child, ChildKind, Inventory, StatefulGrid},
     objects::{Claim, Endpoint, Id, Labels, references},
 };
-use spread_shared::cluster::{Error, Query, Result};
+use spread_shared::{
+    cache::Stored,
+    cluster::{Error, Query, Result},
+};
 
 use super::apply::{self, query};
-use crate::{
-    cluster::{self, Resources},
-    extension::{Scope, hook::behind},
-    store::Stored,
-};
+use crate::extension::{Scope, hook::behind};
 
 /// How soon to check again on what is not watched: a dependency, a Secret, a foreign object.
 pub const RECHECK: Duration = Duration::from_secs(3);
 
-pub async fn read(scope: &Scope<'_, impl Resources>, grid: &StatefulGrid) -> Result<Inventory> {
+pub async fn read(scope: &Scope<'_>, grid: &StatefulGrid) -> Result<Inventory> {
     let (cluster, Id { namespace, name }) = (scope.cluster(), &scope.id);
     let (mut inventory, label) = (Inventory::default(), format!("{}={name}", marks::GRID));
     for kind in [ChildKind::StatefulSet, ChildKind::Service] {
@@ -41,7 +40,7 @@ pub async fn read(scope: &Scope<'_, impl Resources>, grid: &StatefulGrid) -> Res
     let mut children = inventory.objects.values().flatten();
     let may_be_stuck = children.any(|Child { set, .. }| set.ready.max(set.updated) < set.pods);
     if grid.spec.drain.is_some() || had_hook || may_be_stuck {
-        for pod in cluster.list::<Endpoint>(&cluster::pods(namespace).labelled(label)).await? {
+        for pod in cluster.list::<Endpoint>(&Query::pods(namespace).labelled(label)).await? {
             let unit = pod.labels.get(marks::UNIT).cloned().unwrap_or_default();
             inventory.pods.entry(unit).or_default().push(pod);
         }
@@ -62,7 +61,7 @@ pub async fn read(scope: &Scope<'_, impl Resources>, grid: &StatefulGrid) -> Res
 
 /// Adds what the wanted units need: their disks, the Services they depend on, Secrets, ConfigMaps.
 pub async fn read_needs(
-    scope: &Scope<'_, impl Resources>,
+    scope: &Scope<'_>,
     grid: &StatefulGrid,
     wanted: &[Blueprint<'_>],
     inventory: &mut Inventory,
@@ -106,10 +105,7 @@ pub async fn read_needs(
 }
 
 /// Whether a disruption budget selects the pods of any of these units.
-pub async fn is_budgeted(
-    scope: &Scope<'_, impl Resources>,
-    units: &[Blueprint<'_>],
-) -> Result<bool> {
+pub async fn is_budgeted(scope: &Scope<'_>, units: &[Blueprint<'_>]) -> Result<bool> {
     let query = Query::all::<PodDisruptionBudget>(&scope.id.namespace);
     let budgets: Vec<Stored<PodDisruptionBudget>> = scope.cluster().list(&query).await?;
     let selector = |budget: Stored<PodDisruptionBudget>| {

@@ -17,7 +17,7 @@ use kube::{ResourceExt, core::PartialObjectMeta};
 use spread_core::{
     api::marks,
     clock::Clock,
-    condition::{READY, Verdict},
+    condition::Verdict,
     drain::Drain,
     grid::{
         self, Blueprint, ChildKind, GridSnapshot, Standing, StatefulGrid, StatefulGridStatus,
@@ -25,16 +25,18 @@ use spread_core::{
     },
     objects::Id,
 };
-use spread_shared::cluster::{Event, Result};
+use spread_shared::{
+    cache::Stored,
+    cluster::{Event, Result},
+};
 use tokio::sync::OnceCell;
 
 use self::unit::{Unit, UnitState};
 use crate::{
-    cluster::Resources,
-    context::{Context, Queues},
+    context::Context,
     extension::{Gauge, Objects, Operator, Scope},
+    queues::Queues,
     runtime::Queue,
-    store::Stored,
 };
 
 /// The metadata of a child, of either kind.
@@ -49,6 +51,8 @@ pub struct GridOperator {
 
 impl Operator for GridOperator {
     type Object = StatefulGrid;
+    type Reason = &'static str;
+    type Shared = ();
     const KIND: &str = "StatefulGrid";
     const GAUGES: &[Gauge<StatefulGridStatus>] = &[
         ("grid_units", "Units of a grid", |status| status.unit_count),
@@ -68,9 +72,9 @@ impl Operator for GridOperator {
     }
 
     /// A pod that matters to a unit changes its StatefulSet's status, so pods need no watch.
-    async fn watch(context: &Arc<Context<impl Resources>>) {
+    async fn watch(context: &Arc<Context>, _: &Arc<()>) {
         let follow = |kind| {
-            context.cluster().follow(&apply::query(kind, "").labelled(marks::GRID).metadata())
+            context.cluster().watch(&apply::query(kind, "").labelled(marks::GRID).metadata())
         };
         let mut events = stream::select(follow(ChildKind::StatefulSet), follow(ChildKind::Service));
         while let Some(event) = events.next().await {
@@ -85,9 +89,10 @@ impl Operator for GridOperator {
 
     async fn reconcile(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         grid: &StatefulGrid,
         _: &Objects<StatefulGrid>,
+        (): &(),
     ) -> Result {
         let (previous, declared) = (&grid.status.clone().unwrap_or_default(), &grid.spec);
         let mut discovered = BTreeSet::new();
@@ -122,7 +127,7 @@ impl Operator for GridOperator {
             status.drained_pods.extend(forgotten);
             scope.requeue_now();
             let ready = Verdict::no("Progressing", "Members from before get undo when they start");
-            return scope.commit(&status, &[(READY, &ready)], scope.holds_drain()).await;
+            return scope.commit(&status, &[ready.any()], scope.holds_drain()).await;
         }
         self.units.retain(|name, _| goals.contains_key(name));
         for name in goals.keys() {
@@ -172,7 +177,9 @@ impl Operator for GridOperator {
             }
             is_calling |= calls;
             let drain = plan.status.drain.as_ref();
-            troubles.extend(drain.and_then(|drain| state.drainer.trouble(scope, drain, hook)));
+            troubles.extend(drain.and_then(|drain| {
+                state.drainer.trouble(scope, drain, hook).map(|why| why.convert())
+            }));
             if exists || drain.is_some() {
                 status.units.push(plan.status);
             }
@@ -184,7 +191,7 @@ impl Operator for GridOperator {
             !drains.is_empty() || status.units.iter().any(|unit| unit.replacement.is_some());
         let ready = grid::total(&mut status, !names.is_empty());
         let trouble = troubles.into_iter().min_by(|a, b| a.message.cmp(&b.message));
-        scope.commit(&status, &[(READY, &trouble.unwrap_or(ready))], holds_drain).await
+        scope.commit(&status, &[trouble.unwrap_or(ready).any()], holds_drain).await
     }
 }
 
@@ -192,7 +199,7 @@ impl GridOperator {
     /// Those of the wanted units.
     async fn standings<'a>(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         (grid, goals): (&StatefulGrid, &'a BTreeMap<String, UnitGoal>),
         snapshot: &GridSnapshot<'a>,
     ) -> Result<Vec<Standing<'a>>> {

@@ -19,10 +19,7 @@ use super::{
     apply::{self, Applied},
     inventory::RECHECK,
 };
-use crate::{
-    cluster::Resources,
-    extension::{Scope, drain::Drainer},
-};
+use crate::extension::{Scope, drain::Drainer};
 
 #[derive(Default)]
 pub struct UnitState {
@@ -37,7 +34,7 @@ impl UnitState {
     /// Whether the grid would give a StatefulSet other pods than it has, or cannot give it any.
     pub async fn is_stale(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         unit: Blueprint<'_>,
         live: &Child,
     ) -> Result<bool> {
@@ -53,8 +50,8 @@ impl UnitState {
     }
 }
 
-pub struct Unit<'a, C> {
-    pub scope: &'a Scope<'a, C>,
+pub struct Unit<'a> {
+    pub scope: &'a Scope<'a>,
     pub plan: UnitPlan<'a>,
     pub state: &'a mut UnitState,
     /// Under a disruption budget, whether a ready pod may begin to drain. A budget knows only of
@@ -69,7 +66,7 @@ pub struct Unit<'a, C> {
     pub is_calling: bool,
 }
 
-impl<C: Resources> Unit<'_, C> {
+impl Unit<'_> {
     /// Returns the unit, and whether it still exists.
     pub async fn reconcile(mut self) -> (Self, bool) {
         let exists = self.take_step().await.unwrap_or_else(|error| {
@@ -78,7 +75,7 @@ impl<C: Resources> Unit<'_, C> {
             self.scope.requeue_in(RECHECK);
             true
         });
-        let (node_wait, status) = (self.scope.context.node_wait, &mut self.plan.status);
+        let (node_wait, status) = (self.scope.context.node_wait(), &mut self.plan.status);
         if status.has_turn && status.replicas == 0 && status.phase == UnitPhase::Ready {
             let why = "it has the turn, and no pod to try the template on; scale it up, or revert the template";
             (status.phase, status.message) = (UnitPhase::Updating, Some(why.into()));

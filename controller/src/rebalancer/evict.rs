@@ -11,9 +11,9 @@ use spread_core::{
 use spread_shared::cluster::Result;
 
 use super::Reconcile;
-use crate::{cluster::Resources, extension::drain::Progress};
+use crate::extension::drain::Progress;
 
-impl<C: Resources> Reconcile<'_, C> {
+impl Reconcile<'_> {
     /// Takes each move of a wave one step further.
     pub(super) async fn evict(
         &mut self,

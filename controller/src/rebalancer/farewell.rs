@@ -1,16 +1,14 @@
 //! Ending the surges whose replacements would stay for good, since no controller is left.
 
-use k8s_openapi::api::core::v1 as core;
-use kube::api::Preconditions;
 use serde::{Deserialize, de::IgnoredAny};
 use spread_core::{
     api::marks::{self, is_domain},
     objects::{Id, Pod},
     timers::LEASE_POLL,
 };
-use spread_shared::cluster::{Client, Error, Query, Result};
+use spread_shared::cluster::{Client, Error, Query, Result, Write};
 
-use crate::lease::{Leases, holder};
+use crate::lease::{self, holder};
 
 /// A standby has taken a free Lease after this many polls.
 const POLLS: usize = 3;
@@ -30,7 +28,7 @@ impl From<Pod> for Waiting {
 pub async fn unless_succeeded(client: &Client, lease: &Id) -> Result {
     for _ in 0..POLLS {
         tokio::time::sleep(LEASE_POLL).await;
-        if client.read(lease).await?.is_some_and(|lease| !holder(&lease).is_empty()) {
+        if lease::read(client, lease).await?.is_some_and(|lease| !holder(&lease).is_empty()) {
             return Ok(());
         }
     }
@@ -48,26 +46,22 @@ pub async fn remove_replacements(client: &Client) -> Result {
 }
 
 async fn remove_listed(client: &Client) -> Result {
-    let admitted = Query::all::<core::Pod>("").labelled(marks::CHECKED).metadata();
-    for pod in client.select::<Waiting>(&admitted).await?.into_iter().filter_map(|one| one.0) {
+    let admitted = Query::pods("").labelled(marks::CHECKED).metadata();
+    for pod in client.list::<Waiting>(&admitted).await?.into_iter().filter_map(|one| one.0) {
         // A budget that counted it may have let the old pod go, and then it is needed.
         let mark = pod.replaces().cloned().unwrap_or_default();
         let old = Id::new(&pod.id.namespace, &mark.pod);
-        let old = if is_domain(&mark.pod) {
-            client.get::<Pod>(&Client::pod_resource(), &old).await?
-        } else {
-            None
-        };
+        let old =
+            if is_domain(&mark.pod) { client.get::<Pod>(&Query::pod(&old)).await? } else { None };
         if let Some(patch) = mark.join(&pod).filter(|_| old.is_none_or(|old| !old.is_active())) {
             Error::optional(
-                client.patch::<IgnoredAny>(&Client::pod_resource(), &pod.id, &patch).await,
+                client.write::<IgnoredAny>(&Query::pod(&pod.id), Write::Patch(patch)).await,
             )?;
             continue;
         }
         // As of this version, in which it has not joined.
-        let unchanged =
-            Preconditions { uid: Some(pod.uid), resource_version: Some(pod.version.to_string()) };
-        Error::optional(client.delete(&Client::pod_resource(), &pod.id, unchanged).await)?;
+        let unchanged = Write::DeleteUnchanged { uid: pod.uid, version: pod.version };
+        Error::optional(client.write::<IgnoredAny>(&Query::pod(&pod.id), unchanged).await)?;
         tracing::info!(pod = %pod.id, "deleted a replacement");
     }
     Ok(())

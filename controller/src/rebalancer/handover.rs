@@ -16,22 +16,21 @@ use spread_core::{
     placement::{PodChange, TargetView, cost},
     rebalancer::{Handover, Side, handover, moving},
 };
-use spread_shared::cluster::{Error, Query, Result};
+use spread_shared::{
+    cache::Stored,
+    cluster::{Error, Query, Result, Write},
+};
 
 use super::{RECHECK, Reconcile};
-use crate::{
-    cluster::{self, Resources, Write},
-    extension::{
-        drain::{DrainRequest, Peers, Progress},
-        removal,
-    },
-    store::Stored,
+use crate::extension::{
+    drain::{DrainRequest, Peers, Progress},
+    removal,
 };
 
 /// The ReplicaSet controller learns of a cost and of a size from two watches.
 const COST_DELAY: Duration = Duration::from_secs(1);
 
-impl<C: Resources> Reconcile<'_, C> {
+impl Reconcile<'_> {
     pub(super) async fn hand_over(&mut self, handover: &Handover) -> Result<Verdict> {
         let (from, to) = (&handover.from.target(), &handover.to.target());
         let (store, namespace) = (&self.scope.context.store, &self.scope.id.namespace);
@@ -257,7 +256,7 @@ impl<C: Resources> Reconcile<'_, C> {
     }
 
     async fn restore_cost(&self, drain: &Drain) -> Result {
-        let named = cluster::pod(&self.scope.sibling(&drain.pod));
+        let named = Query::pod(&self.scope.sibling(&drain.pod));
         let pod: Option<Endpoint> = self.scope.cluster().get(&named).await?;
         let Some(pod) = pod.filter(|pod| pod.retiring && pod.is_active()) else { return Ok(()) };
         let cost = pod.annotations.get(marks::RETIRING).and_then(|cost| cost.parse().ok());

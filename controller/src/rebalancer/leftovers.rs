@@ -5,22 +5,16 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use parking_lot::Mutex;
-use spread_core::{
-    clock::Clock,
-    objects::{Id, Pod},
-    placement::PodChange,
-    timers::RECORD_LIFETIME,
-};
-use spread_shared::cluster::{Error, Result};
+use spread_core::{clock::Clock, objects::Pod, placement::PodChange, timers::RECORD_LIFETIME};
+use spread_shared::cluster::{Error, Query, Result};
 
+use super::shared::Shared;
 use crate::{
-    cluster::Actions,
     context::Context,
     runtime::{Reconciler, Request},
 };
@@ -28,25 +22,15 @@ use crate::{
 /// A Rebalancer that is in mid-move reconciles many times within this, also after a restart.
 const UNCLAIMED: Duration = Duration::from_secs(20);
 
-/// Since when each pod that a move has marked has had no word from a Rebalancer.
-#[derive(Default)]
-pub struct Claims(Mutex<HashMap<Id, Instant>>);
-
-impl Claims {
-    pub fn renew(&self, pods: impl Iterator<Item = Id>, now: Instant) {
-        self.0.lock().extend(pods.map(|id| (id, now)));
-    }
-}
-
 /// Whether a pod has a mark that must not outlast its move.
 pub fn is_marked(pod: &Pod) -> bool {
     pod.replacement.is_some() || pod.released.is_some() || (pod.retiring && pod.matched.is_some())
 }
 
 /// Its queue has one entry, for the whole cluster.
-pub struct Leftovers<C>(pub Arc<Context<C>>);
+pub struct Leftovers(pub Arc<Context>, pub Arc<Shared>);
 
-impl<C: Actions> Reconciler for Leftovers<C> {
+impl Reconciler for Leftovers {
     const KIND: &str = "Pod";
     const PAUSE: Duration = Duration::from_secs(1);
     type State = ();
@@ -62,7 +46,7 @@ impl<C: Actions> Reconciler for Leftovers<C> {
         }
         {
             let (mut claims, ids) = (
-                context.claims.0.lock(),
+                self.1.claims.lock(),
                 HashSet::<_>::from_iter(pods.iter().map(|pod| pod.id.clone())),
             );
             claims.retain(|id, _| ids.contains(id));
@@ -97,7 +81,7 @@ impl<C: Actions> Reconciler for Leftovers<C> {
 }
 
 /// Whether a replacement serves in place of a pod that has gone, as a budget that counted it may have allowed.
-fn is_needed(context: &Context<impl Actions>, new: &Pod) -> bool {
+fn is_needed(context: &Context, new: &Pod) -> bool {
     let store = context.store.read();
     let set = new.owner.as_ref().and_then(|set| store.workload(&new.id.namespace, &set.target));
     set.is_some_and(|set| {
@@ -108,9 +92,9 @@ fn is_needed(context: &Context<impl Actions>, new: &Pod) -> bool {
 }
 
 /// Returns pods that version 0.1.0 took out of a ReplicaSet. It has made as many others since, which go.
-async fn put_back(context: &Context<impl Actions>, set_uid: &str, pods: &[Arc<Pod>]) -> Result {
+async fn put_back(context: &Context, set_uid: &str, pods: &[Arc<Pod>]) -> Result {
     let Some(first) = pods.first() else { return Ok(()) };
-    let mut newest = context.cluster().pods_in(&first.id.namespace).await?.items;
+    let mut newest = context.cluster().list::<Pod>(&Query::pods(&first.id.namespace)).await?;
     newest.retain(|pod| pod.is_active() && pod.is_owned_by(set_uid));
     newest.sort_by_key(|pod| Reverse((pod.retiring, pod.created)));
     for pod in newest.iter().take(pods.len()) {

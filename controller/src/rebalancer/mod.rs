@@ -5,6 +5,7 @@ pub mod farewell;
 mod handover;
 mod leftovers;
 mod restore;
+mod shared;
 mod surge;
 
 use std::{
@@ -19,7 +20,7 @@ use kube::ResourceExt;
 use serde_json::json;
 use spread_core::{
     clock::{Clock, Steady},
-    condition::{READY, Verdict},
+    condition::Verdict,
     drain::{Drain, DrainPhase},
     event::Event,
     fleet::grant_of,
@@ -32,13 +33,16 @@ use spread_core::{
 use spread_shared::cluster::{Query, Result};
 
 use crate::{
-    cluster::Resources,
-    context::{Context, Queues},
+    context::Context,
     extension::{Gauge, Objects, Operator, Scope, drain::Drainer, removal},
+    queues::Queues,
     runtime::Queue,
 };
 
-pub use self::leftovers::{Claims, Leftovers, is_marked};
+pub use self::{
+    leftovers::{Leftovers, is_marked},
+    shared::Shared,
+};
 
 /// How soon to reconcile again before an obstacle whose end nothing would tell us of.
 const RECHECK: Duration = Duration::from_secs(3);
@@ -61,11 +65,12 @@ pub struct Mover {
 }
 
 /// One reconcile of a Rebalancer.
-struct Reconcile<'a, C> {
+struct Reconcile<'a> {
     mover: &'a mut Mover,
-    scope: &'a Scope<'a, C>,
+    scope: &'a Scope<'a>,
     spec: &'a RebalancerSpec,
     all: &'a Objects<Rebalancer>,
+    shared: &'a Shared,
     status: RebalancerStatus,
     /// The UIDs of the pods that were being drained when it began.
     leaving: HashSet<String>,
@@ -81,6 +86,8 @@ struct Reconcile<'a, C> {
 
 impl Operator for Mover {
     type Object = Rebalancer;
+    type Reason = &'static str;
+    type Shared = Shared;
     const KIND: &str = "Rebalancer";
     const GAUGES: &[Gauge<RebalancerStatus>] = &[
         ("rebalancer_remaining_pods", "Pods yet to be moved", |status| status.remaining),
@@ -99,9 +106,10 @@ impl Operator for Mover {
 
     async fn reconcile(
         &mut self,
-        scope: &Scope<'_, impl Resources>,
+        scope: &Scope<'_>,
         rebalancer: &Rebalancer,
         all: &Objects<Rebalancer>,
+        shared: &Shared,
     ) -> Result {
         let (context, spec) = (scope.context, &rebalancer.spec);
         if std::mem::replace(&mut self.generation, rebalancer.metadata.generation)
@@ -113,7 +121,7 @@ impl Operator for Mover {
         let replacements =
             status.surging().flat_map(|one| one.replacement.iter().chain([&one.pod]));
         let marked = replacements.chain(status.drains().map(|drain| &drain.pod));
-        context.claims.renew(marked.map(|name| scope.sibling(name)), scope.instant());
+        shared.claims.lock().extend(marked.map(|name| (scope.sibling(name), scope.instant())));
         let (moves_before, leaving) =
             (status.moves(), status.drains().map(|drain| drain.uid.clone()).collect());
         let paused = (spec.paused || scope.is_deleting()).then(|| Verdict::yes("Paused", ""));
@@ -123,6 +131,7 @@ impl Operator for Mover {
             scope,
             spec,
             all,
+            shared,
             status,
             leaving,
             halt,
@@ -143,11 +152,12 @@ impl Operator for Mover {
 
         let (hook, drains) = (spec.drain.as_ref(), Vec::from_iter(status.drains()));
         scope.keep_hooks(scope.used_hooks.next(hook, &drains, &status.drained_pods, is_calling));
-        let trouble =
-            drains.iter().find_map(|one| self.drainers.get(&one.pod)?.trouble(scope, one, hook));
+        let trouble = drains.iter().find_map(|one| {
+            self.drainers.get(&one.pod)?.trouble(scope, one, hook).map(|why| why.convert())
+        });
         let has_left_line =
-            verdict.reason != "AwaitingBudget" && context.moves.lock().leave(&scope.id);
-        let waits = (context.node_wait.unsigned_abs(), context.moves.lock().granted);
+            verdict.reason != "AwaitingBudget" && shared.moves.lock().leave(&scope.id);
+        let waits = (context.node_wait().unsigned_abs(), shared.moves.lock().granted);
         let ready = self.pacing.conclude(
             (spec, &mut status),
             trouble.unwrap_or(verdict),
@@ -156,9 +166,9 @@ impl Operator for Mover {
         );
         // A drain takes many workloads at once, and without a hook it leaves nothing that the sweep of leftovers misses.
         let spared = status.surging().filter(|one| one.evacuates && hook.is_none()).count();
-        scope.commit(&status, &[(READY, &ready)], status.moves() > spared).await?;
+        scope.commit(&status, &[ready.any()], status.moves() > spared).await?;
         for (deployment, Report { event, outcome }) in reports {
-            context.cluster().record(
+            context.events.record(
                 &Query::one::<Deployment>(&deployment.id),
                 &deployment.uid,
                 event,
@@ -171,24 +181,24 @@ impl Operator for Mover {
             .retain(|name, _| status.surging().any(|one| one.replacement.as_ref() == Some(name)));
         self.drainers.retain(|pod, _| status.drains().any(|drain| drain.pod == *pod));
         if has_left_line || status.moves() != moves_before {
-            wake_next_in_line(context);
+            wake_next_in_line(context, shared);
         }
         Ok(())
     }
 
-    fn readiness_changed(context: &Context<impl Resources>, id: &Id) {
+    fn readiness_changed(context: &Context, id: &Id) {
         context.queues.wake_site(&id.namespace);
     }
 
-    fn forget(context: &Context<impl Resources>, id: &Id) {
-        context.moves.lock().leave(id);
-        wake_next_in_line(context);
+    fn forget(context: &Context, shared: &Shared, id: &Id) {
+        shared.moves.lock().leave(id);
+        wake_next_in_line(context, shared);
         context.queues.wake_site(&id.namespace);
     }
 }
 
-fn wake_next_in_line(context: &Context<impl Resources>) {
-    context.moves.lock().next_in_line().for_each(|id| context.queues.rebalancers.wake(id));
+fn wake_next_in_line(context: &Context, shared: &Shared) {
+    shared.moves.lock().next_in_line().for_each(|id| context.queues.rebalancers.wake(id));
 }
 
 impl Mover {
@@ -197,7 +207,7 @@ impl Mover {
     }
 }
 
-impl<C: Resources> Reconcile<'_, C> {
+impl Reconcile<'_> {
     fn await_start(
         &mut self,
         pods: &[&Pod],
@@ -222,7 +232,7 @@ impl<C: Resources> Reconcile<'_, C> {
 
     /// How many of these moves the cluster's budget allows now.
     fn reserve(&self, wanted: usize, is_long_shot: bool) -> Result<usize, Verdict> {
-        let (all, mut budget) = (self.all.read(), self.scope.context.moves.lock());
+        let (all, mut budget) = (self.all.read(), self.shared.moves.lock());
         let moves = |one: &Rebalancer| one.status.as_ref().map_or(0, RebalancerStatus::moves);
         let all = all.all().map(|one| (&one.id, one.version(), one.object().map_or(0, moves)));
         match budget.request((&self.scope.id, wanted, is_long_shot), all, self.scope.instant()) {
@@ -271,16 +281,12 @@ impl<C: Resources> Reconcile<'_, C> {
     }
 }
 
-fn duplicate(
-    scope: &Scope<'_, impl Resources>,
-    own: &Rebalancer,
-    all: &Objects<Rebalancer>,
-) -> Option<Verdict> {
+fn duplicate(scope: &Scope<'_>, own: &Rebalancer, all: &Objects<Rebalancer>) -> Option<Verdict> {
     let target_of = |name: &str| {
         Some(scope.context.spreads().get(&scope.sibling(name))?.in_force()?.target.clone())
     };
     let all = all.read();
-    let others = all.children(&scope.id.namespace).filter(|other| other.id != scope.id);
+    let others = all.all_in(&scope.id.namespace).filter(|other| other.id != scope.id);
     let first = rival(&own.spec, others.filter_map(|other| other.object()), target_of)?;
     scope.requeue_in(RECHECK);
     let why = format!(

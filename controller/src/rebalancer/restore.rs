@@ -15,14 +15,13 @@ use spread_core::{
         Mobility, Move, SpreadSnapshot, Terms, Zones, budget::REASK, evacuation::Demand, moving,
         surge,
     },
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
     status::conditions,
 };
 use spread_shared::cluster::{Query, Result};
 
 use super::{RECHECK, Reconcile, settling};
 use crate::{
-    cluster::Resources,
     extension::drain::{DrainRequest, Peers, Progress},
     spread::read_template,
 };
@@ -30,30 +29,30 @@ use crate::{
 /// How many pods that their disruption budget holds are passed over in one reconcile.
 const PASSED_OVER: usize = 3;
 
-impl<C: Resources> Reconcile<'_, C> {
+impl Reconcile<'_> {
     pub(super) async fn restore(&mut self, name: &str) -> Result<Verdict> {
         let (context, cluster) = (self.scope.context, self.scope.cluster());
         let spread = context.spreads().get(&self.scope.sibling(name));
-        let Some((spread, policy)) =
+        let Some((spread, layout)) =
             spread.as_deref().and_then(|spread| Some((spread, &**spread.in_force()?)))
         else {
             let why = format!("WorkloadSpread {name} does not exist, or is invalid");
             return self.without_target(Verdict::no("SpreadNotFound", why)).await;
         };
-        let view = context.view(&spread.id.namespace, policy);
+        let view = context.view(&spread.id.namespace, layout);
         let Some(target) = view.target.as_ref() else {
-            let why = format!("{} does not exist", policy.target);
+            let why = format!("{} does not exist", layout.target);
             return self.without_target(Verdict::no("TargetNotFound", why)).await;
         };
         let pods: Vec<_> = view.pods().collect();
-        let survey = &context.store.read().survey(&view, spread, policy, spread.declared_size());
+        let survey = &context.store.read().survey(&view, spread, layout, spread.declared_size());
         let known =
             context.findings.lock().get(&spread.id).and_then(|found| found.template.clone());
         let template = match known.filter(|(_, generation)| *generation == spread.generation) {
             Some((template, _)) => template,
             None => {
-                let manifest = cluster.manifest(&spread.id.namespace, &policy.target).await?;
-                Arc::new(read_template(cluster, spread, policy, manifest.as_ref(), None).await?)
+                let manifest = cluster.manifest(&spread.id.namespace, &layout.target).await?;
+                Arc::new(read_template(cluster, spread, layout, manifest.as_ref(), None).await?)
             }
         };
         let fits = self.note_nodes(spread, &template, survey);
@@ -62,17 +61,18 @@ impl<C: Resources> Reconcile<'_, C> {
         let is_busy = has_strays || self.status.moves() > 0;
         if self.halt.is_none() && (is_busy || self.spec.evacuate.is_some()) {
             // A replacement that admission does not see would be held, or land anywhere.
-            self.halt = context.coverage.read().obstacle(&spread.id.namespace);
+            self.halt =
+                context.coverage.read().obstacle(&spread.id.namespace).map(|why| why.convert());
         }
         let all_nodes = Vec::from_iter(context.store.read().nodes.all().cloned());
         let nodes = &Nodes::new(all_nodes.iter().map(|node| &**node));
         let zones =
-            &if is_busy { Zones::new(policy, &template, nodes, &pods) } else { Zones::default() };
+            &if is_busy { Zones::new(layout, &template, nodes, &pods) } else { Zones::default() };
         let snapshot =
-            SpreadSnapshot { spread, policy, target, survey, pods: &pods, has_node, zones };
+            SpreadSnapshot { spread, layout, target, survey, pods: &pods, has_node, zones };
         let (is_surge, alarm) = (self.spec.surges(), Alarm::at(self.scope.now));
         let may_ask = |fit| {
-            matches!(fit, &Fit::NoNodeYet { .. }) && (is_surge || policy.strategy.always_moves())
+            matches!(fit, &Fit::NoNodeYet { .. }) && (is_surge || layout.strategy.always_moves())
         };
         let may_ask = &Vec::from_iter(fits.iter().map(may_ask));
         let mobility = Mobility {
@@ -83,8 +83,9 @@ impl<C: Resources> Reconcile<'_, C> {
         let terms = Terms { is_surge, may_ask, mobility, ..Terms::default() };
 
         let evacuate = self.spec.evacuate.as_ref().filter(|_| self.halt.is_none());
-        let demand = evacuate
-            .and_then(|one| Demand::new(one, &snapshot, nodes, &context.notices, alarm.now));
+        let demand = evacuate.and_then(|one| {
+            Demand::new(one, &snapshot, nodes, &context.settings.termination_taints, alarm.now)
+        });
         let known = self.status.surge.clone();
         let reports = self.status.evacuate(Some(&snapshot), demand, &alarm);
         self.reports.extend(reports.into_iter().map(|report| (target.clone(), report)));
@@ -123,7 +124,7 @@ impl<C: Resources> Reconcile<'_, C> {
         Ok(match self.start_wave(snapshot, terms).await {
             Err(why) if why.reason == "NoUsableNode" => {
                 self.scope.requeue_in(RECHECK);
-                never_fits(policy, survey, &fits).unwrap_or(why)
+                never_fits(layout, survey, &fits).unwrap_or(why)
             }
             Ok(verdict) | Err(verdict) => verdict,
         })
@@ -194,7 +195,7 @@ impl<C: Resources> Reconcile<'_, C> {
         moves.truncate(self.reserve(moves.len(), is_long_shot)?);
 
         let (name, now) =
-            (|subset: usize| snapshot.policy.subsets[subset].name.clone(), self.scope.now);
+            (|subset: usize| snapshot.layout.subsets[subset].name.clone(), self.scope.now);
         for &Move { pod, from, to } in &moves {
             let drain = Drain {
                 from: from.map(name),
@@ -220,7 +221,7 @@ impl<C: Resources> Reconcile<'_, C> {
         let query = Query::all::<HorizontalPodAutoscaler>(&self.scope.id.namespace);
         let room = match self.scope.cluster().list::<Value>(&query).await {
             Ok(autoscalers) => {
-                self.status.headroom(&autoscalers, &snapshot.policy.target, snapshot.survey.size)
+                self.status.headroom(&autoscalers, &snapshot.layout.target, snapshot.survey.size)
             }
             Err(error) => {
                 Err(Verdict::no("ReconcileFailed", format!("cannot list autoscalers: {error}")))
@@ -321,8 +322,8 @@ fn is_short(survey: &Survey<'_>, subset: usize) -> bool {
 }
 
 /// Why waiting for a node will not help, if it will not.
-fn never_fits(policy: &Policy, survey: &Survey<'_>, fits: &[Fit]) -> Option<Verdict> {
+fn never_fits(layout: &Layout, survey: &Survey<'_>, fits: &[Fit]) -> Option<Verdict> {
     let never =
         (0..fits.len()).find(|&i| is_short(survey, i) && matches!(fits[i], Fit::Never(_)))?;
-    conditions::unfit(policy, never, &fits[never])
+    conditions::unfit(layout, never, &fits[never])
 }

@@ -18,11 +18,10 @@ use spread_core::{
         surge::{Facts, Step},
     },
 };
-use spread_shared::cluster::{Error, Result};
+use spread_shared::cluster::{Error, Query, Result, Write};
 
 use super::Reconcile;
 use crate::{
-    cluster::{self, Resources, Write},
     context::Context,
     extension::{drain::Progress, removal},
 };
@@ -41,7 +40,7 @@ pub struct Creation {
     refused_since: Option<Instant>,
 }
 
-impl<C: Resources> Reconcile<'_, C> {
+impl Reconcile<'_> {
     /// Takes each move of the surge one step further, if there is one. Returns what any of them is stuck on.
     pub(super) async fn surge(
         &mut self,
@@ -66,10 +65,10 @@ impl<C: Resources> Reconcile<'_, C> {
             replica_set: set.as_deref(),
             pods: &Vec::from_iter(pods.iter().copied().filter(|pod| pod.is_active())),
             nodes,
-            notices: &context.notices,
+            notices: &context.settings.termination_taints,
             mobility,
             is_brief: self.status.autoscaled_size.is_some(),
-            node_wait: context.node_wait,
+            node_wait: context.node_wait(),
             now: scope.now,
         };
         // A drain that begins now is acted on once it is in the status.
@@ -177,7 +176,7 @@ impl<C: Resources> Reconcile<'_, C> {
             );
             // A create that a quota refuses would leave a record, which holds a slot for a while.
             scope.cluster().try_pod(namespace, &pod).await?;
-            context.write("create", &cluster::pods(namespace), Write::Create(pod)).await
+            context.write("create", &Query::pods(namespace), Write::Create(pod)).await
         };
         let answers = join_all(wanted.iter().map(create)).await;
         let (now, frees_quota) = (scope.instant(), snapshot.pods.iter().any(|pod| pod.terminating));
@@ -273,7 +272,7 @@ impl<C: Resources> Reconcile<'_, C> {
 }
 
 /// Has the ReplicaSet take in a new pod and remove this one. It learns of both from one watch, and so in order.
-async fn join(context: &Context<impl Resources>, leaving: Option<&Pod>, new: &Pod) -> Result {
+async fn join(context: &Context, leaving: Option<&Pod>, new: &Pod) -> Result {
     let Some(patch) = new.replaces().and_then(|mark| mark.join(new)) else { return Ok(()) };
     if let Some(leaving) = leaving {
         context.change_pod(leaving, PodChange::Retire).await?;

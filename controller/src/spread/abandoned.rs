@@ -11,7 +11,6 @@ use spread_core::{
 use spread_shared::cluster::{Error, Result};
 
 use crate::{
-    cluster::Actions,
     context::Context,
     runtime::{Reconciler, Request},
 };
@@ -19,9 +18,9 @@ use crate::{
 const RETRY: Duration = Duration::from_secs(60);
 
 /// Its queue has one entry, for the whole cluster.
-pub struct Abandoned<C>(pub Arc<Context<C>>);
+pub struct Abandoned(pub Arc<Context>);
 
-impl<C: Actions> Reconciler for Abandoned<C> {
+impl Reconciler for Abandoned {
     const KIND: &str = "Pod";
     const PAUSE: Duration = RECOUNT_PAUSES.0;
     type State = Abandonment;
@@ -53,7 +52,7 @@ impl<C: Actions> Reconciler for Abandoned<C> {
 }
 
 /// Our cache may lack a spread that has only just been applied.
-async fn delete_if_abandoned<C: Actions>(context: &Context<C>, pod: &Pod) -> Result {
+async fn delete_if_abandoned(context: &Context, pod: &Pod) -> Result {
     let Some(name) = pod.ruled_by() else { return Ok(()) };
     // A custom kind keeps up a number of pods only if something says how many.
     if let Some(owner) = pod.owner.as_ref().filter(|owner| owner.target.kind.is_custom()) {

@@ -18,7 +18,6 @@ use super::{
     pods::{CONCURRENT_WRITES, WRITES_PER_RECONCILE, Writer},
     scope::Scope,
 };
-use crate::cluster::Actions;
 
 #[derive(Default)]
 pub struct Adoption {
@@ -39,22 +38,17 @@ struct Candidate {
 }
 
 impl Candidate {
-    fn orphan<'a, C>(&'a self, scope: &'a Scope<'_, C>) -> Orphan<'a> {
-        Orphan { spread: scope.spread, policy: scope.policy, pod: &self.pod, node: &self.node }
+    fn orphan<'a>(&'a self, scope: &'a Scope<'_>) -> Orphan<'a> {
+        Orphan { spread: scope.spread, layout: scope.layout, pod: &self.pod, node: &self.node }
     }
 
-    fn circumstances<C>(&self, scope: &Scope<'_, C>) -> Circumstances {
+    fn circumstances(&self, scope: &Scope<'_>) -> Circumstances {
         Circumstances { generation: scope.spread.generation, node: self.node.clone() }
     }
 }
 
 impl Adoption {
-    pub async fn run<C: Actions>(
-        &mut self,
-        scope: &Scope<'_, C>,
-        target: &CheckedTarget,
-        writer: &mut Writer,
-    ) {
+    pub async fn run(&mut self, scope: &Scope<'_>, target: &CheckedTarget, writer: &mut Writer) {
         let view = scope.view();
         if !self.declined.is_empty() {
             let uids: HashSet<_> = view.pods.iter().map(|pod| &pod.uid).collect();
@@ -69,7 +63,7 @@ impl Adoption {
         let size = target.size(&view);
         let mut held = HashMap::<_, u64>::new();
         for pod in view.pods.iter().filter(|pod| pod.is_active()) {
-            *held.entry((scope.policy.revision_of(pod), scope.subset_of(pod))).or_default() += 1;
+            *held.entry((scope.layout.revision_of(pod), scope.subset_of(pod))).or_default() += 1;
         }
         let (mut changes, mut beyond_cap) = (Vec::new(), HashSet::new());
         for chunk in candidates.chunks(CONCURRENT_WRITES) {
@@ -80,20 +74,20 @@ impl Adoption {
                 let (pod, orphan) = (&*candidate.pod, candidate.orphan(scope));
                 let has_room = |subset| {
                     let held = held
-                        .get(&(scope.policy.revision_of(pod), Some(subset)))
+                        .get(&(scope.layout.revision_of(pod), Some(subset)))
                         .copied()
                         .unwrap_or(0);
-                    scope.policy.sequence.cap(subset, size).is_none_or(|cap| held < cap)
+                    scope.layout.sequence.cap(subset, size).is_none_or(|cap| held < cap)
                 };
                 match manifest.map(|manifest| orphan.choose(&manifest?, has_room)) {
                     Ok(Some(subset)) => {
                         if !has_room(subset) {
                             beyond_cap.insert(&pod.uid);
                         }
-                        *held.entry((scope.policy.revision_of(pod), Some(subset))).or_default() +=
+                        *held.entry((scope.layout.revision_of(pod), Some(subset))).or_default() +=
                             1;
                         let reason = format!("{ADOPTED} on node {}", candidate.node.id.name);
-                        let patch = adopt::patch(scope.spread, scope.policy, pod, subset, &reason);
+                        let patch = adopt::patch(scope.spread, scope.layout, pod, subset, &reason);
                         changes.push((pod, PodChange::Adopt(patch)));
                     }
                     Ok(None) => {
@@ -111,9 +105,9 @@ impl Adoption {
     }
 
     /// The UIDs of the pods that a later reconcile will try.
-    pub fn awaiting<C: Actions>(
+    pub fn awaiting(
         &self,
-        scope: &Scope<'_, C>,
+        scope: &Scope<'_>,
         view: &TargetView,
         writer: &Writer,
     ) -> HashSet<String> {
@@ -121,13 +115,8 @@ impl Adoption {
         candidates.iter().map(|candidate| candidate.pod.uid.clone()).collect()
     }
 
-    fn candidates<C: Actions>(
-        &self,
-        scope: &Scope<'_, C>,
-        view: &TargetView,
-        writer: &Writer,
-    ) -> Vec<Candidate> {
-        if scope.policy.is_paused {
+    fn candidates(&self, scope: &Scope<'_>, view: &TargetView, writer: &Writer) -> Vec<Candidate> {
+        if scope.layout.is_paused {
             return Vec::new();
         }
         let store = scope.context.store.read();

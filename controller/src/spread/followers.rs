@@ -17,7 +17,6 @@ use spread_core::{
 use spread_shared::cluster::{Error, Result};
 
 use crate::{
-    cluster::Actions,
     context::Context,
     runtime::{Reconciler, Request},
 };
@@ -25,9 +24,9 @@ use crate::{
 const RETRY: Duration = Duration::from_secs(60);
 
 /// Its queue has one entry, for the whole cluster.
-pub struct Followers<C>(pub Arc<Context<C>>);
+pub struct Followers(pub Arc<Context>);
 
-impl<C: Actions> Reconciler for Followers<C> {
+impl Reconciler for Followers {
     const KIND: &str = "Pod";
     const PAUSE: Duration = Duration::from_secs(1);
     /// The UID of each waiting pod with the taints that it was seen to, so that it is read only once.
@@ -66,7 +65,7 @@ impl<C: Actions> Reconciler for Followers<C> {
 type Bound = (Arc<Pod>, Arc<Node>);
 
 /// The pods that wait beside others and, if there are any, those that may lead them.
-fn snapshot<C>(context: &Context<C>) -> (Vec<Arc<Pod>>, Vec<Bound>) {
+fn snapshot(context: &Context) -> (Vec<Arc<Pod>>, Vec<Bound>) {
     let store = context.store.read();
     let waiting = Vec::from_iter(store.pods.all().filter(|pod| follow::is_waiting(pod)).cloned());
     if waiting.is_empty() {
@@ -77,7 +76,7 @@ fn snapshot<C>(context: &Context<C>) -> (Vec<Arc<Pod>>, Vec<Bound>) {
     (waiting, placed.filter_map(with_node).collect())
 }
 
-async fn tolerate<C: Actions>(context: &Context<C>, pod: &Pod, leader: &Leader<'_>) -> Result {
+async fn tolerate(context: &Context, pod: &Pod, leader: &Leader<'_>) -> Result {
     let cluster = context.cluster();
     let manifests = tokio::try_join!(cluster.pod_manifest(leader.pod), cluster.pod_manifest(pod))?;
     let (of_leader, own) = manifests.0.zip(manifests.1).ok_or(Error::NotFound)?;

@@ -16,32 +16,33 @@ use parking_lot::RwLock;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use spread_core::{api::WorkloadSpread, clock::Clock, objects::Id, outage::hold};
-use spread_shared::cluster::{Error, Query, Result};
+use spread_shared::{
+    cache::{Cache, Stored},
+    cluster::{Error, Query, Result, Write},
+};
 
 use crate::{
-    cluster::{Resources, Write},
     context::Context,
     runtime::{Reconciler, Request},
-    store::{Stored, Table},
 };
 
 /// When a reconcile that failed somewhere is tried again, if nothing changes.
 const RETRY: Duration = Duration::from_secs(10);
 
 /// Nothing but their metadata matters, and so no difference between the two kinds.
-type Objects = Arc<RwLock<Table<Stored<PartialObjectMeta<Role>>>>>;
+type Objects = Arc<RwLock<Cache<Stored<PartialObjectMeta<Role>>>>>;
 
 /// Its queue has one entry, which has the name of the first policy's binding and of each Role.
-struct Roles<C> {
-    context: Arc<Context<C>>,
+struct Roles {
+    context: Arc<Context>,
     bindings: Objects,
     roles: Objects,
 }
 
-pub async fn keep_roles<C: Resources>(context: Arc<Context<C>>, name: String) {
+pub async fn keep_roles(context: Arc<Context>, name: String) {
     let (id, queue) = (Id::new("", name), &context.queues.hold);
     let follow = |query: Query, objects: Objects| {
-        context.cluster().follow(&query.metadata()).for_each(move |event| {
+        context.cluster().watch(&query.metadata()).for_each(move |event| {
             objects.write().apply(event);
             queue.wake_all();
             ready(())
@@ -57,7 +58,7 @@ pub async fn keep_roles<C: Resources>(context: Arc<Context<C>>, name: String) {
     tokio::join!(serve, watches.0, watches.1);
 }
 
-impl<C: Resources> Reconciler for Roles<C> {
+impl Reconciler for Roles {
     const KIND: &str = "Role";
     const PAUSE: Duration = hold::PAUSES.0;
     /// When the owners of a Role may next change.
@@ -112,7 +113,7 @@ impl<C: Resources> Reconciler for Roles<C> {
                 Write::Managed { patch, manager: "workloadspread-controller", dry_run: false }
             });
             let is_removal = matches!(write, Write::Delete(_));
-            match context.cluster().write(&Query::one::<Role>(&id), write).await {
+            match context.cluster().write::<IgnoredAny>(&Query::one::<Role>(&id), write).await {
                 Ok(_) => context.webhook.iter().for_each(|probe| probe.lock().note_role()),
                 Err(Error::NotFound) if is_removal => {}
                 Err(error) => {

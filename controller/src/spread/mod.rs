@@ -22,7 +22,6 @@ use self::{
     state::State,
 };
 use crate::{
-    cluster::Actions,
     context::Context,
     gauges::Gauges,
     runtime::{Reconciler, Request},
@@ -33,9 +32,9 @@ pub use self::{
     target::read_template,
 };
 
-pub struct Spreads<C>(pub Arc<Context<C>>);
+pub struct Spreads(pub Arc<Context>);
 
-impl<C: Actions> Reconciler for Spreads<C> {
+impl Reconciler for Spreads {
     const KIND: &str = "WorkloadSpread";
     const PAUSE: Duration = RECOUNT_PAUSES.0;
     type State = State;
@@ -60,8 +59,8 @@ impl<C: Actions> Reconciler for Spreads<C> {
             context.queues.wake_site(&request.id.namespace);
         }
         match usable(context, &spread, request) {
-            Ok(Some(policy)) => {
-                state.recount(&Scope { context, request, spread: &spread, policy }).await
+            Ok(Some(layout)) => {
+                state.recount(&Scope { context, request, spread: &spread, layout }).await
             }
             Ok(None) => Ok(()),
             Err(why) => state.refuse(context, &spread, &why).await,
@@ -77,7 +76,7 @@ impl<C: Actions> Reconciler for Spreads<C> {
     }
 }
 
-pub fn gauges<C: Actions>(context: Arc<Context<C>>) -> Gauges {
+pub fn gauges(context: Arc<Context>) -> Gauges {
     let spreads = move || {
         let findings = context.findings.lock();
         let reading =

@@ -8,18 +8,17 @@ use spread_core::{
     objects::{Id, Pod},
     placement::PodChange,
 };
-use spread_shared::cluster::{Error, Result};
+use spread_shared::cluster::{Error, Query, Result};
 
 use crate::{
-    cluster::Actions,
     context::Context,
     runtime::{Reconciler, Request},
 };
 
 /// Its queue has the namespaces that have lost a spread.
-pub struct OwnCosts<C>(pub Arc<Context<C>>);
+pub struct OwnCosts(pub Arc<Context>);
 
-impl<C: Actions> Reconciler for OwnCosts<C> {
+impl Reconciler for OwnCosts {
     const KIND: &str = "Namespace";
     /// A policy's spreads go by the hundred, and each reconcile lists the namespace's pods.
     const PAUSE: Duration = Duration::from_secs(5);
@@ -31,7 +30,7 @@ impl<C: Actions> Reconciler for OwnCosts<C> {
             let named = pod.matched.as_ref().map(|matched| Id::new(namespace, &matched.name));
             named.is_some_and(|spread| context.spreads().get(&spread).is_none())
         };
-        let mut pods = context.cluster().pods_in(namespace).await?.items;
+        let mut pods = context.cluster().list::<Pod>(&Query::pods(namespace)).await?;
         pods.retain(|pod| pod.is_active() && !pod.retiring && has_no_spread(pod));
         let owner = |pod: &Pod| pod.owner.as_ref().map(|owner| owner.uid.clone());
         let with_costs: HashSet<_> =

@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::Event;
+use serde_json::json;
 use spread_core::{
+    api::marks,
     condition::Verdict,
     objects::{Kind, Pod, Target, Workload},
     outage::Retry,
     placement::{TargetView, inject::trial, openings},
     status::{Shortage, refusal},
 };
-use spread_shared::cluster::{Error, Result};
+use spread_shared::cluster::{Client, Error, Query, Result, Write};
 
 use super::scope::Scope;
-use crate::cluster::Actions;
 
 #[derive(Default)]
 pub struct Owners {
@@ -23,14 +25,14 @@ pub struct Owners {
 }
 
 impl Owners {
-    pub async fn check<C: Actions>(&mut self, scope: &Scope<'_, C>, view: &TargetView) {
+    pub async fn check(&mut self, scope: &Scope<'_>, view: &TargetView) {
         // The status names the outage. Hundreds of owners are short then, and each read of their
         // events scans the namespace.
         if scope.context.coverage.read().outage().is_some() {
             self.shortage = Shortage::default();
             return;
         }
-        let target = &scope.policy.target;
+        let target = &scope.layout.target;
         let short = self.shortage.due(target, scope.spread.generation, view, scope.request);
         match refusal(scope.context.cluster(), view, &short).await {
             Ok(None) if short.is_empty() || target.kind.is_custom() => {}
@@ -39,7 +41,7 @@ impl Owners {
                 tracing::warn!(spread = %scope.id, %error, "cannot read why pods are missing")
             }
         }
-        let may_close = scope.policy.strategy.moves(view.pods().any(Pod::is_ready));
+        let may_close = scope.layout.strategy.moves(view.pods().any(Pod::is_ready));
         if !short.is_empty() && self.shortage.refusal.is_some() && may_close {
             match blame(scope).await {
                 Ok(refused) => self.refused = refused,
@@ -51,8 +53,8 @@ impl Owners {
     }
 
     /// Has the owners try again once the subsets that were to blame are closed.
-    pub async fn retry_refused<C: Actions>(&mut self, scope: &Scope<'_, C>, view: &TargetView) {
-        let target = &scope.policy.target.kind;
+    pub async fn retry_refused(&mut self, scope: &Scope<'_>, view: &TargetView) {
+        let target = &scope.layout.target.kind;
         if std::mem::take(&mut self.refused).is_empty() || target.is_custom() {
             return;
         }
@@ -62,10 +64,10 @@ impl Owners {
         }
     }
 
-    pub async fn nudge<C: Actions>(&mut self, scope: &Scope<'_, C>, view: &TargetView) {
-        let (context, cluster) = (scope.context, scope.context.cluster());
+    pub async fn nudge(&mut self, scope: &Scope<'_>, view: &TargetView) {
+        let context = scope.context;
         let Some(probe) = &context.webhook else { return };
-        let target = &scope.policy.target.kind;
+        let target = &scope.layout.target.kind;
         // We have no right to change these.
         if target.is_custom() {
             return;
@@ -75,7 +77,7 @@ impl Owners {
         if stalled.is_empty() {
             return;
         }
-        if let Some(is_up) = cluster.probe_webhook(scope.spread).await {
+        if let Some(is_up) = *context.is_webhook_reached.lock() {
             probe.lock().answer(is_up);
         }
         if !self.retry.nudges(&probe.lock(), scope.spread) {
@@ -87,22 +89,31 @@ impl Owners {
     }
 }
 
-async fn nudge<C: Actions>(scope: &Scope<'_, C>, kind: &Kind, owner: &Workload) {
-    let nudged = scope.context.cluster().nudge(kind, owner).await;
-    scope.context.metrics.wrote("nudge", &nudged);
+/// Makes an owner's controller try again now, however long it meant to back off.
+async fn nudge(scope: &Scope<'_>, kind: &Kind, owner: &Workload) {
+    let cluster = scope.context.cluster();
+    let patch = json!({"metadata": {"annotations": {marks::RETRY: cluster.now().to_string()}}});
+    let nudged = async {
+        let served = cluster.served(kind).await?.ok_or(Error::NotFound)?;
+        scope
+            .context
+            .write("nudge", &Query::at(served.resource, &owner.id), Write::Patch(patch))
+            .await
+    }
+    .await;
     if let Err(error) = nudged {
         tracing::warn!(owner = %owner.id, %error, "cannot make the owner retry");
     }
 }
 
 /// Tries a pod in no subset, and one in each open subset, as dry runs.
-async fn blame<C: Actions>(scope: &Scope<'_, C>) -> Result<BTreeMap<usize, String>> {
-    let (spread, policy, cluster) = (scope.spread, scope.policy, scope.context.cluster());
-    let target = cluster.manifest(&spread.id.namespace, &policy.target).await?.unwrap_or_default();
-    let closures = openings::closures(policy, &spread.status);
+async fn blame(scope: &Scope<'_>) -> Result<BTreeMap<usize, String>> {
+    let (spread, layout, cluster) = (scope.spread, scope.layout, scope.context.cluster());
+    let target = cluster.manifest(&spread.id.namespace, &layout.target).await?.unwrap_or_default();
+    let closures = openings::closures(layout, &spread.status);
     let mut answers = Vec::new();
     for place in (0..closures.len()).filter(|&i| !closures[i]).map(Some).chain([None]) {
-        let answer = match trial::pod(spread, policy, &target, place) {
+        let answer = match trial::pod(spread, layout, &target, place) {
             None => continue,
             Some(Err(why)) => Err(why),
             Some(Ok(pod)) => match cluster.try_pod(&spread.id.namespace, &pod).await {
@@ -116,12 +127,14 @@ async fn blame<C: Actions>(scope: &Scope<'_, C>) -> Result<BTreeMap<usize, Strin
 }
 
 async fn refusal(
-    cluster: &impl Actions,
+    cluster: &Client,
     view: &TargetView,
     short: &[(Target, &Workload)],
 ) -> Result<Option<Verdict>> {
     for (target, owner) in short {
-        let events = match cluster.failed_creates(owner).await {
+        let fields = format!("involvedObject.uid={},reason=FailedCreate", owner.uid);
+        let failed_creates = Query::all::<Event>(&owner.id.namespace).with_fields(fields);
+        let events = match cluster.list(&failed_creates).await {
             Err(Error::Refused(_)) if owner.failing => Vec::new(),
             events => events?,
         };

@@ -19,7 +19,7 @@ use spread_shared::{
 };
 
 use super::scope::Scope;
-use crate::{cluster::Actions, runtime::now};
+use crate::runtime::now;
 
 pub const CONCURRENT_WRITES: usize = 16;
 /// The rest waits for the next reconcile, so that the status stays current under a large workload.
@@ -44,13 +44,7 @@ impl Writer {
         self.failed.get(&pod.uid).is_some_and(|(_, until)| now() < *until)
     }
 
-    pub fn failed<C: Actions>(
-        &mut self,
-        scope: &Scope<'_, C>,
-        reason: &'static str,
-        pod: &Pod,
-        error: &Error,
-    ) {
+    pub fn failed(&mut self, scope: &Scope<'_>, reason: &'static str, pod: &Pod, error: &Error) {
         // The pod is gone or has changed. The watch will say which.
         if matches!(error, Error::NotFound | Error::Conflict) {
             return scope.requeue_now();
@@ -63,11 +57,7 @@ impl Writer {
     }
 
     /// Sets deletion costs, and repairs the other marks.
-    pub async fn mark<C: Actions>(
-        &mut self,
-        scope: &Scope<'_, C>,
-        changes: Vec<(&Pod, PodChange)>,
-    ) {
+    pub async fn mark(&mut self, scope: &Scope<'_>, changes: Vec<(&Pod, PodChange)>) {
         let marked = self.change(scope, "PatchPodDeletionCostFailed", changes).await;
         if !marked.is_empty() {
             // The store has taken the results, so no watch will say that the status is out of date.
@@ -76,7 +66,7 @@ impl Writer {
     }
 
     /// Deletes pods that never got a node. Those of a failed subset go at once, and the rest within the budget.
-    pub async fn remake<C: Actions>(&mut self, scope: &Scope<'_, C>, mut remakes: Vec<Remake<'_>>) {
+    pub async fn remake(&mut self, scope: &Scope<'_>, mut remakes: Vec<Remake<'_>>) {
         remakes.retain(|remake| !self.is_backing_off(remake.pod));
         let mut others: Vec<_> =
             remakes.extract_if(.., |remake| remake.cause != Cause::SubsetFailed).collect();
@@ -92,9 +82,9 @@ impl Writer {
     }
 
     /// Returns the pods that were changed.
-    pub async fn change<'p, C: Actions>(
+    pub async fn change<'p>(
         &mut self,
-        scope: &Scope<'_, C>,
+        scope: &Scope<'_>,
         reason: &'static str,
         changes: Vec<(&'p Pod, PodChange)>,
     ) -> Vec<&'p Pod> {
@@ -105,9 +95,9 @@ impl Writer {
         self.write_each(scope, reason, changes, write).await
     }
 
-    async fn write_each<'p, C: Actions, T, F: Future<Output = Result>>(
+    async fn write_each<'p, T, F: Future<Output = Result>>(
         &mut self,
-        scope: &Scope<'_, C>,
+        scope: &Scope<'_>,
         reason: &'static str,
         mut work: Vec<(&'p Pod, T)>,
         write: impl Fn(&'p Pod, T) -> F,

@@ -8,36 +8,36 @@ use spread_core::{
     event::Event,
     objects::Pod,
     placement::TargetView,
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
 };
 use spread_shared::cluster::{Error, Result};
 
-use crate::{cluster::Actions, context::Context, runtime::Request};
+use crate::{context::Context, runtime::Request};
 
 /// A second spread for a target takes over this soon after the first is gone.
 const RIVAL_RECHECK: Duration = Duration::from_secs(10);
 
 /// The spread as it was when the reconcile began.
 #[derive(derive_more::Deref)]
-pub struct Scope<'a, C> {
-    pub context: &'a Context<C>,
+pub struct Scope<'a> {
+    pub context: &'a Context,
     #[deref(forward)]
     pub request: &'a Request,
     pub spread: &'a Spread,
-    pub policy: &'a Policy,
+    pub layout: &'a Layout,
 }
 
-impl<C: Actions> Scope<'_, C> {
+impl Scope<'_> {
     pub fn view(&self) -> TargetView {
-        self.context.view(&self.spread.id.namespace, self.policy)
+        self.context.view(&self.spread.id.namespace, self.layout)
     }
 
     pub fn subset_of(&self, pod: &Pod) -> Option<usize> {
-        self.policy.subset_of(&self.spread.id.name, pod)
+        self.layout.subset_of(&self.spread.id.name, pod)
     }
 
     pub fn publish(&self, event: Event) {
-        self.context.cluster().publish(self.spread, event);
+        self.context.publish(self.spread, event);
     }
 
     /// The spread with its newest status. A new spec is a conflict, and starts the reconcile again.
@@ -51,7 +51,7 @@ impl<C: Actions> Scope<'_, C> {
     /// The target's pods as the API server has them now.
     pub async fn live_pods(&self) -> Result<Vec<Pod>> {
         let cluster = self.context.cluster();
-        match cluster.workload(&self.spread.id.namespace, &self.policy.target).await? {
+        match cluster.workload(&self.spread.id.namespace, &self.layout.target).await? {
             Some(target) => cluster.pods(&target).await,
             None => Ok(Vec::new()),
         }
@@ -59,21 +59,21 @@ impl<C: Actions> Scope<'_, C> {
 }
 
 /// The policy to count by, or why there is none. `None` while its namespace or kinds are being listed.
-pub fn usable<'a, C: Actions>(
-    context: &Context<C>,
+pub fn usable<'a>(
+    context: &Context,
     spread: &'a Spread,
     request: &Request,
-) -> Result<Option<&'a Policy>, Verdict> {
+) -> Result<Option<&'a Layout>, Verdict> {
     let idle = |reason, why: &str| {
         Verdict::no(reason, format!("No pod is placed until this is fixed: {why}"))
     };
-    let policy = spread.policy.as_ref().map_err(|why| idle("InvalidSpec", why))?;
-    let is_allowed = context.cluster().allow_list().check(&policy.target.kind);
+    let layout = spread.layout.as_ref().map_err(|why| idle("InvalidSpec", why))?;
+    let is_allowed = context.cluster().allow_list().check(&layout.target.kind);
     is_allowed.map_err(|why| idle("KindNotAllowed", &why))?;
-    let first = context.spreads().targeting(&spread.id.namespace, &policy.target);
+    let first = context.spreads().targeting(&spread.id.namespace, &layout.target);
     if let Some(rival) = first.filter(|first| first.id != spread.id) {
         request.requeue_in(RIVAL_RECHECK);
-        if policy.origin.is_some() {
+        if layout.origin.is_some() {
             // Its policy is about to remove it.
             return Ok(None);
         }
@@ -81,12 +81,12 @@ pub fn usable<'a, C: Actions>(
         let why = format!("WorkloadSpread {name:?} has the same target; delete one of the two");
         return Err(idle("DuplicateTarget", &why));
     }
-    let (kinds, store) = (context.kinds_to_watch(&policy.target.kind), context.store.read());
+    let (kinds, store) = (context.kinds_to_watch(&layout.target.kind), context.store.read());
     if let Some(why) = kinds.iter().find_map(|kind| store.unreadable.get(kind)) {
         let why = format!("Grant the right to read it, as the chart's customWorkloads does: {why}");
         return Err(Verdict::no("TargetUnreadable", why));
     }
     let is_known =
         store.has_all_in(&spread.id.namespace) && kinds.iter().all(|kind| store.has_listed(kind));
-    Ok(is_known.then_some(policy))
+    Ok(is_known.then_some(layout))
 }

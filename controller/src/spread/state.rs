@@ -29,7 +29,6 @@ use super::{
     volumes::Volumes,
 };
 use crate::{
-    cluster::Actions,
     context::{Context, Findings},
     gauges::Reading,
 };
@@ -54,8 +53,8 @@ pub struct State {
 }
 
 impl State {
-    pub async fn recount<C: Actions>(&mut self, scope: &Scope<'_, C>) -> Result {
-        let Scope { context, request, policy, .. } = *scope;
+    pub async fn recount(&mut self, scope: &Scope<'_>) -> Result {
+        let Scope { context, request, layout, .. } = *scope;
         let target = self.target.check(scope).await?;
         self.writer.begin(request);
         self.adoption.run(scope, &target, &mut self.writer).await;
@@ -64,7 +63,7 @@ impl State {
         self.volumes.refresh(scope, &view, &target.template, target.declared).await;
         self.owners.check(scope, &view).await;
         if !expired.creating.is_empty() {
-            self.owners.shortage.note_expiry(&policy.target);
+            self.owners.shortage.note_expiry(&layout.target);
         }
         let has_every_pod = scope.spread.is_counted() || scope.has_every_pod().await?;
         let may_settle = scope.may_settle().await?;
@@ -77,13 +76,14 @@ impl State {
         }
         let (view, now) = (scope.view(), context.cluster().now());
         let adopting = self.adoption.awaiting(scope, &view, &self.writer);
-        let obstacle = context.coverage.read().obstacle(&spread.id.namespace);
+        let obstacle =
+            context.coverage.read().obstacle(&spread.id.namespace).map(|why| why.convert());
         let (memory, plan) = {
             let store = context.store.read();
             let nodes = Nodes::new(store.all_nodes());
             let observed = Observed {
                 spread: &spread,
-                policy,
+                layout,
                 view: &view,
                 nodes: &nodes,
                 target: &target,
@@ -92,11 +92,11 @@ impl State {
                 void: &self.expiry.void(&expired),
                 has_every_pod,
                 may_settle,
-                reach: &context.reach(&store, &spread.id.namespace, policy),
+                reach: &context.reach(&store, &spread.id.namespace, layout),
                 obstacle: obstacle.as_ref(),
                 refusal: self.owners.shortage.refusal.as_ref(),
                 refused: &self.owners.refused,
-                node_wait: context.node_wait,
+                node_wait: context.node_wait(),
             };
             let (memory, plan) = reconcile::step(&self.memory, &observed, now);
             scope.share_findings(&target, &nodes, &memory, &plan);
@@ -125,12 +125,7 @@ impl State {
     }
 
     /// Says why a spread is not in force.
-    pub async fn refuse<C: Actions>(
-        &mut self,
-        context: &Context<C>,
-        spread: &Spread,
-        why: &Verdict,
-    ) -> Result {
+    pub async fn refuse(&mut self, context: &Context, spread: &Spread, why: &Verdict) -> Result {
         let (memory, status, event) =
             reconcile::idle(&self.memory, spread, why, context.cluster().now());
         let findings =
@@ -138,15 +133,11 @@ impl State {
         context.findings.lock().insert(spread.id.clone(), findings);
         commit(context, spread, &status, &mut self.is_pruned).await?;
         self.memory = memory;
-        event.into_iter().for_each(|event| context.cluster().publish(spread, event));
+        event.into_iter().for_each(|event| context.publish(spread, event));
         Ok(())
     }
 
-    async fn find_expired<C: Actions>(
-        &mut self,
-        scope: &Scope<'_, C>,
-        view: &TargetView,
-    ) -> Result<Expired> {
+    async fn find_expired(&mut self, scope: &Scope<'_>, view: &TargetView) -> Result<Expired> {
         let mut expired = self.expiry.find(&scope.spread.status, view, scope.request);
         if !expired.creating.is_empty() {
             let live = scope.live_pods().await?;
@@ -159,8 +150,8 @@ impl State {
 }
 
 /// Writes the status if the cluster would keep anything new of it.
-async fn commit<C: Actions>(
-    context: &Context<C>,
+async fn commit(
+    context: &Context,
     base: &Spread,
     status: &WorkloadSpreadStatus,
     is_pruned: &mut bool,
@@ -177,7 +168,7 @@ async fn commit<C: Actions>(
     Ok(())
 }
 
-impl<C: Actions> Scope<'_, C> {
+impl Scope<'_> {
     /// Tells the gauges and the Rebalancer what was found, and the watch of nodes which of them matter.
     fn share_findings(
         &self,
@@ -188,9 +179,9 @@ impl<C: Actions> Scope<'_, C> {
     ) {
         let mut findings = self.context.findings.lock();
         let found = findings.entry(self.spread.id.clone()).or_default();
-        found.reading = Arc::new(Reading::new(self.policy, &plan.survey, &plan.status));
+        found.reading = Arc::new(Reading::new(self.layout, &plan.survey, &plan.status));
         found.template = Some((target.template.clone(), self.spread.generation));
-        let awaited = (0..self.policy.subsets.len()).filter(|_| memory.rescheduling.awaits_nodes());
+        let awaited = (0..self.layout.subsets.len()).filter(|_| memory.rescheduling.awaits_nodes());
         let pods = plan.survey.revisions.iter().flat_map(Revision::pods);
         found.nodes.renew(
             (&target.template, &BTreeSet::from_iter(awaited)),
@@ -209,7 +200,7 @@ impl<C: Actions> Scope<'_, C> {
         let recorded: HashSet<_> =
             entries.flat_map(|entry| entry.creating_pods.keys()).map(String::as_str).collect();
         let cached: HashSet<_> = view.pods.iter().map(|pod| &pod.uid).collect();
-        let is_placed = |pod: &Pod| self.subset_of(pod).is_some() && self.policy.covers(pod);
+        let is_placed = |pod: &Pod| self.subset_of(pod).is_some() && self.layout.covers(pod);
         let is_ours = |pod: &&Pod| pod.is_active() && pod.owner.is_some() && is_placed(pod);
         let mut ours = live.iter().filter(is_ours);
         let lost =
@@ -221,7 +212,7 @@ impl<C: Actions> Scope<'_, C> {
     /// it. Our caches may lack the very scale-up or deletion that such a pod was made for.
     async fn may_settle(&self) -> Result<bool> {
         let (spread, cluster) = (self.spread, self.context.cluster());
-        if !self.policy.target.kind.is_ordinal() {
+        if !self.layout.target.kind.is_ordinal() {
             return Ok(false);
         }
         let (view, usual) = (self.view(), Workload::default());
@@ -230,16 +221,16 @@ impl<C: Actions> Scope<'_, C> {
             return Ok(true);
         }
         let settles = |owner: &Workload, pods: Vec<&Pod>| {
-            ordinal::settled(spread, self.policy, &spread.status, owner, &pods).is_some()
+            ordinal::settled(spread, self.layout, &spread.status, owner, &pods).is_some()
         };
         if !settles(owner, view.pods().collect()) {
             return Ok(false);
         }
-        let Some(live) = cluster.workload(&spread.id.namespace, &self.policy.target).await? else {
+        let Some(live) = cluster.workload(&spread.id.namespace, &self.layout.target).await? else {
             return Ok(true);
         };
         let pods = cluster.pods(&live).await?;
-        let is_ours = |pod: &&Pod| pod.is_owned_by(&live.uid) && self.policy.covers(pod);
+        let is_ours = |pod: &&Pod| pod.is_owned_by(&live.uid) && self.layout.covers(pod);
         Ok(settles(&live, pods.iter().filter(is_ours).collect()))
     }
 }

@@ -12,13 +12,12 @@ use spread_core::{
     objects::Pod,
     placement::{TargetView, TemplateFit, UnplacedPod},
     reconcile::CheckedTarget,
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
     validation::{check_target, template_of},
 };
-use spread_shared::cluster::{Cluster, Result};
+use spread_shared::cluster::{Client, Result};
 
 use super::{scope::Scope, volumes::permitted};
-use crate::cluster::Actions;
 
 /// RuntimeClasses and claims are not watched.
 const RECHECK: Duration = Duration::from_secs(60);
@@ -45,15 +44,15 @@ struct Versions {
 }
 
 impl TargetCache {
-    pub async fn check<C: Actions>(&mut self, scope: &Scope<'_, C>) -> Result<Arc<CheckedTarget>> {
-        let Scope { context, spread, policy, .. } = *scope;
+    pub async fn check(&mut self, scope: &Scope<'_>) -> Result<Arc<CheckedTarget>> {
+        let Scope { context, spread, layout, .. } = *scope;
         let (cluster, view) = (context.cluster(), scope.view());
         let of = Versions {
             spread: spread.generation,
             target: view.target.as_ref().map(|target| (target.uid.clone(), target.generation)),
             replicas_path: cluster
                 .allow_list()
-                .replicas_path(&policy.target.kind)
+                .replicas_path(&layout.target.kind)
                 .map(String::from),
         };
         let known = self.0.as_ref().filter(|known| known.of == of);
@@ -66,7 +65,7 @@ impl TargetCache {
         }
 
         let manifest = match of.target {
-            Some(_) => cluster.manifest(&spread.id.namespace, &policy.target).await?,
+            Some(_) => cluster.manifest(&spread.id.namespace, &layout.target).await?,
             None => None,
         };
         let witness = match witness {
@@ -76,12 +75,12 @@ impl TargetCache {
             None => None,
         };
         let sample =
-            witness.as_ref().map(|(pod, subset)| (pod, subset.map(|i| &policy.subsets[i])));
-        let template = read_template(cluster, spread, policy, manifest.as_ref(), sample).await?;
+            witness.as_ref().map(|(pod, subset)| (pod, subset.map(|i| &layout.subsets[i])));
+        let template = read_template(cluster, spread, layout, manifest.as_ref(), sample).await?;
         let until = template.can_change.then(|| scope.instant() + RECHECK);
         until.inspect(|at| scope.requeue_at(*at));
         let (suits, declared) =
-            check_target(policy, manifest.as_ref(), of.replicas_path.as_deref());
+            check_target(layout, manifest.as_ref(), of.replicas_path.as_deref());
         let suits = of.target.as_ref().map(|_| suits);
         let checked = Arc::new(CheckedTarget { suits, declared, template: Arc::new(template) });
         let witness = witness.map(|(_, subset)| subset);
@@ -96,11 +95,7 @@ impl TargetCache {
 impl Known {
     /// A pod to read, if only a taint keeps the template out of a subset. Another webhook may add the
     /// toleration. A pod of that very subset shows it best.
-    fn better_witness<'a, C: Actions>(
-        &self,
-        scope: &Scope<'_, C>,
-        view: &'a TargetView,
-    ) -> Option<&'a Pod> {
+    fn better_witness<'a>(&self, scope: &Scope<'_>, view: &'a TargetView) -> Option<&'a Pod> {
         let tainted = self.checked.template.tainted(scope.context.store.read().all_nodes());
         let is_tainted = |subset: Option<usize>| subset.is_some_and(|i| tainted.contains(&i));
         if tainted.is_empty() || self.witness.is_some_and(is_tainted) {
@@ -114,9 +109,9 @@ impl Known {
 
 /// `sample` is one of the target's pods with its subset, if that has been read.
 pub async fn read_template(
-    cluster: &impl Cluster,
+    cluster: &Client,
     spread: &Spread,
-    policy: &Policy,
+    layout: &Layout,
     target: Option<&Value>,
     sample: Option<(&Value, Option<&Subset>)>,
 ) -> Result<TemplateFit> {
@@ -125,8 +120,8 @@ pub async fn read_template(
     if let Some((sample, subset)) = sample {
         pod = pod.with_tolerations_of(sample, subset);
     }
-    let classes = permitted(cluster.runtime_classes(&pod.runtime_classes(policy)).await)?;
-    let claims = permitted(cluster.claims(&spread.id.namespace, &pod.claims(policy)).await)?;
-    let fit = TemplateFit::new(policy, template, pod.with_runtime_classes(classes), &claims);
+    let classes = permitted(cluster.runtime_classes(&pod.runtime_classes(layout)).await)?;
+    let claims = permitted(cluster.claims(&spread.id.namespace, &pod.claims(layout)).await)?;
+    let fit = TemplateFit::new(layout, template, pod.with_runtime_classes(classes), &claims);
     Ok(fit.with_times_of(target.unwrap_or(&Value::Null)))
 }

@@ -15,7 +15,6 @@ use spread_core::{
 use spread_shared::cluster::{Error, Result};
 
 use super::{pods::CONCURRENT_WRITES, scope::Scope};
-use crate::cluster::Actions;
 
 /// The scheduler's words change when a claim is bound, so this is only in case they do not.
 const UNBOUND_RECHECK: Duration = Duration::from_secs(30);
@@ -59,9 +58,9 @@ impl Volumes {
         }
     }
 
-    pub async fn refresh<C: Actions>(
+    pub async fn refresh(
         &mut self,
-        scope: &Scope<'_, C>,
+        scope: &Scope<'_>,
         view: &TargetView,
         template: &Arc<TemplateFit>,
         declared: Option<u64>,
@@ -77,7 +76,7 @@ impl Volumes {
             return;
         }
 
-        let survey = scope.context.store.read().survey(view, scope.spread, scope.policy, declared);
+        let survey = scope.context.store.read().survey(view, scope.spread, scope.layout, declared);
         // While a workload shrinks, most of its pods look out of shape.
         let revisions = if survey.is_scaling { &[] } else { &survey.revisions[..] };
         let strays = revisions.iter().flat_map(strays);
@@ -100,7 +99,7 @@ impl Volumes {
         let store = scope.context.store.read();
         for known in self.known.values_mut().filter(|known| known.as_of != Some(store.node_changes))
         {
-            known.barriers = known.pod.barriers(scope.policy, &known.claims, store.all_nodes());
+            known.barriers = known.pod.barriers(scope.layout, &known.claims, store.all_nodes());
             known.as_of = Some(store.node_changes);
         }
         if !self.known.is_empty() {
@@ -124,16 +123,12 @@ impl Known {
     }
 }
 
-async fn read<C: Actions>(
-    scope: &Scope<'_, C>,
-    template: &TemplateFit,
-    pod: &Pod,
-) -> Result<Known> {
+async fn read(scope: &Scope<'_>, template: &TemplateFit, pod: &Pod) -> Result<Known> {
     let cluster = scope.context.cluster();
     let manifest = cluster.pod_manifest(pod).await?.ok_or(Error::NotFound)?;
     let unplaced = template.pod.with_claims_of(&manifest);
     let claims =
-        permitted(cluster.claims(&pod.id.namespace, &unplaced.claims(scope.policy)).await)?;
+        permitted(cluster.claims(&pod.id.namespace, &unplaced.claims(scope.layout)).await)?;
     Ok(Known {
         pod: unplaced,
         claims,

@@ -14,7 +14,7 @@ use crate::{
     condition::Verdict,
     objects::Node,
     placement::{Needs, Requests, UnplacedPod},
-    spread::{Policy, stable_hash},
+    spread::{Layout, stable_hash},
 };
 
 /// The fields of a pod's spec that say which nodes it accepts.
@@ -63,7 +63,7 @@ impl Misfit {
         policy: &FleetPolicy,
         workload: &Candidate,
         pod: &UnplacedPod,
-        present: Option<&Policy>,
+        present: Option<&Layout>,
         nodes: &[&Node],
     ) -> Option<Self> {
         let (spread, template) = (&policy.template, workload.template());

@@ -10,7 +10,7 @@ use crate::{
     json::{entries, items},
     merge,
     placement::{Fit, UnplacedPod},
-    spread::{Policy, Violations},
+    spread::{Layout, Violations},
     status::conditions::unfit,
     validation::{self, Context},
 };
@@ -23,10 +23,10 @@ const ANY_SIZE: u64 = 100;
 /// `pod` is the workload's, and `present` the generated spread that it has so far.
 pub(super) fn obstacle(
     site: &Site<'_>,
-    policy: &Policy,
+    policy: &Layout,
     workload: &Candidate,
     pod: &UnplacedPod,
-    present: Option<&Policy>,
+    present: Option<&Layout>,
 ) -> Option<Verdict> {
     let wrong = harmful_patches(site, policy, workload, present);
     if !wrong.is_empty() {
@@ -52,16 +52,16 @@ pub(super) fn obstacle(
 }
 
 /// The subsets whose cap is above 0.
-pub(super) fn subsets_in_use(policy: &Policy) -> impl Iterator<Item = usize> {
+pub(super) fn subsets_in_use(policy: &Layout) -> impl Iterator<Item = usize> {
     (0..policy.subsets.len()).filter(|i| policy.sequence.cap(*i, 1) != Some(0))
 }
 
 /// The patches that would get its pods refused, or out of their Services.
 fn harmful_patches(
     site: &Site<'_>,
-    policy: &Policy,
+    policy: &Layout,
     workload: &Candidate,
-    present: Option<&Policy>,
+    present: Option<&Layout>,
 ) -> Violations {
     let mut wrong = validation::check_patches(&policy.subsets, Some(&workload.manifest));
     if !wrong.is_empty() {

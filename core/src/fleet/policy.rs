@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::marks,
     objects::{Id, Kind, Labels, Object, Version},
-    spread::{Grant, Origin, Policy},
+    spread::{Grant, Layout, Origin},
     validation::{Extension, Findings, extension::parse},
 };
 
@@ -36,7 +36,7 @@ pub struct FleetPolicy {
     pub spec: SpreadPolicySpec,
     pub kinds: BTreeSet<Kind>,
     /// The template in working form, with a target that means nothing.
-    pub template: Policy,
+    pub template: Layout,
     /// The [`Misfit`](super::Misfit)s that its status has.
     pub skipped_for_nodes: BTreeSet<String>,
     /// Of a spread that nobody has touched since the policy wrote it.
@@ -90,7 +90,7 @@ impl FleetPolicy {
             uid: metadata.uid.unwrap_or_default(),
             generation: metadata.generation.unwrap_or(0),
             kinds: kinds.into_iter().map(Kind::from).collect(),
-            template: Policy::new(template.clone()).ok()?,
+            template: Layout::new(template.clone()).ok()?,
             skipped_for_nodes: status.into_iter().flat_map(|one| one.skipped_for_nodes).collect(),
             origin: Origin::new(Grant::default(), template),
             namespaces: spec.namespace_selector.clone().unwrap_or_default().try_into().ok()?,

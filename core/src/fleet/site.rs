@@ -196,7 +196,7 @@ impl<'a> Change<'a> {
     pub fn target(&self) -> Option<&'a Target> {
         match self {
             Self::Create(_, target) | Self::Update(_, target, _) => Some(target),
-            Self::Delete(spread) => spread.policy.as_ref().ok().map(|policy| &policy.target),
+            Self::Delete(spread) => spread.layout.as_ref().ok().map(|policy| &policy.target),
             Self::Release(_) => None,
         }
     }

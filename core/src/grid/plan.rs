@@ -310,7 +310,9 @@ mod tests {
 
     #[test]
     fn a_unit_follows_its_goal_and_is_removed_only_when_empty() {
-        use {UnitEnd::*, UnitGoal::*, UnitStep::*};
+        use UnitEnd::*;
+        use UnitGoal::*;
+        use UnitStep::*;
         let plain = |goal, size| plan(goal, size, Value::Null);
         assert_eq!(
             [plain(Wanted, None), plain(Wanted, Some(5))],

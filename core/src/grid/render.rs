@@ -66,8 +66,8 @@ impl Blueprint<'_> {
 
     /// What happens to claims. A unit that is removed scales to zero, which must count as deleting.
     pub fn retention(&self, is_removed: bool) -> Value {
-        let policy = &self.grid.spec.template["persistentVolumeClaimRetentionPolicy"];
-        let when = |event: &str| policy[event].as_str().unwrap_or("Retain");
+        let layout = &self.grid.spec.template["persistentVolumeClaimRetentionPolicy"];
+        let when = |event: &str| layout[event].as_str().unwrap_or("Retain");
         json!({"whenDeleted": when("whenDeleted"), "whenScaled": when(if is_removed { "whenDeleted" } else { "whenScaled" })})
     }
 

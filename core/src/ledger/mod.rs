@@ -9,18 +9,18 @@ pub mod recount;
 pub use self::expiry::{Expired, Expiry};
 use crate::{
     api::{SubsetStatus, to_i32},
-    spread::Policy,
+    spread::Layout,
 };
 
 /// One entry per subset, in the spec's order, carried over by name.
 ///
 /// A new name in the place of one that left the spec is taken for a rename and inherits its
 /// counts and records. If that guess is wrong the subset merely looks fuller until the recount.
-pub fn align(policy: &Policy, mut old: Vec<SubsetStatus>) -> Vec<SubsetStatus> {
-    let mut aligned = Vec::with_capacity(policy.subsets.len());
+pub fn align(layout: &Layout, mut old: Vec<SubsetStatus>) -> Vec<SubsetStatus> {
+    let mut aligned = Vec::with_capacity(layout.subsets.len());
     let names: Vec<_> = old.iter().map(|entry| entry.name.clone()).collect();
-    for (i, subset) in policy.subsets.iter().enumerate() {
-        let renamed = names.get(i).is_some_and(|name| policy.position(name).is_none());
+    for (i, subset) in layout.subsets.iter().enumerate() {
+        let renamed = names.get(i).is_some_and(|name| layout.position(name).is_none());
         let from = names.iter().position(|name| *name == subset.name).or(renamed.then_some(i));
         let mut entry = from.map(|from| std::mem::take(&mut old[from])).unwrap_or_default();
         if entry.name != subset.name {
@@ -33,9 +33,9 @@ pub fn align(policy: &Policy, mut old: Vec<SubsetStatus>) -> Vec<SubsetStatus> {
 }
 
 /// Sets `missingReplicas`, which is only ever output, for a workload of `size` pods.
-pub fn set_missing(policy: &Policy, entries: &mut [SubsetStatus], size: u64) {
+pub fn set_missing(layout: &Layout, entries: &mut [SubsetStatus], size: u64) {
     for (i, entry) in entries.iter_mut().enumerate() {
-        let room = policy.sequence.cap(i, size).map(|cap| cap.saturating_sub(entry.occupancy()));
+        let room = layout.sequence.cap(i, size).map(|cap| cap.saturating_sub(entry.occupancy()));
         entry.missing_replicas = room.map_or(-1, to_i32);
     }
 }
@@ -43,13 +43,13 @@ pub fn set_missing(policy: &Policy, entries: &mut [SubsetStatus], size: u64) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{closed, policy};
+    use crate::testing::{closed, layout};
 
     #[test]
     fn a_new_name_inherits_the_count_and_not_the_closure() {
         let closed = closed("1 -", 0).status.subset_statuses.remove(0);
         let old = SubsetStatus { name: "old".into(), replicas: 1, ..closed };
-        let aligned = align(&policy("1 -"), vec![old]);
+        let aligned = align(&layout("1 -"), vec![old]);
         assert_eq!((aligned[0].replicas, aligned[0].closed_since()), (1, None));
     }
 }

@@ -9,7 +9,7 @@ use kube_core::{Selector, SelectorExt};
 
 use super::Relief;
 use crate::{
-    condition::Verdict,
+    condition::{Unreached, Verdict},
     objects::{Labels, Namespace, Registration},
     scope::Scope,
 };
@@ -73,8 +73,8 @@ impl Coverage {
     }
 
     /// Why no pod at all is placed, if none is.
-    pub fn outage(&self) -> Option<Verdict> {
-        self.outage.as_ref().map(|why| Verdict::no("WebhookUnreachable", why))
+    pub fn outage(&self) -> Option<Verdict<Unreached>> {
+        self.outage.as_ref().map(|why| Verdict::no(Unreached::WebhookUnreachable, why))
     }
 
     /// Whether both make the same [exclusions](Self::exclusion).
@@ -84,15 +84,20 @@ impl Coverage {
 
     /// Why a policy should leave a namespace with these labels alone. While nothing says which
     /// namespaces admission skips, that is any in which policies are not in use yet.
-    pub fn exclusion(&self, namespace: &str, labels: &Labels, is_in_use: bool) -> Option<Verdict> {
+    pub fn exclusion(
+        &self,
+        namespace: &str,
+        labels: &Labels,
+        is_in_use: bool,
+    ) -> Option<Verdict<Unreached>> {
         if self.selectors.is_empty() && !is_in_use {
             return Some(Verdict::no(
-                "WebhookUnreachable",
+                Unreached::WebhookUnreachable,
                 "No MutatingWebhookConfiguration is known to select it",
             ));
         }
         why_skipped(&self.selectors, namespace, labels)
-            .map(|why| Verdict::no("NamespaceSkipped", why))
+            .map(|why| Verdict::no(Unreached::NamespaceSkipped, why))
     }
 
     /// Whether the namespace is being deleted, and so admits nothing new.
@@ -101,15 +106,16 @@ impl Coverage {
     }
 
     /// Why a new pod of this namespace would not be placed.
-    pub fn obstacle(&self, namespace: &str) -> Option<Verdict> {
-        let skipped = self.skipped.get(namespace).map(|why| Verdict::no("NamespaceSkipped", why));
+    pub fn obstacle(&self, namespace: &str) -> Option<Verdict<Unreached>> {
+        let skipped =
+            self.skipped.get(namespace).map(|why| Verdict::no(Unreached::NamespaceSkipped, why));
         skipped.or_else(|| self.outage()).or_else(|| {
             let (name, _) = self.scope.as_ref().filter(|(_, scope)| !scope.covers(namespace))?;
             let why = format!(
                 "Admission skips namespace {namespace}, which the webhook has not added to \
                  MutatingWebhookConfiguration {name}. Read its log, or set webhook.scope to All"
             );
-            Some(Verdict::no("NamespaceSkipped", why))
+            Some(Verdict::no(Unreached::NamespaceSkipped, why))
         })
     }
 

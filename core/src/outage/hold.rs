@@ -37,13 +37,13 @@ pub fn role<'a>(
     let (mut targets, mut fixed) = (String::from("\n"), String::from("\n"));
     for spread in spreads {
         let has_room = targets.len() + fixed.len() < LONGEST && owners.len() <= MOST_OWNERS;
-        let Some(policy) = spread.in_force().filter(|_| has_room) else { continue };
-        let (Target { kind, name: target }, name) = (&policy.target, &spread.id.name);
+        let Some(layout) = spread.in_force().filter(|_| has_room) else { continue };
+        let (Target { kind, name: target }, name) = (&layout.target, &spread.id.name);
         owners.push(owner("apps.kruise.io/v1alpha1", "WorkloadSpread", name, &spread.uid));
-        if !policy.is_paused {
+        if !layout.is_paused {
             let _ = writeln!(targets, "{}/{}/{target}={name}", kind.group(), kind.name());
         }
-        if policy.is_fixed {
+        if layout.is_fixed {
             let _ = writeln!(fixed, "{name}");
         }
     }
@@ -124,13 +124,13 @@ mod tests {
     fn a_pause_changes_no_owner_and_need_not_wait_for_a_new_spread() {
         let (mut web, mut new) = (spread("-"), spread("-"));
         (new.id.name, new.uid) = ("new".into(), "new".into());
-        Arc::get_mut(web.policy.as_mut().unwrap()).unwrap().is_fixed = true;
+        Arc::get_mut(web.layout.as_mut().unwrap()).unwrap().is_fixed = true;
         let of = |spreads: &[&Spread]| role(&binding(), spreads.iter().copied()).unwrap();
         let found = of(&[&web]);
         assert_eq!(found.annotations.as_ref().unwrap()[marks::FIXED], "\nweb\n");
         assert_eq!(interim(&found, &of(&[&web, &new])), found);
 
-        Arc::get_mut(web.policy.as_mut().unwrap()).unwrap().is_paused = true;
+        Arc::get_mut(web.layout.as_mut().unwrap()).unwrap().is_paused = true;
         let paused = interim(&found, &of(&[&web, &new]));
         assert_eq!(paused.annotations.as_ref().unwrap()[marks::TARGETS], "\n");
         assert!(paused == of(&[&web]) && has_same_owners(Some(&found), Some(&paused)));

@@ -50,8 +50,8 @@ impl Probe {
 
     fn admits_pods_of(&self, spread: &Spread) -> bool {
         let is_released = self.reliefs.contains(&Relief::ReleaseAll);
-        let policy = spread.in_force();
-        self.is_up || policy.is_some_and(|one| one.is_paused || (is_released && !one.is_fixed))
+        let layout = spread.in_force();
+        self.is_up || layout.is_some_and(|one| one.is_paused || (is_released && !one.is_fixed))
     }
 }
 
@@ -142,8 +142,8 @@ mod tests {
         let play = |is_fixed, is_paused| {
             let (mut retry, mut probe, mut spread) =
                 (Retry::default(), Probe::default(), spread("-"));
-            let policy = Arc::get_mut(spread.policy.as_mut().unwrap()).unwrap();
-            (policy.is_fixed, policy.is_paused) = (is_fixed, is_paused);
+            let layout = Arc::get_mut(spread.layout.as_mut().unwrap()).unwrap();
+            (layout.is_fixed, layout.is_paused) = (is_fixed, is_paused);
             let mut count = |probe: &Probe| (0..9).filter(|_| retry.nudges(probe, &spread)).count();
             let at_first = count(&probe);
             probe.note_role();

@@ -12,14 +12,14 @@ use crate::{
     json::object_at,
     merge,
     objects::{Node, Pod},
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
 };
 
 /// A pod that runs in no subset of the spread.
 #[derive(Clone, Copy, Debug)]
 pub struct Orphan<'a> {
     pub spread: &'a Spread,
-    pub policy: &'a Policy,
+    pub layout: &'a Layout,
     pub pod: &'a Pod,
     pub node: &'a Node,
 }
@@ -27,7 +27,7 @@ pub struct Orphan<'a> {
 impl Orphan<'_> {
     /// Whether a subset might take the pod, as far as can be told without its whole manifest.
     pub fn is_candidate(&self) -> bool {
-        self.policy.subsets.iter().any(|subset| self.has_node_of(subset))
+        self.layout.subsets.iter().any(|subset| self.has_node_of(subset))
     }
 
     /// The subset that suits the pod best: by preferred terms, then a patch that is already in
@@ -47,7 +47,7 @@ impl Orphan<'_> {
             (weight, is_patched(manifest, subset), has_room(i), Reverse(i))
         };
         let subsets =
-            self.policy.subsets.iter().enumerate().filter(|(_, subset)| qualifies(subset));
+            self.layout.subsets.iter().enumerate().filter(|(_, subset)| qualifies(subset));
         subsets.max_by_key(|(i, subset)| score(*i, subset)).map(|(i, _)| i)
     }
 
@@ -62,8 +62,8 @@ impl Orphan<'_> {
 ///
 /// It adds labels and changes none. A Service or a budget may select by one, and would lose all of its
 /// running pods at once.
-pub fn patch(spread: &Spread, policy: &Policy, pod: &Pod, subset: usize, reason: &str) -> Value {
-    let metadata = policy.subsets[subset].patch.as_ref().and_then(|patch| patch.get("metadata"));
+pub fn patch(spread: &Spread, layout: &Layout, pod: &Pod, subset: usize, reason: &str) -> Value {
+    let metadata = layout.subsets[subset].patch.as_ref().and_then(|patch| patch.get("metadata"));
     let mut patch = json!({"metadata": if spread.patches_adopted { metadata } else { None }});
     let is_directive = |key: &str| key.starts_with('$');
     object_at(&mut patch, &["metadata"]).retain(|key, _| !is_directive(key));
@@ -84,7 +84,7 @@ pub fn patch(spread: &Spread, policy: &Policy, pod: &Pod, subset: usize, reason:
     annotations.insert(marks::PLACEMENT.into(), json!(reason));
     // The key stays, so that the recount can still match the pod with its creating record.
     let uid = pod.matched.as_ref().and_then(|matched| matched.uid.clone());
-    inject::mark(&mut patch, &spread.id.name, policy, subset, uid);
+    inject::mark(&mut patch, &spread.id.name, layout, subset, uid);
     patch
 }
 
@@ -115,7 +115,7 @@ mod tests {
 
     fn choose(subsets: Value, pod: &Pod, node: &Node, manifest: Value) -> Option<usize> {
         let spread = spread_of(subsets);
-        let orphan = Orphan { spread: &spread, policy: spread.in_force().unwrap(), pod, node };
+        let orphan = Orphan { spread: &spread, layout: spread.in_force().unwrap(), pod, node };
         orphan.choose(&manifest, |subset| subset > 0)
     }
 

@@ -251,7 +251,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{objects::parse_selector, testing::policy};
+    use crate::{objects::parse_selector, testing::layout};
 
     fn zones() -> BalanceAcross {
         BalanceAcross { topology_key: ZONE.into(), ..BalanceAcross::default() }
@@ -334,7 +334,7 @@ mod tests {
     }
 
     fn ranks(limits: &str, size: usize) -> Ranks {
-        let sequence = policy(limits).sequence;
+        let sequence = layout(limits).sequence;
         Ranks {
             subsets: (1..=size as u64).filter_map(|slot| sequence.subset_of(slot)).collect(),
             domains: 3,

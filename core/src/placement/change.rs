@@ -8,7 +8,7 @@ use crate::{
     api::marks,
     json::object_at,
     objects::Pod,
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
 };
 
 const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
@@ -36,16 +36,16 @@ pub enum PodChange {
 impl PodChange {
     /// What an active pod lacks: this cost, a subset's new name, annotations that were erased, or
     /// the subset label, which Kruise does not set.
-    pub fn repair(spread: &Spread, policy: &Policy, pod: &Pod, cost: Option<i32>) -> Option<Self> {
+    pub fn repair(spread: &Spread, layout: &Layout, pod: &Pod, cost: Option<i32>) -> Option<Self> {
         let mut label = None;
-        if let Some(subset) = policy.subset_of(&spread.id.name, pod) {
-            let (name, marked) = (&policy.subsets[subset].name, pod.subset_in(&spread.id.name));
+        if let Some(subset) = layout.subset_of(&spread.id.name, pod) {
+            let (name, marked) = (&layout.subsets[subset].name, pod.subset_in(&spread.id.name));
             if marked != Some(name) {
                 let reason = match marked {
                     Some(old) => format!("{old} was renamed to {name}"),
                     None => "its annotations were erased, and it is known by its label".into(),
                 };
-                return Some(Self::Adopt(adopt::patch(spread, policy, pod, subset, &reason)));
+                return Some(Self::Adopt(adopt::patch(spread, layout, pod, subset, &reason)));
             }
             if marks::is_label_value(name) && pod.labels.get(marks::SUBSET) != Some(name) {
                 label = Some(name.clone());
@@ -94,10 +94,9 @@ impl PodChange {
                 if let Some(cost) = cost {
                     metadata["annotations"] =
                         Value::from_iter(cost::annotations(*cost, pod.own_cost));
-                    // A workload that sets costs may have set another since.
-                    if pod.own_cost.is_some() {
-                        metadata["resourceVersion"] = json!(pod.version.to_string());
-                    }
+                    // Since this version a move may have retired the pod, or its workload may have set
+                    // a cost of its own. The API server then refuses the patch, so neither is overwritten.
+                    metadata["resourceVersion"] = json!(pod.version.to_string());
                     // So that the cost can be told for ours.
                     if pod.matched.is_none() {
                         metadata["annotations"][marks::PLACEMENT] = json!("no subset takes it");

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     api::{marks, to_i32},
     objects::{Kind, Pod},
-    spread::Policy,
+    spread::Layout,
 };
 
 /// Kruise's distance between the costs of neighbouring subsets.
@@ -80,15 +80,15 @@ pub fn deal(pods: &mut [(&Pod, i32)]) {
 }
 
 /// The cost of a subset's `nth` pod.
-pub fn of_slot(policy: &Policy, subset: usize, nth: u64) -> i32 {
-    let subsets = to_i32(policy.subsets.len() as u64);
-    match policy.sequence.slot(subset, nth) {
+pub fn of_slot(layout: &Layout, subset: usize, nth: u64) -> i32 {
+    let subsets = to_i32(layout.subsets.len() as u64);
+    match layout.sequence.slot(subset, nth) {
         // A pod in a fallback subset has no slot and takes the other arm: below every rank.
-        Some(slot) if policy.sequence.is_ranked() => {
+        Some(slot) if layout.sequence.is_ranked() => {
             (RANK_BASE - to_i32(slot)).max(STEP * (subsets + 1))
         }
-        None if policy.balance.is_some() => {
-            let turn = nth.saturating_mul(policy.subsets.len() as u64) + subset as u64;
+        None if layout.balance.is_some() => {
+            let turn = nth.saturating_mul(layout.subsets.len() as u64) + subset as u64;
             (SLOTLESS_BASE - to_i32(turn)).max(RANK_BASE / 2)
         }
         _ => STEP * (subsets - to_i32(subset as u64)),
@@ -99,8 +99,8 @@ pub fn of_surplus(subset: usize) -> i32 {
     -STEP * (to_i32(subset as u64) + 1)
 }
 
-pub fn of_unplaced(policy: &Policy) -> i32 {
-    -STEP * (to_i32(policy.subsets.len() as u64) + 1)
+pub fn of_unplaced(layout: &Layout) -> i32 {
+    -STEP * (to_i32(layout.subsets.len() as u64) + 1)
 }
 
 /// The active pods of one subset in one revision.
@@ -115,7 +115,7 @@ pub struct Members<'a> {
 
 /// The fewest changes that give the pods within the cap the subset's first slots, one each, and
 /// mark the least valuable of the others as surplus.
-pub fn repair<'a>(policy: &Policy, members: Members<'a>) -> Vec<(&'a Pod, i32)> {
+pub fn repair<'a>(layout: &Layout, members: Members<'a>) -> Vec<(&'a Pod, i32)> {
     let Members { subset, mut pods, creating, cap } = members;
     let excess = cap.map_or(0, |cap| (pods.len() as u64).saturating_sub(cap)) as usize;
     if excess > 0 {
@@ -126,7 +126,7 @@ pub fn repair<'a>(policy: &Policy, members: Members<'a>) -> Vec<(&'a Pod, i32)> 
     let mut changes: Vec<_> =
         surplus.iter().filter(|pod| pod.cost != Some(cost)).map(|pod| (*pod, cost)).collect();
 
-    let costs = (1..=kept.len() as u64 + creating).map(|nth| of_slot(policy, subset, nth));
+    let costs = (1..=kept.len() as u64 + creating).map(|nth| of_slot(layout, subset, nth));
     let mut free = HashMap::<i32, u64>::new();
     costs.clone().for_each(|cost| *free.entry(cost).or_default() += 1);
     let mut take =
@@ -151,27 +151,27 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::testing::{pod, policy};
+    use crate::testing::{layout, pod};
 
     #[test]
     fn counts_have_kruises_values() {
-        let policy = policy("3 2 -");
-        let costs = [0, 1, 2].map(|i| (of_slot(&policy, i, 1), of_surplus(i)));
+        let layout = layout("3 2 -");
+        let costs = [0, 1, 2].map(|i| (of_slot(&layout, i, 1), of_surplus(i)));
         assert_eq!(costs, [(300, -100), (200, -200), (100, -300)]);
-        assert_eq!(of_unplaced(&policy), -400);
+        assert_eq!(of_unplaced(&layout), -400);
     }
 
     #[test]
     fn percentages_rank_each_slot() {
-        let policy = policy("50% - -");
-        assert_eq!(of_slot(&policy, 0, 1), 999_999);
-        assert_eq!(of_slot(&policy, 1, 2), 999_996);
-        assert_eq!(of_slot(&policy, 2, 1), 100);
+        let layout = layout("50% - -");
+        assert_eq!(of_slot(&layout, 0, 1), 999_999);
+        assert_eq!(of_slot(&layout, 1, 2), 999_996);
+        assert_eq!(of_slot(&layout, 2, 1), 100);
     }
 
     fn changes(limits: &str, pods: &[Pod], creating: u64, cap: Option<u64>) -> Vec<(String, i32)> {
         let members = Members { subset: 0, pods: pods.iter().collect(), creating, cap };
-        let changes = repair(&policy(limits), members);
+        let changes = repair(&layout(limits), members);
         changes.into_iter().map(|(pod, cost)| (pod.id.name.clone(), cost)).collect()
     }
 

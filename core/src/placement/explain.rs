@@ -4,30 +4,30 @@ use super::{
     fit::Barriers,
     openings::{self, Openings},
 };
-use crate::spread::Policy;
+use crate::spread::Layout;
 
 /// Keeps the annotation short however many subsets were passed over.
 const MAX_REASONS: usize = 3;
 
 /// Says why a pod goes to `chosen`: what kept it out of the subsets before, if anything did.
 pub(crate) fn explain(
-    policy: &Policy,
+    layout: &Layout,
     held: &[u64],
     openings: &Openings<'_>,
     barriers: &Barriers,
     chosen: Option<usize>,
 ) -> String {
     let size = held.iter().sum::<u64>() + 1;
-    let name = |subset: usize| &policy.subsets[subset].name;
-    let cap = |subset| policy.sequence.cap(subset, size);
+    let name = |subset: usize| &layout.subsets[subset].name;
+    let cap = |subset| layout.sequence.cap(subset, size);
     let is_full = |subset: usize| cap(subset).is_some_and(|cap| held[subset] >= cap);
     // That a subset is full is reason enough, unless a volume would have overruled that.
     let is_barred = |subset| !barriers.allows(subset) && (barriers.is_tied() || !is_full(subset));
     let obstacle = |subset: usize| match (openings.closed_since(subset), cap(subset)) {
         _ if is_barred(subset) => barriers.reason(subset).map(String::from),
-        _ if policy.subsets[subset].is_closed() => Some(format!("{} is closed", name(subset))),
+        _ if layout.subsets[subset].is_closed() => Some(format!("{} is closed", name(subset))),
         (Some(since), _) => {
-            let until = openings::probe_at(policy, since).strftime("%H:%M");
+            let until = openings::probe_at(layout, since).strftime("%H:%M");
             Some(format!(
                 "{} is unschedulable until a probe succeeds, from {until} UTC",
                 name(subset)
@@ -57,11 +57,11 @@ pub(crate) fn explain(
         return format!("it is the probe of {}, which is closed", name(subset));
     }
     let (name, nth, floor) =
-        (name(subset), held[subset] + 1, policy.sequence.limits()[subset].floor);
+        (name(subset), held[subset] + 1, layout.sequence.limits()[subset].floor);
     let is_named =
-        |&from: &usize| !openings.is_open(from) && policy.fallbacks(from).contains(&subset);
+        |&from: &usize| !openings.is_open(from) && layout.fallbacks(from).contains(&subset);
     if let Some(from) = openings.home(held).filter(is_named) {
-        return format!("fell back from {}: {reasons}", policy.subsets[from].name);
+        return format!("fell back from {}: {reasons}", layout.subsets[from].name);
     }
     match cap(subset) {
         _ if nth <= floor => format!("{name} is below its minimum ({nth}/{floor})"),

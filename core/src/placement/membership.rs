@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::survey::{Subject, Survey};
 use crate::{
     objects::{AllowList, Kind, Node, Owner, Pod, Target, Workload},
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
 };
 
 /// The workloads whose spread could place a pod, given its owner and the owners above that. They
@@ -87,12 +87,12 @@ impl TargetView {
     pub fn survey<'n>(
         &self,
         spread: &Spread,
-        policy: &Policy,
+        layout: &Layout,
         declared: Option<u64>,
         node: impl Fn(&str) -> Option<&'n Node>,
     ) -> Survey<'_> {
         let (owners, pods) = (&Vec::from_iter(self.owners()), &Vec::from_iter(self.pods()));
         let (spread, target) = (&spread.id.name, self.target.as_deref());
-        Subject { spread, policy, target, declared, owners, pods }.survey(node)
+        Subject { spread, layout, target, declared, owners, pods }.survey(node)
     }
 }

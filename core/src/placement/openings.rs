@@ -7,7 +7,7 @@ use super::fit::Barriers;
 use crate::{
     api::{SubsetCondition, SubsetStatus, WorkloadSpreadStatus},
     condition::Verdict,
-    spread::{Cap, OnFailure, Policy},
+    spread::{Cap, Layout, OnFailure},
 };
 
 /// Stands for the time of a closure that the spec makes.
@@ -15,7 +15,7 @@ const BY_HAND: Timestamp = Timestamp::UNIX_EPOCH;
 
 #[derive(Clone, Debug)]
 pub struct Openings<'a> {
-    policy: &'a Policy,
+    layout: &'a Layout,
     /// By subset, when it was closed.
     closures: Vec<Option<Timestamp>>,
     /// By subset, whether it takes one pod although it is closed.
@@ -60,10 +60,10 @@ impl Leeway {
 }
 
 impl<'a> Openings<'a> {
-    pub fn of(policy: &'a Policy, status: &WorkloadSpreadStatus, revision: &str) -> Self {
+    pub fn of(layout: &'a Layout, status: &WorkloadSpreadStatus, revision: &str) -> Self {
         let own = status.versioned_subset_statuses.get(revision).map_or(&[][..], Vec::as_slice);
-        let mut openings = Self::all(policy);
-        for (i, subset) in policy.subsets.iter().enumerate() {
+        let mut openings = Self::all(layout);
+        for (i, subset) in layout.subsets.iter().enumerate() {
             let named = |entry: &&SubsetStatus| entry.name == subset.name;
             let (own, all) = (own.iter().find(named), status.subset_statuses.iter().find(named));
             let has = |entry: Option<&SubsetStatus>, type_, holds| {
@@ -74,7 +74,7 @@ impl<'a> Openings<'a> {
             // The status may predate a spec that has made the spread Fixed.
             if subset.is_closed() {
                 openings.closures[i] = Some(BY_HAND);
-            } else if !policy.strategy.always_waits() {
+            } else if !layout.strategy.always_waits() {
                 let breaker = all.filter(|all| all.is_closed_to_all()).or(own);
                 openings.closures[i] = breaker.and_then(SubsetStatus::closed_since);
                 openings.probes[i] = has(breaker, SubsetCondition::PROBE, true);
@@ -92,10 +92,10 @@ impl<'a> Openings<'a> {
         openings
     }
 
-    fn all(policy: &'a Policy) -> Self {
-        let (none, no) = (vec![None; policy.subsets.len()], vec![false; policy.subsets.len()]);
+    fn all(layout: &'a Layout) -> Self {
+        let (none, no) = (vec![None; layout.subsets.len()], vec![false; layout.subsets.len()]);
         Self {
-            policy,
+            layout,
             closures: none.clone(),
             probes: no.clone(),
             probed: no.clone(),
@@ -117,7 +117,7 @@ impl<'a> Openings<'a> {
 
     /// Whether it closed because it failed a pod, and not by hand.
     pub(crate) fn has_tripped(&self, subset: usize) -> bool {
-        self.closures[subset].is_some() && !self.policy.subsets[subset].is_closed()
+        self.closures[subset].is_some() && !self.layout.subsets[subset].is_closed()
     }
 
     /// The same openings, with this subset closed too.
@@ -153,7 +153,7 @@ impl<'a> Openings<'a> {
 
     /// Whether a pod that goes to no subset must keep off the nodes of those that were closed by hand.
     pub(crate) fn keeps_off(&self) -> bool {
-        !self.overflow_is_full && self.policy.closed_terms().next().is_some()
+        !self.overflow_is_full && self.layout.closed_terms().next().is_some()
     }
 
     pub fn is_blocked(&self, subset: usize) -> bool {
@@ -187,7 +187,7 @@ impl<'a> Openings<'a> {
 
     /// Volumes win over caps and closures.
     fn by_volumes(&self, held: &[u64], size: u64, barriers: &Barriers) -> Option<usize> {
-        let cap = |subset| self.policy.sequence.cap(subset, size);
+        let cap = |subset| self.layout.sequence.cap(subset, size);
         let excess = |subset| cap(subset).map_or(0, |cap| (held[subset] + 1).saturating_sub(cap));
         let reaching = (0..held.len()).filter(|&subset| barriers.allows(subset));
         reaching.min_by_key(|&subset| (!self.is_open(subset), excess(subset)))
@@ -196,12 +196,12 @@ impl<'a> Openings<'a> {
     /// The subset of the earliest slot that is not held. A pod that fell back holds the slot that
     /// it came from, while that is closed.
     pub(crate) fn home(&self, held: &[u64]) -> Option<usize> {
-        let sequence = &self.policy.sequence;
-        if !self.policy.has_fallbacks() || (0..held.len()).all(|subset| self.is_open(subset)) {
+        let sequence = &self.layout.sequence;
+        if !self.layout.has_fallbacks() || (0..held.len()).all(|subset| self.is_open(subset)) {
             return sequence.earliest(held, |_| true);
         }
         let (mut slots, shape) = (held.to_vec(), sequence.shape(held.iter().sum::<u64>() + 1));
-        for (from, to, pods) in fallen_back(self.policy, held, &shape, |from| !self.is_open(from)) {
+        for (from, to, pods) in fallen_back(self.layout, held, &shape, |from| !self.is_open(from)) {
             (slots[from], slots[to]) = (slots[from] + pods, slots[to] - pods);
         }
         sequence.earliest(&slots, |_| true)
@@ -213,7 +213,7 @@ impl<'a> Openings<'a> {
     }
 
     fn named(&self, home: usize, is_usable: impl Fn(usize) -> bool) -> Option<usize> {
-        let mut named = self.policy.fallbacks(home).iter().copied();
+        let mut named = self.layout.fallbacks(home).iter().copied();
         if self.is_open(home) { None } else { named.find(|&other| is_usable(other)) }
     }
 
@@ -228,10 +228,10 @@ impl<'a> Openings<'a> {
         barriers: &Barriers,
     ) -> Option<usize> {
         let may_unplace =
-            self.policy.strategy.on_failure == OnFailure::MoveOrUnplace && !barriers.needs_subset();
+            self.layout.strategy.on_failure == OnFailure::MoveOrUnplace && !barriers.needs_subset();
         // An unplaced pod asks every autoscaler at once, except those of pools that it does not tolerate.
         let is_worth_a_wait =
-            |i: usize| !may_unplace || (self.overflow_is_full && self.policy.subsets[i].widens());
+            |i: usize| !may_unplace || (self.overflow_is_full && self.layout.subsets[i].widens());
         let first = |is_eligible: &dyn Fn(usize) -> bool| {
             let takes_it = |i| self.is_open(i) && barriers.allows(i) && is_eligible(i);
             self.named(home, takes_it).or_else(|| self.with_room(home, held, size, takes_it))
@@ -250,7 +250,7 @@ impl<'a> Openings<'a> {
         size: u64,
         takes_it: impl Fn(usize) -> bool,
     ) -> Option<usize> {
-        let sequence = &self.policy.sequence;
+        let sequence = &self.layout.sequence;
         let has_room =
             |i| self.is_shared() || sequence.cap(i, size).is_none_or(|cap| held[i] < cap);
         let is_uncapped = sequence.has_percentages() && !self.is_open(home);
@@ -271,15 +271,15 @@ impl<'a> Openings<'a> {
         }
         // A count on the last subset says that further pods start unplaced, unless fallbacks say where they go.
         let last = held.len() - 1;
-        let overflows = matches!(self.policy.sequence.limits()[last].cap, Cap::Count(_))
+        let overflows = matches!(self.layout.sequence.limits()[last].cap, Cap::Count(_))
             && self.is_open(last)
-            && !self.policy.has_fallbacks();
+            && !self.layout.has_fallbacks();
         (self.has_tripped(home) && barriers.allows(home) && !overflows).then_some(home)
     }
 
     /// Whether the open subsets share the percentage of a closed one.
     pub(crate) fn is_shared(&self) -> bool {
-        self.policy.sequence.shares_closed_parts()
+        self.layout.sequence.shares_closed_parts()
             && (0..self.probes.len()).any(|i| !self.is_open(i))
     }
 
@@ -288,7 +288,7 @@ impl<'a> Openings<'a> {
         if !self.is_blocked(usual) {
             return usual;
         }
-        let (sequence, Leeway { size, beyond }) = (&self.policy.sequence, self.leeway);
+        let (sequence, Leeway { size, beyond }) = (&self.layout.sequence, self.leeway);
         let shape = sequence.shape(size);
         let is_free = |i: usize| self.is_open(i) && !self.is_blocked(i) && barriers.allows(i);
         let within = sequence.earliest(held, |i| is_free(i) && held[i] < shape[i]);
@@ -297,9 +297,9 @@ impl<'a> Openings<'a> {
         }
         let takes_it =
             |i| is_free(i) && sequence.cap(i, size + beyond).is_none_or(|cap| held[i] < cap);
-        let named = self.policy.fallbacks(usual).iter().copied().find(|&i| is_free(i));
+        let named = self.layout.fallbacks(usual).iter().copied().find(|&i| is_free(i));
         // Where pods wait for their subset, one that has no slots is never used.
-        let may_move = self.policy.strategy.always_moves();
+        let may_move = self.layout.strategy.always_moves();
         let fallback = || sequence.fallback(held, size + beyond, |i| may_move && takes_it(i));
         named.or_else(|| sequence.earliest(held, takes_it)).or_else(fallback).unwrap_or(usual)
     }
@@ -312,14 +312,14 @@ pub(crate) fn outside(held: &[u64], shape: &[u64]) -> u64 {
 
 /// The pods that subsets lack and their named fallbacks have in excess, as `(from, to, how many)`.
 pub(crate) fn fallen_back(
-    policy: &Policy,
+    layout: &Layout,
     held: &[u64],
     shape: &[u64],
     is_counted: impl Fn(usize) -> bool,
 ) -> Vec<(usize, usize, u64)> {
     let (mut held, mut found) = (held.to_vec(), Vec::new());
     for from in (0..held.len()).filter(|&from| is_counted(from)) {
-        for &to in policy.fallbacks(from) {
+        for &to in layout.fallbacks(from) {
             let pods =
                 shape[from].saturating_sub(held[from]).min(held[to].saturating_sub(shape[to]));
             if pods > 0 {
@@ -332,17 +332,17 @@ pub(crate) fn fallen_back(
 }
 
 /// By subset, whether it is closed: by hand, or to any revision.
-pub fn closures(policy: &Policy, status: &WorkloadSpreadStatus) -> Vec<bool> {
+pub fn closures(layout: &Layout, status: &WorkloadSpreadStatus) -> Vec<bool> {
     let has_tripped = |name: &str| {
         let entry = status.subset_statuses.iter().find(|entry| entry.name == name);
-        !policy.strategy.always_waits() && entry.is_some_and(|entry| entry.closed_since().is_some())
+        !layout.strategy.always_waits() && entry.is_some_and(|entry| entry.closed_since().is_some())
     };
-    policy.subsets.iter().map(|subset| subset.is_closed() || has_tripped(&subset.name)).collect()
+    layout.subsets.iter().map(|subset| subset.is_closed() || has_tripped(&subset.name)).collect()
 }
 
 /// When the clock allows a probe in a subset that closed at `since`.
-pub fn probe_at(policy: &Policy, since: Timestamp) -> Timestamp {
-    since.checked_add(policy.strategy.probe_after).unwrap_or(Timestamp::MAX)
+pub fn probe_at(layout: &Layout, since: Timestamp) -> Timestamp {
+    since.checked_add(layout.strategy.probe_after).unwrap_or(Timestamp::MAX)
 }
 
 /// Notes that admission has sent a revision's pod to a closed subset, so that no other follows it.
@@ -362,20 +362,20 @@ pub(crate) fn record_probe(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{adaptive, at, policy, with_fallbacks};
+    use crate::testing::{adaptive, at, layout, with_fallbacks};
 
     /// The subsets of the first pods, with these closed and these blocked.
-    fn fill(policy: &Policy, [closed, blocked]: [&str; 2], leeway: Leeway, pods: usize) -> String {
-        let mut openings = Openings { leeway, ..Openings::all(policy) };
-        for (i, subset) in policy.subsets.iter().enumerate() {
+    fn fill(layout: &Layout, [closed, blocked]: [&str; 2], leeway: Leeway, pods: usize) -> String {
+        let mut openings = Openings { leeway, ..Openings::all(layout) };
+        for (i, subset) in layout.subsets.iter().enumerate() {
             openings.closures[i] = closed.contains(&subset.name).then_some(at(0));
             openings.blocked[i] = blocked.contains(&subset.name).then_some(at(0));
         }
-        let mut held = vec![0; policy.subsets.len()];
+        let mut held = vec![0; layout.subsets.len()];
         let place = |_| match openings.choose(&held, &Barriers::default()) {
             Some(subset) => {
                 held[subset] += 1;
-                policy.subsets[subset].name.as_str()
+                layout.subsets[subset].name.as_str()
             }
             None => "-",
         };
@@ -392,8 +392,8 @@ mod tests {
             ("2..30% -", "- a", "b", "aaaaaa"),
             ("50% 50%", "b a", "ab", "ababab"),
         ] {
-            let policy = with_fallbacks(limits, fallbacks);
-            assert_eq!(fill(&policy, [closed, ""], Leeway::default(), 6), expected, "{limits}");
+            let layout = with_fallbacks(limits, fallbacks);
+            assert_eq!(fill(&layout, [closed, ""], Leeway::default(), 6), expected, "{limits}");
         }
     }
 
@@ -407,41 +407,41 @@ mod tests {
             ("2 -", "ab", "aabb", "----"),
             ("1 2", "a", "bb--", "bb--"),
         ] {
-            let mut policy = adaptive(limits, 30, None);
-            assert_eq!(fill(&policy, [closed, ""], Leeway::default(), 4), own, "{limits}");
-            policy.strategy = policy.strategy.in_policy();
-            assert_eq!(fill(&policy, [closed, ""], Leeway::default(), 4), in_policy, "{limits}");
+            let mut layout = adaptive(limits, 30, None);
+            assert_eq!(fill(&layout, [closed, ""], Leeway::default(), 4), own, "{limits}");
+            layout.strategy = layout.strategy.in_policy();
+            assert_eq!(fill(&layout, [closed, ""], Leeway::default(), 4), in_policy, "{limits}");
         }
     }
 
     #[test]
     fn a_place_with_a_node_comes_before_one_that_waits_for_an_autoscaler() {
-        let mut policy = with_fallbacks("- - -", "bc - -");
-        let next = |policy: &Policy, lacks_nodes: [bool; 3], overflow_is_full| {
-            let openings = Openings::all(policy).without(0, at(0));
+        let mut layout = with_fallbacks("- - -", "bc - -");
+        let next = |layout: &Layout, lacks_nodes: [bool; 3], overflow_is_full| {
+            let openings = Openings::all(layout).without(0, at(0));
             let openings =
                 Openings { lacks_nodes: lacks_nodes.into(), overflow_is_full, ..openings };
             openings.choose(&[0; 3], &Barriers::default())
         };
-        assert_eq!(next(&policy, [true, true, false], false), Some(2));
-        assert_eq!(next(&policy, [true; 3], false), Some(1));
-        policy.strategy = policy.strategy.in_policy();
-        policy.subsets[2].tolerations = Some(vec![Default::default()]);
-        assert_eq!([false, true].map(|full| next(&policy, [true; 3], full)), [None, Some(2)]);
+        assert_eq!(next(&layout, [true, true, false], false), Some(2));
+        assert_eq!(next(&layout, [true; 3], false), Some(1));
+        layout.strategy = layout.strategy.in_policy();
+        layout.subsets[2].tolerations = Some(vec![Default::default()]);
+        assert_eq!([false, true].map(|full| next(&layout, [true; 3], full)), [None, Some(2)]);
     }
 
     #[test]
     fn a_blocked_subset_is_filled_last_and_left_only_as_far_as_the_leeway_goes() {
-        for (policy, size, beyond, expected) in [
-            (policy("2 -"), 3, 0, "baa"),
-            (policy("50% 50%"), 4, 0, "bbaa"),
-            (policy("4 -"), 4, 0, "aaaa"),
-            (policy("4 -"), 4, 1, "baaa"),
-            (policy("- -"), 4, 1, "aaaa"),
+        for (layout, size, beyond, expected) in [
+            (layout("2 -"), 3, 0, "baa"),
+            (layout("50% 50%"), 4, 0, "bbaa"),
+            (layout("4 -"), 4, 0, "aaaa"),
+            (layout("4 -"), 4, 1, "baaa"),
+            (layout("- -"), 4, 1, "aaaa"),
             (adaptive("- -", 30, None), 4, 2, "bbaa"),
-            (policy("2 1"), 3, 1, "baa"),
+            (layout("2 1"), 3, 1, "baa"),
         ] {
-            assert_eq!(fill(&policy, ["", "a"], Leeway { size, beyond }, size as usize), expected);
+            assert_eq!(fill(&layout, ["", "a"], Leeway { size, beyond }, size as usize), expected);
         }
     }
 

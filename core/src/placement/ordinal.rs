@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::WorkloadSpreadStatus,
     objects::{Pod, Workload},
-    spread::{Cap, Policy, Sequence, Spread},
+    spread::{Cap, Layout, Sequence, Spread},
 };
 
 /// No owner has this many creates in flight, and a made-up ordinal must not buy a long loop.
@@ -23,7 +23,7 @@ const MAX_DISPLACED: u64 = 1_000;
 #[derive(Clone, Copy)]
 pub(crate) struct Ordinals<'a> {
     pub spread: &'a Spread,
-    pub policy: &'a Policy,
+    pub layout: &'a Layout,
     pub owner: &'a Workload,
     /// The owner's, if they have been listed. Without them it is taken that each is at home.
     pub pods: Option<&'a [&'a Pod]>,
@@ -31,7 +31,7 @@ pub(crate) struct Ordinals<'a> {
 
 /// Places the pod with this ordinal.
 pub(crate) fn place(
-    Ordinals { spread, policy, owner, pods }: Ordinals<'_>,
+    Ordinals { spread, layout, owner, pods }: Ordinals<'_>,
     ordinal: Option<u64>,
     openings: &Openings<'_>,
     barriers: &Barriers,
@@ -40,9 +40,9 @@ pub(crate) fn place(
     let Some(index) = ordinal.and_then(|ordinal| owner.index_of(ordinal)) else {
         return Ok(placement(None, "its name has no ordinal of this StatefulSet".into()));
     };
-    let sequence = &policy.sequence;
+    let sequence = &layout.sequence;
     let explained =
-        |subset, held: &[u64]| placement(subset, explain(policy, held, openings, barriers, subset));
+        |subset, held: &[u64]| placement(subset, explain(layout, held, openings, barriers, subset));
     let Some(home) = sequence.subset_of(index + 1) else {
         let held = sequence.shape(index);
         return Ok(explained(openings.beyond_caps(&held, index + 1, barriers), &held));
@@ -52,14 +52,14 @@ pub(crate) fn place(
     if named.is_some() || (is_usable && pods.is_none()) {
         return Ok(explained(named.or(Some(home)), &sequence.shape(index)));
     }
-    let siblings = Siblings::count(spread, policy, owner, index, pods.ok_or(Need::Look)?);
+    let siblings = Siblings::count(spread, layout, owner, index, pods.ok_or(Need::Look)?);
     let room = siblings.room(sequence, openings, barriers);
     if siblings.missing_before[home] < room[home] {
         return Ok(explained(Some(home), &sequence.shape(index)));
     }
     Ok(match siblings.displace(home, &room, sequence, openings, barriers) {
         (Some(subset), _) if is_usable && subset != home => {
-            let name = &policy.subsets[home].name;
+            let name = &layout.subsets[home].name;
             placement(Some(subset), format!("{name} is full with the pods of other ordinals"))
         }
         (subset, held) => explained(subset, &held),
@@ -68,23 +68,23 @@ pub(crate) fn place(
 
 /// Whether the controller has found every pod at home, under this spec and these ordinals.
 pub fn is_settled(spread: &Spread, owner: &Workload) -> bool {
-    spread.is_counted() && spread.status.settled_ordinals == Some(layout(owner))
+    spread.is_counted() && spread.status.settled_ordinals == Some(ordinals_of(owner))
 }
 
 /// What the controller writes for [`is_settled`] to read. `status` has the closures as they will be.
 pub fn settled(
     spread: &Spread,
-    policy: &Policy,
+    layout: &Layout,
     status: &WorkloadSpreadStatus,
     owner: &Workload,
     pods: &[&Pod],
 ) -> Option<String> {
     let is_at_home = |pod: &&Pod| {
         let index = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
-        let home = index.and_then(|index| policy.sequence.subset_of(index + 1));
-        !pod.is_active() || policy.subset_of(&spread.id.name, pod) == home
+        let home = index.and_then(|index| layout.sequence.subset_of(index + 1));
+        !pod.is_active() || layout.subset_of(&spread.id.name, pod) == home
     };
-    let is_open = !openings::closures(policy, status).contains(&true);
+    let is_open = !openings::closures(layout, status).contains(&true);
     // A pod that is missing may be on its way, to where an earlier spec or closure has sent it.
     let is_wanted = |pod: &&&Pod| {
         let index = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
@@ -93,12 +93,12 @@ pub fn settled(
     let is_sure = is_settled(spread, owner)
         || (spread.generation <= 1 && spread.status.observed_generation.is_none())
         || pods.iter().filter(is_wanted).count() as u64 == owner.size;
-    (policy.target.kind.is_ordinal() && is_open && is_sure && pods.iter().all(is_at_home))
-        .then(|| layout(owner))
+    (layout.target.kind.is_ordinal() && is_open && is_sure && pods.iter().all(is_at_home))
+        .then(|| ordinals_of(owner))
 }
 
 /// As in `from 0 without 3-5`.
-fn layout(owner: &Workload) -> String {
+fn ordinals_of(owner: &Workload) -> String {
     let reserved = owner.reserved.iter();
     let reserved = reserved.map(|range| format!(" without {}-{}", range.start(), range.end()));
     format!("from {}{}", owner.first_ordinal, reserved.collect::<String>())
@@ -120,15 +120,15 @@ struct Siblings {
 impl Siblings {
     fn count(
         spread: &Spread,
-        policy: &Policy,
+        layout: &Layout,
         owner: &Workload,
         index: u64,
         pods: &[&Pod],
     ) -> Self {
-        let (sequence, size) = (&policy.sequence, owner.size.max(index + 1));
+        let (sequence, size) = (&layout.sequence, owner.size.max(index + 1));
         let mut siblings = Self {
             size,
-            existing: vec![0; policy.subsets.len()],
+            existing: vec![0; layout.subsets.len()],
             missing: sequence.shape(size),
             missing_before: sequence.shape(index),
         };
@@ -140,7 +140,7 @@ impl Siblings {
             let home = other.and_then(|other| sequence.subset_of(other + 1));
             // One that fell back takes no place from its subset's own ordinals.
             let has_fallen_back =
-                |subset: &usize| home.is_some_and(|home| policy.fallbacks(home).contains(subset));
+                |subset: &usize| home.is_some_and(|home| layout.fallbacks(home).contains(subset));
             // One whose ordinal is no longer wanted holds its place under a count until it is
             // deleted. A share is one of the pods that stay.
             let is_leaving = other.is_none_or(|other| other >= size);
@@ -148,7 +148,7 @@ impl Siblings {
                 let is_share = matches!(sequence.limits()[*subset].cap, Cap::Percent(_));
                 !(has_fallen_back(subset) || (is_leaving && is_share))
             };
-            if let Some(subset) = policy.subset_of(&spread.id.name, pod).filter(holds_place) {
+            if let Some(subset) = layout.subset_of(&spread.id.name, pod).filter(holds_place) {
                 siblings.existing[subset] += 1;
             }
             if let Some((other, home)) = other.filter(|other| *other < size).zip(home) {
@@ -225,10 +225,10 @@ mod tests {
         pods: Option<&[Pod]>,
         barriers: &Barriers,
     ) -> Result<Placement, Need> {
-        let (policy, pods) = (spread.in_force().unwrap(), pods.map(Vec::from_iter));
-        let openings = Openings::of(policy, &spread.status, REVISION);
+        let (layout, pods) = (spread.in_force().unwrap(), pods.map(Vec::from_iter));
+        let openings = Openings::of(layout, &spread.status, REVISION);
         place(
-            Ordinals { spread, policy, owner, pods: pods.as_deref() },
+            Ordinals { spread, layout, owner, pods: pods.as_deref() },
             Some(ordinal),
             &openings,
             barriers,

@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 use super::{Barriers, Openings};
 use crate::{
     objects::{Kind, Pod},
-    spread::Policy,
+    spread::Layout,
 };
 
 /// The revision of the template that a CloneSet's pod was made from, or has been updated to.
@@ -26,7 +26,7 @@ pub(crate) struct Predecessors(Vec<usize>);
 impl Predecessors {
     pub fn new<'a>(
         spread: &str,
-        policy: &Policy,
+        layout: &Layout,
         revision: &str,
         pods: impl Iterator<Item = &'a Pod>,
     ) -> Self {
@@ -36,7 +36,7 @@ impl Predecessors {
         old.sort_by_key(|pod| {
             (pod.ready_since.is_none(), pod.ready_since, pod.created, Reverse(pod.cost))
         });
-        Self(old.into_iter().filter_map(|pod| policy.subset_of(spread, pod)).collect())
+        Self(old.into_iter().filter_map(|pod| layout.subset_of(spread, pod)).collect())
     }
 
     /// The slots that the new revision holds, of those that all do.
@@ -49,7 +49,7 @@ impl Predecessors {
     /// Where the next pod goes, of a workload that has `size`. Without predecessors, that is as usual.
     pub fn choose(
         &self,
-        policy: &Policy,
+        layout: &Layout,
         held: &[u64],
         size: u64,
         openings: &Openings<'_>,
@@ -57,7 +57,7 @@ impl Predecessors {
     ) -> Option<usize> {
         let own = self.own(held);
         let surges = !self.0.is_empty() && held.iter().sum::<u64>() >= size;
-        let stand_in = self.stand_in(policy, held, size, openings).filter(|&i| barriers.allows(i));
+        let stand_in = self.stand_in(layout, held, size, openings).filter(|&i| barriers.allows(i));
         let usual =
             stand_in.or_else(|| openings.usual(if surges { &own } else { held }, barriers))?;
         Some(openings.avoid_blocked(usual, &own, barriers))
@@ -66,7 +66,7 @@ impl Predecessors {
     /// The subset of a pod that surges. `None` if it does not, or if no open subset suits it.
     fn stand_in(
         &self,
-        policy: &Policy,
+        layout: &Layout,
         held: &[u64],
         size: u64,
         openings: &Openings<'_>,
@@ -74,7 +74,7 @@ impl Predecessors {
         if self.0.is_empty() || held.iter().sum::<u64>() < size {
             return None;
         }
-        let (shape, own) = (policy.sequence.shape(size), self.own(held));
+        let (shape, own) = (layout.sequence.shape(size), self.own(held));
         let lacks =
             |pods: &[u64], subset: usize| openings.is_open(subset) && pods[subset] < shape[subset];
         let mut stand_ins: Vec<_> =
@@ -84,7 +84,7 @@ impl Predecessors {
             stand_ins[subset] -= u64::from(has_stand_in);
             !has_stand_in && lacks(&own, subset)
         });
-        let vacated = policy.sequence.earliest(held, |subset| lacks(held, subset));
+        let vacated = layout.sequence.earliest(held, |subset| lacks(held, subset));
         vacated.or_else(|| left_over.next())
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::cost;
 use crate::{
     objects::{Kind, Node, Phase, Pod, UNVERSIONED, Workload},
-    spread::Policy,
+    spread::Layout,
 };
 
 /// Keeps a line of `kubectl get` readable.
@@ -15,7 +15,7 @@ const MAX_SHOWN: usize = 12;
 #[derive(Clone, Copy, Debug)]
 pub struct Subject<'a, 'pod> {
     pub spread: &'a str,
-    pub policy: &'a Policy,
+    pub layout: &'a Layout,
     pub target: Option<&'a Workload>,
     /// What `replicasPathList` makes of the target's size.
     pub declared: Option<u64>,
@@ -56,16 +56,16 @@ pub struct Revision<'pod> {
 impl<'pod> Subject<'_, 'pod> {
     pub fn survey<'node>(&self, node: impl Fn(&str) -> Option<&'node Node>) -> Survey<'pod> {
         let is_versioned = |owner: &&&Workload| {
-            self.policy.target.kind.delegate().is_some()
+            self.layout.target.kind.delegate().is_some()
                 || owner.revision != UNVERSIONED && owner.rollout > 0
         };
         let sets = self.owners.iter().filter(is_versioned);
         let sets: BTreeMap<_, _> =
-            sets.map(|set| (self.policy.revision_made_by(set), *set)).collect();
+            sets.map(|set| (self.layout.revision_made_by(set), *set)).collect();
         let wanting = sets.iter().filter(|(_, set)| set.wants > 0);
         let mut pods: BTreeMap<_, _> = wanting.map(|(name, _)| (*name, Vec::new())).collect();
         for pod in self.pods.iter().filter(|pod| pod.is_active()) {
-            pods.entry(self.policy.revision_of(pod)).or_default().push(*pod);
+            pods.entry(self.layout.revision_of(pod)).or_default().push(*pod);
         }
         if pods.is_empty() {
             pods.insert(UNVERSIONED, Vec::new());
@@ -73,11 +73,11 @@ impl<'pod> Subject<'_, 'pod> {
 
         // Nothing says how many of an owner's pods a filter will let through.
         let desired = |owner: &Workload| {
-            (!self.policy.is_filtered() && owner.wants != Workload::UNBOUNDED)
+            (!self.layout.is_filtered() && owner.wants != Workload::UNBOUNDED)
                 .then_some(owner.wants)
         };
         // A CronJob has as many pods as its Jobs together.
-        let target = self.target.filter(|_| !self.policy.target.kind.is_cron_job());
+        let target = self.target.filter(|_| !self.layout.target.kind.is_cron_job());
         let declared = self.declared.or_else(|| desired(target?));
         let is_alone = pods.len() == 1;
         let revision = |(name, pods): (&str, Vec<&'pod Pod>)| {
@@ -94,7 +94,7 @@ impl<'pod> Subject<'_, 'pod> {
         let size = declared.unwrap_or(total);
         // A canary may rest at more pods than its Rollout's size. A Deployment never does.
         let is_rolling =
-            total < size || (self.policy.target.kind == Kind::Deployment && total > size);
+            total < size || (self.layout.target.kind == Kind::Deployment && total > size);
         let is_scaling = is_rolling
             || revisions.iter().any(|revision| revision.pods().count() as u64 != revision.size);
         Survey { revisions, size, is_scaling }
@@ -107,9 +107,9 @@ impl<'pod> Subject<'_, 'pod> {
         pods: Vec<&'pod Pod>,
         node: impl Fn(&str) -> Option<&'node Node>,
     ) -> Revision<'pod> {
-        let empty = Revision::empty(name, self.policy.subsets.len());
-        let mut revision = Revision { size, wanted: self.policy.sequence.shape(size), ..empty };
-        let subset_of = |pod| self.policy.subset_of(self.spread, pod);
+        let empty = Revision::empty(name, self.layout.subsets.len());
+        let mut revision = Revision { size, wanted: self.layout.sequence.shape(size), ..empty };
+        let subset_of = |pod| self.layout.subset_of(self.spread, pod);
         let replaced: HashMap<_, _> =
             pods.iter().filter_map(|pod| Some((&pod.replaces()?.pod, subset_of(pod)))).collect();
         for pod in pods {
@@ -124,7 +124,7 @@ impl<'pod> Subject<'_, 'pod> {
             };
             revision.members[subset].push(pod);
             let placed =
-                self.policy.subsets[subset].required().zip(pod.node.as_deref().and_then(&node));
+                self.layout.subsets[subset].required().zip(pod.node.as_deref().and_then(&node));
             if placed.is_some_and(|(term, node)| !node.satisfies(term)) {
                 revision.misplaced.push(pod);
             }
@@ -199,12 +199,12 @@ impl<'pod> Survey<'pod> {
     }
 
     /// Each subset's pods and how many it should have, as in `a=3/3 b=1/2`.
-    pub fn shape(&self, policy: &Policy) -> String {
-        let shown = policy.subsets.iter().enumerate().take(MAX_SHOWN).map(|(i, subset)| {
+    pub fn shape(&self, layout: &Layout) -> String {
+        let shown = layout.subsets.iter().enumerate().take(MAX_SHOWN).map(|(i, subset)| {
             let wanted: u64 = self.revisions.iter().map(|revision| revision.wanted[i]).sum();
             format!("{}={}/{wanted}", subset.name, self.members(i).count())
         });
-        let more = policy.subsets.len().checked_sub(MAX_SHOWN).filter(|more| *more > 0);
+        let more = layout.subsets.len().checked_sub(MAX_SHOWN).filter(|more| *more > 0);
         shown.chain(more.map(|more| format!("+{more} more"))).collect::<Vec<_>>().join(" ")
     }
 }
@@ -224,12 +224,12 @@ mod tests {
     use super::*;
     use crate::{
         objects::Labels,
-        testing::{owner, pod, policy},
+        testing::{layout, owner, pod},
     };
 
     #[test]
     fn each_revision_is_measured_against_what_its_replica_set_wants() {
-        let policy = policy("2 -");
+        let layout = layout("2 -");
         let set = |revision: &str, rollout, wants| Workload {
             revision: revision.into(),
             rollout,
@@ -240,7 +240,7 @@ mod tests {
             .map(|subset| Pod { labels: labels.clone(), ..pod("p", subset) });
         let survey = Subject {
             spread: "web",
-            policy: &policy,
+            layout: &layout,
             target: Some(&owner(4)),
             declared: None,
             owners: &[&set("old", 1, 4), &set("new", 2, 1), &set("older", 0, 0)],
@@ -251,7 +251,7 @@ mod tests {
             survey.revisions.iter().map(|r| (&*r.name, r.surplus(), r.unplaced.len())).collect();
         assert_eq!(revisions, [("new", 0, 0), ("old", 1, 1)]);
         assert_eq!(
-            (survey.shape(&policy), survey.size, survey.is_scaling),
+            (survey.shape(&layout), survey.size, survey.is_scaling),
             ("a=3/3 b=0/2".into(), 4, true)
         );
     }

@@ -127,7 +127,7 @@ impl<'a> Demand<'a> {
     ) -> Option<Self> {
         let is_possible = forbidden(snapshot).is_none()
             && snapshot.survey.revisions.len() == 1
-            && !(snapshot.policy.is_paused || snapshot.target.deleting);
+            && !(snapshot.layout.is_paused || snapshot.target.deleting);
         is_possible.then_some(Self { timeout: evacuate.timeout(), nodes, notices, now })
     }
 

@@ -15,7 +15,7 @@ use crate::{
         fit::{honours_affinity, is_hard},
         inject,
     },
-    spread::Policy,
+    spread::Layout,
 };
 
 /// The rules on zones, or on other domains, that hold at present.
@@ -52,7 +52,7 @@ pub(super) enum Outlook {
 impl<'a> Zones<'a> {
     /// The template's constraints and `balanceAcross`, over these pods. Replacements are left out.
     pub fn new(
-        policy: &'a Policy,
+        layout: &'a Layout,
         template: &'a TemplateFit,
         nodes: &'a Nodes<'a>,
         pods: &[&Pod],
@@ -83,7 +83,7 @@ impl<'a> Zones<'a> {
                 is_hard,
                 nodes,
                 pods: counts,
-                present: (0..policy.subsets.len()).map(present).collect(),
+                present: (0..layout.subsets.len()).map(present).collect(),
                 possible: template.needs.iter().map(|needs| needs.domains(key, None)).collect(),
             }
         };
@@ -94,7 +94,7 @@ impl<'a> Zones<'a> {
                     && (!honours_taints || needs.admits(node))
             })
         });
-        let balance = policy.balance.iter().map(|one| {
+        let balance = layout.balance.iter().map(|one| {
             rule(&one.topology_key, one.max_skew.unwrap_or(1), one.is_hard(), &|node| {
                 one.is_hard() || template.needs.iter().any(|needs| needs.matches(node))
             })
@@ -217,13 +217,13 @@ mod tests {
         let subset = |name, term| json!({"name": name, "requiredNodeSelectorTerm": term});
         let spread =
             spread_of(json!([subset("a", term("pool", "spot")), subset("b", term("zone", "y"))]));
-        let (policy, template, nodes) =
+        let (layout, template, nodes) =
             (spread.in_force().unwrap(), template(when), ["x", "y", "z"].map(node));
-        let template = TemplateFit::new(policy, &template, UnplacedPod::new(&template), &[]);
+        let template = TemplateFit::new(layout, &template, UnplacedPod::new(&template), &[]);
         let pods = Vec::from_iter(
             pods.chars().map(|zone| Pod { node: Some(zone.into()), ..pod("p", "c") }),
         );
-        read(&Zones::new(policy, &template, &Nodes::new(&nodes), &Vec::from_iter(&pods)), &pods)
+        read(&Zones::new(layout, &template, &Nodes::new(&nodes), &Vec::from_iter(&pods)), &pods)
     }
 
     #[test]

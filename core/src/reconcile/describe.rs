@@ -32,50 +32,50 @@ pub(super) fn describe(
     status: &mut WorkloadSpreadStatus,
     alarm: &Alarm,
 ) -> Vec<Event> {
-    let Observed { spread, policy, nodes, obstacle, refusal, node_wait, .. } = *observed;
+    let Observed { spread, layout, nodes, obstacle, refusal, node_wait, .. } = *observed;
     let held = |one| conditions::held_by_volumes(one, |pod| observed.barriers.of(pod));
     let held = survey.revisions.iter().map(held).sum();
     let is_down = |name: &str| nodes.get(name).is_none_or(|node| node.is_down());
-    let closures = openings::closures(policy, status);
+    let closures = openings::closures(layout, status);
     let takes_pods = |i: usize| fits[i] == Fit::Fits && !closures[i];
-    let balanced = conditions::balanced(policy, survey, is_down, takes_pods, held);
+    let balanced = conditions::balanced(layout, survey, is_down, takes_pods, held);
     let balanced = conditions::with_ranks(balanced, outdated_costs);
     let scheduling =
-        conditions::scheduling(policy, survey, fits, &memory.rescheduling.waits, node_wait, alarm);
+        conditions::scheduling(layout, survey, fits, &memory.rescheduling.waits, node_wait, alarm);
 
     let mut events = Vec::new();
     let (ready, balanced) = match &observed.target.suits {
         Some(spec) => {
             let ready = conditions::ready(spec, obstacle, refusal, &scheduling);
             let (ready, balanced) = observed.reach.amend(ready, balanced, observed.target.declared);
-            let verdicts = conditions::with_switches(policy, ready, balanced);
+            let verdicts = conditions::with_switches(layout, ready, balanced);
             events.extend(memory.announce(&verdicts.0));
             verdicts
         }
         // A spread is often applied before its target, so this raises no event.
         None => {
-            let why = format!("{} does not exist; create it, or correct targetRef", policy.target);
+            let why = format!("{} does not exist; create it, or correct targetRef", layout.target);
             (Verdict::no("TargetNotFound", &why), Verdict::no("TargetNotFound", why))
         }
     };
     let verdicts = [
         (READY, &ready),
         (BALANCED, &balanced),
-        (NODES_MATCHED, &conditions::nodes_matched(policy, fits)),
+        (NODES_MATCHED, &conditions::nodes_matched(layout, fits)),
     ];
     set_conditions(spread, status, &verdicts, alarm.now);
 
-    health::summarise(status, policy, survey);
+    health::summarise(status, layout, survey);
     let pods = survey.revisions.iter().flat_map(Revision::pods);
     let landed = pods.filter_map(|pod| domains.get(pod.node.as_deref()?).copied());
-    status.domains = policy.balance.as_ref().map(|_| balance::summary(landed));
+    status.domains = layout.balance.as_ref().map(|_| balance::summary(landed));
     status.volume_held_pods = Some(to_i32(held));
-    let fallen_back = survey.revisions.iter().flat_map(|one| conditions::fallen_back(policy, one));
+    let fallen_back = survey.revisions.iter().flat_map(|one| conditions::fallen_back(layout, one));
     status.fallen_back_pods =
-        policy.has_fallbacks().then(|| to_i32(fallen_back.map(|(.., pods)| pods).sum()));
+        layout.has_fallbacks().then(|| to_i32(fallen_back.map(|(.., pods)| pods).sum()));
 
     events.extend(closure_events(observed, status));
-    if !policy.is_paused {
+    if !layout.is_paused {
         events.extend(memory.report_unplaced(observed, survey));
     }
     events
@@ -123,7 +123,7 @@ fn closure_events(observed: &Observed<'_, '_>, status: &WorkloadSpreadStatus) ->
         match entry.closed_since().zip(entry.schedulable()) {
             Some((since, condition)) if !was_closed => Some(Event::closed(
                 &entry.name,
-                openings::probe_at(observed.policy, since),
+                openings::probe_at(observed.layout, since),
                 &condition.message,
             )),
             None if was_closed => Some(Event::reopened(&entry.name)),
@@ -136,10 +136,10 @@ fn closure_events(observed: &Observed<'_, '_>, status: &WorkloadSpreadStatus) ->
 fn set_conditions(
     base: &Spread,
     status: &mut WorkloadSpreadStatus,
-    verdicts: &[(&str, &Verdict)],
+    verdicts: &[(&'static str, &Verdict)],
     now: Timestamp,
 ) {
-    let condition = |(type_, verdict): &(&str, &Verdict)| {
+    let condition = |(type_, verdict): &(&'static str, &Verdict)| {
         verdict.condition(type_, &base.status.conditions, base.generation, now)
     };
     status.conditions = verdicts.iter().map(condition).collect();

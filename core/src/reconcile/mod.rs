@@ -19,7 +19,7 @@ use crate::{
     objects::{Nodes, Pod, Workload},
     placement::{KnownBarriers, PodChange, Revision, Survey, TargetView, TemplateFit, ordinal},
     rescheduling::{self, Cause, Facts, Remake},
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
     status::Reach,
 };
 
@@ -35,7 +35,7 @@ pub struct Memory {
 /// What the controller knows of one spread, at one moment.
 pub struct Observed<'a, 'pod> {
     pub spread: &'a Spread,
-    pub policy: &'a Policy,
+    pub layout: &'a Layout,
     pub view: &'pod TargetView,
     pub nodes: &'a Nodes<'a>,
     pub target: &'a CheckedTarget,
@@ -102,21 +102,21 @@ pub fn step<'pod>(
     observed: &Observed<'_, 'pod>,
     now: Timestamp,
 ) -> (Memory, Plan<'pod>) {
-    let Observed { spread, policy, view, nodes, target, adopting, void, .. } = *observed;
+    let Observed { spread, layout, view, nodes, target, adopting, void, .. } = *observed;
     let (mut memory, alarm) = (memory.clone(), &Alarm::at(now));
     let (size, template) = (target.size(view), &*target.template);
-    let survey = view.survey(spread, policy, target.declared, |name| nodes.get(name));
+    let survey = view.survey(spread, layout, target.declared, |name| nodes.get(name));
     let revisions = &revisions(observed, &survey);
     let pods: Vec<_> = view.pods().filter(|pod| !adopting.contains(&pod.uid)).collect();
 
     let seen = &pods.iter().map(|pod| pod.record_key()).collect();
-    let mut status = Recount { spread, policy, size, revisions, seen, void }.status();
+    let mut status = Recount { spread, layout, size, revisions, seen, void }.status();
 
     let fits = &template.fits(nodes.all());
     let Observed { barriers, refused, node_wait, .. } = *observed;
     let facts = Facts {
         spread,
-        policy,
+        layout,
         size,
         view,
         revisions,
@@ -140,7 +140,7 @@ pub fn step<'pod>(
         let usual = Workload::default();
         let settled = ordinal::settled(
             spread,
-            policy,
+            layout,
             &status,
             view.target.as_deref().unwrap_or(&usual),
             &pods,
@@ -157,7 +157,7 @@ pub fn step<'pod>(
         status,
         urgent: steered.into_iter().filter(is_lacking).map(mark).collect(),
         remakes: safe_remakes(observed, remakes),
-        marks: if policy.is_paused { Vec::new() } else { marks(observed, &pods, &costs) },
+        marks: if layout.is_paused { Vec::new() } else { marks(observed, &pods, &costs) },
         events,
         until: alarm.next(),
         survey,
@@ -173,7 +173,7 @@ fn revisions<'pod>(observed: &Observed<'_, 'pod>, survey: &Survey<'pod>) -> Vec<
     }
     for name in observed.spread.status.versioned_subset_statuses.keys() {
         if survey.revisions.iter().all(|revision| revision.name != *name) {
-            revisions.push(Revision::empty(name, observed.policy.subsets.len()));
+            revisions.push(Revision::empty(name, observed.layout.subsets.len()));
         }
     }
     revisions
@@ -194,7 +194,7 @@ fn drop_ended(status: &mut WorkloadSpreadStatus, revisions: &[Revision<'_>]) {
 
 /// Under `balanceAcross`, the domain of each node that has one of the pods.
 fn domains<'a>(observed: &Observed<'a, '_>) -> HashMap<&'a str, &'a str> {
-    let Some(balance) = &observed.policy.balance else { return HashMap::new() };
+    let Some(balance) = &observed.layout.balance else { return HashMap::new() };
     let hosts = observed.view.pods().filter_map(|pod| observed.nodes.get(pod.node.as_deref()?));
     hosts
         .filter_map(|node| Some((&*node.id.name, &**node.labels.get(&balance.topology_key)?)))
@@ -207,14 +207,14 @@ fn costs<'pod>(
     steered: &[(&Pod, i32)],
     domains: &HashMap<&str, &str>,
 ) -> Vec<(&'pod Pod, i32)> {
-    let Facts { policy, size, view, revisions, alarm, .. } = *facts;
+    let Facts { layout, size, view, revisions, alarm, .. } = *facts;
     let is_rolling =
         revisions.iter().filter(|revision| revision.pods().next().is_some()).count() > 1;
     let steered = steered.iter().map(|(pod, _)| pod.uid.as_str()).collect();
     let mut costs = Vec::new();
-    for revision in revisions.iter().filter(|_| !policy.is_paused) {
+    for revision in revisions.iter().filter(|_| !layout.is_paused) {
         let entries = &status.versioned_subset_statuses[&revision.name];
-        let ranker = Ranker { policy, size, view, revision, entries, is_rolling };
+        let ranker = Ranker { layout, size, view, revision, entries, is_rolling };
         costs.extend(
             ranker.costs(&steered, domains, alarm).into_iter().filter(|(pod, _)| !pod.retiring),
         );
@@ -233,7 +233,7 @@ fn marks<'pod>(
     let all =
         costs.iter().map(|(pod, cost)| (*pod, Some(*cost))).chain(others.map(|pod| (*pod, None)));
     let repair =
-        |(pod, cost)| Some((pod, PodChange::repair(observed.spread, observed.policy, pod, cost)?));
+        |(pod, cost)| Some((pod, PodChange::repair(observed.spread, observed.layout, pod, cost)?));
     all.filter_map(repair).collect()
 }
 
@@ -242,7 +242,7 @@ fn safe_remakes<'pod>(
     mut remakes: Vec<Remake<'pod>>,
 ) -> Vec<Remake<'pod>> {
     // A replacement that admission does not see stays unplaced for life, which only beats a failed subset.
-    let is_seen = observed.obstacle.is_none() || observed.policy.is_paused;
+    let is_seen = observed.obstacle.is_none() || observed.layout.is_paused;
     remakes.retain(|remake| !remake.pod.moving && (is_seen || remake.cause == Cause::SubsetFailed));
     // A Job no longer counts these, so an interrupted move must be finished.
     let interrupted = observed.view.pods().filter(|pod| pod.moving && pod.is_active());

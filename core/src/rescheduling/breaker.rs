@@ -52,7 +52,7 @@ impl Breaker {
         room: Option<&Room>,
     ) -> Self {
         let mut breaker = Self { subset, closures: BTreeMap::new() };
-        if facts.policy.strategy.always_waits() || room.is_some_and(|room| room.is_edited) {
+        if facts.layout.strategy.always_waits() || room.is_some_and(|room| room.is_edited) {
             return breaker;
         }
         let all = &status.subset_statuses[subset];
@@ -85,7 +85,7 @@ impl Breaker {
         let scopes = [None, failure.revision.map(|revision| revision.name.clone())];
         match self.closures.iter_mut().find(|(scope, _)| scopes.contains(scope)) {
             Some((_, old)) if old.probe == Probe::Sent => *old = closure,
-            None if facts.policy.strategy.moves(facts.view.pods().any(Pod::is_ready)) => {
+            None if facts.layout.strategy.moves(facts.view.pods().any(Pod::is_ready)) => {
                 self.insert(facts, failure.revision, closure)
             }
             _ => return false,
@@ -109,8 +109,8 @@ impl Breaker {
         cornered: &[&Pod],
         room: &mut Room,
     ) {
-        let (Facts { spread, policy, alarm, .. }, subset) = (facts, self.subset);
-        let is_here = |pod: &&Pod| policy.subset_of(&spread.id.name, pod) == Some(subset);
+        let (Facts { spread, layout, alarm, .. }, subset) = (facts, self.subset);
+        let is_here = |pod: &&Pod| layout.subset_of(&spread.id.name, pod) == Some(subset);
         room.is_proven &= self.closures.contains_key(&None) && !cornered.iter().any(is_here);
         self.closures.retain(|scope, closure| {
             let is_bound = |revision: &str| scope.as_deref().is_none_or(|name| name == revision);
@@ -119,7 +119,7 @@ impl Breaker {
                 .clone()
                 .flat_map(|one| &one.members[subset])
                 .any(|pod| pod.node.is_none());
-            let is_cornered = cornered.iter().any(|pod| is_bound(policy.revision_of(pod)));
+            let is_cornered = cornered.iter().any(|pod| is_bound(layout.revision_of(pod)));
             // Pods that have waited once are on their way to a node, and nothing may call them back.
             if !is_cornered && revisions.any(|one| waits.has_waited(&one.name)) {
                 return true;
@@ -134,7 +134,7 @@ impl Breaker {
                 Probe::NotYet if !has_pending_pod => {
                     // A pod gives up its place in one queue for another, so full pools take slow turns.
                     let is_turn = is_cornered && facts.has_node(Some(subset));
-                    let after = policy.strategy.probe_after;
+                    let after = layout.strategy.probe_after;
                     let after = if is_turn { after.max(facts.node_wait) } else { after };
                     if room.has_news || alarm.has_passed(closure.since(), after) {
                         closure.probe = Probe::Allowed;
@@ -213,13 +213,13 @@ impl Closure {
 
 /// Whether a subset has a usable node, for whatever pod.
 pub(super) fn has_nodes(facts: &Facts<'_, '_>, subset: usize) -> bool {
-    let needs = UnplacedPod::default().needs(Some(&facts.policy.subsets[subset]));
+    let needs = UnplacedPod::default().needs(Some(&facts.layout.subsets[subset]));
     facts.nodes.all().any(|node| needs.admits(node))
 }
 
 fn set_closure(facts: &Facts<'_, '_>, entry: &mut SubsetStatus, closure: Option<&Closure>) {
     match closure {
-        None if facts.policy.strategy.always_moves() => {
+        None if facts.layout.strategy.always_moves() => {
             let open = Verdict::yes("Sufficient", "");
             entry.ensure(SubsetCondition::new(SubsetCondition::SCHEDULABLE, open, facts.alarm.now));
         }

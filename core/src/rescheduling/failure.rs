@@ -36,7 +36,7 @@ pub(super) fn find<'a, 'pod>(
     status: &WorkloadSpreadStatus,
     blocked: &HashSet<(&str, usize)>,
 ) -> Vec<Failure<'a, 'pod>> {
-    if facts.policy.strategy.always_waits() {
+    if facts.layout.strategy.always_waits() {
         return Vec::new();
     }
     let of_all = |subset, why| Failure { subset, revision: None, why, is_early: false };
@@ -46,7 +46,7 @@ pub(super) fn find<'a, 'pod>(
     });
     let mut found: Vec<_> = refused.chain(foreseen).collect();
     for revision in facts.revisions {
-        let openings = Openings::of(facts.policy, status, &revision.name).with_probes(|_| false);
+        let openings = Openings::of(facts.layout, status, &revision.name).with_probes(|_| false);
         let subsets =
             (0..revision.members.len()).filter(|&i| !blocked.contains(&(&revision.name, i)));
         found.extend(subsets.filter_map(|subset| {
@@ -61,13 +61,13 @@ pub(super) fn find<'a, 'pod>(
 /// This is the only prediction, and it only saves a wait: a probe can prove it wrong.
 fn foreseen(facts: &Facts<'_, '_>) -> impl Iterator<Item = usize> {
     let predates_it = |pod: &Pod| pod.node.is_some() && pod.own_record_key().is_none();
-    let is_first_cover = facts.policy.origin.is_some()
+    let is_first_cover = facts.layout.origin.is_some()
         && facts.spread.status.observed_generation.is_none()
         && facts.view.pods().any(predates_it);
     let has_pods = |i: usize| {
         facts.revisions.iter().flat_map(|one| &one.members[i]).any(|pod| pod.node.is_some())
     };
-    (0..facts.policy.subsets.len()).filter(move |&i| {
+    (0..facts.layout.subsets.len()).filter(move |&i| {
         is_first_cover && !has_pods(i) && !facts.has_node(Some(i)) && breaker::has_nodes(facts, i)
     })
 }
@@ -100,13 +100,13 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
 
     /// Whether the pod's wait says anything about the subset as it is now, and not just about the pod.
     fn is_telling(&self, pod: &Pod, barriers: &Barriers) -> bool {
-        let policy = self.facts.policy;
+        let layout = self.facts.layout;
         let may_unplace =
-            policy.strategy.on_failure == OnFailure::MoveOrUnplace && !barriers.needs_subset();
+            layout.strategy.on_failure == OnFailure::MoveOrUnplace && !barriers.needs_subset();
         let reaches = |i: usize| i != self.subset && barriers.allows(i) && self.openings.is_open(i);
         let can_leave =
-            !barriers.is_tied() || may_unplace || (0..policy.subsets.len()).any(reaches);
-        let is_usual = rule::has_rules_of(policy, self.subset, pod)
+            !barriers.is_tied() || may_unplace || (0..layout.subsets.len()).any(reaches);
+        let is_usual = rule::has_rules_of(layout, self.subset, pod)
             && pod.replaces().is_none_or(|mark| !mark.is_pinned);
         is_usual && barriers.allows(self.subset) && can_leave
     }
@@ -140,15 +140,15 @@ pub(super) fn note_overflow(
     waits: &Waits,
     status: &mut WorkloadSpreadStatus,
 ) {
-    let Facts { policy, alarm, .. } = facts;
+    let Facts { layout, alarm, .. } = facts;
     let has_failed = |pod: &&&Pod| match waits.since(pod) {
         Some(since) if pod.kept_off_by.is_some() => alarm.has_passed(since, GRACE),
-        Some(since) if policy.strategy.on_failure == OnFailure::MoveOrUnplace => {
+        Some(since) if layout.strategy.on_failure == OnFailure::MoveOrUnplace => {
             alarm.has_passed(since, facts.wait())
         }
         _ => false,
     };
-    let is_any_closed = openings::closures(policy, status).contains(&true);
+    let is_any_closed = openings::closures(layout, status).contains(&true);
     for revision in facts.revisions {
         let entries = status.versioned_subset_statuses.get_mut(&revision.name);
         let Some(last) = entries.and_then(|entries| entries.last_mut()) else { continue };

@@ -37,7 +37,7 @@ use crate::{
     condition::Verdict,
     objects::{Nodes, Pod},
     placement::{Fit, KnownBarriers, Revision, TargetView, TemplateFit},
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
 };
 
 /// What a step must know of earlier ones. Without it, as after a restart, waits count from the
@@ -55,7 +55,7 @@ pub struct Memory {
 /// A spread's target, at one moment.
 pub struct Facts<'a, 'pod> {
     pub spread: &'a Spread,
-    pub policy: &'a Policy,
+    pub layout: &'a Layout,
     /// The target's size.
     pub size: u64,
     pub view: &'pod TargetView,
@@ -88,14 +88,14 @@ impl Memory {
         facts: &Facts<'_, 'pod>,
         status: &mut WorkloadSpreadStatus,
     ) -> Plan<'pod> {
-        let Facts { policy, alarm, .. } = *facts;
+        let Facts { layout, alarm, .. } = *facts;
         self.observe(facts);
         let read = |subset| Breaker::read(facts, status, subset, self.room(facts, subset));
-        let mut breakers: Vec<_> = (0..policy.subsets.len()).map(read).collect();
+        let mut breakers: Vec<_> = (0..layout.subsets.len()).map(read).collect();
         write(facts, &breakers, status);
 
         let mut plan = Plan::default();
-        if !policy.is_paused {
+        if !layout.is_paused {
             let mut blocked = HashSet::new();
             for revision in facts.revisions {
                 let step = rollout::step(facts, self, revision, status);
@@ -118,8 +118,8 @@ impl Memory {
         self.waits.note_remakes(facts, &remakes);
         plan.remakes = self.pace.limit(remakes, |remake| remake.pod, alarm);
 
-        for breaker in breakers.iter_mut().filter(|_| !policy.is_paused) {
-            if let Some(room) = self.rooms.get_mut(&policy.subsets[breaker.subset].name) {
+        for breaker in breakers.iter_mut().filter(|_| !layout.is_paused) {
+            if let Some(room) = self.rooms.get_mut(&layout.subsets[breaker.subset].name) {
                 breaker.recover(facts, &self.waits, &cornered, room);
             }
         }
@@ -133,7 +133,7 @@ impl Memory {
     }
 
     fn observe(&mut self, facts: &Facts<'_, '_>) {
-        let Facts { spread, policy, template, .. } = *facts;
+        let Facts { spread, layout, template, .. } = *facts;
         let specs = (spread.generation, template.template_hash);
         let before = self.specs.replace(specs).unwrap_or(specs);
         if before != specs {
@@ -150,8 +150,8 @@ impl Memory {
         {
             return self.rooms.clear();
         }
-        self.rooms.retain(|name, _| policy.position(name).is_some());
-        for subset in 0..policy.subsets.len() {
+        self.rooms.retain(|name, _| layout.position(name).is_some());
+        for subset in 0..layout.subsets.len() {
             let room = self.room_mut(facts, subset);
             room.observe(facts, subset, before.1 != specs.1);
             if room.has_new_pod {
@@ -162,18 +162,18 @@ impl Memory {
     }
 
     fn room(&self, facts: &Facts<'_, '_>, subset: usize) -> Option<&Room> {
-        self.rooms.get(&facts.policy.subsets[subset].name)
+        self.rooms.get(&facts.layout.subsets[subset].name)
     }
 
     fn room_mut(&mut self, facts: &Facts<'_, '_>, subset: usize) -> &mut Room {
-        self.rooms.entry(facts.policy.subsets[subset].name.clone()).or_default()
+        self.rooms.entry(facts.layout.subsets[subset].name.clone()).or_default()
     }
 }
 
 impl<'a> Facts<'a, '_> {
     /// How long a pod may find no node. A Job with a deadline keeps half of that to run in.
     fn wait(&self) -> SignedDuration {
-        let wait = self.policy.strategy.wait;
+        let wait = self.layout.strategy.wait;
         self.template.deadline.map_or(wait, |deadline| wait.min(deadline / 2))
     }
 

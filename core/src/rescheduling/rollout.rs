@@ -26,7 +26,7 @@ use crate::{
         openings::{Leeway, outside},
         surge::template_revision,
     },
-    spread::Policy,
+    spread::Layout,
 };
 
 /// A CloneSet has made a deleted pod again by then. Until it has, nothing shows its new revision.
@@ -43,7 +43,7 @@ type Waiting<'a, 'pod> = (&'pod Pod, Timestamp, &'a Barriers);
 
 /// One revision beside the others. Each list is by subset.
 struct Rollout<'a, 'pod> {
-    policy: &'a Policy,
+    layout: &'a Layout,
     /// The target's size.
     size: u64,
     own: Vec<Vec<&'pod Pod>>,
@@ -80,14 +80,14 @@ pub(super) fn step<'pod>(
     revision: &Revision<'pod>,
     status: &mut WorkloadSpreadStatus,
 ) -> Step<'pod> {
-    let Facts { policy, size, fits, alarm, .. } = *facts;
-    let mut openings = Openings::of(policy, status, &revision.name).with_probes(|_| false);
+    let Facts { layout, size, fits, alarm, .. } = *facts;
+    let mut openings = Openings::of(layout, status, &revision.name).with_probes(|_| false);
     let Some(entries) = status.versioned_subset_statuses.get_mut(&revision.name) else {
         return Step::default();
     };
     let (subsets, mut own) = (0..entries.len(), revision.members.clone());
     let mut others = vec![Vec::new(); own.len()];
-    if policy.target.kind.has_replica_sets() {
+    if layout.target.kind.has_replica_sets() {
         for other in facts.revisions.iter().filter(|other| other.name != revision.name) {
             subsets.clone().for_each(|i| others[i].extend(&other.members[i]));
         }
@@ -107,7 +107,7 @@ pub(super) fn step<'pod>(
     let waiting = |i: usize| {
         // Closed subsets and outdated pods are no rollout's concern.
         let pods =
-            own[i].iter().filter(|pod| openings.is_open(i) && rule::has_rules_of(policy, i, pod));
+            own[i].iter().filter(|pod| openings.is_open(i) && rule::has_rules_of(layout, i, pod));
         pods.filter_map(|pod| Some((*pod, memory.waits.since(pod)?, facts.barriers.of(pod)?)))
             .collect()
     };
@@ -115,7 +115,7 @@ pub(super) fn step<'pod>(
         memory.room(facts, i).is_some_and(|room| room.has_gained) || memory.waits.is_vacating(i)
     };
     let rollout = Rollout {
-        policy,
+        layout,
         size,
         creating: entries.iter().map(|entry| entry.creating_pods.len() as u64).collect(),
         waiting: subsets.clone().map(waiting).collect(),
@@ -208,7 +208,7 @@ impl<'pod> Rollout<'_, 'pod> {
         };
         let within = elsewhere(openings);
         // A pod that leaves the shape stays outside it, so an autoscaler gets its time first.
-        let strategy = self.policy.strategy;
+        let strategy = self.layout.strategy;
         let patience = match strategy.always_moves() {
             true if self.has_waited && self.fits[subset] == Fit::Fits => GRACE,
             true => strategy.wait,
@@ -219,7 +219,7 @@ impl<'pod> Rollout<'_, 'pod> {
         }
 
         // Where the old revision found no room, the new one will find none either.
-        let (shape, mut wider) = (self.policy.sequence.shape(self.size), openings.clone());
+        let (shape, mut wider) = (self.layout.sequence.shape(self.size), openings.clone());
         let others: Vec<_> = self.others.iter().map(|pods| pods.len() as u64).collect();
         let beyond = outside(held, &shape) + outside(&others, &shape) + 1;
         let beyond = beyond.max(openings.leeway.beyond);
@@ -295,7 +295,7 @@ impl<'pod> Rollout<'_, 'pod> {
     ) -> Option<usize> {
         let subsets = 0..self.own.len();
         let so_far = subsets.clone().find(|&i| self.held_back(i) > 0);
-        let shape = self.policy.sequence.shape(self.size);
+        let shape = self.layout.sequence.shape(self.size);
         let (bound, spare_room) = (|i| self.bound(i), |i| self.spare_room(i, &shape));
         let is_hindered = !handled.is_empty() || openings.blocked.iter().any(Option::is_some);
         if !(is_hindered
@@ -326,7 +326,7 @@ impl<'pod> Rollout<'_, 'pod> {
     /// wait until the subset's old pods are about to run out, since a scale-in keeps them in place of the base.
     fn hold_back(&self, spare: usize) -> Vec<&'pod Pod> {
         let (already, mut pods) = (self.held_back(spare), self.others[spare].clone());
-        let spare_room = self.spare_room(spare, &self.policy.sequence.shape(self.size));
+        let spare_room = self.spare_room(spare, &self.layout.sequence.shape(self.size));
         let unavailable = self.own.iter().flatten().filter(|pod| !self.is_available(pod)).count();
         let next_round = (unavailable + self.creating.iter().sum::<u64>() as usize).max(1);
         // More at once make the rollout faster, and would cost the base more if it failed.
@@ -352,7 +352,7 @@ impl<'pod> Rollout<'_, 'pod> {
                 && !self.is_available(pod)
                 && !self.alarm.has_passed(pod.created, LONGEST_START)
         });
-        let shape = self.policy.sequence.shape(self.size);
+        let shape = self.layout.sequence.shape(self.size);
         let in_the_way = blocked.flat_map(|i| {
             let mut pods = self.others[i].clone();
             pods.sort_by_key(|pod| pod.cost);

@@ -38,13 +38,13 @@ struct Seen {
 
 impl Room {
     pub fn observe(&mut self, facts: &Facts<'_, '_>, subset: usize, is_template_new: bool) {
-        let Facts { spread, policy, template, .. } = *facts;
+        let Facts { spread, layout, template, .. } = *facts;
         let nodes = facts.nodes.all().filter(|node| template.may_hold(Some(subset), node));
         let occupants = facts.view.pods().filter(|pod| {
-            pod.phase != Phase::Finished && policy.subset_of(&spread.id.name, pod) == Some(subset)
+            pod.phase != Phase::Finished && layout.subset_of(&spread.id.name, pod) == Some(subset)
         });
         let now = Seen {
-            rules: policy.hash(subset),
+            rules: layout.hash(subset),
             nodes: nodes.map(|node| stable_hash(&node.id.name)).collect(),
             occupants: occupants
                 .filter_map(|pod| Some((pod.uid.clone(), pod.node.clone()?)))

@@ -15,7 +15,7 @@ use crate::{
         ordinal::{self, Ordinals},
         surge::{Predecessors, template_revision},
     },
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
 };
 
 /// A pod to delete, so that its owner makes it again.
@@ -89,16 +89,16 @@ pub(super) fn apply<'pod>(
 }
 
 /// Whether a pod of this subset got the rules that the subset has now.
-pub(super) fn has_rules_of(policy: &Policy, subset: usize, pod: &Pod) -> bool {
+pub(super) fn has_rules_of(layout: &Layout, subset: usize, pod: &Pod) -> bool {
     // Another webhook may have erased its annotations.
-    pod.matched.is_none() || pod.subset_hash == policy.hash(subset)
+    pod.matched.is_none() || pod.subset_hash == layout.hash(subset)
 }
 
 /// A custom kind keeps up a number of pods only if something says how many.
 fn is_made_again(facts: &Facts<'_, '_>, pod: &Pod) -> bool {
     let has_size = |target: &Workload| target.wants != Workload::UNBOUNDED;
     pod.owner_kind().is_some_and(|kind| !kind.is_custom())
-        || !facts.policy.replicas_paths.is_empty()
+        || !facts.layout.replicas_paths.is_empty()
         || facts.view.target.as_deref().is_some_and(has_size)
 }
 
@@ -119,7 +119,7 @@ impl<'a, 'pod> Admission<'a, 'pod> {
         status: &WorkloadSpreadStatus,
         revision: &'a Revision<'pod>,
     ) -> Self {
-        let openings = Openings::of(facts.policy, status, &revision.name);
+        let openings = Openings::of(facts.layout, status, &revision.name);
         let entries = &status.versioned_subset_statuses[&revision.name];
         let places = revision.members.iter().enumerate().map(|(i, pods)| {
             let settled = pods.iter().filter(|pod| !pod.is_unschedulable()).count() as u64;
@@ -136,11 +136,11 @@ impl<'a, 'pod> Admission<'a, 'pod> {
 
     /// Why the pod would get other rules, if it would.
     fn review(&mut self, pod: &Pod, waits: &Waits, is_overdue: bool) -> Option<Cause> {
-        let Facts { spread, policy, .. } = *self.facts;
-        let own = policy.subset_of(&spread.id.name, pod);
+        let Facts { spread, layout, .. } = *self.facts;
+        let own = layout.subset_of(&spread.id.name, pod);
         match own {
             None if pod.subset_in(&spread.id.name).is_some() => return Some(Cause::SubsetRemoved),
-            Some(own) if !has_rules_of(policy, own, pod) => return Some(Cause::SubsetEdited),
+            Some(own) if !has_rules_of(layout, own, pod) => return Some(Cause::SubsetEdited),
             _ => {}
         }
         // Its surge decides how long it waits, unless its subset closes.
@@ -150,14 +150,14 @@ impl<'a, 'pod> Admission<'a, 'pod> {
             return None;
         }
         let barriers = self.facts.barriers.of(pod)?;
-        if policy.is_paused {
+        if layout.is_paused {
             return (pod.ruled_by().is_some() && !barriers.needs_subset()).then_some(Cause::Paused);
         }
         if let Some(own) = own.filter(|&own| barriers.allows(own)) {
             // Room is about to come free for it, by preemption or because an old pod is leaving.
             let is_promised =
                 pod.nominated || (self.openings.is_blocked(own) && waits.since(pod).is_none());
-            if self.places[own] > 0 || (is_promised && !policy.subsets[own].is_closed()) {
+            if self.places[own] > 0 || (is_promised && !layout.subsets[own].is_closed()) {
                 self.places[own] = self.places[own].saturating_sub(1);
                 return None;
             }
@@ -167,12 +167,12 @@ impl<'a, 'pod> Admission<'a, 'pod> {
         // one, which may already have every node of that subset.
         let openings = self
             .openings
-            .with_probes(|i| is_overdue && (own.is_some() || policy.subsets[i].widens()));
+            .with_probes(|i| is_overdue && (own.is_some() || layout.subsets[i].widens()));
         own.inspect(|&own| self.held[own] = self.held[own].saturating_sub(1));
         let answer = self.answer(pod, &openings, barriers);
         // Waiting in one closed subset is as good as waiting in another.
         let is_no_better = answer.is_some_and(|to| !openings.is_open(to))
-            && own.is_some_and(|own| barriers.allows(own) && !policy.subsets[own].is_closed());
+            && own.is_some_and(|own| barriers.allows(own) && !layout.subsets[own].is_closed());
         let place = if is_no_better { own } else { answer };
         if let Some(place) = place {
             self.held[place] += 1;
@@ -180,7 +180,7 @@ impl<'a, 'pod> Admission<'a, 'pod> {
                 self.openings.take_probe(place);
             }
         }
-        let kept_off = policy.keep_off_hash().filter(|_| openings.keeps_off());
+        let kept_off = layout.keep_off_hash().filter(|_| openings.keeps_off());
         match own {
             None if place.is_none() => (pod.kept_off_by.as_ref().and(pod.subset_hash) != kept_off)
                 .then_some(Cause::KeptOff),
@@ -189,7 +189,7 @@ impl<'a, 'pod> Admission<'a, 'pod> {
                 Some(Cause::VolumesOutOfReach)
             }
             Some(own) if !barriers.allows(own) => Some(Cause::Contradiction),
-            Some(own) if policy.subsets[own].is_closed() => Some(Cause::ClosedByHand),
+            Some(own) if layout.subsets[own].is_closed() => Some(Cause::ClosedByHand),
             Some(own) if openings.has_tripped(own) => Some(Cause::SubsetFailed),
             Some(own) if openings.is_blocked(own) => Some(Cause::SubsetBlocked),
             _ => Some(Cause::Vacancy),
@@ -198,15 +198,15 @@ impl<'a, 'pod> Admission<'a, 'pod> {
 
     /// Where admission would put the pod's replacement. `held` must be without the pod.
     fn answer(&self, pod: &Pod, openings: &Openings<'_>, barriers: &Barriers) -> Option<usize> {
-        let Facts { spread, policy, view, size, .. } = *self.facts;
+        let Facts { spread, layout, view, size, .. } = *self.facts;
         let siblings = || self.revision.pods().filter(|other| other.uid != pod.uid);
-        if let Some(owner) = view.target.as_deref().filter(|_| policy.target.kind.is_ordinal()) {
-            let set = Ordinals { spread, policy, owner, pods: Some(&Vec::from_iter(siblings())) };
+        if let Some(owner) = view.target.as_deref().filter(|_| layout.target.kind.is_ordinal()) {
+            let set = Ordinals { spread, layout, owner, pods: Some(&Vec::from_iter(siblings())) };
             return ordinal::place(set, pod.ordinal(), openings, barriers).ok()?.subset;
         }
         let predecessors = template_revision(pod)
-            .map(|template| Predecessors::new(&spread.id.name, policy, template, siblings()));
-        predecessors.unwrap_or_default().choose(policy, &self.held, size, openings, barriers)
+            .map(|template| Predecessors::new(&spread.id.name, layout, template, siblings()));
+        predecessors.unwrap_or_default().choose(layout, &self.held, size, openings, barriers)
     }
 }
 
@@ -220,9 +220,9 @@ impl Abandonment {
         if pod.ruled_by().is_none() || pod.owner.is_none() || !pod.is_unschedulable() {
             return None;
         }
-        match spread.filter(|spread| !spread.deleting).map(|spread| &spread.policy) {
+        match spread.filter(|spread| !spread.deleting).map(|spread| &spread.layout) {
             None => Some(Cause::SpreadDeleted),
-            Some(Ok(policy)) if !policy.covers(pod) => Some(Cause::Unselected),
+            Some(Ok(layout)) if !layout.covers(pod) => Some(Cause::Unselected),
             Some(_) => None,
         }
     }

@@ -11,7 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Cause, Facts, Remake};
 use crate::{
     objects::{Phase, Pod},
-    spread::Policy,
+    spread::Layout,
 };
 
 /// The scheduler may not yet have seen a change that is this recent.
@@ -60,13 +60,13 @@ struct Displaced {
 
 impl Waits {
     pub(super) fn observe(&mut self, facts: &Facts<'_, '_>) {
-        let Facts { spread, policy, view, alarm, .. } = *facts;
-        let subset = |pod: &Pod| policy.subset_of(&spread.id.name, pod);
+        let Facts { spread, layout, view, alarm, .. } = *facts;
+        let subset = |pod: &Pod| layout.subset_of(&spread.id.name, pod);
         let mut waiting: Vec<_> = view.pods().filter(|pod| lacks_room(pod)).collect();
         waiting.sort_by_key(|pod| (pod.created, &pod.uid));
 
         // Each pod that is on its way out, from a node that stays, is worth the wait of one other.
-        self.leaving = vec![0; policy.subsets.len()];
+        self.leaving = vec![0; layout.subsets.len()];
         for pod in view.pods().filter(|pod| pod.phase != Phase::Finished) {
             if let Some((gone_by, subset)) = pod.gone_by.zip(subset(pod))
                 && let Some(node) = pod.node.as_deref().and_then(|name| facts.nodes.get(name))
@@ -129,8 +129,8 @@ impl Waits {
     }
 
     /// The same, with the waits of the pods that were deleted before it in vain.
-    pub fn stalled_since(&self, policy: &Policy, pod: &Pod) -> Option<Timestamp> {
-        let displaced = self.displaced.get(policy.revision_of(pod));
+    pub fn stalled_since(&self, layout: &Layout, pod: &Pod) -> Option<Timestamp> {
+        let displaced = self.displaced.get(layout.revision_of(pod));
         let (own, earlier) = (self.since(pod)?, displaced.and_then(|one| one.stalled_since));
         Some(earlier.map_or(own, |earlier| earlier.min(own)))
     }
@@ -145,7 +145,7 @@ impl Waits {
     }
 
     pub(super) fn note_remakes(&mut self, facts: &Facts<'_, '_>, remakes: &[Remake<'_>]) {
-        let (policy, now) = (facts.policy, facts.alarm.now);
+        let (layout, now) = (facts.layout, facts.alarm.now);
         for Remake { pod, cause } in remakes {
             let mut wait = self.pods.as_mut().and_then(|pods| pods.get_mut(&pod.uid));
             wait.iter_mut().for_each(|wait| wait.is_remade = true);
@@ -156,7 +156,7 @@ impl Waits {
                 Cause::SubsetBlocked | Cause::Vacancy => is_overdue,
                 _ => continue,
             };
-            let (revision, since) = (policy.revision_of(pod), self.stalled_since(policy, pod));
+            let (revision, since) = (layout.revision_of(pod), self.stalled_since(layout, pod));
             let earlier = self.displaced.get(revision);
             let displaced = Displaced {
                 stalled_since: since

@@ -1,7 +1,7 @@
-//! A WorkloadSpread in working form: its [`Policy`], and the [`Sequence`] of slots that it defines.
+//! A WorkloadSpread in working form: its [`Layout`], and the [`Sequence`] of slots that it defines.
 
+mod layout;
 mod origin;
-mod policy;
 pub mod replicas_path;
 mod sequence;
 mod strategy;
@@ -16,8 +16,8 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 pub use self::{
+    layout::{Layout, Violation, Violations, stable_hash},
     origin::{Grant, Origin, Switches, generated_name, names_a_policy, short_name},
-    policy::{Policy, Violation, Violations, stable_hash},
     sequence::{Cap, Limits, Sequence},
     strategy::{OnFailure, Strategy},
 };
@@ -43,31 +43,31 @@ pub struct Spread {
     /// Whether adopted pods get the `metadata` of their subset's patch.
     pub patches_adopted: bool,
     /// The spec in working form, or why it has none.
-    pub policy: Result<Arc<Policy>, String>,
+    pub layout: Result<Arc<Layout>, String>,
     pub status: WorkloadSpreadStatus,
 }
 
 impl Spread {
     /// The policy, if this spread places pods.
-    pub fn in_force(&self) -> Option<&Arc<Policy>> {
-        if self.deleting { None } else { self.policy.as_ref().ok() }
+    pub fn in_force(&self) -> Option<&Arc<Layout>> {
+        if self.deleting { None } else { self.layout.as_ref().ok() }
     }
 
     /// The target's size as the controller last found it, if it is not in the usual place.
     pub fn declared_size(&self) -> Option<u64> {
-        let policy = self.policy.as_ref().ok()?;
-        let is_elsewhere = policy.target.kind.is_custom() || !policy.replicas_paths.is_empty();
+        let layout = self.layout.as_ref().ok()?;
+        let is_elsewhere = layout.target.kind.is_custom() || !layout.replicas_paths.is_empty();
         if is_elsewhere { self.status.target_replicas?.try_into().ok() } else { None }
     }
 
     /// If a SpreadPolicy keeps it.
     pub fn origin(&self) -> Option<&Origin> {
-        self.policy.as_ref().ok()?.origin.as_ref()
+        self.layout.as_ref().ok()?.origin.as_ref()
     }
 
     /// Whether a team has made it its own, and it would still go with its former policy.
     pub fn needs_release(&self) -> bool {
-        self.is_dependent && !self.deleting && self.policy.is_ok() && self.origin().is_none()
+        self.is_dependent && !self.deleting && self.layout.is_ok() && self.origin().is_none()
     }
 
     /// Whether `Ready` is false under the present spec.
@@ -107,12 +107,12 @@ impl From<Wire> for Spread {
             deleting: metadata.deletion_timestamp.is_some(),
             is_dependent: metadata.has_owner_of_kind("SpreadPolicy"),
             patches_adopted: !ignore.is_some_and(|value| value.eq_ignore_ascii_case("true")),
-            policy: policy(spec.as_deref()).map(|mut policy| {
-                if let Some(origin) = Origin::of(&metadata, &policy.target, spec.as_deref()) {
-                    let policy = Arc::make_mut(&mut policy);
-                    (policy.origin, policy.strategy) = (Some(origin), policy.strategy.in_policy());
+            layout: layout(spec.as_deref()).map(|mut layout| {
+                if let Some(origin) = Origin::of(&metadata, &layout.target, spec.as_deref()) {
+                    let layout = Arc::make_mut(&mut layout);
+                    (layout.origin, layout.strategy) = (Some(origin), layout.strategy.in_policy());
                 }
-                policy
+                layout
             }),
             // An unreadable status counts as none, which makes both processes list the pods.
             status: status.and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default(),
@@ -122,21 +122,21 @@ impl From<Wire> for Spread {
 }
 
 /// Every status write brings the spec again. A large one is parsed once, and shared.
-fn policy(spec: Option<&RawValue>) -> Result<Arc<Policy>, String> {
+fn layout(spec: Option<&RawValue>) -> Result<Arc<Layout>, String> {
     const LARGE: usize = 32 << 10;
-    static PARSED: Mutex<Vec<(u64, Weak<Policy>)>> = Mutex::new(Vec::new());
+    static PARSED: Mutex<Vec<(u64, Weak<Layout>)>> = Mutex::new(Vec::new());
 
-    let parse = || Policy::parse(spec).map(Arc::new).map_err(|error| error.to_string());
+    let parse = || Layout::parse(spec).map(Arc::new).map_err(|error| error.to_string());
     let Some(text) = spec.map(RawValue::get).filter(|text| text.len() > LARGE) else {
         return parse();
     };
     let mut hasher = DefaultHasher::new();
     text.hash(&mut hasher);
     let mut parsed = PARSED.lock();
-    parsed.retain(|(_, policy)| policy.strong_count() > 0);
+    parsed.retain(|(_, layout)| layout.strong_count() > 0);
     let known = parsed.iter().find(|(hash, _)| *hash == hasher.finish());
-    match known.and_then(|(_, policy)| policy.upgrade()) {
-        Some(policy) => Ok(policy),
-        None => parse().inspect(|policy| parsed.push((hasher.finish(), Arc::downgrade(policy)))),
+    match known.and_then(|(_, layout)| layout.upgrade()) {
+        Some(layout) => Ok(layout),
+        None => parse().inspect(|layout| parsed.push((hasher.finish(), Arc::downgrade(layout)))),
     }
 }

@@ -63,7 +63,7 @@ impl Base {
 }
 
 impl Sequence {
-    /// Expects limits that [`Policy`](super::Policy) accepts: counts or percentages but not both,
+    /// Expects limits that [`Layout`](super::Policy) accepts: counts or percentages but not both,
     /// no floor above a count, and percentages that total 100 or leave the rest to a subset.
     pub fn new(limits: Vec<Limits>) -> Self {
         let percentages = limits.iter().any(|limits| matches!(limits.cap, Cap::Percent(_)));
@@ -218,10 +218,10 @@ fn cycle(shares: &[u64]) -> Vec<Base> {
 
 #[cfg(test)]
 mod tests {
-    use crate::testing::policy;
+    use crate::testing::layout;
 
     fn shape(limits: &str, size: u64) -> Vec<u64> {
-        policy(limits).sequence.shape(size)
+        layout(limits).sequence.shape(size)
     }
 
     #[test]
@@ -248,7 +248,7 @@ mod tests {
     #[test]
     fn two_subsets_round_the_first_up_as_kruise_does() {
         for percent in 0..=100 {
-            let sequence = policy(&format!("{percent}% -")).sequence;
+            let sequence = layout(&format!("{percent}% -")).sequence;
             for size in 0..=200u64 {
                 let first = (percent * size).div_ceil(100);
                 assert_eq!(sequence.shape(size), [first, size - first], "{percent}% of {size}");
@@ -267,7 +267,7 @@ mod tests {
     }
 
     fn fill(limits: &str, closed: usize, size: u64) -> Vec<u64> {
-        let sequence = policy(limits).sequence;
+        let sequence = layout(limits).sequence;
         let mut held = vec![0; sequence.limits().len()];
         for size in 1..=size {
             let home = sequence.earliest(&held, |_| true).filter(|home| *home != closed);

@@ -9,7 +9,7 @@ use crate::{
     objects::Pod,
     placement::{Barriers, Fit, Revision, Survey, openings},
     rescheduling::Waits,
-    spread::Policy,
+    spread::Layout,
 };
 
 /// The gravest of what keeps new pods from running where they should.
@@ -38,15 +38,15 @@ pub fn ready(
 }
 
 /// Those two verdicts, saying what is paused or closed. That is no failure, and not as declared either.
-pub fn with_switches(policy: &Policy, ready: Verdict, balanced: Verdict) -> (Verdict, Verdict) {
-    let closed = policy.subsets.iter().filter(|subset| subset.is_closed());
+pub fn with_switches(layout: &Layout, ready: Verdict, balanced: Verdict) -> (Verdict, Verdict) {
+    let closed = layout.subsets.iter().filter(|subset| subset.is_closed());
     let closed = name_list(closed.map(|subset| subset.name.as_str()));
     let noted = |reason, note: &str| match ready.message.as_str() {
         _ if !ready.holds => ready.clone(),
         "" => Verdict::yes(reason, note),
         message => Verdict::yes(reason, format!("{note}. {message}")),
     };
-    if policy.is_paused {
+    if layout.is_paused {
         let note = "New pods start unplaced; kubectl spread resume ends that";
         (noted("Paused", note), Verdict::no("Paused", note))
     } else if !closed.is_empty() {
@@ -57,8 +57,8 @@ pub fn with_switches(policy: &Policy, ready: Verdict, balanced: Verdict) -> (Ver
 }
 
 /// Whether a node would take a pod of every subset, or else the gravest reason why not.
-pub fn nodes_matched(policy: &Policy, fits: &[Fit]) -> Verdict {
-    let mut unfit: Vec<_> = (0..fits.len()).filter_map(|i| unfit(policy, i, &fits[i])).collect();
+pub fn nodes_matched(layout: &Layout, fits: &[Fit]) -> Verdict {
+    let mut unfit: Vec<_> = (0..fits.len()).filter_map(|i| unfit(layout, i, &fits[i])).collect();
     unfit.sort_by_key(|why| why.reason != "SubsetCannotFit");
     let messages: Vec<_> = unfit.iter().map(|why| why.message.as_str()).collect();
     match unfit.first() {
@@ -68,8 +68,8 @@ pub fn nodes_matched(policy: &Policy, fits: &[Fit]) -> Verdict {
 }
 
 /// Why a subset has no node for a pod, if it has none.
-pub fn unfit(policy: &Policy, subset: usize, fit: &Fit) -> Option<Verdict> {
-    let name = &policy.subsets[subset].name;
+pub fn unfit(layout: &Layout, subset: usize, fit: &Fit) -> Option<Verdict> {
+    let name = &layout.subsets[subset].name;
     Some(match fit {
         Fit::Fits => return None,
         Fit::NoNodeYet { why, are_down: false } => Verdict::no(
@@ -87,7 +87,7 @@ pub fn unfit(policy: &Policy, subset: usize, fit: &Fit) -> Option<Verdict> {
 
 /// Whether the target's pods get nodes. A wait of up to `node_wait` is an autoscaler's.
 pub fn scheduling(
-    policy: &Policy,
+    layout: &Layout,
     survey: &Survey<'_>,
     fits: &[Fit],
     waits: &Waits,
@@ -96,34 +96,34 @@ pub fn scheduling(
 ) -> Verdict {
     let waiting = |subset| survey.members(subset).filter(|pod| pod.is_unschedulable());
     let cannot_fit = (0..fits.len()).find(|&i| {
-        let takes_pods = policy.sequence.cap(i, 1) != Some(0)
-            && !policy.subsets[i].is_closed()
-            && !policy.is_paused;
+        let takes_pods = layout.sequence.cap(i, 1) != Some(0)
+            && !layout.subsets[i].is_closed()
+            && !layout.is_paused;
         matches!(fits[i], Fit::Never(_)) && takes_pods
     });
-    if let Some(why) = cannot_fit.and_then(|i| unfit(policy, i, &fits[i])) {
+    if let Some(why) = cannot_fit.and_then(|i| unfit(layout, i, &fits[i])) {
         return why;
     }
 
     let placed = (0..fits.len()).flat_map(|i| waiting(i).map(move |pod| (Some(i), pod)));
     let all = placed.chain(survey.unplaced().map(|pod| (None, pod)));
     let all =
-        all.filter_map(|(subset, pod)| Some((waits.stalled_since(policy, pod)?, subset, pod)));
+        all.filter_map(|(subset, pod)| Some((waits.stalled_since(layout, pod)?, subset, pod)));
     let Some((since, subset, oldest)) = all.min_by_key(|(since, ..)| *since) else {
         return Verdict::yes("Placing", "");
     };
-    let place = subset.map_or("no subset".into(), |i| format!("subset {}", policy.subsets[i].name));
+    let place = subset.map_or("no subset".into(), |i| format!("subset {}", layout.subsets[i].name));
     if !alarm.has_passed(since, node_wait) {
-        let wait = policy.strategy.wait;
+        let wait = layout.strategy.wait;
         let message = match subset {
-            Some(_) if policy.strategy.always_moves() => {
+            Some(_) if layout.strategy.always_moves() => {
                 format!("Pods of {place} wait for a node, and move on after at most {wait:#}")
             }
             _ => format!("Pods of {place} wait for a node; that is a failure after {node_wait:#}"),
         };
         return Verdict::yes("Placing", message);
     }
-    let why = subset.and_then(|i| unfit(policy, i, &fits[i])).unwrap_or_else(|| {
+    let why = subset.and_then(|i| unfit(layout, i, &fits[i])).unwrap_or_else(|| {
         let words = oldest.unschedulable.as_deref().unwrap_or_default();
         let why = format!("It is in {place}, and the scheduler says: {words}");
         Verdict::no("PodsUnschedulable", why)
@@ -138,7 +138,7 @@ pub fn scheduling(
 /// [`health::balanced`], knowing which nodes are down, which subsets take pods, and how many pods
 /// their volumes hold.
 pub fn balanced(
-    policy: &Policy,
+    layout: &Layout,
     survey: &Survey<'_>,
     is_down: impl Fn(&str) -> bool,
     takes_pods: impl Fn(usize) -> bool,
@@ -149,7 +149,7 @@ pub fn balanced(
     let lost = pods.filter(|pod| pod.node.as_deref().is_some_and(&is_down));
     let lost = name_list(lost.map(|pod| pod.id.name.as_str()));
     let surplus: u64 = survey.revisions.iter().map(Revision::surplus).sum();
-    let fallen: Vec<_> = survey.revisions.iter().flat_map(|one| fallen_back(policy, one)).collect();
+    let fallen: Vec<_> = survey.revisions.iter().flat_map(|one| fallen_back(layout, one)).collect();
     let by_volumes = format!("{held} pod(s) are held out of shape by their volumes");
     let lacking = || survey.revisions.iter().flat_map(Revision::lacking);
     match verdict.reason {
@@ -157,7 +157,7 @@ pub fn balanced(
             Verdict::no("NodesNotReady", format!("On a node that is not ready: {lost}"))
         }
         "ShapeDrifted" if !fallen.is_empty() => {
-            let name = |subset: usize| &policy.subsets[subset].name;
+            let name = |subset: usize| &layout.subsets[subset].name;
             let moves = fallen
                 .iter()
                 .map(|(from, to, pods)| format!("{pods} from {} to {}", name(*from), name(*to)));
@@ -169,7 +169,7 @@ pub fn balanced(
             Verdict::no(verdict.reason, format!("{by_volumes}; a pod moves only with a new volume"))
         }
         "ShapeDrifted" if lacking().next().is_some() && !lacking().any(takes_pods) => {
-            let names = name_list(lacking().map(|i| policy.subsets[i].name.as_str()));
+            let names = name_list(lacking().map(|i| layout.subsets[i].name.as_str()));
             let why = format!(
                 "{surplus} pod(s) belong in {names}, which is closed or has no node for them"
             );
@@ -193,9 +193,9 @@ pub fn with_ranks(balanced: Verdict, outdated: usize) -> Verdict {
 }
 
 /// The pods that are in a named fallback of their subset, as `(from, to, how many)`.
-pub fn fallen_back(policy: &Policy, revision: &Revision<'_>) -> Vec<(usize, usize, u64)> {
+pub fn fallen_back(layout: &Layout, revision: &Revision<'_>) -> Vec<(usize, usize, u64)> {
     let held: Vec<_> = revision.members.iter().map(|pods| pods.len() as u64).collect();
-    openings::fallen_back(policy, &held, &revision.wanted, |_| true)
+    openings::fallen_back(layout, &held, &revision.wanted, |_| true)
 }
 
 /// How many pods would be in shape after a restart, but for their volumes.
@@ -225,7 +225,7 @@ pub fn held_by_volumes<'a>(
 mod tests {
     use super::*;
     use crate::{
-        testing::{at, pod, policy, survey, tied_to, unschedulable},
+        testing::{at, layout, pod, survey, tied_to, unschedulable},
         timers::NODE_WAIT,
     };
 
@@ -239,9 +239,9 @@ mod tests {
     }
 
     fn ready(fit: Fit, pods: &[Pod], second: i64) -> (bool, &'static str, Option<jiff::Timestamp>) {
-        let (policy, alarm) = (policy("1 -"), Alarm::at(at(second)));
-        let (survey, fits) = (survey(&policy, 1, pods), [fit, Fit::Fits]);
-        let verdict = scheduling(&policy, &survey, &fits, &Waits::default(), NODE_WAIT, &alarm);
+        let (layout, alarm) = (layout("1 -"), Alarm::at(at(second)));
+        let (survey, fits) = (survey(&layout, 1, pods), [fit, Fit::Fits]);
+        let verdict = scheduling(&layout, &survey, &fits, &Waits::default(), NODE_WAIT, &alarm);
         (verdict.holds, verdict.reason, alarm.next())
     }
 
@@ -263,19 +263,19 @@ mod tests {
 
     #[test]
     fn a_pod_on_a_node_that_is_down_is_not_in_shape() {
-        let (policy, pods) = (policy("1 -"), [pod("p", "a")]);
+        let (layout, pods) = (layout("1 -"), [pod("p", "a")]);
         let reason = |is_down| {
-            balanced(&policy, &survey(&policy, 1, &pods), |_| is_down, |_| true, 0).reason
+            balanced(&layout, &survey(&layout, 1, &pods), |_| is_down, |_| true, 0).reason
         };
         assert_eq!([false, true].map(reason), ["InShape", "NodesNotReady"]);
     }
 
     #[test]
     fn volumes_hold_only_the_pods_that_no_other_can_go_in_place_of() {
-        let policy = policy("1 -");
+        let layout = layout("1 -");
         let pods = ["tied", "tied", "free", "free"].map(|name| pod(name, "a"));
         let (tied, free) = (tied_to("1 -", "a"), Barriers::default());
         let barriers = |pod: &Pod| Some(if pod.id.name == "tied" { &tied } else { &free });
-        assert_eq!(held_by_volumes(&survey(&policy, 4, &pods).revisions[0], barriers), 1);
+        assert_eq!(held_by_volumes(&survey(&layout, 4, &pods).revisions[0], barriers), 1);
     }
 }

@@ -5,7 +5,7 @@ use crate::{
     condition::{Verdict, name_list},
     objects::Pod,
     placement::{Revision, Survey},
-    spread::Policy,
+    spread::Layout,
 };
 
 /// Whether every pod runs where it was declared to, or else the gravest reason why not.
@@ -31,8 +31,8 @@ pub fn balanced(survey: &Survey<'_>) -> Verdict {
 }
 
 /// Fills in what `kubectl get` shows.
-pub fn summarise(status: &mut WorkloadSpreadStatus, policy: &Policy, survey: &Survey<'_>) {
-    status.shape = Some(survey.shape(policy));
+pub fn summarise(status: &mut WorkloadSpreadStatus, layout: &Layout, survey: &Survey<'_>) {
+    status.shape = Some(survey.shape(layout));
     status.target_replicas = Some(to_i32(survey.size));
     status.pending_pods = Some(to_i32(survey.pending().count() as u64));
     status.unplaced_pods = Some(to_i32(survey.unplaced().count() as u64));
@@ -44,14 +44,14 @@ mod tests {
     use crate::{
         objects::Phase,
         placement::Subject,
-        testing::{owner, pod, policy},
+        testing::{layout, owner, pod},
     };
 
     fn reason(size: u64, pods: [Pod; 2]) -> &'static str {
-        let (policy, owner) = (policy("1 -"), owner(size));
+        let (layout, owner) = (layout("1 -"), owner(size));
         let subject = Subject {
             spread: "web",
-            policy: &policy,
+            layout: &layout,
             target: Some(&owner),
             declared: None,
             owners: &[],

@@ -10,7 +10,7 @@ use crate::{
     condition::{Verdict, name_list},
     objects::Pod,
     placement::TargetView,
-    spread::Policy,
+    spread::Layout,
 };
 
 const REASON: &str = "NoPodsReached";
@@ -29,16 +29,16 @@ pub struct Reach {
 impl Reach {
     /// `view` has the pods before the filter, and `controlled_by` those whose controller has a UID.
     pub fn new<'a, Pods: Iterator<Item = &'a Arc<Pod>>>(
-        policy: &Policy,
+        layout: &Layout,
         view: &TargetView,
         controlled_by: impl Fn(&str) -> Pods,
     ) -> Self {
         let own = view.pods().filter(|pod| pod.is_active());
-        let reached = own.clone().filter(|pod| policy.covers(pod)).count();
-        let target = view.target.iter().filter(|_| !policy.target.kind.makes_pods());
+        let reached = own.clone().filter(|pod| layout.covers(pod)).count();
+        let target = view.target.iter().filter(|_| !layout.target.kind.makes_pods());
         let controllers = target.map(|target| &target.uid).chain(view.pods().map(|pod| &pod.uid));
         let beyond = controllers.flat_map(|uid| controlled_by(uid));
-        let beyond = beyond.filter(|pod| pod.is_active() && policy.selects(&pod.labels));
+        let beyond = beyond.filter(|pod| pod.is_active() && layout.selects(&pod.labels));
         let beyond = beyond.map(|pod| pod.id.name.clone()).collect();
         Self { reached, filtered: own.count() - reached, beyond }
     }
@@ -92,7 +92,7 @@ mod tests {
         let mut spec = spec(subsets("-"));
         spec["targetFilter"] =
             json!(filter.map(|role| json!({"selector": {"matchLabels": {"role": role}}})));
-        let policy = Policy::new(serde_json::from_value(spec).unwrap()).unwrap();
+        let layout = Layout::new(serde_json::from_value(spec).unwrap()).unwrap();
         let with_role = |role: &str| {
             let labels = Arc::new(Labels::from([("role".into(), role.into())]));
             Arc::new(Pod { uid: role.into(), labels, matched: None, ..pod(role, "") })
@@ -104,7 +104,7 @@ mod tests {
         };
         let worker = with_role("worker");
         let reach =
-            Reach::new(&policy, &view, |uid| (uid == controller).then_some(&worker).into_iter());
+            Reach::new(&layout, &view, |uid| (uid == controller).then_some(&worker).into_iter());
         let (ready, balanced) =
             reach.amend(Verdict::yes("Placing", ""), Verdict::yes("InShape", ""), None);
         (ready.reason, balanced.reason, balanced.message)

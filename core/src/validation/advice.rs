@@ -7,17 +7,17 @@ use crate::{
     api::{Subset, WorkloadSpreadSpec},
     condition::name_list,
     objects::{Node, Pod},
-    spread::{Cap, Policy, Violations, replicas_path},
+    spread::{Cap, Layout, Violations, replicas_path},
 };
 
 pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
-    let Ok(policy) = Policy::new(spec.clone()) else { return Violations::default() };
+    let Ok(layout) = Layout::new(spec.clone()) else { return Violations::default() };
     let mut found = about_patches(&spec.subsets, context);
-    about_target(spec, &policy, context, &mut found);
-    fitness::warn(&policy, context, &mut found);
-    fitness::warn_of_balance(&policy, context, &mut found);
+    about_target(spec, &layout, context, &mut found);
+    fitness::warn(&layout, context, &mut found);
+    fitness::warn_of_balance(&layout, context, &mut found);
 
-    if policy.strategy.always_waits() && !policy.is_fixed {
+    if layout.strategy.always_waits() && !layout.is_fixed {
         found.add(
             "spec.scheduleStrategy.adaptive.rescheduleCriticalSeconds",
             "is 0, so no pod will ever move; remove it, or set how long a pod may be unschedulable",
@@ -25,18 +25,18 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     }
     let naming =
         spec.subsets.iter().position(|subset| subset.fallback.iter().flatten().next().is_some());
-    if let (Some(i), false) = (naming, policy.has_fallbacks()) {
+    if let (Some(i), false) = (naming, layout.has_fallbacks()) {
         found.add(
             format!("spec.subsets[{i}].fallback"),
             "has no effect, since no subset ever closes by itself under this scheduleStrategy; remove that",
         );
     }
     // With rescheduling, later subsets are fallbacks.
-    let uncapped = policy.sequence.limits().iter().position(|limits| limits.cap == Cap::Unlimited);
-    if let Some(first) = uncapped.filter(|_| !policy.strategy.always_moves()) {
+    let uncapped = layout.sequence.limits().iter().position(|limits| limits.cap == Cap::Unlimited);
+    if let Some(first) = uncapped.filter(|_| !layout.strategy.always_moves()) {
         let unreachable =
-            (first + 1..policy.subsets.len()).filter(|&i| policy.sequence.slot(i, 1).is_none());
-        let names = name_list(unreachable.map(|i| policy.subsets[i].name.as_str()));
+            (first + 1..layout.subsets.len()).filter(|&i| layout.sequence.slot(i, 1).is_none());
+        let names = name_list(unreachable.map(|i| layout.subsets[i].name.as_str()));
         if !names.is_empty() {
             let message =
                 format!("has no maxReplicas, so no pod will reach {names}; cap it, or put it last");
@@ -61,11 +61,11 @@ pub(super) fn about_patches(subsets: &[Subset], context: Context<'_>) -> Violati
 
 fn about_target(
     spec: &WorkloadSpreadSpec,
-    policy: &Policy,
+    layout: &Layout,
     context: Context<'_>,
     found: &mut Violations,
 ) {
-    let (target, written) = (&policy.target, &spec.target_ref.api_version);
+    let (target, written) = (&layout.target, &spec.target_ref.api_version);
     if context.is_target_missing {
         let message =
             format!("{target} does not exist; check the name, unless it is yet to be applied");
@@ -85,7 +85,7 @@ fn about_target(
             format!("{written} has no {kind}; it is found by group and kind, but write {served}");
         found.add("spec.targetRef.apiVersion", message);
     }
-    let paths = policy.replicas_paths.iter();
+    let paths = layout.replicas_paths.iter();
     for why in paths.filter_map(|path| replicas_path::read(context.workload?, path).err()) {
         found.add("spec.targetFilter.replicasPathList", why);
     }
@@ -94,7 +94,7 @@ fn about_target(
 /// What an edit does to the pods that are running. `pods` may hold those of other spreads too.
 pub fn edit_warnings(
     spread: &str,
-    [before, after]: [&Policy; 2],
+    [before, after]: [&Layout; 2],
     pods: &[Pod],
     nodes: &[Node],
 ) -> Violations {

@@ -199,7 +199,7 @@ fn a_patch_that_undoes_its_subset_or_an_owners_labels_is_refused() {
 
 #[test]
 fn a_stored_fault_is_refused_once_its_patch_changes_or_is_copied() {
-    let subset = |name: &str, policy: &str| json!({"name": name, "patch": {"spec": {"dnsPolicy": "no", "hostname": policy}}});
+    let subset = |name: &str, layout: &str| json!({"name": name, "patch": {"spec": {"dnsPolicy": "no", "hostname": layout}}});
     let stored: Vec<Subset> = from_value(json!([subset("a", "old")])).unwrap();
     let refused = |subsets: Value| {
         let context = Context { stored: &stored, ..Context::default() };

@@ -8,13 +8,13 @@ use super::template_of;
 use crate::{
     objects::{Kind, Node, Pod, Target},
     placement::forecast,
-    spread::{Policy, Spread, Violations},
+    spread::{Layout, Spread, Violations},
 };
 
 /// `pods` may hold those of other workloads too.
 pub fn arrival_warnings(
     spread: &Spread,
-    policy: &Policy,
+    layout: &Layout,
     workload: &Value,
     pods: &[Pod],
     nodes: &[Node],
@@ -22,7 +22,7 @@ pub fn arrival_warnings(
     let nodes: HashMap<_, _> = nodes.iter().map(|node| (&*node.id.name, node)).collect();
     let template = template_of(workload).unwrap_or(&Value::Null);
     let is_ours = |pod: &&Pod| {
-        pod.is_active() && policy.selects(&pod.labels) && belongs_to(pod, &policy.target)
+        pod.is_active() && layout.selects(&pod.labels) && belongs_to(pod, &layout.target)
     };
     let node = |name: &str| nodes.get(name).copied();
     let is_running = |pod: &&Pod| pod.node.as_deref().and_then(node).is_some();
@@ -32,16 +32,16 @@ pub fn arrival_warnings(
     let (mut unplaced, mut surplus) = (0, 0);
     let mut held = HashMap::<_, u64>::new();
     for (pod, subset) in
-        running.iter().zip(forecast::subsets((spread, policy), &running, (template, size), node))
+        running.iter().zip(forecast::subsets((spread, layout), &running, (template, size), node))
     {
-        let held = held.entry((policy.revision_of(pod), subset)).or_default();
+        let held = held.entry((layout.revision_of(pod), subset)).or_default();
         *held += 1;
         match subset {
             Some(subset) => {
                 surplus +=
-                    u64::from(policy.sequence.cap(subset, size).is_some_and(|cap| *held > cap))
+                    u64::from(layout.sequence.cap(subset, size).is_some_and(|cap| *held > cap))
             }
-            None => unplaced += u64::from(!policy.is_paused),
+            None => unplaced += u64::from(!layout.is_paused),
         }
     }
 

@@ -16,16 +16,16 @@ use crate::{
         balance::{self, HOSTNAME},
         fit::{honours_affinity, is_hard},
     },
-    spread::{Policy, Violations},
+    spread::{Layout, Violations},
 };
 
-pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
+pub fn warn(layout: &Layout, context: Context<'_>, found: &mut Violations) {
     let template = context.workload.and_then(template_of).unwrap_or(&Value::Null);
     let pod = UnplacedPod::new(template).with_runtime_classes(context.runtime_classes.to_vec());
     let needs = |one| pod.needs(Some(one)).with_volumes(context.claims);
-    let needs: Vec<_> = policy.subsets.iter().map(needs).collect();
+    let needs: Vec<_> = layout.subsets.iter().map(needs).collect();
     let mut can_fit = true;
-    for (i, (needs, Subset { name, .. })) in needs.iter().zip(&policy.subsets).enumerate() {
+    for (i, (needs, Subset { name, .. })) in needs.iter().zip(&layout.subsets).enumerate() {
         let fit = context.nodes.map(|nodes| needs.fit(nodes.iter()));
         let message = match (needs.contradiction(), fit) {
             (Some(why), _) => {
@@ -49,10 +49,10 @@ pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
         unplaced.constraints().iter().filter(|rule| can_fit && rule.topology_key != HOSTNAME);
     for rule in rules {
         let message = if honours_affinity(rule) {
-            narrowed(policy, &needs, &unplaced, rule, context.nodes)
+            narrowed(layout, &needs, &unplaced, rule, context.nodes)
         } else {
             let size = context.workload.and_then(|target| Workload::deserialize(target).ok());
-            blocked(policy, &needs, rule, size.map_or(0, |target| target.size), context.nodes)
+            blocked(layout, &needs, rule, size.map_or(0, |target| target.size), context.nodes)
         };
         message.into_iter().for_each(|message| found.add("spec.subsets", message));
     }
@@ -60,10 +60,10 @@ pub fn warn(policy: &Policy, context: Context<'_>, found: &mut Violations) {
 
 /// Why a hard rule of the pod's would leave pods pending at this size, or would no longer hold,
 /// as far as the subsets' terms tell that without the nodes.
-pub fn conflict(policy: &Policy, pod: &UnplacedPod, size: u64) -> Option<String> {
+pub fn conflict(layout: &Layout, pod: &UnplacedPod, size: u64) -> Option<String> {
     let unplaced = pod.needs(None);
     unplaced.constraints().iter().filter(|rule| is_hard(rule)).find_map(|rule| {
-        let is_confined = policy.subsets.iter().any(|subset| subset.required().is_some());
+        let is_confined = layout.subsets.iter().any(|subset| subset.required().is_some());
         if rule.topology_key == HOSTNAME {
             return (is_confined && !honours_affinity(rule)).then(|| {
                 "the template's topology spread constraint keeps pods even over all nodes, also \
@@ -71,15 +71,15 @@ pub fn conflict(policy: &Policy, pod: &UnplacedPod, size: u64) -> Option<String>
                     .into()
             });
         }
-        let needs: Vec<_> = policy.subsets.iter().map(|subset| pod.needs(Some(subset))).collect();
+        let needs: Vec<_> = layout.subsets.iter().map(|subset| pod.needs(Some(subset))).collect();
         let key = &rule.topology_key;
         let domains: Option<Vec<_>> = needs.iter().map(|one| one.domains(key, None)).collect();
         // If the subsets name several domains and all of theirs, the shape can stand for the rule.
         if domains.is_some_and(|all| BTreeSet::from_iter(all.into_iter().flatten()).len() > 1) {
-            return blocked(policy, &needs, rule, size, None);
+            return blocked(layout, &needs, rule, size, None);
         }
         let narrows = |needs: &Needs| needs.domains(key, None) != unplaced.domains(key, None);
-        let name = &policy.subsets[needs.iter().position(narrows)?].name;
+        let name = &layout.subsets[needs.iter().position(narrows)?].name;
         honours_affinity(rule).then(|| {
             format!(
                 "subset {name:?} allows only some values of {key}, and the pod's topology spread \
@@ -89,8 +89,8 @@ pub fn conflict(policy: &Policy, pod: &UnplacedPod, size: u64) -> Option<String>
     })
 }
 
-pub fn warn_of_balance(policy: &Policy, context: Context<'_>, found: &mut Violations) {
-    let Some(across) = &policy.balance else { return };
+pub fn warn_of_balance(layout: &Layout, context: Context<'_>, found: &mut Violations) {
+    let Some(across) = &layout.balance else { return };
     let (key, field) = (&across.topology_key, "spec.balanceAcross");
     let template = context.workload.and_then(template_of).unwrap_or(&Value::Null);
     if balance::has_own(template, across) {
@@ -105,7 +105,7 @@ pub fn warn_of_balance(policy: &Policy, context: Context<'_>, found: &mut Violat
     if all.is_empty() {
         return found.add(field, format!("no node has the label {key}; check its spelling"));
     }
-    for subset in policy.subsets.iter().filter(|_| across.is_hard()) {
+    for subset in layout.subsets.iter().filter(|_| across.is_hard()) {
         let needs = Needs::of(template, Some(subset));
         let own = needs.domains(key, context.nodes).unwrap_or_default();
         if let Some(lacking) = all.difference(&own).next() {
@@ -121,7 +121,7 @@ pub fn warn_of_balance(policy: &Policy, context: Context<'_>, found: &mut Violat
 
 /// A rule of the template's that a subset's term confines to some of its domains.
 fn narrowed(
-    policy: &Policy,
+    layout: &Layout,
     needs: &[Needs],
     unplaced: &Needs,
     rule: &TopologySpreadConstraint,
@@ -134,7 +134,7 @@ fn narrowed(
             && needs.constraints().contains(rule)
             && (nodes.is_none() || needs.domains(key, nodes) != all)
     };
-    let subsets = policy.subsets.iter().zip(needs).filter(narrows);
+    let subsets = layout.subsets.iter().zip(needs).filter(narrows);
     let names = name_list(subsets.map(|(subset, _)| subset.name.as_str()));
     (!names.is_empty()).then(|| {
         format!(
@@ -148,13 +148,13 @@ fn narrowed(
 
 /// A hard rule over all domains that the declared shape cannot meet.
 fn blocked(
-    policy: &Policy,
+    layout: &Layout,
     needs: &[Needs],
     rule: &TopologySpreadConstraint,
     size: u64,
     nodes: Option<&[Node]>,
 ) -> Option<String> {
-    let (key, shape) = (&rule.topology_key, policy.sequence.shape(size));
+    let (key, shape) = (&rule.topology_key, layout.sequence.shape(size));
     let domains: Vec<_> = needs.iter().map(|one| one.domains(key, nodes)).collect::<Option<_>>()?;
     let mut all: BTreeSet<_> = domains.iter().flatten().copied().collect();
     all.extend(nodes.into_iter().flatten().filter_map(|node| node.labels.get(key)));
@@ -175,7 +175,7 @@ fn blocked(
             "at {size} replicas subset {:?} needs {at_least} pods in one {key} while {emptiest} can \
              have {at_most}, and the pod's topology spread constraint has maxSkew {max_skew}, \
              so {effect}; give it whenUnsatisfiable: ScheduleAnyway",
-            policy.subsets[subset].name
+            layout.subsets[subset].name
         )
     })
 }

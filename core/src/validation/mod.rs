@@ -42,7 +42,7 @@ use crate::{
     api::{StrategyType, Subset, WorkloadSpreadSpec},
     condition::name_list,
     objects::{AllowList, Claim, Node, RuntimeClass, Target},
-    spread::{Policy, Violations},
+    spread::{Layout, Violations},
 };
 
 const MAX_RESCHEDULE_SECONDS: i32 = 3600;
@@ -76,7 +76,7 @@ pub struct Context<'a> {
 
 /// Everything that is wrong with a spec.
 pub fn check(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
-    let mut wrong = Policy::new(spec.clone()).err().unwrap_or_default();
+    let mut wrong = Layout::new(spec.clone()).err().unwrap_or_default();
     if let Some(previous) = context.previous_target
         && spec.target_ref.target().as_ref() != Some(previous)
     {

@@ -9,20 +9,20 @@ use crate::{
     api::marks,
     condition::Verdict,
     objects::{Labels, Workload},
-    spread::{Policy, replicas_path},
+    spread::{Layout, replicas_path},
 };
 
 /// Whether the spec can work with this target, and the size that its paths add up to.
 pub fn check_target(
-    policy: &Policy,
+    layout: &Layout,
     manifest: Option<&Value>,
     path_of_kind: Option<&str>,
 ) -> (Verdict, Option<u64>) {
-    let with_paths = if policy.replicas_paths.is_empty() { None } else { manifest };
+    let with_paths = if layout.replicas_paths.is_empty() { None } else { manifest };
     let declared =
-        with_paths.map(|manifest| replicas_path::sum(manifest, &policy.replicas_paths)).transpose();
-    let context = Context { workload: manifest, stored: &policy.subsets, ..Context::default() };
-    let wrong = refusals::by_subset(&policy.subsets, |one| refusals::invalid_pods(one, context));
+        with_paths.map(|manifest| replicas_path::sum(manifest, &layout.replicas_paths)).transpose();
+    let context = Context { workload: manifest, stored: &layout.subsets, ..Context::default() };
+    let wrong = refusals::by_subset(&layout.subsets, |one| refusals::invalid_pods(one, context));
     let ready = match &declared {
         _ if !wrong.is_empty() => Verdict::no("InvalidPatch", wrong.to_string()),
         _ if let Some(why) = manifest.and_then(check_selector) => why,
@@ -37,7 +37,7 @@ pub fn check_target(
             Verdict::no("InvalidReplicasPath", format!("The allow-list's replicasPath: {why}"))
         }
         Ok(_) => {
-            Verdict::yes("Placing", advice::about_patches(&policy.subsets, context).to_string())
+            Verdict::yes("Placing", advice::about_patches(&layout.subsets, context).to_string())
         }
     };
     (ready, declared.ok().flatten().map(|size| size.min(Workload::UNBOUNDED)))

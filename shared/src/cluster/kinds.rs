@@ -17,7 +17,7 @@ use spread_core::{
 };
 use tokio::time::Instant;
 
-use super::{Client, Error, Event, Result, client::request};
+use super::{Client, Error, Event, Query, Result};
 
 /// How long a discovery is trusted. A kind that was not found is asked for again each time.
 const FRESH: Duration = Duration::from_secs(30);
@@ -38,6 +38,16 @@ pub struct Served {
 }
 
 impl Client {
+    /// The custom kinds that may be spread.
+    pub fn allow_list(&self) -> Arc<AllowList> {
+        self.catalog.allow_list.read().clone()
+    }
+
+    /// For a client that does not [follow](Self::follow_allow_list) the list in a cluster.
+    pub fn set_allow_list(&self, list: AllowList) {
+        *self.catalog.allow_list.write() = Arc::new(list);
+    }
+
     /// `None` while the kind's CRD is not installed.
     pub async fn served(&self, kind: &Kind) -> Result<Option<Served>> {
         if let Some(resource) = kind.resource() {
@@ -61,7 +71,7 @@ impl Client {
         target: &Target,
     ) -> Result<Option<T>> {
         let Some(served) = self.served(&target.kind).await? else { return Ok(None) };
-        self.get(&served.resource, &Id::new(namespace, &target.name)).await
+        self.get(&Query::new(served.resource, namespace).named(&target.name)).await
     }
 
     /// Makes a workload of a manifest whose kind is not built in.
@@ -74,7 +84,7 @@ impl Client {
         if !kind.is_custom() {
             return Ok(workload);
         }
-        let allow_list = self.catalog.allow_list.read().clone();
+        let allow_list = self.allow_list();
         let path = allow_list.replicas_path(kind);
         let size = path.and_then(|path| replicas_path::read(manifest, path).ok());
         // Its own `selector` may select anything.
@@ -84,7 +94,8 @@ impl Client {
         else {
             return Ok(workload.sized(size));
         };
-        let scale = request(&served.resource, &workload.id.namespace)
+        let scale = Query::at(served.resource, &workload.id)
+            .request()
             .get_subresource("scale", &workload.id.name);
         // It fails for an object that lacks its replicas field, which must not fail the whole kind.
         let Ok(Scale { spec, status, .. }) = self.send(scale).await else {
@@ -99,7 +110,7 @@ impl Client {
     pub fn follow_allow_list(&self) -> impl Stream<Item = ()> + Send + use<> {
         let id = Id::new(self.namespace(), AllowList::CONFIG_MAP);
         let (catalog, mut is_first, mut is_listed) = (self.catalog.clone(), true, false);
-        self.watch_one(&ApiResource::erase::<ConfigMap>(&()), &id).filter_map(move |event| {
+        self.watch(&Query::one::<ConfigMap>(&id)).filter_map(move |event| {
             let found = matches!(event, Event::Applied(_));
             let config_map = match (event, std::mem::replace(&mut is_listed, found)) {
                 (Event::Applied(config_map), _) => config_map,

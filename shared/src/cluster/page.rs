@@ -1,6 +1,4 @@
-//! Lists, of which no one object can fail the whole.
-
-use std::collections::BTreeMap;
+//! Reading lists, in which one unreadable object does not fail the others.
 
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
@@ -19,15 +17,15 @@ pub struct Page<T> {
 }
 
 #[derive(Deserialize)]
-struct List<T> {
+struct List<'a> {
     metadata: Metadata,
-    items: Option<Vec<T>>,
+    #[serde(borrow)]
+    items: Option<Vec<&'a RawValue>>,
 }
 
-/// What can be told of any object.
+/// The part of an object that can always be read.
 #[derive(Deserialize)]
-pub(super) struct Unreadable {
-    #[serde(default)]
+struct Header {
     metadata: Metadata,
 }
 
@@ -43,52 +41,36 @@ struct Metadata {
 
 impl<T: DeserializeOwned> Page<T> {
     pub(super) fn parse(text: &str) -> Result<Self> {
-        let List { metadata, items } = serde_json::from_str(text).or_else(|_| readable(text))?;
+        let List { metadata, items } = serde_json::from_str(text).map_err(Error::unreadable)?;
         Ok(Self {
-            items: items.unwrap_or_default(),
+            items: items.into_iter().flatten().filter_map(read_or_log).collect(),
             version: metadata.resource_version,
             next: metadata.next.filter(|token| !token.is_empty()),
         })
     }
 }
 
-fn readable<T: DeserializeOwned>(text: &str) -> Result<List<T>> {
-    let List::<&RawValue> { metadata, items } =
-        serde_json::from_str(text).map_err(Error::unreadable)?;
-    let read = |item: &RawValue| {
-        let report = |error: &_| {
-            serde_json::from_str::<Unreadable>(item.get()).iter().for_each(|one| one.report(error))
-        };
-        object(item.get()).inspect_err(report).ok()
+/// Reads one object of a list or a watch. An object that does not fit the type is logged by name.
+pub(super) fn read_or_log<T: DeserializeOwned>(object: &RawValue) -> Option<T> {
+    let log = |error: &serde_json::Error| {
+        let Metadata { namespace, name, .. } = metadata(object).unwrap_or_default();
+        // The error's text is left out, because it can quote the object.
+        tracing::warn!(
+            namespace,
+            name,
+            column = error.column(),
+            "passing over an unreadable object"
+        );
     };
-    Ok(List { metadata, items: Some(items.into_iter().flatten().filter_map(read).collect()) })
+    serde_json::from_str(object.get()).inspect_err(log).ok()
 }
 
-/// The API server accepts `managedFields` that are nested deeper than we parse, so a second try is
-/// without them.
-pub(super) fn object<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    serde_json::from_str(text).or_else(|error| {
-        let mut object: BTreeMap<String, &RawValue> = serde_json::from_str(text)?;
-        let metadata = object.get("metadata").ok_or(error)?;
-        let mut metadata: BTreeMap<String, &RawValue> = serde_json::from_str(metadata.get())?;
-        metadata.remove("managedFields");
-        let metadata = serde_json::value::to_raw_value(&metadata)?;
-        object.insert("metadata".into(), &metadata);
-        serde_json::from_str(&serde_json::to_string(&object)?)
-    })
+pub(super) fn version_of(object: &RawValue) -> Result<Version> {
+    Ok(metadata(object)?.resource_version)
 }
 
-impl Unreadable {
-    pub fn version(&self) -> Version {
-        self.metadata.resource_version
-    }
-
-    pub fn report(&self, error: &serde_json::Error) {
-        let Metadata { namespace, name, .. } = &self.metadata;
-        // Not the error's text, which can quote the object.
-        let column = error.column();
-        tracing::warn!(namespace, name, column, "passing over an unreadable object");
-    }
+fn metadata(object: &RawValue) -> Result<Metadata> {
+    Ok(serde_json::from_str::<Header>(object.get()).map_err(Error::unreadable)?.metadata)
 }
 
 #[cfg(test)]
@@ -96,16 +78,6 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
-
-    #[test]
-    fn no_depth_of_managed_fields_makes_an_object_unreadable() {
-        let deep = format!("{}{}", "[".repeat(200), "]".repeat(200));
-        let text = format!(r#"{{"metadata": {{"name": "web", "managedFields": {deep}}}}}"#);
-        assert_eq!(
-            object::<Value>(&text).unwrap(),
-            serde_json::json!({"metadata": {"name": "web"}})
-        );
-    }
 
     #[test]
     fn an_unreadable_object_costs_only_itself() {

@@ -1,11 +1,12 @@
+//! Naming the objects that a request is about.
+
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Resource,
-    api::ListParams,
+    api::{DynamicObject, ListParams},
     core::{ApiResource, Request},
 };
-use spread_core::objects::Id;
-
-use super::client::request;
+use spread_core::{api::WorkloadSpread, objects::Id};
 
 /// Some objects of one resource. An empty namespace, name or selector leaves none out.
 #[derive(Clone, Debug)]
@@ -32,6 +33,27 @@ impl Query {
         Self::all::<K>(&id.namespace).named(&id.name)
     }
 
+    /// One object of a resource that has no type here.
+    pub fn at(resource: ApiResource, id: &Id) -> Self {
+        Self::new(resource, &id.namespace).named(&id.name)
+    }
+
+    pub fn spreads(namespace: &str) -> Self {
+        Self::all::<WorkloadSpread>(namespace)
+    }
+
+    pub fn pods(namespace: &str) -> Self {
+        Self::all::<Pod>(namespace)
+    }
+
+    pub fn pod(id: &Id) -> Self {
+        Self::one::<Pod>(id)
+    }
+
+    pub fn nodes() -> Self {
+        Self::all::<Node>("")
+    }
+
     pub fn named(mut self, name: &str) -> Self {
         self.id.name = name.into();
         self
@@ -49,8 +71,9 @@ impl Query {
         Self { is_metadata: true, ..self }
     }
 
-    pub fn request(&self) -> Request {
-        request(&self.resource, &self.id.namespace)
+    pub(super) fn request(&self) -> Request {
+        let namespace = Some(&*self.id.namespace).filter(|namespace| !namespace.is_empty());
+        Request::new(DynamicObject::url_path(&self.resource, namespace))
     }
 
     pub(super) fn params(&self) -> ListParams {

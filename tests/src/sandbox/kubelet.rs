@@ -14,7 +14,7 @@ use futures::StreamExt;
 use http::Method;
 use serde_json::{Value, json};
 use spread_core::objects::{Phase, Pod};
-use spread_shared::cluster::{Client, Event};
+use spread_shared::cluster::{Client, Event, Query};
 use tokio::task::JoinSet;
 
 use super::Api;
@@ -37,7 +37,7 @@ impl Kubelet {
         let mut tasks = JoinSet::new();
         if scheduler {
             let api = api.clone();
-            let events = Client::from(api.0.clone()).watch::<Pod>(&Client::pod_resource());
+            let events = Client::from(api.0.clone()).watch::<Pod>(&Query::pods(""));
             let run =
                 async move { events.for_each_concurrent(16, |event| receive(&api, event)).await };
             tasks.spawn_on(run, RUNTIME.handle());

@@ -143,14 +143,14 @@ impl App {
         expect(pods.len() as u64 == size, format!("{} pods instead of {size}", pods.len()))?;
 
         let spread = world.spread(name).unwrap();
-        let policy = spread.in_force().unwrap();
+        let layout = spread.in_force().unwrap();
         let on_node = |subset| {
-            let node = Some(node_of(policy, subset));
+            let node = Some(node_of(layout, subset));
             pods.iter().filter(|pod| pod.node == node).count() as u64
         };
-        let shape: Vec<_> = (0..policy.subsets.len()).map(on_node).collect();
+        let shape: Vec<_> = (0..layout.subsets.len()).map(on_node).collect();
         if let Some(reach) = self.reach {
-            let most = policy.sequence.shape(reach);
+            let most = layout.sequence.shape(reach);
             let unplaced = |shape: &[u64], size| size - shape.iter().sum::<u64>();
             let is_within = shape.iter().zip(&most).all(|(pods, most)| pods <= most)
                 && unplaced(&shape, size) <= unplaced(&most, reach);

@@ -132,7 +132,7 @@ impl Directory for Port {
     async fn spreads_for(&self, target: &Id) -> Result<Vec<Spread>, Error> {
         let name = target.name.clone();
         let is_for_it =
-            move |spread: &&Spread| spread.policy.as_ref().is_ok_and(|one| one.target.name == name);
+            move |spread: &&Spread| spread.layout.as_ref().is_ok_and(|one| one.target.name == name);
         self.request(move |world| {
             Ok(world.stored.spreads.rows.values().filter(is_for_it).cloned().collect())
         })

@@ -7,7 +7,7 @@ use spread_controller::lease::Term;
 use spread_core::{
     api::{SubsetStatus, WorkloadSpreadStatus},
     objects::{Kind, Pod, Workload},
-    spread::{Cap, Policy, Spread},
+    spread::{Cap, Layout, Spread},
     timers::LONGEST_CREATE,
 };
 use tokio::time::Instant;
@@ -43,7 +43,7 @@ pub struct Promises {
 /// What has been in force since an owner began to make its missing pods.
 struct Sync {
     app: String,
-    policies: Vec<Arc<Policy>>,
+    policies: Vec<Arc<Layout>>,
     sizes: Vec<u64>,
 }
 
@@ -111,11 +111,11 @@ impl World {
         let siblings =
             self.active().chain([pod]).filter(|pod| is_ordinal && pod.is_owned_by(owner));
         let is_shrinking = siblings.filter_map(Pod::ordinal).max() >= sizes.iter().min().copied();
-        let caps = policies.iter().filter_map(|policy| {
-            let subset = (0..policy.subsets.len())
-                .find(|&subset| Some(node_of(policy, subset)) == pod.node)?;
-            let is_share = matches!(policy.sequence.limits()[subset].cap, Cap::Percent(_));
-            let cap = policy.sequence.cap(subset, *sizes.iter().max()?);
+        let caps = policies.iter().filter_map(|layout| {
+            let subset = (0..layout.subsets.len())
+                .find(|&subset| Some(node_of(layout, subset)) == pod.node)?;
+            let is_share = matches!(layout.sequence.limits()[subset].cap, Cap::Percent(_));
+            let cap = layout.sequence.cap(subset, *sizes.iter().max()?);
             Some(cap.filter(|_| !(is_share && is_shrinking)).unwrap_or(u64::MAX))
         });
         if let Some(cap) = caps.max().filter(|cap| there > *cap) {
@@ -207,7 +207,7 @@ impl World {
 }
 
 /// Each subset has one node, whose name its required term holds.
-pub fn node_of(policy: &Policy, subset: usize) -> String {
-    let fields = policy.subsets[subset].required().unwrap().match_fields.as_ref().unwrap();
+pub fn node_of(layout: &Layout, subset: usize) -> String {
+    let fields = layout.subsets[subset].required().unwrap().match_fields.as_ref().unwrap();
     fields[0].values.as_ref().unwrap()[0].clone()
 }

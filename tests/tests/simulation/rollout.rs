@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use spread_core::{objects::Kind, spread::Policy};
+use spread_core::{objects::Kind, spread::Layout};
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -47,8 +47,8 @@ pub struct Outcome {
     pub trace: Vec<String>,
 }
 
-fn parse(spec: &Value) -> Policy {
-    Policy::new(serde_json::from_value(spec.clone()).unwrap()).unwrap()
+fn parse(spec: &Value) -> Layout {
+    Layout::new(serde_json::from_value(spec.clone()).unwrap()).unwrap()
 }
 
 impl Case {
@@ -66,8 +66,8 @@ impl Case {
             let adaptive = json!({"rescheduleCriticalSeconds": rng.choice([2, 30])});
             spec["scheduleStrategy"] = json!({"type": "Adaptive", "adaptive": adaptive});
         }
-        let policy = parse(&spec);
-        let shape = policy.sequence.shape(rng.u64(1..=12));
+        let layout = parse(&spec);
+        let shape = layout.sequence.shape(rng.u64(1..=12));
         let size = shape.iter().sum::<u64>();
         let (surge, unavailable) = match rng.u8(..6) {
             0 | 1 => (size.div_ceil(4), size / 4),
@@ -78,7 +78,7 @@ impl Case {
         };
         // Room in a subset that may never have a pod is none of the spread's.
         let spare =
-            |i| rng.choice([0, 0, 1, 2, 20]).filter(|_| policy.sequence.slot(i, 1).is_some());
+            |i| rng.choice([0, 0, 1, 2, 20]).filter(|_| layout.sequence.slot(i, 1).is_some());
         let spare = (0..shape.len()).map(spare).map(Option::unwrap_or_default).collect();
         let release =
             rng.choice([Release::NeverReady, Release::TooLarge]).filter(|_| rng.u8(..5) == 0);

@@ -196,7 +196,7 @@ impl World {
         self.log(format!("spread {app} {}", manifest["spec"]));
         let is_new = self.spread(app).is_none();
         if let Some(old) = self.spread(app).cloned() {
-            spread = Spread { generation: old.generation + 1, policy: spread.policy, ..old }
+            spread = Spread { generation: old.generation + 1, layout: spread.layout, ..old }
         }
         self.promises.spread_applied(&spread, is_new);
         spread.version = self.next_version();

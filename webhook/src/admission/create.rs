@@ -14,7 +14,7 @@ use spread_core::{
         inject::{self, late},
         ownership,
     },
-    spread::{Policy, Spread, stable_hash},
+    spread::{Layout, Spread, stable_hash},
 };
 use spread_shared::cluster;
 use tokio::time::{Instant, timeout_at};
@@ -23,7 +23,6 @@ use super::{Admission, briefly, until};
 use crate::{
     commit::{Decision, Error, NewPod, PodVolumes},
     review::{Admitted, Operation, Outcome, Refusal, Request},
-    source::Source,
     targets::exists,
     weight,
 };
@@ -31,13 +30,14 @@ use crate::{
 /// A pod without an owner is its user's own manifest, which we leave as it is beside this many spreads.
 const CHEAP_POLICY: usize = 8;
 
-impl<S: Source> Admission<S> {
+impl Admission {
     pub(super) async fn create(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
         if request.operation != Operation::Create || !request.sub_resource.is_empty() {
             return Ok(Admitted::Unrelated(None));
         }
         request.expect_kind(&["Pod"])?;
         let pod: Pod = request.object()?;
+        self.offline.iter().for_each(|offline| offline.expect_owner(&request.namespace, &pod));
         let is_replacement = pod.replaces().is_some();
         match self.admit_pod(request, pod, deadline).await? {
             // It may exist only as a pod that we have checked against its ReplicaSet.
@@ -62,7 +62,7 @@ impl<S: Source> Admission<S> {
                 return Ok(Admitted::Unchecked(why));
             }
         };
-        let Some((spread, policy)) = spread.as_deref().and_then(|one| Some((one, one.in_force()?)))
+        let Some((spread, layout)) = spread.as_deref().and_then(|one| Some((one, one.in_force()?)))
         else {
             return self.untargeted(&request.namespace, &pod);
         };
@@ -75,12 +75,12 @@ impl<S: Source> Admission<S> {
         })?;
         let manifest: Value = request.object()?;
         if late::is_placed(&manifest) {
-            self.reinvoke((spread, policy), &pod, manifest, deadline).await
-        } else if policy.selects(&pod.labels) && self.selector_of(&pod).matches(&pod.labels) {
+            self.reinvoke((spread, layout), &pod, manifest, deadline).await
+        } else if layout.selects(&pod.labels) && self.selector_of(&pod).matches(&pod.labels) {
             // It is ten times its text, and hundreds of pods may be waiting. So it is parsed twice.
             let unplaced = UnplacedPod::new(&manifest);
             drop(manifest);
-            self.place(request, (spread, policy), (pod, unplaced), deadline).await
+            self.place(request, (spread, layout), (pod, unplaced), deadline).await
         } else {
             Ok(self.unrelated(&request.namespace, &pod))
         }
@@ -111,13 +111,13 @@ impl<S: Source> Admission<S> {
     async fn place(
         &self,
         request: &Request<'_>,
-        (spread, policy): (&Spread, &Policy),
+        (spread, layout): (&Spread, &Layout),
         (pod, unplaced): (Pod, UnplacedPod),
         deadline: Instant,
     ) -> Outcome {
         let name = &spread.id.name;
         let new = NewPod {
-            key: record_key(&pod, self.cached.cluster.record_key()),
+            key: record_key(&pod, (self.new_key)()),
             pod: pod.clone(),
             dry_run: request.dry_run,
         };
@@ -125,7 +125,7 @@ impl<S: Source> Admission<S> {
             let why = format!("WorkloadSpread {name:?} cannot place this pod yet: {cause}");
             Refusal::unavailable(why)
         };
-        let volumes = self.volumes(&request.namespace, policy, unplaced, deadline).await;
+        let volumes = self.volumes(&request.namespace, layout, unplaced, deadline).await;
         let volumes = volumes.map_err(|error| unavailable(&error))?;
         let decision = timeout_at(deadline, self.committer.place(&spread.id, new, volumes))
             .await
@@ -143,14 +143,14 @@ impl<S: Source> Admission<S> {
             }
             _ => {}
         }
-        let Some(Decision { policy, placement, selector, template }) =
+        let Some(Decision { layout, placement, selector, template }) =
             decision.map_err(|error| unavailable(&error))?
         else {
             return self.untargeted(&request.namespace, &pod);
         };
 
         // Its owner is about to disown it, and then nothing would count it.
-        if !policy.target.kind.is_custom() && !selector.matches(&pod.labels) {
+        if !layout.target.kind.is_custom() && !selector.matches(&pod.labels) {
             return Ok(self.unrelated(&request.namespace, &pod));
         }
 
@@ -163,13 +163,13 @@ impl<S: Source> Admission<S> {
             )));
         }
         let mut after = before.clone();
-        let subset = placement.subset.map(|subset| policy.subsets[subset].name.as_str());
-        inject::apply(&mut after, template.as_deref(), name, &policy, &placement)
+        let subset = placement.subset.map(|subset| layout.subsets[subset].name.as_str());
+        inject::apply(&mut after, template.as_deref(), name, &layout, &placement)
             .map_err(|error| error.to_string())
-            .and_then(|()| self.keep_with_owner(&pod, &mut after, &selector, &policy))
+            .and_then(|()| self.keep_with_owner(&pod, &mut after, &selector, &layout))
             .map_err(|why| unusable_patch(spread, subset.unwrap_or_default(), &why))?;
-        if let Some(across) = policy.balance.as_ref().filter(|_| subset.is_some()) {
-            let group = stable_hash(&format!("{name}/{}", policy.revision_of(&pod)));
+        if let Some(across) = layout.balance.as_ref().filter(|_| subset.is_some()) {
+            let group = stable_hash(&format!("{name}/{}", layout.revision_of(&pod)));
             balance::constrain(&mut after, across, &selector, group);
         }
         tracing::debug!(spread = %spread.id, subset, reason = placement.reason, "admitted");
@@ -184,12 +184,12 @@ impl<S: Source> Admission<S> {
         pod: &Pod,
         placed: &mut Value,
         selector: &Selector,
-        policy: &Policy,
+        layout: &Layout,
     ) -> Result<(), String> {
         let mut keys = ownership::keep(&pod.labels, placed, selector);
         // The selector that was decided by is the target's, if that is of a custom kind.
         keys.extend(ownership::keep(&pod.labels, placed, &self.selector_of(pod)));
-        match keys.iter().find(|key| policy.is_fixed && *key != marks::SUBSET) {
+        match keys.iter().find(|key| layout.is_fixed && *key != marks::SUBSET) {
             Some(key) => {
                 Err(format!("it changes the label {key}, by which the pod's owner finds it"))
             }
@@ -205,12 +205,12 @@ impl<S: Source> Admission<S> {
     async fn volumes(
         &self,
         namespace: &str,
-        policy: &Policy,
+        layout: &Layout,
         mut pod: UnplacedPod,
         deadline: Instant,
     ) -> Result<PodVolumes, cluster::Error> {
         let cluster = &self.cached.cluster;
-        let claims = match until(deadline, cluster.claims(namespace, &pod.claims(policy))).await {
+        let claims = match until(deadline, cluster.claims(namespace, &pod.claims(layout))).await {
             // No retry will help, and a pod that is unplaced at least runs.
             Err(cluster::Error::Refused(why)) => {
                 tracing::warn!(namespace, why, "cannot read a pod's volumes; leaving it unplaced");
@@ -223,11 +223,10 @@ impl<S: Source> Admission<S> {
         let mut nodes = Vec::new();
         if claims.iter().any(|claim| !claim.affinity.is_empty()) {
             // Without them, a subset is known to reach a volume only if it names the same labels.
-            nodes = self.nodes.all(patience(), || cluster.watch_nodes()).await;
+            nodes = self.nodes.all(patience()).await;
         }
-        if !pod.runtime_classes(policy).is_empty() {
-            let classes =
-                self.runtime_classes.all(patience(), || cluster.watch_runtime_classes()).await;
+        if !pod.runtime_classes(layout).is_empty() {
+            let classes = self.runtime_classes.all(patience()).await;
             pod = pod.with_runtime_classes(classes.into_iter().map(Arc::unwrap_or_clone).collect());
         }
         Ok(PodVolumes { pod, claims, nodes, unreadable: None })
@@ -254,7 +253,7 @@ impl<S: Source> Admission<S> {
         }
         let spared = if pod.owned { 0 } else { CHEAP_POLICY };
         let needs_label = !pod.labels.contains_key(marks::CHECKED)
-            && self.cached.cache.count_in(namespace) > spared
+            && self.cached.cache.has_more_than(spared, namespace)
             && ownership::bears(&pod.labels, marks::CHECKED, "true", &self.selector_of(pod));
         Admitted::Unrelated(needs_label.then(|| {
             let (path, value) = if pod.labels.is_empty() {
@@ -269,13 +268,13 @@ impl<S: Source> Admission<S> {
     /// Another webhook has changed a pod that we placed. It keeps its place and its record.
     async fn reinvoke(
         &self,
-        (spread, policy): (&Spread, &Policy),
+        (spread, layout): (&Spread, &Layout),
         pod: &Pod,
         before: Value,
         deadline: Instant,
     ) -> Outcome {
         let mut after = before.clone();
-        if let Some(subset) = policy.subset_of(&spread.id.name, pod).map(|i| &policy.subsets[i]) {
+        if let Some(subset) = layout.subset_of(&spread.id.name, pod).map(|i| &layout.subsets[i]) {
             late::finish(&mut after, subset)
                 .map_err(|error| unusable_patch(spread, &subset.name, &error.to_string()))?;
         }

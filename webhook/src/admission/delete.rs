@@ -1,23 +1,22 @@
 //! Pod DELETE and eviction: admit them unless the pod is evacuated, and note them in the ledger afterwards.
 
-use std::sync::Arc;
-
 use serde_json::Value;
-use spread_core::{
-    objects::{Id, Pod},
-    spread::Spread,
+use spread_core::objects::{Id, Pod};
+use spread_shared::{
+    cache::CachedCluster,
+    cluster::{
+        Query, {self},
+    },
 };
-use spread_shared::cluster::{self, CachedCluster};
 use tokio::time::Instant;
 
 use super::{Admission, until};
 use crate::{
-    commit::{Committer, Error},
+    commit::Error,
     review::{Admitted, Operation, Outcome, Refusal, Request},
-    source::Source,
 };
 
-impl<S: Source> Admission<S> {
+impl Admission {
     pub(super) async fn delete(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
         request.expect_kind(&["Pod", "Eviction"])?;
         let noted = match (request.operation, request.sub_resource.as_str()) {
@@ -25,7 +24,7 @@ impl<S: Source> Admission<S> {
             (Operation::Delete, "") if request.old_object.is_some() => {
                 let pod: Pod = request.old_object()?;
                 match pod.is_active() {
-                    true => note(&self.cached, &self.committer, &request.namespace, pod).await,
+                    true => self.note(&request.namespace, pod).await,
                     false => Ok(false),
                 }
             }
@@ -52,7 +51,7 @@ impl<S: Source> Admission<S> {
         let wanted = eviction["deleteOptions"]["preconditions"]["uid"].as_str();
         let decide = async {
             let _permit = self.evictions.acquire().await;
-            let pod = self.cached.cluster.pod(id).await?;
+            let pod = self.cached.cluster.get::<Pod>(&Query::pod(id)).await?;
             let Some(pod) =
                 pod.filter(|pod| pod.is_active() && wanted.is_none_or(|uid| uid == pod.uid))
             else {
@@ -65,7 +64,7 @@ impl<S: Source> Admission<S> {
         match until(deadline, decide).await {
             Ok(Some((Ok(Some(why)), _))) => Err(Refusal::later(why)),
             Ok(Some((held, pod))) => {
-                let noted = note(&self.cached, &self.committer, &id.namespace, pod).await;
+                let noted = self.note(&id.namespace, pod).await;
                 // Without the CRD there is no Rebalancer.
                 Ok(cluster::Error::optional(held).map_or_else(unchecked, |_| admitted(noted)))
             }
@@ -79,19 +78,30 @@ impl<S: Source> Admission<S> {
         if !self.cached.cache.has_any_in(&id.namespace) {
             return Ok(false);
         }
+        if self.offline.is_some() {
+            let pod = self.cached.cluster.get(&Query::pod(&id)).await?;
+            return self.note(&id.namespace, pod.unwrap_or_default()).await;
+        }
         let permit = self.evictions.clone().try_acquire_owned().map_err(|_| Error::Overloaded)?;
         let (cached, committer) = (self.cached.clone(), self.committer.clone());
-        let read_and_note = async move {
-            let (pod, _permit) = (cached.cluster.pod(&id).await?, permit);
-            match pod {
-                Some(pod) => note(&cached, &committer, &id.namespace, pod).await,
-                None => Ok(false),
+        tokio::spawn(async move {
+            let (pod, _permit) = (cached.cluster.get(&Query::pod(&id)).await?, permit);
+            let pod: Pod = pod.unwrap_or_default();
+            match ledger_of(&cached, &id.namespace, &pod) {
+                Some(spread) => committer.note_deletion(&spread, pod),
+                None => Ok(()),
             }
-        };
-        if S::IS_INSTANT {
-            return read_and_note.await;
+        });
+        Ok(true)
+    }
+
+    /// Returns whether the pod is in a ledger. Offline, its deletion is recorded before the answer.
+    async fn note(&self, namespace: &str, pod: Pod) -> Result<bool, Error> {
+        let Some(spread) = ledger_of(&self.cached, namespace, &pod) else { return Ok(false) };
+        match self.offline {
+            Some(_) => self.committer.record_deletion(&spread, pod).await?,
+            None => self.committer.note_deletion(&spread, pod)?,
         }
-        tokio::spawn(read_and_note);
         Ok(true)
     }
 }
@@ -106,25 +116,11 @@ fn admitted(noted: Result<bool, Error>) -> Admitted {
     }
 }
 
-/// Returns whether the pod is in a ledger.
-async fn note<S: Source>(
-    cached: &CachedCluster<S>,
-    committer: &Committer<S>,
-    namespace: &str,
-    pod: Pod,
-) -> Result<bool, Error> {
-    let matched = if pod.owner.is_some() { pod.matched.as_ref() } else { None };
-    let spread = matched.and_then(|matched| cached.cache.get(&Id::new(namespace, &matched.name)));
-    let has_ledger = |spread: &Arc<Spread>| {
-        spread.in_force().is_some_and(|policy| !policy.target.kind.is_ordinal())
-    };
-    let Some(spread) = spread.filter(has_ledger) else { return Ok(false) };
-    if S::IS_INSTANT {
-        committer.record_deletion(&spread.id, pod).await?;
-    } else {
-        committer.note_deletion(&spread.id, pod)?;
-    }
-    Ok(true)
+/// The spread whose ledger counts this pod.
+fn ledger_of(cached: &CachedCluster, namespace: &str, pod: &Pod) -> Option<Id> {
+    let matched = pod.matched.as_ref().filter(|_| pod.owner.is_some())?;
+    let spread = cached.cache.get(&Id::new(namespace, &matched.name))?;
+    (!spread.in_force()?.target.kind.is_ordinal()).then(|| spread.id.clone())
 }
 
 /// An eviction can be dry through its own options while the request is not.

@@ -3,23 +3,27 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use spread_core::{
     objects::{Id, Pod},
-    rebalancer::evacuation::{self, Hold},
+    rebalancer::{
+        Rebalancer,
+        evacuation::{self, Hold},
+    },
     timers::{LEASE_POLL, LEASE_RENEWAL},
 };
-use spread_shared::cluster::Result;
+use spread_shared::cluster::{Query, Result, Write};
 use tokio::time::{Instant, sleep};
 
 use super::Admission;
-use crate::source::Source;
 
 /// A controller that has not renewed its Lease for this long is taken to be down.
 const SILENCE: Duration = LEASE_RENEWAL.saturating_mul(3);
 
-impl<S: Source> Admission<S> {
+impl Admission {
     /// Why the eviction of this pod must wait, if it must. `lease` is the controller's.
     pub(super) async fn hold(&self, pod: &Pod, lease: &Id) -> Result<Option<String>> {
         let (cluster, namespace) = (&self.cached.cluster, &pod.id.namespace);
@@ -28,16 +32,17 @@ impl<S: Source> Admission<S> {
         };
         let spread = self.targets.spread_of(namespace, owner, pod.revision()).await?;
         let spread = spread.filter(|one| {
-            one.in_force().is_some_and(|policy| !policy.is_paused && policy.covers(pod))
+            one.in_force().is_some_and(|layout| !layout.is_paused && layout.covers(pod))
         });
         let Some(spread) = spread else { return Ok(None) };
-        for rebalancer in cluster.rebalancers_of(&spread.id).await? {
+        let all = Query::all::<Rebalancer>(namespace);
+        let its_own = all.clone().with_fields(format!("spec.workloadSpread={}", spread.id.name));
+        for rebalancer in cluster.list::<Rebalancer>(&its_own).await? {
             let Hold { note, refusal } = evacuation::hold(&rebalancer, pod, cluster.now());
             if (note.is_some() || refusal.is_some()) && self.has_leader(lease).await? {
                 if let Some(note) = note {
-                    cluster
-                        .note_eviction(&Id::new(namespace, rebalancer.name_any()), &note)
-                        .await?;
+                    let query = all.named(&rebalancer.name_any());
+                    cluster.write::<IgnoredAny>(&query, Write::MergeStatus(note)).await?;
                 }
                 return Ok(refusal);
             }
@@ -52,7 +57,7 @@ impl<S: Source> Admission<S> {
         if let Some((_, lease)) = last.as_ref().filter(|(read, _)| *read >= asked) {
             return Ok(lease.clone());
         }
-        let lease = self.cached.cluster.lease(id).await?.unwrap_or_default();
+        let lease = self.cached.cluster.get(&Query::one::<Lease>(id)).await?.unwrap_or_default();
         Ok(last.insert((Instant::now(), lease)).1.clone())
     }
 

@@ -7,16 +7,16 @@ use spread_core::{
     rebalancer::Rebalancer,
     validation::{dropped_nulls, extension},
 };
+use spread_shared::cluster::Query;
 use tokio::time::Instant;
 
 use super::{Admission, briefly, until};
 use crate::{
     review::{Admitted, Outcome, Refusal, Request},
     scope::Wanted,
-    source::Source,
 };
 
-impl<S: Source> Admission<S> {
+impl Admission {
     pub(super) async fn validate_extension(
         &self,
         request: &Request<'_>,
@@ -31,7 +31,8 @@ impl<S: Source> Admission<S> {
             && let Ok(new) = extension::parse::<Rebalancer>(&object)
         {
             // The controller checks this too, so a failure here loses nothing.
-            let others = briefly(deadline, self.cached.cluster.rebalancers(&request.namespace));
+            let all = Query::all::<Rebalancer>(&request.namespace);
+            let others = briefly(deadline, self.cached.cluster.list::<Rebalancer>(&all));
             let mut others = others.await.unwrap_or_default();
             others.retain(|one| {
                 // A team's own takes over from one that a policy keeps.

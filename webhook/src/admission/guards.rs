@@ -8,15 +8,13 @@ use spread_core::{
     json::items,
     objects::{Kind, Target},
 };
+use spread_shared::cluster::Query;
 use tokio::time::Instant;
 
 use super::{Admission, until};
-use crate::{
-    review::{Admitted, Outcome, Refusal, Request},
-    source::Source,
-};
+use crate::review::{Admitted, Outcome, Refusal, Request};
 
-impl<S: Source> Admission<S> {
+impl Admission {
     pub(super) async fn guard(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
         request.expect_kind(&["Scale", "CustomResourceDefinition"])?;
         match request.kind.kind.as_str() {
@@ -55,13 +53,14 @@ impl<S: Source> Admission<S> {
         let text = |field: &Value| field.as_str().unwrap_or_default().to_owned();
         let (group, kind) = (text(&spec["group"]), text(&spec["names"]["kind"]));
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(&group, "v1alpha1", &kind));
-        let why = match until(deadline, self.cached.cluster.has_any(&resource)).await {
-            Ok(false) => return Ok(Admitted::Unrelated(None)),
-            Ok(true) => format!("that would delete every {kind} of the cluster"),
-            Err(error) => {
-                format!("that would delete any {kind}, and those cannot be listed: {error}")
-            }
-        };
+        let why =
+            match until(deadline, self.cached.cluster.has_any(&Query::new(resource, ""))).await {
+                Ok(false) => return Ok(Admitted::Unrelated(None)),
+                Ok(true) => format!("that would delete every {kind} of the cluster"),
+                Err(error) => {
+                    format!("that would delete any {kind}, and those cannot be listed: {error}")
+                }
+            };
         let (name, annotation) = (&request.name, marks::ALLOW_DELETION);
         Err(Refusal::held(format!(
             "{why}. Leave this CRD in place to keep them. If they are to go, run: kubectl annotate crd \

@@ -10,12 +10,16 @@ mod spread;
 
 use std::sync::Arc;
 
+use k8s_openapi::api::node::v1 as node;
 use serde_json::Value;
 use spread_core::{
     objects::{Id, Node, RuntimeClass},
     timers::BEST_EFFORT_TIMEOUT,
 };
-use spread_shared::cluster::{CachedCluster, Error};
+use spread_shared::{
+    cache::CachedCluster,
+    cluster::{Error, Query},
+};
 use tokio::{
     sync::{Mutex, Semaphore},
     time::{Instant, timeout_at},
@@ -24,30 +28,42 @@ use tokio::{
 use crate::{
     commit::Committer,
     metrics::Metrics,
-    mirror::Mirror,
+    offline::Offline,
     policies::Policies,
     review::{Admitted, Outcome, Request, Route},
     scope::Narrowing,
-    source::Source,
     targets::Targets,
+    watched::Watched,
 };
 
 /// How many evicted pods are read at once: those of two full nodes.
 const EVICTIONS: usize = 256;
 
-/// What needs a real cluster, and a flag.
-#[derive(Default)]
+/// The parts of admission that depend on flags.
 pub struct Extras {
+    /// The files that stand in for a cluster. Requests to them take no time.
+    pub offline: Option<Arc<Offline>>,
+    /// Makes a key for a pod's creating record, which no other record has had.
+    pub new_key: fn() -> String,
     pub narrowing: Option<Narrowing>,
     pub policies: Option<Arc<Policies>>,
     /// That of the controller which serves Rebalancers. Without it no eviction is held.
     pub controller_lease: Option<Id>,
 }
 
-pub struct Admission<S> {
-    cached: Arc<CachedCluster<S>>,
-    targets: Targets<S>,
-    pub committer: Arc<Committer<S>>,
+impl Default for Extras {
+    fn default() -> Self {
+        let new_key = || uuid::Uuid::new_v4().to_string();
+        Self { offline: None, new_key, narrowing: None, policies: None, controller_lease: None }
+    }
+}
+
+pub struct Admission {
+    offline: Option<Arc<Offline>>,
+    new_key: fn() -> String,
+    cached: Arc<CachedCluster>,
+    targets: Targets,
+    pub committer: Arc<Committer>,
     evictions: Arc<Semaphore>,
     narrowing: Option<Narrowing>,
     policies: Option<Arc<Policies>>,
@@ -55,23 +71,25 @@ pub struct Admission<S> {
     /// That Lease, and when it was last read.
     last_lease: Mutex<Option<(Instant, Value)>>,
     node_list: node_list::NodeList,
-    nodes: Mirror<Node>,
-    runtime_classes: Mirror<RuntimeClass>,
+    nodes: Watched<Node>,
+    runtime_classes: Watched<RuntimeClass>,
 }
 
-impl<S: Source> Admission<S> {
+impl Admission {
     pub fn new(
-        cached: Arc<CachedCluster<S>>,
+        cached: Arc<CachedCluster>,
         metrics: Metrics,
-        Extras { narrowing, policies, controller_lease }: Extras,
+        Extras { offline, new_key, narrowing, policies, controller_lease }: Extras,
     ) -> Self {
         let committer = Arc::new(Committer::new(cached.clone(), metrics));
         Self {
             targets: Targets::new(cached.clone()),
+            offline,
+            new_key,
             committer,
             evictions: Arc::new(Semaphore::new(EVICTIONS)),
-            nodes: Mirror::new(|node| &node.id.name),
-            runtime_classes: Mirror::new(|class| &class.id.name),
+            nodes: Watched::new(&cached.cluster, Query::nodes()),
+            runtime_classes: Watched::new(&cached.cluster, Query::all::<node::RuntimeClass>("")),
             node_list: Default::default(),
             narrowing,
             policies,

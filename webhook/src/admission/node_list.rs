@@ -4,10 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use spread_core::objects::Node;
-use spread_shared::cluster::Result;
+use spread_shared::cluster::{Client, Query, Result};
 use tokio::time::sleep;
-
-use crate::source::Source;
 
 /// A list of this many serves for a while, since one sync may apply hundreds of spreads.
 const COSTLY: usize = 250;
@@ -19,11 +17,13 @@ pub struct NodeList(Arc<Mutex<Option<Nodes>>>);
 type Nodes = Arc<[Node]>;
 
 impl NodeList {
-    pub async fn get(&self, source: &impl Source) -> Result<Option<Nodes>> {
+    /// `None` if there are no nodes, which says nothing about those that are to come.
+    pub async fn get(&self, cluster: &Client) -> Result<Option<Nodes>> {
         if let Some(nodes) = self.0.lock().clone() {
             return Ok(Some(nodes));
         }
-        let nodes = source.nodes().await?.map(Nodes::from);
+        let nodes =
+            Some(Nodes::from(cluster.list(&Query::nodes()).await?)).filter(|all| !all.is_empty());
         if nodes.as_ref().is_some_and(|nodes| nodes.len() >= COSTLY) {
             let kept = self.0.clone();
             kept.lock().clone_from(&nodes);

@@ -1,22 +1,22 @@
 //! WorkloadSpread CREATE and UPDATE: refuse what could not work, and warn of what may not.
 
+use k8s_openapi::api::core::v1::LimitRange;
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use spread_core::{
     api::{Subset, WorkloadSpreadSpec, marks::is_domain},
-    objects::{Node, Target},
+    objects::{Node, Pod, Target},
     placement::UnplacedPod,
-    spread::{Policy, Spread, Violation, Violations},
+    spread::{Layout, Spread, Violation, Violations},
     validation,
 };
-use spread_shared::cluster::Error;
+use spread_shared::cluster::{Error, Query};
 use tokio::time::Instant;
 
 use super::{Admission, briefly, until};
 use crate::{
     review::{Admitted, Operation, Outcome, Refusal, Request},
     scope::Wanted,
-    source::Source,
 };
 
 #[derive(Deserialize)]
@@ -26,7 +26,7 @@ struct Object<'a> {
     spec: Option<&'a RawValue>,
 }
 
-impl<S: Source> Admission<S> {
+impl Admission {
     pub(super) async fn admit_spread(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
         let namespace = &request.namespace;
         let is_new =
@@ -81,7 +81,7 @@ impl<S: Source> Admission<S> {
             tokio::try_join!(
                 self.targets.reread(namespace, target),
                 cluster.manifest(namespace, target),
-                cluster.versions(&target.kind)
+                async { Ok(cluster.served(&target.kind).await?.map(|served| served.versions)) }
             )
         };
         // A spread is admitted also if these two cannot be read.
@@ -99,7 +99,8 @@ impl<S: Source> Admission<S> {
         };
         let limit_ranges = async {
             let is_needed = spec.subsets.iter().any(|subset| subset.patch.is_some());
-            let ranges = briefly(deadline, cluster.limit_ranges(namespace));
+            let query = Query::all::<LimitRange>(namespace);
+            let ranges = briefly(deadline, cluster.list::<Value>(&query));
             if is_needed { ranges.await.ok() } else { None }
         };
         let (surroundings, nodes, limit_ranges) =
@@ -107,13 +108,13 @@ impl<S: Source> Admission<S> {
         let (rival, workload, versions) = surroundings.as_ref().unwrap_or(&(None, None, None));
         let object = request.object::<Spread>();
         let named = async {
-            let Some(policy) = object.as_ref().ok().and_then(Spread::in_force) else {
+            let Some(layout) = object.as_ref().ok().and_then(Spread::in_force) else {
                 return Ok(Default::default());
             };
             let pod = UnplacedPod::new(
                 workload.as_ref().and_then(validation::template_of).unwrap_or(&Value::Null),
             );
-            let (classes, claims) = (pod.runtime_classes(policy), pod.claims(policy));
+            let (classes, claims) = (pod.runtime_classes(layout), pod.claims(layout));
             tokio::try_join!(cluster.runtime_classes(&classes), cluster.claims(namespace, &claims))
         };
         let (runtime_classes, claims) = &briefly(deadline, named).await.unwrap_or_default();
@@ -145,12 +146,12 @@ impl<S: Source> Admission<S> {
         warnings.extend(validation::warnings(&spec, context).0);
         let (nodes, object) = (context.nodes.unwrap_or_default(), object?);
         let effects = async {
-            match (previous.clone().map(Policy::new), &object.policy, workload) {
+            match (previous.clone().map(Layout::new), &object.layout, workload) {
                 (Some(Ok(before)), Ok(after), _) => {
                     self.effects(request, [&before, after], nodes).await
                 }
-                (None, Ok(policy), Some(workload)) => {
-                    self.arrival(namespace, (&object, policy), workload, nodes).await
+                (None, Ok(layout), Some(workload)) => {
+                    self.arrival(namespace, (&object, layout), workload, nodes).await
                 }
                 _ => Ok(Violations::default()),
             }
@@ -163,19 +164,26 @@ impl<S: Source> Admission<S> {
     async fn arrival(
         &self,
         namespace: &str,
-        (spread, policy): (&Spread, &Policy),
+        (spread, layout): (&Spread, &Layout),
         workload: &Value,
         nodes: &[Node],
     ) -> Result<Violations, Error> {
-        let pods = self.cached.cluster.bound_pods(namespace, &policy.target).await?;
-        Ok(validation::arrival_warnings(spread, policy, workload, &pods, nodes))
+        let pods = self.pods_of(namespace, &layout.target).await?;
+        Ok(validation::arrival_warnings(spread, layout, workload, &pods, nodes))
+    }
+
+    async fn pods_of(&self, namespace: &str, target: &Target) -> Result<Vec<Pod>, Error> {
+        match self.cached.cluster.workload(namespace, target).await? {
+            Some(target) => self.cached.cluster.whole_pods(&target).await,
+            None => Ok(Vec::new()),
+        }
     }
 
     /// What an edit does to running pods. Most edits can do nothing to them, and list none.
     async fn effects(
         &self,
         request: &Request<'_>,
-        [before, after]: [&Policy; 2],
+        [before, after]: [&Layout; 2],
         nodes: &[Node],
     ) -> Result<Violations, Error> {
         let keeps_nodes = before.subsets.iter().all(|old| {
@@ -184,7 +192,7 @@ impl<S: Source> Admission<S> {
         if keeps_nodes {
             return Ok(Violations::default());
         }
-        let pods = self.cached.cluster.bound_pods(&request.namespace, &after.target).await?;
+        let pods = self.pods_of(&request.namespace, &after.target).await?;
         Ok(validation::edit_warnings(&request.name, [before, after], &pods, nodes))
     }
 }

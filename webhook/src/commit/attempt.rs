@@ -10,10 +10,10 @@ use spread_core::{
     ledger::admit::{Batch, Create, PodList},
     objects::{Kind, Owner, Pod, Target, UNVERSIONED, Version, Workload},
     placement::{Need, Openings, Placement, surge},
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
     timers::USUAL_CREATE,
 };
-use spread_shared::cluster::{self, Cluster};
+use spread_shared::cluster::{self};
 use tokio::time::Instant;
 
 use super::{
@@ -36,8 +36,8 @@ pub struct Progress {
     templates: HashMap<String, Template>,
 }
 
-pub struct Attempt<'a, C> {
-    pub worker: &'a mut Worker<C>,
+pub struct Attempt<'a> {
+    pub worker: &'a mut Worker,
     pub progress: &'a mut Progress,
     /// Of the group that is being placed.
     pub is_only_pod: bool,
@@ -69,12 +69,12 @@ enum Unplaced {
 
 type Placed = Result<Vec<Placement>, Unplaced>;
 
-impl<C: Cluster> Attempt<'_, C> {
+impl Attempt<'_> {
     pub async fn run(mut self, batch: &[Ticket]) -> Result<Outcomes, cluster::Error> {
         let (cached, id) = (self.worker.cached.clone(), &self.worker.id.clone());
         let known = cached.cache.get(id);
-        let policy = known.as_ref().and_then(|spread| spread.in_force()).map(|policy| &**policy);
-        let groups = groups(batch, policy);
+        let layout = known.as_ref().and_then(|spread| spread.in_force()).map(|layout| &**layout);
+        let groups = groups(batch, layout);
         // First the owners, so that the spread is as fresh as can be when it is written.
         for group in &groups {
             if !self.progress.owners.contains_key(&group.owner.uid) {
@@ -83,12 +83,12 @@ impl<C: Cluster> Attempt<'_, C> {
         }
         // No guarded write would tell us that such a pod was decided by an old spec.
         let reread = self.progress.must_reread
-            || policy.is_some_and(|policy| policy.is_paused)
+            || layout.is_some_and(|layout| layout.is_paused)
             || groups.iter().any(|group| group.owner.target.kind.is_ordinal());
         let spread = if reread { cached.reread(id).await? } else { cached.cache.get(id) };
         let mut outcomes =
             Outcomes { tickets: vec![Some(Ok(None)); batch.len()], needs: Vec::new() };
-        let Some((spread, policy)) =
+        let Some((spread, layout)) =
             spread.as_deref().and_then(|spread| Some((spread, spread.in_force()?)))
         else {
             return Ok(outcomes);
@@ -104,16 +104,16 @@ impl<C: Cluster> Attempt<'_, C> {
         let amended = self.worker.amended(spread);
         let mut status = amended.clone();
         for group in &groups {
-            let answers = match self.place(spread, policy, group, &mut status).await? {
+            let answers = match self.place(spread, layout, group, &mut status).await? {
                 Ok(placements) => {
                     let owner = self.progress.owners.get(&group.owner.uid);
                     let selector =
                         Arc::new(owner.map(|one| one.selector.clone()).unwrap_or_default());
                     let template = self.progress.templates.get(&group.owner.uid).cloned().flatten();
                     let answer = |placement| {
-                        let (policy, selector) = (policy.clone(), selector.clone());
+                        let (layout, selector) = (layout.clone(), selector.clone());
                         Some(Ok(Some(Decision {
-                            policy,
+                            layout,
                             placement,
                             selector,
                             template: template.clone(),
@@ -150,13 +150,13 @@ impl<C: Cluster> Attempt<'_, C> {
     async fn place(
         &mut self,
         spread: &Spread,
-        policy: &Policy,
+        layout: &Layout,
         group: &Group<'_>,
         status: &mut WorkloadSpreadStatus,
     ) -> Result<Placed, cluster::Error> {
-        self.is_only_pod = Openings::of(policy, status, group.revision).allows_a_probe()
-            && self.lacks_siblings(policy, group).await?;
-        let placed = self.decide(spread, policy, group, None, status);
+        self.is_only_pod = Openings::of(layout, status, group.revision).allows_a_probe()
+            && self.lacks_siblings(layout, group).await?;
+        let placed = self.decide(spread, layout, group, None, status);
         let needs_list =
             matches!(placed, Err(Unplaced::Waiting(Need::Look))) && self.progress.may_list;
         let Some(owner) = self.progress.owners.get(&group.owner.uid).filter(|_| needs_list) else {
@@ -174,14 +174,14 @@ impl<C: Cluster> Attempt<'_, C> {
         let records = entries.flat_map(|entry| entry.creating_pods.keys());
         let unseen: Vec<_> =
             records.filter(|key| !listed.contains(key.as_str())).cloned().collect();
-        if !unseen.is_empty() || policy.target.kind.is_ordinal() {
+        if !unseen.is_empty() || layout.target.kind.is_ordinal() {
             // After the spread and the pods: what the owner wants must cover every pod and record.
             self.read_owner(group).await?;
         }
         self.worker.listed_until = Instant::now() + started.elapsed() * 10;
 
         let list = PodList { pods: &pods, unseen_for: &unseen_for };
-        let placed = self.decide(spread, policy, group, Some(list), status);
+        let placed = self.decide(spread, layout, group, Some(list), status);
         let kept: HashSet<_> = status.record_keys().collect();
         let is_own = |key: &str| group.pods.iter().any(|(_, new, _)| key.ends_with(&new.key));
         let dead = unseen.into_iter().filter(|key| !kept.contains(key) && !is_own(key));
@@ -192,7 +192,7 @@ impl<C: Cluster> Attempt<'_, C> {
     /// Whether the owner makes no other pod meanwhile, and the target has none in any revision.
     async fn lacks_siblings(
         &self,
-        policy: &Policy,
+        layout: &Layout,
         group: &Group<'_>,
     ) -> Result<bool, cluster::Error> {
         let owner = self.progress.owners.get(&group.owner.uid);
@@ -202,7 +202,7 @@ impl<C: Cluster> Attempt<'_, C> {
             return Ok(false);
         }
         let Worker { cached, id, .. } = &*self.worker;
-        let Some(target) = cached.cluster.workload(&id.namespace, &policy.target).await? else {
+        let Some(target) = cached.cluster.workload(&id.namespace, &layout.target).await? else {
             return Ok(true);
         };
         let pods = cached.cluster.pods(&target).await?;
@@ -229,7 +229,7 @@ impl<C: Cluster> Attempt<'_, C> {
     fn decide(
         &self,
         spread: &Spread,
-        policy: &Policy,
+        layout: &Layout,
         group: &Group<'_>,
         list: Option<PodList<'_>>,
         status: &mut WorkloadSpreadStatus,
@@ -237,12 +237,12 @@ impl<C: Cluster> Attempt<'_, C> {
         let (target, revision) = (&group.owner.target, group.revision);
         let owner = self.progress.owners.get(&group.owner.uid);
         let owner = owner.ok_or_else(|| Unplaced::Refused(Error::NoOwner(target.clone())))?;
-        let has_left = owner.owner.as_ref().is_none_or(|parent| parent.target != policy.target);
-        if *target != policy.target && !policy.target.kind.is_custom() && has_left {
+        let has_left = owner.owner.as_ref().is_none_or(|parent| parent.target != layout.target);
+        if *target != layout.target && !layout.target.kind.is_custom() && has_left {
             return Err(Unplaced::Refused(Error::Moved));
         }
         let pods = group.pods.iter().map(|(_, new, _)| new);
-        let barriers = volumes::barriers(policy, group.pods.iter().map(|(.., known)| *known));
+        let barriers = volumes::barriers(layout, group.pods.iter().map(|(.., known)| *known));
         let creates = pods.zip(&barriers).map(|(new, barriers)| Create {
             key: &new.key,
             dry_run: new.dry_run,
@@ -252,7 +252,7 @@ impl<C: Cluster> Attempt<'_, C> {
         });
         let batch = Batch {
             spread,
-            policy,
+            layout,
             revision,
             kind: &target.kind,
             owner,
@@ -289,13 +289,13 @@ impl<C: Cluster> Attempt<'_, C> {
     }
 }
 
-fn groups<'a>(batch: &'a [Ticket], policy: Option<&'a Policy>) -> Vec<Group<'a>> {
+fn groups<'a>(batch: &'a [Ticket], layout: Option<&'a Layout>) -> Vec<Group<'a>> {
     let mut groups = BTreeMap::new();
     for (i, Ticket { new, volumes, .. }) in batch.iter().enumerate() {
         if let Some(owner) = &new.pod.owner {
-            let revision = policy.map_or(new.pod.revision(), |policy| policy.revision_of(&new.pod));
+            let revision = layout.map_or(new.pod.revision(), |layout| layout.revision_of(&new.pod));
             let template = surge::template_revision(&new.pod);
-            let stand_in = policy.map(|policy| &policy.target).filter(|target| {
+            let stand_in = layout.map(|layout| &layout.target).filter(|target| {
                 target.kind.is_custom() && **target != owner.target && revision == UNVERSIONED
             });
             let group = groups.entry((&owner.uid, revision, template));

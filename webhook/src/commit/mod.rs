@@ -18,9 +18,12 @@ use serde_json::Value;
 use spread_core::{
     objects::{Id, Pod, Target},
     placement::Placement,
-    spread::Policy,
+    spread::Layout,
 };
-use spread_shared::cluster::{self, CachedCluster, Cluster};
+use spread_shared::{
+    cache::CachedCluster,
+    cluster::{self},
+};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
@@ -57,7 +60,7 @@ pub struct NewPod {
 #[derive(Clone, Debug)]
 pub struct Decision {
     /// The spec that the placement was decided by.
-    pub policy: Arc<Policy>,
+    pub layout: Arc<Layout>,
     pub placement: Placement,
     /// The selector of the pod's owner.
     pub selector: Arc<kube::core::Selector>,
@@ -83,8 +86,8 @@ struct Ticket {
 
 /// Dropping it stops its tasks. Dropping one of its futures withdraws that admission, which at
 /// worst leaves a record without a pod.
-pub struct Committer<C> {
-    cached: Arc<CachedCluster<C>>,
+pub struct Committer {
+    cached: Arc<CachedCluster>,
     metrics: Metrics,
     workers: Mutex<Workers>,
 }
@@ -95,8 +98,8 @@ struct Workers {
     tasks: JoinSet<()>,
 }
 
-impl<C: Cluster> Committer<C> {
-    pub fn new(cached: Arc<CachedCluster<C>>, metrics: Metrics) -> Self {
+impl Committer {
+    pub fn new(cached: Arc<CachedCluster>, metrics: Metrics) -> Self {
         Self { cached, metrics, workers: Mutex::default() }
     }
 
@@ -158,12 +161,12 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
-    use crate::offline::Manifests;
+    use crate::offline::Offline;
 
     #[tokio::test]
     async fn a_full_queue_refuses_at_once_and_only_for_its_own_spread() {
         let manifests = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/manifests");
-        let cached = Arc::new(Manifests::load(manifests.as_ref()).unwrap());
+        let cached = Arc::new(Offline::load(manifests.as_ref()).unwrap().1);
         let committer = Committer::new(cached, Metrics::register(&mut Default::default()));
         // Nothing is awaited, so no worker gets to run.
         let submit = |spread| {

@@ -11,7 +11,7 @@ use spread_core::{
     spread::Spread,
     timers::{RECORD_LIFETIME, TRIM},
 };
-use spread_shared::cluster::{Cluster, Result};
+use spread_shared::cluster::{Client, Result};
 use tokio::time::Instant;
 
 /// Fewer doubtful records than this are not worth a list.
@@ -54,16 +54,16 @@ impl Records {
     }
 
     /// Finds the records whose create has ended, and whose pod is not there.
-    pub async fn trim(&mut self, cluster: &impl Cluster, spread: &Spread) -> Result {
-        let (Some(policy), namespace) = (spread.in_force(), &spread.id.namespace) else {
+    pub async fn trim(&mut self, cluster: &Client, spread: &Spread) -> Result {
+        let (Some(layout), namespace) = (spread.in_force(), &spread.id.namespace) else {
             return Ok(());
         };
-        let Some(target) = cluster.workload(namespace, &policy.target).await? else {
+        let Some(target) = cluster.workload(namespace, &layout.target).await? else {
             return Ok(());
         };
         let mut ended = HashSet::new();
         let revisions = &spread.status.versioned_subset_statuses;
-        if policy.target.kind.has_replica_sets() {
+        if layout.target.kind.has_replica_sets() {
             for revision in revisions.keys() {
                 let name = format!("{}-{revision}", target.id.name);
                 let set =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use spread_core::{
     objects::{Claim, Node},
     placement::{Barriers, UnplacedPod},
-    spread::Policy,
+    spread::Layout,
 };
 
 /// The default is a pod that can run anywhere.
@@ -20,23 +20,23 @@ pub struct PodVolumes {
 }
 
 impl PodVolumes {
-    fn barriers(&self, policy: &Policy) -> Barriers {
+    fn barriers(&self, layout: &Layout) -> Barriers {
         match &self.unreadable {
-            Some(why) => Barriers::all(policy, why),
-            None => self.pod.barriers(policy, &self.claims, self.nodes.iter().map(|node| &**node)),
+            Some(why) => Barriers::all(layout, why),
+            None => self.pod.barriers(layout, &self.claims, self.nodes.iter().map(|node| &**node)),
         }
     }
 }
 
 /// The barriers of each pod. Siblings are mostly alike, and then share theirs.
 pub(super) fn barriers<'a>(
-    policy: &Policy,
+    layout: &Layout,
     pods: impl Iterator<Item = &'a PodVolumes>,
 ) -> Vec<Arc<Barriers>> {
     let mut last: Option<(&PodVolumes, Arc<Barriers>)> = None;
     let of_pod = |pod| {
         last.take_if(|(sibling, _)| *sibling != pod);
-        last.get_or_insert_with(|| (pod, Arc::new(pod.barriers(policy)))).1.clone()
+        last.get_or_insert_with(|| (pod, Arc::new(pod.barriers(layout)))).1.clone()
     };
     pods.map(of_pod).collect()
 }

@@ -13,7 +13,8 @@ use spread_core::{
 };
 use spread_shared::{
     backoff::Backoff,
-    cluster::{self, CachedCluster, Cluster},
+    cache::CachedCluster,
+    cluster::{self},
 };
 use tokio::{
     sync::mpsc::Receiver,
@@ -33,8 +34,8 @@ const IDLE: Duration = Duration::from_secs(30);
 /// One that knows the age of a record stays beyond the 1,000 s that its owner may back off.
 const MEMORY: Duration = Duration::from_secs(1200);
 
-pub struct Worker<C> {
-    pub cached: Arc<CachedCluster<C>>,
+pub struct Worker {
+    pub cached: Arc<CachedCluster>,
     pub metrics: Metrics,
     pub id: Id,
     pub records: Records,
@@ -47,8 +48,8 @@ pub struct Worker<C> {
     awaited: Option<(String, i64)>,
 }
 
-impl<C: Cluster> Worker<C> {
-    pub fn new(cached: Arc<CachedCluster<C>>, metrics: Metrics, id: Id) -> Self {
+impl Worker {
+    pub fn new(cached: Arc<CachedCluster>, metrics: Metrics, id: Id) -> Self {
         let (records, deletions, is_bursting, awaited) = Default::default();
         let listed_until = Instant::now();
         Self { cached, metrics, id, records, deletions, listed_until, is_bursting, awaited }

@@ -10,7 +10,10 @@ use spread_core::{
     scope::{CONDITION, Entry, PERMISSION, Reach, Scope},
     timers::SCOPE_SWEEP,
 };
-use spread_shared::cluster::{CachedCluster, Client, Error, Result};
+use spread_shared::{
+    cache::CachedCluster,
+    cluster::{Client, Error, Result},
+};
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep},
@@ -33,7 +36,7 @@ pub struct Ask {
 }
 
 pub struct Keeper {
-    cached: Arc<CachedCluster<Client>>,
+    cached: Arc<CachedCluster>,
     configurations: [Configuration; 2],
     policies: Option<Arc<Policies>>,
     /// The last scope that the mutating one had. Its lists serve again if someone removes it.
@@ -49,7 +52,7 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn new(
-        cached: Arc<CachedCluster<Client>>,
+        cached: Arc<CachedCluster>,
         configurations: [Configuration; 2],
         policies: Option<Arc<Policies>>,
     ) -> Self {

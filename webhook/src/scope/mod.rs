@@ -14,7 +14,10 @@ use spread_core::{
     scope::Entry,
     timers::{BEST_EFFORT_TIMEOUT, SCOPE_GRACE},
 };
-use spread_shared::cluster::{CachedCluster, Client, Error, Event, Result};
+use spread_shared::{
+    cache::CachedCluster,
+    cluster::{Client, Error, Event, Result},
+};
 use tokio::{
     sync::{mpsc, oneshot, watch},
     time::{Instant, sleep, sleep_until, timeout},
@@ -51,14 +54,14 @@ pub struct Narrowing {
 
 impl Narrowing {
     pub fn start(
-        cached: Arc<CachedCluster<Client>>,
+        cached: Arc<CachedCluster>,
         service: &str,
         policies: Option<Arc<Policies>>,
     ) -> Self {
         let configurations = Configuration::both(service);
         let (saw, seen) = watch::channel((Version::default(), Instant::now()));
         let [mutating, _] = &configurations;
-        let events = cached.cluster.watch_one::<Value>(&mutating.resource, &mutating.id);
+        let events = cached.cluster.watch::<Value>(&mutating.query());
         tokio::spawn(events.for_each(move |event| {
             if let Event::Applied(configuration) = event {
                 saw.send_replace((configuration.version(), Instant::now()));

@@ -10,11 +10,11 @@ use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
-use kube::core::{ApiResource, GroupVersionKind};
+use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spread_core::{objects::Id, timers::SCOPE_GRACE};
-use spread_shared::cluster::{self, Client, Query};
+use spread_shared::cluster::{self, Client, Query, Write};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep},
@@ -108,11 +108,7 @@ impl Managed {
         while !self.try_step().await {
             sleep(PAUSE).await;
         }
-        let watch = |Configuration { resource, id }| {
-            self.client
-                .follow::<Value>(&Query::new(resource, "").named(&id.name).metadata())
-                .boxed()
-        };
+        let watch = |one: Configuration| self.client.watch::<Value>(&one.query().metadata());
         let mut changes = stream::select_all(Configuration::both(&self.id.name).map(watch));
         tokio::spawn(async move {
             loop {
@@ -183,7 +179,10 @@ impl Managed {
             let repairs = trust.repairs(found, may_prune);
             if !repairs.is_empty() {
                 let patch = json!({"metadata": {"resourceVersion": found["metadata"]["resourceVersion"]}, "webhooks": repairs});
-                let patched = self.client.patch::<Value>(resource, id, &patch).await;
+                let patched = self
+                    .client
+                    .write::<Value>(&Query::at(resource.clone(), id), Write::Patch(patch))
+                    .await;
                 patched.with_context(|| format!("cannot set the caBundle of {}", id.name))?;
                 tracing::info!(configuration = id.name, "set the caBundle");
                 since = Instant::now();
@@ -213,12 +212,12 @@ impl Managed {
 
     /// `configuration` is one that takes its `caBundle` from us.
     async fn advance_secret(&self, configuration: Option<&Value>) -> anyhow::Result<Bundle> {
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "Secret"));
+        let query = Query::one::<Secret>(&self.id);
         // The release is gone or has another source, so Helm deletes the Secret and our right to it.
         if let (None, Some((bundle, _))) = (configuration, &self.current) {
             return Ok(bundle.clone());
         }
-        let secret: Option<Value> = self.client.get(&resource, &self.id).await?;
+        let secret: Option<Value> = self.client.get(&query).await?;
         let decode = |(key, value): (&String, &Value)| {
             let bytes = BASE64_STANDARD.decode(value.as_str()?).ok()?;
             Some((key.clone(), String::from_utf8(bytes).ok()?))
@@ -239,7 +238,7 @@ impl Managed {
             let data =
                 bundle.data().into_iter().map(|(key, pem)| (key, BASE64_STANDARD.encode(pem)));
             secret["data"] = data.collect();
-            self.client.store::<Value>(&resource, &self.id, &secret).await?;
+            self.client.write::<Value>(&query, Write::store(secret)).await?;
         }
         Ok(bundle)
     }

@@ -29,7 +29,7 @@ use crate::{
         ordinal::{self, Ordinals},
         surge::Predecessors,
     },
-    spread::{Cap, Policy, Spread},
+    spread::{Cap, Layout, Spread},
     timers::{RECORD_LIFETIME, USUAL_CREATE},
 };
 
@@ -74,7 +74,7 @@ pub struct Create<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Batch<'a> {
     pub spread: &'a Spread,
-    pub policy: &'a Policy,
+    pub layout: &'a Layout,
     pub revision: &'a str,
     /// Of the pods' direct owner.
     pub kind: &'a Kind,
@@ -121,17 +121,17 @@ impl Batch<'_> {
         status: &mut WorkloadSpreadStatus,
         list: Option<PodList<'_>>,
     ) -> Result<Vec<Placement>, Need> {
-        if self.policy.is_paused && !self.creates.iter().any(|one| one.barriers.needs_subset()) {
-            let cost = cost::applies_to(self.kind).then(|| cost::of_unplaced(self.policy));
+        if self.layout.is_paused && !self.creates.iter().any(|one| one.barriers.needs_subset()) {
+            let cost = cost::applies_to(self.kind).then(|| cost::of_unplaced(self.layout));
             return Ok(vec![Placement::paused(cost); self.creates.len()]);
         }
-        let mut openings = Openings::of(self.policy, status, self.revision);
+        let mut openings = Openings::of(self.layout, status, self.revision);
         let allowed = openings.clone();
-        let placements = match self.policy.target.kind.is_ordinal() {
+        let placements = match self.layout.target.kind.is_ordinal() {
             true => self.place_by_ordinal(&mut openings, list),
             false => self.place_by_ledger(status, &mut openings, list),
         }?;
-        for (i, subset) in self.policy.subsets.iter().enumerate() {
+        for (i, subset) in self.layout.subsets.iter().enumerate() {
             if allowed.is_open(i) && !openings.is_open(i) {
                 openings::record_probe(status, self.revision, &subset.name, self.now);
             }
@@ -169,12 +169,12 @@ impl Batch<'_> {
         openings: &mut Openings<'_>,
         list: Option<PodList<'_>>,
     ) -> Result<Vec<Placement>, Need> {
-        let Self { spread, policy, owner, .. } = *self;
+        let Self { spread, layout, owner, .. } = *self;
         if list.is_none() && !ordinal::is_settled(spread, owner) {
             return Err(Need::Look);
         }
         let pods = list.map(|list| Vec::from_iter(list.pods));
-        let set = Ordinals { spread, policy, owner, pods: pods.as_deref() };
+        let set = Ordinals { spread, layout, owner, pods: pods.as_deref() };
         let place = |create: &Create<'_>| {
             self.place_one(create, openings, |openings| {
                 ordinal::place(set, create.ordinal, openings, create.barriers)
@@ -189,9 +189,9 @@ impl Batch<'_> {
         openings: &mut Openings<'_>,
         list: Option<PodList<'_>>,
     ) -> Result<Vec<Placement>, Need> {
-        let Self { policy, template, has_just_listed, .. } = *self;
+        let Self { layout, template, has_just_listed, .. } = *self;
         let known = status.versioned_subset_statuses.get(self.revision);
-        let mut entries = ledger::align(self.policy, known.cloned().unwrap_or_default());
+        let mut entries = ledger::align(self.layout, known.cloned().unwrap_or_default());
         // An earlier write of this very batch may have landed although it reported failure.
         let own: HashSet<_> = self.creates.iter().map(|create| create.key).collect();
         for entry in &mut entries {
@@ -215,7 +215,7 @@ impl Batch<'_> {
 
         let predecessors = list.zip(template).map(|(list, template)| {
             let siblings = list.pods.iter().filter(|pod| pod.is_owned_by(&self.owner.uid));
-            Predecessors::new(&self.spread.id.name, self.policy, template, siblings)
+            Predecessors::new(&self.spread.id.name, self.layout, template, siblings)
         });
         let predecessors = predecessors.unwrap_or_default();
         let mut stamps = stamps(&entries, self.now);
@@ -227,13 +227,13 @@ impl Batch<'_> {
             vacated.inspect(|&subset| held[subset] = held[subset].saturating_sub(1));
             let placement = self.place_one(create, openings, |openings| {
                 let avoids = create.replaces.iter().flat_map(|mark| &mark.avoids);
-                let avoids = avoids.filter_map(|name| policy.position(name));
+                let avoids = avoids.filter_map(|name| layout.position(name));
                 let left = avoids.fold(Cow::Borrowed(openings), |left, subset| {
                     Cow::Owned(left.without(subset, self.now))
                 });
-                let subset = predecessors.choose(policy, &held, self.owner.size, &left, barriers);
+                let subset = predecessors.choose(layout, &held, self.owner.size, &left, barriers);
                 let mut reason =
-                    explain(policy, &predecessors.own(&held), openings, barriers, subset);
+                    explain(layout, &predecessors.own(&held), openings, barriers, subset);
                 reason.extend(create.replaces.map(|mark| format!("; it replaced {}", mark.pod)));
                 Ok(Placement { subset, reason, ..Placement::default() })
             })?;
@@ -253,12 +253,12 @@ impl Batch<'_> {
             };
             let cost = match subset {
                 Some(subset)
-                    if self.policy.balance.is_none() && self.is_beyond_count(subset, &held) =>
+                    if self.layout.balance.is_none() && self.is_beyond_count(subset, &held) =>
                 {
                     cost::of_surplus(subset)
                 }
-                Some(subset) => cost::of_slot(self.policy, subset, held[subset] + 1),
-                None => cost::of_unplaced(self.policy),
+                Some(subset) => cost::of_slot(self.layout, subset, held[subset] + 1),
+                None => cost::of_unplaced(self.layout),
             };
             let cost = cost::applies_to(self.kind).then_some(cost);
             placements.push(Placement { record: record.clone(), cost, ..placement });
@@ -275,7 +275,7 @@ impl Batch<'_> {
         }
 
         if self.real_creates() > 0 {
-            ledger::set_missing(self.policy, &mut entries, self.owner.size);
+            ledger::set_missing(self.layout, &mut entries, self.owner.size);
             status.versioned_subset_statuses.insert(self.revision.to_owned(), entries);
         }
         Ok(placements)
@@ -287,19 +287,19 @@ impl Batch<'_> {
     /// Pods and records together are within the owner's desired replicas, so its shape has a pod
     /// outside, and its last creates will prove those records dead. That takes a record of this pod.
     fn may_pass_over(&self, unseen: &[String], list: PodList<'_>) -> bool {
-        let knows_size = !self.policy.is_filtered() && self.owner.wants != Workload::UNBOUNDED;
+        let knows_size = !self.layout.is_filtered() && self.owner.wants != Workload::UNBOUNDED;
         knows_size && unseen.iter().any(|key| list.unseen_for.get(key) >= Some(&USUAL_CREATE))
     }
 
     /// Whether a further pod, which a fallback, a volume or a surge has sent there, is surplus.
     fn is_beyond_count(&self, subset: usize, held: &[u64]) -> bool {
-        matches!(self.policy.sequence.limits()[subset].cap, Cap::Count(cap) if held[subset] >= cap)
+        matches!(self.layout.sequence.limits()[subset].cap, Cap::Count(cap) if held[subset] >= cap)
     }
 
     /// The subset of the active pod with this name.
     fn subset_of(&self, name: &str, list: PodList<'_>) -> Option<usize> {
         let pod = list.pods.iter().find(|pod| pod.id.name == name && pod.is_active())?;
-        self.policy.subset_of(&self.spread.id.name, pod)
+        self.layout.subset_of(&self.spread.id.name, pod)
     }
 
     fn real_creates(&self) -> u64 {
@@ -346,8 +346,8 @@ impl Batch<'_> {
             if entries.iter().any(|entry| entry.creating_pods.contains_key(pod.record_key())) {
                 seen.insert(pod.record_key(), pod.is_active());
             } else if pod.is_active()
-                && self.policy.revision_of(pod) == self.revision
-                && let Some(subset) = self.policy.subset_of(&self.spread.id.name, pod)
+                && self.layout.revision_of(pod) == self.revision
+                && let Some(subset) = self.layout.subset_of(&self.spread.id.name, pod)
                 && pod.replaces().is_none_or(|mark| self.subset_of(&mark.pod, list) != Some(subset))
             {
                 live[subset] += 1;

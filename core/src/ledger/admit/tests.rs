@@ -49,7 +49,7 @@ impl Case {
         let mut status = self.spread.status.clone();
         let batch = Batch {
             spread: &self.spread,
-            policy: self.spread.in_force().unwrap(),
+            layout: self.spread.in_force().unwrap(),
             revision: REVISION,
             kind: &Kind::ReplicaSet,
             indirect: false,

@@ -12,14 +12,14 @@ use crate::{
     api::{SubsetStatus, WorkloadSpreadStatus, to_i32},
     ledger,
     placement::Revision,
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
 };
 
 /// What the controller has seen of one spread's pods.
 #[derive(Clone, Copy, Debug)]
 pub struct Recount<'a> {
     pub spread: &'a Spread,
-    pub policy: &'a Policy,
+    pub layout: &'a Layout,
     /// The target's declared size.
     pub size: u64,
     /// Every revision that has active pods or is in the ledger.
@@ -44,20 +44,20 @@ impl Recount<'_> {
 
     /// Counts all revisions together.
     fn count_all(&self) -> Vec<SubsetStatus> {
-        let previous = ledger::align(self.policy, self.spread.status.subset_statuses.clone());
+        let previous = ledger::align(self.layout, self.spread.status.subset_statuses.clone());
         let count = |(subset, SubsetStatus { name, conditions, .. }): (usize, SubsetStatus)| {
             let pods =
                 self.revisions.iter().map(|revision| revision.members[subset].len() as u64).sum();
             SubsetStatus { name, replicas: to_i32(pods), conditions, ..Default::default() }
         };
         let mut entries: Vec<_> = previous.into_iter().enumerate().map(count).collect();
-        ledger::set_missing(self.policy, &mut entries, self.size);
+        ledger::set_missing(self.layout, &mut entries, self.size);
         entries
     }
 
     fn count(&self, revision: &Revision<'_>) -> Vec<SubsetStatus> {
         let previous = self.spread.status.versioned_subset_statuses.get(&revision.name).cloned();
-        let mut entries = ledger::align(self.policy, previous.unwrap_or_default());
+        let mut entries = ledger::align(self.layout, previous.unwrap_or_default());
         for (subset, entry) in entries.iter_mut().enumerate() {
             let pods = &revision.members[subset];
             entry.replicas = to_i32(pods.len() as u64 + revision.departing[subset]);
@@ -71,7 +71,7 @@ impl Recount<'_> {
                     .retain(|name, _| active.contains(name) && !self.void.contains(name));
             }
         }
-        ledger::set_missing(self.policy, &mut entries, self.size);
+        ledger::set_missing(self.layout, &mut entries, self.size);
         entries
     }
 }

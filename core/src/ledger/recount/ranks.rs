@@ -12,7 +12,7 @@ use crate::{
     clock::Alarm,
     objects::{Pod, Workload},
     placement::{Revision, TargetView, balance, cost},
-    spread::Policy,
+    spread::Layout,
 };
 
 /// A ReplicaSet deletes up to this many pods at once, and they go in any order.
@@ -23,7 +23,7 @@ const LANDING: SignedDuration = SignedDuration::from_secs(30);
 type Costs<'a> = Vec<(&'a Pod, i32)>;
 
 pub struct Ranker<'r, 'a> {
-    pub policy: &'r Policy,
+    pub layout: &'r Layout,
     /// The target's declared size.
     pub size: u64,
     pub view: &'r TargetView,
@@ -41,7 +41,7 @@ impl<'a> Ranker<'_, 'a> {
         domains: &HashMap<&str, &str>,
         alarm: &Alarm,
     ) -> Costs<'a> {
-        let Self { policy, size, .. } = *self;
+        let Self { layout, size, .. } = *self;
         let pod = self
             .revision
             .pods()
@@ -53,14 +53,14 @@ impl<'a> Ranker<'_, 'a> {
 
         let pods = self.revision.pods().count() as u64;
         let is_in_passing = pods > owner.wants || (self.is_rolling && owner.wants < size);
-        if policy.balance.is_none() || is_in_passing {
+        if layout.balance.is_none() || is_in_passing {
             return self.by_own_cost(self.by_slot(owner, steered), steered, |costs| costs);
         }
         // Ranking by domain waits for the last pod, or the others would be patched again for it.
         let mut untried =
             self.revision.pods().filter(|pod| pod.node.is_none() && pod.unschedulable.is_none());
         if untried.any(|pod| !alarm.has_passed(pod.created, LANDING))
-            || (pods < owner.wants && !owner.failing && !policy.is_filtered())
+            || (pods < owner.wants && !owner.failing && !layout.is_filtered())
         {
             return Vec::new();
         }
@@ -110,7 +110,7 @@ impl<'a> Ranker<'_, 'a> {
 
     /// Every revision keeps the same order, so an old one keeps its base.
     fn by_slot(&self, owner: &Workload, steered: &HashSet<&str>) -> Costs<'a> {
-        let (policy, entries) = (self.policy, self.entries);
+        let (layout, entries) = (self.layout, self.entries);
         // Never less than what is there: the ranks of a scale-down in progress are right as they are.
         let size = owner.wants.max(entries.iter().map(SubsetStatus::occupancy).sum());
         // In a rollout, a revision may hold any slots of the whole shape.
@@ -118,25 +118,25 @@ impl<'a> Ranker<'_, 'a> {
         // The gaps that a scale-in leaves among the last ranks close by themselves.
         let is_shrinking = self.revision.pods().count() as u64 > owner.wants;
         let gaps = if is_shrinking { DELETION_BURST } else { 0 };
-        let (size, sequence) = (size.saturating_add(gaps), &policy.sequence);
-        let is_any_closed = policy.subsets.iter().any(|subset| subset.is_closed())
+        let (size, sequence) = (size.saturating_add(gaps), &layout.sequence);
+        let is_any_closed = layout.subsets.iter().any(|subset| subset.is_closed())
             || entries.iter().any(|entry| entry.closed_since().is_some());
         let uncapped =
-            policy.balance.is_some() || (sequence.shares_closed_parts() && is_any_closed);
+            layout.balance.is_some() || (sequence.shares_closed_parts() && is_any_closed);
         let mut costs = Vec::new();
         for (subset, (pods, entry)) in self.revision.members.iter().zip(entries).enumerate() {
             let (held, mut pods): (Vec<&Pod>, Vec<_>) =
                 pods.iter().partition(|pod| steered.contains(&*pod.uid));
-            if policy.balance.is_some() {
+            if layout.balance.is_some() {
                 // Of two with one rank the older keeps it, and the newer takes the place that it fills.
                 pods.sort_by_key(|pod| (pod.created, pod.version));
             }
             let creating = (entry.creating_pods.len() + held.len()) as u64 + gaps;
             let cap = if uncapped { None } else { sequence.cap(subset, size) };
             let members = cost::Members { subset, pods, creating, cap };
-            costs.extend(cost::repair(policy, members));
+            costs.extend(cost::repair(layout, members));
         }
-        let cost = cost::of_unplaced(policy);
+        let cost = cost::of_unplaced(layout);
         let unplaced = self.revision.unplaced.iter().filter(|pod| pod.cost != Some(cost));
         costs.extend(unplaced.map(|pod| (*pod, cost)));
         costs

@@ -9,7 +9,7 @@ use crate::{
     api::Subset,
     json::items,
     objects::{Claim, Node, Pod, RuntimeClass},
-    spread::Policy,
+    spread::Layout,
 };
 
 /// A pod that has no subset yet: as much of it as says where it can run.
@@ -90,17 +90,17 @@ impl UnplacedPod {
     }
 
     /// The RuntimeClasses that it has in any subset, or in none.
-    pub fn runtime_classes(&self, policy: &Policy) -> BTreeSet<String> {
-        let patches = policy.subsets.iter().filter_map(|subset| subset.patch.as_ref());
+    pub fn runtime_classes(&self, layout: &Layout) -> BTreeSet<String> {
+        let patches = layout.subsets.iter().filter_map(|subset| subset.patch.as_ref());
         let names = patches.chain([&self.part]).map(|pod| &pod["spec"]["runtimeClassName"]);
         names.filter_map(Value::as_str).map(String::from).collect()
     }
 
     /// The claims that it has in any subset, or in none.
-    pub fn claims(&self, policy: &Policy) -> BTreeSet<String> {
+    pub fn claims(&self, layout: &Layout) -> BTreeSet<String> {
         let has_volumes = |pod: &Value| items(&pod["spec"]["volumes"]).next().is_some();
         let patched =
-            policy.subsets.iter().filter(|subset| subset.patch.as_ref().is_some_and(has_volumes));
+            layout.subsets.iter().filter(|subset| subset.patch.as_ref().is_some_and(has_volumes));
         let variants = patched.map(Some).chain(has_volumes(&self.part).then_some(None));
         variants.flat_map(|subset| self.needs(subset).claims).collect()
     }
@@ -111,13 +111,13 @@ impl UnplacedPod {
     /// since that is how an autoscaler learns to add one.
     pub fn barriers<'a>(
         &self,
-        policy: &Policy,
+        layout: &Layout,
         claims: &[Claim],
         nodes: impl Iterator<Item = &'a Node> + Clone,
     ) -> Barriers {
-        let mut reasons = Vec::with_capacity(policy.subsets.len());
+        let mut reasons = Vec::with_capacity(layout.subsets.len());
         let mut tied = Vec::new();
-        for (i, subset) in policy.subsets.iter().enumerate() {
+        for (i, subset) in layout.subsets.iter().enumerate() {
             let needs = self.needs(Some(subset));
             let contradiction = needs.contradiction();
             let needs = needs.with_volumes(claims);
@@ -147,7 +147,7 @@ impl UnplacedPod {
             };
             needs_subset |= reaches && has_the_key;
             if !reaches && let Some(claim) = needs.tying_claim() {
-                let name = &policy.subsets[i].name;
+                let name = &layout.subsets[i].name;
                 reasons[i] = Some(format!("{name} cannot reach the volume of claim {claim}"));
                 is_tied = true;
             }
@@ -177,8 +177,8 @@ impl Needs {
 
 impl Barriers {
     /// Bars every subset, which leaves the pod where it would be without a spread.
-    pub fn all(policy: &Policy, why: &str) -> Self {
-        Self { reasons: vec![Some(why.into()); policy.subsets.len()], ..Self::default() }
+    pub fn all(layout: &Layout, why: &str) -> Self {
+        Self { reasons: vec![Some(why.into()); layout.subsets.len()], ..Self::default() }
     }
 
     pub fn reason(&self, subset: usize) -> Option<&str> {

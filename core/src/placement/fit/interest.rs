@@ -102,7 +102,7 @@ mod tests {
     use super::*;
     use crate::{
         placement::{Fit, UnplacedPod},
-        spread::Policy,
+        spread::Layout,
     };
 
     type Nodes = BTreeMap<String, Node>;
@@ -115,9 +115,9 @@ mod tests {
         };
         let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"});
         let spread = json!({"targetRef": target, "subsets": (["0", "1"].map(subset))});
-        let policy = Policy::new(from_value(spread).unwrap()).unwrap();
+        let layout = Layout::new(from_value(spread).unwrap()).unwrap();
         let pod = json!({"metadata": {"labels": {"app": "web"}}, "spec": spec});
-        TemplateFit::new(&policy, &pod, UnplacedPod::new(&pod), &[])
+        TemplateFit::new(&layout, &pod, UnplacedPod::new(&pod), &[])
     }
 
     fn node(name: u32, (pool, zone, taint): (u8, u8, usize)) -> Node {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{Barriers, Fit, Needs, Requests, UnplacedPod};
 use crate::{
     objects::{Claim, Node},
-    spread::{Policy, stable_hash},
+    spread::{Layout, stable_hash},
 };
 
 #[derive(Debug, PartialEq)]
@@ -33,17 +33,17 @@ pub struct TemplateFit {
 
 impl TemplateFit {
     /// `pod` is the `template`, with its RuntimeClasses. `claims` are those that it names.
-    pub fn new(policy: &Policy, template: &Value, pod: UnplacedPod, claims: &[Claim]) -> Self {
+    pub fn new(layout: &Layout, template: &Value, pod: UnplacedPod, claims: &[Claim]) -> Self {
         let needs = |subset| pod.needs(Some(subset)).with_volumes(claims);
         Self {
             template_hash: stable_hash(&template.to_string()),
             min_ready: SignedDuration::ZERO,
             deadline: None,
-            requests: policy.subsets.iter().map(|one| Requests::of(template, Some(one))).collect(),
+            requests: layout.subsets.iter().map(|one| Requests::of(template, Some(one))).collect(),
             unplaced: (pod.needs(None).with_volumes(claims), Requests::of(template, None)),
-            needs: policy.subsets.iter().map(needs).collect(),
-            barriers: pod.barriers(policy, &[], [].iter()),
-            can_change: !pod.runtime_classes(policy).is_empty()
+            needs: layout.subsets.iter().map(needs).collect(),
+            barriers: pod.barriers(layout, &[], [].iter()),
+            can_change: !pod.runtime_classes(layout).is_empty()
                 || claims.iter().any(|claim| !claim.is_bound),
             pod,
         }

@@ -7,13 +7,13 @@ use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm};
 use serde_json::{Value, json};
 
 use super::{append, required_terms};
-use crate::{objects::requirement, spread::Policy};
+use crate::{objects::requirement, spread::Layout};
 
 /// Each closed subset multiplies the pod's terms by its number of requirements.
 const MAX_TERMS: usize = 256;
 
-pub(super) fn apply(pod: &mut Value, policy: &Policy) {
-    for closed in policy.closed_terms() {
+pub(super) fn apply(pod: &mut Value, layout: &Layout) {
+    for closed in layout.closed_terms() {
         let (terms, ways) = (required_terms(pod), ways_to_miss(closed));
         if terms.len() * ways.len() <= MAX_TERMS {
             let join = |term: &Value, (field, miss): &(&str, NodeSelectorRequirement)| {

@@ -12,7 +12,7 @@ use crate::{
     api::{Subset, marks},
     json::{object_at, value_at},
     merge,
-    spread::Policy,
+    spread::Layout,
 };
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
@@ -25,25 +25,25 @@ pub fn apply(
     pod: &mut Value,
     template: Option<&Value>,
     spread: &str,
-    policy: &Policy,
+    layout: &Layout,
     placement: &Placement,
 ) -> Result<(), merge::Error> {
     let own_cost = cost::own(|key| pod["metadata"]["annotations"][key].as_str());
     late::note(pod, &[]);
-    if let Some(subset) = placement.subset.map(|subset| &policy.subsets[subset]) {
+    if let Some(subset) = placement.subset.map(|subset| &layout.subsets[subset]) {
         derived::undo(pod, template, subset);
         confine(pod, subset);
         let awaited = patch(pod, subset)?;
         late::note(pod, &awaited);
         late::finish(pod, subset)?;
     } else if placement.keeps_off {
-        keep_off::apply(pod, policy);
+        keep_off::apply(pod, layout);
     }
     let annotations = object_at(pod, &["metadata", "annotations"]);
     // A template may have been copied from a placed pod.
     let ours = [marks::MATCHED, marks::SUBSET_HASH, marks::RECORD, marks::KEPT_OFF];
     annotations.retain(|key, _| !ours.contains(&&**key));
-    if let Some(hash) = policy.keep_off_hash().filter(|_| placement.keeps_off) {
+    if let Some(hash) = layout.keep_off_hash().filter(|_| placement.keeps_off) {
         annotations.insert(marks::KEPT_OFF.into(), json!(spread));
         annotations.insert(marks::SUBSET_HASH.into(), json!(format!("{hash:016x}")));
     }
@@ -59,7 +59,7 @@ pub fn apply(
     labels.remove(marks::SUBSET);
     labels.insert(marks::CHECKED.into(), json!("true"));
     if let Some(subset) = placement.subset {
-        mark(pod, spread, policy, subset, placement.record.clone());
+        mark(pod, spread, layout, subset, placement.record.clone());
     }
     Ok(())
 }
@@ -68,15 +68,15 @@ pub fn apply(
 pub(super) fn mark(
     pod: &mut Value,
     spread: &str,
-    policy: &Policy,
+    layout: &Layout,
     subset: usize,
     uid: Option<String>,
 ) {
-    let name = &policy.subsets[subset].name;
+    let name = &layout.subsets[subset].name;
     let matched = marks::Matched { name: spread.into(), subset: name.clone(), uid };
     let annotations = object_at(pod, &["metadata", "annotations"]);
     annotations.insert(marks::MATCHED.into(), json!(matched.to_annotation()));
-    if let Some(hash) = policy.hash(subset) {
+    if let Some(hash) = layout.hash(subset) {
         annotations.insert(marks::SUBSET_HASH.into(), json!(format!("{hash:016x}")));
     }
     if marks::is_label_value(name) {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::{
     json::{items, object_at},
     placement::Placement,
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
     validation::template_of,
 };
 
@@ -19,11 +19,11 @@ use crate::{
 /// It has an owner and no controller, so our webhook leaves it as it is.
 pub fn pod(
     spread: &Spread,
-    policy: &Policy,
+    layout: &Layout,
     target: &Value,
     subset: Option<usize>,
 ) -> Option<Result<Value, String>> {
-    let (template, name) = (template_of(target)?, &policy.target.name);
+    let (template, name) = (template_of(target)?, &layout.target.name);
     let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"], "spec": template["spec"]});
     let owner = json!({"apiVersion": target["apiVersion"], "kind": target["kind"], "name": name, "uid": target["metadata"]["uid"]});
     let metadata = object_at(&mut pod, &["metadata"]);
@@ -38,7 +38,7 @@ pub fn pod(
     super::append(&mut pod, &["spec", "volumes"], &Vec::from_iter(claims));
 
     let placement = Placement { subset, ..Placement::default() };
-    let placed = super::apply(&mut pod, Some(template), &spread.id.name, policy, &placement);
+    let placed = super::apply(&mut pod, Some(template), &spread.id.name, layout, &placement);
     Some(placed.map(|()| pod).map_err(|error| format!("its patch cannot be applied: {error}")))
 }
 

@@ -7,7 +7,7 @@ use crate::{
     condition::{Verdict, name_list},
     objects::{Kind, Pod, Workload},
     placement::{Barriers, Openings, Revision, Survey, cost, openings},
-    spread::{Policy, Spread},
+    spread::{Layout, Spread},
 };
 
 const FIRST_BACKOFF: SignedDuration = SignedDuration::from_secs(30);
@@ -17,7 +17,7 @@ const LONGEST_BACKOFF: SignedDuration = SignedDuration::from_hours(6);
 #[derive(Clone, Copy)]
 pub struct SpreadSnapshot<'a, 'pod> {
     pub spread: &'a Spread,
-    pub policy: &'a Policy,
+    pub layout: &'a Layout,
     pub target: &'a Workload,
     pub survey: &'a Survey<'pod>,
     /// Terminating ones too.
@@ -88,7 +88,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
     /// How many pods must move before the workload holds its first slots.
     pub fn remaining(&self) -> u64 {
         let lacking = |revision: &Revision<'_>| {
-            let wanted = self.policy.sequence.shape(revision.pods().count() as u64);
+            let wanted = self.layout.sequence.shape(revision.pods().count() as u64);
             let lack = |(i, wanted): (usize, &u64)| wanted.saturating_sub(well_placed(revision, i));
             wanted.iter().enumerate().map(lack).sum::<u64>()
         };
@@ -103,7 +103,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
 
     /// Why no pod can be spared now.
     fn unrest(&self, terms: Terms<'_>) -> Option<Verdict> {
-        if self.policy.is_paused {
+        if self.layout.is_paused {
             return Some(Verdict::yes("SpreadPaused", "Waiting for the spread to be resumed"));
         }
         let [revision] = &self.survey.revisions[..] else {
@@ -115,7 +115,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         let (pods, size) = (revision.pods().count() as u64, self.survey.size);
         let changing = pods.abs_diff(size).max(pods.abs_diff(revision.size));
         let is_unobserved =
-            slack == 0 && self.policy.target.kind.is_built_in() && !self.target.settled;
+            slack == 0 && self.layout.target.kind.is_built_in() && !self.target.settled;
         // A create that landed after its move was taken back. It stands for a pod that stays.
         let has_leftover =
             terms.leaving.is_empty() && revision.pods().any(|pod| pod.replaces().is_some());
@@ -178,7 +178,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
             let names = name_list(fixed.iter().map(|(pod, _)| pod.id.name.as_str()));
             Verdict::no("PodsLeftAlone", format!("Pods that {why} are never moved: {names}"))
         });
-        if obstacle.is_some() && strays.is_empty() && !self.policy.is_paused {
+        if obstacle.is_some() && strays.is_empty() && !self.layout.is_paused {
             return Err(obstacle.unwrap_or(in_shape));
         }
         if let Some(unrest) = self.unrest(terms) {
@@ -194,7 +194,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
             .map(|i| well_placed(revision, i).saturating_sub(revision.wanted[i]))
             .collect();
         let (mut moves, closures) =
-            (Vec::new(), openings::closures(self.policy, &self.spread.status));
+            (Vec::new(), openings::closures(self.layout, &self.spread.status));
         for (pod, from) in strays {
             let overfull = from.filter(|_| !is_misplaced(revision, pod));
             if overfull.is_some_and(|subset| surplus[subset] == 0) {
@@ -232,7 +232,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
 
     /// That subset, unless moving the pod there would break a hard rule on zones that holds now.
     fn keeping_zones(&self, pod: &Pod, to: usize, terms: Terms<'_>) -> Result<usize, Verdict> {
-        let (pod_name, name) = (&pod.id.name, &self.policy.subsets[to].name);
+        let (pod_name, name) = (&pod.id.name, &self.layout.subsets[to].name);
         match self.zones.outlook(pod, to) {
             Outlook::Breaks => Err(Verdict::no(
                 "PodsLeftAlone",
@@ -259,8 +259,8 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         terms: Terms<'_>,
     ) -> Result<usize, Verdict> {
         let (sequence, openings) =
-            (&self.policy.sequence, Openings::of(self.policy, &self.spread.status, &revision.name));
-        let name = |subset: usize| &self.policy.subsets[subset].name;
+            (&self.layout.sequence, Openings::of(self.layout, &self.spread.status, &revision.name));
+        let name = |subset: usize| &self.layout.subsets[subset].name;
         let lacks_pods = |subset: &usize| held[*subset] < revision.wanted[*subset];
         let home = sequence.earliest(held, |_| true).filter(lacks_pods);
         let home = home.ok_or_else(|| {

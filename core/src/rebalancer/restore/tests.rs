@@ -17,14 +17,14 @@ fn choose(
         .map(|subset| Pod { ready_since: Some(at(0)), ..pod("p", &subset.to_string()) })
         .collect();
     pods[0] = change(pods[0].clone());
-    let (policy, target, pods) =
+    let (layout, target, pods) =
         (spread.in_force().unwrap(), &owner(pods.len() as u64), &Vec::from_iter(&pods));
     let survey =
-        &Subject { spread: "web", policy, target: Some(target), declared: None, owners: &[], pods }
+        &Subject { spread: "web", layout, target: Some(target), declared: None, owners: &[], pods }
             .survey(|_| None);
     let snapshot = SpreadSnapshot {
         spread,
-        policy,
+        layout,
         target,
         survey,
         pods,
@@ -92,12 +92,12 @@ fn wave(
     let pods =
         Vec::from_iter((0..size).map(|i| if i < changed { change(ready(i)) } else { ready(i) }));
     let (spread, target) = (&spread("70% -"), &owner(size as u64));
-    let policy = spread.in_force().unwrap();
+    let layout = spread.in_force().unwrap();
     let (survey, has_node) =
-        (&crate::testing::survey(policy, size as u64, &pods), &[has_node, true]);
+        (&crate::testing::survey(layout, size as u64, &pods), &[has_node, true]);
     let snapshot = SpreadSnapshot {
         spread,
-        policy,
+        layout,
         target,
         survey,
         pods: &Vec::from_iter(&pods),

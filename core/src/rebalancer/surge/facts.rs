@@ -173,7 +173,7 @@ impl<'a, 'pod> Facts<'a, 'pod> {
         }
         let [revision] = &snapshot.survey.revisions[..] else { return false };
         let earlier =
-            snapshot.policy.position(&one.to).into_iter().flat_map(|to| &revision.members[to]);
+            snapshot.layout.position(&one.to).into_iter().flat_map(|to| &revision.members[to]);
         let earlier = Vec::from_iter(
             earlier.copied().filter(|pod| pod.node.is_some() && pod.replaces().is_none()),
         );
@@ -203,12 +203,12 @@ impl<'a, 'pod> Facts<'a, 'pod> {
     }
 
     fn place(&self, pod: &Pod) -> Option<(&'a Revision<'pod>, usize)> {
-        let (SpreadSnapshot { spread, policy, survey, .. }, _) = self.snapshot?;
-        survey.revisions.first().zip(policy.subset_of(&spread.id.name, pod))
+        let (SpreadSnapshot { spread, layout, survey, .. }, _) = self.snapshot?;
+        survey.revisions.first().zip(layout.subset_of(&spread.id.name, pod))
     }
 
     pub(super) fn subset_name(&self, pod: &Pod) -> Option<&'a str> {
-        Some(&self.snapshot?.0.policy.subsets[self.place(pod)?.1].name)
+        Some(&self.snapshot?.0.layout.subsets[self.place(pod)?.1].name)
     }
 
     pub(super) fn landing(&self, one: &SurgeMove, old: &Pod) -> Landing {
@@ -242,7 +242,7 @@ impl<'a, 'pod> Facts<'a, 'pod> {
     pub(super) fn failure(&self, one: &SurgeMove, landing: Landing) -> Option<&'static str> {
         let waited = self.now.duration_since(one.started_at.as_ref()?.0);
         // As long as any pod waits for an autoscaler, so that the spread learns of the failure first.
-        let strategy = self.snapshot.map(|(snapshot, _)| snapshot.policy.strategy);
+        let strategy = self.snapshot.map(|(snapshot, _)| snapshot.layout.strategy);
         let for_a_node = strategy
             .filter(|strategy| strategy.always_moves() && !one.evacuates)
             .map_or(self.node_wait / 2, |strategy| (strategy.wait + RENEWAL).min(self.node_wait))
@@ -297,12 +297,12 @@ impl<'a, 'pod> Facts<'a, 'pod> {
 
     /// The subsets that an evacuation's replacement passes over. It has no time to be a probe.
     pub(super) fn avoided(&self, evacuation: &Evacuation) -> Vec<String> {
-        let Some((SpreadSnapshot { spread, policy, survey, .. }, _)) = self.snapshot else {
+        let Some((SpreadSnapshot { spread, layout, survey, .. }, _)) = self.snapshot else {
             return Vec::new();
         };
         let revision = survey.revisions.first().map(|revision| &*revision.name).unwrap_or_default();
-        let openings = Openings::of(policy, &spread.status, revision);
-        let names = policy.subsets.iter().map(|subset| &subset.name).enumerate();
+        let openings = Openings::of(layout, &spread.status, revision);
+        let names = layout.subsets.iter().map(|subset| &subset.name).enumerate();
         let avoided =
             names.filter(|(i, name)| openings.has_tripped(*i) || evacuation.avoids.contains(name));
         avoided.map(|(_, name)| name.clone()).collect()
@@ -310,11 +310,11 @@ impl<'a, 'pod> Facts<'a, 'pod> {
 
     /// Whether the spread would send the pod elsewhere if its subset failed it, and there are other nodes there.
     fn has_fallback(&self, old: &Pod, new: &Pod, evacuation: &Evacuation) -> Option<bool> {
-        let ((SpreadSnapshot { spread, policy, .. }, template), (revision, own)) =
+        let ((SpreadSnapshot { spread, layout, .. }, template), (revision, own)) =
             self.snapshot.zip(self.place(new))?;
         let avoided = self.avoided(evacuation);
-        let closed = avoided.iter().filter_map(|name| policy.position(name)).chain([own]);
-        let openings = Openings::of(policy, &spread.status, &revision.name);
+        let closed = avoided.iter().filter_map(|name| layout.position(name)).chain([own]);
+        let openings = Openings::of(layout, &spread.status, &revision.name);
         let openings = closed.fold(openings, |openings, subset| openings.without(subset, self.now));
         let mut held = Vec::from_iter(revision.members.iter().map(|pods| pods.len() as u64));
         held[own] = held[own].saturating_sub(1);
@@ -326,7 +326,7 @@ impl<'a, 'pod> Facts<'a, 'pod> {
         };
         let has_other_pod = self.members().any(|pod| pod.is_ready() && pod.uid != old.uid);
         Some(
-            policy.strategy.moves(has_other_pod)
+            layout.strategy.moves(has_other_pod)
                 && !openings.is_dead_end(place)
                 && self.nodes.all().any(is_further),
         )

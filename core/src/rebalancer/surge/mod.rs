@@ -45,7 +45,7 @@ pub enum Step<'pod> {
 
 /// Why the workload cannot have more pods than it wants for a while, if it cannot.
 pub fn forbidden(snapshot: &SpreadSnapshot<'_, '_>) -> Option<Verdict> {
-    let target = &snapshot.policy.target;
+    let target = &snapshot.layout.target;
     let why = if target.kind != Kind::Deployment {
         "only a Deployment takes in a pod that it has not made"
     } else if snapshot.target.max_surge == 0 && snapshot.target.size > 0 {
@@ -68,7 +68,7 @@ impl RebalancerStatus {
         now: Timestamp,
     ) {
         if let Some(begun) = self.add_move(snapshot, one.pod, now) {
-            begun.to = snapshot.policy.subsets[one.to].name.clone();
+            begun.to = snapshot.layout.subsets[one.to].name.clone();
         }
     }
 
@@ -79,7 +79,7 @@ impl RebalancerStatus {
         pod: &Pod,
         now: Timestamp,
     ) -> Option<&mut SurgeMove> {
-        let SpreadSnapshot { spread, policy, .. } = snapshot;
+        let SpreadSnapshot { spread, layout, .. } = snapshot;
         let set = &pod.owner.as_ref()?.target.name;
         let surge = self.surge.get_or_insert_with(|| Surge {
             replica_set: set.clone(),
@@ -95,7 +95,7 @@ impl RebalancerStatus {
         surge.moves.push(SurgeMove {
             pod: pod.id.name.clone(),
             uid: pod.uid.clone(),
-            from: policy.subset_of(&spread.id.name, pod).map(|i| policy.subsets[i].name.clone()),
+            from: layout.subset_of(&spread.id.name, pod).map(|i| layout.subsets[i].name.clone()),
             started_at: Some(stored_time(now)),
             replacement: Some(pod_name(set, &format!("{} {now}", pod.uid))),
             ..SurgeMove::default()

@@ -68,12 +68,12 @@ impl Case {
         let all = [node("node", json!([])), node("doomed", json!([{"key": "notice"}]))];
         let (spread, nodes, notices, now) =
             (&spread("-"), &Nodes::new(&all), &["notice".to_owned()], at(second));
-        let (policy, target) =
+        let (layout, target) =
             (spread.in_force().unwrap(), &Workload { max_surge: 1, ..owner(self.size) });
-        let (survey, pods) = (&survey(policy, self.size, &self.pods), &Vec::from_iter(&self.pods));
+        let (survey, pods) = (&survey(layout, self.size, &self.pods), &Vec::from_iter(&self.pods));
         let snapshot = SpreadSnapshot {
             spread,
-            policy,
+            layout,
             target,
             survey,
             pods,
@@ -82,7 +82,7 @@ impl Case {
         };
         let demand = Demand::new(&Evacuate::default(), &snapshot, nodes, notices, now);
         let reports = self.status.evacuate(Some(&snapshot), demand, &Alarm::at(now));
-        let template = TemplateFit::new(policy, &json!({}), UnplacedPod::new(&json!({})), &[]);
+        let template = TemplateFit::new(layout, &json!({}), UnplacedPod::new(&json!({})), &[]);
         let facts = Facts {
             snapshot: Some((snapshot, &template)),
             surges: true,
@@ -250,12 +250,12 @@ fn a_notice_outlasts_its_node_and_ends_when_that_is_back_in_service() {
 #[test]
 fn a_workload_of_size_zero_is_not_said_to_forbid_a_surge() {
     let (spread, target) = (&spread("-"), &owner(0));
-    let policy = spread.in_force().unwrap();
-    let (survey, zones) = (&survey(policy, 0, &[]), &Zones::default());
+    let layout = spread.in_force().unwrap();
+    let (survey, zones) = (&survey(layout, 0, &[]), &Zones::default());
     assert_eq!(
         forbidden(&SpreadSnapshot {
             spread,
-            policy,
+            layout,
             target,
             survey,
             pods: &[],

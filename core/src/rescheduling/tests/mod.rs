@@ -234,14 +234,14 @@ fn a_pending_pod_is_made_again_exactly_if_admission_would_give_it_other_rules() 
         change(&mut world);
         world.step(0)
     };
-    let close = |world: &mut World| world.edit(|policy| policy.subsets[1].closed = Some(true));
+    let close = |world: &mut World| world.edit(|layout| layout.subsets[1].closed = Some(true));
     assert_eq!(causes("1 -", &["a", "b"], &|_| {}), []);
     assert_eq!(causes("1", &["a", "-"], &|_| {}), []);
     assert_eq!(causes("2 -", &["b", "b", "b"], &|_| {}), [Vacancy; 2]);
     assert_eq!(causes("1 -", &["-", "gone"], &|_| {}), [Vacancy, SubsetRemoved]);
     assert_eq!(causes("1 -", &["a"], &|world| world.pods[0].subset_hash = Some(1)), [SubsetEdited]);
     assert_eq!(
-        causes("1 -", &["a", "-"], &|world| world.edit(|policy| policy.is_paused = true)),
+        causes("1 -", &["a", "-"], &|world| world.edit(|layout| layout.is_paused = true)),
         [Paused]
     );
     assert_eq!(causes("1 -", &["a", "b", "-"], &close), [ClosedByHand, KeptOff]);

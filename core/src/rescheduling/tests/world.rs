@@ -73,23 +73,23 @@ impl World {
         }
     }
 
-    pub fn edit(&mut self, change: impl FnOnce(&mut crate::spread::Policy)) {
-        change(Arc::make_mut(self.spread.policy.as_mut().unwrap()));
+    pub fn edit(&mut self, change: impl FnOnce(&mut crate::spread::Layout)) {
+        change(Arc::make_mut(self.spread.layout.as_mut().unwrap()));
     }
 
     pub fn under_a_policy(mut self) -> Self {
-        self.edit(|policy| {
-            policy.strategy = policy.strategy.in_policy();
-            policy.origin = Some(Origin::new(Grant::default(), Default::default()));
+        self.edit(|layout| {
+            layout.strategy = layout.strategy.in_policy();
+            layout.origin = Some(Origin::new(Grant::default(), Default::default()));
         });
         self
     }
 
     /// Adds a pod that the scheduler has turned down. The subset `-` is none.
     pub fn pend(&mut self, name: &str, subset: &str) -> &mut Pod {
-        let policy = self.spread.in_force().unwrap();
+        let layout = self.spread.in_force().unwrap();
         let mut pod = unschedulable(name, subset);
-        pod.subset_hash = policy.position(subset).and_then(|i| policy.hash(i));
+        pod.subset_hash = layout.position(subset).and_then(|i| layout.hash(i));
         pod.matched.take_if(|_| subset == "-");
         self.pods.push(pod);
         self.pods.last_mut().unwrap()
@@ -106,14 +106,14 @@ impl World {
 
     /// Takes a step, deletes the pods that it names, and returns why.
     pub fn step(&mut self, second: i64) -> Vec<Cause> {
-        let policy = self.spread.in_force().unwrap().clone();
+        let layout = self.spread.in_force().unwrap().clone();
         let view = TargetView {
             target: Some(owner(self.size).into()),
             owners: self.owners.iter().cloned().map(Arc::new).collect(),
             pods: self.pods.iter().cloned().map(Arc::new).collect(),
         };
         let template = TemplateFit::new(
-            &policy,
+            &layout,
             &self.template,
             UnplacedPod::new(&self.template),
             &[] as &[Claim],
@@ -123,7 +123,7 @@ impl World {
         let of_template = self.barriers.as_ref().unwrap_or(&target.template.barriers);
         let observed = Observed {
             spread: &self.spread,
-            policy: &policy,
+            layout: &layout,
             view: &view,
             nodes: &Nodes::new(&self.nodes),
             target: &target,
@@ -132,7 +132,7 @@ impl World {
             void: &HashSet::new(),
             has_every_pod: true,
             may_settle: false,
-            reach: &Reach::new(&policy, &view, |_| [].iter()),
+            reach: &Reach::new(&layout, &view, |_| [].iter()),
             obstacle: None,
             refusal: None,
             refused: &self.refused,

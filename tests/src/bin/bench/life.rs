@@ -151,8 +151,7 @@ pub fn ratio_edit(report: &mut Report) {
 /// Gives each of a namespace's pods this status, as a kubelet would, until the result is dropped.
 fn set_status(ns: &Namespace<'_>, status: Value) -> JoinSet<()> {
     let (api, pods, body) = (ns.api.clone(), ns.path("Pod", ""), json!({"status": status}));
-    let events = Client::from(api.0.clone())
-        .follow(&Query::new(Client::pod_resource(), &ns.name).metadata());
+    let events = Client::from(api.0.clone()).watch(&Query::pods(&ns.name).metadata());
     let mut seen = HashSet::new();
     let new = events.filter_map(move |event: Event<Pod>| {
         std::future::ready(match event {

@@ -14,7 +14,7 @@ use spread_core::{
     placement::{Placement, inject},
     spread::Spread,
 };
-use spread_shared::cluster::{Client, Cluster, Event, Query};
+use spread_shared::cluster::{Client, Event, Query};
 use spread_tests::{
     Namespace, RUNTIME, Sandbox, eventually,
     manifests::{api_version, spread, workload},
@@ -120,9 +120,9 @@ pub fn time_until(
     step: impl FnOnce(),
 ) -> Duration {
     let resource = Kind::find(api_version(kind), kind).and_then(|kind| kind.resource());
-    let query = Query::new(resource.unwrap_or_else(Client::spread_resource), &ns.name);
+    let query = Query::new(resource.unwrap_or_else(|| Query::spreads("").resource), &ns.name);
     let is_it = move |event: &_| ready(matches!(event, Event::Applied(object) if is_done(object)));
-    let mut done = Box::pin(Client::from(ns.api.0.clone()).follow(&query).filter(is_it));
+    let mut done = Box::pin(Client::from(ns.api.0.clone()).watch(&query).filter(is_it));
     let done = RUNTIME.spawn(async move {
         tokio::time::timeout(LONGEST_STEP, done.next()).await.map(|_| Instant::now())
     });

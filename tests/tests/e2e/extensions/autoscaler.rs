@@ -10,7 +10,7 @@ use http::Method;
 use kube::runtime::watcher;
 use serde_json::json;
 use spread_core::objects::Pod;
-use spread_shared::cluster::{Client, Event};
+use spread_shared::cluster::{Client, Event, Query};
 use spread_tests::{Namespace, RUNTIME, sandbox::node};
 use tokio::task::JoinSet;
 
@@ -25,9 +25,7 @@ impl Autoscaler {
         let (api, pool, added) = (ns.api.clone(), ns.name.clone(), Arc::<AtomicUsize>::default());
         let (client, count, mut task) =
             (Client::from(api.0.clone()), added.clone(), JoinSet::new());
-        let mut events = client
-            .try_watch::<Pod>(&Client::pod_resource(), &pool, watcher::Config::default())
-            .boxed();
+        let mut events = client.try_watch::<Pod>(&Query::pods(&pool));
         let run = async move {
             // The pods of subset `a` by UID, each with whether the scheduler has turned it down.
             let mut pods = std::collections::HashMap::new();

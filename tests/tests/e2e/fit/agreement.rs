@@ -11,7 +11,7 @@ use spread_core::{
     placement::{Fit, Needs, Placement, inject},
     spread::Spread,
 };
-use spread_shared::cluster::{Client, Cluster as _};
+use spread_shared::cluster::Client;
 use spread_tests::{
     Namespace, RUNTIME, eventually,
     manifests::{ZONE, spread, with},
@@ -152,14 +152,14 @@ fn what_fits_is_bound_and_what_can_never_fit_is_not() {
     let judged = cases.iter().map(|(app, template, subset)| {
         let spread: Spread =
             from_value(with(spread("Job", "-"), json!({"spec": {"subsets": [subset]}}))).unwrap();
-        let policy = spread.in_force().unwrap();
+        let layout = spread.in_force().unwrap();
         let claims =
             RUNTIME.block_on(client.claims(&ns.name, &BTreeSet::from([app.clone()]))).unwrap();
         let fit =
-            Needs::of(template, policy.subsets.first()).with_volumes(&claims).fit(nodes.iter());
+            Needs::of(template, layout.subsets.first()).with_volumes(&claims).fit(nodes.iter());
         let mut pod = template.clone();
         let placement = Placement { subset: Some(0), ..Placement::default() };
-        inject::apply(&mut pod, None, "web", policy, &placement).unwrap();
+        inject::apply(&mut pod, None, "web", layout, &placement).unwrap();
         // Below minDomains, each of up to two zones still takes one pod.
         let has_rule = template["spec"]["topologySpreadConstraints"].is_array();
         let count = if has_rule && fit != Fit::Fits { 3 } else { 1 };

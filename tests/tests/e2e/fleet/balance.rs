@@ -20,8 +20,7 @@ type Costs = Arc<Mutex<HashMap<String, Vec<Option<i32>>>>>;
 
 fn follow_costs(team: &Team<'_>) -> (Costs, JoinSet<()>) {
     let (costs, mut task) = (Costs::default(), JoinSet::new());
-    let events = Client::from(team.api.0.clone())
-        .follow::<Pod>(&Query::new(Client::pod_resource(), &team.name));
+    let events = Client::from(team.api.0.clone()).watch::<Pod>(&Query::pods(&team.name));
     let seen = costs.clone();
     let note = move |event| {
         if let Event::<Pod>::Applied(pod) = event {

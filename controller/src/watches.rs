@@ -1,4 +1,4 @@
-//! The watches of the real cluster.
+//! The watches that feed the store.
 
 use std::time::Duration;
 
@@ -6,14 +6,25 @@ use futures::{
     FutureExt, Stream, StreamExt,
     stream::{self, BoxStream},
 };
-use kube::runtime::watcher;
 use serde::Deserialize;
 use serde_json::Value;
-use spread_core::objects::{Kind, Workload};
-use spread_shared::cluster::{Client, Error, Event, Result};
+use spread_core::{
+    objects::{Kind, Node, Pod, Workload},
+    spread::Spread,
+};
+use spread_shared::cluster::{Client, Error, Event, Query, Result};
 use tokio::{sync::oneshot, time::sleep};
 
-use super::Change;
+#[derive(Clone, Debug)]
+pub enum Change {
+    Spread(Event<Spread>),
+    Pod(Event<Pod>),
+    Workload(Kind, Event<Workload>),
+    /// The watch of a kind has failed, and what it told us no longer holds.
+    Unreadable(Kind, String),
+    Node(Event<Node>),
+    AllowList,
+}
 
 /// How soon a CRD that was missing, or a permission, is noticed.
 const RETRY: Duration = Duration::from_secs(3);
@@ -23,30 +34,30 @@ pub async fn permanent(client: &Client) -> impl Stream<Item = Change> + Send + u
     let mut allow_list = client.follow_allow_list().map(|()| Change::AllowList).boxed();
     allow_list.next().await;
     let workloads = Kind::BUILT_IN.into_iter().filter_map(|kind| {
-        let events = client.watch(&kind.resource()?);
+        let events = client.watch(&Query::new(kind.resource()?, ""));
         Some(events.map(move |event| Change::Workload(kind.clone(), event)).boxed())
     });
-    let pods = client.watch(&Client::pod_resource()).map(Change::Pod).boxed();
+    let pods = client.watch(&Query::pods("")).map(Change::Pod).boxed();
     let namespaced = stream::select_all(workloads.chain([pods]));
 
     // The spreads say which namespaces to keep, and so spare each of them a list of its own.
     let (listed, is_listed) = oneshot::channel();
     let mut listed = Some(listed);
-    let spreads = client.watch(&Client::spread_resource()).inspect(move |event| {
+    let spreads = client.watch(&Query::spreads("")).inspect(move |event| {
         listed.take_if(|_| matches!(event, Event::ListEnded)).map(|listed| listed.send(()));
     });
     stream::select_all([
         allow_list,
         spreads.map(Change::Spread).boxed(),
         is_listed.map(|_| namespaced).flatten_stream().boxed(),
-        client.watch(&Client::node_resource()).map(Change::Node).boxed(),
+        client.watch(&Query::nodes()).map(Change::Node).boxed(),
     ])
 }
 
 /// For a process that serves no spreads: the nodes if it needs them, and nothing of any other kind.
 pub fn without_spreads(client: &Client, needs_nodes: bool) -> BoxStream<'static, Change> {
     let nodes = match needs_nodes {
-        true => client.watch(&Client::node_resource()).boxed(),
+        true => client.watch(&Query::nodes()).boxed(),
         false => stream::iter([Event::ListEnded]).chain(stream::pending()).boxed(),
     };
     let workloads = Kind::BUILT_IN.map(|kind| Change::Workload(kind, Event::ListEnded));
@@ -71,7 +82,7 @@ type Attempt = BoxStream<'static, Result<Event<Workload>>>;
 async fn attempt(client: Client, kind: Kind) -> Attempt {
     match client.served(&kind).await {
         Ok(Some(served)) => {
-            let events = client.try_watch(&served.resource, "", watcher::Config::default());
+            let events = client.try_watch(&Query::new(served.resource, ""));
             events.then(move |event| interpret(client.clone(), kind.clone(), event)).boxed()
         }
         Ok(None) => stream::iter([Ok(Event::ListStarted), Ok(Event::ListEnded)]).boxed(),

@@ -10,10 +10,11 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::core::PartialObjectMeta;
 use parking_lot::{Mutex, RwLock};
 use spread_core::objects::Endpoint;
-use spread_shared::cluster::{Event, Result};
+use spread_shared::{
+    cache::{Cache, Row, Stored},
+    cluster::{Event, Result},
+};
 use tokio::task::JoinSet;
-
-use super::{Row, Stored, Table};
 
 type Views<T> = Mutex<HashMap<String, Vec<Weak<View<T>>>>>;
 
@@ -33,7 +34,7 @@ pub struct SharedWatch<T> {
 
 /// Some objects of one namespace. They are followed until it is dropped.
 pub struct View<T> {
-    pub table: RwLock<Table<T>>,
+    pub table: RwLock<Cache<T>>,
     selects: Box<dyn Fn(&T) -> bool + Send + Sync>,
     wake: Box<dyn Fn() + Send + Sync>,
     /// Until its own list has arrived, the events that must come after that.
@@ -95,6 +96,16 @@ fn tell<T: Row + Clone>(views: &Views<T>, event: &Event<T>) {
 }
 
 impl<T: Row + Clone> View<T> {
+    /// Call it before a request, and give the answer to the function that it returns.
+    pub fn learner(&self) -> impl Fn(&T) {
+        let asked = self.table.read().epoch();
+        move |object| {
+            if (self.selects)(object) {
+                self.table.write().learn(object.clone(), asked);
+            }
+        }
+    }
+
     fn take(&self, event: &Event<T>) {
         let mut backlog = self.backlog.lock();
         let event = match event {

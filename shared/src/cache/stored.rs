@@ -4,7 +4,7 @@ use kube::{Resource, ResourceExt, core::DeserializeGuard};
 use serde::{Deserialize, de::DeserializeOwned};
 use spread_core::objects::{Id, Object, Version};
 
-use super::table::Row;
+use super::Row;
 
 /// A whole object. Of a malformed one the metadata is kept, so that it harms no other.
 #[derive(Clone, Debug, Deserialize)]
@@ -42,10 +42,6 @@ where
 {
     fn id(&self) -> &Id {
         &self.id
-    }
-
-    fn parent(&self) -> Option<String> {
-        Some(self.id.namespace.clone())
     }
 
     fn is_like(&self, other: &Self) -> bool {

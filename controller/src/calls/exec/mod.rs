@@ -22,7 +22,7 @@ const BROKE_OFF: &str = "the connection broke off before the command had ended";
 
 /// The exit code, and the standard output followed by the standard error. An error quotes neither
 /// the command nor its output.
-pub(super) async fn run(
+pub async fn run(
     client: &kube::Client,
     pod: &Id,
     command: &Command,

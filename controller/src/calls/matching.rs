@@ -7,12 +7,11 @@ use tokio::sync::Semaphore;
 static LANES: [Semaphore; 64] = [const { Semaphore::const_new(1) }; 64];
 
 /// `hook` is a hash of the hook that was called.
-pub(super) async fn judge(
-    hook: u64,
-    expectation: Expectation,
-    code: i32,
-    reply: String,
-) -> Judgement {
+pub async fn judge(hook: u64, expectation: &Expectation, code: i32, reply: String) -> Judgement {
+    if !expectation.has_patterns() {
+        return expectation.judge(code, &reply);
+    }
+    let expectation = expectation.clone();
     let lane = LANES[hook as usize % LANES.len()].acquire().await;
     let search = move || {
         let _lane = lane;

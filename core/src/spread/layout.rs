@@ -2,8 +2,10 @@
 
 use std::{collections::HashMap, fmt};
 
-use k8s_openapi::api::core::v1::NodeSelectorTerm;
-use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString};
+use k8s_openapi::{
+    api::core::v1::NodeSelectorTerm,
+    apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
+};
 use kube_core::{Selector, SelectorExt};
 use serde_json::{json, value::RawValue};
 
@@ -18,7 +20,7 @@ const MAX_SUBSETS: usize = 500;
 
 /// A spec that pods can be placed by. [`validation`](crate::validation) asks more of a new one.
 #[derive(Clone, Debug)]
-pub struct Policy {
+pub struct Layout {
     pub target: Target,
     pub subsets: Vec<Subset>,
     pub sequence: Sequence,
@@ -94,7 +96,7 @@ impl TargetRef {
     }
 }
 
-impl Policy {
+impl Layout {
     pub fn parse(raw: Option<&RawValue>) -> Result<Self, Violations> {
         Self::new(WorkloadSpreadSpec::parse(raw)?)
     }

@@ -1,0 +1,34 @@
+//! The queue of each reconciler, through which the others wake it.
+
+use spread_core::objects::Id;
+
+use crate::runtime::Queue;
+
+#[derive(Default)]
+pub struct Queues {
+    pub spreads: Queue,
+    /// For those that have come into use.
+    pub namespaces: Queue,
+    /// For pods that may be waiting under the rules of a spread that is gone.
+    pub abandoned: Queue,
+    /// For the namespaces that have lost a spread.
+    pub own_costs: Queue,
+    /// For pods that wait for a node beside others.
+    pub followers: Queue,
+    /// For a spread that may have come, gone or been edited.
+    pub hold: Queue,
+    pub rebalancers: Queue,
+    /// For pods that a move has marked.
+    pub leftovers: Queue,
+    pub grids: Queue,
+    pub config_syncs: Queue,
+    pub policies: Queue,
+    /// For the namespaces whose generated spreads may have to change.
+    pub sites: Queue,
+}
+
+impl Queues {
+    pub fn wake_site(&self, namespace: &str) {
+        self.sites.changed(&Id::new("", namespace), Some(""));
+    }
+}
