@@ -43,7 +43,6 @@ use spread_shared::{
 
 use crate::{
     offline::Offline,
-    policies::Policies,
     scope::Narrowing,
     tls::{
         Identity, Pair,
@@ -55,6 +54,7 @@ use crate::{
 pub use admission::{Admission, Extras};
 pub use args::{Args, Feature};
 pub use metrics::Metrics;
+pub use policies::Policies;
 pub use review::{Admitted, Request, Route};
 pub use scope::Mode;
 

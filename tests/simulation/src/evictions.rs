@@ -53,7 +53,7 @@ impl Kubernetes {
 pub async fn give_notice(shared: Shared, name: &str, notice: Duration) {
     let set_taints = |taints| {
         let mut world = shared.lock();
-        let node = world.stored.nodes.rows[name].clone();
+        let node = world.stored.nodes[name].clone();
         world.put_node(Node { taints, ..node });
     };
     let (key, effect) = (TERMINATION_TAINTS[0].into(), "NoSchedule".into());

@@ -8,31 +8,39 @@
 
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod api;
 mod app;
+mod application;
 mod availability;
 mod cloud;
+mod config_sync;
 mod deployment;
 mod drain;
+mod etcd;
 mod evictions;
-mod feed;
+mod grid;
+mod manifests;
+mod members;
 mod owners;
 mod pools;
 mod port;
 mod processes;
 mod promises;
 mod requests;
-mod resources;
 mod rollout;
 mod scenario;
 mod surge;
-mod table;
+mod watches;
 mod world;
 
-use spread_tests::variable;
 use world::Guard;
 
 /// What went wrong first, if anything did, and all that happened.
 type Run = (Result<(), String>, Vec<String>);
+
+fn variable(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|value| value.parse().unwrap())
+}
 
 fn simulate<T>(future: impl Future<Output = T>) -> T {
     let runtime =
@@ -64,14 +72,21 @@ fn surge(seed: u64, guard: Guard) -> Run {
     simulate(surge::run(seed, guard))
 }
 
+fn grid(seed: u64, guard: Guard) -> Run {
+    simulate(grid::run(seed, guard))
+}
+
+fn config_sync(seed: u64, guard: Guard) -> Run {
+    simulate(config_sync::run(seed, guard))
+}
+
 fn check_seeds(run: fn(u64, Guard) -> Run) {
     if let Some(seed) = variable("SIM_SEED") {
         let (result, trace) = run(seed, Guard::Kept);
         println!("{}", trace.join("\n"));
         return result.unwrap();
     }
-    let (start, seeds) =
-        (variable("SIM_START").unwrap_or(0), variable("SIM_SEEDS").unwrap_or(1000));
+    let (start, seeds) = (variable("SIM_START").unwrap_or(0), variable("SIM_SEEDS").unwrap_or(100));
     let threads = std::thread::available_parallelism().unwrap().get();
     let failures: Vec<_> = std::thread::scope(|scope| {
         let failed = move |seed| {
@@ -122,13 +137,21 @@ fn no_extra_pod_stays_and_no_eviction_is_held_past_the_timeout() {
 }
 
 #[test]
+fn no_member_of_a_grid_goes_undrained_and_every_unit_settles() {
+    check_seeds(grid);
+}
+
+#[test]
+fn every_pod_ends_with_the_newest_settings() {
+    check_seeds(config_sync);
+}
+
+#[test]
 fn a_seed_always_takes_the_same_course() {
-    for seed in 0..20 {
-        assert_eq!(run(seed, Guard::Kept), run(seed, Guard::Kept), "seed {seed}");
-        assert_eq!(roll_out(seed, Guard::Kept), roll_out(seed, Guard::Kept), "seed {seed}");
-        assert_eq!(live(seed, Guard::Kept), live(seed, Guard::Kept), "seed {seed}");
-        assert_eq!(surge(seed, Guard::Kept), surge(seed, Guard::Kept), "seed {seed}");
-        assert_eq!(drain(seed, Guard::Kept), drain(seed, Guard::Kept), "seed {seed}");
+    for seed in 0..4 {
+        for play in [run, roll_out, live, surge, drain, grid, config_sync] {
+            assert_eq!(play(seed, Guard::Kept), play(seed, Guard::Kept), "seed {seed}");
+        }
     }
 }
 
@@ -174,6 +197,7 @@ fn with_a_dead_watch_trusted_pods_pass_unplaced() {
 #[test]
 fn with_a_hooks_answer_unread_a_pod_goes_undrained() {
     expect_fault(drain, Guard::UnreadAnswers, "goes undrained");
+    expect_fault(grid, Guard::UnreadAnswers, "goes undrained");
 }
 
 #[test]

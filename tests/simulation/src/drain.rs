@@ -8,12 +8,12 @@ use std::time::Duration;
 use fastrand::Rng;
 use serde_json::{Value, json};
 use spread_core::objects::{Kind, Pod};
-use spread_tests::manifests::with;
 use tokio::time::{Instant, sleep};
 
 use crate::{
     Run,
     app::{spec, subset},
+    manifests::{own, with},
     owners::Kubernetes,
     world::{Guard, Shared, World},
 };
@@ -32,18 +32,18 @@ struct Case {
 
 pub async fn run(seed: u64, guard: Guard) -> Run {
     let world = World::new(seed, guard);
+    world.lock().enabled = "rebalancer";
     world.lock().application = Some(Default::default());
     let mut rng = world.lock().rng.fork();
     let kubernetes = Kubernetes::start(&world, 1, rng.usize(1..=2));
     tokio::spawn(kubelet(world.clone()));
     let (size, is_handover) = (2 * rng.u64(1..=4), rng.bool());
     let result = Case { kubernetes, rng, size, is_handover }.play().await;
-    let mut world = world.lock();
-    (world.promises.violation.take().map_or(result, Err), std::mem::take(&mut world.trace))
+    world.lock().conclude(result)
 }
 
 /// Makes each pod ready a moment after it is stored.
-async fn kubelet(world: Shared) {
+pub async fn kubelet(world: Shared) {
     let changed = world.lock().changed.clone();
     loop {
         let woken = changed.notified();
@@ -67,7 +67,7 @@ impl Case {
         let world = self.kubernetes.world.clone();
         let mut spec = self.start_workloads().await?;
         spec["minReadySeconds"] = json!(self.rng.u8(..8));
-        world.lock().put_rebalancer(hooked(with(spec, json!({"strategy": "Evict"})), true));
+        world.lock().apply("rebalancers", hooked(with(spec, json!({"strategy": "Evict"})), true));
 
         world.lock().faults = true;
         for _ in 0..STEPS {
@@ -75,21 +75,10 @@ impl Case {
             sleep(Duration::from_millis(self.rng.u64(..longest))).await;
             self.disturb();
         }
-        {
-            let mut world = world.lock();
-            world.log("calm");
-            world.faults = false;
-            (world.application().is_failing, world.application().is_budget_spent) = (false, false);
-            edit(&mut world, |object| object["spec"]["paused"] = json!(false));
-        }
-        self.kubernetes.processes.revive();
-        // Requests that were on their way land first.
-        sleep(Duration::from_secs(30)).await;
+        edit(&mut world.lock(), |object| object["spec"]["paused"] = json!(false));
+        self.kubernetes.calm().await;
         until(&world, "the work is not done", |world| self.is_done(world)).await?;
-        match world.lock().drained().next() {
-            Some(pod) => Err(format!("{} stays drained", pod.id.name)),
-            None => Ok(()),
-        }
+        world.lock().check_none_drained()
     }
 
     /// Returns the part of the Rebalancer's spec that names them.
@@ -118,44 +107,20 @@ impl Case {
     }
 
     fn disturb(&mut self) {
-        let processes = &self.kubernetes.processes;
-        let choice = self.rng.u8(..60);
-        match choice {
-            0..4 => return processes.kill_one(),
-            4..20 => return processes.revive(),
-            _ => {}
-        }
-        let mut world = self.kubernetes.world.lock();
-        let drained = world.drained().next();
-        let pod = drained.or(self.rng.choice(Vec::from_iter(world.active()))).cloned();
-        match (choice, pod) {
-            (20..30, _) => world.application().is_failing = self.rng.bool(),
-            (30..38, _) => world.application().is_budget_spent = self.rng.bool(),
-            (38..46, _) => {
-                edit(&mut world, |object| object["spec"]["paused"] = json!(self.rng.u8(..3) == 0))
-            }
-            (46..54, Some(pod)) => {
-                world.log(format!("{} restarted", pod.uid));
-                world.application().emptied.remove(&pod.uid);
-                world.application().restarted.push((pod.uid.clone(), Instant::now()));
-                world.put_pod(Pod { restarts: pod.restarts + 1, ..pod });
-            }
-            (54..58, Some(pod)) => {
-                world.log(format!("{} vanished", pod.uid));
-                world.remove_pod(&pod);
-            }
-            (58, _) => world.silenced = Some(Instant::now()),
+        let (world, is_paused) = (&self.kubernetes.world, self.rng.u8(..3) == 0);
+        let now = world.lock().now();
+        match self.rng.u8(..60) {
+            0..8 => edit(&mut world.lock(), |one| one["spec"]["paused"] = json!(is_paused)),
             // With it go the names of a StatefulSet's drained pods, so no undo is promised there.
-            (59, _) if !self.is_handover => {
-                let now = world.now();
-                edit(&mut world, |object| object["metadata"]["deletionTimestamp"] = json!(now));
+            8 if !self.is_handover => {
+                edit(&mut world.lock(), |one| one["metadata"]["deletionTimestamp"] = json!(now));
             }
-            _ => {}
+            _ => self.kubernetes.disturb_hooks(&mut self.rng),
         }
     }
 
     fn is_done(&self, world: &World) -> bool {
-        let Some(object) = world.stored.rebalancers.rows.get("mover") else { return true };
+        let Some(object) = world.stored.get("rebalancers", "mover") else { return true };
         let (status, metadata) = (&object["status"], &object["metadata"]);
         let count = |counts: &dyn Fn(&&Pod) -> bool| world.active().filter(counts).count() as u64;
         let is_in_shape = if self.is_handover {
@@ -188,27 +153,54 @@ pub async fn until(
 
 /// The Rebalancer, with the application's hook if it is to have one.
 pub fn hooked(mut spec: Value, has_hook: bool) -> Value {
-    let step = |work: &str| json!([{"path": format!("/{work}/${{pod.name}}")}]);
     if has_hook {
-        spec["drain"] = json!({"port": 8080, "steps": step("drain"), "undo": step("undo")});
+        spec["drain"] = hook();
     }
-    let metadata = json!({"namespace": "ns", "name": "mover", "uid": "mover", "generation": 1});
-    let version = "workloadspread.io/v1alpha1";
-    json!({"apiVersion": version, "kind": "Rebalancer", "metadata": metadata, "spec": spec})
+    own("Rebalancer", "mover", spec)
+}
+
+pub fn hook() -> Value {
+    let step = |work: &str| json!([{"path": format!("/{work}/${{pod.name}}")}]);
+    json!({"port": 8080, "steps": step("drain"), "undo": step("undo")})
+}
+
+impl Kubernetes {
+    /// Does something to our processes, to the application or to a pod. A drained pod is hit first.
+    pub fn disturb_hooks(&self, rng: &mut Rng) {
+        let choice = rng.u8(..51);
+        match choice {
+            0..4 => return self.processes.kill_one(),
+            4..20 => return self.processes.revive(),
+            _ => {}
+        }
+        let mut world = self.world.lock();
+        let pod = world.drained().next().or(rng.choice(Vec::from_iter(world.active()))).cloned();
+        match (choice, pod) {
+            (20..30, _) => world.application().is_failing = rng.bool(),
+            (30..38, _) => world.application().is_budget_spent = rng.bool(),
+            (38..46, Some(pod)) => world.restart(pod),
+            (46..50, Some(pod)) => {
+                world.log(format!("{} vanished", pod.uid));
+                world.remove_pod(&pod);
+            }
+            (50, _) => world.silenced = Some(Instant::now()),
+            _ => {}
+        }
+    }
+
+    /// Ends the faults, and lets the requests land that were on their way.
+    pub async fn calm(&self) {
+        {
+            let mut world = self.world.lock();
+            world.log("calm");
+            world.faults = false;
+            (world.application().is_failing, world.application().is_budget_spent) = (false, false);
+        }
+        self.processes.revive();
+        sleep(Duration::from_secs(30)).await;
+    }
 }
 
 pub fn edit(world: &mut World, change: impl FnOnce(&mut Value)) {
-    if let Some(mut object) = world.stored.rebalancers.rows.get("mover").cloned() {
-        change(&mut object);
-        let metadata = &mut object["metadata"];
-        metadata["generation"] = json!(metadata["generation"].as_i64().unwrap() + 1);
-        world.log(format!(
-            "edit: {} {} paused {}, deleted {}",
-            object["spec"]["strategy"],
-            object["spec"]["maxMoves"],
-            object["spec"]["paused"],
-            object["metadata"]["deletionTimestamp"]
-        ));
-        world.put_rebalancer(object);
-    }
+    world.edit("rebalancers", "mover", change);
 }

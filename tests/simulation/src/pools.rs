@@ -43,9 +43,8 @@ impl Pools {
             there.chain([pod]).map(|pod| self.cores[pod.revision()]).sum::<u64>()
         };
         let allows = |node| self.confined.get(&pod.id.name).is_none_or(|only| only == node);
-        let is_open = |node: &String| {
-            world.stored.nodes.rows.get(node).is_none_or(|node| node.taints.is_empty())
-        };
+        let is_open =
+            |node: &String| world.stored.nodes.get(node).is_none_or(|node| node.taints.is_empty());
         let found = self
             .room
             .iter()

@@ -1,6 +1,10 @@
 //! What `docs/guarantees.md` promises of every moment, checked as it happens.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use spread_controller::lease::Term;
@@ -13,6 +17,7 @@ use spread_core::{
 use tokio::time::Instant;
 
 use crate::{
+    owners::app_name,
     requests::STRAY,
     world::{World, app_of},
 };
@@ -34,8 +39,11 @@ pub struct Promises {
     pub closed: BTreeMap<String, Timestamp>,
     /// The caps that the subset `n0` has had beside a Rebalancer, each with its time.
     pub home_caps: Vec<(Instant, u64)>,
-    /// By the owner's UID.
-    syncs: BTreeMap<String, Sync>,
+    /// The apps whose owner has made pods while creates of a dead controller manager were on their way.
+    /// The ledger assumes that this does not happen, so it promises them right counts, but no shape.
+    pub overlapped: BTreeSet<String>,
+    /// By the owner's UID and the number of the controller manager.
+    syncs: BTreeMap<(String, u64), Sync>,
     /// By app, since when it has had its spread.
     spread_since: BTreeMap<String, Instant>,
 }
@@ -43,14 +51,14 @@ pub struct Promises {
 /// What has been in force since an owner began to make its missing pods.
 struct Sync {
     app: String,
-    policies: Vec<Arc<Layout>>,
+    layouts: Vec<Arc<Layout>>,
     sizes: Vec<u64>,
 }
 
 impl Promises {
     pub fn spread_applied(&mut self, spread: &Spread, is_new: bool) {
         for sync in self.syncs.values_mut().filter(|sync| sync.app == spread.id.name) {
-            sync.policies.extend(spread.in_force().cloned());
+            sync.layouts.extend(spread.in_force().cloned());
         }
         if is_new {
             self.spread_since.insert(spread.id.name.clone(), Instant::now());
@@ -58,7 +66,7 @@ impl Promises {
     }
 
     pub fn owner_resized(&mut self, owner: &Workload) {
-        if let Some(sync) = self.syncs.get_mut(&owner.uid) {
+        for (_, sync) in self.syncs.iter_mut().filter(|((uid, _), _)| *uid == owner.uid) {
             sync.sizes.push(owner.size);
         }
     }
@@ -86,14 +94,18 @@ impl Promises {
 }
 
 impl World {
-    pub fn begin_sync(&mut self, app: &str, owner: &Workload) {
-        let policies = self.spread(app).and_then(Spread::in_force).cloned().into_iter().collect();
-        let sync = Sync { app: app.into(), policies, sizes: vec![owner.size] };
-        self.promises.syncs.insert(owner.uid.clone(), sync);
+    pub fn begin_sync(&mut self, owner: &Workload, manager: u64) {
+        let app = &app_name(owner);
+        if self.promises.syncs.keys().any(|(uid, _)| *uid == owner.uid) {
+            self.promises.overlapped.insert(app.clone());
+        }
+        let layouts = self.spread(app).and_then(Spread::in_force).cloned().into_iter().collect();
+        let sync = Sync { app: app.into(), layouts, sizes: vec![owner.size] };
+        self.promises.syncs.insert((owner.uid.clone(), manager), sync);
     }
 
-    pub fn end_sync(&mut self, owner: &Workload) {
-        self.promises.syncs.remove(&owner.uid);
+    pub fn end_sync(&mut self, owner: &Workload, manager: u64) {
+        self.promises.syncs.remove(&(owner.uid.clone(), manager));
     }
 
     /// Of a pod that is about to be stored. It goes by the node, which a rename does not change.
@@ -101,17 +113,21 @@ impl World {
         let owner = &pod.owner.as_ref().unwrap().uid;
         let is_beside = |other: &&Pod| other.node == pod.node && other.is_owned_by(owner);
         let there = 1 + self.active().filter(is_beside).count() as u64;
-        let Sync { policies, sizes, .. } = &self.promises.syncs[owner];
+        if self.promises.overlapped.contains(app_of(pod)) {
+            return;
+        }
+        let sync = self.promises.syncs.iter().find(|((uid, _), _)| uid == owner);
+        let (_, Sync { layouts, sizes, .. }) = sync.unwrap();
         let is_ordinal = pod.owner_kind() == Some(&Kind::StatefulSet);
         // A StatefulSet has no ledger to tell of the creates that an edit overtakes.
-        if is_ordinal && policies.len() > 1 {
+        if is_ordinal && layouts.len() > 1 {
             return;
         }
         // It also makes missing pods before it removes those beyond its size, which take no share.
         let siblings =
             self.active().chain([pod]).filter(|pod| is_ordinal && pod.is_owned_by(owner));
         let is_shrinking = siblings.filter_map(Pod::ordinal).max() >= sizes.iter().min().copied();
-        let caps = policies.iter().filter_map(|layout| {
+        let caps = layouts.iter().filter_map(|layout| {
             let subset = (0..layout.subsets.len())
                 .find(|&subset| Some(node_of(layout, subset)) == pod.node)?;
             let is_share = matches!(layout.sequence.limits()[subset].cap, Cap::Percent(_));
@@ -181,7 +197,7 @@ impl World {
 
     /// Only a probe waits in a closed subset, unless a team's own spread leaves pods no other place.
     pub fn check_probes(&mut self) {
-        let Some(spread) = self.stored.spreads.rows.values().next().cloned() else { return };
+        let Some(spread) = self.stored.spreads.values().next().cloned() else { return };
         let is_closed = |entry: &SubsetStatus| entry.closed_since().is_some();
         if spread.origin().is_none() && spread.status.subset_statuses.first().is_some_and(is_closed)
         {

@@ -9,7 +9,10 @@ use spread_core::{
 };
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::world::{Shared, World};
+use crate::{
+    processes::NODES,
+    world::{Shared, World},
+};
 
 /// From the autoscaler's decision until its node is ready, at most. Its pauses are included.
 pub const LAUNCH: Duration = Duration::from_secs(45);
@@ -74,7 +77,7 @@ fn size(node: &Node) -> u64 {
 
 pub fn start(shared: &Shared, pools: Vec<Pool>) {
     let mut world = shared.lock();
-    world.stored.nodes = Default::default();
+    NODES.iter().for_each(|name| world.remove_node(name));
     for pool in &pools {
         pool.permanent.inspect(|pods| world.put_node(pool.node(pool.name.into(), *pods)));
     }
@@ -94,7 +97,7 @@ impl World {
 
     /// The nodes that the autoscaler has made.
     pub fn launched(&self) -> impl Iterator<Item = &Node> {
-        self.stored.nodes.rows.values().filter(|node| node.id.name != node.labels["pool"])
+        self.stored.nodes.values().filter(|node| node.id.name != node.labels["pool"])
     }
 
     /// Taints a node that the autoscaler means to remove. It goes once it is empty.
@@ -112,13 +115,8 @@ impl World {
         for pod in unbound {
             let cloud = self.cloud.as_ref().unwrap();
             let has_room = |node: &&Node| (self.pods_on(&node.id.name).count() as u64) < size(node);
-            let feasible = self
-                .stored
-                .nodes
-                .rows
-                .values()
-                .filter(has_room)
-                .filter(|node| cloud.takes(&pod, node));
+            let feasible =
+                self.stored.nodes.values().filter(has_room).filter(|node| cloud.takes(&pod, node));
             let feasible: Vec<_> = feasible.cloned().collect();
             let backoff = BACKOFF.mul_f64(self.rng.f64());
             match self.rng.choice(feasible) {

@@ -12,12 +12,15 @@ use crate::{
     world::{Shared, id},
 };
 
+/// How long the controller manager is without a leader.
+const ELECTION: Duration = Duration::from_secs(15);
+
 #[derive(Clone)]
 pub struct Kubernetes {
     pub world: Shared,
     pub processes: Arc<Processes>,
     /// The owners that have a controller.
-    controlled: Arc<Mutex<BTreeSet<String>>>,
+    controlled: Arc<Mutex<BTreeSet<Target>>>,
 }
 
 /// What one sync of an owner sets out to do.
@@ -57,7 +60,7 @@ impl Kubernetes {
             selector: [("app".to_owned(), app.to_owned())].into_iter().collect(),
             ..Workload::default()
         };
-        let rollout = is_newest.then(|| self.world.lock().next_version().0);
+        let rollout = is_newest.then(|| self.world.lock().stored.version.0);
         self.resize(&Kind::ReplicaSet, new, size, rollout);
     }
 
@@ -74,19 +77,36 @@ impl Kubernetes {
             ..old
         };
         world.put_workload(kind, resized);
-        if *kind != Kind::Deployment && self.controlled.lock().insert(name.clone()) {
-            tokio::spawn(self.clone().control(Target { kind: kind.clone(), name }));
+        let target = Target { kind: kind.clone(), name };
+        if *kind != Kind::Deployment && self.controlled.lock().insert(target.clone()) {
+            tokio::spawn(self.clone().control(target, world.managers, Duration::ZERO));
         }
     }
 
-    async fn control(self, target: Target) {
+    /// The controller manager's leader dies without a word, so the API server goes on with its creates.
+    /// The next leader knows nothing of those.
+    pub fn fail_over(&self) {
+        let mut world = self.world.lock();
+        world.log("the controller manager fails over");
+        world.managers += 1;
+        for target in self.controlled.lock().iter() {
+            tokio::spawn(self.clone().control(target.clone(), world.managers, ELECTION));
+        }
+    }
+
+    fn leads(&self, manager: u64) -> bool {
+        self.world.lock().managers == manager
+    }
+
+    async fn control(self, target: Target, manager: u64, after: Duration) {
+        sleep(after).await;
         let changed = self.world.lock().changed.clone();
         let mut backoff = Duration::from_millis(5);
-        loop {
+        while self.leads(manager) {
             let woken = changed.notified();
             let owner = self.world.lock().workload(&target.kind, &target.name).cloned();
             if let Some(owner) = owner
-                && !self.sync(&target, owner).await
+                && !self.sync(&target, owner, manager).await
             {
                 backoff = (backoff * 2).min(Duration::from_secs(10));
                 let _ = timeout(backoff, woken).await;
@@ -98,23 +118,30 @@ impl Kubernetes {
     }
 
     /// Creates in rounds of 1, 2, 4…, and gives up at the first failure. Returns whether none failed.
-    async fn sync(&self, target: &Target, owner: Workload) -> bool {
+    async fn sync(&self, target: &Target, owner: Workload, manager: u64) -> bool {
         let (began, kind) = (Instant::now(), &target.kind);
         let (Plan { creates, deletes }, counted) = self.plan(kind, &owner);
         if !creates.is_empty() {
-            self.world.lock().begin_sync(&app_name(&owner), &owner);
+            self.world.lock().begin_sync(&owner, manager);
         }
-        // Its caches lag too, so it may act on a spec that has changed since.
-        let lag = self.world.lock().delay(100);
+        // Its caches may be stale, so it can act on a spec and on pods that have changed since.
+        let lag = {
+            let mut world = self.world.lock();
+            let worst = if world.has_stale_owners { 10_000 } else { 100 };
+            world.delay(worst)
+        };
         sleep(lag).await;
 
         let (mut creates, mut round, mut failing) = (creates.into_iter(), 1, false);
-        while creates.len() > 0 && !failing {
+        while creates.len() > 0 && !failing && self.leads(manager) {
             let pods = creates.by_ref().take(round).map(|name| self.new_pod(target, &owner, name));
             failing = join_all(pods.map(|pod| self.create(pod, began))).await.contains(&false);
             round *= 2;
         }
-        self.world.lock().end_sync(&owner);
+        self.world.lock().end_sync(&owner, manager);
+        if !self.leads(manager) {
+            return false;
+        }
         failing |= join_all(deletes.into_iter().map(|pod| self.delete(pod))).await.contains(&false);
 
         let mut world = self.world.lock();
@@ -142,7 +169,7 @@ impl Kubernetes {
         let counted = active.clone().count() as u64;
         if *kind == Kind::StatefulSet {
             let names = (0..owner.wants).map(|ordinal| format!("{}-{ordinal}", owner.id.name));
-            let missing = names.filter(|name| !world.stored.pods.rows.contains_key(name));
+            let missing = names.filter(|name| !world.stored.pods.contains_key(name));
             let is_unwanted =
                 |pod: &&Pod| pod.phase == Phase::Finished || pod.ordinal() >= Some(owner.wants);
             let deletes = own().filter(|pod| !pod.terminating).filter(is_unwanted).cloned();
@@ -180,5 +207,5 @@ impl Kubernetes {
 
 /// The app that a workload's selector names.
 pub fn app_name(workload: &Workload) -> String {
-    workload.selector.to_string().replace("app=", "")
+    workload.selector.to_string().split(',').next().unwrap().replace("app=", "")
 }

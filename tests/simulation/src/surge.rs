@@ -17,12 +17,12 @@ use tokio::{
 use crate::{
     Run,
     app::{spec, subset},
+    application::Application,
     deployment::APP,
     drain::{edit, hooked, until},
     evictions::give_notice,
     owners::Kubernetes,
     pools::{Pools, schedule},
-    resources::Application,
     world::{Guard, World},
 };
 
@@ -48,6 +48,7 @@ pub async fn run(seed: u64, guard: Guard) -> Run {
     let world = World::new(seed, guard);
     let mut rng = world.lock().rng.fork();
     let has_no_hook = rng.bool();
+    world.lock().enabled = "rebalancer";
     world.lock().application =
         Some(Application { has_no_hook, is_parallel: true, ..Application::default() });
     world.lock().pools = Some(Pools {
@@ -78,8 +79,7 @@ pub async fn run(seed: u64, guard: Guard) -> Run {
     .await;
     let api = world.lock().api.take();
     drop(api);
-    let mut world = world.lock();
-    (world.promises.violation.take().map_or(result, Err), std::mem::take(&mut world.trace))
+    world.lock().conclude(result)
 }
 
 impl Case {
@@ -95,7 +95,7 @@ impl Case {
             let spec = json!({"workloadSpread": APP, "maxMoves": self.rng.u8(1..5), "minReadySeconds": self.rng.u8(..4),
                 "evacuate": {"timeoutSeconds": self.timeout.as_secs()}});
             let object = hooked(spec, !world.application().has_no_hook);
-            world.put_rebalancer(object);
+            world.apply("rebalancers", object);
             world.promises.least_available = if self.is_gentle { self.size } else { 0 };
             world.faults = true;
         }
@@ -125,9 +125,7 @@ impl Case {
         until(&world, "the moves do not end", |world| self.is_done(world)).await?;
         let is_marked = |pod: &Pod| pod.retiring || pod.replacement.is_some();
         until(&world, "a pod stays marked", |world| !world.active().any(is_marked)).await?;
-        if let Some(pod) = world.lock().drained().next() {
-            return Err(format!("{} stays drained", pod.id.name));
-        }
+        world.lock().check_none_drained()?;
         self.drain_everything().await
     }
 
@@ -135,7 +133,7 @@ impl Case {
         let (world, timeout) = (self.kubernetes.world.clone(), Duration::from_secs(90));
         {
             let mut world = world.lock();
-            if world.stored.rebalancers.rows.is_empty() {
+            if world.stored.get("rebalancers", "mover").is_none() {
                 return Ok(());
             }
             edit(&mut world, |one| one["spec"]["evacuate"] = json!({}));
@@ -259,7 +257,7 @@ impl Case {
     }
 
     fn is_done(&self, world: &World) -> bool {
-        let is_idle = world.stored.rebalancers.rows.get("mover").is_none_or(|object| {
+        let is_idle = world.stored.get("rebalancers", "mover").is_none_or(|object| {
             let (status, metadata) = (&object["status"], &object["metadata"]);
             let at_home = world.active().filter(|pod| pod.node.as_deref() == Some("n0")).count();
             let left = [

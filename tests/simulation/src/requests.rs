@@ -5,16 +5,16 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use spread_core::{
-    objects::{Id, Kind, Owner, Phase, Pod},
+    objects::{Id, Kind, Phase, Pod},
     placement::Needs,
     timers::{BEST_EFFORT_TIMEOUT, LONGEST_CREATE},
 };
-use spread_shared::cluster::Error;
 use spread_webhook::{Admitted, Request, Route};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::{
-    cloud,
+    api::{self, failure},
+    cloud, manifests,
     owners::Kubernetes,
     processes::{ALLOWANCE, Webhook},
     world::{Guard, World, app_of},
@@ -36,14 +36,6 @@ enum Answer {
     Refused,
 }
 
-fn manifest(pod: &Pod) -> Value {
-    let Owner { target, uid } = pod.owner.as_deref().unwrap();
-    let api_version = format!("{}/v1", target.kind.group());
-    let owner = json!({"apiVersion": api_version, "kind": target.kind.name(), "name": target.name, "uid": uid, "controller": true});
-    let metadata = json!({"namespace": "ns", "name": pod.id.name, "uid": pod.uid, "labels": pod.labels, "ownerReferences": [owner]});
-    json!({"metadata": metadata, "spec": {}})
-}
-
 async fn admit(webhook: Arc<Webhook>, mut manifest: Value) -> Answer {
     let request = json!({"uid": "", "kind": {"kind": "Pod"}, "operation": "CREATE", "namespace": "ns", "object": manifest}).to_string();
     let request: Request<'_> = serde_json::from_str(&request).unwrap();
@@ -61,23 +53,23 @@ async fn admit(webhook: Arc<Webhook>, mut manifest: Value) -> Answer {
 impl Kubernetes {
     /// For an owner that last read the cluster at `began`. Returns whether the pod was stored.
     pub async fn create(&self, pod: Pod, began: Instant) -> bool {
-        self.create_from(manifest(&pod), pod, began).await
+        self.create_from(manifests::new_pod(&pod), pod, began).await
     }
 
     /// For the controller. The admission policy takes only a pod that the webhook has placed.
-    pub async fn create_replacement(self, mut manifest: Value) -> Result<Value, Error> {
+    pub async fn create_replacement(self, mut manifest: Value) -> api::Answer {
         let metadata = &mut manifest["metadata"];
         (metadata["namespace"], metadata["uid"]) = (json!("ns"), json!(self.world.lock().uid()));
         let pod = Pod::deserialize(&manifest).unwrap();
         match self.create_from(manifest, pod, Instant::now()).await {
-            true => Ok(Value::Null),
-            false => Err(Error::Refused("the pod was refused".into())),
+            true => Ok("{}".into()),
+            false => Err(failure(403, "the pod was refused")),
         }
     }
 
     async fn create_from(&self, manifest: Value, pod: Pod, began: Instant) -> bool {
         let asked = Instant::now();
-        let answer = self.processes.call(|webhook| admit(webhook, manifest)).await;
+        let answer = self.processes.call(|webhook| admit(webhook, manifest.clone())).await;
         let later_steps = {
             let mut world = self.world.lock();
             world.check_wait(&pod, asked, matches!(answer, Some(Answer::Decided(_))));
@@ -88,20 +80,19 @@ impl Kubernetes {
 
         let mut world = self.world.lock();
         let is_over_quota = world.quota.is_some_and(|quota| world.active().count() >= quota);
-        let is_barred = pod.replaces().is_some()
-            && (world.stored.pods.rows.contains_key(&pod.id.name)
-                || !matches!(answer, Some(Answer::Decided(_))));
+        let is_barred = world.stored.pods.contains_key(&pod.id.name)
+            || (pod.replaces().is_some() && !matches!(answer, Some(Answer::Decided(_))));
         let is_refused = is_over_quota || is_barred || world.fault(15) || !world.is_up_since(began);
         match answer.unwrap_or(Answer::Unchecked) {
             Answer::Decided(placed) if !is_refused && cloud::refusal(&placed).is_none() => {
-                world.store(Pod::deserialize(&placed).unwrap(), &placed);
+                world.store(placed);
             }
             Answer::Unrelated if !is_refused => {
                 world.check_unrelated(&pod, asked);
-                world.store_stray(pod);
+                world.store_stray(manifest);
             }
             Answer::Unchecked if !is_refused && world.spread(app_of(&pod)).is_none() => {
-                world.store_stray(pod);
+                world.store_stray(manifest);
             }
             _ => {
                 world.log(format!("refused {}", pod.uid));
@@ -144,7 +135,7 @@ impl Kubernetes {
             let stop = stop.filter(|_| pod.node.is_some());
             let (grace, shared) = (stop.unwrap_or_else(|| world.delay(3000)), self.world.clone());
             let gone_by = Some(world.now() + grace);
-            let pod = world.put_pod(Pod { terminating: true, gone_by, ..pod });
+            world.put_pod(Pod { gone_by, ..pod.clone() });
             tokio::spawn(async move {
                 sleep(grace).await;
                 let mut world = shared.lock();
@@ -158,18 +149,19 @@ impl Kubernetes {
 }
 
 impl World {
-    fn store_stray(&mut self, mut pod: Pod) {
-        Arc::make_mut(&mut pod.labels).insert(STRAY.into(), "true".into());
-        self.store(pod, &json!({}));
+    fn store_stray(&mut self, mut manifest: Value) {
+        manifest["metadata"]["labels"][STRAY] = json!("true");
+        self.store(manifest);
     }
 
-    fn store(&mut self, pod: Pod, manifest: &Value) {
+    fn store(&mut self, manifest: Value) {
+        let pod = Pod::deserialize(&manifest).unwrap();
         let node = manifest.pointer(NODE).and_then(Value::as_str).map(String::from);
         let subset = pod.matched.as_ref().map(|matched| &matched.subset);
         self.log(format!("pod {} ({}) of {} for {subset:?}", pod.uid, pod.id.name, pod.revision()));
         let mut pod = Pod { created: self.now(), ..pod };
         if let Some(cloud) = &mut self.cloud {
-            cloud.needs.insert(pod.uid.clone(), Needs::of(manifest, None));
+            cloud.needs.insert(pod.uid.clone(), Needs::of(&manifest, None));
         } else if let Some(pools) = &mut self.pools {
             pools.confined.extend(node.map(|node| (pod.id.name.clone(), node)));
             self.check_home(&pod);
@@ -177,6 +169,6 @@ impl World {
             (pod.node, pod.phase) = (node.or(Some("elsewhere".into())), Phase::Running);
             self.check_cap(&pod);
         }
-        self.put_pod(pod);
+        self.put_pod_as(manifest, &pod);
     }
 }

@@ -9,9 +9,10 @@ use tokio::time::{Instant, sleep};
 use crate::{
     Run,
     app::App,
+    etcd::Etcd,
     owners::Kubernetes,
     requests::STRAY,
-    world::{Guard, Stored, World, app_of},
+    world::{Guard, World, app_of},
 };
 
 const SPELLS: usize = 2;
@@ -25,7 +26,7 @@ struct Scenario {
     kubernetes: Kubernetes,
     rng: Rng,
     apps: Vec<App>,
-    backup: Option<(Stored, Vec<App>)>,
+    backup: Option<(Etcd, Vec<App>)>,
 }
 
 pub async fn run(seed: u64, guard: Guard) -> Run {
@@ -34,10 +35,10 @@ pub async fn run(seed: u64, guard: Guard) -> Run {
     let names = &["web", "api"][..rng.usize(1..=2)];
     let apps: Vec<_> = names.iter().map(|name| App::draw(name, &mut rng)).collect();
     world.lock().faults = true;
+    world.lock().has_stale_owners = true;
     let kubernetes = Kubernetes::start(&world, rng.usize(1..=3), rng.usize(1..=2));
     let result = Scenario { kubernetes, rng, apps, backup: None }.play().await;
-    let mut world = world.lock();
-    (world.promises.violation.take().map_or(result, Err), std::mem::take(&mut world.trace))
+    world.lock().conclude(result)
 }
 
 impl Scenario {
@@ -101,7 +102,8 @@ impl Scenario {
     /// Does something to the cluster or to our processes.
     fn disturb(&mut self) {
         let (world, rng) = (&self.kubernetes.world, &mut self.rng);
-        match rng.u8(..6) {
+        match rng.u8(..7) {
+            6 => self.kubernetes.fail_over(),
             0 => self.kubernetes.processes.kill_one(),
             1 => self.kubernetes.processes.revive(),
             2 => self.back_up_or_restore(),
@@ -205,12 +207,12 @@ impl Scenario {
     async fn await_quiet(&self) -> Result<(), String> {
         let began = Instant::now();
         loop {
-            let last = self.kubernetes.world.lock().last_write.max(began);
+            let last = self.kubernetes.world.lock().last_work.max(began);
             if last.elapsed() >= QUIET {
                 return Ok(());
             }
             if last > began + RECOVERY {
-                return Err(format!("it still writes after {RECOVERY:?}"));
+                return Err(format!("it still writes or lists after {RECOVERY:?}"));
             }
             tokio::time::sleep_until(last + QUIET).await;
         }
@@ -219,6 +221,10 @@ impl Scenario {
     fn check(&mut self) -> Result<(), String> {
         let mut world = self.kubernetes.world.lock();
         world.log("settled");
+        let overlapped = std::mem::take(&mut world.promises.overlapped);
+        for app in self.apps.iter_mut().filter(|app| overlapped.contains(app.name)) {
+            app.reach = None;
+        }
         self.apps.iter_mut().try_for_each(|app| app.check(&world))
     }
 }

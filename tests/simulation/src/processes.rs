@@ -2,19 +2,16 @@
 
 use std::{collections::BTreeMap, future::ready, sync::Arc, time::Duration};
 
+use clap::Parser;
 use futures::{
     FutureExt, StreamExt,
     future::{BoxFuture, Shared as SharedFuture},
-    stream,
 };
 use parking_lot::Mutex;
-use spread_controller::{Change, Controller, Feature, lease::Lease};
-use spread_core::{
-    objects::{Kind, Pod},
-    timers::LEASE_TIMEOUT,
-};
-use spread_shared::cluster::{CachedCluster, Event};
-use spread_webhook::{Admission, Extras};
+use spread_controller::{Args, Controller, lease::Lease};
+use spread_core::timers::LEASE_TIMEOUT;
+use spread_shared::{cache::CachedCluster, cluster::Query};
+use spread_webhook::{Admission, Extras, Policies};
 use tokio::{
     sync::oneshot,
     task::JoinSet,
@@ -22,8 +19,9 @@ use tokio::{
 };
 
 use crate::{
+    application::Pods,
     port::Port,
-    world::{Guard, Shared, id},
+    world::{Shared, id},
 };
 
 pub const NODES: [&str; 5] = ["n0", "n1", "n2", "n3", "elsewhere"];
@@ -32,8 +30,8 @@ pub const NODES: [&str; 5] = ["n0", "n1", "n2", "n3", "elsewhere"];
 pub const ALLOWANCE: Duration = Duration::from_millis(8500);
 
 pub struct Webhook {
-    pub ledger: Arc<CachedCluster<Port>>,
-    pub admission: Admission<Port>,
+    pub ledger: Arc<CachedCluster>,
+    pub admission: Admission,
 }
 
 /// Dropping it kills the process.
@@ -113,68 +111,49 @@ impl Processes {
 }
 
 fn start_webhook(port: Port, task: &mut JoinSet<()>) -> Arc<Webhook> {
-    let events = port.follow(|world| &mut world.stored.spreads);
-    let ledger = Arc::new(CachedCluster::new(port));
+    let ledger = Arc::new(CachedCluster::new(port.client()));
+    let events = ledger.cluster.watch(&Query::spreads(""));
     let (watched, metrics) =
         (ledger.clone(), spread_webhook::Metrics::register(&mut Default::default()));
     task.spawn(events.for_each(move |event| {
         watched.cache.apply(event);
         ready(())
     }));
-    Arc::new(Webhook {
-        admission: Admission::new(
-            ledger.clone(),
-            metrics,
-            Extras { controller_lease: Some(id("lease")), ..Extras::default() },
-        ),
-        ledger,
-    })
+    let has_policies = port.world.lock().enabled.contains("spread-policy");
+    let extras = Extras {
+        controller_lease: Some(id("lease")),
+        policies: has_policies.then(|| Arc::new(Policies::new(ledger.clone()))),
+        new_key: || format!("k{:08x}", fastrand::u32(..)),
+        ..Extras::default()
+    };
+    Arc::new(Webhook { admission: Admission::new(ledger.clone(), metrics, extras), ledger })
 }
 
 /// It exits when it loses the Lease, and is started again.
-async fn run_controller(mut port: Port) {
+async fn run_controller(port: Port) {
+    let world = &port.world;
+    let enabled = world.lock().enabled;
+    let flags = ["spread-controller", "--enable", enabled];
+    let settings = Args::parse_from(&flags[..if enabled.is_empty() { 1 } else { 3 }]).settings;
     loop {
-        let (mut leases, holder) = (port.clone(), port.world.lock().uid());
-        (leases.patience, leases.term) = (LEASE_TIMEOUT, None);
-        let mut lease = Lease::new(leases, id("lease"), holder.clone());
-        port.term = Some(lease.term());
-        port.world.lock().promises.terms.push(lease.term());
+        let (mut impatient, holder) = (port.clone(), world.lock().uid());
+        impatient.patience = LEASE_TIMEOUT;
+        let mut lease = Lease::new(impatient.client(), id("lease"), holder.clone(), Vec::new());
+        let term = lease.term();
+        world.lock().promises.terms.push(term.clone());
 
         lease.acquire(|| ()).await;
-        port.world.lock().log(format!("{holder} leads"));
-        port.world.lock().check_leaders();
+        world.lock().log(format!("{holder} leads"));
+        world.lock().check_leaders();
         // It has only now begun to age the records.
-        port.world.lock().last_write = Instant::now();
+        world.lock().last_work = Instant::now();
+        let client = port.client().while_leading(move || term.is_running());
+        let pods = Box::new(Pods(world.clone()));
+        let controller = Controller::new(client, pods, settings.clone(), &mut Default::default());
         tokio::select! {
             biased;
-            () = lease.hold() => port.world.lock().log(format!("{holder} lost the Lease")),
-            () = lead(port.clone()) => unreachable!("watches never end"),
+            () = lease.hold() => world.lock().log(format!("{holder} lost the Lease")),
+            () = controller.run() => unreachable!("watches never end"),
         }
     }
-}
-
-async fn lead(port: Port) {
-    let workloads = Kind::BUILT_IN.map(|kind| {
-        let watched = kind.clone();
-        let events = port.follow(move |world| world.workloads(&watched));
-        events.map(move |event| Change::Workload(kind.clone(), event)).boxed()
-    });
-    let is_hasty = port.world.lock().guard == Guard::HastyReadiness;
-    let seen = move |event: Event<Pod>| match event {
-        Event::Applied(pod) if is_hasty && pod.node.is_some() => {
-            Event::Applied(Pod { ready_since: Some(pod.created), ..pod })
-        }
-        event => event,
-    };
-    let others = [
-        port.follow(|world| &mut world.stored.nodes).map(Change::Node).boxed(),
-        port.follow(|world| &mut world.stored.spreads).map(Change::Spread).boxed(),
-        port.follow(|world| &mut world.stored.pods).map(seen).map(Change::Pod).boxed(),
-    ];
-    let changes = stream::select_all(others.into_iter().chain(workloads));
-    let features =
-        Vec::from_iter(port.world.lock().application.as_ref().map(|_| Feature::Rebalancer));
-    let mut controller = Controller::new(port, spread_controller::Metrics::default(), true);
-    controller.enable(&features, &mut Default::default());
-    controller.run(changes).await;
 }

@@ -1,22 +1,28 @@
-//! The API server: the true state, and what can go wrong around it.
+//! The true state of the cluster, and what can go wrong around it.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use spread_core::{
     api::{SubsetCondition, WorkloadSpreadStatus},
-    objects::{Id, Kind, Node, Pod, Version, Workload},
+    objects::{Id, Kind, Node, Pod, Workload},
     spread::Spread,
 };
-use spread_shared::cluster::Error;
 use tokio::{sync::Notify, time::Instant};
 
 use crate::{
-    cloud::Cloud, owners::Kubernetes, pools::Pools, processes::NODES, promises::Promises,
-    resources::Application, table::Table,
+    application::Application,
+    cloud::Cloud,
+    etcd::{self, Etcd, Object, PODS, SPREADS, name_of, plural_of},
+    manifests,
+    owners::Kubernetes,
+    pools::Pools,
+    processes::NODES,
+    promises::Promises,
 };
 
 pub type Shared = Arc<Mutex<World>>;
@@ -52,20 +58,8 @@ pub enum Guard {
     HastyReadiness,
 }
 
-/// What etcd holds.
-#[derive(Clone, Default)]
-pub struct Stored {
-    pub spreads: Table<Spread>,
-    pub pods: Table<Pod>,
-    pub nodes: Table<Node>,
-    pub workloads: BTreeMap<Kind, Table<Workload>>,
-    pub rebalancers: Table<Value>,
-    pub lease: Option<Value>,
-    pub version: Version,
-}
-
 pub struct World {
-    pub stored: Stored,
+    pub stored: Etcd,
     pub rng: Rng,
     pub guard: Guard,
     /// While false, requests are merely slow and watches merely late.
@@ -83,16 +77,23 @@ pub struct World {
     pub pools: Option<Pools>,
     /// In place of `pools`.
     pub cloud: Option<Cloud>,
-    /// With it, the controller serves Rebalancers.
+    /// The further kinds that the controller serves, as `--enable` names them.
+    pub enabled: &'static str,
+    /// How many leaders the controller manager has had.
+    pub managers: u64,
+    /// Whether its caches can be seconds behind.
+    pub has_stale_owners: bool,
     pub application: Option<Application>,
     /// Where the pods go that the controller creates.
     pub api: Option<Kubernetes>,
     pub promises: Promises,
     /// Wakes the workload controllers.
     pub changed: Arc<Notify>,
-    /// When the webhook or the controller last wrote anything but the Lease.
-    pub last_write: Instant,
+    /// When the webhook or the controller last listed pods, or wrote anything but the Lease.
+    pub last_work: Instant,
     pub trace: Vec<String>,
+    /// By resource, what wakes its watches.
+    watchers: BTreeMap<String, Arc<Notify>>,
     started: Instant,
     serial: u64,
 }
@@ -102,7 +103,7 @@ impl World {
         // For the jitter of the product's backoffs.
         fastrand::seed(seed);
         let mut world = Self {
-            stored: Stored::default(),
+            stored: Etcd::default(),
             rng: Rng::with_seed(seed),
             guard,
             faults: false,
@@ -113,11 +114,15 @@ impl World {
             up_since: Instant::now(),
             pools: None,
             cloud: None,
+            enabled: "",
+            managers: 0,
+            has_stale_owners: false,
+            watchers: BTreeMap::new(),
             application: None,
             api: None,
             promises: Promises::default(),
             changed: Arc::default(),
-            last_write: Instant::now(),
+            last_work: Instant::now(),
             trace: Vec::new(),
             started: Instant::now(),
             serial: 0,
@@ -141,6 +146,11 @@ impl World {
         self.promises.violation.get_or_insert(what);
     }
 
+    /// The outcome of a run, in which a broken promise comes before any later failure.
+    pub fn conclude(&mut self, result: Result<(), String>) -> crate::Run {
+        (self.promises.violation.take().map_or(result, Err), std::mem::take(&mut self.trace))
+    }
+
     pub fn fault(&mut self, one_in: u32) -> bool {
         self.faults && self.rng.u32(..one_in) == 0
     }
@@ -157,9 +167,48 @@ impl World {
         format!("u{}", self.serial)
     }
 
-    pub fn next_version(&mut self) -> Version {
-        self.stored.version.0 += 1;
-        self.stored.version
+    pub fn watchers(&mut self, plural: &str) -> Arc<Notify> {
+        self.watchers.entry(plural.into()).or_default().clone()
+    }
+
+    /// Stores a manifest as it is, or removes an object that is deleted and has no finalizer.
+    pub fn put(&mut self, plural: &str, manifest: Value) -> Arc<Object> {
+        let metadata = &manifest["metadata"];
+        let is_gone = plural != PODS
+            && metadata["deletionTimestamp"].is_string()
+            && metadata["finalizers"][0].is_null();
+        let before = self.stored.object(plural, name_of(&manifest)).cloned();
+        let object = self.commit(plural, manifest, is_gone);
+        let name = name_of(&object.manifest);
+        if plural == PODS {
+            self.check_availability();
+        } else if plural == SPREADS
+            && let Some(spread) = self.stored.spreads.get(name)
+        {
+            if before
+                .as_ref()
+                .is_none_or(|old| old.manifest["metadata"]["generation"] != spread.generation)
+            {
+                self.promises.spread_applied(spread, before.is_none());
+            }
+        } else if let Some(owner) = self.stored.workloads.values().find_map(|all| all.get(name)) {
+            self.promises.owner_resized(owner);
+        }
+        object
+    }
+
+    pub fn remove(&mut self, plural: &str, name: &str) {
+        if let Some(manifest) = self.stored.get(plural, name).cloned() {
+            self.commit(plural, manifest, true);
+        }
+    }
+
+    fn commit(&mut self, plural: &str, manifest: Value, is_deletion: bool) -> Arc<Object> {
+        self.watchers(plural).notify_waiters();
+        if ![SPREADS, "leases", "rebalancers"].contains(&plural) {
+            self.changed.notify_waiters();
+        }
+        self.stored.commit(plural, manifest, is_deletion)
     }
 
     /// Whether the API server has been up from then until now.
@@ -167,68 +216,42 @@ impl World {
         self.up_since <= time
     }
 
-    pub fn restore(&mut self, backup: Stored, outage: Duration) {
+    pub fn restore(&mut self, backup: Etcd, outage: Duration) {
         self.log(format!("etcd is restored, which takes {outage:?}"));
         self.stored = backup;
         self.up_since = Instant::now() + outage;
-        let pods = self.stored.pods.rows.values().filter(|pod| pod.terminating);
+        let pods = self.stored.pods.values().filter(|pod| pod.terminating);
         for pod in pods.cloned().collect::<Vec<_>>() {
             self.remove_pod(&pod);
         }
-        self.stored.spreads.changed.notify_waiters();
-        self.stored.pods.changed.notify_waiters();
-        self.stored.workloads.values().for_each(|table| table.changed.notify_waiters());
+        self.watchers.values().for_each(|watchers| watchers.notify_waiters());
         self.changed.notify_waiters();
     }
 
     pub fn spread(&self, app: &str) -> Option<&Spread> {
-        self.stored.spreads.rows.get(app)
+        self.stored.spreads.get(app)
     }
 
     pub fn apply_spread(&mut self, app: &str, spec: &Value) {
-        self.put_spread(&json!({"metadata": {"namespace": "ns", "name": app}, "spec": spec}));
-    }
-
-    pub fn put_spread(&mut self, manifest: &Value) {
-        let mut spread: Spread = serde_json::from_value(manifest.clone()).unwrap();
-        (spread.uid, spread.generation) = (self.uid(), 1);
-        let app = &spread.id.name.clone();
-        self.log(format!("spread {app} {}", manifest["spec"]));
-        let is_new = self.spread(app).is_none();
-        if let Some(old) = self.spread(app).cloned() {
-            spread = Spread { generation: old.generation + 1, layout: spread.layout, ..old }
-        }
-        self.promises.spread_applied(&spread, is_new);
-        spread.version = self.next_version();
-        self.stored.spreads.put(app, spread.version, spread);
+        self.log(format!("spread {app} {spec}"));
+        self.apply(SPREADS, json!({"metadata": {"name": app}, "spec": spec}));
     }
 
     pub fn delete_spread(&mut self, app: &str) {
-        if let Some(old) = self.spread(app).cloned() {
-            self.log(format!("spread {app} is deleted"));
-            let version = self.next_version();
-            self.stored.spreads.remove(app, version, Spread { version, ..old });
-        }
+        self.log(format!("spread {app} is deleted"));
+        self.remove(SPREADS, app);
     }
 
-    pub fn write_status(
-        &mut self,
-        writer: &str,
-        base: &Spread,
-        mut status: WorkloadSpreadStatus,
-    ) -> Result<Spread, Error> {
-        self.last_write = Instant::now();
-        let app = &base.id.name;
-        let spread = self.spread(app).ok_or(Error::NotFound)?.clone();
-        if self.guard != Guard::Broken && spread.version != base.version {
-            return Err(Error::Conflict);
-        }
-        self.promises.note_closures(&spread.status, &status, self.now());
-        self.sabotage(writer, app, &mut status);
+    /// Looks at a status that is written to a spread, and returns what is stored of it.
+    pub fn review_status(&mut self, writer: &str, app: &str, written: &Value) -> Value {
+        let (mut status, now) = (WorkloadSpreadStatus::deserialize(written).unwrap(), self.now());
+        self.promises.note_closures(&self.stored.spreads[app].status, &status, now);
         self.log(format!("{writer} wrote {app}:{}", describe(&status)));
-        let spread = Spread { version: self.next_version(), status, ..spread };
-        self.stored.spreads.put(app, spread.version, spread.clone());
-        Ok(spread)
+        if self.guard == Guard::Kept {
+            return written.clone();
+        }
+        self.sabotage(writer, app, &mut status);
+        json!(status)
     }
 
     fn sabotage(&mut self, writer: &str, app: &str, status: &mut WorkloadSpreadStatus) {
@@ -257,61 +280,51 @@ impl World {
         }
     }
 
-    pub fn workloads(&mut self, kind: &Kind) -> &mut Table<Workload> {
-        self.stored.workloads.entry(kind.clone()).or_default()
-    }
-
     pub fn workload(&self, kind: &Kind, name: &str) -> Option<&Workload> {
-        self.stored.workloads.get(kind)?.rows.get(name)
+        self.stored.workloads.get(kind)?.get(name)
     }
 
-    pub fn put_workload(&mut self, kind: &Kind, mut workload: Workload) {
-        self.promises.owner_resized(&workload);
-        workload.version = self.next_version();
-        self.workloads(kind).put(&workload.id.name.clone(), workload.version, workload);
-        self.changed.notify_waiters();
+    pub fn put_workload(&mut self, kind: &Kind, workload: Workload) {
+        self.put(&plural_of(kind), manifests::workload(kind, &workload));
     }
 
-    pub fn put_node(&mut self, mut node: Node) {
+    pub fn put_node(&mut self, node: Node) {
         self.log(format!("node {} {:?}", node.id.name, node.allocatable));
-        node.version = self.next_version();
-        self.stored.nodes.put(&node.id.name.clone(), node.version, node);
-        self.changed.notify_waiters();
+        self.put(etcd::NODES, manifests::node(&node));
     }
 
     /// Its pods go with it.
     pub fn remove_node(&mut self, name: &str) {
         self.log(format!("node {name} is gone"));
-        let (version, node) = (self.next_version(), self.stored.nodes.rows[name].clone());
-        self.stored.nodes.remove(name, version, Node { version, ..node });
+        self.remove(etcd::NODES, name);
         for pod in Vec::from_iter(self.pods_on(name).cloned()) {
             self.remove_pod(&pod);
         }
     }
 
-    pub fn put_pod(&mut self, mut pod: Pod) -> Pod {
-        pod.version = self.next_version();
-        self.stored.pods.put(&pod.id.name, pod.version, pod.clone());
-        self.check_availability();
-        self.changed.notify_waiters();
-        pod
+    /// Stores what has become of a pod: its node, its status, or that it is terminating.
+    pub fn put_pod(&mut self, pod: Pod) {
+        self.put_pod_as(self.stored.get(PODS, &pod.id.name).unwrap().clone(), &pod);
+    }
+
+    pub fn put_pod_as(&mut self, mut manifest: Value, pod: &Pod) {
+        manifests::update_pod(&mut manifest, pod);
+        self.put(PODS, manifest);
     }
 
     /// This very pod as it is now, and not a later one of its name.
     pub fn latest(&self, pod: &Pod) -> Option<Pod> {
-        self.stored.pods.rows.get(&pod.id.name).filter(|now| now.uid == pod.uid).cloned()
+        self.stored.pods.get(&pod.id.name).filter(|now| now.uid == pod.uid).cloned()
     }
 
     pub fn remove_pod(&mut self, pod: &Pod) {
-        if let Some(pod) = self.latest(pod) {
-            let version = self.next_version();
-            self.stored.pods.remove(&pod.id.name.clone(), version, Pod { version, ..pod });
-            self.changed.notify_waiters();
+        if self.latest(pod).is_some() {
+            self.remove(PODS, &pod.id.name);
         }
     }
 
     pub fn pods(&self) -> impl Iterator<Item = &Pod> + Clone {
-        self.stored.pods.rows.values()
+        self.stored.pods.values()
     }
 
     pub fn active(&self) -> impl Iterator<Item = &Pod> {

@@ -155,7 +155,8 @@ impl Case {
         if let Some(after) = self.rollback {
             let _ = timeout(after, self.strategy.roll(&kubernetes, FORWARD)).await;
             // Amid a scale-down Kubernetes counts a pod that is about to go, spread or no spread.
-            while shared.lock().workloads(&Kind::ReplicaSet).rows.values().any(|set| !set.settled) {
+            while shared.lock().stored.workloads[&Kind::ReplicaSet].values().any(|set| !set.settled)
+            {
                 sleep(Duration::from_millis(10)).await;
             }
             shared.lock().log("rollback");

@@ -3,23 +3,21 @@
 //! It checks the promise of `docs/guarantees.md`: a pod that runs without the spread runs with it, at
 //! most one wait later, and at most one pod waits in a closed subset.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use fastrand::Rng;
 use futures::future::join_all;
 use serde_json::{Value, json};
-use spread_core::{
-    fleet::{Candidate, Change, Fleet, Site, StoredPolicy},
-    objects::{Kind, Labels, Node, Pod, Workload},
-};
+use spread_core::objects::{Kind, Node, Pod, Version};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     cloud::{self, BACKOFF, LAUNCH, PRIVILEGED, Pool, START, STOP},
     deployment::{APP, Direction, Strategy},
+    etcd::{Change, SPREADS},
+    manifests::{own, with},
     owners::Kubernetes,
-    resources::workload_manifest,
-    world::{Guard, World, id},
+    world::{Guard, World},
 };
 
 /// An event that has not been got over by then never will be.
@@ -126,6 +124,7 @@ impl Case {
     /// With no guard, there is no spread.
     pub async fn play(&self, guard: Option<Guard>) -> Outcome {
         let shared = World::new(self.seed, guard.unwrap_or(Guard::Kept));
+        shared.lock().enabled = if self.is_policy { "spread-policy" } else { "" };
         cloud::start(&shared, self.pools.clone());
         let processes = usize::from(guard.is_some());
         let kubernetes = Kubernetes::start(&shared, 2 * processes, processes);
@@ -134,10 +133,8 @@ impl Case {
 
         let mut took = Vec::new();
         for (i, event) in self.events.iter().enumerate() {
-            if guard.is_some() && i >= usize::from(self.is_running) {
-                self.keep_spread(&mut shared.lock());
-            }
             if i == usize::from(self.is_running) {
+                guard.inspect(|_| self.apply(&mut shared.lock()));
                 sleep(Duration::from_secs(5)).await;
             }
             shared.lock().log(format!("--- {event:?}"));
@@ -148,6 +145,9 @@ impl Case {
             sleep(Duration::from_secs(20)).await;
         }
         let mut world = shared.lock();
+        if guard.is_some() {
+            check_cover(&mut world);
+        }
         Outcome {
             took,
             violation: world.promises.violation.take(),
@@ -183,40 +183,25 @@ impl Case {
         Ok(())
     }
 
-    /// Applies a team's own spread once. A policy rules on the workload again, by the nodes of the moment.
-    fn keep_spread(&self, world: &mut World) {
-        let spreads = Vec::from_iter(world.stored.spreads.rows.values().cloned().map(Arc::new));
-        if !self.is_policy {
-            let mut spec = self.template.clone();
-            spec["targetRef"] = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": APP});
-            if spreads.is_empty() {
-                world.apply_spread(APP, &spec);
-            }
-            return;
+    fn apply(&self, world: &mut World) {
+        if self.is_policy {
+            world.apply("namespaces", json!({"metadata": {"name": "ns"}}));
+            let spec = json!({"template": self.template});
+            return world.apply("spreadpolicies", own("SpreadPolicy", "fleet", spec));
         }
-        let policy = json!({"metadata": {"name": "fleet", "uid": "fleet"}, "spec": {"template": self.template}});
-        let fleet = Fleet::new(&[StoredPolicy::from(policy)]);
-        let manifest = workload_manifest(&Workload { id: id(APP), ..Workload::default() });
-        let workloads = Vec::from_iter(Candidate::new(&Kind::Deployment, manifest));
-        let nodes = Vec::from_iter(world.stored.nodes.rows.values().cloned());
-        let site = Site {
-            labels: &Labels::new(),
-            unseen: None,
-            spreads: &spreads,
-            nodes: &Vec::from_iter(&nodes),
-            runtime_classes: &[],
-            limit_ranges: &[],
-            missing: &[],
-        };
-        match &site.plan(&fleet, &workloads).changes[..] {
-            [Change::Create(policy, target)] => {
-                world.put_spread(&policy.manifest("ns", target, None))
-            }
-            [] if !spreads.is_empty() => {}
-            changes => {
-                world.violate(format!("the policy skips or changes its spread: {changes:?}"))
-            }
-        }
+        let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": APP});
+        world.apply_spread(APP, &with(self.template.clone(), json!({"targetRef": target})));
+    }
+}
+
+/// Whatever becomes of the nodes, a policy covers the workload, and never changes its mind.
+fn check_cover(world: &mut World) {
+    let history = world.stored.since(SPREADS, Version::default());
+    let is_first = |change: &Change| {
+        !change.is_deletion && change.object.manifest["metadata"]["generation"] == 1
+    };
+    if history.is_empty() || !history.iter().all(is_first) {
+        world.violate("the policy skips or changes its spread".into());
     }
 }
 
