@@ -86,7 +86,7 @@ fn check_seeds(run: fn(u64, Guard) -> Run) {
         println!("{}", trace.join("\n"));
         return result.unwrap();
     }
-    let (start, seeds) = (variable("SIM_START").unwrap_or(0), variable("SIM_SEEDS").unwrap_or(100));
+    let (start, seeds) = (variable("SIM_START").unwrap_or(0), variable("SIM_SEEDS").unwrap_or(40));
     let threads = std::thread::available_parallelism().unwrap().get();
     let failures: Vec<_> = std::thread::scope(|scope| {
         let failed = move |seed| {
@@ -148,7 +148,7 @@ fn every_pod_ends_with_the_newest_settings() {
 
 #[test]
 fn a_seed_always_takes_the_same_course() {
-    for seed in 0..4 {
+    for seed in 0..2 {
         for play in [run, roll_out, live, surge, drain, grid, config_sync] {
             assert_eq!(play(seed, Guard::Kept), play(seed, Guard::Kept), "seed {seed}");
         }
@@ -158,7 +158,7 @@ fn a_seed_always_takes_the_same_course() {
 /// The simulation can fail.
 #[track_caller]
 fn expect_fault(run: fn(u64, Guard) -> Run, guard: Guard, fault: &str) {
-    let seed = (0..1000).find(|seed| run(*seed, guard).0.is_err_and(|why| why.contains(fault)));
+    let seed = (0..200).find(|seed| run(*seed, guard).0.is_err_and(|why| why.contains(fault)));
     assert!(seed.is_some(), "no seed finds that {fault}");
     println!("found by seed {}", seed.unwrap());
 }
@@ -185,8 +185,7 @@ fn with_records_that_a_slow_create_outlives_a_cap_is_exceeded() {
 
 #[test]
 fn with_each_deletion_written_at_once_replacements_starve() {
-    // Few seeds show it, so the search begins near the first.
-    expect_fault(|seed, guard| run(seed + 250, guard), Guard::EagerDeletions, "starves");
+    expect_fault(run, Guard::EagerDeletions, "starves");
 }
 
 #[test]

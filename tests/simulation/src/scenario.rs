@@ -37,15 +37,31 @@ pub async fn run(seed: u64, guard: Guard) -> Run {
     world.lock().faults = true;
     world.lock().has_stale_owners = true;
     let kubernetes = Kubernetes::start(&world, rng.usize(1..=3), rng.usize(1..=2));
-    let result = Scenario { kubernetes, rng, apps, backup: None }.play().await;
+    let result = Scenario { kubernetes, rng, apps, backup: None }.play(guard).await;
     world.lock().conclude(result)
 }
 
 impl Scenario {
-    async fn play(mut self) -> Result<(), String> {
+    /// Where a safeguard is taken out, the run begins with the circumstances that it is for. Random
+    /// steps come upon them only once in hundreds of seeds.
+    async fn play(mut self, guard: Guard) -> Result<(), String> {
+        let world = self.kubernetes.world.clone();
+        if guard == Guard::TrustedWatches {
+            sleep(Duration::from_secs(5)).await;
+            world.lock().silenced = Some(Instant::now());
+        }
+        self.apps.iter().for_each(|app| app.apply(&mut world.lock()));
+        match guard {
+            Guard::TrustedWatches => sleep(Duration::from_secs(20)).await,
+            Guard::ShortRecords => world.lock().neighbour = Duration::from_secs(7),
+            _ => {}
+        }
         for app in &mut self.apps {
-            app.apply(&mut self.kubernetes.world.lock());
             app.scale(&self.kubernetes, app.any_size(&mut self.rng), false);
+        }
+        if guard == Guard::EagerDeletions {
+            self.calm().await?;
+            return self.drain(Duration::from_millis(300)).await;
         }
         for _ in 0..SPELLS {
             self.kubernetes.world.lock().faults = true;
@@ -58,7 +74,8 @@ impl Scenario {
             self.calm().await?;
             self.resize().await?;
         }
-        self.drain().await
+        let round_trip = self.rng.choice([0, 20, 100, 300]).unwrap();
+        self.drain(Duration::from_millis(round_trip)).await
     }
 
     /// Does something to an app, as its owner, a kubelet or an autoscaler would.
@@ -185,9 +202,8 @@ impl Scenario {
     }
 
     /// Evicts 15 pods a second, with the API server near or far. No replacement may starve.
-    async fn drain(&mut self) -> Result<(), String> {
+    async fn drain(&mut self, round_trip: Duration) -> Result<(), String> {
         let world = self.kubernetes.world.clone();
-        let round_trip = Duration::from_millis(self.rng.choice([0, 20, 100, 300]).unwrap());
         world.lock().log(format!("drain at {round_trip:?}"));
         world.lock().round_trip = round_trip;
         world.lock().promises.longest_wait = Some(Duration::from_secs(1) + 20 * round_trip);
