@@ -1,6 +1,7 @@
-//! `clean`: taking our marks and costs off pods, and our finalizer off what is deleted.
+//! `clean`: removes our marks and deletion costs from pods, and our finalizer from objects that are
+//! being deleted.
 //!
-//! What a subset injected stays.
+//! Whatever a subset injected into a pod, such as affinity or a patch, is not removed.
 
 use std::{fmt, process::ExitCode};
 
@@ -71,8 +72,8 @@ struct Report {
     /// Pods that were left alone because their spread still exists.
     kept: usize,
     /// Deleted objects that were still waiting for a drain to be undone.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    released: Vec<String>,
+    #[serde(rename = "released", skip_serializing_if = "Vec::is_empty")]
+    disowned: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -87,17 +88,18 @@ struct Cleaning {
     uid: String,
     #[serde(skip)]
     spread: Option<String>,
-    /// The patch that puts it back into its ReplicaSet, if a surge of version 0.1.0 has left it out.
+    /// The patch that puts the pod back into its ReplicaSet, if version 0.1.0 left it detached.
     #[serde(skip)]
     restoration: Option<Value>,
-    /// Its version, if it is a surge's extra pod and so is deleted.
+    /// The pod's version, if the pod is a surge's replacement that is still waiting. Such a pod is
+    /// deleted instead of cleaned.
     #[serde(
         rename = "deleted",
         skip_serializing_if = "Option::is_none",
         serialize_with = "as_true"
     )]
     extra: Option<Version>,
-    /// The deletion cost that its workload gave it, which it gets back.
+    /// The deletion cost that the pod's workload gave it. Cleaning restores this cost.
     #[serde(skip)]
     own_cost: Option<i32>,
 }
@@ -120,8 +122,8 @@ impl Args {
         let chosen = marked.filter(|pod| self.name.is_none() || pod.spread == self.name);
         let (mut pods, mut kept): (Vec<_>, Vec<_>) =
             chosen.partition(|pod| self.force || !is_live(pod));
-        let released = kept.extract_if(.., |pod| pod.restoration.is_some() || pod.extra.is_some());
-        pods.extend(released.map(|pod| Cleaning {
+        let mid_surge = kept.extract_if(.., |pod| pod.restoration.is_some() || pod.extra.is_some());
+        pods.extend(mid_surge.map(|pod| Cleaning {
             labels: Vec::new(),
             annotations: vec![if pod.extra.is_some() { marks::REPLACES } else { marks::RELEASED }],
             ..pod
@@ -131,23 +133,30 @@ impl Args {
             anyhow::ensure!(pods.len() + kept.len() > 0, "no pod is marked as placed by {name:?}");
         }
         if !dry_run {
-            stream::iter(&mut pods).for_each_concurrent(8, |pod| pod.apply(&client)).await;
+            stream::iter(&mut pods)
+                .for_each_concurrent(cluster::CONCURRENT_REQUESTS, |pod| pod.apply(&client))
+                .await;
         }
         let has_failed = pods.iter().any(|pod| pod.error.is_some());
-        let released = match (&self.name, &*self.selector) {
-            (None, "") => {
-                release(&client, &namespace, dry_run).await.context("cannot remove finalizers")?
-            }
+        let disowned = match (&self.name, &*self.selector) {
+            (None, "") => remove_finalizers(&client, &namespace, dry_run)
+                .await
+                .context("cannot remove finalizers")?,
             _ => Vec::new(),
         };
-        printer.print(&Report { dry_run, pods, kept: kept.len(), released })?;
+        printer.print(&Report { dry_run, pods, kept: kept.len(), disowned })?;
         Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
 }
 
-/// Takes our finalizer off what is being deleted. No controller does, once its kind is disabled.
-async fn release(client: &Client, namespace: &str, dry_run: bool) -> Result<Vec<String>, Error> {
-    let mut released = Vec::new();
+/// Removes our finalizer from the objects that are being deleted, and returns their names. Once a
+/// kind is disabled, no controller is left to do that.
+async fn remove_finalizers(
+    client: &Client,
+    namespace: &str,
+    dry_run: bool,
+) -> Result<Vec<String>, Error> {
+    let mut disowned = Vec::new();
     for resource in [ApiResource::erase::<Rebalancer>(&()), ApiResource::erase::<StatefulGrid>(&())]
     {
         let objects: Vec<Value> = match client.list(&Query::new(resource.clone(), namespace)).await
@@ -172,10 +181,10 @@ async fn release(client: &Client, namespace: &str, dry_run: bool) -> Result<Vec<
                         .await,
                 )?;
             }
-            released.push(format!("{} {id}", resource.kind));
+            disowned.push(format!("{} {id}", resource.kind));
         }
     }
-    Ok(released)
+    Ok(disowned)
 }
 
 impl Cleaning {
@@ -202,7 +211,8 @@ impl Cleaning {
             extra: pod.replaces().map(|_| pod.version),
             own_cost: cost::own(|key| annotations.get(key).map(String::as_str)),
         };
-        // On a pod that no spread has placed, a cost is someone else's.
+        // If the pod has none of our annotations, we did not set its deletion cost, so the cost
+        // stays.
         if !cleaning.annotations.is_empty() && annotations.contains_key(marks::DELETION_COST) {
             cleaning.annotations.push(marks::DELETION_COST);
         }
@@ -244,7 +254,7 @@ impl fmt::Display for Report {
                 Some(error) => writeln!(f, "{namespace}/{name} not cleaned: {error}")?,
             }
         }
-        for object in &self.released {
+        for object in &self.disowned {
             writeln!(f, "{object} released; its drain is not undone{dry_run}")?;
         }
         match self.kept {

@@ -13,13 +13,16 @@ use spread_core::{
 };
 use spread_shared::cluster::{Client, Error, Query};
 
+/// How many requests a command has in flight when it works through many objects or namespaces.
+pub const CONCURRENT_REQUESTS: usize = 8;
+
 /// Any object, for its metadata.
 #[derive(serde::Deserialize)]
 pub struct Named {
     pub metadata: Metadata,
 }
 
-/// Without the times, which can be any.
+/// An object's metadata without its timestamps, which could be out of range and fail to parse.
 #[derive(Default, serde::Deserialize)]
 #[serde(default)]
 pub struct Metadata {
@@ -44,7 +47,8 @@ pub async fn spreads_if_installed(
         .context("cannot list WorkloadSpreads")
 }
 
-/// Without the right to list nodes, no pod is known to be on a wrong one.
+/// Lists the nodes. If that fails, as it does without the permission, the list is empty, and no pod
+/// is reported as being on a wrong node.
 pub async fn nodes(client: &Client) -> Vec<Node> {
     client.list(&Query::nodes().metadata()).await.unwrap_or_default()
 }
@@ -52,7 +56,8 @@ pub async fn nodes(client: &Client) -> Vec<Node> {
 /// The kinds that make the pods of a Deployment or a CronJob.
 pub const DELEGATES: [Kind; 2] = [Kind::ReplicaSet, Kind::Job];
 
-/// Some pods of a namespace, and the workloads that may stand between those and a target.
+/// Pods of one namespace, and the workloads that may be in the chain of owners between those pods
+/// and a target.
 pub struct Inventory {
     /// By the UID of their owner.
     pods: HashMap<String, Vec<Arc<Pod>>>,
@@ -73,7 +78,9 @@ pub async fn view(client: &Client, spread: &Spread, layout: &Layout) -> anyhow::
     Ok(inventory.with_context(context)?.view(name, layout, target))
 }
 
-/// The same for several spreads of one namespace, in a few lists. `None` where those do not tell.
+/// As [`view`], for several spreads of one namespace, using a few list requests in all. An entry is
+/// `None` if those lists do not contain the spread's target. The whole result is `None` if a list
+/// fails.
 pub async fn views(client: &Client, spreads: &[Spread]) -> Option<Vec<Option<TargetView>>> {
     let namespace = &spreads.first()?.id.namespace;
     let inventory = Inventory::read(client, namespace, "", &DELEGATES).await.ok()?;
@@ -122,7 +129,8 @@ impl Inventory {
 
     pub fn view(&self, spread: &str, layout: &Layout, target: Workload) -> TargetView {
         let kind = &layout.target.kind;
-        // A user may not read the allow-list, so what else is below a custom kind is known by its marks.
+        // The user may lack the permission to read the allow-list, which says what a custom kind
+        // may own. We therefore recognise such a target's pods by their marks.
         let is_marked = |pod: &Pod| kind.is_custom() && pod.subset_in(spread).is_some();
         let marked = self.pods.values().filter(|_| kind.is_custom()).flatten();
         let marked: Vec<_> = marked.filter(|pod| is_marked(pod)).cloned().collect();

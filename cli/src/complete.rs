@@ -11,7 +11,7 @@ use crate::{Args, cluster::Named, connect::Scope, output};
 const OFFER_FILES: &str = ":0";
 const OFFER_NO_FILES: &str = ":4";
 
-/// The words to complete, if this program was called by that name.
+/// The words to complete, if this program was started under the name `kubectl_complete-spread`.
 pub fn requested() -> Option<Vec<String>> {
     let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
     (Path::new(&words.next()?).file_stem()? == "kubectl_complete-spread").then(|| words.collect())

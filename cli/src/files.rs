@@ -38,9 +38,9 @@ pub struct Files {
 /// What the files hold, as the webhook would get it.
 pub struct Contents {
     pub bundle: Bundle,
-    /// What kubectl or the API server would make of them on the way there.
-    on_the_way: Vec<Finding>,
-    /// Those of any document, whatever its kind.
+    /// What kubectl or the API server would object to, before the webhook is called.
+    schema_findings: Vec<Finding>,
+    /// Warnings about YAML that kubectl reads in an unexpected way, in documents of any kind.
     pub surprises: Vec<Finding>,
     keeps_nulls: bool,
 }
@@ -50,11 +50,11 @@ impl Files {
         self.read_into(scope.namespace.as_deref().unwrap_or("default"))
     }
 
-    /// Objects without a namespace get this one.
+    /// Reads the files. An object without a namespace is put into `namespace`.
     pub fn read_into(&self, namespace: &str) -> Result<Contents, manifests::Error> {
-        let (mut all, mut surprises, mut on_the_way) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut all, mut surprises, mut schema_findings) = (Vec::new(), Vec::new(), Vec::new());
         for path in &self.filenames {
-            all.extend(manifests::read_noting(path, self.recursive, &mut surprises)?);
+            all.extend(manifests::read_with_surprises(path, self.recursive, &mut surprises)?);
         }
         for crd in kinds::crds() {
             let is_of_it = |manifest: &&mut Manifest| {
@@ -63,7 +63,7 @@ impl Files {
             };
             for manifest in all.iter_mut().filter(is_of_it) {
                 let found = validation::conform(&mut manifest.object, &crd);
-                on_the_way.extend(Finding::all(manifest, found));
+                schema_findings.extend(Finding::all(manifest, found));
             }
         }
         let warning = |Surprise { source, name, field, message, .. }| Finding {
@@ -75,19 +75,19 @@ impl Files {
         };
         let bundle = Bundle::new(all, namespace)?;
         let surprises = surprises.into_iter().map(warning).collect();
-        Ok(Contents { bundle, on_the_way, surprises, keeps_nulls: self.server_side })
+        Ok(Contents { bundle, schema_findings, surprises, keeps_nulls: self.server_side })
     }
 }
 
 impl Contents {
-    /// What applying a manifest would bring up, if the cluster held only the files and the `stored`
-    /// version of this object.
+    /// The errors and warnings that applying a manifest would cause, if the cluster contained only
+    /// the files and the `stored` version of this object.
     pub fn findings(&self, id: &Id, manifest: &Manifest, stored: Option<&Value>) -> Vec<Finding> {
         let kind = manifest.text("/kind");
         let mut found = match kind {
             "WorkloadSpread" => spec(manifest).map_or_else(
                 |errors| Findings { errors, ..Findings::default() },
-                |spec| judge(&self.bundle, id, &spec, stored),
+                |spec| check_spread(&self.bundle, id, &spec, stored),
             ),
             _ => kinds::check(&manifest.object, stored),
         };
@@ -103,7 +103,7 @@ impl Contents {
             found.warnings.0.extend(nulls.warnings.0);
         }
         let webhooks = Vec::from_iter(Finding::all(manifest, found));
-        // Both can tell that a field is missing.
+        // The schema check and the webhook's check both report a missing field. Show it only once.
         let is_new = |early: &&Finding| {
             let (parent, name) = early.field.rsplit_once('.').unwrap_or(("", &early.field));
             let missing = format!("missing field `{name}`");
@@ -111,7 +111,7 @@ impl Contents {
                 late.field == early.field || (late.field == parent && late.message == missing)
             })
         };
-        let early = self.on_the_way.iter().filter(|early| early.source == manifest.source);
+        let early = self.schema_findings.iter().filter(|early| early.source == manifest.source);
         [Vec::from_iter(early.filter(is_new).cloned()), webhooks].concat()
     }
 }
@@ -169,7 +169,12 @@ fn unreadable_file(bundle: &Bundle, id: &Id, sync: &Manifest) -> Option<Violatio
     Some(Violations::of("spec.configMap", format!("ConfigMap {}: {why}", spec.config_map)))
 }
 
-fn judge(bundle: &Bundle, id: &Id, ours: &WorkloadSpreadSpec, stored: Option<&Value>) -> Findings {
+fn check_spread(
+    bundle: &Bundle,
+    id: &Id,
+    ours: &WorkloadSpreadSpec,
+    stored: Option<&Value>,
+) -> Findings {
     let stored = stored.and_then(|stored| WorkloadSpreadSpec::deserialize(&stored["spec"]).ok());
     let target = ours.target_ref.target();
     let workload = target.as_ref().and_then(|target| bundle.workload(&id.namespace, target));
@@ -180,7 +185,8 @@ fn judge(bundle: &Bundle, id: &Id, ours: &WorkloadSpreadSpec, stored: Option<&Va
             && target.is_some()
             && spec(manifest).is_ok_and(|spec| spec.target_ref.target() == target)
     });
-    // Files without any workload of that kind are evidently not all there is.
+    // If the files have no workload of the target's kind at all, the workloads are evidently kept
+    // elsewhere. The target is then not reported as missing.
     let mut workloads = bundle.workloads.keys();
     let has_kind =
         workloads.any(|(kind, _)| target.as_ref().is_some_and(|target| target.kind == *kind));

@@ -1,4 +1,4 @@
-//! Reading what policies rule by, from the cluster or from files.
+//! Reading the inputs of a SpreadPolicy's decisions, from the cluster or from files.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ use spread_shared::{
     manifests::Bundle,
 };
 
-/// All that a [`Site`] holds, but for the nodes.
+/// Owns the data that a [`Site`] borrows, except for the nodes.
 #[derive(Default)]
 pub struct Surroundings {
     pub labels: Labels,
@@ -52,7 +52,7 @@ pub async fn namespace(client: &Client, name: &str) -> anyhow::Result<Option<Nam
 }
 
 impl Surroundings {
-    /// Of a namespace as the files have it, were they all that the cluster held.
+    /// Describes a namespace as if the cluster contained only these files.
     pub fn in_files(files: &Bundle, namespace: &str, fleet: &Fleet) -> Self {
         let kinds = fleet.kinds();
         let workloads = files
@@ -78,7 +78,8 @@ impl Surroundings {
         }
     }
 
-    /// Adds what the cluster holds. The workloads that are here already stand for their namesakes.
+    /// Adds the cluster's objects. If a workload is both in the files and in the cluster, the
+    /// version from the files is kept.
     pub async fn complete(
         &mut self,
         client: &Client,

@@ -76,7 +76,8 @@ async fn main() -> ExitCode {
         None => run(Args::parse()).await,
     };
     result.unwrap_or_else(|error| {
-        // As under `| head`, which has what it wanted.
+        // A broken pipe is no failure. It happens under `| head`, when the reader has all that it
+        // wanted.
         let cause = error.downcast_ref().map(io::Error::kind);
         if cause == Some(io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;

@@ -22,7 +22,7 @@ use crate::{
     preview::Preview,
 };
 
-/// Kubernetes is built for no more pods in a whole cluster.
+/// The most pods that Kubernetes supports in a whole cluster.
 const MAX_REPLICAS: u64 = 150_000;
 const DEFAULT_SIZES: RangeInclusive<u64> = 1..=10;
 
@@ -168,8 +168,8 @@ fn plan(
     let placements = admit(spread, layout, barriers, sizes.last().copied().unwrap_or(0))?;
     let (mut pods, mut admitted) = (vec![0; layout.subsets.len()], 0);
     let shape = |replicas: u64| {
-        let new =
-            &placements[std::mem::replace(&mut admitted, replicas as usize)..replicas as usize];
+        let new = &placements[admitted..replicas as usize];
+        admitted = replicas as usize;
         new.iter().filter_map(|placement| placement.subset).for_each(|subset| pods[subset] += 1);
         Shape { replicas, unplaced: replicas - pods.iter().sum::<u64>(), pods: pods.clone() }
     };
@@ -182,7 +182,7 @@ fn plan(
     })
 }
 
-/// The subsets that the target's template cannot run in, were the files all that the cluster held.
+/// The subsets that the target's template cannot run in, if the cluster contained only these files.
 fn barriers(
     bundle: &Bundle,
     namespace: &str,

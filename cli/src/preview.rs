@@ -1,4 +1,5 @@
-//! What the policies in some files make of the workloads in those files, without a cluster.
+//! Predicts, without a cluster, what the policies in some files would do to the workloads in those
+//! files.
 
 use std::collections::BTreeSet;
 
@@ -16,9 +17,10 @@ use crate::fleet::Surroundings;
 
 #[derive(Default)]
 pub struct Preview {
-    /// Those that it would make. If it covers no workload of the files, one for a workload that is not there.
+    /// The spreads that the policy would generate. If it covers no workload in the files, this has
+    /// one spread for a placeholder workload.
     pub spreads: Vec<Spread>,
-    /// The workloads that it would skip.
+    /// A warning for each workload that the policy would skip.
     pub warnings: Violations,
 }
 
@@ -29,18 +31,19 @@ impl Preview {
             let all = files.policies().map(|one| {
                 let mut object = one.object.clone();
                 // A namespace that the files do not describe is taken to be selected.
-                object
-                    .get_mut("spec")
-                    .filter(|_| !has_labels)
-                    .map(|spec| remove(spec, "namespaceSelector"));
+                if !has_labels && let Some(spec) = object.get_mut("spec") {
+                    remove(spec, "namespaceSelector");
+                }
                 StoredPolicy::from(object)
             });
             Fleet::new(&Vec::from_iter(all))
         };
-        let (fleets, nodes) = ([false, true].map(fleet), &Vec::from_iter(&files.nodes));
+        let (as_written, in_any_namespace) = (fleet(true), fleet(false));
+        let nodes = &Vec::from_iter(&files.nodes);
         let spread = |manifest: Value| Spread::deserialize(manifest).ok();
         for namespace in BTreeSet::from_iter(files.workloads.keys().map(|(_, id)| &id.namespace)) {
-            let fleet = &fleets[usize::from(files.namespace_labels(namespace).is_some())];
+            let has_labels = files.namespace_labels(namespace).is_some();
+            let fleet = if has_labels { &as_written } else { &in_any_namespace };
             let surroundings = Surroundings::in_files(files, namespace, fleet);
             let rulings = surroundings.site(nodes).plan(fleet, &surroundings.workloads).rulings;
             for ruling in rulings.iter().filter(|ruling| ruling.policy.name == name) {
@@ -59,8 +62,8 @@ impl Preview {
                 }
             }
         }
-        if let Some(policy) =
-            fleets[0].all().find(|one| one.name == name).filter(|_| preview.spreads.is_empty())
+        if preview.spreads.is_empty()
+            && let Some(policy) = in_any_namespace.all().find(|one| one.name == name)
         {
             let any = Target {
                 kind: policy.kinds.first().cloned().unwrap_or(Kind::Deployment),

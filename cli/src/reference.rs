@@ -7,11 +7,11 @@ use spread_core::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reference {
-    /// Of whatever kind the command mostly takes.
+    /// A name without a kind. Each command has its own default kind.
     Bare(String),
     Pod(String),
     Spread(String),
-    Layout(String),
+    Policy(String),
     Workload(Target),
 }
 
@@ -25,7 +25,7 @@ pub fn parse(text: &str) -> Result<Reference, String> {
     let kind = match kind {
         "po" | "pod" | "pods" => return Ok(Reference::Pod(name)),
         "ws" | "workloadspread" | "workloadspreads" => return Ok(Reference::Spread(name)),
-        "policy" | "spreadpolicy" | "spreadpolicies" => return Ok(Reference::Layout(name)),
+        "policy" | "spreadpolicy" | "spreadpolicies" => return Ok(Reference::Policy(name)),
         "deploy" => "deployment",
         "rs" => "replicaset",
         "sts" => "statefulset",

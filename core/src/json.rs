@@ -17,7 +17,7 @@ pub fn name(item: &Value) -> &str {
     item["name"].as_str().unwrap_or_default()
 }
 
-/// Those of a pod, a template or a patch, init containers too.
+/// The containers and init containers of a pod, a template or a patch.
 pub fn containers(pod: &Value) -> impl Iterator<Item = &Value> + Clone {
     CONTAINER_LISTS.into_iter().flat_map(|list| items(&pod["spec"][list]))
 }
@@ -32,7 +32,8 @@ pub fn container<'a>(pod: &'a Value, named: &str) -> Option<&'a Value> {
     containers(pod).find(|container| name(container) == named)
 }
 
-/// Keeps some items of the list in a field, and drops the field with the last of them.
+/// Keeps the items of the list in `field` that `keep` accepts. If no item is left, the field is
+/// removed.
 pub fn retain(object: &mut Value, field: &str, keep: impl FnMut(&Value) -> bool) {
     if let Some(Value::Array(list)) = object.get_mut(field) {
         list.retain(keep);
@@ -46,7 +47,8 @@ pub fn remove(object: &mut Value, field: &str) -> Option<Value> {
     object.as_object_mut()?.remove(field)
 }
 
-/// The object at a path. Whatever is missing or of another type on the way becomes an object.
+/// The object at a path. Any value along the path that is missing or is not an object is replaced
+/// by an empty object.
 pub fn object_at<'a>(value: &'a mut Value, path: &[&str]) -> &'a mut Map<String, Value> {
     match value_at(value, path) {
         Value::Object(object) => object,

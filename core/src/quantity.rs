@@ -1,8 +1,9 @@
-//! Kubernetes' quantities, as far as it takes to compare two.
+//! Parsing Kubernetes' quantities, precisely enough to compare two of them. The `Quantity` of
+//! k8s-openapi is only a string.
 
 use serde_json::Value;
 
-/// The amount that a field such as `cpu: 500m` holds.
+/// The amount in a field such as `cpu: 500m`.
 pub fn of(field: &Value) -> Option<f64> {
     field.as_f64().or_else(|| parse(field.as_str()?.trim()))
 }
@@ -23,7 +24,8 @@ pub fn parse(quantity: &str) -> Option<f64> {
     Some(number.parse::<f64>().ok()? * factor)
 }
 
-/// Whether both fields hold an amount, and the first is larger by more than rounding.
+/// Whether both fields are quantities, and `amount` is larger than `bound` by more than a rounding
+/// error.
 pub fn exceeds(amount: &Value, bound: &Value) -> bool {
     of(amount).zip(of(bound)).is_some_and(|(amount, bound)| amount > bound * (1.0 + 1e-12))
 }

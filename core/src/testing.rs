@@ -145,7 +145,8 @@ pub fn survey<'a>(layout: &Layout, wants: u64, pods: &'a [Pod]) -> Survey<'a> {
     Subject { spread: "web", layout, target, declared: None, owners: &[], pods }.survey(|_| None)
 }
 
-/// Those of a pod whose volume is in the zone of each of these subsets, and of no other.
+/// The barriers of a pod whose volume can be reached from the subsets in `reachable`, and from no
+/// other subset.
 pub fn tied_to(limits: &str, reachable: &str) -> Barriers {
     let mut zoned = subsets(limits);
     for subset in zoned.as_array_mut().unwrap() {
@@ -158,7 +159,8 @@ pub fn tied_to(limits: &str, reachable: &str) -> Barriers {
     UnplacedPod::new(&pod).barriers(spread_of(zoned).in_force().unwrap(), &claims, [].iter())
 }
 
-/// An adaptive policy in which each subset falls back on those of these letters, as in `"bc - a"`.
+/// An adaptive layout. `fallbacks` has a word for each subset, whose letters name that subset's
+/// fallbacks, as in `"bc - a"`.
 pub fn with_fallbacks(limits: &str, fallbacks: &str) -> Layout {
     let mut spec = spec(subsets(limits));
     spec["scheduleStrategy"] =

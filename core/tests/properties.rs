@@ -186,7 +186,7 @@ proptest! {
         pods.assert_removal_walks_backwards(&layout);
     }
 
-    /// The repair restores the very costs of the test above, with one patch at most.
+    /// The repair restores the same costs that the previous test checks, with at most one patch.
     #[test]
     fn at_every_size_a_replaced_pod_leaves_the_order_as_it_was(limits in specs(), victims in vec(any::<prop::sample::Index>(), MAX_SIZE as usize)) {
         let layout = layout(&limits);

@@ -56,7 +56,8 @@ pub fn registry() -> Registry {
 
 impl CommonArgs {
     pub fn init_logging(&self) {
-        // Only our own crates: kube logs whole responses, and a pod's environment with them.
+        // Log only our own crates. kube logs whole responses, which can contain a pod's environment
+        // variables.
         let ours = Targets::new().with_target("spread_", self.log_level);
         let logs = tracing_subscriber::fmt::layer().with_writer(io::stderr);
         let logs = match self.log_format {
@@ -67,7 +68,8 @@ impl CommonArgs {
         filtered.with(logs).init();
     }
 
-    /// Starts the admin server, if it was asked for. `ready` says why the process is not.
+    /// Starts the admin server, if its flag was given. `ready` returns the reason why the process
+    /// is not ready, if there is any.
     pub async fn serve_admin(
         &self,
         registry: Registry,
@@ -102,7 +104,8 @@ impl CommonArgs {
     }
 }
 
-/// A thread for what must go on however busy the rest of the process is: the probes and the Lease.
+/// A runtime on a thread of its own, for the work that must continue however busy the process is:
+/// the probes and the Lease.
 pub fn side_runtime() -> io::Result<Handle> {
     static RUNTIME: Mutex<Option<Handle>> = Mutex::new(None);
     let mut started = RUNTIME.lock();

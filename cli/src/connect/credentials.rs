@@ -1,4 +1,5 @@
-//! Credentials that must be fetched: a file's, a plugin's, and an OIDC token that has expired.
+//! Fetching credentials from a token file or a credential plugin, and refreshing an expired OIDC
+//! token.
 
 use std::{
     fs,
@@ -37,18 +38,22 @@ struct Credential {
     expiration_timestamp: Option<Timestamp>,
 }
 
-/// Puts current credentials into `user`, and returns when to do that again.
+/// Puts current credentials into `user`. Returns the time at which they must be fetched again, if
+/// they expire.
 pub fn resolve(scope: &Scope, user: &mut AuthInfo) -> anyhow::Result<Option<Timestamp>> {
     let needs_user = user.impersonate_groups.is_some() || user.impersonate_uid.is_some();
     ensure!(!needs_user || user.impersonate.is_some(), "--as-group and --as-uid need --as");
-    // kube would send the file's last newline too.
+    // kube 5.3 does not trim a token file, so it would fail on the file's final newline.
     if let Some(file) = user.token_file.take() {
         let token = fs::read_to_string(&file).with_context(|| format!("cannot read {file}"))?;
         (user.token, user.exec) = (Some(token.trim().into()), None);
         return Ok(Some(Timestamp::now() + TOKEN_FILE_LIFETIME));
     }
-    // kube would run it three times, and each may ask for a password or a touch.
-    if let Some(exec) = user.exec.take().filter(|_| user.token.is_none()) {
+    // kube 5.3 runs a credential plugin three times to build one client, and each run may ask for a
+    // password or a touch of a key. It also never shows the `installHint`.
+    if let Some(exec) = user.exec.take()
+        && user.token.is_none()
+    {
         let credential = run_plugin(&exec)?;
         user.token = credential.token.map(Into::into);
         if let Some((cert, key)) =
@@ -101,7 +106,8 @@ fn run_plugin(exec: &ExecConfig) -> anyhow::Result<Credential> {
     Ok(printed.status)
 }
 
-/// When the user's OIDC token is to be refreshed, if there is one and that time is yet to come.
+/// When the user's OIDC token must be refreshed. `None` if there is no such token, or if it is
+/// already due.
 fn oidc_due(user: &AuthInfo) -> Option<Timestamp> {
     let token = user.auth_provider.as_ref()?.config.get("id-token")?;
     let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
@@ -110,8 +116,11 @@ fn oidc_due(user: &AuthInfo) -> Option<Timestamp> {
     (due > Timestamp::now()).then_some(due)
 }
 
-/// A refresh token may be good for one use. kubectl stores its successor in the kubeconfig; kube
-/// would not, and so would log the user out of kubectl. It is left to kube only if there is none.
+/// Lets kubectl refresh an expired OIDC token.
+///
+/// A refresh token may be valid for only one use. kubectl stores the new refresh token in the
+/// kubeconfig. kube 5.3 does not, so a refresh by kube would log the user out of kubectl. We leave
+/// the refresh to kube only if kubectl cannot be run.
 fn refresh_with_kubectl(scope: &Scope) -> anyhow::Result<()> {
     let mut kubectl = Command::new("kubectl");
     match kubectl.args(["get", "--raw=/version"]).args(scope.for_kubectl()).output() {

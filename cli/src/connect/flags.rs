@@ -1,4 +1,7 @@
 //! kubectl's flags for choosing a cluster and a user.
+//!
+//! The `KubeConfigOptions` of kube 5.3 covers only `--context`, `--cluster` and `--user`, so we
+//! apply the overrides ourselves.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -114,7 +117,7 @@ impl Scope {
         }
     }
 
-    /// The flags by which kubectl finds the same user and cluster.
+    /// The flags that make kubectl choose the same user and cluster as this scope.
     pub(super) fn for_kubectl(&self) -> impl Iterator<Item = String> {
         let flags = [
             ("kubeconfig", self.kubeconfig.as_ref().map(|path| path.display().to_string())),

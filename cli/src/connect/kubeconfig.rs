@@ -1,7 +1,9 @@
 //! From the kubeconfig files and the flags to one cluster and one user.
 //!
-//! kube's own loader fails where kubectl does not: on a missing file in `KUBECONFIG`, and on an
-//! empty entry in `NO_PROXY`.
+//! The loader of kube 5.3 fails in cases that kubectl accepts. `Kubeconfig::from_env` fails on a
+//! missing file in `KUBECONFIG`. `Config::from_custom_kubeconfig` fails without a current context,
+//! even if `--server` is given. It also always chooses the proxy itself, and fails if `NO_PROXY`
+//! has an empty entry.
 
 use std::{env, path::PathBuf};
 
@@ -12,7 +14,7 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use super::{Scope, proxy};
 
 pub fn load(scope: &Scope) -> anyhow::Result<kube::Config> {
-    let (mut cluster, mut user, namespace) = choose(scope, read(scope)?)?;
+    let Selection { mut cluster, mut user, namespace } = choose(scope, read(scope)?)?;
     scope.override_cluster(&mut cluster);
     let Some(server) = cluster.server.as_deref().filter(|server| !server.is_empty()) else {
         let mut config = kube::Config::incluster()
@@ -24,7 +26,7 @@ pub fn load(scope: &Scope) -> anyhow::Result<kube::Config> {
     scope.override_user(&mut user);
     let url = if server.contains("://") { server.into() } else { format!("https://{server}") };
     let url = url.parse().with_context(|| format!("the server {server:?} is no URL"))?;
-    // This conversion reads the CA from wherever it is.
+    // This conversion of kube's loads the CA, whether the kubeconfig has it inline or names a file.
     let read = ExecAuthCluster::try_from(&cluster).context("cannot read the cluster's CA")?;
     let roots = read.certificate_authority_data.as_deref().map(|pem| {
         CertificateDer::pem_slice_iter(pem)
@@ -48,7 +50,7 @@ pub fn load(scope: &Scope) -> anyhow::Result<kube::Config> {
     Ok(config)
 }
 
-/// The first file to set something wins.
+/// Reads and merges the kubeconfig files. The first file to set a value wins.
 fn read(scope: &Scope) -> anyhow::Result<Kubeconfig> {
     let listed = env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
     let files: Vec<PathBuf> = match (&scope.kubeconfig, listed) {
@@ -65,8 +67,15 @@ fn read(scope: &Scope) -> anyhow::Result<Kubeconfig> {
     })
 }
 
-/// The cluster, the user and the namespace. Only what a flag names must exist.
-fn choose(scope: &Scope, file: Kubeconfig) -> anyhow::Result<(Cluster, AuthInfo, Option<String>)> {
+/// The entries of a kubeconfig that the flags and the current context select.
+struct Selection {
+    cluster: Cluster,
+    user: AuthInfo,
+    namespace: Option<String>,
+}
+
+/// Selects the cluster and the user. A missing entry is an error only if a flag names it.
+fn choose(scope: &Scope, file: Kubeconfig) -> anyhow::Result<Selection> {
     fn find<T: Default>(
         what: &str,
         flag: &Option<String>,
@@ -84,5 +93,6 @@ fn choose(scope: &Scope, file: Kubeconfig) -> anyhow::Result<(Cluster, AuthInfo,
     let users = file.auth_infos.into_iter().map(|named| (named.name, named.auth_info));
     let context = find("context", &scope.context, file.current_context, contexts)?;
     let cluster = find("cluster", &scope.cluster, Some(context.cluster), clusters)?;
-    Ok((cluster, find("user", &scope.user, context.user, users)?, context.namespace))
+    let user = find("user", &scope.user, context.user, users)?;
+    Ok(Selection { cluster, user, namespace: context.namespace })
 }

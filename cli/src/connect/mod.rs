@@ -1,4 +1,8 @@
 //! Reaching the cluster as kubectl would.
+//!
+//! kube parses and merges kubeconfig files, reads certificates, and speaks TLS and the proxy
+//! protocols. The modules here cover only the cases in which kube 5.3 behaves differently from
+//! kubectl, and each says what the difference is.
 
 mod credentials;
 mod flags;
@@ -16,24 +20,32 @@ use tokio::{sync::Mutex, time::timeout};
 
 pub use flags::Scope;
 
-/// A connection, which lasts as long as its credentials. `status --watch` outlives several.
+/// Sends requests, and opens a new [`Session`] when the credentials expire or the server rejects them.
+struct Connection {
+    scope: Scope,
+    session: Mutex<Session>,
+}
+
+/// A client that is valid for as long as its credentials are. `status --watch` may go through
+/// several sessions.
 struct Session {
     client: kube::Client,
     renew_at: Option<Timestamp>,
-    /// The server and any proxy, for errors.
+    /// The server and any proxy, as text for error messages.
     route: String,
 }
 
 impl Scope {
-    /// The client, and the namespace to look in. That is empty for all of them.
+    /// Returns the client and the namespace to look in. The namespace is empty for
+    /// `all_namespaces`.
     pub async fn connect(&self, all_namespaces: bool) -> anyhow::Result<(Client, String)> {
         let session = Session::open(self)?;
         let namespace = self.namespace.as_deref().filter(|name| !name.is_empty());
         let namespace = namespace.unwrap_or(session.client.default_namespace()).to_owned();
-        let shared = Arc::new((self.clone(), Mutex::new(session)));
+        let connection = Arc::new(Connection { scope: self.clone(), session: Mutex::new(session) });
         let service = tower::service_fn(move |request| {
-            let shared = shared.clone();
-            async move { send(&shared.0, &shared.1, request).await.map_err(|why| format!("{why:#}")) }
+            let connection = connection.clone();
+            async move { connection.send(request).await.map_err(|why| format!("{why:#}")) }
         });
         let client = kube::Client::new(service, &namespace).into();
         Ok((client, if all_namespaces { String::new() } else { namespace }))
@@ -53,25 +65,25 @@ impl Session {
     }
 }
 
-async fn send(
-    scope: &Scope,
-    session: &Mutex<Session>,
-    request: Request<Body>,
-) -> anyhow::Result<Response<Body>> {
-    let (client, route) = {
-        let mut session = session.lock().await;
-        if session.renew_at.is_some_and(|time| time <= Timestamp::now()) {
-            *session = Session::open(scope)?;
+impl Connection {
+    async fn send(&self, request: Request<Body>) -> anyhow::Result<Response<Body>> {
+        let Self { scope, session } = self;
+        let (client, route) = {
+            let mut session = session.lock().await;
+            if session.renew_at.is_some_and(|time| time <= Timestamp::now()) {
+                *session = Session::open(scope)?;
+            }
+            (session.client.clone(), session.route.clone())
+        };
+        // The timeouts of kube 5.3 are for a socket, and would end a quiet watch. This timeout is for the start of an answer.
+        let limit = scope.request_timeout.filter(|time| !time.is_zero()).unwrap_or(Duration::MAX);
+        let response = timeout(limit, client.send(request)).await;
+        let response = response.context("--request-timeout has passed")?.map_err(|error| {
+            anyhow!("cannot reach {route}: {}", anyhow::Error::from(error).root_cause())
+        })?;
+        if response.status() == StatusCode::UNAUTHORIZED {
+            session.lock().await.renew_at = Some(Timestamp::MIN);
         }
-        (session.client.clone(), session.route.clone())
-    };
-    let patience = scope.request_timeout.filter(|time| !time.is_zero()).unwrap_or(Duration::MAX);
-    let response = timeout(patience, client.send(request)).await;
-    let response = response.context("--request-timeout has passed")?.map_err(|error| {
-        anyhow!("cannot reach {route}: {}", anyhow::Error::from(error).root_cause())
-    })?;
-    if response.status() == StatusCode::UNAUTHORIZED {
-        session.lock().await.renew_at = Some(Timestamp::MIN);
+        Ok(response)
     }
-    Ok(response)
 }

@@ -1,4 +1,7 @@
-//! Which proxy kubectl would take to a server.
+//! Which proxy kubectl would use to reach a server.
+//!
+//! kube 5.3 chooses differently: it applies `NO_PROXY` to the kubeconfig's `proxy-url` too, ignores
+//! `HTTP_PROXY`, and sends loopback addresses through the proxy. Its `NO_PROXY` matcher is private.
 
 use std::net::IpAddr;
 
@@ -6,7 +9,8 @@ use anyhow::Context;
 use http::Uri;
 use hyper_util::client::proxy::matcher::Matcher;
 
-/// The kubeconfig's `proxy-url` always applies. The environment's does not to a loopback address.
+/// The kubeconfig's `proxy-url` always applies. A proxy from the environment does not apply to a
+/// loopback address, or to a server that `NO_PROXY` lists.
 pub fn choose(
     server: &Uri,
     proxy_url: Option<String>,
@@ -26,7 +30,7 @@ pub fn choose(
         _ => return Ok(None),
     };
     let proxy = if proxy.contains("://") { proxy } else { format!("http://{proxy}") };
-    // The URL may hold a password, so it is not quoted.
+    // The URL may contain a password, so the error does not quote it.
     proxy.parse().map(Some).with_context(|| format!("{source} is no URL"))
 }
 
@@ -37,7 +41,8 @@ fn is_exempt(server: &Uri, port: u16, no_proxy: &str) -> bool {
     }
     let port = format!(":{port}");
     no_proxy.split(',').map(str::trim).any(|entry| {
-        // The matcher knows neither ports nor stars, and takes ".a" to cover "a" itself.
+        // hyper-util's matcher supports neither ports nor a leading star, so we strip both. Unlike
+        // kubectl, it also takes ".a" to match the host "a", which we exclude below.
         let pattern =
             entry.trim_start_matches('*').trim_end_matches(&port).trim_matches(['[', ']']);
         let matcher = Matcher::builder().all("http://proxy").no(pattern).build();

@@ -12,7 +12,7 @@ use spread_core::{
     api::Matched,
     condition::name_list,
     objects::{Node, Pod, Target, Workload},
-    placement::{Revision, TargetView, cost, forecast},
+    placement::{Revision, TargetView, cost, forecast::Forecast},
     spread::{Layout, Spread},
     validation::template_of,
 };
@@ -38,10 +38,10 @@ pub struct Item {
     pub action: Action,
     spread: Option<String>,
     pub policy: Option<String>,
-    /// Why it gets no spread.
+    /// Why the workload gets no spread.
     pub reason: Option<&'static str>,
     pub message: Option<String>,
-    /// As a spread's `status.shape`.
+    /// The present shape, in the format of a spread's `status.shape`.
     now: Option<String>,
     after: Option<String>,
     /// The subsets that are closed by hand, and that the file has open.
@@ -56,23 +56,24 @@ struct Stray {
 }
 
 /// A namespace as it is now.
-pub struct Measure<'a> {
+pub struct LiveNamespace<'a> {
     pub namespace: &'a str,
     pub inventory: &'a Inventory,
     pub nodes: &'a [Node],
     pub before: &'a [Arc<Spread>],
 }
 
-impl Measure<'_> {
+impl LiveNamespace<'_> {
     pub fn in_force(&self, target: &Target) -> Option<&Spread> {
         let all = self
             .before
             .iter()
-            .filter(|one| one.in_force().is_some_and(|policy| policy.target == *target));
+            .filter(|one| one.in_force().is_some_and(|layout| layout.target == *target));
         all.min_by_key(|one| one.origin().is_some()).map(|one| &**one)
     }
 
-    /// `manifest` is the target's, as it will be, and `after` the spread that it will have.
+    /// Compares one workload before and after the apply. `manifest` is the workload's future
+    /// manifest, and `after` is its future spread.
     pub fn item(
         &self,
         action: Action,
@@ -81,20 +82,20 @@ impl Measure<'_> {
         after: Option<&Spread>,
     ) -> Item {
         let before = self.in_force(target);
-        let view = |spread: &Spread, policy| {
+        let view = |spread: &Spread, layout| {
             let workload = Workload::deserialize(manifest?).ok()?;
-            Some(self.inventory.view(&spread.id.name, policy, workload))
+            Some(self.inventory.view(&spread.id.name, layout, workload))
         };
         let now = before.and_then(|spread| {
-            let policy = spread.in_force()?;
-            Some(cluster::survey(&view(spread, policy)?, spread, policy, self.nodes).shape(policy))
+            let layout = spread.in_force()?;
+            Some(cluster::survey(&view(spread, layout)?, spread, layout, self.nodes).shape(layout))
         });
         let forecast = after.and_then(|spread| {
-            let policy = spread.in_force()?;
-            let view = self.adopt((spread, policy), view(spread, policy)?, manifest?);
-            let survey = cluster::survey(&view, spread, policy, self.nodes);
-            let strays = survey.revisions.iter().flat_map(|revision| strays(policy, revision));
-            Some((survey.shape(policy), strays.collect()))
+            let layout = spread.in_force()?;
+            let view = self.adopt(spread, layout, view(spread, layout)?, manifest?);
+            let survey = cluster::survey(&view, spread, layout, self.nodes);
+            let strays = survey.revisions.iter().flat_map(|revision| strays(layout, revision));
+            Some((survey.shape(layout), strays.collect()))
         });
         let (shape, out_of_place) = forecast.unzip();
         let named = |spread: Option<&Spread>, is_closed: bool| {
@@ -125,33 +126,32 @@ impl Measure<'_> {
     /// The pods with the marks that the controller would give them.
     fn adopt(
         &self,
-        (spread, policy): (&Spread, &Layout),
+        spread: &Spread,
+        layout: &Layout,
         mut view: TargetView,
         manifest: &Value,
     ) -> TargetView {
         view.pods.retain(|pod| pod.is_active());
         let nodes: HashMap<_, _> = self.nodes.iter().map(|node| (&*node.id.name, node)).collect();
-        let (template, size) = (
-            template_of(manifest).unwrap_or(&Value::Null),
-            view.target.as_ref().map_or(0, |one| one.size),
-        );
-        let subsets = forecast::subsets(
-            (spread, policy),
-            &Vec::from_iter(view.pods()),
-            (template, size),
-            |name| nodes.get(name).copied(),
-        );
+        let forecast = Forecast {
+            spread,
+            layout,
+            template: template_of(manifest).unwrap_or(&Value::Null),
+            size: view.target.as_ref().map_or(0, |one| one.size),
+        };
+        let subsets =
+            forecast.subsets(&Vec::from_iter(view.pods()), |name| nodes.get(name).copied());
         for (pod, subset) in
             view.pods.iter_mut().zip(subsets).filter_map(|(pod, subset)| Some((pod, subset?)))
         {
-            let (name, subset) = (spread.id.name.clone(), policy.subsets[subset].name.clone());
+            let (name, subset) = (spread.id.name.clone(), layout.subsets[subset].name.clone());
             Arc::make_mut(pod).matched = Some(Matched { name, subset, uid: None });
         }
         view
     }
 }
 
-fn strays(policy: &Layout, revision: &Revision<'_>) -> Vec<Stray> {
+fn strays(layout: &Layout, revision: &Revision<'_>) -> Vec<Stray> {
     let stray = |pod: &Pod, why: &str| Stray { pod: pod.id.name.clone(), why: why.into() };
     let mut found: Vec<_> =
         revision.unplaced.iter().map(|pod| stray(pod, "in no subset")).collect();
@@ -162,7 +162,7 @@ fn strays(policy: &Layout, revision: &Revision<'_>) -> Vec<Stray> {
             .map(|pod| stray(pod, "on a node that their subset does not allow")),
     );
     for ((members, wanted), subset) in
-        revision.members.iter().zip(&revision.wanted).zip(&policy.subsets)
+        revision.members.iter().zip(&revision.wanted).zip(&layout.subsets)
     {
         let mut members = members.clone();
         members.retain(|pod| !revision.misplaced.iter().any(|other| other.uid == pod.uid));

@@ -26,7 +26,7 @@ use spread_shared::{
     manifests::{Bundle, Manifest},
 };
 
-use self::item::{Action, Item, Measure};
+use self::item::{Action, Item, LiveNamespace};
 use crate::{
     cluster::{self, Inventory},
     connect::Scope,
@@ -49,11 +49,11 @@ pub struct Args {
 #[serde(rename_all = "camelCase")]
 struct Report {
     items: Vec<Item>,
-    /// Those that the files' policies select, and that were not looked at.
+    /// How many namespaces the files' policies select that this report does not cover.
     other_namespaces: usize,
 }
 
-/// What is the same for every namespace.
+/// The inputs of the comparison that all namespaces share.
 struct Comparison<'a> {
     client: &'a Client,
     files: &'a Bundle,
@@ -77,7 +77,8 @@ impl Args {
                 found.retain(|finding| finding.severity == Severity::Error);
                 found
             };
-            // The cluster lets a patch through that it has stored already.
+            // The webhook accepts a faulty patch that is already stored, so check again against the
+            // stored object.
             if !find(None).is_empty() {
                 errors.extend(find(stored(&client, id, one).await.as_ref()));
             }
@@ -113,7 +114,10 @@ impl Args {
             (comparison.fleet, comparison.coverage) = (Some(after), fleet::coverage(&client).await);
         }
         let items = stream::iter(namespaces).map(|(name, labels)| comparison.within(name, labels));
-        printer.print(&Report { items: items.buffered(8).try_concat().await?, other_namespaces })
+        printer.print(&Report {
+            items: items.buffered(cluster::CONCURRENT_REQUESTS).try_concat().await?,
+            other_namespaces,
+        })
     }
 }
 
@@ -170,10 +174,10 @@ impl Comparison<'_> {
         let before: Vec<_> =
             cluster::spreads(client, namespace).await?.into_iter().map(Arc::new).collect();
         let inventory = &Inventory::read(client, namespace, "", &cluster::DELEGATES).await?;
-        let measure = Measure { namespace, inventory, nodes, before: &before };
+        let present = LiveNamespace { namespace, inventory, nodes, before: &before };
         let mut items = BTreeMap::new();
         for (id, manifest) in files.spreads.iter().filter(|(id, _)| id.namespace == namespace) {
-            let (target, item) = self.own_spread(id, manifest, &measure).await?;
+            let (target, item) = self.own_spread(id, manifest, &present).await?;
             items.insert(target, item);
         }
         let Some((fleet, labels)) = self.fleet.as_ref().zip(labels) else {
@@ -195,7 +199,8 @@ impl Comparison<'_> {
         let changes: BTreeMap<_, _> =
             plan.changes.iter().filter_map(|change| Some((change.target()?, change))).collect();
 
-        // Of the rulings on one workload, the one that takes effect is shown, or else that of a policy in the files.
+        // Several policies may rule on one workload. Show the ruling that takes effect, or else the
+        // ruling of a policy in the files.
         let mut rulings = Vec::from_iter(&plan.rulings);
         rulings.sort_by_key(|ruling| !matches!(changes.get(&ruling.workload.target), Some(Change::Create(by, _) | Change::Update(by, ..)) if by.name == ruling.policy.name));
         for ruling in rulings {
@@ -217,9 +222,10 @@ impl Comparison<'_> {
             };
             let mut after = None;
             if !matches!(action, Action::Skip | Action::Delete) {
-                // What was set by hand on its spread stays.
+                // Switches that were set by hand on the workload's spread survive the update, so
+                // start from the stored spread.
                 let mut existing = None;
-                if let Some(spread) = measure.in_force(target).filter(|one| {
+                if let Some(spread) = present.in_force(target).filter(|one| {
                     one.origin().is_some_and(|origin| origin.set_by_hand() != Switches::default())
                 }) {
                     existing = client.get(&Query::one::<WorkloadSpread>(&spread.id)).await?;
@@ -227,7 +233,7 @@ impl Comparison<'_> {
                 after = Some(Spread::deserialize(policy.manifest(namespace, target, existing))?);
             }
             let mut item =
-                measure.item(action, target, Some(&ruling.workload.manifest), after.as_ref());
+                present.item(action, target, Some(&ruling.workload.manifest), after.as_ref());
             (item.policy, (item.reason, item.message)) =
                 (Some(policy.name.clone()), fleet::obstacle(&ruling.outcome).unzip());
             items.insert(target.clone(), item);
@@ -236,7 +242,7 @@ impl Comparison<'_> {
         {
             if !items.contains_key(*target) {
                 let manifest: Option<Value> = client.target(namespace, target).await?;
-                let mut item = measure.item(Action::Delete, target, manifest.as_ref(), None);
+                let mut item = present.item(Action::Delete, target, manifest.as_ref(), None);
                 (item.reason, item.message) =
                     (Some("NotSelected"), Some("No policy selects it any more".into()));
                 items.insert((*target).clone(), item);
@@ -249,7 +255,7 @@ impl Comparison<'_> {
         &self,
         id: &Id,
         manifest: &Manifest,
-        measure: &Measure<'_>,
+        present: &LiveNamespace<'_>,
     ) -> anyhow::Result<(Target, Item)> {
         let (after, spec): (Spread, _) = (manifest.typed()?, files::spec(manifest)?);
         let target = &after.layout.as_ref().map_err(|wrong| manifest.error(wrong))?.target;
@@ -264,7 +270,7 @@ impl Comparison<'_> {
         let live: Option<Value> = self.client.get(&Query::one::<WorkloadSpread>(id)).await?;
         let live = live.and_then(|live| WorkloadSpreadSpec::deserialize(&live["spec"]).ok());
         let (previous_target, rival) =
-            (live.as_ref().and_then(|spec| spec.target_ref.target()), measure.in_force(target));
+            (live.as_ref().and_then(|spec| spec.target_ref.target()), present.in_force(target));
         let context = validation::Context {
             previous_target: previous_target.as_ref(),
             stored: live.as_ref().map_or(&[], |spec| &spec.subsets),
@@ -287,7 +293,7 @@ impl Comparison<'_> {
         let action = live.map_or(Action::Create, |live| {
             if live == spec { Action::Unchanged } else { Action::Update }
         });
-        Ok((target.clone(), measure.item(action, target, workload.as_ref(), Some(&after))))
+        Ok((target.clone(), present.item(action, target, workload.as_ref(), Some(&after))))
     }
 }
 

@@ -26,7 +26,7 @@ impl Args {
             Reference::Workload(target) => {
                 printer.print(&workload::explain(&client, &namespace, target).await?)
             }
-            Reference::Spread(name) | Reference::Layout(name) => {
+            Reference::Spread(name) | Reference::Policy(name) => {
                 anyhow::bail!("explain takes a pod or a workload; try kubectl spread status {name}")
             }
         }

@@ -69,7 +69,8 @@ pub async fn explain(client: &Client, namespace: &str, name: &str) -> anyhow::Re
     Ok(report)
 }
 
-/// The spread that the pod is marked with, or else the one that targets its owner or the one above.
+/// The spread that the pod is marked with. For an unmarked pod, the spread that targets the pod's
+/// owner, or that owner's owner.
 async fn spread_of<'a>(
     client: &Client,
     pod: &Pod,

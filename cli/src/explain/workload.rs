@@ -25,7 +25,7 @@ pub struct Report {
     spread: Option<String>,
     policy: Option<String>,
     why: String,
-    /// What each policy that selects it makes of it.
+    /// What each SpreadPolicy that selects the workload decides about it.
     notes: Vec<String>,
     status: Option<SpreadReport>,
 }
@@ -36,7 +36,7 @@ pub async fn explain(client: &Client, namespace: &str, target: &Target) -> anyho
     let spreads: Vec<_> =
         cluster::spreads(client, namespace).await?.into_iter().map(Arc::new).collect();
     let its =
-        spreads.iter().filter(|one| one.in_force().is_some_and(|policy| policy.target == *target));
+        spreads.iter().filter(|one| one.in_force().is_some_and(|layout| layout.target == *target));
     let spread = its.min_by_key(|one| one.origin().is_some()).cloned();
     let policy =
         spread.as_deref().and_then(Spread::origin).map(|origin| origin.grant.policy.clone());
@@ -51,7 +51,8 @@ pub async fn explain(client: &Client, namespace: &str, target: &Target) -> anyho
     };
     let mut status = None;
     if let Some(spread) = &spread {
-        status = Some(SpreadReport::read(client, spread, &cluster::nodes(client).await).await);
+        status =
+            Some(SpreadReport::read(client, spread, None, &cluster::nodes(client).await).await);
     }
     let notes = notes.unwrap_or_else(|error| vec![format!("{error:#}")]);
     Ok(Report {

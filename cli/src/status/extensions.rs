@@ -25,7 +25,7 @@ pub struct ExtensionReport {
     namespace: String,
     pub name: String,
     status: Value,
-    /// `None` if it is malformed.
+    /// `None` if the object is malformed.
     #[serde(skip)]
     object: Option<Object>,
 }
@@ -34,10 +34,11 @@ enum Object {
     Rebalancer(Box<Rebalancer>),
     Grid(Box<StatefulGrid>),
     Sync(Box<ConfigSync>),
-    Layout(Box<SpreadPolicy>),
+    Policy(Box<SpreadPolicy>),
 }
 
-/// A SpreadPolicy is in no namespace.
+/// The queries for our own kinds. SpreadPolicies are cluster-scoped, so they are included only if
+/// `with_policies` is set.
 pub fn queries(namespace: &str, with_policies: bool) -> impl Iterator<Item = Query> {
     let policies = with_policies.then(|| Query::all::<SpreadPolicy>(""));
     let others = [Query::all::<Rebalancer>, Query::all::<StatefulGrid>, Query::all::<ConfigSync>];
@@ -70,7 +71,7 @@ impl ExtensionReport {
         let object = match kind {
             "Rebalancer" => serde_json::from_value(manifest).map(Object::Rebalancer),
             "StatefulGrid" => serde_json::from_value(manifest).map(Object::Grid),
-            "SpreadPolicy" => serde_json::from_value(manifest).map(Object::Layout),
+            "SpreadPolicy" => serde_json::from_value(manifest).map(Object::Policy),
             _ => serde_json::from_value(manifest).map(Object::Sync),
         };
         Some(Self { kind: kind.into(), namespace, name, status, object: object.ok() })
@@ -84,7 +85,7 @@ impl ExtensionReport {
             || items(&self.status["problems"]).next().is_some()
     }
 
-    /// The spread whose pods it moves.
+    /// For a Rebalancer, the name of the spread whose pods it moves.
     pub fn spread(&self) -> Option<&str> {
         let Object::Rebalancer(rebalancer) = self.object.as_ref()? else { return None };
         rebalancer.spec.workload_spread.as_deref()
@@ -98,7 +99,7 @@ impl fmt::Display for ExtensionReport {
             Some(Object::Rebalancer(rebalancer)) => moves(f, &id, rebalancer),
             Some(Object::Grid(grid)) => units(f, &id, grid),
             Some(Object::Sync(sync)) => versions(f, &id, sync),
-            Some(Object::Layout(policy)) => workloads(f, &self.name, policy),
+            Some(Object::Policy(policy)) => workloads(f, &self.name, policy),
             None => {
                 let conditions = Vec::deserialize(&self.status["conditions"]).unwrap_or_default();
                 heading(f, &id, &self.kind, &conditions)
@@ -178,7 +179,7 @@ fn units(f: &mut fmt::Formatter<'_>, id: &str, grid: &StatefulGrid) -> fmt::Resu
 
 fn versions(f: &mut fmt::Formatter<'_>, id: &str, sync: &ConfigSync) -> fmt::Result {
     let mut status = sync.status.clone().unwrap_or_default();
-    // This one is good news when it is false.
+    // RestartRequired is healthy when it is false, so `heading` must not report it as a problem.
     let restart = status.conditions.iter().position(|one| one.type_ == "RestartRequired");
     let restart = restart.map(|i| status.conditions.remove(i)).filter(|one| one.status == "True");
     let what = format!("ConfigSync of ConfigMap {}", sync.spec.config_map);

@@ -1,4 +1,4 @@
-//! `status`: what is there beside what was declared, once or as it changes.
+//! `status`: compares what is in the cluster with what was declared, once or after each change.
 
 mod extensions;
 mod overview;
@@ -20,8 +20,9 @@ use crate::{
     output::{self, BAD, Format, GOOD, Items, Printer, STRONG},
 };
 
-/// Beyond this many spreads, a namespace is listed whole.
-const FEW: usize = 4;
+/// Up to this many spreads of a namespace are read with requests of their own, concurrently. With
+/// more spreads, listing the whole namespace once is cheaper.
+const MAX_READ_SINGLY: usize = 4;
 /// Moves the cursor home and clears the screen.
 const CLEAR: &str = "\x1b[H\x1b[2J";
 
@@ -86,7 +87,7 @@ impl Args {
         let queries =
             [Query::all::<WorkloadSpread>(&namespace)].into_iter().chain(self.queries(&namespace));
         let watch = |one: Query| client.try_watch(&Query::new(one.resource, &one.id.namespace));
-        let is_news = |event: &Result<Event<Value>, _>| match event {
+        let is_relevant = |event: &Result<Event<Value>, _>| match event {
             Ok(Event::Applied(object) | Event::Deleted(object)) => {
                 ["/metadata/name", "/spec/workloadSpread", "/spec/targetRef/name"].iter().any(
                     |name| {
@@ -100,7 +101,7 @@ impl Args {
             Ok(Event::ListStarted) | Err(_) => false,
         };
         let mut changes = stream::select_all(queries.map(watch))
-            .filter(|event| std::future::ready(is_news(event)))
+            .filter(|event| std::future::ready(is_relevant(event)))
             .ready_chunks(4096);
         output::write(&format!("{separator}{shown}"))?;
         while changes.next().await.is_some() {
@@ -129,14 +130,16 @@ impl Args {
     }
 
     fn render(&self, mut items: Vec<Report>, printer: Printer) -> anyhow::Result<String> {
-        items.retain(|item| match item {
-            _ if !self.problems => true,
-            Report::Spread(spread) => spread.problem().is_some(),
-            Report::Extension(other) => other.has_problem(),
-        });
-        match self.all_namespaces && self.name.is_none() && !self.details {
-            true => printer.render(&Overview { items }),
-            false => printer.render(&Items { items }),
+        if self.problems {
+            items.retain(|item| match item {
+                Report::Spread(spread) => spread.problem().is_some(),
+                Report::Extension(other) => other.has_problem(),
+            });
+        }
+        if self.all_namespaces && self.name.is_none() && !self.details {
+            printer.render(&Overview { items })
+        } else {
+            printer.render(&Items { items })
         }
     }
 
@@ -150,16 +153,24 @@ impl Args {
         let nodes = &cluster::nodes(client).await;
         let namespaces =
             spreads.chunk_by(|a, b| a.id.namespace == b.id.namespace).map(async |spreads| {
-                let views =
-                    if spreads.len() > FEW { cluster::views(client, spreads).await } else { None };
+                let views = if spreads.len() > MAX_READ_SINGLY {
+                    cluster::views(client, spreads).await
+                } else {
+                    None
+                };
                 let views = views.into_iter().flatten().chain(std::iter::repeat_with(|| None));
                 let reports = spreads
                     .iter()
                     .zip(views)
-                    .map(|(spread, view)| SpreadReport::knowing(client, spread, view, nodes));
-                stream::iter(reports).buffered(FEW).map(Report::Spread).collect::<Vec<_>>().await
+                    .map(|(spread, view)| SpreadReport::read(client, spread, view, nodes));
+                stream::iter(reports)
+                    .buffered(MAX_READ_SINGLY)
+                    .map(Report::Spread)
+                    .collect::<Vec<_>>()
+                    .await
             });
-        let mut items = stream::iter(namespaces).buffered(8).concat().await;
+        let mut items =
+            stream::iter(namespaces).buffered(cluster::CONCURRENT_REQUESTS).concat().await;
         let mut others = ExtensionReport::read_all(client, self.queries(namespace)).await?;
         others.retain(|other| {
             self.is_chosen(&other.name)
@@ -170,7 +181,8 @@ impl Args {
     }
 }
 
-/// The first line of a report, and a line for each condition that does not hold.
+/// Writes the first line of a report, and a line for each condition that is not true or has a
+/// message.
 fn heading(
     f: &mut fmt::Formatter<'_>,
     id: &str,
@@ -197,11 +209,11 @@ fn heading(
     Ok(())
 }
 
-/// `have` of `wanted` as a bar, in which `largest` fills the width.
+/// Draws `have` of `wanted` pods as a bar, scaled so that `largest` fills the width.
 fn bar(have: u64, wanted: u64, largest: u64) -> String {
     const WIDTH: u64 = 30;
     let cells = |count: u64| (count * WIDTH).div_ceil(largest.max(WIDTH)) as usize;
-    // However small the scale, a difference shows.
+    // A difference gets at least one cell, even if scaling would round it to none.
     let odd = |more: u64, fewer: u64| {
         cells(more).saturating_sub(cells(fewer)).max(usize::from(more > fewer))
     };

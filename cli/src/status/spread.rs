@@ -28,7 +28,7 @@ pub struct SpreadReport {
     namespace: String,
     name: String,
     target: String,
-    /// The SpreadPolicy that keeps it.
+    /// The SpreadPolicy that manages the spread.
     #[serde(skip_serializing_if = "Option::is_none")]
     policy: Option<String>,
     shape: String,
@@ -54,7 +54,7 @@ struct Revision {
     /// With `balanceAcross`, the pods in each domain.
     #[serde(skip_serializing_if = "String::is_empty")]
     domains: String,
-    first_to_go: Vec<Leaver>,
+    first_to_go: Vec<LeavingPod>,
 }
 
 #[derive(Serialize)]
@@ -75,7 +75,7 @@ struct Subset {
 }
 
 #[derive(Serialize)]
-struct Leaver {
+struct LeavingPod {
     pod: String,
     subset: Option<String>,
 }
@@ -83,13 +83,12 @@ struct Leaver {
 impl SpreadReport {
     pub const HEADER: [&str; 6] = ["NAMESPACE", "WORKLOAD", "SPREAD", "SHAPE", "READY", "PROBLEM"];
 
-    /// One spread that cannot be read hides no other.
-    pub async fn read(client: &Client, spread: &Spread, nodes: &[Node]) -> Self {
-        Self::knowing(client, spread, None, nodes).await
-    }
-
-    /// The same, with its target and pods if they have been read.
-    pub async fn knowing(
+    /// Builds the report. `view` has the spread's target and pods, if the caller has read them
+    /// already.
+    ///
+    /// A failure is recorded in the report and not returned, so that one unreadable spread does not
+    /// hide the others.
+    pub async fn read(
         client: &Client,
         spread: &Spread,
         view: Option<TargetView>,
@@ -130,7 +129,7 @@ impl SpreadReport {
         report
     }
 
-    /// The gravest thing that is not as declared.
+    /// The most serious way in which the spread is not as declared, as a reason.
     pub fn problem(&self) -> Option<&str> {
         let failed =
             |type_| self.conditions.iter().find(|one| one.type_ == type_ && one.status != "True");
@@ -203,7 +202,7 @@ impl Revision {
             }
         };
         let order = revision.scale_in_order(&layout.target.kind);
-        let leaver = |pod: &Pod| Leaver {
+        let leaving = |pod: &Pod| LeavingPod {
             pod: pod.id.name.clone(),
             subset: subset_of(pod).map(|i| layout.subsets[i].name.clone()),
         };
@@ -221,7 +220,7 @@ impl Revision {
             replicas: revision.size,
             subsets: revision.members.iter().enumerate().map(subset).collect(),
             unplaced: revision.unplaced.len() as u64,
-            first_to_go: order.into_iter().take(FIRST_TO_GO).map(leaver).collect(),
+            first_to_go: order.into_iter().take(FIRST_TO_GO).map(leaving).collect(),
         }
     }
 }
@@ -281,11 +280,11 @@ impl fmt::Display for Revision {
         if !self.domains.is_empty() {
             writeln!(f, "    across: {}", self.domains)?;
         }
-        let leaver = |Leaver { pod, subset }: &Leaver| {
+        let leaving = |LeavingPod { pod, subset }: &LeavingPod| {
             format!("{pod} ({})", subset.as_deref().unwrap_or("unplaced"))
         };
         if !self.first_to_go.is_empty() {
-            let pods = self.first_to_go.iter().map(leaver).collect::<Vec<_>>().join(", ");
+            let pods = self.first_to_go.iter().map(leaving).collect::<Vec<_>>().join(", ");
             writeln!(f, "    first to go: {pods}")?;
         }
         Ok(())

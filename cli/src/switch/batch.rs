@@ -1,4 +1,5 @@
-//! Remembering which switches were set for many objects at once, so that undoing that undoes no more.
+//! Remembering which switches were set by a command for many objects, so that the opposite command
+//! clears only those switches.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::api::marks;
 
-/// The objects that a command took without naming them.
+/// The selection of a command that did not name its objects, but used `--all`, `-A` or `-l`.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Batch {
@@ -14,13 +15,16 @@ pub struct Batch {
     pub labels: Option<String>,
 }
 
-/// One object's annotation: by switch, the batch that set it.
+/// The contents of one object's annotation: for each switch that is on, the batch that set it.
 #[derive(Default, Deserialize, Serialize)]
 pub struct Batches(BTreeMap<String, Batch>);
 
 impl Batch {
-    /// Whether it ends a switch that was set in this batch, or for `None` on that object alone. What
-    /// was set for fewer objects was set for a reason of their own.
+    /// Whether a command for this batch may clear a switch that was set by the batch `set_in`.
+    /// `None` means that the switch was set on the object by name.
+    ///
+    /// A switch that was set by name, or for a narrower selection, was set for a separate reason,
+    /// so it stays on.
     pub fn ends(&self, set_in: Option<&Self>) -> bool {
         let takes_in = |other: &Self| {
             self.all_namespaces >= other.all_namespaces
@@ -40,7 +44,8 @@ impl Batches {
         self.0.get(switch)
     }
 
-    /// The operations of a JSON patch that note this batch for a switch, or none.
+    /// The JSON patch operations that record `batch` as having set a switch. With `None`, they
+    /// remove the switch's entry.
     pub fn operations(
         mut self,
         manifest: &Value,

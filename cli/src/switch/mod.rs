@@ -20,7 +20,7 @@ use spread_shared::cluster::{Client, Error, Query, Write};
 
 use self::batch::{Batch, Batches};
 use crate::{
-    cluster::Named,
+    cluster::{CONCURRENT_REQUESTS, Named},
     connect::Scope,
     output::Printer,
     reference::{self, Reference},
@@ -85,7 +85,8 @@ struct Item {
     namespace: String,
     name: String,
     changed: bool,
-    /// Whether its switch stays on, since it was set apart from this selection.
+    /// Whether the object's switch stays on, because it was set by name or for a narrower
+    /// selection.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     kept: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -113,7 +114,9 @@ impl Args {
             objects.retain(|object| object.position(subset).is_some());
             ensure!(!objects.is_empty(), "none of those has a subset named {subset:?}");
         }
-        // A policy passes the switch on to its spreads, faster than we could. What was set by hand is ours to clear.
+        // Skip the spreads of a selected policy, because the controller passes the switch on to
+        // them faster than we could. The exception is clearing a switch that was set by hand on a
+        // spread, which the controller would leave on.
         let policies: BTreeSet<_> = objects
             .iter()
             .filter(|one| one.spread.is_none())
@@ -138,7 +141,7 @@ impl Args {
                 (matches!(result, Ok(true)), result.err().map(|error| format!("{error:#}")));
             Item { kind: object.query.resource.kind.clone(), namespace, name, changed, kept, error }
         });
-        let items: Vec<_> = items.buffered(8).collect().await;
+        let items: Vec<_> = items.buffered(CONCURRENT_REQUESTS).collect().await;
         let has_failed = items.iter().any(|item| item.error.is_some());
         printer.print(&Report { dry_run: self.dry_run, items, done: switch.to_string() })?;
         Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
@@ -150,7 +153,7 @@ impl Args {
         let mut found = Vec::new();
         for reference in &self.objects {
             let (mut all, missing) = match reference {
-                Reference::Layout(name) => (
+                Reference::Policy(name) => (
                     list(client, policies.clone().named(name)).await?,
                     format!("no SpreadPolicy is named {name:?}"),
                 ),
@@ -235,7 +238,7 @@ impl Object {
         Some(&self.spread.as_ref()?.in_force()?.target)
     }
 
-    /// The pointer to what has the subsets.
+    /// The JSON pointer to the part of the manifest that has the `subsets` field.
     fn spec(&self) -> &'static str {
         if self.spread.is_some() { "/spec" } else { "/spec/template" }
     }
@@ -258,12 +261,13 @@ impl Switch<'_> {
         self.subset.map_or(switches.paused, |subset| switches.closed.contains(subset))
     }
 
-    /// Its name among an object's [`Batches`].
+    /// The switch's key in an object's [`Batches`].
     fn key(self) -> String {
         self.subset.map_or("paused".into(), |subset| format!("closed:{subset}"))
     }
 
-    /// The pointers to where it can be on, of which we use the first.
+    /// The JSON pointers to the fields that can turn this switch on. To turn it on, we set the
+    /// first field.
     fn fields(self, object: &Object) -> anyhow::Result<Vec<String>> {
         let Some(subset) = self.subset else {
             return Ok(vec!["/spec/paused".into(), "/spec/template/paused".into()]);
@@ -275,7 +279,8 @@ impl Switch<'_> {
         Ok(vec![format!("{}/subsets/{i}/closed", object.spec())])
     }
 
-    /// Whether it is on for a reason that turning it off for this batch does not end.
+    /// Whether the switch must stay on although `batch` is being turned off, because it was set for
+    /// a separate reason.
     fn is_kept_from(self, batch: &Batch, object: &Object) -> bool {
         let is_set = |field: &String| object.manifest.pointer(field) == Some(&json!(true));
         let origin = object.spread.as_ref().and_then(Spread::origin);
@@ -285,8 +290,9 @@ impl Switch<'_> {
             && !batch.ends(Batches::of(&object.manifest).get(&self.key()))
     }
 
-    /// The operation that makes it the spread's own, so that it stays when the policy drops it.
-    fn detach(self, mut grant: Grant) -> Value {
+    /// The JSON patch operation that marks the switch as set by hand, so that it stays on when the
+    /// policy turns it off.
+    fn take_from_policy(self, mut grant: Grant) -> Value {
         match self.subset {
             Some(subset) => grant.switches.closed.retain(|name| name != subset),
             None => grant.switches.paused = false,
@@ -295,7 +301,8 @@ impl Switch<'_> {
         json!({"op": "replace", "path": path, "value": json!(grant).to_string()})
     }
 
-    /// Returns whether that changed anything. `batch` is `None` if the object was named.
+    /// Sets the switch on one object, and returns whether its value changed. `batch` is `None` if
+    /// the object was named.
     async fn set(
         self,
         client: &Client,
@@ -309,8 +316,8 @@ impl Switch<'_> {
             ensure!(self.is_on, "its policy sets that; name policy/{policy} instead");
         }
         let fields = self.fields(object)?;
-        let is_it = |subset| json!({"op": "test", "path": fields[0].replace("/closed", "/name"), "value": subset});
-        let mut operations = Vec::from_iter(self.subset.map(is_it));
+        let has_name = |subset| json!({"op": "test", "path": fields[0].replace("/closed", "/name"), "value": subset});
+        let mut operations = Vec::from_iter(self.subset.map(has_name));
         let set_in = |manifest: &Value| {
             Vec::from_iter(
                 fields.iter().filter(|field| manifest.pointer(field) == Some(&json!(true))),
@@ -323,17 +330,17 @@ impl Switch<'_> {
             &self.key(),
             batch.filter(|_| self.is_on),
         );
-        note.extend(grant.map(|grant| self.detach(grant.clone())));
-        // A switch that is on stays as it was set, unless it is now asked for by name.
+        note.extend(grant.map(|grant| self.take_from_policy(grant.clone())));
+        // If the switch already has the wanted value, keep the record of who set it. Only a command
+        // that names the object changes that record.
         if !is_change && (batch.is_some() || note.is_empty()) {
             return Ok(false);
         }
         operations.extend(note);
-        match self.is_on {
-            true => operations.push(json!({"op": "add", "path": fields[0], "value": true})),
-            false => {
-                operations.extend(set.iter().map(|field| json!({"op": "remove", "path": field})))
-            }
+        if self.is_on {
+            operations.push(json!({"op": "add", "path": fields[0], "value": true}));
+        } else {
+            operations.extend(set.iter().map(|field| json!({"op": "remove", "path": field})));
         }
         let patch = Patch::Json(serde_json::from_value(operations.into())?);
         let write = Write::Managed { patch, manager: "kubectl-spread", dry_run };

@@ -19,8 +19,8 @@ pub fn crd() -> CustomResourceDefinition {
     crd
 }
 
-/// A kind's CRD, without the `null` that an optional enum is derived with. kubectl refuses a List
-/// that holds such a CRD.
+/// A kind's CRD, with `null` removed from every enum. schemars lists `null` as a variant of an
+/// optional enum, and kubectl refuses a List that contains such a CRD.
 pub(crate) fn crd_of<K: CustomResourceExt>() -> CustomResourceDefinition {
     let mut crd = K::crd();
     let schemas = crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut());
@@ -31,7 +31,8 @@ pub(crate) fn crd_of<K: CustomResourceExt>() -> CustomResourceDefinition {
 fn drop_null_variants(schema: &mut JSONSchemaProps) {
     if let Some(variants) = &mut schema.enum_ {
         variants.retain(|variant| !variant.0.is_null());
-        // The API server then drops a null, instead of refusing it as no variant.
+        // If the field is not nullable, the API server drops a null value. Otherwise it would
+        // refuse the null for not being a variant.
         schema.nullable = None;
     }
     schema.properties.iter_mut().flatten().for_each(|(_, field)| drop_null_variants(field));

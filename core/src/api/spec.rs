@@ -35,17 +35,20 @@ use super::WorkloadSpreadStatus;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct WorkloadSpreadSpec {
-    /// The workload whose pods are placed, in the same namespace.
+    /// The workload whose pods this spread places. The workload must be in the spread's namespace.
     pub target_ref: TargetRef,
-    /// Narrows the pods that are placed.
+    /// Limits the spread to some of the workload's pods. Without a filter, the spread places all of
+    /// them.
     pub target_filter: Option<TargetFilter>,
-    /// Where pods go. Earlier subsets fill first.
+    /// The groups of nodes that pods are sent to. Earlier subsets fill first.
     pub subsets: Vec<Subset>,
     /// What happens to pods that cannot be scheduled in their subset.
     pub schedule_strategy: Option<ScheduleStrategy>,
-    /// Keeps the pods of all subsets even over zones or other domains, on scale-in too.
+    /// Spreads the workload's pods evenly over zones or other topology domains, across all subsets.
+    /// The pods also stay even when the workload scales in.
     pub balance_across: Option<BalanceAcross>,
-    /// While true, new pods start unplaced, pending ones are made again, and running ones are left alone.
+    /// Pauses the spread. While this is true, new pods start without a subset, pending pods are
+    /// deleted so that their owner creates them again, and running pods are left alone.
     pub paused: Option<bool>,
 }
 
@@ -55,9 +58,12 @@ pub struct WorkloadSpreadSpec {
 pub struct BalanceAcross {
     /// The node label whose values are the domains, such as topology.kubernetes.io/zone.
     pub topology_key: String,
-    /// As in a topology spread constraint. Defaults to 1.
+    /// The largest allowed difference between the pod counts of two domains, as in a topology
+    /// spread constraint. Defaults to 1.
     pub max_skew: Option<i32>,
-    /// ScheduleAnyway, the default, strands no pod when a domain is lost. DoNotSchedule does.
+    /// What the scheduler does with a pod that would exceed maxSkew. With ScheduleAnyway, the
+    /// default, the pod is scheduled regardless. With DoNotSchedule the pod waits, so the loss of a
+    /// domain can leave pods pending.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub when_unsatisfiable: Option<WhenUnsatisfiable>,
 }
@@ -78,7 +84,8 @@ pub enum WhenUnsatisfiable {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct TargetRef {
-    /// API version of the workload. Only its group is compared.
+    /// API version of the workload, such as apps/v1. Only the group is used to find the workload;
+    /// the version is ignored.
     pub api_version: String,
     /// Kind of the workload.
     pub kind: String,
@@ -90,10 +97,12 @@ pub struct TargetRef {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct TargetFilter {
-    /// Only pods with matching labels are placed. Absent means all pods.
+    /// The spread places only the pods whose labels match this selector. Without a selector, it
+    /// places all of the workload's pods.
     pub selector: Option<LabelSelector>,
-    /// Paths into the workload, such as spec.workers.replicas, that add up to the number of pods
-    /// that the selector matches. The status reports by it; placement does not depend on it.
+    /// Paths to replica counts in the workload, such as spec.workers.replicas. Their sum should be
+    /// the number of pods that the selector matches. The status reports against that sum; placement
+    /// does not depend on it.
     pub replicas_path_list: Option<Vec<String>>,
 }
 
@@ -101,26 +110,29 @@ pub struct TargetFilter {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Subset {
-    /// Identifies the subset, in the status and on its pods.
+    /// The subset's name, which appears in the status and on the subset's pods.
     pub name: String,
     /// The nodes that this subset's pods must run on.
     pub required_node_selector_term: Option<NodeSelectorTerm>,
     /// The v1beta1 spelling of requiredNodeSelectorTerm.
     pub required_node_selector: Option<NodeSelectorTerm>,
-    /// The nodes that this subset's pods should run on.
+    /// The nodes that the scheduler should prefer for this subset's pods.
     pub preferred_node_selector_terms: Option<Vec<PreferredSchedulingTerm>>,
     /// The v1beta1 spelling of preferredNodeSelectorTerms.
     pub preferred_node_selector: Option<Vec<PreferredSchedulingTerm>>,
     /// Tolerations added to this subset's pods.
     pub tolerations: Option<Vec<Toleration>>,
-    /// Pods that this subset gets before any cap is filled. Wins over a percentage cap.
+    /// The number of pods that this subset gets before subsets are filled up to their maxReplicas.
+    /// If maxReplicas is a percentage that gives fewer pods, minReplicas wins.
     pub min_replicas: Option<i32>,
-    /// The most pods per revision: a count, or a percentage such as "30%". Absent means no cap.
+    /// The most pods that this subset gets from each revision of the workload: a count, or a
+    /// percentage such as "30%". Without it, the subset has no cap.
     pub max_replicas: Option<IntOrString>,
-    /// While this subset is closed its pods go to the first of these that is open, beyond that
-    /// one's cap if need be.
+    /// The names of other subsets, in order. While this subset is closed, its pods go to the first
+    /// of the named subsets that is open, even if that exceeds the named subset's maxReplicas.
     pub fallback: Option<Vec<String>>,
-    /// While true, its new and pending pods go where they would if Adaptive had closed it.
+    /// Closes the subset by hand. While this is true, the subset's new and pending pods go to its
+    /// fallback or to other subsets, as they do when the Adaptive strategy closes a subset.
     pub closed: Option<bool>,
     /// A strategic merge patch for this subset's pods.
     #[schemars(default, schema_with = "schemaless")]
@@ -142,12 +154,13 @@ impl Subset {
         terms.or(self.preferred_node_selector.as_deref()).unwrap_or_default()
     }
 
-    /// Whether it is closed by hand.
+    /// Whether the subset is closed by hand, as opposed to by the circuit breaker.
     pub fn is_closed(&self) -> bool {
         self.closed == Some(true)
     }
 
-    /// Whether its pods may run on a node that a pod in no subset could not have.
+    /// Whether the subset's tolerations or patch may let a pod run on a node that an unplaced pod
+    /// could not use.
     pub fn widens(&self) -> bool {
         !self.tolerations().is_empty()
             || self.patch.as_ref().is_some_and(|patch| patch.get("spec").is_some())
@@ -161,9 +174,10 @@ impl Subset {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 pub struct ScheduleStrategy {
-    /// Adaptive moves on the pods that a subset does not take, and Fixed lets them wait. If it is
-    /// absent they move when a subset names a fallback, under a SpreadPolicy, and while the workload
-    /// has no available pod.
+    /// With Adaptive, a pod that cannot be scheduled in its subset is created again in another
+    /// subset. With Fixed, the pod waits. If the type is absent, pods move in three cases and
+    /// otherwise wait: a subset names a fallback, a SpreadPolicy manages the spread, or the
+    /// workload has no available pod.
     #[serde(rename = "type", default, skip_serializing_if = "Option::is_none")]
     pub type_: Option<StrategyType>,
     /// Settings for the Adaptive type.
@@ -182,11 +196,13 @@ pub enum StrategyType {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct AdaptiveStrategy {
-    /// How long a pod may be unschedulable before its subset closes. Defaults to 180; 0 means for ever.
+    /// How many seconds a pod may be unschedulable before its subset closes. Defaults to 180. With
+    /// 0, pods wait without limit.
     pub reschedule_critical_seconds: Option<i32>,
-    /// How long a subset stays closed before one pod may try it again. Defaults to 300.
+    /// How many seconds a subset stays closed before one pod is sent there to try it again.
+    /// Defaults to 300.
     pub unschedulable_seconds: Option<i32>,
-    /// Accepted for compatibility, without effect.
+    /// Has no effect. It is accepted so that manifests written for Kruise still apply.
     pub disable_simulation_schedule: Option<bool>,
 }
 

@@ -1,4 +1,4 @@
-//! Our own kinds together, for whoever has a manifest of any of them.
+//! The list of our own kinds, with their CRDs, and validation for a manifest of any of them.
 
 #[cfg(test)]
 mod tests;
@@ -16,7 +16,7 @@ use crate::{
     validation::{self, Extension, Findings, extension::parse},
 };
 
-/// Those that are off by default.
+/// The kinds that are disabled by default.
 pub const KINDS: [&str; 3] = ["Rebalancer", "StatefulGrid", "ConfigSync"];
 pub const ALL_KINDS: [&str; 4] = [KINDS[0], KINDS[1], KINDS[2], "SpreadPolicy"];
 
@@ -60,7 +60,8 @@ fn check_as<K: Extension>(manifest: &Value, previous: Option<&Value>) -> Finding
                 object.check_update(previous, &mut found.errors);
             }
             found.warnings.0.retain(|warning| !found.errors.0.contains(warning));
-            // The API server has pruned these, but a file still has them.
+            // The API server prunes unknown fields before it calls the webhook, but a manifest from
+            // a file still has them.
             for field in
                 validation::unknown_fields::<K>(&json!({"metadata": {}, "spec": manifest["spec"]}))
             {

@@ -19,7 +19,7 @@ fn positions(order: &[Value]) -> HashMap<&Value, usize> {
 }
 
 impl Strategy {
-    /// What makes two items the same.
+    /// The value by which an item of the patch is matched with an item of the live list.
     fn identity(self, item: &Value) -> &Value {
         if let Self::Keyed(key) = self { &item[key] } else { item }
     }
@@ -59,7 +59,8 @@ pub fn merge_in_order(
     strategy.require_keys(order)?;
     let mut ordered = order.iter().map(|item| strategy.identity(item));
     let is_in_order = |item: &Value| match item.get(DIRECTIVE) {
-        // Kubernetes skips any directive but a deletion only while the order has items left.
+        // Kubernetes always skips an item with `$patch: delete`. It skips an item with any other
+        // directive only while the order has items left.
         Some(directive) => directive == "delete" || ordered.len() > 0,
         None => ordered.any(|next| next == strategy.identity(item)),
     };
@@ -85,11 +86,12 @@ pub fn merge_in_order(
 struct Merged {
     /// The live items that remain, then the new ones.
     items: Vec<Value>,
-    /// How many of them are live.
+    /// How many of `items` come from the live list.
     remaining: usize,
-    /// Of the patch's items, less its directives.
+    /// The identities of the patch's items, without its directives.
     named: Order,
-    /// Of the live items that deletions left, if a directive then replaced them.
+    /// If a directive replaced the list, the identities of the live items that were left after the
+    /// deletions.
     replaced: Option<Order>,
 }
 
@@ -137,8 +139,9 @@ impl Merged {
         Ok(Self { items, remaining: live.len(), named: strategy.order(named), replaced: None })
     }
 
-    /// What Kubernetes takes for the live order under `$setElementOrder`. It merges in place, so
-    /// new items that fill the room of deleted ones count as having been there.
+    /// The order that Kubernetes treats as the live order under `$setElementOrder`. Kubernetes
+    /// merges in place, so a new item that takes the position of a deleted item counts as having
+    /// been in the live list.
     fn order_after_deletions(&self, live: &[Value], strategy: Strategy) -> Order {
         let mut order = self.replaced.clone().unwrap_or_else(|| strategy.order(&self.items));
         order.truncate(live.len());
@@ -157,8 +160,9 @@ impl Merged {
     }
 }
 
-/// Puts the items that `order` names in that order, and keeps the others in theirs. An unnamed
-/// item comes before the next named one only if it did in the live list, so new items come first.
+/// Sorts the items that `order` names into that order, and keeps the other items in their present
+/// order. An item that `order` does not name goes before the next named item only if it came before
+/// that item in the live list. New items therefore come first.
 fn arrange(items: Vec<Value>, order: &Order, live: &Order, strategy: Strategy) -> Vec<Value> {
     let (order, live) = (positions(order), positions(live));
     let in_order = |item: &Value| order.get(strategy.identity(item)).copied();

@@ -169,7 +169,8 @@ pub(crate) fn without_nulls(value: &Value) -> Value {
     }
 }
 
-/// The value less every object that holds a `$patch`. `None` if it is such an object itself.
+/// The value without the objects in it that have a `$patch` key. `None` if the value itself is such
+/// an object.
 fn without_directives(value: &Value) -> Option<Value> {
     match value {
         Value::Object(fields) if fields.contains_key(DIRECTIVE) => None,

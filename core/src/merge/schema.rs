@@ -18,7 +18,7 @@ pub enum Strategy {
     Replace,
     /// A set of scalars.
     Union,
-    /// Objects that are the same if this field is.
+    /// A list of objects. Two objects are the same item if they have the same value in this field.
     Keyed(&'static str),
 }
 

@@ -8,7 +8,8 @@ use super::Kind;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct AllowList {
     entries: Vec<Allowed>,
-    /// Why the newest text is not in force.
+    /// Why the ConfigMap's latest contents could not be parsed. `entries` is then the last good
+    /// list.
     error: Option<String>,
 }
 
@@ -35,7 +36,8 @@ impl AllowList {
         }
     }
 
-    /// The list that a ConfigMap holds. A malformed one leaves the present entries in force.
+    /// The list that a ConfigMap contains. If the ConfigMap is malformed, the present entries stay
+    /// in force.
     pub fn updated(&self, config_map: &Value) -> Self {
         let text = config_map["data"][Self::KEY].as_str().filter(|text| !text.trim().is_empty());
         match text.map_or(Ok(Vec::new()), parse) {
@@ -56,12 +58,12 @@ impl AllowList {
         self.entries.iter().find(|entry| entry.kind == *kind)
     }
 
-    /// Where a custom kind has its size, if the list says so.
+    /// The path to a custom kind's replica count, if the list gives a path.
     pub fn replicas_path(&self, kind: &Kind) -> Option<&str> {
         if kind.is_custom() { self.get(kind)?.replicas_path.as_deref() } else { None }
     }
 
-    /// Whether a workload of this kind may be a target, or else how to make it so.
+    /// Checks that a workload of this kind may be a target. The error says how to allow the kind.
     pub fn check(&self, kind: &Kind) -> Result<(), String> {
         if !kind.is_custom() || self.get(kind).is_some() {
             return Ok(());
@@ -107,7 +109,8 @@ fn parse(text: &str) -> Result<Vec<Allowed>, String> {
     let document: Document = serde_path_to_error::deserialize(with_lowercase_keys(json))
         .map_err(|error| error.to_string())?;
     let kind = |entry: &Entry| Kind::in_group(&entry.group, &entry.kind);
-    // Kruise's lists also name kinds that we cannot serve. They take nothing from the others.
+    // A list written for Kruise may name kinds that we cannot serve. Those entries are skipped, and
+    // the other entries still apply.
     let allowed = |entry: Entry| {
         let (links, kind) =
             (entry.subresources.iter().flatten().filter_map(kind).collect(), kind(&entry)?);

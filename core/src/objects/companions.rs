@@ -6,7 +6,7 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::Pod;
 
-/// The pods that one term selects.
+/// The pods that one term of a required pod affinity selects.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Companions {
     /// `None` selects no pod.
@@ -44,7 +44,7 @@ struct Term {
 }
 
 impl Affinity {
-    /// Those of a pod in this namespace.
+    /// The required pod affinity terms of a pod that is in `namespace`.
     pub fn companions(self, namespace: &str) -> Box<[Companions]> {
         let terms = self
             .pod_affinity

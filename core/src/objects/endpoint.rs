@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{Object, Phase, Pod, Version, references};
 use crate::{api::marks, json::items};
 
-/// A pod, with what it takes to call it.
+/// A pod, with the extra fields that are needed to call its hooks and to judge its health.
 #[derive(Clone, Debug, Default, Deref, Deserialize, PartialEq)]
 #[serde(try_from = "Value")]
 pub struct Endpoint {
@@ -22,7 +22,7 @@ pub struct Endpoint {
     pub host: Option<String>,
     /// Whether any of its containers has ever run.
     pub has_started: bool,
-    /// Whether it has been unready ever since its kubelet took it on.
+    /// Whether the pod has been unready ever since its kubelet started it.
     pub was_never_ready: bool,
     pub unready_since: Option<Timestamp>,
     /// How long its slowest readiness probe takes to notice a failure.
@@ -31,9 +31,10 @@ pub struct Endpoint {
     pub all_restarts: i32,
     /// The restarts of the container or sidecar that has had the fewest.
     pub fewest_restarts: i32,
-    /// The ConfigMaps that it takes and that may be a ConfigSync's proven copy.
+    /// The ConfigMaps that the pod uses and whose names look like a ConfigSync's proven copy.
     pub proven_copies: Vec<String>,
-    /// The annotations of the extensions.
+    /// The pod's annotations that the extensions read: those about config and restarts, and
+    /// [`marks::RETIRING`].
     pub annotations: BTreeMap<String, String>,
 }
 
@@ -95,7 +96,8 @@ impl TryFrom<Value> for Endpoint {
             .find(|condition| condition["type"] == "Ready" && condition["status"] == "False");
         let unready_since = unready.and_then(|unready| time(&unready["lastTransitionTime"]));
         Ok(Self {
-            // The kubelet sets both in its first report, each in whole seconds.
+            // The kubelet sets `startTime` and the Ready condition in its first report. Both are in
+            // whole seconds, so they can differ by one.
             was_never_ready: unready_since
                 .zip(time(&status["startTime"]))
                 .is_some_and(|(since, start)| since.duration_since(start).as_secs() <= 1),

@@ -20,7 +20,13 @@ pub enum Kind {
     /// Argo's Rollout.
     Rollout,
     /// Any other custom resource. It is spread only if the [`AllowList`](super::AllowList) has it.
-    Custom(Arc<(String, String)>),
+    Custom(Arc<CustomKind>),
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CustomKind {
+    group: String,
+    name: String,
 }
 
 impl Kind {
@@ -30,7 +36,7 @@ impl Kind {
     /// The kinds that need their CRD, and no entry in the allow-list.
     pub const WELL_KNOWN: [Self; 3] = [Self::CloneSet, Self::AdvancedStatefulSet, Self::Rollout];
 
-    /// Those that need no entry in the allow-list.
+    /// All the kinds that need no entry in the allow-list.
     pub fn known() -> impl Iterator<Item = Self> {
         Self::BUILT_IN.into_iter().chain([Self::CronJob]).chain(Self::WELL_KNOWN)
     }
@@ -41,12 +47,15 @@ impl Kind {
     }
 
     pub fn in_group(group: &str, name: &str) -> Option<Self> {
-        // The group of a CRD has a dot. Groups go into request paths, so nothing else will do.
+        // A CRD's group is a domain name with a dot. We put the group into request paths, so we
+        // accept nothing else.
         let is_custom =
             || group.contains('.') && crate::api::marks::is_domain(group) && !name.is_empty();
-        Self::known()
-            .find(|kind| kind.group() == group && kind.name() == name)
-            .or_else(|| is_custom().then(|| Self::Custom(Arc::new((group.into(), name.into())))))
+        Self::known().find(|kind| kind.group() == group && kind.name() == name).or_else(|| {
+            is_custom().then(|| {
+                Self::Custom(Arc::new(CustomKind { group: group.into(), name: name.into() }))
+            })
+        })
     }
 
     pub fn group(&self) -> &str {
@@ -55,7 +64,7 @@ impl Kind {
             Self::Job | Self::CronJob => "batch",
             Self::CloneSet | Self::AdvancedStatefulSet => "apps.kruise.io",
             Self::Rollout => "argoproj.io",
-            Self::Custom(custom) => &custom.0,
+            Self::Custom(custom) => &custom.group,
         }
     }
 
@@ -68,7 +77,7 @@ impl Kind {
             Self::CronJob => "CronJob",
             Self::CloneSet => "CloneSet",
             Self::Rollout => "Rollout",
-            Self::Custom(custom) => &custom.1,
+            Self::Custom(custom) => &custom.name,
         }
     }
 
@@ -94,7 +103,8 @@ impl Kind {
         matches!(self, Self::Deployment | Self::Rollout)
     }
 
-    /// The kind that makes its pods for it, one object for each revision, if that is fixed.
+    /// The kind through which this kind always creates its pods, with one object for each revision.
+    /// For a Deployment that is ReplicaSet.
     pub fn delegate(&self) -> Option<Self> {
         match self {
             _ if self.has_replica_sets() => Some(Self::ReplicaSet),
@@ -103,19 +113,21 @@ impl Kind {
         }
     }
 
-    /// Whether it makes pods itself. A pod that names a Deployment as its controller, as Flink's
-    /// workers do, is another program's, and no part of the Deployment's size.
+    /// Whether this kind creates pods directly. A Deployment does not. If a pod names a Deployment
+    /// as its controller, as Flink's workers do, another program created the pod, and it does not
+    /// count towards the Deployment's size.
     pub fn makes_pods(&self) -> bool {
         self.delegate().is_none()
     }
 
-    /// Where a kind of Kubernetes' own is served. The others must be discovered.
+    /// The API resource of a kind that is part of Kubernetes. `None` for other kinds, whose
+    /// resource must be discovered.
     pub fn resource(&self) -> Option<ApiResource> {
         let version = || GroupVersionKind::gvk(self.group(), "v1", self.name());
         (self.is_built_in() || self.is_cron_job()).then(|| ApiResource::from_gvk(&version()))
     }
 
-    /// The revision of a pod with these labels that an object of this kind owns.
+    /// The revision of a pod that has these labels and is owned by an object of this kind.
     pub fn revision<'a>(&self, labels: &'a Labels) -> &'a str {
         if !matches!(self, Self::Deployment | Self::ReplicaSet) {
             return UNVERSIONED;
@@ -142,7 +154,7 @@ pub struct Owner {
     pub uid: String,
 }
 
-/// The pod that controls another.
+/// A pod that is the controlling owner of another pod, as a Spark driver is of its executors.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Driver {
     pub name: String,
@@ -150,7 +162,8 @@ pub struct Driver {
 }
 
 impl Owner {
-    /// The most owners above a pod that are followed, so that a cycle of them ends.
+    /// We follow at most this many owner references up from a pod, so that a cycle of owners cannot
+    /// cause an endless loop.
     pub const LONGEST_CHAIN: usize = 5;
 }
 

@@ -22,7 +22,8 @@ impl Id {
     }
 }
 
-/// A `resourceVersion`. Kubernetes promises its order from 1.35, and etcd has always kept it.
+/// A `resourceVersion`, as a number. Kubernetes guarantees from 1.35 that versions can be compared,
+/// and with etcd they always could be.
 #[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub u64);
 
@@ -38,7 +39,8 @@ impl<'de> Deserialize<'de> for Version {
 /// The start of the year 9000, which leaves room to add any wait to it.
 const FAR_FUTURE: Timestamp = Timestamp::constant(221_845_392_000, 0);
 
-/// The API server takes times up to the end of 9999 and beyond, which [`Timestamp`] does not.
+/// Reads a time, and clamps it to [`FAR_FUTURE`]. The API server accepts times up to the end of the
+/// year 9999 and beyond, which [`Timestamp`] cannot represent.
 pub(super) fn any_time<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<Timestamp>, D::Error> {

@@ -23,7 +23,7 @@ pub use admission::{Namespace, Registration};
 pub use allow_list::{AllowList, Allowed};
 pub use companions::Companions;
 pub use endpoint::Endpoint;
-pub use kind::{Driver, Kind, Owner, Target};
+pub use kind::{CustomKind, Driver, Kind, Owner, Target};
 pub(crate) use meta::Metadata;
 pub use meta::{Id, Labels, Object, Version};
 pub use node::{Node, Nodes, TERMINATION_TAINTS};

@@ -11,7 +11,8 @@ use crate::{json::entries, quantity};
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 const CORDONED: &str = "node.kubernetes.io/unschedulable";
-/// The taints of a node that an autoscaler or the cloud is removing. Karpenter does not cordon one.
+/// The taints of a node that an autoscaler or the cloud is removing. Such a node need not be
+/// cordoned: Karpenter only taints it.
 const REMOVAL_TAINTS: [&str; 5] = [
     "karpenter.sh/disrupted",
     "karpenter.sh/disruption",
@@ -33,21 +34,25 @@ pub struct Node {
     pub id: Id,
     pub version: Version,
     pub labels: Labels,
-    /// With those that Kubernetes is about to add because it is not ready, or is cordoned.
+    /// The node's taints, plus the taints that Kubernetes is about to add because the node is not
+    /// ready or is cordoned.
     pub taints: Vec<Taint>,
     /// Ready and not cordoned.
     pub usable: bool,
-    /// Its processors, memory and devices, if it has reported any.
+    /// The node's allocatable CPU, memory, huge pages and devices. Empty if the node has reported
+    /// none.
     pub allocatable: Vec<(Box<str>, f64)>,
 }
 
 impl Node {
-    /// Whether its pods have stopped running, for all that can be told.
+    /// Whether the node is not ready or unreachable, so that its pods have probably stopped
+    /// running.
     pub fn is_down(&self) -> bool {
         self.taints.iter().any(|taint| taint.key == NOT_READY || taint.key == UNREACHABLE)
     }
 
-    /// Whether it has one of these taints, which give notice that it will stop.
+    /// Whether the node has a taint whose key is among `notices`. Those taints announce that the
+    /// node will stop.
     pub fn has_notice(&self, notices: &[String]) -> bool {
         self.taints.iter().any(|taint| notices.contains(&taint.key))
     }
@@ -58,7 +63,8 @@ impl Node {
         self.usable && !is_leaving && !self.has_notice(notices)
     }
 
-    /// Whether it could hold a pod that asks for this, were it empty. What we do not keep is no obstacle.
+    /// Whether the node, if it were empty, would have room for a pod that requests this amount. The
+    /// answer is yes for a resource that `allocatable` does not track.
     pub fn may_hold(&self, resource: &str, amount: f64) -> bool {
         let has = self
             .allocatable
@@ -146,14 +152,14 @@ impl Object for Node {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Spec {
-    taints: Vec<Timeless>,
+    taints: Vec<TaintWithoutTime>,
     unschedulable: bool,
 }
 
-/// A taint without its `timeAdded`, which can be any time.
+/// A taint without its `timeAdded`, which could be a time that fails to parse.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Timeless {
+struct TaintWithoutTime {
     key: String,
     value: Option<String>,
     effect: String,
@@ -168,8 +174,12 @@ struct Status {
 
 impl From<Wire<Spec, Status>> for Node {
     fn from(Wire { metadata, spec, status }: Wire<Spec, Status>) -> Self {
-        let taint =
-            |Timeless { key, value, effect }| Taint { key, value, effect, time_added: None };
+        let taint = |TaintWithoutTime { key, value, effect }| Taint {
+            key,
+            value,
+            effect,
+            time_added: None,
+        };
         let mut taints: Vec<_> = spec.taints.into_iter().map(taint).collect();
         let is_ready = |status_| condition(&status.conditions, "Ready", status_).is_some();
         let implied = [

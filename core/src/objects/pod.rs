@@ -30,7 +30,7 @@ pub struct Pod {
     pub owner: Option<Arc<Owner>>,
     /// The pod that controls it, as a Spark driver does its executors.
     pub driver: Option<Box<Driver>>,
-    /// The pods that it must run beside, while it has no node.
+    /// The terms of the pod's required pod affinity. They are kept only while the pod has no node.
     pub companions: Box<[Companions]>,
     /// See [`marks::FOLLOWS`].
     pub has_followed: bool,
@@ -50,7 +50,8 @@ pub struct Pod {
     pub moving: bool,
     /// See [`marks::RETIRING`].
     pub retiring: bool,
-    /// See [`marks::RELEASED`]. Such a pod counts as having no owner.
+    /// Set if version 0.1.0 detached the pod from its ReplicaSet; see [`marks::RELEASED`]. A
+    /// detached pod counts as having no owner.
     pub released: Option<Box<Release>>,
     /// See [`marks::REPLACES`].
     pub replacement: Option<Box<Replacement>>,
@@ -65,13 +66,13 @@ pub struct Pod {
     pub created: Timestamp,
     pub ready_since: Option<Timestamp>,
     pub restarts: u32,
-    /// The scheduler's words, while it finds no node.
+    /// The scheduler's message, while it finds no node for the pod.
     pub unschedulable: Option<String>,
     /// Whether the scheduler has promised it a node, from which it is evicting other pods.
     pub nominated: bool,
 }
 
-/// In the order in which a ReplicaSet gives pods up.
+/// A pod's phase. A ReplicaSet deletes pods in an earlier phase first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     #[default]
@@ -95,7 +96,7 @@ impl Pod {
         self.is_active() && self.node.is_none() && self.unschedulable.is_some()
     }
 
-    /// Its mark as a surge's new pod, until it has joined its ReplicaSet.
+    /// The mark of a surge's replacement, as long as the pod has not yet joined its ReplicaSet.
     pub fn replaces(&self) -> Option<&Replacement> {
         self.replacement.as_deref().filter(|mark| mark.is_waiting())
     }
@@ -108,7 +109,8 @@ impl Pod {
         self.owner.as_ref().map(|owner| &owner.target.kind)
     }
 
-    /// The key of this pod's list in the ledger. Each revision has the whole caps to itself.
+    /// The revision that the ledger counts this pod under. The caps apply to each revision
+    /// separately.
     pub fn revision(&self) -> &str {
         self.owner_kind().map_or(UNVERSIONED, |kind| kind.revision(&self.labels))
     }
@@ -119,7 +121,8 @@ impl Pod {
         Some(&matched.subset)
     }
 
-    /// The spread that has given it rules for the scheduler, if any has.
+    /// The name of the spread that added scheduling rules to this pod, either by placing it or by
+    /// keeping it off closed subsets.
     pub fn ruled_by(&self) -> Option<&str> {
         self.matched.as_ref().map(|matched| matched.name.as_str()).or(self.kept_off_by.as_deref())
     }
@@ -129,7 +132,7 @@ impl Pod {
         self.own_record_key().unwrap_or(&self.id.name)
     }
 
-    /// The same, if the pod carries it.
+    /// The key of this pod's creating record, if one of the pod's annotations has it.
     pub fn own_record_key(&self) -> Option<&str> {
         self.matched.as_ref().and_then(|matched| matched.uid.as_deref()).or(self.record.as_deref())
     }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 /// The scheduler sets it on a claim whose disk is being made for one node.
 const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
-/// The labels by which volumes from before CSI are tied to nodes, each with its older spelling.
+/// The labels that limit a volume from before CSI to some nodes, each with its older spelling.
 const TOPOLOGY: [[&str; 2]; 2] = [
     ["topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"],
     ["topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region"],
@@ -14,9 +14,10 @@ const TOPOLOGY: [[&str; 2]; 2] = [
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Claim {
     pub name: String,
-    /// Until it is, it may yet be tied to any node.
+    /// Whether the claim has a volume. An unbound claim may still pin its pod to any node.
     pub is_bound: bool,
-    /// A node must meet one term of each. None if every node will do.
+    /// A node reaches the volume if it meets at least one term of each inner list. Empty if every
+    /// node reaches the volume.
     pub affinity: Vec<Vec<NodeSelectorTerm>>,
 }
 
@@ -26,7 +27,8 @@ impl Claim {
         claim["spec"]["volumeName"].as_str().filter(|name| !name.is_empty())
     }
 
-    /// From the manifests of the claim and of its volume. One that does not exist is `Null`.
+    /// Reads the manifests of a claim and of its volume. Pass `Null` for an object that does not
+    /// exist.
     pub fn new(name: &str, claim: &Value, volume: &Value) -> Self {
         let is_bound = !volume.is_null();
         let mut affinity = Vec::new();
@@ -47,7 +49,8 @@ impl Claim {
     }
 }
 
-/// As the scheduler has it: a node in one of the volume's zones, or one that is in no zone at all.
+/// Turns a volume's zone or region label into node selector terms. As in the scheduler, a node
+/// qualifies if it is in one of the volume's zones, or if it has no zone or region label at all.
 fn by_label(labels: &Value, [key, old_key]: [&str; 2]) -> Option<Vec<NodeSelectorTerm>> {
     let term = |all| NodeSelectorTerm { match_expressions: Some(all), match_fields: None };
     let absent = |key| requirement(key, "DoesNotExist", []);

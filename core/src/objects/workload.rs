@@ -21,29 +21,30 @@ pub struct Workload {
     pub generation: i64,
     pub owner: Option<Owner>,
     pub deleting: bool,
-    /// Its declared size: `replicas`, or the `parallelism` of a Job or of a CronJob's.
+    /// The declared size: `replicas`, or the `parallelism` of a Job or of a CronJob's job template.
     pub size: u64,
     /// How many active pods it asks for now. Less than `size` for a Job near its end.
     pub wants: u64,
     /// How many active pods its own controller last counted.
     pub counted: u64,
-    /// Whether its controller is known to have stopped acting on earlier specs.
+    /// Whether the workload's controller is known to have seen the present spec, and so no longer
+    /// acts on an earlier spec.
     pub settled: bool,
     /// Whether its last attempt to create pods failed.
     pub failing: bool,
     /// A ReplicaSet's place in its Deployment's history: higher is newer.
     pub rollout: u64,
-    /// The revision of its pods, if it is a ReplicaSet.
+    /// For a ReplicaSet, the revision of its pods.
     pub revision: String,
     /// How many pods beyond its size a Deployment allows itself.
     pub max_surge: u64,
-    /// Whether it makes each pod only once the one before is ready.
+    /// Whether the workload creates each pod only after the previous pod is ready.
     pub ordered: bool,
     /// A StatefulSet's first ordinal.
     pub first_ordinal: u64,
     /// The ordinals that Kruise's StatefulSet skips, in order of their start.
     pub reserved: Vec<RangeInclusive<u64>>,
-    /// Its pod selector. One that is not known selects every pod.
+    /// The workload's pod selector. If the selector is not known, this value selects every pod.
     pub selector: Selector,
 }
 
@@ -51,7 +52,8 @@ impl Workload {
     /// What a workload `wants` when nothing says how many pods it has.
     pub const UNBOUNDED: u64 = u32::MAX as u64;
 
-    /// The workload at a size that was found elsewhere than in `spec.replicas`, if at all.
+    /// Overrides the size, for a kind that does not keep it in `spec.replicas`. `None` means that
+    /// the size is not known.
     pub fn sized(self, size: Option<u64>) -> Self {
         let size = size.map(|size| size.min(Self::UNBOUNDED));
         Self { size: size.unwrap_or(0), wants: size.unwrap_or(Self::UNBOUNDED), ..self }
@@ -179,7 +181,8 @@ impl From<Wire<Lenient<Spec>, Lenient<Status>>> for Workload {
             size: size.into(),
             wants: if idle { 0 } else { size.min(left).into() },
             counted: status.replicas.0.max(status.active.0).into(),
-            // The first spec has no earlier one, which is all that we can tell of a Job.
+            // A Job reports no observedGeneration. It counts as settled only at generation 1, when
+            // there is no earlier spec.
             settled: status.observed_generation.0.unwrap_or(1).max(1) >= metadata.generation,
             failing: holds("ReplicaFailure"),
             rollout: rollout.unwrap_or(0),
@@ -212,7 +215,8 @@ pub(crate) fn scaled(value: &IntOrString, size: u64) -> Option<u64> {
     }
 }
 
-/// Reads a selector in the form of a query, as a `scale` subresource reports it.
+/// Parses a selector from text, as a `scale` subresource reports it. kube 5.3 can print a
+/// [`Selector`], but has no parser for that text.
 pub fn parse_selector(query: &str) -> Option<Selector> {
     let mut is_in_set = false;
     let terms = query.split(|c| {

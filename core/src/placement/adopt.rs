@@ -25,17 +25,21 @@ pub struct Orphan<'a> {
 }
 
 impl Orphan<'_> {
-    /// Whether a subset might take the pod, as far as can be told without its whole manifest.
+    /// Whether any subset might take the pod. This is the part of [`Self::choose`] that needs no
+    /// full manifest.
     pub fn is_candidate(&self) -> bool {
         self.layout.subsets.iter().any(|subset| self.has_node_of(subset))
     }
 
-    /// The subset that suits the pod best: by preferred terms, then a patch that is already in
-    /// place, then room, then order. A full subset can win, since the pod is where it is.
+    /// The subset that suits the pod best. Subsets are compared by the weight of the preferred
+    /// terms that the node meets, then by whether the pod already has their patch, then by whether
+    /// they have room, and last by their order. A full subset can win, because adoption does not
+    /// move the pod.
     pub fn choose(&self, manifest: &Value, has_room: impl Fn(usize) -> bool) -> Option<usize> {
         let tolerations = Vec::<Toleration>::deserialize(&manifest["spec"]["tolerations"]);
         let tolerations = tolerations.unwrap_or_default();
-        // Other taints keep pods from arriving, and this one has arrived.
+        // Only NoExecute taints matter. The other effects keep a pod from being scheduled, and this
+        // pod is on the node already.
         let qualifies = |subset: &Subset| {
             self.has_node_of(subset)
                 && self.node.is_tolerated(&["NoExecute"], &[&tolerations, subset.tolerations()])
@@ -51,7 +55,8 @@ impl Orphan<'_> {
         subsets.max_by_key(|(i, subset)| score(*i, subset)).map(|(i, _)| i)
     }
 
-    /// A subset without a required term takes any pod, except one that was meant for elsewhere.
+    /// Whether the pod's node belongs to the subset. A subset without a required term matches any
+    /// node, but does not take a pod that this spread once placed in another subset.
     fn has_node_of(&self, subset: &Subset) -> bool {
         let was_placed = self.pod.subset_in(&self.spread.id.name).is_some();
         subset.required().map_or(!was_placed, |term| self.node.satisfies(term))
@@ -60,8 +65,8 @@ impl Orphan<'_> {
 
 /// The strategic merge patch that puts a pod in a subset. It touches only metadata.
 ///
-/// It adds labels and changes none. A Service or a budget may select by one, and would lose all of its
-/// running pods at once.
+/// The patch adds labels but never changes a label that the pod has. A Service or a
+/// PodDisruptionBudget may select by that label, and would lose all of its running pods at once.
 pub fn patch(spread: &Spread, layout: &Layout, pod: &Pod, subset: usize, reason: &str) -> Value {
     let metadata = layout.subsets[subset].patch.as_ref().and_then(|patch| patch.get("metadata"));
     let mut patch = json!({"metadata": if spread.patches_adopted { metadata } else { None }});
@@ -71,18 +76,22 @@ pub fn patch(spread: &Spread, layout: &Layout, pod: &Pod, subset: usize, reason:
     labels.retain(|key, value| {
         !(is_directive(key) || value.is_null() || pod.labels.contains_key(key))
     });
-    // What an earlier subset left goes, unless this one replaces it.
+    // Remove the label of an earlier subset. `inject::mark` sets the new name below, if that name
+    // is a valid label value.
     labels.insert(marks::SUBSET.into(), Value::Null);
     let annotations = object_at(&mut patch, &["metadata", "annotations"]);
-    // Its cost stays for now, and must still be told for its own once it has our marks.
-    if let Some((cost, own)) = pod.cost.zip(pod.own_cost).filter(|_| !pod.retiring) {
+    // The pod keeps its present cost for now. Record the cost that its workload gave it, because
+    // once the pod has our marks, that cost could be mistaken for a cost of ours.
+    if !pod.retiring
+        && let Some((cost, own)) = pod.cost.zip(pod.own_cost)
+    {
         let noted = cost::annotations(cost, Some(own)).into_iter();
         annotations.extend(noted.filter(|(key, _)| key != marks::DELETION_COST));
     }
     annotations.insert(marks::SUBSET_HASH.into(), Value::Null);
     annotations.insert(marks::KEPT_OFF.into(), Value::Null);
     annotations.insert(marks::PLACEMENT.into(), json!(reason));
-    // The key stays, so that the recount can still match the pod with its creating record.
+    // Keep the record's key, so that the recount can still match the pod with its creating record.
     let uid = pod.matched.as_ref().and_then(|matched| matched.uid.clone());
     inject::mark(&mut patch, &spread.id.name, layout, subset, uid);
     patch

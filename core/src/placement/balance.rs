@@ -1,14 +1,17 @@
-//! `balanceAcross`: the scheduler evens out a revision's pods over zones, and their ranks keep
-//! them even on the way down.
+//! `balanceAcross`: scheduling rules spread a revision's new pods evenly over zones, and deletion
+//! costs keep the pods even during a scale-in.
 //!
-//! Three things are to be even, in this order: the revision over the zones, each subset over its
-//! zones, and the pods over the nodes. A pod can have only one soft constraint for the zone, so that
-//! one counts its subset. The revision is kept even by a preferred anti-affinity. The scheduler
-//! stretches that score over its whole range however little the zones differ, so it outweighs the
-//! constraints, which then choose among the emptiest zones.
+//! Three things should be even, in this order of priority: the revision over the zones, each subset
+//! over its zones, and the pods over the nodes.
 //!
-//! Which subset each rank belongs to is fixed by the sequence. What is free is which of a subset's
-//! pods has which of its ranks, and so the order in which the zones and the nodes lose pods.
+//! A pod can have only one soft topology spread constraint for the zone, and we use that constraint
+//! for the pod's subset. The revision is kept even by a preferred anti-affinity. The scheduler
+//! normalises the anti-affinity's score to its full range, however little the zones differ. The
+//! anti-affinity therefore outweighs the constraints, which only choose among the emptiest zones.
+//!
+//! A *rank* is a position in the scale-in order. The sequence fixes which subset each rank belongs
+//! to. We are free to choose which of a subset's pods gets which of the subset's ranks, and that
+//! choice decides the order in which zones and nodes lose pods.
 
 use std::{
     cmp::Reverse,
@@ -30,18 +33,25 @@ pub const HOSTNAME: &str = "kubernetes.io/hostname";
 const ZONE: &str = "topology.kubernetes.io/zone";
 const SOFT: &str = "ScheduleAnyway";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
-/// That of the scheduler's default constraint over nodes, which any constraint of a pod's turns off.
+/// The `maxSkew` of the scheduler's default constraint over nodes. Giving a pod any constraint
+/// turns the defaults off, so we add this constraint back.
 const NODE_SKEW: i32 = 3;
-/// It counts only against other preferred terms. A template's term of the usual 100 wins.
+/// The weight of our anti-affinity. It matters only relative to other preferred terms, so a
+/// template's term with the usual weight of 100 wins.
 const WEIGHT: i32 = 10;
-/// The work grows with their number. Over single nodes, a ReplicaSet evens out a scale-in by itself.
+/// With more domains than this, ranks are not evened out over domains, because the work grows with
+/// their number. If the domains are single nodes, a ReplicaSet evens out a scale-in by itself.
 const MAX_DOMAINS: usize = 100;
-/// One round mostly finds the order that the next would leave as it is.
+/// How often [`Ranks::improve`] runs. The first round usually finds an order that later rounds
+/// leave unchanged.
 const ROUNDS: usize = 4;
 
-/// Adds the scheduling rules to a placed pod, unless it has a constraint that stands in for them.
+/// Adds the scheduling rules to a placed pod, unless the pod has an equivalent constraint of its
+/// own.
 ///
-/// `selector` is its owner's. Where that tells nothing, the pods are known by a label that holds `group`.
+/// `selector` is the selector of the pod's owner, and the rules use it to find the pod's siblings.
+/// If it selects everything or does not match the pod, the pod gets a label with the value `group`,
+/// and the rules select by that label.
 pub fn constrain(pod: &mut Value, balance: &BalanceAcross, selector: &Selector, group: u64) {
     if has_own(pod, balance) {
         return;
@@ -64,7 +74,8 @@ pub fn constrain(pod: &mut Value, balance: &BalanceAcross, selector: &Selector, 
     let (mut constraints, mut terms) = (Vec::new(), Vec::new());
     if balance.is_hard() {
         let mut hard = constraint(key, skew, "DoNotSchedule", &revision);
-        // Or it would count only the pods of its own subset.
+        // Without this policy, the constraint would count only the pods on the nodes of this pod's
+        // subset.
         hard["nodeAffinityPolicy"] = json!("Ignore");
         constraints.push(hard);
     } else {
@@ -76,8 +87,9 @@ pub fn constrain(pod: &mut Value, balance: &BalanceAcross, selector: &Selector, 
     if key != HOSTNAME && !has_constraint(pod, HOSTNAME, SOFT) {
         constraints.push(constraint(HOSTNAME, NODE_SKEW, SOFT, &revision));
     }
-    // This stands for the scheduler's default constraint over zones. A constraint of ours would make
-    // it ignore all the others on nodes that have no zone.
+    // This term replaces the scheduler's default constraint over zones. It is not a constraint
+    // itself, because the scheduler would then ignore all the pod's other constraints on nodes that
+    // have no zone label.
     if key != ZONE {
         terms.push(apart(ZONE, 1));
     }
@@ -85,7 +97,8 @@ pub fn constrain(pod: &mut Value, balance: &BalanceAcross, selector: &Selector, 
     append(pod, &["spec", "affinity", "podAntiAffinity", PREFERRED], &terms);
 }
 
-/// Whether a pod or a template has a constraint that stands in for ours.
+/// Whether a pod or a template already has a constraint with the key and the `whenUnsatisfiable`
+/// that we would use.
 pub fn has_own(pod: &Value, balance: &BalanceAcross) -> bool {
     has_constraint(
         pod,
@@ -109,7 +122,7 @@ pub fn summary<'a>(domains: impl Iterator<Item = &'a str>) -> String {
     shown.chain(more).collect::<Vec<_>>().join(" ")
 }
 
-/// A pod that has a node, with one of its subset's ranks.
+/// A scheduled pod, with the deletion cost that gives it one of its subset's ranks.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ranked<'pod, 'a> {
     pub pod: &'pod Pod,
@@ -118,7 +131,8 @@ pub(crate) struct Ranked<'pod, 'a> {
     pub cost: i32,
 }
 
-/// Exchanges as few costs within each subset as it takes for a scale-in to keep the domains even.
+/// Swaps costs between pods of the same subset so that a scale-in keeps the domains even. It makes
+/// as few swaps as it can.
 pub(crate) fn rank<'pod>(mut pods: Vec<Ranked<'pod, '_>>) -> Vec<(&'pod Pod, i32)> {
     pods.sort_by_key(|one| Reverse(one.cost));
     let mut names: Vec<_> = pods.iter().map(|one| one.domain).collect();
@@ -134,24 +148,26 @@ pub(crate) fn rank<'pod>(mut pods: Vec<Ranked<'pod, '_>>) -> Vec<(&'pod Pod, i32
     for i in (0..pods.len()).rev().filter(|&i| before[i] != after[i]) {
         displaced.entry((pods[i].subset, before[i])).or_default().push(pods[i].pod);
     }
-    let holder = |(i, one): (usize, &Ranked<'pod, '_>)| match before[i] == after[i] {
-        true => Some((one.pod, one.cost)),
-        false => Some((displaced.get_mut(&(one.subset, after[i]))?.pop()?, one.cost)),
+    let holder = |(i, one): (usize, &Ranked<'pod, '_>)| {
+        if before[i] == after[i] {
+            return Some((one.pod, one.cost));
+        }
+        Some((displaced.get_mut(&(one.subset, after[i]))?.pop()?, one.cost))
     };
     let mut ranked: Vec<_> = pods.iter().enumerate().filter_map(holder).collect();
     if ranked.len() == pods.len() {
         let groups = Vec::from_iter(ranks.subsets.iter().copied().zip(after.iter().copied()));
-        part_neighbours(&mut ranked, &groups);
+        spread_over_nodes(&mut ranked, &groups);
     }
     ranked
 }
 
-/// Exchanges pods that have the same subset and domain, so that a scale-in thins out the fullest
-/// nodes first. A ReplicaSet does that by itself only among pods of equal cost.
+/// Swaps the ranks of pods that have the same subset and domain, so that a scale-in takes pods from
+/// the fullest nodes first. A ReplicaSet does that by itself only among pods of equal cost.
 ///
 /// `ranked` begins with the pod that stays longest, and `groups` has the subset and domain of each rank.
-fn part_neighbours(ranked: &mut [(&Pod, i32)], groups: &[(usize, usize)]) {
-    // By group and node, the positions of the pods that are yet to be passed.
+fn spread_over_nodes(ranked: &mut [(&Pod, i32)], groups: &[(usize, usize)]) {
+    // For each group and node, the positions in `ranked` that the loop below has not reached yet.
     let mut ahead = HashMap::<_, HashMap<_, BTreeSet<usize>>>::new();
     for (i, &(pod, _)) in ranked.iter().enumerate() {
         ahead.entry(groups[i]).or_default().entry(&pod.node).or_default().insert(i);
@@ -174,7 +190,8 @@ fn part_neighbours(ranked: &mut [(&Pod, i32)], groups: &[(usize, usize)]) {
     }
 }
 
-/// A revision's ranks, from the one that stays longest. An *order* gives each of them a domain.
+/// A revision's ranks, starting with the rank that is deleted last. An *order* is a list that
+/// assigns a domain to each rank.
 struct Ranks {
     subsets: Vec<usize>,
     domains: usize,
@@ -185,15 +202,18 @@ impl Ranks {
         (0..ROUNDS).fold(present.to_vec(), |order, _| self.improve(order))
     }
 
-    /// The most even order that keeps some beginning of this one, and of those the nearest to it.
+    /// Tries keeping prefixes of `order` of several lengths and reassigning the remaining ranks.
+    /// Returns the most even result, and among equally even results the one with the fewest
+    /// changes.
     fn improve(&self, order: Vec<usize>) -> Vec<usize> {
         let Some(first_uneven) = self.excess(&order).position(|excess| excess > 0) else {
             return order;
         };
         let steps_back = std::iter::successors(Some(1usize), |step| step.checked_mul(2));
         let kept = steps_back.map_while(|step| first_uneven.checked_sub(step)).chain([0]);
-        let others =
-            kept.flat_map(|kept| [true, false].map(|is_loath| self.redo(&order, kept, is_loath)));
+        let others = kept.flat_map(|kept| {
+            [true, false].map(|keep_ranks| self.replay_scale_in(&order, kept, keep_ranks))
+        });
         let score = |other: &Vec<usize>| {
             let changes = other.iter().zip(&order).filter(|(new, old)| new != old).count();
             (self.excess(other).sum::<u64>(), changes)
@@ -201,7 +221,8 @@ impl Ranks {
         others.chain([order.clone()]).min_by_key(score).unwrap_or_default()
     }
 
-    /// At each size, by how much more than one pod the fullest and the emptiest domain differ.
+    /// For each size of the workload, the difference between the fullest and the emptiest domain,
+    /// less the one pod that is unavoidable.
     fn excess(&self, order: &[usize]) -> impl Iterator<Item = u64> {
         let mut pods = vec![0u64; self.domains];
         order.iter().map(move |&domain| {
@@ -211,34 +232,38 @@ impl Ranks {
         })
     }
 
-    /// Plays a scale-in down to `kept` pods, in which each rank takes a pod of the fullest domain.
+    /// Simulates a scale-in down to `kept` pods, in which each rank removes a pod from the fullest
+    /// domain. Returns the resulting order.
     ///
-    /// Among equals that is where its subset has the most, which leaves every later rank a choice.
-    /// If it `is_loath` to change, it is first of all the pod that has the rank, or one that lost its own.
-    fn redo(&self, order: &[usize], kept: usize, is_loath: bool) -> Vec<usize> {
+    /// If several domains are equally full, the rank takes the domain in which its subset has the
+    /// most pods left, so that later ranks still have a choice. With `keep_ranks`, two preferences
+    /// come before that: the domain that has the rank now, and then a domain whose pod has lost its
+    /// rank.
+    fn replay_scale_in(&self, order: &[usize], kept: usize, keep_ranks: bool) -> Vec<usize> {
         let subsets = self.subsets.iter().max().map_or(0, |last| last + 1);
         let mut totals = vec![0; self.domains];
-        let (mut left, mut spare) = (vec![totals.clone(); subsets], vec![totals.clone(); subsets]);
+        let (mut left, mut unranked) =
+            (vec![totals.clone(); subsets], vec![totals.clone(); subsets]);
         for (i, &domain) in order.iter().enumerate() {
             totals[domain] += 1;
             left[self.subsets[i]][domain] += i64::from(i >= kept);
         }
         let mut new = order.to_vec();
         for i in (kept..order.len()).rev() {
-            let (left, spare) = (&mut left[self.subsets[i]], &mut spare[self.subsets[i]]);
-            spare[order[i]] += 1;
+            let (left, unranked) = (&mut left[self.subsets[i]], &mut unranked[self.subsets[i]]);
+            unranked[order[i]] += 1;
             let preference = |&domain: &usize| {
                 let is_same = domain == order[i];
                 (
                     totals[domain],
-                    is_loath.then_some((is_same, spare[domain])),
+                    keep_ranks.then_some((is_same, unranked[domain])),
                     left[domain],
                     is_same,
                 )
             };
             let choices = (0..self.domains).filter(|&domain| left[domain] > 0);
             new[i] = choices.max_by_key(preference).unwrap_or(order[i]);
-            for counts in [&mut totals, left, spare] {
+            for counts in [&mut totals, left, unranked] {
                 counts[new[i]] -= 1;
             }
         }

@@ -1,4 +1,4 @@
-//! The changes that the controller makes to a pod which exists.
+//! The changes that the controller makes to an existing pod.
 
 use kube_core::Selector;
 use serde_json::{Value, json};
@@ -19,23 +19,24 @@ pub enum PodChange {
     Adopt(Value),
     /// Lets a pending pod [`follow`](super::follow) another, with this patch.
     Tolerate(Value),
-    /// Corrects the marks that are given.
+    /// Sets the deletion cost and the subset label. A field that is `None` is left as it is.
     Mark { cost: Option<i32>, subset: Option<String> },
     /// Prepares a Job's pod, so that deleting it does not count as a failure.
     Untrack,
     /// Gives the pod the lowest cost, which no recount then changes.
     Retire,
-    /// Takes that back, and restores the cost that it had.
+    /// Undoes [`Self::Retire`], and restores the cost that the pod had before.
     Reinstate { cost: Option<i32> },
     /// Makes a ReplicaSet the pod's controller, with this patch.
     Join(Value),
-    /// Takes the mark off a replacement that has joined.
+    /// Removes [`marks::REPLACES`] from a replacement that has joined its ReplicaSet.
     Settle,
 }
 
 impl PodChange {
-    /// What an active pod lacks: this cost, a subset's new name, annotations that were erased, or
-    /// the subset label, which Kruise does not set.
+    /// The change that an active pod needs, if any. The pod may lack this `cost`, the new name of a
+    /// renamed subset, annotations that were erased, or the subset label, which Kruise does not
+    /// set.
     pub fn repair(spread: &Spread, layout: &Layout, pod: &Pod, cost: Option<i32>) -> Option<Self> {
         let mut label = None;
         if let Some(subset) = layout.subset_of(&spread.id.name, pod) {
@@ -54,7 +55,8 @@ impl PodChange {
         (cost.is_some() || label.is_some()).then_some(Self::Mark { cost, subset: label })
     }
 
-    /// The change without what would take the pod out of its owner's `selector`, if anything is left.
+    /// Drops from the change any label that would take the pod out of its owner's `selector`.
+    /// Returns `None` if nothing is left to change.
     pub fn keeping_owner(self, pod: &Pod, selector: &Selector) -> Option<Self> {
         match self {
             Self::Mark { cost, subset: Some(name) }
@@ -94,10 +96,12 @@ impl PodChange {
                 if let Some(cost) = cost {
                     metadata["annotations"] =
                         Value::from_iter(cost::annotations(*cost, pod.own_cost));
-                    // Since this version a move may have retired the pod, or its workload may have set
-                    // a cost of its own. The API server then refuses the patch, so neither is overwritten.
+                    // Since we read the pod, a move may have retired it, or its workload may have
+                    // set a cost. With this precondition the API server then refuses the patch, so
+                    // we overwrite neither.
                     metadata["resourceVersion"] = json!(pod.version.to_string());
-                    // So that the cost can be told for ours.
+                    // An unplaced pod needs this annotation, so that its cost can be recognised as
+                    // ours.
                     if pod.matched.is_none() {
                         metadata["annotations"][marks::PLACEMENT] = json!("no subset takes it");
                     }
@@ -118,13 +122,16 @@ impl PodChange {
             Self::Reinstate { cost } => {
                 json!({"metadata": {"annotations": {marks::DELETION_COST: cost.map(|cost| cost.to_string()), marks::RETIRING: null}}})
             }
-            // Only while it is still unscheduled. The annotation lets a successor finish the move.
+            // The resourceVersion makes the patch fail if the pod has been scheduled meanwhile. The
+            // annotation lets the next leader finish the move if this process stops.
             Self::Untrack => {
                 let version = pod.version.to_string();
                 let mut metadata =
                     json!({"resourceVersion": version, "annotations": {marks::MOVING: pod.uid}});
                 match pod.index_failures.checked_sub(1) {
-                    // Only this pod knows its index's failures, so the Job must see it go, and adds one.
+                    // The failure count of this index is stored only on this pod. The Job must
+                    // therefore see the pod go, and it then adds one failure, which we subtract in
+                    // advance.
                     Some(fewer) => {
                         metadata["annotations"][marks::INDEX_FAILURES] = json!(fewer.to_string())
                     }

@@ -1,4 +1,5 @@
-//! Deletion costs: the order in which a ReplicaSet gives its pods up.
+//! Deletion costs, which set the order in which a ReplicaSet deletes its pods. The lowest cost goes
+//! first.
 
 use std::{cmp::Reverse, collections::HashMap};
 
@@ -12,19 +13,21 @@ use crate::{
 
 /// Kruise's distance between the costs of neighbouring subsets.
 const STEP: i32 = 100;
-/// A ranked pod costs this, less its slot's number.
+/// A ranked pod's cost is this number minus the number of its slot.
 const RANK_BASE: i32 = 1_000_000;
 
-/// Under `balanceAcross` a pod without a slot is ranked too, from here down.
+/// With `balanceAcross`, pods without a slot also get distinct costs, counted down from this
+/// number.
 const SLOTLESS_BASE: i32 = 750_000;
 
-/// Below every other cost: the pod that a handover removes next.
+/// The cost of the pod that a handover removes next. It is below every other cost.
 pub const LOWEST: i32 = -i32::MAX;
 
-/// Above every other cost: an old pod that a rollout holds back until the end.
+/// The cost of an old pod that is kept last in a rollout. It is above every other cost.
 pub const HELD_BACK: i32 = RANK_BASE;
 
-/// Below every rank: an old pod that a rollout removes next, to make room for a new one.
+/// The cost of an old pod that a rollout should remove next, to make room for a new pod. It is
+/// below every rank.
 pub const GIVES_WAY: i32 = -RANK_BASE;
 
 /// Whether owners of this kind read deletion costs.
@@ -32,11 +35,13 @@ pub fn applies_to(owner: &Kind) -> bool {
     matches!(owner, Kind::ReplicaSet | Kind::CloneSet)
 }
 
-/// The cost that its workload last gave a pod with these annotations, if it gave it any.
+/// The deletion cost that the pod's own workload last gave it, if any. `annotation` looks up the
+/// pod's annotations.
 pub fn own<'a>(annotation: impl Fn(&str) -> Option<&'a str>) -> Option<i32> {
     let number = |key| annotation(key)?.parse::<i32>().ok();
     let (cost, is_marked) = (number(marks::DELETION_COST), |key| annotation(key).is_some());
-    // Kruise and version 0.1.0 noted no rank, so their costs are told by their values.
+    // Kruise and version 0.1.0 did not write the rank annotation, so their costs can only be
+    // recognised by their values.
     let looks_like_ours = |cost: i32| {
         (cost % STEP == 0 && cost != 0 && cost.unsigned_abs() < 1000)
             || (RANK_BASE / 2..=HELD_BACK).contains(&cost)
@@ -53,21 +58,24 @@ pub fn own<'a>(annotation: impl Fn(&str) -> Option<&'a str>) -> Option<i32> {
     if is_ours { number(marks::OWN_COST) } else { cost }
 }
 
-/// The annotations that give a pod our cost, and keep its `own`.
+/// The annotations that give a pod our `cost`, and remember the cost that its workload gave it as
+/// `own`.
 pub fn annotations(cost: i32, own: Option<i32>) -> [(String, Value); 3] {
     [(marks::DELETION_COST, Some(cost)), (marks::RANK, Some(cost)), (marks::OWN_COST, own)]
         .map(|(key, cost)| (key.into(), json!(cost.map(|cost| cost.to_string()))))
 }
 
-/// Deals the costs of one subset's pods out anew, so that they are in the order of the pods' own costs.
-/// Pods whose own costs are equal keep the order in which they are given, from the first to go.
+/// Redistributes the costs of one subset's pods, so that the pods are deleted in the order of the
+/// costs that their workload gave them. Pods whose own costs are equal keep their order in `pods`,
+/// which starts with the first pod to be deleted.
 pub fn deal(pods: &mut [(&Pod, i32)]) {
     let own = |pod: &Pod| pod.own_cost.unwrap_or(0);
     let mut costs: Vec<_> = pods.iter().map(|(_, cost)| *cost).collect();
     costs.sort_unstable();
     pods.sort_by_key(|(pod, _)| own(pod));
     pods.iter_mut().zip(costs).for_each(|((_, cost), next)| *cost = next);
-    // Pods that share a cost are told apart within the step up to the next subset's.
+    // If several pods share one of our costs, order them by raising their costs slightly. The raise
+    // stays below `STEP`, so no pod reaches the next subset's cost.
     for alike in
         pods.chunk_by_mut(|(_, a), (_, b)| a == b).filter(|alike| alike[0].1 < RANK_BASE / 2)
     {
@@ -83,7 +91,8 @@ pub fn deal(pods: &mut [(&Pod, i32)]) {
 pub fn of_slot(layout: &Layout, subset: usize, nth: u64) -> i32 {
     let subsets = to_i32(layout.subsets.len() as u64);
     match layout.sequence.slot(subset, nth) {
-        // A pod in a fallback subset has no slot and takes the other arm: below every rank.
+        // A pod that fell back to this subset has no slot. It takes one of the arms below, and so
+        // costs less than every ranked pod.
         Some(slot) if layout.sequence.is_ranked() => {
             (RANK_BASE - to_i32(slot)).max(STEP * (subsets + 1))
         }
@@ -108,13 +117,14 @@ pub fn of_unplaced(layout: &Layout) -> i32 {
 pub struct Members<'a> {
     pub subset: usize,
     pub pods: Vec<&'a Pod>,
-    /// Admitted pods that have not been seen. Ranks are left free for them.
+    /// How many admitted pods have not been seen yet. Ranks are left free for them.
     pub creating: u64,
     pub cap: Option<u64>,
 }
 
-/// The fewest changes that give the pods within the cap the subset's first slots, one each, and
-/// mark the least valuable of the others as surplus.
+/// Returns the fewest cost changes after which each pod within the cap has one of the subset's
+/// first slots. If the subset is over its cap, its least valuable pods get the cost of surplus
+/// pods.
 pub fn repair<'a>(layout: &Layout, members: Members<'a>) -> Vec<(&'a Pod, i32)> {
     let Members { subset, mut pods, creating, cap } = members;
     let excess = cap.map_or(0, |cap| (pods.len() as u64).saturating_sub(cap)) as usize;
@@ -136,12 +146,13 @@ pub fn repair<'a>(layout: &Layout, members: Members<'a>) -> Vec<(&'a Pod, i32)> 
     changes
 }
 
-/// A ReplicaSet's own order, least valuable first. The present cost keeps the choice stable.
+/// A sort key for the order in which a ReplicaSet deletes pods, least valuable first. It includes
+/// the pod's present cost, so that repeated recounts choose the same pods.
 pub fn expendability(pod: &Pod) -> impl Ord + use<> {
     (health(pod), pod.cost.unwrap_or(0), Reverse((pod.ready_since, pod.restarts, pod.created)))
 }
 
-/// What a ReplicaSet goes by before it looks at costs.
+/// The part of a ReplicaSet's sort key that comes before the deletion cost.
 pub fn health(pod: &Pod) -> impl Ord + use<> {
     (pod.node.is_some(), pod.phase, pod.ready_since.is_some())
 }

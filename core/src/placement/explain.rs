@@ -1,4 +1,4 @@
-//! The words of the placement annotation.
+//! The text of the placement annotation.
 
 use super::{
     fit::Barriers,
@@ -9,19 +9,21 @@ use crate::spread::Layout;
 /// Keeps the annotation short however many subsets were passed over.
 const MAX_REASONS: usize = 3;
 
-/// Says why a pod goes to `chosen`: what kept it out of the subsets before, if anything did.
+/// Explains why a pod goes to `chosen`, mostly by naming what kept it out of the earlier subsets.
+/// `filled` has the number of pods in each subset.
 pub(crate) fn explain(
     layout: &Layout,
-    held: &[u64],
+    filled: &[u64],
     openings: &Openings<'_>,
     barriers: &Barriers,
     chosen: Option<usize>,
 ) -> String {
-    let size = held.iter().sum::<u64>() + 1;
+    let size = filled.iter().sum::<u64>() + 1;
     let name = |subset: usize| &layout.subsets[subset].name;
     let cap = |subset| layout.sequence.cap(subset, size);
-    let is_full = |subset: usize| cap(subset).is_some_and(|cap| held[subset] >= cap);
-    // That a subset is full is reason enough, unless a volume would have overruled that.
+    let is_full = |subset: usize| cap(subset).is_some_and(|cap| filled[subset] >= cap);
+    // If a subset is both full and barred, say that it is full. The exception is a pod that a
+    // volume pins, because the volume would have overruled the cap.
     let is_barred = |subset| !barriers.allows(subset) && (barriers.is_tied() || !is_full(subset));
     let obstacle = |subset: usize| match (openings.closed_since(subset), cap(subset)) {
         _ if is_barred(subset) => barriers.reason(subset).map(String::from),
@@ -34,7 +36,7 @@ pub(crate) fn explain(
             ))
         }
         (None, Some(cap)) if is_full(subset) => {
-            Some(format!("{} is full ({}/{cap})", name(subset), held[subset]))
+            Some(format!("{} is full ({}/{cap})", name(subset), filled[subset]))
         }
         _ => openings
             .is_blocked(subset)
@@ -42,7 +44,7 @@ pub(crate) fn explain(
     };
     let is_avoided = |i| !openings.is_open(i) || openings.is_blocked(i) || is_barred(i);
     let was_passed = |&i: &usize| chosen.is_none_or(|c| i < c) || is_avoided(i);
-    let passed = (0..held.len()).filter(|&i| chosen != Some(i)).filter(was_passed);
+    let passed = (0..filled.len()).filter(|&i| chosen != Some(i)).filter(was_passed);
     let mut reasons: Vec<_> = passed.filter_map(obstacle).take(MAX_REASONS + 1).collect();
     reasons.dedup();
     if let Some(last) = reasons.get_mut(MAX_REASONS) {
@@ -50,17 +52,17 @@ pub(crate) fn explain(
     }
     let reasons = reasons.join("; ");
     let Some(subset) = chosen else {
-        let lack = if (0..held.len()).any(is_barred) { "takes it" } else { "has room" };
+        let lack = if (0..filled.len()).any(is_barred) { "takes it" } else { "has room" };
         return format!("no subset {lack}: {reasons}");
     };
     if openings.is_open(subset) && openings.has_tripped(subset) {
         return format!("it is the probe of {}, which is closed", name(subset));
     }
     let (name, nth, floor) =
-        (name(subset), held[subset] + 1, layout.sequence.limits()[subset].floor);
+        (name(subset), filled[subset] + 1, layout.sequence.limits()[subset].floor);
     let is_named =
         |&from: &usize| !openings.is_open(from) && layout.fallbacks(from).contains(&subset);
-    if let Some(from) = openings.home(held).filter(is_named) {
+    if let Some(from) = openings.home(filled).filter(is_named) {
         return format!("fell back from {}: {reasons}", layout.subsets[from].name);
     }
     match cap(subset) {

@@ -1,9 +1,12 @@
 //! Letting a pod run beside one that a spread has sent to a tainted node.
 //!
-//! A *follower* has a required pod affinity, and its *leaders* are the pods which that selects. If a
-//! subset takes the leaders to a tainted pool, the follower finds no node, though it ran before there
-//! was a spread. Tolerations can be added to a pod that exists. So once the scheduler has turned a
-//! follower down, it gets a toleration of each taint that its leader tolerates on the leader's node.
+//! A *follower* is a pod with a required pod affinity, and its *leaders* are the pods that the
+//! affinity selects. If a subset sends the leaders to a tainted pool, the follower finds no node,
+//! although it ran before the spread existed.
+//!
+//! Kubernetes allows adding tolerations to an existing pod. So once the scheduler has reported a
+//! follower as unschedulable, the follower gets a toleration for each taint of its leader's node
+//! that the leader tolerates.
 
 use std::collections::BTreeMap;
 
@@ -17,12 +20,13 @@ use crate::{
     objects::{Node, Pod, tolerates},
 };
 
-/// Whether a pod waits for a node beside other pods.
+/// Whether a pod is unschedulable and has a required pod affinity.
 pub fn is_waiting(pod: &Pod) -> bool {
     pod.is_unschedulable() && !pod.companions.is_empty()
 }
 
-/// Whether we had a say in a pod's node: its subset has rules, or it has followed such a pod.
+/// Whether we influenced which node a pod runs on: either its subset has rules, or it has itself
+/// followed a leader.
 pub fn may_lead(pod: &Pod) -> bool {
     pod.is_active() && pod.node.is_some() && (pod.subset_hash.is_some() || pod.has_followed)
 }
@@ -39,17 +43,20 @@ impl<'a> Leader<'a> {
         (may_lead(pod) && node.lasting_taints().next().is_some()).then_some(Self { pod, node })
     }
 
-    /// The leaders of a follower, by their node's taints as text. One stands for all with those taints.
+    /// The leaders of a follower, keyed by their node's taints as text. Of the leaders whose nodes
+    /// have the same taints, only one is returned.
     pub fn of(follower: &Pod, all: &[Self]) -> BTreeMap<String, Self> {
         let is_wanted = |one: &&Self| follower.companions.iter().all(|term| term.selects(one.pod));
         let taints = |one: &Self| json!(Vec::from_iter(one.node.lasting_taints())).to_string();
-        // An adopted pod leads nobody, so the newest is the best guess at one that we placed.
+        // An adopted pod cannot be a leader, but only its manifest shows that it was adopted. The
+        // newest pod is the most likely to have been placed by admission.
         let mut wanted = Vec::from_iter(all.iter().filter(is_wanted));
         wanted.sort_by_key(|one| one.pod.created);
         wanted.into_iter().map(|one| (taints(one), *one)).collect()
     }
 
-    /// The patch that lets a follower onto this pod's node, if it needs one, given both manifests.
+    /// The patch that lets a follower onto this leader's node, given the manifests of both pods.
+    /// `None` if the follower needs no further toleration, or if the leader was only adopted.
     pub fn patch(&self, leader: &Value, follower: &Value) -> Option<Value> {
         let placement = leader["metadata"]["annotations"][marks::PLACEMENT].as_str();
         if placement.is_some_and(|why| why.starts_with(marks::ADOPTED)) && !self.pod.has_followed {
@@ -62,7 +69,8 @@ impl<'a> Leader<'a> {
         };
         let lacking =
             self.node.lasting_taints().filter(|taint| toleration(follower, taint).is_none());
-        // The leader may tolerate every taint, and the follower needs only this one.
+        // Do not copy the leader's toleration, which may cover every taint. The follower gets a
+        // toleration of exactly this taint.
         let added = Vec::from_iter(lacking.filter_map(|taint| {
             let seconds = toleration(leader, taint)?.toleration_seconds;
             Some(json!(Toleration {
@@ -73,7 +81,8 @@ impl<'a> Leader<'a> {
                 toleration_seconds: seconds,
             }))
         }));
-        // A patch replaces the whole list, so it holds only as of this version of the pod.
+        // A patch replaces the whole list of tolerations, so it must fail if the pod has changed
+        // since we read it.
         let all = Vec::from_iter(items(&follower["spec"]["tolerations"]).chain(&added));
         let metadata = json!({
             "resourceVersion": follower["metadata"]["resourceVersion"],

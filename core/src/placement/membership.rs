@@ -1,7 +1,8 @@
 //! Which pods belong to a target.
 //!
-//! The webhook asks upwards, from a pod's owner. The controller and the plugin ask downwards, from
-//! the target. Both go by [`targets`], so that what is counted is what was placed.
+//! The webhook searches upwards, from a pod's owner. The controller and the plugin search
+//! downwards, from the target. Both directions use [`targets`], so the pods that are counted are
+//! exactly the pods that were placed.
 
 use std::sync::Arc;
 
@@ -11,8 +12,8 @@ use crate::{
     spread::{Layout, Spread},
 };
 
-/// The workloads whose spread could place a pod, given its owner and the owners above that. They
-/// come nearest first, and the first that has a spread is the pod's.
+/// The workloads whose spread could place a pod, given the pod's owner and the owners above it. The
+/// nearest workload comes first. The pod belongs to the first workload that has a spread.
 pub fn targets<'a>(
     allow_list: &AllowList,
     owner: &'a Target,
@@ -27,7 +28,8 @@ pub fn targets<'a>(
     lineage().enumerate().filter(is_reachable).map(|(_, target)| target).collect()
 }
 
-/// The workloads below a target whose pods are its own. `children` lists what a workload owns.
+/// The workloads below a target whose pods count as the target's pods. `children` lists the
+/// workloads that a workload owns.
 pub fn descendants(
     allow_list: &AllowList,
     target: &Target,
@@ -55,9 +57,10 @@ pub fn descendants(
 #[derive(Default)]
 pub struct TargetView {
     pub target: Option<Arc<Workload>>,
-    /// What may own its pods: a Deployment's ReplicaSets, a CronJob's Jobs, or the target and the workloads below it.
+    /// The workloads that may directly own the target's pods: a Deployment's ReplicaSets, a
+    /// CronJob's Jobs, or the target itself and the workloads below it.
     pub owners: Vec<Arc<Workload>>,
-    /// Inactive ones too.
+    /// The owners' pods, including terminating and finished pods.
     pub pods: Vec<Arc<Pod>>,
 }
 
@@ -83,7 +86,8 @@ impl TargetView {
         self.owners.iter().map(|owner| &**owner)
     }
 
-    /// `declared` is the target's size, if paths give it.
+    /// Compares the pods with the layout. `declared` is the target's size, if replica paths define
+    /// it.
     pub fn survey<'n>(
         &self,
         spread: &Spread,

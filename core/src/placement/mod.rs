@@ -1,4 +1,4 @@
-//! Where one pod goes, and what that makes of it.
+//! Which subset one pod goes to, and how the pod is changed as a result.
 //!
 //! A [`Sequence`](crate::spread::Sequence) says which subset each slot belongs to. [`openings`] says
 //! which subsets take pods at present, and [`fit`] whether this pod can run in them at all. Then
@@ -37,27 +37,29 @@ pub use self::{
 pub struct Placement {
     /// `None` when no subset has room.
     pub subset: Option<usize>,
-    /// The key of its creating record.
+    /// The key of the pod's creating record in the ledger.
     pub record: Option<String>,
     pub cost: Option<i32>,
-    /// Whether a pod that is in no subset must keep off the nodes of those that were closed by hand.
+    /// Whether this unplaced pod must stay off the nodes of subsets that were closed by hand.
     pub keeps_off: bool,
-    /// Why, for people.
+    /// The explanation that is written to the pod's placement annotation.
     pub reason: String,
 }
 
 impl Placement {
-    /// That of any pod of a paused spread, unless only a subset lets it reach its volumes.
+    /// The placement of a paused spread's pods. The exception is a pod that can reach its volumes
+    /// only in a subset, which is placed as usual.
     pub(crate) fn paused(cost: Option<i32>) -> Self {
         Self { cost, reason: "its WorkloadSpread was paused".into(), ..Self::default() }
     }
 }
 
-/// What a decision waits for. The status is unchanged.
+/// What admission needs before it can place a pod. The status has not been changed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Need {
     /// A list of the owner's pods.
     Look,
-    /// Another list, once these records have got their pod or have aged.
+    /// Another list of the owner's pods, taken after each of these records has either got its pod
+    /// or become old enough.
     Time(Vec<String>),
 }

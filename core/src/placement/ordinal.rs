@@ -1,8 +1,9 @@
-//! Placing the pods of a StatefulSet: the i-th takes slot i, and needs no ledger.
+//! Placing the pods of a StatefulSet. The i-th pod takes slot i, so no ledger is needed.
 //!
-//! That is exact while every pod is in its own slot's subset, its *home*. An edit of the spread or
-//! of the ordinals, an adoption, a closure or a volume can put one elsewhere. Admission then lists
-//! the pods, and counts them where they are.
+//! This rule is exact as long as every pod is in the subset of its own slot, which is the pod's
+//! *home*. A pod can end up elsewhere after an edit of the spread or of the ordinals, an adoption
+//! or a closed subset, or because a volume pins it. Admission then lists the pods, and counts them
+//! where they really are.
 
 use super::{
     Need, Placement,
@@ -16,7 +17,8 @@ use crate::{
     spread::{Cap, Layout, Sequence, Spread},
 };
 
-/// No owner has this many creates in flight, and a made-up ordinal must not buy a long loop.
+/// Bounds the loop in [`Siblings::displace`], which a forged ordinal could otherwise make very
+/// long. No real owner has this many creates in flight.
 const MAX_DISPLACED: u64 = 1_000;
 
 /// A StatefulSet whose pods are to be placed.
@@ -25,7 +27,8 @@ pub(crate) struct Ordinals<'a> {
     pub spread: &'a Spread,
     pub layout: &'a Layout,
     pub owner: &'a Workload,
-    /// The owner's, if they have been listed. Without them it is taken that each is at home.
+    /// The owner's pods, if they have been listed. Without a list, every pod is assumed to be at
+    /// home.
     pub pods: Option<&'a [&'a Pod]>,
 }
 
@@ -41,11 +44,12 @@ pub(crate) fn place(
         return Ok(placement(None, "its name has no ordinal of this StatefulSet".into()));
     };
     let sequence = &layout.sequence;
-    let explained =
-        |subset, held: &[u64]| placement(subset, explain(layout, held, openings, barriers, subset));
+    let explained = |subset, filled: &[u64]| {
+        placement(subset, explain(layout, filled, openings, barriers, subset))
+    };
     let Some(home) = sequence.subset_of(index + 1) else {
-        let held = sequence.shape(index);
-        return Ok(explained(openings.beyond_caps(&held, index + 1, barriers), &held));
+        let filled = sequence.shape(index);
+        return Ok(explained(openings.beyond_caps(&filled, index + 1, barriers), &filled));
     };
     let is_usable = openings.is_open(home) && barriers.allows(home);
     let named = openings.named_fallback(home, barriers);
@@ -62,7 +66,7 @@ pub(crate) fn place(
             let name = &layout.subsets[home].name;
             placement(Some(subset), format!("{name} is full with the pods of other ordinals"))
         }
-        (subset, held) => explained(subset, &held),
+        (subset, filled) => explained(subset, &filled),
     })
 }
 
@@ -71,7 +75,8 @@ pub fn is_settled(spread: &Spread, owner: &Workload) -> bool {
     spread.is_counted() && spread.status.settled_ordinals == Some(ordinals_of(owner))
 }
 
-/// What the controller writes for [`is_settled`] to read. `status` has the closures as they will be.
+/// The value of `status.settledOrdinals`, which the controller writes and [`is_settled`] reads.
+/// `status` must already show which subsets are closed after this reconcile.
 pub fn settled(
     spread: &Spread,
     layout: &Layout,
@@ -85,7 +90,8 @@ pub fn settled(
         !pod.is_active() || layout.subset_of(&spread.id.name, pod) == home
     };
     let is_open = !openings::closures(layout, status).contains(&true);
-    // A pod that is missing may be on its way, to where an earlier spec or closure has sent it.
+    // If a wanted pod is missing, it may have been admitted already under an earlier spec or while
+    // a subset was closed, and so be on its way to another subset.
     let is_wanted = |pod: &&&Pod| {
         let index = pod.ordinal().and_then(|ordinal| owner.index_of(ordinal));
         index.is_some_and(|index| index < owner.size)
@@ -97,7 +103,7 @@ pub fn settled(
         .then(|| ordinals_of(owner))
 }
 
-/// As in `from 0 without 3-5`.
+/// Describes the owner's ordinals, as in `from 0 without 3-5`.
 fn ordinals_of(owner: &Workload) -> String {
     let reserved = owner.reserved.iter();
     let reserved = reserved.map(|range| format!(" without {}-{}", range.start(), range.end()));
@@ -106,14 +112,17 @@ fn ordinals_of(owner: &Workload) -> String {
 
 /// The other pods of a StatefulSet, by subset.
 ///
-/// Those that exist count where they are, and missing ones where they will go: home while it has
-/// room, in order, and then wherever room is left. Concurrent admissions thus agree with each other.
+/// An existing pod counts in the subset where it is. A missing pod counts where it will go: in
+/// order of ordinal, to its home while that has room, and then to any subset with room left.
+/// Concurrent admissions therefore agree with each other.
 struct Siblings {
     size: u64,
     existing: Vec<u64>,
-    /// By home, this pod included.
+    /// For each subset, how many missing pods have it as their home. The pod that is being placed
+    /// is included.
     missing: Vec<u64>,
-    /// Those among them that come before this pod.
+    /// For each subset, how many of those missing pods have a lower ordinal than the pod that is
+    /// being placed.
     missing_before: Vec<u64>,
 }
 
@@ -138,17 +147,19 @@ impl Siblings {
                 continue;
             }
             let home = other.and_then(|other| sequence.subset_of(other + 1));
-            // One that fell back takes no place from its subset's own ordinals.
+            // A pod that fell back to a subset does not take a place from that subset's own
+            // ordinals.
             let has_fallen_back =
                 |subset: &usize| home.is_some_and(|home| layout.fallbacks(home).contains(subset));
-            // One whose ordinal is no longer wanted holds its place under a count until it is
-            // deleted. A share is one of the pods that stay.
+            // A pod whose ordinal is no longer wanted is about to be deleted. Until then it counts
+            // against a cap that is a count. It does not count against a percentage, which is a
+            // share of the pods that stay.
             let is_leaving = other.is_none_or(|other| other >= size);
-            let holds_place = |subset: &usize| {
+            let takes_place = |subset: &usize| {
                 let is_share = matches!(sequence.limits()[*subset].cap, Cap::Percent(_));
                 !(has_fallen_back(subset) || (is_leaving && is_share))
             };
-            if let Some(subset) = layout.subset_of(&spread.id.name, pod).filter(holds_place) {
+            if let Some(subset) = layout.subset_of(&spread.id.name, pod).filter(takes_place) {
                 siblings.existing[subset] += 1;
             }
             if let Some((other, home)) = other.filter(|other| *other < size).zip(home) {
@@ -174,7 +185,8 @@ impl Siblings {
         (0..shape.len()).map(room).collect()
     }
 
-    /// Finds room for a pod that cannot go home, and returns it with what each subset then held.
+    /// Finds a subset for a pod that cannot go home. Also returns how many pods each subset had
+    /// when the choice was made.
     fn displace(
         &self,
         home: usize,
@@ -184,21 +196,21 @@ impl Siblings {
         barriers: &Barriers,
     ) -> (Option<usize>, Vec<u64>) {
         let (subsets, shape) = (0..room.len(), sequence.shape(self.size));
-        let mut held: Vec<_> =
+        let mut filled: Vec<_> =
             subsets.clone().map(|i| self.existing[i] + self.missing[i].min(room[i])).collect();
-        let choose = |held: &[u64]| {
-            let lacks_pods = |i| openings.is_open(i) && barriers.allows(i) && held[i] < shape[i];
-            let lacking = sequence.earliest(held, lacks_pods);
-            lacking.or_else(|| openings.detour(home, held, self.size, barriers))
+        let choose = |filled: &[u64]| {
+            let lacks_pods = |i| openings.is_open(i) && barriers.allows(i) && filled[i] < shape[i];
+            let lacking = sequence.earliest(filled, lacks_pods);
+            lacking.or_else(|| openings.detour(home, filled, self.size, barriers))
         };
         let without_fallback = subsets.filter(|&i| openings.named_fallback(i, barriers).is_none());
         let earlier: u64 =
             without_fallback.map(|i| self.missing_before[i].saturating_sub(room[i])).sum();
         for _ in 0..earlier.min(MAX_DISPLACED) {
-            let Some(subset) = choose(&held) else { break };
-            held[subset] += 1;
+            let Some(subset) = choose(&filled) else { break };
+            filled[subset] += 1;
         }
-        (choose(&held), held)
+        (choose(&filled), filled)
     }
 }
 

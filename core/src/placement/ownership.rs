@@ -1,8 +1,8 @@
 //! Keeping a pod with its owner, whatever labels a subset's patch or our own marks would give it.
 //!
-//! A pod that stops matching its owner's selector is disowned and made again, without end. So is a
-//! pod whose revision label changes. Those labels therefore stay as the owner wrote them, and the
-//! rest of the change applies.
+//! If a pod stops matching its owner's selector, the owner disowns it and creates another, without
+//! end. The same happens if the pod's revision label changes. Those labels therefore stay as the
+//! owner wrote them, and only the rest of the change is applied.
 
 use kube_core::{Expression, Selector, SelectorExt};
 use serde_json::{Value, json};
@@ -12,11 +12,13 @@ use crate::{
     objects::Labels,
 };
 
-/// The labels that owners add to their template's, and know a pod's revision by.
+/// The labels that owners add to each pod, beyond the template's labels, to identify the pod's
+/// revision.
 pub const REVISION_LABELS: [&str; 3] =
     ["pod-template-hash", "rollouts-pod-template-hash", "controller-revision-hash"];
 
-/// Takes back the changes to a pod's labels that would part it from its owner, and returns their keys.
+/// Reverts the label changes that would separate a pod from its owner, and returns the keys of
+/// those labels.
 pub fn keep(before: &Labels, pod: &mut Value, selector: &Selector) -> Vec<String> {
     let after = labels_of(pod);
     let broken =
@@ -34,7 +36,7 @@ pub fn keep(before: &Labels, pod: &mut Value, selector: &Selector) -> Vec<String
     keys
 }
 
-/// Whether a pod with these labels stays with its owner if it gets this one too.
+/// Whether a pod with `labels` would stay with its owner if it also got the label `key=value`.
 pub fn bears(labels: &Labels, key: &str, value: &str, selector: &Selector) -> bool {
     let mut pod = json!({"metadata": {"labels": labels}});
     object_at(&mut pod, &["metadata", "labels"]).insert(key.into(), json!(value));

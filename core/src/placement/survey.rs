@@ -1,4 +1,4 @@
-//! A workload's pods beside the shape that was declared for them.
+//! Comparing a workload's pods with the shape that its spread declares.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -8,7 +8,7 @@ use crate::{
     spread::Layout,
 };
 
-/// Keeps a line of `kubectl get` readable.
+/// The most subsets that the shape lists, so that a line of `kubectl get` stays readable.
 const MAX_SHOWN: usize = 12;
 
 /// A spread's target, as it is now.
@@ -17,17 +17,17 @@ pub struct Subject<'a, 'pod> {
     pub spread: &'a str,
     pub layout: &'a Layout,
     pub target: Option<&'a Workload>,
-    /// What `replicasPathList` makes of the target's size.
+    /// The target's size according to `replicasPathList`.
     pub declared: Option<u64>,
     /// The direct owners of the target's pods.
     pub owners: &'a [&'a Workload],
-    /// Their pods that pass the filter.
+    /// The owners' pods that the target filter selects.
     pub pods: &'a [&'pod Pod],
 }
 
 #[derive(Clone, Debug)]
 pub struct Survey<'pod> {
-    /// Those that have or want pods, newest first.
+    /// The revisions that have or want pods, newest first.
     pub revisions: Vec<Revision<'pod>>,
     /// How many pods the target asks for.
     pub size: u64,
@@ -35,21 +35,22 @@ pub struct Survey<'pod> {
     pub is_scaling: bool,
 }
 
-/// The active pods of one revision, which has the whole shape to itself.
+/// The active pods of one revision. The caps and the shape apply to each revision separately.
 ///
-/// While a surge is under way, each new pod stands here for the one that it replaces.
+/// While a surge is under way, the replacement is listed here and the pod that it replaces is not.
 #[derive(Clone, Debug)]
 pub struct Revision<'pod> {
     pub name: String,
     pub size: u64,
-    /// By subset.
+    /// For each subset, how many pods it should have.
     pub wanted: Vec<u64>,
-    /// By subset.
+    /// For each subset, the pods that it has.
     pub members: Vec<Vec<&'pod Pod>>,
     pub unplaced: Vec<&'pod Pod>,
     /// Members on a node that their subset does not allow.
     pub misplaced: Vec<&'pod Pod>,
-    /// By subset, how many pods still hold a slot there while their replacement is elsewhere.
+    /// For each subset, how many pods still occupy a slot there while their replacement is in
+    /// another subset.
     pub departing: Vec<u64>,
 }
 
@@ -71,7 +72,7 @@ impl<'pod> Subject<'_, 'pod> {
             pods.insert(UNVERSIONED, Vec::new());
         }
 
-        // Nothing says how many of an owner's pods a filter will let through.
+        // With a target filter, we cannot know how many of an owner's pods the filter will select.
         let desired = |owner: &Workload| {
             (!self.layout.is_filtered() && owner.wants != Workload::UNBOUNDED)
                 .then_some(owner.wants)
@@ -92,7 +93,8 @@ impl<'pod> Subject<'_, 'pod> {
 
         let total = revisions.iter().map(|revision| revision.size).sum();
         let size = declared.unwrap_or(total);
-        // A canary may rest at more pods than its Rollout's size. A Deployment never does.
+        // During a canary, a Rollout may stay above its size for good. A Deployment is above its
+        // size only while it rolls out.
         let is_rolling =
             total < size || (self.layout.target.kind == Kind::Deployment && total > size);
         let is_scaling = is_rolling
@@ -115,7 +117,11 @@ impl<'pod> Subject<'_, 'pod> {
         for pod in pods {
             let own = subset_of(pod);
             if let Some(destination) = replaced.get(&pod.id.name) {
-                own.filter(|_| own != *destination).inspect(|&own| revision.departing[own] += 1);
+                if own != *destination
+                    && let Some(own) = own
+                {
+                    revision.departing[own] += 1;
+                }
                 continue;
             }
             let Some(subset) = own else {
@@ -134,7 +140,7 @@ impl<'pod> Subject<'_, 'pod> {
 }
 
 impl<'pod> Revision<'pod> {
-    /// One that neither has nor wants pods.
+    /// A revision that neither has nor wants pods.
     pub(crate) fn empty(name: &str, subsets: usize) -> Self {
         Self {
             name: name.into(),
@@ -147,7 +153,7 @@ impl<'pod> Revision<'pod> {
         }
     }
 
-    /// Whether it has all the pods that it wants, and each has a node.
+    /// Whether the revision has all the pods that it wants, and all of them are scheduled.
     pub(crate) fn has_landed(&self) -> bool {
         self.pods().count() as u64 >= self.size && self.pods().all(|pod| pod.node.is_some())
     }
@@ -167,7 +173,8 @@ impl<'pod> Revision<'pod> {
         subsets.map(|(pods, wanted)| (pods.len() as u64).saturating_sub(*wanted)).sum()
     }
 
-    /// The pods in the order in which their owner gives them up. A Job goes by other things.
+    /// The pods in the order in which their owner deletes them on a scale-in. The pods of an owner
+    /// that follows neither ordinals nor deletion costs, such as a Job, are left out.
     pub fn scale_in_order(&self, target: &Kind) -> Vec<&'pod Pod> {
         let mut pods: Vec<_> = self.pods().collect();
         if target.is_ordinal() {
@@ -209,7 +216,8 @@ impl<'pod> Survey<'pod> {
     }
 }
 
-/// The pods of which some must move for the revision to be in shape.
+/// The candidates for a move that brings the revision into shape: every pod of an overfull subset,
+/// and the unplaced and misplaced pods.
 pub fn strays<'pod>(revision: &Revision<'pod>) -> impl Iterator<Item = &'pod Pod> {
     let members = revision.members.iter().zip(&revision.wanted);
     let overfull = members.filter(|(pods, wanted)| pods.len() as u64 > **wanted);

@@ -1,4 +1,5 @@
-//! A spec in working form.
+//! [`Layout`]: a WorkloadSpread's spec, parsed and checked, with the values that placement derives
+//! from it.
 
 use std::{collections::HashMap, fmt};
 
@@ -15,10 +16,12 @@ use crate::{
     objects::{Kind, Labels, Pod, Target, Workload},
 };
 
-/// Far above the zones or pools of any cluster, and low enough to keep a status write small.
+/// This limit is far above any cluster's number of zones or pools, and low enough to keep a status
+/// write small.
 const MAX_SUBSETS: usize = 500;
 
-/// A spec that pods can be placed by. [`validation`](crate::validation) asks more of a new one.
+/// A spec that is valid enough to place pods by. [`validation`](crate::validation) applies stricter
+/// rules when a spec is created or edited.
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub target: Target,
@@ -27,9 +30,10 @@ pub struct Layout {
     pub strategy: Strategy,
     pub balance: Option<BalanceAcross>,
     pub is_paused: bool,
-    /// Whether `type: Fixed` is written, by which its owner puts placement before availability.
+    /// Whether the spec says `type: Fixed` explicitly. Its author then values placement above
+    /// availability.
     pub is_fixed: bool,
-    /// If a SpreadPolicy keeps the spread.
+    /// Set if a SpreadPolicy manages the spread.
     pub origin: Option<Origin>,
     /// Paths into the target whose counts add up to its size.
     pub replicas_paths: Vec<String>,
@@ -37,7 +41,8 @@ pub struct Layout {
     hashes: Vec<Option<u64>>,
     /// By subset, whether its patch sets a label that the filter reads.
     relabels: Vec<bool>,
-    /// By subset. Empty unless a subset can be closed.
+    /// For each subset, the indices of its fallbacks. The whole list is empty if no subset can ever
+    /// close.
     fallbacks: Vec<Vec<usize>>,
 }
 
@@ -107,7 +112,9 @@ impl Layout {
         let target = target(&spec.target_ref, &mut wrong);
         check_names(&spec.subsets, &mut wrong);
         let limits = limits(&spec.subsets, &mut wrong);
-        spec.balance_across.iter().for_each(|balance| check_balance(balance, &mut wrong));
+        if let Some(balance) = &spec.balance_across {
+            check_balance(balance, &mut wrong);
+        }
         let filter = spec.target_filter.unwrap_or_default();
         let replicas_paths = filter.replicas_path_list.unwrap_or_default();
         let relabels =
@@ -145,7 +152,7 @@ impl Layout {
         }
     }
 
-    /// The key of a pod's list in the ledger. Each Job of a CronJob is a revision.
+    /// The revision that the ledger counts a pod under. For a CronJob, each Job is a revision.
     pub fn revision_of<'a>(&self, pod: &'a Pod) -> &'a str {
         match &pod.owner {
             Some(job) if self.target.kind.is_cron_job() => &job.target.name,
@@ -153,7 +160,7 @@ impl Layout {
         }
     }
 
-    /// The same, for the pods of an owner.
+    /// The revision that the ledger counts this owner's pods under.
     pub fn revision_made_by<'a>(&self, owner: &'a Workload) -> &'a str {
         if self.target.kind.is_cron_job() { &owner.id.name } else { &owner.revision }
     }
@@ -163,7 +170,8 @@ impl Layout {
         self.selector.matches(labels)
     }
 
-    /// Whether the filter lets a pod through, or did before its subset's patch changed its labels.
+    /// Whether the target filter selects the pod, or selected it before its subset's patch changed
+    /// its labels.
     pub fn covers(&self, pod: &Pod) -> bool {
         let subset = || self.subset_of(&pod.matched.as_ref()?.name, pod);
         self.selects(&pod.labels) || subset().is_some_and(|subset| self.relabels[subset])
@@ -178,12 +186,16 @@ impl Layout {
         self.subsets.iter().position(|candidate| candidate.name == subset)
     }
 
-    /// The subset that a pod of this spread is in. One that was renamed is known by its rules, so
-    /// both processes count its pods at once, whether or not they have been marked anew.
+    /// The subset that a pod of this spread is in.
+    ///
+    /// If the subset was renamed, it is found by the hash of its rules. The webhook and the
+    /// controller therefore count its pods at once, even before the pods are marked with the new
+    /// name.
     pub fn subset_of(&self, spread: &str, pod: &Pod) -> Option<usize> {
         let by_rules =
             || self.hashes.iter().position(|hash| hash.is_some() && *hash == pod.subset_hash);
-        // Another webhook may have erased its annotations.
+        // Another webhook may have erased the pod's annotations. The subset label is then the only
+        // mark left.
         let by_label = if pod.matched.is_none() { pod.labels.get(marks::SUBSET) } else { None };
         self.position(pod.subset_in(spread).or(by_label.map(String::as_str))?).or_else(by_rules)
     }
@@ -202,12 +214,14 @@ impl Layout {
         self.subsets.iter().filter(|subset| subset.is_closed()).filter_map(Subset::required)
     }
 
-    /// A hash of the rules of a pod that is kept off those nodes, if there are any.
+    /// A hash of the rules that keep an unplaced pod off the nodes of [`Self::closed_terms`].
+    /// `None` if there are no such terms.
     pub fn keep_off_hash(&self) -> Option<u64> {
         let terms: Vec<_> = self.closed_terms().collect();
         (!terms.is_empty()).then(|| stable_hash(&json!(terms).to_string()))
     }
 
+    /// A hash of everything that the subset does to a pod. `None` if the subset changes nothing.
     pub fn hash(&self, subset: usize) -> Option<u64> {
         self.hashes[subset]
     }
@@ -220,7 +234,8 @@ fn relabels(subset: &Subset, filter: Option<&LabelSelector>) -> bool {
     keys.any(|key| patch["metadata"]["labels"].get(key).is_some())
 }
 
-/// Validation refuses a name that is no other subset's. One that was stored anyway is passed over.
+/// Resolves each subset's fallback names to indices. Validation refuses a name that is not another
+/// subset's; if such a name was stored anyway, it is skipped.
 fn fallbacks(subsets: &[Subset]) -> Vec<Vec<usize>> {
     let positions: HashMap<_, _> = subsets.iter().map(|subset| &subset.name).zip(0..).collect();
     let of_subset = |subset: &Subset| {
@@ -230,8 +245,9 @@ fn fallbacks(subsets: &[Subset]) -> Vec<Vec<usize>> {
     subsets.iter().map(of_subset).collect()
 }
 
-/// A hash of all that a subset does to a pod, if it does anything. A balance is part of that if it
-/// can keep a pod pending.
+/// Hashes everything that a subset does to a pod, or returns `None` if it does nothing.
+/// `balanceAcross` is included only with `DoNotSchedule`, because only then can it keep a pod
+/// pending.
 fn hash(subset: &Subset, balance: Option<&BalanceAcross>) -> Option<u64> {
     let mut rules =
         json!([subset.required(), subset.preferred(), subset.tolerations(), subset.patch]);
@@ -241,7 +257,7 @@ fn hash(subset: &Subset, balance: Option<&BalanceAcross>) -> Option<u64> {
     (rules != json!([null, [], [], null])).then(|| stable_hash(&rules.to_string()))
 }
 
-/// FNV-1a. Marks and names hold it, so it must stay the same in every release.
+/// FNV-1a. Pod marks and object names contain this hash, so it must stay the same in every release.
 pub fn stable_hash(text: &str) -> u64 {
     let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     text.bytes().fold(0xcbf2_9ce4_8422_2325, step)
@@ -263,7 +279,8 @@ fn target(reference: &TargetRef, wrong: &mut Violations) -> Option<Target> {
     target
 }
 
-/// The API server would refuse every pod that had such a constraint.
+/// Checks the values that go into a topology spread constraint. If they were invalid, the API
+/// server would refuse every pod.
 fn check_balance(balance: &BalanceAcross, wrong: &mut Violations) {
     if !marks::is_label_key(&balance.topology_key) {
         let key = &balance.topology_key;

@@ -38,34 +38,37 @@ pub struct Spread {
     pub version: Version,
     pub generation: i64,
     pub deleting: bool,
-    /// Whether it goes when a SpreadPolicy is deleted. One that was orphaned does not.
+    /// Whether a SpreadPolicy is among the spread's owners, so that deleting the policy deletes the
+    /// spread. This is false for a spread that was orphaned.
     pub is_dependent: bool,
     /// Whether adopted pods get the `metadata` of their subset's patch.
     pub patches_adopted: bool,
-    /// The spec in working form, or why it has none.
+    /// The parsed spec, or the reason why the spec is invalid.
     pub layout: Result<Arc<Layout>, String>,
     pub status: WorkloadSpreadStatus,
 }
 
 impl Spread {
-    /// The policy, if this spread places pods.
+    /// The layout, if this spread places pods: its spec is valid and it is not being deleted.
     pub fn in_force(&self) -> Option<&Arc<Layout>> {
         if self.deleting { None } else { self.layout.as_ref().ok() }
     }
 
-    /// The target's size as the controller last found it, if it is not in the usual place.
+    /// The target's size as the controller last wrote it to the status. It is given only for a
+    /// custom kind or a spread with `replicasPathList`, where `spec.replicas` may not be the size.
     pub fn declared_size(&self) -> Option<u64> {
         let layout = self.layout.as_ref().ok()?;
         let is_elsewhere = layout.target.kind.is_custom() || !layout.replicas_paths.is_empty();
         if is_elsewhere { self.status.target_replicas?.try_into().ok() } else { None }
     }
 
-    /// If a SpreadPolicy keeps it.
+    /// `Some` if a SpreadPolicy manages this spread.
     pub fn origin(&self) -> Option<&Origin> {
         self.layout.as_ref().ok()?.origin.as_ref()
     }
 
-    /// Whether a team has made it its own, and it would still go with its former policy.
+    /// Whether a team has taken this spread over while a SpreadPolicy still owns it. The policy
+    /// must disown the spread, or deleting the policy would delete it.
     pub fn needs_release(&self) -> bool {
         self.is_dependent && !self.deleting && self.layout.is_ok() && self.origin().is_none()
     }
@@ -121,7 +124,8 @@ impl From<Wire> for Spread {
     }
 }
 
-/// Every status write brings the spec again. A large one is parsed once, and shared.
+/// Parses a spec. Every status write sends the whole spec through the watch again, so a large spec
+/// is parsed once and its layout is shared.
 fn layout(spec: Option<&RawValue>) -> Result<Arc<Layout>, String> {
     const LARGE: usize = 32 << 10;
     static PARSED: Mutex<Vec<(u64, Weak<Layout>)>> = Mutex::new(Vec::new());

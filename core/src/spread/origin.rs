@@ -1,4 +1,4 @@
-//! How a spread that a SpreadPolicy keeps is told from a team's own.
+//! Telling a spread that a SpreadPolicy generated from a spread that a team wrote.
 
 use std::collections::BTreeSet;
 
@@ -14,35 +14,38 @@ use crate::{
 /// The longest value of a label.
 const LONGEST_NAME: usize = 63;
 
-/// What is known of a generated spread: one that has both the label and the name of one. A copy
-/// under another name is its author's own.
+/// What we know about a generated spread. A spread counts as generated if it has both the policy
+/// label and the generated name. A copy under another name therefore belongs to whoever made the
+/// copy.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Origin {
     pub grant: Grant,
-    /// As its spec has them, be they the policy's or set by hand.
+    /// The switches that are on in the spread's spec, whether the policy set them or a person did.
     pub switches: Switches,
-    /// Of the rest of its spec, without the target.
+    /// A hash of the spec without its switches and its target.
     pub spec_hash: u64,
 }
 
-/// What [`marks::GENERATED`] holds.
+/// The contents of the annotation [`marks::GENERATED`]: which policy generated the spread, and
+/// which switches that policy set.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(default)]
 pub struct Grant {
     pub policy: String,
     pub uid: String,
-    /// Those that are on only because of the policy, and so go when it drops them.
+    /// The switches that are on only because the policy has them on. They are turned off when the
+    /// policy turns them off.
     #[serde(flatten)]
     pub switches: Switches,
 }
 
-/// The fields that are set in an incident.
+/// The fields that an operator sets during an incident: `paused`, and each subset's `closed`.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(default)]
 pub struct Switches {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub paused: bool,
-    /// The names of the subsets.
+    /// The names of the closed subsets.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub closed: BTreeSet<String>,
 }
@@ -84,7 +87,7 @@ impl Switches {
         }
     }
 
-    /// Turns these on, and all others off.
+    /// Turns these switches on in `spec`, and all other switches off.
     pub(crate) fn set(&self, spec: &mut WorkloadSpreadSpec) {
         spec.paused = self.paused.then_some(true);
         for subset in &mut spec.subsets {
@@ -107,18 +110,20 @@ pub fn names_a_policy(label: &str, grant: Option<&Grant>) -> bool {
         || grant.is_some_and(|grant| grant.policy == label)
 }
 
-/// As in `web-deployment-1a2b3c4d`. It names no policy, so a workload keeps its spread, and its pods
-/// their marks, when another policy takes over. It must stay the same in every release.
+/// The name of a workload's generated spread, such as `web-deployment-1a2b3c4d`.
+///
+/// The name does not mention the policy. When another policy takes the workload over, the spread
+/// and the marks on its pods therefore stay valid. The name must stay the same in every release.
 pub fn generated_name(target: &Target) -> String {
     let kind = target.kind.name().to_lowercase();
-    with_suffix(&target.name, &format!("-{kind}-{:08x}", fold(&target.to_string())))
+    with_suffix(&target.name, &format!("-{kind}-{:08x}", short_hash(&target.to_string())))
 }
 
-/// An object's name as the value of a label.
+/// An object's name, shortened with a hash if it is too long to be a label value.
 pub fn short_name(name: &str) -> String {
     match name.len() {
         ..=LONGEST_NAME => name.into(),
-        _ => with_suffix(name, &format!("-{:08x}", fold(name))),
+        _ => with_suffix(name, &format!("-{:08x}", short_hash(name))),
     }
 }
 
@@ -127,7 +132,7 @@ fn with_suffix(name: &str, suffix: &str) -> String {
     format!("{}{suffix}", start.trim_end_matches(['.', '-']))
 }
 
-fn fold(text: &str) -> u32 {
+fn short_hash(text: &str) -> u32 {
     let hash = stable_hash(text);
     (hash ^ (hash >> 32)) as u32
 }

@@ -1,9 +1,13 @@
 //! The one endless sequence of slots that a spec defines.
 //!
-//! Slots are numbered from 1, and the right shape at N replicas is the first N of them. The slots
-//! of floors come first, in turn. The rest follow the *base* order that the caps alone would
-//! give, less the slots that the floors took early. Nothing here depends on the replica count,
-//! and no function does more work for a larger one than a binary search.
+//! Slots are numbered from 1, and the right shape at N replicas is the first N of them.
+//!
+//! The slots that fill the floors (`minReplicas`) come first, with the subsets taking turns. The
+//! remaining slots follow the *base* order, which is the order that the caps alone would give,
+//! without the slots that the floors took early.
+//!
+//! The sequence does not depend on the replica count. A larger count costs no function here more
+//! than a longer binary search.
 
 /// Percentages repeat their order after this many slots.
 const CYCLE: u64 = 100;
@@ -34,7 +38,7 @@ pub struct Sequence {
 enum Base {
     /// `len` slots in a row, after `after` others.
     Run { after: u64, len: u64 },
-    /// These slots of every cycle.
+    /// The subset has these slots in every cycle of [`CYCLE`] slots.
     Cyclic(Vec<u64>),
 }
 
@@ -51,7 +55,7 @@ impl Base {
         }
     }
 
-    fn held_at(&self, size: u64) -> u64 {
+    fn filled_at(&self, size: u64) -> u64 {
         match self {
             Self::Run { after, len } => size.saturating_sub(*after).min(*len),
             Self::Cyclic(slots) => {
@@ -63,8 +67,9 @@ impl Base {
 }
 
 impl Sequence {
-    /// Expects limits that [`Layout`](super::Policy) accepts: counts or percentages but not both,
-    /// no floor above a count, and percentages that total 100 or leave the rest to a subset.
+    /// Expects limits that [`Layout`](super::Layout) accepts: counts or percentages but not both,
+    /// no floor above a count, and percentages that total 100 or leave the rest to an uncapped
+    /// subset.
     pub fn new(limits: Vec<Limits>) -> Self {
         let percentages = limits.iter().any(|limits| matches!(limits.cap, Cap::Percent(_)));
         let base = if percentages { cycle(&shares(&limits)) } else { runs(&limits) };
@@ -72,7 +77,8 @@ impl Sequence {
         Self { limits, base, ranked }
     }
 
-    /// The same, in which each pod has a deletion cost of its own if `is_needed`.
+    /// Gives each pod a deletion cost of its own if `is_needed`, even where the limits alone would
+    /// not require that.
     pub(super) fn ranked_if(self, is_needed: bool) -> Self {
         Self { ranked: self.ranked || is_needed, ..self }
     }
@@ -86,7 +92,8 @@ impl Sequence {
         self.ranked
     }
 
-    /// The most pods that a subset may hold when the workload has `size`.
+    /// The most pods that a subset may have when the workload has `size` pods. `None` if the subset
+    /// has no cap.
     pub fn cap(&self, subset: usize, size: u64) -> Option<u64> {
         let Limits { floor, cap } = self.limits[subset];
         match cap {
@@ -106,13 +113,13 @@ impl Sequence {
         let base = self.base[subset].slot(nth)?;
         let taken_early = floors
             .filter(|(_, floor)| *floor > 0)
-            .map(|(i, floor)| floor.saturating_sub(self.base[i].held_at(base)));
+            .map(|(i, floor)| floor.saturating_sub(self.base[i].filled_at(base)));
         Some(base + taken_early.sum::<u64>())
     }
 
     /// How many of the first `size` slots each subset has.
     pub fn shape(&self, size: u64) -> Vec<u64> {
-        let held = |subset| {
+        let filled = |subset| {
             let (mut low, mut high) = (0, size);
             while low < high {
                 let middle = (low + high).div_ceil(2);
@@ -124,7 +131,7 @@ impl Sequence {
             }
             low
         };
-        (0..self.limits.len()).map(held).collect()
+        (0..self.limits.len()).map(filled).collect()
     }
 
     /// The subset that a slot belongs to. `None` once every cap is reached.
@@ -133,35 +140,44 @@ impl Sequence {
         (0..shape.len()).find(|&subset| self.slot(subset, shape[subset]) == Some(slot))
     }
 
-    /// The subset of the earliest slot that is not held, among those that `eligible` accepts.
-    pub fn earliest(&self, held: &[u64], eligible: impl Fn(usize) -> bool) -> Option<usize> {
-        let slots = (0..held.len())
+    /// The subset that has the earliest free slot, among the subsets that `eligible` accepts.
+    /// `filled` has the number of pods in each subset.
+    pub fn earliest(&self, filled: &[u64], eligible: impl Fn(usize) -> bool) -> Option<usize> {
+        let slots = (0..filled.len())
             .filter(|&subset| eligible(subset))
-            .filter_map(|subset| Some((self.slot(subset, held[subset] + 1)?, subset)));
+            .filter_map(|subset| Some((self.slot(subset, filled[subset] + 1)?, subset)));
         slots.min().map(|(_, subset)| subset)
     }
 
-    /// Where a pod goes whose own slot is in a closed subset, when the workload has `size` pods.
-    pub fn fallback(&self, held: &[u64], size: u64, open: impl Fn(usize) -> bool) -> Option<usize> {
+    /// The subset for a pod whose own slot is in a closed subset, when the workload has `size`
+    /// pods.
+    pub fn fallback(
+        &self,
+        filled: &[u64],
+        size: u64,
+        open: impl Fn(usize) -> bool,
+    ) -> Option<usize> {
         if self.shares_closed_parts() {
-            return self.earliest(held, open);
+            return self.earliest(filled, open);
         }
-        let has_room = |subset| self.cap(subset, size).is_none_or(|cap| held[subset] < cap);
-        self.earliest(held, |subset| open(subset) && held[subset] < self.limits[subset].floor)
-            .or_else(|| (0..held.len()).find(|&subset| open(subset) && has_room(subset)))
+        let has_room = |subset| self.cap(subset, size).is_none_or(|cap| filled[subset] < cap);
+        self.earliest(filled, |subset| open(subset) && filled[subset] < self.limits[subset].floor)
+            .or_else(|| (0..filled.len()).find(|&subset| open(subset) && has_room(subset)))
     }
 
     pub fn has_percentages(&self) -> bool {
         self.limits.iter().any(|limits| matches!(limits.cap, Cap::Percent(_)))
     }
 
-    /// Whether every subset has a percentage, so that open ones share the part of a closed one.
+    /// Whether every subset has a percentage. If so, the open subsets divide a closed subset's
+    /// share among them.
     pub fn shares_closed_parts(&self) -> bool {
         self.limits.iter().all(|limits| matches!(limits.cap, Cap::Percent(_)))
     }
 }
 
-/// Counts fill in order, and nothing comes after an uncapped subset.
+/// The base order for caps that are counts. Subsets fill one after another, and a subset that comes
+/// after an uncapped subset gets no slot.
 fn runs(limits: &[Limits]) -> Vec<Base> {
     let mut next = Some(0);
     let run = |limits: &Limits| match (next, limits.cap) {
@@ -178,7 +194,8 @@ fn runs(limits: &[Limits]) -> Vec<Base> {
     limits.iter().map(run).collect()
 }
 
-/// The first uncapped subset has the remainder, which leaves nothing for those after it.
+/// Each subset's percentage. The first uncapped subset gets the remainder, which leaves nothing for
+/// the subsets after it.
 fn shares(limits: &[Limits]) -> Vec<u64> {
     let mut left = CYCLE;
     let share = |limits: &Limits| {
@@ -189,25 +206,32 @@ fn shares(limits: &[Limits]) -> Vec<u64> {
     limits.iter().map(share).collect()
 }
 
-/// Orders one cycle so that every subset holds its share, rounded down or up, at every size.
+/// Orders one cycle so that, at every size, every subset has its share rounded down or up.
 ///
-/// A slot goes to the earliest subset that is under its cap and can take it without keeping
-/// another from its rounded-down share later. Subsets within one point of that one count as its
-/// equals, and the emptiest of them wins: that is what makes 34/33/33 go round in turn.
+/// A subset is a candidate for a slot if it is under its cap, and taking the slot would not keep
+/// another subset from reaching its rounded-down share later. The first candidate wins. However,
+/// candidates whose shares are within one point of the first count as its equals, and the emptiest
+/// of those wins. This rule makes 34/33/33 take turns.
 fn cycle(shares: &[u64]) -> Vec<Base> {
     let mut slots = vec![Vec::new(); shares.len()];
     for slot in 1..=CYCLE {
-        let held = |subset: usize| slots[subset].len() as u64;
+        let filled = |subset: usize| slots[subset].len() as u64;
         let owed = |subset: usize, size: u64| shares[subset] * size / CYCLE;
         let subsets = 0..shares.len();
-        // At this size every slot is already spoken for, so only who is owed one by then may act.
-        let tight = (slot..CYCLE)
-            .find(|&size| subsets.clone().map(|i| held(i).max(owed(i, size))).sum::<u64>() >= size)
+        // Find the first size at which the rounded-down shares need every slot. Only a subset that
+        // is owed another slot by that size may take this slot.
+        let first_tight_size = (slot..CYCLE)
+            .find(|&size| {
+                subsets.clone().map(|i| filled(i).max(owed(i, size))).sum::<u64>() >= size
+            })
             .unwrap_or(CYCLE);
-        let candidates = subsets
-            .filter(|&i| held(i) < (shares[i] * slot).div_ceil(CYCLE) && held(i) < owed(i, tight));
+        let candidates = subsets.filter(|&i| {
+            filled(i) < (shares[i] * slot).div_ceil(CYCLE) && filled(i) < owed(i, first_tight_size)
+        });
         let winner = candidates.clone().next().and_then(|first| {
-            candidates.filter(|&i| shares[i].abs_diff(shares[first]) <= 1).min_by_key(|&i| held(i))
+            candidates
+                .filter(|&i| shares[i].abs_diff(shares[first]) <= 1)
+                .min_by_key(|&i| filled(i))
         });
         if let Some(winner) = winner {
             slots[winner].push(slot);
@@ -268,14 +292,15 @@ mod tests {
 
     fn fill(limits: &str, closed: usize, size: u64) -> Vec<u64> {
         let sequence = layout(limits).sequence;
-        let mut held = vec![0; sequence.limits().len()];
+        let mut filled = vec![0; sequence.limits().len()];
         for size in 1..=size {
-            let home = sequence.earliest(&held, |_| true).filter(|home| *home != closed);
-            if let Some(subset) = home.or_else(|| sequence.fallback(&held, size, |i| i != closed)) {
-                held[subset] += 1;
+            let home = sequence.earliest(&filled, |_| true).filter(|home| *home != closed);
+            if let Some(subset) = home.or_else(|| sequence.fallback(&filled, size, |i| i != closed))
+            {
+                filled[subset] += 1;
             }
         }
-        held
+        filled
     }
 
     #[test]

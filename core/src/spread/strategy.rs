@@ -6,27 +6,31 @@ use crate::api::{StrategyType, WorkloadSpreadSpec};
 
 /// Long enough for an autoscaler to add a node.
 const DEFAULT_WAIT_SECONDS: i32 = 180;
-/// Kruise's fixed period.
+/// Kruise closes a subset for this long, and has no setting for it.
 const DEFAULT_UNSCHEDULABLE_SECONDS: i32 = 300;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Strategy {
     pub on_failure: OnFailure,
-    /// How long a pod may find no node before its subset has failed it.
+    /// How long a pod may be unschedulable before its subset counts as having failed the pod.
     pub wait: SignedDuration,
-    /// How long a subset stays closed before the clock allows a probe.
+    /// How long a subset stays closed before one pod may probe it. Other events can allow a probe
+    /// earlier.
     pub probe_after: SignedDuration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OnFailure {
-    /// The owner put placement first, by writing `Fixed` or a wait of 0.
+    /// The pod waits. The spread's author put placement first, by writing `Fixed` or a wait of 0.
     Wait,
-    /// The spread says nothing. Its pods wait, unless the workload has no available pod.
+    /// The pod moves only while the workload has no available pod. This applies when the spec
+    /// chooses no strategy.
     MoveIfUnavailable,
-    /// The spread is `Adaptive`, or names a fallback.
+    /// The pod moves to another subset. This applies when the spread is `Adaptive` or names a
+    /// fallback.
     Move,
-    /// The spread is a SpreadPolicy's, so the workload never asked for it.
+    /// The pod moves, and starts unplaced if no subset takes it. This applies when a SpreadPolicy
+    /// manages the spread, because the workload's team never asked for a spread.
     MoveOrUnplace,
 }
 

@@ -1,4 +1,5 @@
-//! What is accepted, since it can work, and is probably not what was meant.
+//! Warnings about specs that are accepted because they can work, but that are probably not what
+//! their author meant.
 
 use std::collections::HashMap;
 
@@ -25,15 +26,20 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     }
     let naming =
         spec.subsets.iter().position(|subset| subset.fallback.iter().flatten().next().is_some());
-    if let (Some(i), false) = (naming, layout.has_fallbacks()) {
+    if let Some(i) = naming
+        && !layout.has_fallbacks()
+    {
         found.add(
             format!("spec.subsets[{i}].fallback"),
             "has no effect, since no subset ever closes by itself under this scheduleStrategy; remove that",
         );
     }
-    // With rescheduling, later subsets are fallbacks.
+    // A subset after an uncapped subset gets no slot. That is intended if pods move between
+    // subsets, because the later subset then serves as a fallback.
     let uncapped = layout.sequence.limits().iter().position(|limits| limits.cap == Cap::Unlimited);
-    if let Some(first) = uncapped.filter(|_| !layout.strategy.always_moves()) {
+    if let Some(first) = uncapped
+        && !layout.strategy.always_moves()
+    {
         let unreachable =
             (first + 1..layout.subsets.len()).filter(|&i| layout.sequence.slot(i, 1).is_none());
         let names = name_list(unreachable.map(|i| layout.subsets[i].name.as_str()));
@@ -46,7 +52,8 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
     found
 }
 
-/// What may be a mistake in the patches, and the faults that are let through because they are stored.
+/// Warns of likely mistakes in the patches, and of faults that are not refused because the stored
+/// spread already has them.
 pub(super) fn about_patches(subsets: &[Subset], context: Context<'_>) -> Violations {
     let mut found = refusals::by_subset(subsets, |subset| {
         let doubts = subset.patch.iter().flat_map(|patch| patch::warnings(patch, context.workload));
@@ -91,7 +98,8 @@ fn about_target(
     }
 }
 
-/// What an edit does to the pods that are running. `pods` may hold those of other spreads too.
+/// Warns of running pods that an edit leaves in no subset, or on nodes that their subset no longer
+/// allows. `pods` may include the pods of other spreads.
 pub fn edit_warnings(
     spread: &str,
     [before, after]: [&Layout; 2],

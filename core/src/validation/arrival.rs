@@ -7,11 +7,12 @@ use serde_json::Value;
 use super::template_of;
 use crate::{
     objects::{Kind, Node, Pod, Target},
-    placement::forecast,
+    placement::forecast::Forecast,
     spread::{Layout, Spread, Violations},
 };
 
-/// `pods` may hold those of other workloads too.
+/// Warns of running pods that a new spread would leave unplaced, or adopt above a cap. `pods` may
+/// include the pods of other workloads.
 pub fn arrival_warnings(
     spread: &Spread,
     layout: &Layout,
@@ -30,16 +31,15 @@ pub fn arrival_warnings(
     let size = running.len() as u64;
 
     let (mut unplaced, mut surplus) = (0, 0);
-    let mut held = HashMap::<_, u64>::new();
-    for (pod, subset) in
-        running.iter().zip(forecast::subsets((spread, layout), &running, (template, size), node))
-    {
-        let held = held.entry((layout.revision_of(pod), subset)).or_default();
-        *held += 1;
+    let mut filled = HashMap::<_, u64>::new();
+    let subsets = Forecast { spread, layout, template, size }.subsets(&running, node);
+    for (pod, subset) in running.iter().zip(subsets) {
+        let filled = filled.entry((layout.revision_of(pod), subset)).or_default();
+        *filled += 1;
         match subset {
             Some(subset) => {
                 surplus +=
-                    u64::from(layout.sequence.cap(subset, size).is_some_and(|cap| *held > cap))
+                    u64::from(layout.sequence.cap(subset, size).is_some_and(|cap| *filled > cap))
             }
             None => unplaced += u64::from(!layout.is_paused),
         }
@@ -61,7 +61,8 @@ pub fn arrival_warnings(
     found
 }
 
-/// A Deployment names each ReplicaSet after itself and the revision, and a CronJob each Job after a time.
+/// Decides from the name of a pod's owner whether the pod is the target's. A Deployment names its
+/// ReplicaSets `NAME-REVISION`, and a CronJob names its Jobs `NAME-TIME`.
 fn belongs_to(pod: &Pod, target: &Target) -> bool {
     let Some(owner) = pod.owner.as_ref().map(|owner| &owner.target) else { return false };
     let end = owner.name.strip_prefix(&target.name).and_then(|rest| rest.strip_prefix('-'));

@@ -19,11 +19,11 @@ pub trait Extension:
 {
     fn check(&self, found: &mut Findings);
 
-    /// Refuses what cannot work, unless the stored object has it already. Only admission asks this,
-    /// so such an object stays in force.
+    /// Refuses a setting that cannot work, unless the stored object already has it. Only admission
+    /// calls this method, so the controller keeps acting on such a stored object.
     fn check_new(&self, _previous: Option<&Self>, _wrong: &mut Violations) {}
 
-    /// Refuses a change to what cannot change.
+    /// Refuses a change to an immutable field.
     fn check_update(&self, _previous: &Self, _wrong: &mut Violations) {}
 }
 
@@ -33,7 +33,7 @@ pub fn parse<K: Extension>(manifest: &Value) -> Result<K, Violations> {
         .map_err(|error| Violations::of(error.path().to_string(), error.inner().to_string()))
 }
 
-/// The name of another object, which goes into a request's path.
+/// Checks a field that names another object. The name will be put into a request's path.
 pub(crate) fn check_name(field: &str, name: &str, wrong: &mut Violations) {
     if !marks::is_domain(name) {
         wrong.add(field, format!("{name:?} is not the name of an object in this namespace"));
@@ -46,7 +46,7 @@ pub(crate) fn check_count(field: &str, count: Option<i32>, wrong: &mut Violation
     }
 }
 
-/// A bound that is a count or a percentage.
+/// Checks a limit that is either a count or a percentage.
 pub(crate) fn check_limit(field: &str, limit: Option<&IntOrString>, wrong: &mut Violations) {
     match limit.map(|limit| (limit, scaled(limit, 100))) {
         None | Some((IntOrString::Int(_), Some(1..)) | (_, Some(1..=100))) => {}

@@ -1,4 +1,4 @@
-//! Warnings of subsets whose pods could find no node.
+//! Warnings about subsets whose pods might find no node.
 
 use std::collections::BTreeSet;
 
@@ -43,10 +43,13 @@ pub fn warn(layout: &Layout, context: Context<'_>, found: &mut Violations) {
         found.add(format!("spec.subsets[{i}]"), message);
     }
 
+    if !can_fit {
+        return;
+    }
     let unplaced = pod.needs(None);
-    // A rule over single nodes is meant to hold within whatever nodes the pod may have.
-    let rules =
-        unplaced.constraints().iter().filter(|rule| can_fit && rule.topology_key != HOSTNAME);
+    // Skip constraints over hostnames. They are meant to spread pods over whichever nodes the pod
+    // may use, so a subset does not defeat them.
+    let rules = unplaced.constraints().iter().filter(|rule| rule.topology_key != HOSTNAME);
     for rule in rules {
         let message = if honours_affinity(rule) {
             narrowed(layout, &needs, &unplaced, rule, context.nodes)
@@ -54,12 +57,15 @@ pub fn warn(layout: &Layout, context: Context<'_>, found: &mut Violations) {
             let size = context.workload.and_then(|target| Workload::deserialize(target).ok());
             blocked(layout, &needs, rule, size.map_or(0, |target| target.size), context.nodes)
         };
-        message.into_iter().for_each(|message| found.add("spec.subsets", message));
+        if let Some(message) = message {
+            found.add("spec.subsets", message);
+        }
     }
 }
 
-/// Why a hard rule of the pod's would leave pods pending at this size, or would no longer hold,
-/// as far as the subsets' terms tell that without the nodes.
+/// Explains why one of the pod's hard topology spread constraints would leave pods pending at this
+/// size, or would no longer be enforced. This function looks only at the subsets' terms, not at
+/// nodes.
 pub fn conflict(layout: &Layout, pod: &UnplacedPod, size: u64) -> Option<String> {
     let unplaced = pod.needs(None);
     unplaced.constraints().iter().filter(|rule| is_hard(rule)).find_map(|rule| {
@@ -74,7 +80,9 @@ pub fn conflict(layout: &Layout, pod: &UnplacedPod, size: u64) -> Option<String>
         let needs: Vec<_> = layout.subsets.iter().map(|subset| pod.needs(Some(subset))).collect();
         let key = &rule.topology_key;
         let domains: Option<Vec<_>> = needs.iter().map(|one| one.domains(key, None)).collect();
-        // If the subsets name several domains and all of theirs, the shape can stand for the rule.
+        // If every subset lists its domains, and together they list more than one, the spread can
+        // do the constraint's job. There is then a conflict only if the shape itself violates the
+        // constraint.
         if domains.is_some_and(|all| BTreeSet::from_iter(all.into_iter().flatten()).len() > 1) {
             return blocked(layout, &needs, rule, size, None);
         }
@@ -105,7 +113,10 @@ pub fn warn_of_balance(layout: &Layout, context: Context<'_>, found: &mut Violat
     if all.is_empty() {
         return found.add(field, format!("no node has the label {key}; check its spelling"));
     }
-    for subset in layout.subsets.iter().filter(|_| across.is_hard()) {
+    if !across.is_hard() {
+        return;
+    }
+    for subset in &layout.subsets {
         let needs = Needs::of(template, Some(subset));
         let own = needs.domains(key, context.nodes).unwrap_or_default();
         if let Some(lacking) = all.difference(&own).next() {
@@ -119,7 +130,7 @@ pub fn warn_of_balance(layout: &Layout, context: Context<'_>, found: &mut Violat
     }
 }
 
-/// A rule of the template's that a subset's term confines to some of its domains.
+/// Warns if a subset's term makes one of the template's constraints count only some of its domains.
 fn narrowed(
     layout: &Layout,
     needs: &[Needs],
@@ -146,7 +157,7 @@ fn narrowed(
     })
 }
 
-/// A hard rule over all domains that the declared shape cannot meet.
+/// Warns if the declared shape cannot satisfy a hard constraint over all domains.
 fn blocked(
     layout: &Layout,
     needs: &[Needs],

@@ -1,7 +1,7 @@
 //! What the API server would refuse in a patched pod, as far as that can be foreseen.
 //!
-//! These are the mistakes that come of merging a patch into a template. The controller reports any
-//! other once a pod has been refused for it.
+//! This module covers the mistakes that typically result from merging a patch into a template. The
+//! controller reports any other mistake after the API server has refused a pod for it.
 
 use std::collections::BTreeSet;
 
@@ -38,11 +38,11 @@ const CHOICES: [(&str, &[&str]); 4] = [
 pub enum Known<'a> {
     /// Only what a patch sets. The template may have whatever is missing.
     Part,
-    /// All of it, and the manifests of the LimitRanges in its namespace.
+    /// The whole pod, and the manifests of the LimitRanges in its namespace.
     Whole { limit_ranges: &'a [Value] },
 }
 
-/// Each with its cause and its fix.
+/// The reasons why the API server would refuse this pod. Each message gives the cause and the fix.
 pub fn of(pod: &Value, known: Known<'_>) -> Vec<String> {
     let spec = &pod["spec"];
     let mut found = choices(spec);
@@ -107,7 +107,8 @@ fn in_container(container: &Value, is_on_host_network: bool, known: Known<'_>) -
     found
 }
 
-/// Requests and limits, once the API server and the LimitRanges have filled in what is missing.
+/// Checks requests and limits as they will be after the API server and the LimitRanges have filled
+/// in the missing values.
 fn amounts(resources: &Value, known: Known<'_>) -> Vec<String> {
     let (is_whole, limit_ranges) = match known {
         Known::Part => (false, &[][..]),
@@ -134,7 +135,7 @@ fn amounts(resources: &Value, known: Known<'_>) -> Vec<String> {
             ));
         }
         for (range, bounds) in ranges.clone() {
-            // A LimitRange without a default has its maximum for one.
+            // If a LimitRange has no default limit, its maximum is the default.
             let default = bounds["default"].get(resource).unwrap_or(&bounds["max"][resource]);
             let [min, max] = [&bounds["min"][resource], &bounds["max"][resource]];
             let limit = if limit.is_null() { default } else { limit };
@@ -193,7 +194,8 @@ fn placement(spec: &Value) -> Vec<String> {
     wrong.0.iter().map(ToString::to_string).collect()
 }
 
-/// A merge keeps the template's choice beside the patch's, where only one is allowed.
+/// Reports an object in which several mutually exclusive fields are set. That happens because a
+/// merge keeps the template's field beside the patch's.
 fn one_of(object: &Value, chosen: Vec<&str>) -> Option<String> {
     let [first, second, ..] = chosen[..] else { return None };
     let others =

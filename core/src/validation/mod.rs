@@ -50,9 +50,10 @@ const MAX_RESCHEDULE_SECONDS: i32 = 3600;
 /// What a spec is checked against, beyond itself.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Context<'a> {
-    /// On an update, the target so far.
+    /// On an update, the target of the stored spread.
     pub previous_target: Option<&'a Target>,
-    /// On an update, the subsets so far. A fault that one of their patches has already is no refusal.
+    /// On an update, the subsets of the stored spread. A fault that one of their patches already
+    /// has causes only a warning.
     pub stored: &'a [Subset],
     /// Another spread of the namespace that has the same target.
     pub rival: Option<&'a str>,
@@ -62,15 +63,15 @@ pub struct Context<'a> {
     pub is_target_missing: bool,
     /// The versions that the target's kind is served in, if that is known.
     pub versions: Option<&'a [String]>,
-    /// `None` if it is not known.
+    /// `None` if the allow-list is not known.
     pub allow_list: Option<&'a AllowList>,
-    /// `None` if they are not known.
+    /// `None` if the nodes are not known.
     pub nodes: Option<&'a [Node]>,
     /// The manifests of the namespace's LimitRanges.
     pub limit_ranges: &'a [Value],
-    /// Those that the template or a patch names, as far as they are known.
+    /// The RuntimeClasses that the template or a patch names, as far as they are known.
     pub runtime_classes: &'a [RuntimeClass],
-    /// The same.
+    /// The claims that the template or a patch names, as far as they are known.
     pub claims: &'a [Claim],
 }
 

@@ -17,17 +17,20 @@ use crate::{
     quantity,
 };
 
-/// Ten times a large sidecar. It is merged into every pod.
+/// The largest patch, which is about ten times the size of a large sidecar. There is a limit
+/// because the patch is merged into every pod.
 const MAX_KIB: usize = 64;
-/// The deepest field of a pod is at about 12.
+/// The deepest nesting of a patch. The deepest real field of a pod is about 12 levels down.
 const MAX_DEPTH: usize = 32;
-/// The fields that are or hold quantities, and the maps whose keys are the user's own.
+/// The fields that are quantities, or maps of quantities.
 const QUANTITIES: [&str; 5] = ["limits", "requests", "overhead", "sizeLimit", "divisor"];
+/// The maps whose keys users choose, so that a key such as `limits` does not mean a quantity.
 const TEXT_MAPS: [&str; 6] =
     ["labels", "annotations", "nodeSelector", "matchLabels", "volumeAttributes", "options"];
 const HASH_LABELS: [&str; 2] = ["pod-template-hash", "rollouts-pod-template-hash"];
 
-/// Tries the patch on the workload's template, or checks only its types if there is none.
+/// Tries the patch on the workload's template. If the template is not known, only the types of the
+/// patch's fields are checked.
 pub fn check_pod_patch(patch: &Value, workload: Option<&Value>) -> Result<(), String> {
     if patch.to_string().len() > MAX_KIB << 10 {
         return Err(format!(
@@ -91,7 +94,8 @@ pub(super) fn check_subset_patch(patch: &Value, workload: Option<&Value>) -> Res
     }
 }
 
-/// Why a pod would lose a label that its owner adds to the template's, and knows its revision by.
+/// Reports a patch that changes or drops a revision label. Owners add those labels to each pod, so
+/// the template does not show them.
 pub(super) fn lost_revision(patch: &Value) -> Option<String> {
     let labels = Value::from_iter(REVISION_LABELS.map(|key| (key, "revision")));
     let mut pod = json!({"metadata": {"labels": labels}});
@@ -103,7 +107,7 @@ pub(super) fn lost_revision(patch: &Value) -> Option<String> {
     ))
 }
 
-/// What in a patch is allowed, and is probably a mistake.
+/// Warns of the parts of a patch that are allowed, but are probably mistakes.
 pub fn warnings(patch: &Value, workload: Option<&Value>) -> Vec<String> {
     let mut fields = with_text_quantities(merge::without_nulls(patch));
     if let Some(fields) = fields.as_object_mut() {
@@ -135,7 +139,8 @@ pub fn warnings(patch: &Value, workload: Option<&Value>) -> Vec<String> {
     warnings
 }
 
-/// A custom kind may keep its template elsewhere, and a Rollout may borrow a Deployment's.
+/// A workload's pod template, if it is in the usual place. A custom kind may keep its template
+/// elsewhere, and a Rollout may refer to a Deployment's template.
 pub fn template_of(workload: &Value) -> Option<&Value> {
     let spec = &workload["spec"];
     let spec = if workload["kind"] == "CronJob" { &spec["jobTemplate"]["spec"] } else { spec };
@@ -143,7 +148,7 @@ pub fn template_of(workload: &Value) -> Option<&Value> {
     items(&template["spec"]["containers"]).next().is_some().then_some(template)
 }
 
-/// What a patch is tried on while the template is not known.
+/// The empty pod that a patch is tried on when the template is not known.
 pub(super) fn blank() -> Value {
     json!({"metadata": {}, "spec": {"containers": []}})
 }
@@ -159,7 +164,8 @@ fn patched(mut template: Value, patch: &Value) -> Result<PodTemplateSpec, String
     typed(&with_text_quantities(template))
 }
 
-/// The typed pod takes any text for a quantity, and the API server does not.
+/// Checks that every quantity parses. The pod type of k8s-openapi accepts any text as a quantity,
+/// but the API server does not.
 pub fn check_quantities(value: &Value, path: &str, is_quantity: bool) -> Result<(), String> {
     match value {
         Value::String(text) if is_quantity && quantity::parse(text.trim()).is_none() => {
@@ -179,7 +185,8 @@ pub fn check_quantities(value: &Value, path: &str, is_quantity: bool) -> Result<
     }
 }
 
-/// Kubernetes reads `cpu: 1` as the quantity `"1"`; the typed pod wants the string.
+/// Turns numeric quantities into strings. Kubernetes reads `cpu: 1` as the quantity `"1"`, but the
+/// pod type of k8s-openapi accepts only the string.
 pub fn with_text_quantities(mut value: Value) -> Value {
     fn visit(value: &mut Value, quantity: bool) {
         match value {

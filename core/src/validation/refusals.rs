@@ -1,19 +1,22 @@
 //! The patches that cannot work.
 //!
-//! Such a patch is refused when it is written. One that is already stored is only warned of, so
-//! that its spread can still be paused, resized or mended one subset at a time.
+//! Such a patch is refused when it is written. If the patch is already stored, it causes only a
+//! warning, so that its spread can still be paused, resized, or repaired one subset at a time.
 
 use serde_json::Value;
 
 use super::{Context, flaws, patch, surprises, template_of};
 use crate::{api::Subset, merge, placement::inject::late, spread::Violations};
 
-/// The faults of the patches that are not yet among the context's `stored` subsets.
+/// The faults in these subsets' patches, except for the faults that an unchanged patch in
+/// `context.stored` already has.
 pub fn refusals(subsets: &[Subset], context: Context<'_>) -> Violations {
     by_subset(subsets, |subset| {
         let mut found = faults(subset, context);
         let is_unchanged = |old: &&Subset| old.name == subset.name && old.patch == subset.patch;
-        if let Some(old) = context.stored.iter().find(is_unchanged).filter(|_| !found.is_empty()) {
+        if !found.is_empty()
+            && let Some(old) = context.stored.iter().find(is_unchanged)
+        {
             let known = faults(old, context);
             found.retain(|fault| !known.contains(fault));
         }
@@ -23,10 +26,10 @@ pub fn refusals(subsets: &[Subset], context: Context<'_>) -> Violations {
 
 /// The patches that cannot be merged into this workload's pods, or that take those from their owner.
 pub fn check_patches(subsets: &[Subset], workload: Option<&Value>) -> Violations {
-    by_subset(subsets, |subset| Vec::from_iter(misfit(subset, workload)))
+    by_subset(subsets, |subset| Vec::from_iter(patch_error(subset, workload)))
 }
 
-/// Names the field of what is found in each subset's patch.
+/// Runs `find` on each subset, and reports its messages under the field of that subset's patch.
 pub(super) fn by_subset(subsets: &[Subset], find: impl Fn(&Subset) -> Vec<String>) -> Violations {
     let mut all = Violations::default();
     for (i, subset) in subsets.iter().enumerate() {
@@ -51,7 +54,7 @@ pub(super) fn faults(subset: &Subset, context: Context<'_>) -> Vec<String> {
 /// Why a subset's patch leaves no pod that the API server and the pod's owner would accept.
 pub(super) fn invalid_pods(subset: &Subset, context: Context<'_>) -> Vec<String> {
     let Some(patch) = &subset.patch else { return Vec::new() };
-    if let Some(why) = misfit(subset, context.workload) {
+    if let Some(why) = patch_error(subset, context.workload) {
         return vec![why];
     }
     let patched = |mut pod: Value, patch: &Value| merge::apply(&mut pod, patch).ok().map(|()| pod);
@@ -71,6 +74,6 @@ pub(super) fn invalid_pods(subset: &Subset, context: Context<'_>) -> Vec<String>
     found
 }
 
-fn misfit(subset: &Subset, workload: Option<&Value>) -> Option<String> {
+fn patch_error(subset: &Subset, workload: Option<&Value>) -> Option<String> {
     patch::check_subset_patch(subset.patch.as_ref()?, workload).err()
 }

@@ -32,9 +32,9 @@ const METADATA: [&str; 15] = [
     "uid",
 ];
 
-/// Reports what they would refuse in a manifest of this CRD's kind, and leaves it as the webhook
-/// would get it: without nulls and unknown fields. A field of the wrong type is left to the webhook's
-/// own checks.
+/// Reports what kubectl or the API server would refuse in a manifest of this CRD's kind. It also
+/// removes nulls and unknown fields, which leaves the manifest as the webhook would receive it. A
+/// field of the wrong type is left to the webhook's own checks.
 pub fn conform(manifest: &mut Value, crd: &CustomResourceDefinition) -> Findings {
     let mut walk = Walk { kind: &crd.spec.names.kind, found: Findings::default() };
     let served = crd.spec.versions.iter();
@@ -83,12 +83,16 @@ impl Walk<'_> {
                         || schema.properties.is_none()
                         || (path.is_empty()
                             && ["apiVersion", "kind", "metadata"].contains(&&**name));
-                    field.inspect(|field| self.visit(value, field, &below(name)));
+                    if let Some(field) = field {
+                        self.visit(value, field, &below(name));
+                    }
                     self.keeps(&below(name), value, is_known)
                 });
-                let required = schema.required.iter().flatten().filter(|_| is_stored);
-                for name in required.filter(|name| !fields.contains_key(*name)) {
-                    self.found.errors.add(below(name), "is required");
+                if is_stored {
+                    let required = schema.required.iter().flatten();
+                    for name in required.filter(|name| !fields.contains_key(*name)) {
+                        self.found.errors.add(below(name), "is required");
+                    }
                 }
             }
             (Value::Array(items), Some(JSONSchemaPropsOrArray::Schema(schema))) => {
@@ -102,10 +106,12 @@ impl Walk<'_> {
 
     fn keeps(&mut self, field: &str, value: &Value, is_known: bool) -> bool {
         if !is_known {
-            // A client-side apply drops a null before the API server can refuse its name.
+            // An unknown field whose value is null gets only a warning, because a client-side apply
+            // drops it before the API server can refuse it.
             let Findings { errors, warnings } = &mut self.found;
             let why = format!("is no field of a {}; check its spelling and indentation", self.kind);
-            if value.is_null() { warnings } else { errors }.add(field, why);
+            let list = if value.is_null() { warnings } else { errors };
+            list.add(field, why);
         }
         is_known && !value.is_null()
     }

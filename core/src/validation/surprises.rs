@@ -1,4 +1,4 @@
-//! Patches that leave a valid pod, and not the one that was meant.
+//! Patches that produce a valid pod, but not the pod that their author meant.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -17,7 +17,7 @@ const REQUIRED_TERMS: &str =
     "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
 const PREFERRED_TERMS: &str =
     "/spec/affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution";
-/// The fields that mean nothing when they are empty.
+/// The maps for which being empty is the same as being absent.
 const MAPS: [&str; 9] = [
     "affinity",
     "limits",
@@ -30,7 +30,8 @@ const MAPS: [&str; 9] = [
     "securityContext",
 ];
 
-/// What a patch says, or its subset does, that would not come true in a pod of this template.
+/// Reports the settings of a subset or of its patch that would have no effect on a pod of this
+/// template.
 pub fn without_effect(subset: &Subset, patch: &Value, template: &Value) -> Vec<String> {
     let mut found = overridden(subset, patch);
     if patch["metadata"]["annotations"][marks::DELETION_COST].is_string() {
@@ -73,7 +74,8 @@ fn overridden(subset: &Subset, patch: &Value) -> Vec<String> {
         .collect()
 }
 
-/// `$(NAME)` stays as it is unless its variable comes earlier, and a merge puts new variables first.
+/// Reports references between environment variables that the patch breaks. Kubernetes expands
+/// `$(NAME)` only if `NAME` is defined earlier in the list, and a merge puts new variables first.
 fn early_references(template: &Value, patched: &Value) -> Vec<String> {
     let mut found = Vec::new();
     for ours in containers(patched) {
@@ -90,7 +92,7 @@ fn early_references(template: &Value, patched: &Value) -> Vec<String> {
     found
 }
 
-/// Each variable that refers to a later one, with that one.
+/// The pairs of a variable and a later variable that it refers to.
 fn unresolved(container: &Value) -> BTreeSet<(&str, &str)> {
     let variables = items(&container["env"]).enumerate();
     let mut first = HashMap::new();
@@ -116,7 +118,8 @@ pub fn fragile_nulls(file: &Value, previous: Option<&Value>) -> Findings {
     nulls_lost(file, &Value::Null, previous, "a client-side kubectl apply drops")
 }
 
-/// The nulls that kubectl did drop on the way to this object, as its own annotation shows.
+/// The nulls that kubectl has dropped from this object's patches. They are found by comparing the
+/// object with its last-applied annotation.
 pub fn dropped_nulls(object: &Value, previous: Option<&Value>) -> Findings {
     nulls_lost(&last_applied(object), object, previous, "kubectl apply has dropped")
 }
@@ -134,7 +137,8 @@ fn subsets_of(object: &Value) -> (&Value, &'static str) {
     }
 }
 
-/// A lost null is an error, unless the very same patch was applied before.
+/// Reports the nulls in the patches of `file` that `arrived` lacks. A lost null is an error, unless
+/// the same patch was applied before, in which case it is a warning.
 fn nulls_lost(file: &Value, arrived: &Value, previous: Option<&Value>, cause: &str) -> Findings {
     let (mut found, previous_file) =
         (Findings::default(), previous.map(last_applied).unwrap_or_default());
@@ -161,7 +165,7 @@ fn find_nulls(written: &Value, stored: &Value, path: &str, lost: &mut Vec<String
     for (i, item) in items(written).enumerate() {
         find_nulls(item, &stored[i], &format!("{path}[{i}]"), lost);
     }
-    // Generators write that one into every template.
+    // Ignore `creationTimestamp: null`, which generators write into every template.
     for (key, field) in entries(written).filter(|(key, _)| *key != "creationTimestamp") {
         let path = if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
         match field {
@@ -171,7 +175,7 @@ fn find_nulls(written: &Value, stored: &Value, path: &str, lost: &mut Vec<String
     }
 }
 
-/// The way to remove a field without a null.
+/// Advice on how to remove the field at `path` without writing a null.
 fn replacement(path: &str) -> String {
     let field = path.rsplit('.').next().unwrap_or(path);
     match field {

@@ -5,12 +5,14 @@ use serde_json::Value;
 
 /// Reads a value, naming the field that has the wrong type.
 ///
-/// Every reading of a pod goes through here: each other deserializer adds half a megabyte of code.
+/// Always parse a typed pod through this function. Each further deserializer that the pod type is
+/// compiled for adds half a megabyte of code.
 pub fn typed<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
     serde_path_to_error::deserialize(value).map_err(|error| error.to_string())
 }
 
-/// The paths in `value` that do not survive being read as a `T`. None if it cannot be read at all.
+/// The paths of the fields in `value` that the type `T` does not have. Empty if `value` cannot be
+/// read as a `T` at all.
 pub fn unknown_fields<T: Serialize + DeserializeOwned>(value: &Value) -> Vec<String> {
     let mut unknown = Vec::new();
     if let Ok(known) = typed::<T>(value)
@@ -24,7 +26,7 @@ pub fn unknown_fields<T: Serialize + DeserializeOwned>(value: &Value) -> Vec<Str
 fn compare(given: &Value, known: &Value, path: &str, unknown: &mut Vec<String>) {
     match (given, known) {
         (Value::Object(given), Value::Object(known)) => {
-            // Those with a `$` are directives of a patch.
+            // Keys that start with `$` are patch directives, not fields.
             for (name, field) in
                 given.iter().filter(|(name, field)| !name.starts_with('$') && !field.is_null())
             {

@@ -134,6 +134,13 @@ impl Client {
         })
     }
 
+    /// Finds the versions that serve a kind. It chooses the version in the allow-list, or else the
+    /// group's preferred version.
+    ///
+    /// `kube::discovery` in kube 5.3 is not used. Its `group` starts from `/apis`, which the
+    /// webhook's offline mode does not serve, and fails if any version of the group answers 404.
+    /// Its `pinned_kind` reads a single version, and bypasses our timeout for an answer that
+    /// stalls.
     async fn discover(&self, kind: &Kind) -> Result<Option<Served>> {
         let Some(group) = self.discovery::<APIGroup>(kind.group()).await? else { return Ok(None) };
         let wanted = self.catalog.allow_list.read().get(kind).map(|entry| entry.version.clone());

@@ -14,7 +14,7 @@ use super::{Error, Manifest};
 pub struct Bundle {
     /// In the order of the files.
     pub spreads: Vec<(Id, Manifest)>,
-    /// Those of our own kinds.
+    /// The manifests of our own kinds, other than WorkloadSpreads.
     pub extensions: Vec<(Id, Manifest)>,
     pub workloads: BTreeMap<(Kind, Id), Manifest>,
     pub pods: BTreeMap<Id, Pod>,
@@ -26,7 +26,7 @@ pub struct Bundle {
 }
 
 impl Bundle {
-    /// Objects without a namespace get this one.
+    /// Sorts manifests by kind. An object without a namespace is put into `namespace`.
     pub fn new(manifests: Vec<Manifest>, namespace: &str) -> Result<Self, Error> {
         let mut bundle = Self::default();
         for manifest in manifests {
@@ -46,7 +46,8 @@ impl Bundle {
             .filter(|one| one.text("/kind") == "SpreadPolicy")
     }
 
-    /// With the one that the API server adds. `None` if the files lack that namespace.
+    /// A namespace's labels, including the name label that the API server adds. `None` if the files
+    /// lack that namespace.
     pub fn namespace_labels(&self, name: &str) -> Option<Labels> {
         let (_, namespace) = self.of_kind("Namespace").find(|(id, _)| id.name == name)?;
         let mut labels = Labels::deserialize(&namespace["metadata"]["labels"]).unwrap_or_default();
@@ -59,7 +60,8 @@ impl Bundle {
         found.map(|(_, range)| range.clone()).collect()
     }
 
-    /// The last one of that name, as after applying them in order.
+    /// The last ConfigMap with this ID in the files, which is the ConfigMap that applying them in
+    /// order would leave.
     pub fn config_map(&self, id: &Id) -> Option<&Value> {
         self.of_kind("ConfigMap").filter(|(other, _)| *other == id).last().map(|(_, found)| found)
     }

@@ -24,7 +24,8 @@ pub struct Manifest {
     pub object: Value,
 }
 
-/// A field that is read as kubectl reads it, which is hardly what its author meant.
+/// A field that kubectl, and therefore this reader, interprets in a way that its author probably
+/// did not intend.
 #[derive(Clone, Debug)]
 pub struct Surprise {
     pub source: Source,
@@ -37,7 +38,7 @@ pub struct Surprise {
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct Source {
     pub file: PathBuf,
-    /// Counted from 1, without empty documents.
+    /// The document's position in the file, counted from 1. Empty documents are not counted.
     pub document: usize,
     /// Its place in a List, counted from 1.
     #[serde(skip)]
@@ -74,7 +75,7 @@ impl Manifest {
         Error::Field(self.source.clone(), why.to_string())
     }
 
-    /// The text at a JSON pointer, or nothing.
+    /// The string at a JSON pointer. Empty if there is no string there.
     pub fn text(&self, pointer: &str) -> &str {
         self.object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
     }
@@ -85,15 +86,15 @@ impl Manifest {
 /// Each [`Surprise`] is logged.
 pub fn read(path: &Path, recursive: bool) -> Result<Vec<Manifest>, Error> {
     let mut surprises = Vec::new();
-    let manifests = read_noting(path, recursive, &mut surprises)?;
+    let manifests = read_with_surprises(path, recursive, &mut surprises)?;
     for Surprise { source, field, message, .. } in surprises {
         tracing::warn!("{source}: {field}: {message}");
     }
     Ok(manifests)
 }
 
-/// The same as [`read`], collecting the surprises.
-pub fn read_noting(
+/// As [`read`], but adds each [`Surprise`] to `surprises` instead of logging it.
+pub fn read_with_surprises(
     path: &Path,
     recursive: bool,
     surprises: &mut Vec<Surprise>,
@@ -109,7 +110,8 @@ pub fn read_noting(
         fs::read_dir(path).and_then(Iterator::collect::<io::Result<Vec<_>>>).map_err(unreadable)?;
     entries.sort_by_key(fs::DirEntry::path);
     let mut manifests = Vec::new();
-    // Hidden ones are an editor's, git's, or the second copy in a mounted ConfigMap.
+    // Skip hidden entries. They belong to an editor or to git, or are the second copy of the files
+    // in a mounted ConfigMap.
     entries.retain(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
     for entry in entries {
         let path = entry.path();
@@ -121,7 +123,7 @@ pub fn read_noting(
             && ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known));
         // A link to a folder is not followed, since it may lead in a circle.
         if is_manifest || (recursive && entry.file_type().is_ok_and(|type_| type_.is_dir())) {
-            manifests.extend(read_noting(&path, recursive, surprises)?);
+            manifests.extend(read_with_surprises(&path, recursive, surprises)?);
         }
     }
     Ok(manifests)
@@ -139,7 +141,8 @@ fn parse(
     if bytes.len() > most {
         return Err(too_large(format!("more than the limit of {MAX_MEBIBYTES} MiB; split it")));
     }
-    // With a byte order mark, also the UTF-16 that PowerShell's `>` writes and kubectl accepts.
+    // If the file has a byte order mark, this also decodes UTF-16, which PowerShell's `>` writes
+    // and kubectl accepts.
     let (text, _, false) = encoding_rs::UTF_8.decode(&bytes) else {
         return Err(Error::Encoding(path.into()));
     };

@@ -8,7 +8,8 @@ use serde_saphyr::{DuplicateKeyPolicy, MergeKeyPolicy, budget::BudgetBreach};
 
 const MAX_DOCUMENTS: usize = 50_000;
 const MAX_DEPTH: usize = 128;
-/// Keys count, and an alias counts as what it stands for.
+/// The limit on the number of values. Keys count as values, and an alias counts as all the values
+/// that it expands to.
 const MAX_VALUES: usize = 4_000_000;
 
 /// A value, and the paths in it whose own value a later `<<` has replaced.
@@ -29,7 +30,8 @@ pub fn documents(text: &str) -> Result<Vec<Node>, Box<serde_saphyr::Error>> {
         merge_keys: MergeKeyPolicy::AsOrdinary,
         emit_comments: false,
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: usize::MAX },
-        // The limit on values bounds those that are lifted.
+        // Some of the parser's limits are raised here. That is safe, because the limit on values
+        // also bounds them.
         budget: serde_saphyr::budget! {
             max_documents: MAX_DOCUMENTS,
             max_depth: MAX_DEPTH,
@@ -44,7 +46,7 @@ pub fn documents(text: &str) -> Result<Vec<Node>, Box<serde_saphyr::Error>> {
     serde_saphyr::from_str_multiple_with_options(text, options).map_err(Box::new)
 }
 
-/// What the text has too much of, if that is why it was not read.
+/// If the text was refused for exceeding a limit, describes that limit.
 pub fn passed_limit(error: &serde_saphyr::Error) -> Option<String> {
     let breach = match error.without_snippet() {
         serde_saphyr::Error::Budget { breach, .. } => breach,
@@ -120,7 +122,8 @@ impl<'de> Visitor<'de> for AsKubectl {
         Ok(Node { value: items.into(), overridden })
     }
 
-    /// The last of a repeated key wins. So does a `<<`, which in YAML never replaces a key.
+    /// As in kubectl, the last value of a repeated key wins. A later `<<` also replaces earlier
+    /// keys, although standard YAML says that it never does.
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Node, A::Error> {
         let (mut fields, mut overridden) = (Map::new(), Vec::new());
         while let Some((key, field)) = map.next_entry::<Node, Node>()? {

@@ -8,7 +8,7 @@ use std::{
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpSocket};
 
-/// The kernel lowers it to `somaxconn`.
+/// The length of the accept queue. The kernel lowers it to `somaxconn`.
 const BACKLOG: u32 = 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +19,8 @@ pub struct ListenError {
     pub(super) cause: io::Error,
 }
 
-/// Also takes an IPv6 address without brackets, which is what `$(POD_IP):PORT` may become.
+/// Parses `HOST:PORT`. An IPv6 address may lack its brackets, because `$(POD_IP):PORT` expands to
+/// that form.
 pub fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
     let bare = || {
         let (ip, port) = text.rsplit_once(':')?;

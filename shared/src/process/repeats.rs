@@ -10,10 +10,11 @@ use parking_lot::Mutex;
 use tracing::{Event, Level, Subscriber, callsite, field::Field};
 use tracing_subscriber::{Layer, layer::Context};
 
-/// A warning is logged this often in a [`WINDOW`] for each cause, whichever objects it is about.
+/// A warning is logged at most this many times in a [`WINDOW`] for each cause, however many objects
+/// it is about.
 const TIMES: u32 = 2;
 const WINDOW: Duration = Duration::from_secs(30);
-/// The fields that hold a warning's cause.
+/// The log fields that contain a warning's cause.
 const CAUSES: [&str; 3] = ["error", "reason", "why"];
 
 #[derive(Default)]

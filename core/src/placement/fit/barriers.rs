@@ -12,18 +12,18 @@ use crate::{
     spread::Layout,
 };
 
-/// A pod that has no subset yet: as much of it as says where it can run.
+/// The fields of a pod that decide where it can run, before the pod has a subset.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UnplacedPod {
     part: Value,
     classes: Vec<RuntimeClass>,
 }
 
-/// By subset, why a pod cannot run there. The default bars none.
+/// For each subset, why a pod cannot run there. The default value bars no subset.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Barriers {
     reasons: Vec<Option<String>>,
-    /// Whether the pod's volumes bar any.
+    /// Whether a volume pins the pod: it bars some subset, or the pod needs a subset to reach it.
     is_tied: bool,
     /// Whether only a subset's tolerations let the pod reach its volumes.
     needs_subset: bool,
@@ -32,9 +32,9 @@ pub struct Barriers {
 /// The barriers of a target's pods, as far as their volumes have been read.
 #[derive(Debug)]
 pub struct KnownBarriers<'a> {
-    /// Those of a pod without claims.
+    /// The barriers of a pod without claims.
     pub of_template: &'a Barriers,
-    /// By UID, those of pods with claims.
+    /// The barriers of each pod with claims, by the pod's UID.
     pub of_pods: HashMap<&'a str, &'a Barriers>,
 }
 
@@ -45,17 +45,19 @@ impl<'a> KnownBarriers<'a> {
 }
 
 impl UnplacedPod {
-    /// From a pod or a template, which is `Null` if it is not known.
+    /// Takes a pod or a template. Pass `Null` if the template is not known.
     pub fn new(pod: &Value) -> Self {
         Self { part: scheduling_part(pod), classes: Vec::new() }
     }
 
-    /// A class that is not among these is taken to tolerate every taint, and to select every node.
+    /// Supplies the RuntimeClasses. If the pod names a class that is not among them, that class is
+    /// assumed to tolerate every taint and to select every node.
     pub fn with_runtime_classes(self, classes: Vec<RuntimeClass>) -> Self {
         Self { classes, ..self }
     }
 
-    /// A template's pod with the tolerations that other webhooks have given a real `pod` of this subset.
+    /// Adds to a template the tolerations of a real `pod`, except those of the pod's `subset`.
+    /// Other webhooks may add tolerations that the template does not show.
     pub fn with_tolerations_of(mut self, pod: &Value, subset: Option<&Subset>) -> Self {
         let own: Vec<_> = subset
             .iter()
@@ -70,13 +72,14 @@ impl UnplacedPod {
         self
     }
 
-    /// A template's pod that has the claims of this one.
+    /// Replaces the template's claims with the claims of a real `pod`.
     pub fn with_claims_of(&self, pod: &Value) -> Self {
         let Self { mut part, classes } = self.clone();
         let mut pod = scheduling_part(pod);
         match (part.pointer_mut("/spec/volumes"), pod.pointer_mut("/spec/volumes")) {
             (Some(ours), Some(theirs)) => *ours = theirs.take(),
-            // Without a template, what the pod tolerates is the best guess at it.
+            // The template is not known, so the real pod's tolerations are the best guess at the
+            // template's.
             _ => {
                 let spec = &pod["spec"];
                 part = serde_json::json!({"spec": {"volumes": spec["volumes"], "tolerations": spec["tolerations"]}})
@@ -86,17 +89,18 @@ impl UnplacedPod {
     }
 
     pub fn needs(&self, subset: Option<&Subset>) -> Needs {
-        Needs::among(&self.part, subset, &self.classes)
+        Needs::with_classes(&self.part, subset, &self.classes)
     }
 
-    /// The RuntimeClasses that it has in any subset, or in none.
+    /// The names of the RuntimeClasses that the pod can have, either unplaced or after any subset's
+    /// patch.
     pub fn runtime_classes(&self, layout: &Layout) -> BTreeSet<String> {
         let patches = layout.subsets.iter().filter_map(|subset| subset.patch.as_ref());
         let names = patches.chain([&self.part]).map(|pod| &pod["spec"]["runtimeClassName"]);
         names.filter_map(Value::as_str).map(String::from).collect()
     }
 
-    /// The claims that it has in any subset, or in none.
+    /// The names of the claims that the pod can have, either unplaced or after any subset's patch.
     pub fn claims(&self, layout: &Layout) -> BTreeSet<String> {
         let has_volumes = |pod: &Value| items(&pod["spec"]["volumes"]).next().is_some();
         let patched =
@@ -105,10 +109,11 @@ impl UnplacedPod {
         variants.flat_map(|subset| self.needs(subset).claims).collect()
     }
 
-    /// The subsets that its own rules contradict, and those that cannot reach its volumes.
+    /// Finds the subsets that contradict the pod's own rules, and the subsets whose nodes cannot
+    /// reach the pod's volumes.
     ///
-    /// Only volumes make `nodes` matter: without them, a subset that lacks nodes is still tried,
-    /// since that is how an autoscaler learns to add one.
+    /// `nodes` matters only for a pod that a volume pins. Any other pod is still sent to a subset
+    /// that has no nodes, because a pending pod is what makes an autoscaler add a node.
     pub fn barriers<'a>(
         &self,
         layout: &Layout,
@@ -116,37 +121,39 @@ impl UnplacedPod {
         nodes: impl Iterator<Item = &'a Node> + Clone,
     ) -> Barriers {
         let mut reasons = Vec::with_capacity(layout.subsets.len());
-        let mut tied = Vec::new();
+        let mut pinned = Vec::new();
         for (i, subset) in layout.subsets.iter().enumerate() {
             let needs = self.needs(Some(subset));
             let contradiction = needs.contradiction();
             let needs = needs.with_volumes(claims);
-            if contradiction.is_none() && needs.tying_claim().is_some() {
-                tied.push((i, needs.fit(nodes.clone()), needs));
+            if contradiction.is_none() && needs.pinning_claim().is_some() {
+                pinned.push((i, needs.fit(nodes.clone()), needs));
             }
             reasons.push(contradiction.map(|why| format!("{} can never fit: {why}", subset.name)));
         }
 
-        if tied.is_empty() {
+        if pinned.is_empty() {
             return Barriers { reasons, ..Barriers::default() };
         }
         let unplaced = self.needs(None).with_volumes(claims);
         let can_run_unplaced = unplaced.fit(nodes) == Fit::Fits;
-        // A subset whose nodes are away is worth waiting for only if the pod can run nowhere now.
-        let must_wait = !can_run_unplaced && tied.iter().all(|(_, fit, _)| *fit != Fit::Fits);
+        // Waiting for a subset that has no usable node is worthwhile only if the pod cannot run
+        // anywhere now.
+        let must_wait = !can_run_unplaced && pinned.iter().all(|(_, fit, _)| *fit != Fit::Fits);
         let (mut is_tied, mut needs_subset) = (false, false);
-        for (i, fit, needs) in tied {
+        for (i, fit, needs) in pinned {
             // An autoscaler adds no node for a pod that would not tolerate it.
-            let has_the_key = !can_run_unplaced && needs.tolerates_more_than(&unplaced);
+            let subset_adds_tolerations = !can_run_unplaced && needs.tolerates_more_than(&unplaced);
             let reaches = match fit {
                 Fit::Fits => true,
                 Fit::NoNodeYet { are_down, .. } => {
-                    must_wait && (are_down || has_the_key || needs.names_the_volumes_place())
+                    must_wait
+                        && (are_down || subset_adds_tolerations || needs.selects_by_volume_labels())
                 }
                 Fit::Never(_) => false,
             };
-            needs_subset |= reaches && has_the_key;
-            if !reaches && let Some(claim) = needs.tying_claim() {
+            needs_subset |= reaches && subset_adds_tolerations;
+            if !reaches && let Some(claim) = needs.pinning_claim() {
                 let name = &layout.subsets[i].name;
                 reasons[i] = Some(format!("{name} cannot reach the volume of claim {claim}"));
                 is_tied = true;
@@ -157,16 +164,17 @@ impl UnplacedPod {
 }
 
 impl Needs {
-    fn tying_claim(&self) -> Option<&str> {
+    fn pinning_claim(&self) -> Option<&str> {
         self.clauses.iter().find_map(|clause| match &clause.source {
             Source::Volume(claim) => Some(claim.as_str()),
             _ => None,
         })
     }
 
-    /// Whether the subset speaks of the labels that the volumes do. If it does not contradict them
-    /// either, the nodes that it gets will reach them.
-    fn names_the_volumes_place(&self) -> bool {
+    /// Whether, for each volume, the subset selects nodes by a label that the volume also selects
+    /// by. If so, and the subset does not contradict the volumes, any node that is added to the
+    /// subset will reach them.
+    fn selects_by_volume_labels(&self) -> bool {
         let own =
             self.clauses.iter().filter(|c| matches!(c.source, Source::Subset | Source::Patch(_)));
         let keys: BTreeSet<_> = own.flat_map(|clause| clause.keys()).collect();
@@ -189,12 +197,13 @@ impl Barriers {
         self.reason(subset).is_none()
     }
 
-    /// Whether the pod could not reach its volumes unplaced, and can in a subset.
+    /// Whether the pod can reach its volumes in some subset, but could not if it were unplaced.
     pub fn needs_subset(&self) -> bool {
         self.needs_subset
     }
 
-    /// Whether the pod's volumes keep it out of any subset, or in one.
+    /// Whether a volume pins the pod: it keeps the pod out of some subset, or makes the pod need a
+    /// subset.
     pub fn is_tied(&self) -> bool {
         self.is_tied
     }

@@ -1,4 +1,5 @@
-//! One thing that a pod asks of a node's labels, and whether any node could meet several.
+//! A clause is one requirement of a pod on a node's labels. This module decides whether any node
+//! could meet several clauses at once.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -6,29 +7,31 @@ use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm};
 
 use crate::objects::{Node, meets};
 
-/// Beyond this many ways to meet a pod's clauses, we take it that one of them works.
+/// If there are more combinations of terms than this, we stop searching and assume that a node
+/// could meet some combination.
 const MAX_ALTERNATIVES: usize = 1024;
-/// Beyond this many clauses, the search for the two that conflict is not worth its time.
+/// Only this many clauses are searched for a conflicting pair, because the search is quadratic.
 const MAX_PAIRED: usize = 32;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Clause {
     pub source: Source,
-    /// Alternatives.
+    /// A node meets the clause if it meets any one of these terms.
     pub terms: Vec<NodeSelectorTerm>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     Subset,
-    /// With the name of the field.
+    /// The named field of the pod's template.
     Template(&'static str),
+    /// The named field, as the subset's patch sets it.
     Patch(&'static str),
-    /// A hard topology spread constraint, which passes over nodes without its key.
+    /// A hard topology spread constraint. The scheduler skips nodes that lack the constraint's key.
     TopologyKey,
-    /// With the name of the claim.
+    /// The volume of the named claim.
     Volume(String),
-    /// With its name.
+    /// The named RuntimeClass.
     RuntimeClass(String),
 }
 
@@ -42,8 +45,12 @@ impl Clause {
     }
 }
 
-/// The one or two clauses that are to blame, or else all of them. `None` if all is well.
-pub fn fewest(clauses: &[Clause], is_wrong: impl Fn(&[&Clause]) -> bool) -> Option<Vec<&Clause>> {
+/// Finds a single clause, or else a pair, for which `is_wrong` is true, and otherwise returns all
+/// the clauses. `None` if `is_wrong` is false for all the clauses together.
+pub fn smallest_failing(
+    clauses: &[Clause],
+    is_wrong: impl Fn(&[&Clause]) -> bool,
+) -> Option<Vec<&Clause>> {
     let all: Vec<_> = clauses.iter().collect();
     if !is_wrong(&all) {
         return None;
@@ -55,12 +62,13 @@ pub fn fewest(clauses: &[Clause], is_wrong: impl Fn(&[&Clause]) -> bool) -> Opti
     Some(found.unwrap_or(all))
 }
 
-/// Whether a node that meets them all can be imagined.
+/// Whether some node, existing or not, could meet all these clauses.
 pub fn are_compatible(clauses: &[&Clause]) -> bool {
     alternatives(clauses).is_none_or(|ways| !ways.is_empty())
 }
 
-/// The values that such a node can have for a label, if they are few enough to be listed.
+/// The values of the label `key` that a node which meets these clauses can have. `None` if the
+/// clauses do not limit the label to a list, or are too many to search.
 pub fn possible_values<'a>(clauses: &[&'a Clause], key: &str) -> Option<BTreeSet<&'a String>> {
     let mut values = BTreeSet::new();
     for way in alternatives(clauses)? {
@@ -69,7 +77,8 @@ pub fn possible_values<'a>(clauses: &[&'a Clause], key: &str) -> Option<BTreeSet
     Some(values)
 }
 
-/// Each way to pick one term of every clause that a node could meet. `None` if there are too many.
+/// Every combination of one term from each clause that some node could meet. `None` if there are
+/// too many combinations.
 fn alternatives<'a>(clauses: &[&'a Clause]) -> Option<Vec<Vec<&'a NodeSelectorRequirement>>> {
     let mut ways = vec![Vec::new()];
     for clause in clauses {
@@ -95,7 +104,7 @@ fn about<'a>(all: &[&'a NodeSelectorRequirement], key: &str) -> Vec<&'a NodeSele
     all.iter().copied().filter(|requirement| requirement.key == key).collect()
 }
 
-/// Whether one label can meet all of these.
+/// Whether one label can meet all these requirements, which have the same key.
 fn can_be_met(all: &[&NodeSelectorRequirement]) -> bool {
     if let Some(values) = listed_values(all) {
         return !values.is_empty();
@@ -111,7 +120,7 @@ fn can_be_met(all: &[&NodeSelectorRequirement]) -> bool {
     range.is_none_or(|(low, high)| low.saturating_add(1) < high)
 }
 
-/// The values that meet all of these, if one of them lists its values.
+/// The values that meet all these requirements. `None` if no requirement has the operator `In`.
 fn listed_values<'a>(all: &[&'a NodeSelectorRequirement]) -> Option<Vec<&'a String>> {
     let listing = all.iter().find(|requirement| requirement.operator == "In")?;
     let meets_all = |value: &&String| all.iter().all(|requirement| meets(Some(value), requirement));
@@ -142,7 +151,8 @@ impl fmt::Display for Clause {
     }
 }
 
-/// As `kubectl get nodes --selector` takes it.
+/// Writes a requirement as `kubectl get nodes --selector` takes it. The `Expression` of kube 5.3
+/// cannot do this: it has no `Gt` or `Lt`, and it sorts the values.
 fn as_selector(requirement: &NodeSelectorRequirement) -> String {
     let NodeSelectorRequirement { key, operator, values } = requirement;
     match (operator.as_str(), values.as_deref().unwrap_or_default()) {

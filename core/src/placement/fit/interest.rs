@@ -1,7 +1,8 @@
 //! Which changes to nodes can change what a spread reports or does.
 //!
-//! In a large cluster nodes come and go all the time, and hardly any concerns a given spread: a
-//! subset that has a node has one for as long as that very node stays as it is.
+//! In a large cluster nodes come and go all the time, and few of those changes concern a given
+//! spread. For each subset we remember one *example node* that admits the subset's pods. As long as
+//! that node is unchanged, the subset is known to have a node, whatever happens to the others.
 
 use std::collections::BTreeSet;
 
@@ -10,35 +11,43 @@ use crate::{objects::Node, spread::stable_hash};
 
 #[derive(Default)]
 pub struct NodeInterest {
-    /// The sorted hashes of the names of nodes that run its pods, or are witnesses.
-    named: Vec<u64>,
-    /// For each of the template's needs, the name of a node that admits it.
-    witnesses: Vec<Option<String>>,
-    /// For each need that no node admits, what a node must meet to bear on that.
-    sought: Vec<Vec<Clause>>,
-    /// Those of the subsets for which any further node is news.
+    /// The sorted hashes of the names of the example nodes and of the nodes that run the spread's
+    /// pods.
+    watched: Vec<u64>,
+    /// For each subset, the name of a node that admits the subset's pods, if there is such a node.
+    example_nodes: Vec<Option<String>>,
+    /// For each subset without an example node, the clauses that a node must meet to make a
+    /// difference to that subset.
+    unmet: Vec<Vec<Clause>>,
+    /// The needs of the subsets that are waiting for another node, so that any node which starts or
+    /// stops admitting their pods matters.
     awaited: Vec<Needs>,
     /// The labels whose values a `minDomains` counts.
     domain_keys: Vec<String>,
     lacks_domains: bool,
 }
 
-/// Either side is `None` if the node did not or does not exist.
+/// A node before and after a change. `old` is `None` if the node was added, and `new` is `None` if
+/// it was deleted.
 pub struct NodeChange<'a> {
     name: u64,
-    sides: [Option<&'a Node>; 2],
+    old: Option<&'a Node>,
+    new: Option<&'a Node>,
 }
 
 impl<'a> NodeChange<'a> {
     pub fn new(old: Option<&'a Node>, new: Option<&'a Node>) -> Self {
-        Self { name: old.or(new).map_or(0, |node| stable_hash(&node.id.name)), sides: [old, new] }
+        Self { name: old.or(new).map_or(0, |node| stable_hash(&node.id.name)), old, new }
     }
 }
 
 impl NodeInterest {
-    /// Replaces this one. `hosts` are the nodes of the spread's pods, and `awaited` are subsets.
+    /// Recomputes the interest, keeping each example node that still admits its subset's pods.
+    /// `hosts` are the names of the nodes that run the spread's pods. `awaited` has the indices of
+    /// the subsets that are waiting for another node.
     ///
-    /// The `seed` chooses among witnesses, so that the loss of one node does not wake every spread.
+    /// `seed` makes different spreads choose different example nodes, so that the loss of one node
+    /// does not wake every spread.
     pub fn renew<'a, 'b>(
         &mut self,
         (template, awaited): (&TemplateFit, &BTreeSet<usize>),
@@ -46,49 +55,50 @@ impl NodeInterest {
         (nodes, node): (impl Iterator<Item = &'a Node> + Clone, impl Fn(&str) -> Option<&'a Node>),
         seed: u64,
     ) {
-        let mut former = std::mem::take(self).witnesses.into_iter();
+        let mut former = std::mem::take(self).example_nodes.into_iter();
         for needs in &template.needs {
             let stays = |name: &String| node(name).is_some_and(|node| needs.admits(node));
-            let witness = former.next().flatten().filter(stays).or_else(|| {
+            let example = former.next().flatten().filter(stays).or_else(|| {
                 let admitting = nodes.clone().filter(|node| needs.admits(node));
                 let rank = |node: &&Node| stable_hash(&node.id.name) ^ seed;
                 admitting.min_by_key(rank).map(|node| node.id.name.clone())
             });
-            if witness.is_none() {
+            if example.is_none() {
                 let culprits = needs.culprits(nodes.clone());
-                let sought = culprits.unwrap_or_else(|| needs.clauses.iter().collect());
-                self.sought.push(sought.into_iter().cloned().collect());
+                let unmet = culprits.unwrap_or_else(|| needs.clauses.iter().collect());
+                self.unmet.push(unmet.into_iter().cloned().collect());
             } else if needs.minimums().next().is_some() {
                 self.domain_keys.extend(needs.minimums().map(|(one, _)| one.topology_key.clone()));
                 self.lacks_domains |= needs.missing_domains(nodes.clone()).is_some();
             }
-            self.witnesses.push(witness);
+            self.example_nodes.push(example);
         }
-        let witnesses = self.witnesses.iter().flatten().map(|name| stable_hash(name));
-        let named: BTreeSet<_> = hosts.map(stable_hash).chain(witnesses).collect();
-        self.named = named.into_iter().collect();
+        let example_nodes = self.example_nodes.iter().flatten().map(|name| stable_hash(name));
+        let watched: BTreeSet<_> = hosts.map(stable_hash).chain(example_nodes).collect();
+        self.watched = watched.into_iter().collect();
         self.awaited = awaited.iter().map(|subset| template.needs[*subset].clone()).collect();
     }
 
-    pub fn is_touched_by(&self, NodeChange { name, sides }: &NodeChange<'_>) -> bool {
+    pub fn is_touched_by(&self, change: &NodeChange<'_>) -> bool {
+        let sides = [change.old, change.new];
         let nodes = || sides.iter().flatten();
         let meets = |all: &[Clause]| nodes().any(|node| all.iter().all(|one| one.is_met_by(node)));
         let differs = |needs: &Needs| {
             let [before, after] = sides.map(|side| side.is_some_and(|node| needs.admits(node)));
             before != after
         };
-        // A node that only appears, or loses a taint, takes no domain away.
+        // A domain cannot be lost when a node is added or only loses a taint.
         let may_lose = |old: &Node| {
-            sides[1].is_none_or(|new| {
+            change.new.is_none_or(|new| {
                 new.labels != old.labels || !new.taints.iter().all(|one| old.taints.contains(one))
             })
         };
         let has_domain = |key: &String| nodes().any(|node| node.labels.contains_key(key));
-        self.named.binary_search(name).is_ok()
-            || self.sought.iter().any(|clauses| meets(clauses))
+        self.watched.binary_search(&change.name).is_ok()
+            || self.unmet.iter().any(|clauses| meets(clauses))
             || self.awaited.iter().any(differs)
             || (self.domain_keys.iter().any(has_domain)
-                && (self.lacks_domains || sides[0].is_some_and(may_lose)))
+                && (self.lacks_domains || change.old.is_some_and(may_lose)))
     }
 }
 

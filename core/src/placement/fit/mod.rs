@@ -1,8 +1,8 @@
 //! Whether a pod can run in a subset at all.
 //!
-//! This is the one rule that admission, validation, the conditions, Adaptive and the Rebalancer
-//! share. It follows the scheduler's filters that no other pod has a say in: node selectors and
-//! affinity, volumes, taints and `minDomains`. It knows nothing of free room.
+//! Admission, validation, the conditions, Adaptive and the Rebalancer all share this rule. It
+//! follows those of the scheduler's filters that do not depend on other pods: node selectors and
+//! affinity, volumes, taints and `minDomains`. It does not know whether a node has free room.
 
 mod barriers;
 mod clause;
@@ -25,10 +25,12 @@ pub use self::{
 pub(crate) use self::{needs::is_hard, topology::honours_affinity};
 use crate::{condition::name_list, objects::Node};
 
-/// How the taints begin that Kubernetes, autoscalers and node agents put on a node for a while.
+/// The key prefixes of the taints that Kubernetes, autoscalers and node agents put on a node
+/// temporarily.
 ///
-/// People also give pools lasting taints under `node.kubernetes.io/`, so that prefix is not enough.
-const PASSING: [&str; 20] = [
+/// The keys under `node.kubernetes.io/` are listed one by one, because people also use that prefix
+/// for permanent taints on pools.
+const TRANSIENT_TAINTS: [&str; 20] = [
     "node.kubernetes.io/not-ready",
     "node.kubernetes.io/unreachable",
     "node.kubernetes.io/unschedulable",
@@ -50,10 +52,11 @@ const PASSING: [&str; 20] = [
     "karpenter.sh/unregistered",
     "karpenter.sh/disrupt",
 ];
-/// How those of Cilium and of CSI drivers end.
+/// The key suffix of the temporary taints of Cilium and of CSI drivers.
 const AGENT_NOT_READY: &str = "/agent-not-ready";
-/// A node with one of these is not meant for workloads, so it says nothing about their pool.
-const SYSTEM: [&str; 3] = [
+/// A node with any of these taints is not meant for workloads, so it is ignored when we explain why
+/// a subset has no node.
+const SYSTEM_TAINTS: [&str; 3] = [
     "node-role.kubernetes.io/control-plane",
     "node-role.kubernetes.io/master",
     "CriticalAddonsOnly",
@@ -63,10 +66,11 @@ const SYSTEM: [&str; 3] = [
 pub enum Fit {
     /// A node would take the pod, room permitting.
     Fits,
-    /// None would now, and an autoscaler or a repair can change that.
+    /// No node would take the pod now, but an autoscaler or a repair could change that.
     NoNodeYet {
         why: String,
-        /// Whether it has nodes, which are not ready, cordoned or still starting.
+        /// Whether the subset has nodes, but they are not ready, are cordoned or are still
+        /// starting.
         are_down: bool,
     },
     /// The subset and the pod contradict each other, whatever nodes there are. The text names both sides.
@@ -106,15 +110,17 @@ impl Needs {
 
     /// Why no node could ever take the pod, whatever nodes there are.
     pub fn contradiction(&self) -> Option<String> {
-        // A pod that names its node passes by the scheduler, so it cannot wait for a subset. A kubelet
-        // that does not meet the subset's rules would fail it, and each of its replacements.
+        // A pod with a `nodeName` bypasses the scheduler, so it cannot wait for a node of its
+        // subset. If the named node does not meet the subset's rules, the kubelet fails the pod,
+        // and then each of its replacements.
         let named = self.clauses.iter().find(|one| one.source == Source::Template("nodeName"));
         let added =
             self.clauses.iter().find(|one| matches!(one.source, Source::Subset | Source::Patch(_)));
         if let Some((named, added)) = named.zip(added) {
             return Some(format!("{named} leaves no choice of node to {added}"));
         }
-        let Some(culprits) = clause::fewest(&self.clauses, |some| !clause::are_compatible(some))
+        let Some(culprits) =
+            clause::smallest_failing(&self.clauses, |some| !clause::are_compatible(some))
         else {
             return self.impossible_domains();
         };
@@ -126,12 +132,14 @@ impl Needs {
 
     /// Whether the scheduler could put the pod on this node now, room permitting.
     pub fn admits(&self, node: &Node) -> bool {
-        let is_obstacle =
-            |taint| !self.tolerates(taint) || (is_passing(taint) && self.is_unknown());
+        let is_obstacle = |taint| {
+            !self.tolerates(taint) || (is_transient(taint) && self.has_unknown_tolerations())
+        };
         self.matches(node) && !node.is_down() && !repelling(node).any(is_obstacle)
     }
 
-    /// The same, were the node ready, not cordoned, and done starting.
+    /// Whether [`Self::admits`] would be true if the node were ready, not cordoned, and done
+    /// starting.
     pub(crate) fn admits_once_ready(&self, node: &Node) -> bool {
         self.matches(node) && self.lasting_taint(node).is_none()
     }
@@ -145,24 +153,24 @@ impl Needs {
         node.lasting_taints().find(|taint| !self.tolerates(taint))
     }
 
-    /// The least that no node for workloads has.
+    /// The smallest group of clauses that no node for workloads meets.
     fn culprits<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> Option<Vec<&Clause>> {
         let nodes = nodes.filter(|node| node.is_for_workloads());
         let is_unmet = |some: &[&Clause]| {
             !nodes.clone().any(|node| some.iter().all(|clause| clause.is_met_by(node)))
         };
-        clause::fewest(&self.clauses, is_unmet)
+        clause::smallest_failing(&self.clauses, is_unmet)
     }
 }
 
 impl Node {
     pub(crate) fn is_for_workloads(&self) -> bool {
-        !self.taints.iter().any(|taint| SYSTEM.contains(&&*taint.key))
+        !self.taints.iter().any(|taint| SYSTEM_TAINTS.contains(&&*taint.key))
     }
 
-    /// The taints that keep pods off it, and that nothing is about to take away.
+    /// The taints that keep pods off the node, except for temporary taints.
     pub(crate) fn lasting_taints(&self) -> impl Iterator<Item = &Taint> {
-        repelling(self).filter(|taint| !is_passing(taint))
+        repelling(self).filter(|taint| !is_transient(taint))
     }
 }
 
@@ -170,8 +178,9 @@ fn repelling(node: &Node) -> impl Iterator<Item = &Taint> {
     node.taints.iter().filter(|taint| taint.effect != "PreferNoSchedule")
 }
 
-fn is_passing(taint: &Taint) -> bool {
-    PASSING.iter().any(|start| taint.key.starts_with(start)) || taint.key.ends_with(AGENT_NOT_READY)
+fn is_transient(taint: &Taint) -> bool {
+    TRANSIENT_TAINTS.iter().any(|start| taint.key.starts_with(start))
+        || taint.key.ends_with(AGENT_NOT_READY)
 }
 
 #[cfg(test)]

@@ -32,7 +32,7 @@ const TERMS: &str =
 #[derive(Clone, Debug, PartialEq)]
 pub struct Needs {
     pub(super) clauses: Vec<Clause>,
-    /// `None` if they cannot be known, so that no taint proves anything.
+    /// `None` if the tolerations cannot be known. The pod is then assumed to tolerate every taint.
     tolerations: Option<Vec<Toleration>>,
     /// The topology spread constraints that count the pod itself.
     pub(super) constraints: Vec<TopologySpreadConstraint>,
@@ -40,16 +40,24 @@ pub struct Needs {
 }
 
 impl Needs {
-    /// Of a pod or a template, which is `Null` if it is not known, in a subset or in none.
+    /// The needs of a pod or a template in `subset`, or unplaced for `None`. Pass `Null` if the
+    /// template is not known.
     pub fn of(pod: &Value, subset: Option<&Subset>) -> Self {
-        Self::among(pod, subset, &[])
+        Self::with_classes(pod, subset, &[])
     }
 
-    /// The same, with the rules of its RuntimeClass if that is one of these.
-    pub(super) fn among(pod: &Value, subset: Option<&Subset>, classes: &[RuntimeClass]) -> Self {
+    /// As [`Self::of`], and adds the rules of the pod's RuntimeClass if that class is among
+    /// `classes`.
+    pub(super) fn with_classes(
+        pod: &Value,
+        subset: Option<&Subset>,
+        classes: &[RuntimeClass],
+    ) -> Self {
         let own = scheduling_part(pod);
         let mut confined = own.clone();
-        subset.inspect(|subset| inject::confine(&mut confined, subset));
+        if let Some(subset) = subset {
+            inject::confine(&mut confined, subset);
+        }
         let mut placed = confined.clone();
         let patch = subset.and_then(|subset| subset.patch.as_ref()).unwrap_or(&Value::Null);
         // Validation reports a patch that cannot be applied.
@@ -94,7 +102,8 @@ impl Needs {
         }
     }
 
-    /// The same, and that the node reaches the volumes of those claims that the pod has.
+    /// Adds the need to reach the volumes of the pod's claims. Claims that the pod does not use are
+    /// ignored.
     pub fn with_volumes(mut self, claims: &[Claim]) -> Self {
         for claim in claims.iter().filter(|claim| self.claims.contains(&claim.name)) {
             let source = || Source::Volume(claim.name.clone());
@@ -109,8 +118,8 @@ impl Needs {
         both.is_some_and(|(ours, theirs)| ours.iter().any(|one| !theirs.contains(one)))
     }
 
-    /// Whether its tolerations cannot be known.
-    pub(super) fn is_unknown(&self) -> bool {
+    /// The tolerations are unknown if the template or its RuntimeClass could not be read.
+    pub(super) fn has_unknown_tolerations(&self) -> bool {
         self.tolerations.is_none()
     }
 
@@ -149,10 +158,12 @@ fn scheduling_patch(patch: &Value) -> Value {
     part
 }
 
-/// The subset's term joins each of the pod's own, which is the same as asking for both.
+/// Admission adds the subset's requirements to each of the pod's own terms. That is equivalent to
+/// two clauses, which a node must both meet.
 fn affinity(own: &Value, required: Option<&NodeSelectorTerm>) -> Vec<Clause> {
     let mut own = terms(own);
-    // Joined with the subset's term, one that is empty no longer matches nothing.
+    // An empty term matches no node. Once the subset's requirements are added to it, it matches all
+    // the subset's nodes, so the pod's other terms restrict nothing.
     if required.is_some() && own.iter().any(|term| requirements(term).next().is_none()) {
         own.clear();
     }
@@ -165,7 +176,8 @@ fn affinity(own: &Value, required: Option<&NodeSelectorTerm>) -> Vec<Clause> {
 fn selectors(own: &Value, placed: &Value) -> Vec<Clause> {
     let source =
         |is_own, field| if is_own { Source::Template(field) } else { Source::Patch(field) };
-    // The old class's selector goes with it, and cannot be told from the template's.
+    // If the patch changes the RuntimeClass, the old class's nodeSelector is removed from the pod.
+    // We cannot tell those entries from the template's, so we ignore both.
     let changes_class = own["runtimeClassName"].is_string()
         && own["runtimeClassName"] != placed["runtimeClassName"];
     let mut clauses = Vec::new();
@@ -217,7 +229,8 @@ fn term(only: NodeSelectorRequirement) -> NodeSelectorTerm {
     NodeSelectorTerm { match_expressions: Some(vec![only]), match_fields: None }
 }
 
-/// A field of the wrong type asks for nothing here. The API server refuses its pod.
+/// Reads a field, and treats a field of the wrong type as absent. The API server refuses such a pod
+/// anyway.
 fn read<T: DeserializeOwned + Default>(field: &Value) -> T {
     T::deserialize(field).unwrap_or_default()
 }

@@ -18,7 +18,7 @@ use crate::{
 pub struct Requests(BTreeMap<String, f64>);
 
 impl Requests {
-    /// Those of a template's pods in a subset, or in none.
+    /// The requests of a template's pods in `subset`, or unplaced for `None`.
     pub fn of(template: &Value, subset: Option<&Subset>) -> Self {
         let mut pod = template.clone();
         if let Some(patch) = subset.and_then(|subset| subset.patch.as_ref())

@@ -14,25 +14,28 @@ use crate::{
 #[derive(Debug, PartialEq)]
 pub struct TemplateFit {
     pub pod: UnplacedPod,
-    /// Of the whole template.
+    /// A hash of the whole template, not only of its scheduling fields.
     pub template_hash: u64,
     pub min_ready: SignedDuration,
     /// A Job's `activeDeadlineSeconds`, which runs while its pods wait.
     pub deadline: Option<SignedDuration>,
-    /// With the volumes that all of its pods share.
+    /// For each subset, what its pods need, including the volumes that all the target's pods share.
     pub needs: Vec<Needs>,
-    /// By subset.
+    /// For each subset, the resources that its pods request.
     requests: Vec<Requests>,
-    /// Of a pod that is in no subset.
-    unplaced: (Needs, Requests),
-    /// Those of a pod without volumes.
+    /// What a pod needs if it is in no subset.
+    unplaced_needs: Needs,
+    unplaced_requests: Requests,
+    /// The barriers of a pod without volumes.
     pub barriers: Barriers,
-    /// Whether it depends on a RuntimeClass, or on a claim that is yet to be bound.
+    /// Whether this value can change while the template stays the same, because it depends on a
+    /// RuntimeClass or on a claim that is not bound yet.
     pub can_change: bool,
 }
 
 impl TemplateFit {
-    /// `pod` is the `template`, with its RuntimeClasses. `claims` are those that it names.
+    /// `pod` must be made from `template`, and have its RuntimeClasses. `claims` are the claims
+    /// that the template names.
     pub fn new(layout: &Layout, template: &Value, pod: UnplacedPod, claims: &[Claim]) -> Self {
         let needs = |subset| pod.needs(Some(subset)).with_volumes(claims);
         Self {
@@ -40,7 +43,8 @@ impl TemplateFit {
             min_ready: SignedDuration::ZERO,
             deadline: None,
             requests: layout.subsets.iter().map(|one| Requests::of(template, Some(one))).collect(),
-            unplaced: (pod.needs(None).with_volumes(claims), Requests::of(template, None)),
+            unplaced_needs: pod.needs(None).with_volumes(claims),
+            unplaced_requests: Requests::of(template, None),
             needs: layout.subsets.iter().map(needs).collect(),
             barriers: pod.barriers(layout, &[], [].iter()),
             can_change: !pod.runtime_classes(layout).is_empty()
@@ -49,7 +53,7 @@ impl TemplateFit {
         }
     }
 
-    /// The same, with the times that the target's manifest sets.
+    /// Sets `min_ready` and `deadline` from the target's manifest.
     pub fn with_times_of(self, target: &Value) -> Self {
         let seconds = |field: &Value| field.as_i64().map(SignedDuration::from_secs);
         let spec = &target["spec"];
@@ -61,21 +65,23 @@ impl TemplateFit {
         }
     }
 
-    /// Whether the node could hold a pod of this subset, or of no subset for `None`, if it were empty.
+    /// Whether the node, if it were empty, would admit and have room for a pod of the subset
+    /// `place`. `None` stands for an unplaced pod.
     pub fn may_hold(&self, place: Option<usize>, node: &Node) -> bool {
         let (needs, requests) = match place {
             Some(subset) => (&self.needs[subset], &self.requests[subset]),
-            None => (&self.unplaced.0, &self.unplaced.1),
+            None => (&self.unplaced_needs, &self.unplaced_requests),
         };
         needs.admits(node) && requests.lacking_on(node).is_none()
     }
 
     /// What a pod needs that is in no subset.
     pub(crate) fn unplaced(&self) -> &Needs {
-        &self.unplaced.0
+        &self.unplaced_needs
     }
 
-    /// The subsets whose nodes only a taint keeps the template from.
+    /// The subsets that have matching nodes, but cannot use them because of a taint that their pods
+    /// do not tolerate.
     pub fn tainted<'a>(&self, nodes: impl Iterator<Item = &'a Node> + Clone) -> Vec<usize> {
         let is_tainted = |needs: &Needs| {
             !nodes.clone().any(|node| needs.admits(node))

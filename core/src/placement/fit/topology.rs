@@ -1,7 +1,8 @@
 //! What a subset does to a pod's own topology spread constraints.
 //!
 //! A constraint counts only the domains, such as zones, that the pod's affinity allows, unless its
-//! `nodeAffinityPolicy` is `Ignore`. With fewer than `minDomains`, each takes `maxSkew` pods and no more.
+//! `nodeAffinityPolicy` is `Ignore`. If fewer than `minDomains` domains are counted, the scheduler
+//! puts at most `maxSkew` pods into each domain.
 
 use std::collections::BTreeSet;
 
@@ -20,8 +21,9 @@ impl Needs {
         &self.constraints
     }
 
-    /// The values of a label among the nodes that the pod may run on: among those that exist or,
-    /// if they are not known, among all that could. `None` if that cannot be told.
+    /// The values that the label `key` has on the nodes that the pod may run on. If `nodes` is not
+    /// given, these are the values that the pod's affinity allows, and the result is `None` if the
+    /// affinity does not list them.
     pub(crate) fn domains<'a>(
         &'a self,
         key: &str,
@@ -86,7 +88,7 @@ impl Needs {
         hard.filter_map(|constraint| Some((constraint, constraint.min_domains?.try_into().ok()?)))
     }
 
-    /// Volumes take no part in a constraint's count.
+    /// The clauses that decide which domains a constraint counts. Volumes are not among them.
     fn affinity(&self) -> Vec<&Clause> {
         self.clauses.iter().filter(|clause| !matches!(clause.source, Source::Volume(_))).collect()
     }

@@ -1,8 +1,9 @@
-//! Taking back what the API server derived from settings that a subset is about to change.
+//! Removing the fields that the API server derived from settings that a subset is about to change.
 //!
-//! Its defaults and its built-in admission run before us, and again after we have changed the pod,
-//! but fill in only what is missing. With the derived fields gone, the pod ends as it would have
-//! if its template had held the subset's settings.
+//! The API server applies its defaults and its built-in admission plugins before it calls us, and
+//! again after we have changed the pod. Both times it only fills in missing fields. If we remove
+//! the derived fields, the pod therefore ends up as if its template had contained the subset's
+//! settings.
 
 use k8s_openapi::api::core::v1::{Taint, Toleration};
 use serde::Deserialize;
@@ -17,10 +18,12 @@ use crate::{
 const LIMIT_RANGER: &str = "kubernetes.io/limit-ranger";
 const TOKEN_VOLUME: &str = "kube-api-access-";
 const TOKEN_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-/// The taints that every pod is given a toleration of, unless it has one.
+/// The API server gives every pod a toleration of these taints, unless the pod already tolerates
+/// them.
 const NODE_FAILURES: [&str; 2] = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
 
-/// Without the owner's `template`, only what no template is likely to hold is taken back.
+/// Removes the derived fields. If the owner's `template` is not known, only the fields that a
+/// template is unlikely to contain are removed.
 pub fn undo(pod: &mut Value, template: Option<&Value>, subset: &Subset) {
     let patch = subset.patch.as_ref().unwrap_or(&Value::Null);
     let sets = |field: &str| patch["spec"].get(field).is_some();
@@ -50,7 +53,7 @@ pub fn undo(pod: &mut Value, template: Option<&Value>, subset: &Subset) {
     if let Some(written) = written
         && (changes_token || sets("imagePullSecrets"))
     {
-        // An account's secrets go only to a pod that has none.
+        // The API server adds a ServiceAccount's imagePullSecrets only to a pod that has none.
         if items(&written["imagePullSecrets"]).next().is_none() {
             json::remove(spec, "imagePullSecrets");
         }
@@ -76,7 +79,7 @@ fn resources(pod: &mut Value, template: &Value) {
             retain_written(amounts, "limits", &written["resources"], |_, _| !has_range);
         }
     }
-    // Those of the whole pod default to its limits, or to the sum over its containers.
+    // Pod-level requests default to the pod-level limits, or to the sum over the containers.
     if let Some(amounts) = pod.pointer_mut("/spec/resources") {
         retain_written(amounts, "requests", &template["spec"]["resources"], |_, _| false);
     }
@@ -98,7 +101,7 @@ fn token(pod: &mut Value, template: Option<&Value>) {
     }
 }
 
-/// On the host's network, each port is a host port.
+/// With `hostNetwork`, the API server gives each container port a `hostPort`.
 fn host_ports(pod: &mut Value, template: &Value) {
     if pod["spec"]["hostNetwork"] != true {
         return;
@@ -124,7 +127,8 @@ fn runtime_class(spec: &mut Value, written: Option<&Value>) {
     }
 }
 
-/// Of several tolerations of one taint the first counts, and the default would be the first.
+/// Removes a default toleration that one of the subset's tolerations overrides. If a pod has
+/// several tolerations of a taint, the first counts, and the default would come first.
 fn default_tolerations(spec: &mut Value, written: Option<&Value>, added: &[Toleration]) {
     let is_overridden = |key: &str| {
         let taint = Taint { key: key.into(), effect: "NoExecute".into(), ..Taint::default() };
@@ -139,7 +143,8 @@ fn default_tolerations(spec: &mut Value, written: Option<&Value>, added: &[Toler
     });
 }
 
-/// Keeps the entries of a map that the template has too, and those that `is_anothers` accepts.
+/// Keeps those entries of the map in `field` that the template also has, and those for which
+/// `is_anothers` says that another webhook added them.
 fn retain_written(
     object: &mut Value,
     field: &str,

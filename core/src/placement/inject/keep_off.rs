@@ -1,7 +1,8 @@
 //! Keeping a pod that is in no subset off the nodes of the subsets that were closed by hand.
 //!
-//! The rule is a required one. A preferred one would lose to the scheduler's other scores, which
-//! favour the emptiest nodes, and those of a closed subset soon are the emptiest.
+//! We use a required node affinity. A preferred affinity would lose to the scheduler's other
+//! scores, which favour the emptiest nodes, and the nodes of a closed subset soon become the
+//! emptiest.
 
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm};
 use serde_json::{Value, json};
@@ -27,7 +28,8 @@ pub(super) fn apply(pod: &mut Value, layout: &Layout) {
     }
 }
 
-/// A node misses a term if it meets any one of these. Each comes with the field that takes it.
+/// The negation of a term: a node fails the term if it meets any of the returned requirements. Each
+/// requirement comes with the name of the term's field that it belongs in.
 fn ways_to_miss(term: &NodeSelectorTerm) -> Vec<(&'static str, NodeSelectorRequirement)> {
     let lists =
         [("matchExpressions", &term.match_expressions), ("matchFields", &term.match_fields)];

@@ -10,7 +10,8 @@ use crate::{
     merge, quantity,
 };
 
-/// The patch without the containers that the pod lacks and that it does not add, and their names.
+/// Removes from a patch the containers that the pod lacks and that the patch does not add. Returns
+/// the remaining patch, and the names of the removed containers.
 pub fn split(patch: &Value, pod: &Value) -> (Value, Vec<String>) {
     let (mut now, mut awaited) = (patch.clone(), Vec::new());
     for list in CONTAINER_LISTS {
@@ -34,7 +35,7 @@ pub fn split(patch: &Value, pod: &Value) -> (Value, Vec<String>) {
     (now, awaited)
 }
 
-/// Says on the pod which containers its subset's patch has yet to be applied to.
+/// Records in an annotation which containers still await their part of the subset's patch.
 pub fn note(pod: &mut Value, awaited: &[String]) {
     let annotations = object_at(pod, &["metadata", "annotations"]);
     match awaited {
@@ -45,8 +46,9 @@ pub fn note(pod: &mut Value, awaited: &[String]) {
 
 /// Whether we have placed this very pod already, earlier in its admission.
 ///
-/// A template may have been copied from a placed pod, marks and all. But the API server lists in
-/// `managedFields` what the pod's creator sent, and not what a webhook has added since.
+/// Our marks alone do not prove that, because a template may have been copied from a placed pod.
+/// However, `managedFields` lists only the fields that the pod's creator sent. A mark that is not
+/// listed there was added by a webhook.
 pub fn is_placed(pod: &Value) -> bool {
     let metadata = &pod["metadata"];
     [("annotations", marks::PLACEMENT), ("labels", marks::SUBSET)].into_iter().any(|(map, key)| {
@@ -58,7 +60,8 @@ pub fn is_placed(pod: &Value) -> bool {
     })
 }
 
-/// Patches the awaited containers that have arrived, in whichever list.
+/// Patches the awaited containers that the pod now has, whether among its containers or its init
+/// containers.
 pub fn finish(pod: &mut Value, subset: &Subset) -> Result<(), merge::Error> {
     let noted = pod["metadata"]["annotations"][marks::AWAITED_CONTAINERS].as_str();
     let Some((noted, patch)) = noted.zip(subset.patch.as_ref()) else { return Ok(()) };
@@ -69,7 +72,8 @@ pub fn finish(pod: &mut Value, subset: &Subset) -> Result<(), merge::Error> {
         };
         if let Some(part) = container(patch, &awaited.remove(position)) {
             drop_defaulted_requests(arrived, &part["resources"]["limits"]);
-            // On its own, so that the order in which the containers start stays as it is.
+            // Patch the container in isolation. Merging into the real list could change the order
+            // in which the containers start.
             let mut alone = json!({"spec": {"containers": [arrived]}});
             merge::apply(&mut alone, &json!({"spec": {"containers": [part]}}))?;
             *arrived = alone["spec"]["containers"][0].take();
@@ -79,7 +83,8 @@ pub fn finish(pod: &mut Value, subset: &Subset) -> Result<(), merge::Error> {
     Ok(())
 }
 
-/// A request that equals its limit was probably defaulted from it, and cannot stay above a new one.
+/// If a request equals its limit, it was probably defaulted from that limit. Such a request is
+/// removed if it would exceed the new limit.
 fn drop_defaulted_requests(container: &mut Value, new_limits: &Value) {
     for (resource, limit) in entries(new_limits) {
         let old = &container["resources"];

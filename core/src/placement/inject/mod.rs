@@ -20,7 +20,8 @@ pub(crate) const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecut
 
 /// Gives a pod what its placement entails: the subset's scheduling rules and patch, then our marks.
 ///
-/// The owner's `template` tells what its author wrote from what the API server derived from that.
+/// The owner's `template` lets us tell the fields that its author wrote from the fields that the
+/// API server derived.
 pub fn apply(
     pod: &mut Value,
     template: Option<&Value>,
@@ -43,7 +44,9 @@ pub fn apply(
     // A template may have been copied from a placed pod.
     let ours = [marks::MATCHED, marks::SUBSET_HASH, marks::RECORD, marks::KEPT_OFF];
     annotations.retain(|key, _| !ours.contains(&&**key));
-    if let Some(hash) = layout.keep_off_hash().filter(|_| placement.keeps_off) {
+    if placement.keeps_off
+        && let Some(hash) = layout.keep_off_hash()
+    {
         annotations.insert(marks::KEPT_OFF.into(), json!(spread));
         annotations.insert(marks::SUBSET_HASH.into(), json!(format!("{hash:016x}")));
     }
@@ -84,6 +87,7 @@ pub(super) fn mark(
     }
 }
 
+/// Adds the subset's tolerations and node affinity to a pod.
 pub(crate) fn confine(pod: &mut Value, subset: &Subset) {
     append(pod, &["spec", "tolerations"], subset.tolerations());
     append(pod, &["spec", "affinity", "nodeAffinity", PREFERRED], subset.preferred());
@@ -96,7 +100,7 @@ pub(crate) fn confine(pod: &mut Value, subset: &Subset) {
     }
 }
 
-/// The alternatives of the pod's required node affinity. A pod without any gets an empty one.
+/// The terms of the pod's required node affinity. If the pod has no term, an empty term is added.
 pub(crate) fn required_terms(pod: &mut Value) -> &mut Vec<Value> {
     let terms = list_at(pod, &["spec", "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms"]);
     if terms.is_empty() {
@@ -105,7 +109,8 @@ pub(crate) fn required_terms(pod: &mut Value) -> &mut Vec<Value> {
     terms
 }
 
-/// Returns the containers that the patch waits for.
+/// Applies the subset's patch. Returns the names of the containers that the patch is for and that
+/// the pod does not have yet.
 fn patch(pod: &mut Value, subset: &Subset) -> Result<Vec<String>, merge::Error> {
     let Some(patch) = &subset.patch else { return Ok(Vec::new()) };
     let (patch, awaited) = late::split(patch, pod);

@@ -1,7 +1,8 @@
 //! Finding out whether a subset is to blame when the API server refuses an owner's pods.
 //!
-//! A refusal does not say which subset its pod was for, and many have nothing to do with us, such as
-//! a quota that is used up. So the controller tries a pod for each place as a dry run.
+//! A refusal does not say which subset the pod was for, and many refusals have nothing to do with
+//! us, such as an exhausted quota. The controller therefore creates pods as a dry run, for each
+//! subset and for no subset.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +17,8 @@ use crate::{
 
 /// A pod of the target, as admission would leave it in a subset or in none. `None` without a template.
 ///
-/// It has an owner and no controller, so our webhook leaves it as it is.
+/// The pod has an owner reference that is not a controller, so our webhook leaves the pod
+/// unchanged.
 pub fn pod(
     spread: &Spread,
     layout: &Layout,
@@ -42,11 +44,14 @@ pub fn pod(
     Some(placed.map(|()| pod).map_err(|error| format!("its patch cannot be applied: {error}")))
 }
 
-/// The subsets to blame, given the API server's answer for each place. If it takes no pod at all, none is.
+/// The subsets to blame, each with the API server's refusal. `answers` has the result of the dry
+/// run for each subset, where `None` is the unplaced pod. If every pod was refused, no subset is to
+/// blame.
 pub fn blame(answers: Vec<(Option<usize>, Result<(), String>)>) -> BTreeMap<usize, String> {
-    let takes_any = answers.iter().any(|(_, answer)| answer.is_ok());
-    let refused = answers.into_iter().filter_map(|(place, answer)| place.zip(answer.err()));
-    refused.filter(|_| takes_any).collect()
+    if answers.iter().all(|(_, answer)| answer.is_err()) {
+        return BTreeMap::new();
+    }
+    answers.into_iter().filter_map(|(place, answer)| place.zip(answer.err())).collect()
 }
 
 #[cfg(test)]
