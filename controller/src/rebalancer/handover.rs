@@ -1,258 +1,189 @@
-//! Retiring one workload in favour of another, by lowering its size one drained pod at a time.
+//! The requests of a handover: draining a pod of the source, and lowering the source's size.
 
 use std::{collections::HashSet, time::Duration};
 
-use k8s_openapi::api::{
-    apps::v1::Deployment, autoscaling::v2::HorizontalPodAutoscaler as Autoscaler,
-};
+use k8s_openapi::api::{apps::v1::Deployment, autoscaling::v2::HorizontalPodAutoscaler};
 use kube::{ResourceExt, core::PartialObjectMeta};
 use serde::Deserialize;
 use spread_core::{
     api::{marks, to_i32},
-    clock::Clock,
-    condition::Verdict,
-    drain::{Drain, DrainCause, DrainPhase},
-    objects::{AllowList, Endpoint, Phase, Pod, Target, Workload},
-    placement::{PodChange, TargetView, cost},
-    rebalancer::{Handover, Side, handover, moving},
+    drain::{Drain, DrainPhase},
+    objects::{AllowList, Endpoint, Pod, Target, Workload},
+    placement::{PodChange, cost},
+    rebalancer::{
+        Handover, Intent, Ready, Side, budget,
+        handover::{Manager, Next, Observed, ObservedSide, Removal, Retirement},
+    },
 };
 use spread_shared::{
     cache::Stored,
     cluster::{Error, Query, Result, Write},
 };
 
-use super::{RECHECK, Reconcile};
+use super::Reconcile;
 use crate::extension::{
-    drain::{DrainRequest, Peers, Progress},
+    drain::{Peers, Progress},
     removal,
 };
 
-/// The ReplicaSet controller learns of a cost and of a size from two watches.
+/// The ReplicaSet controller learns of a pod's cost and of a new size from two watches. The size is
+/// lowered this long after the cost is set, so that the cost arrives first.
 const COST_DELAY: Duration = Duration::from_secs(1);
 
+/// A handover's source, as the API server has it now.
+enum Source {
+    Scalable(Box<Workload>),
+    Managed(Manager),
+}
+
 impl Reconcile<'_> {
-    pub(super) async fn hand_over(&mut self, handover: &Handover) -> Result<Verdict> {
-        let (from, to) = (&handover.from.target(), &handover.to.target());
+    pub(super) async fn hand_over(&mut self, handover: &Handover) -> Result<Ready> {
+        let targets = [handover.from.target(), handover.to.target()];
         let (store, namespace) = (&self.scope.context.store, &self.scope.id.namespace);
         let view = |target| store.read().view(namespace, target, &AllowList::default(), |_| false);
-        let views = [from, to].map(view);
+        let views = targets.each_ref().map(view);
         let pods = views.each_ref().map(|view| Vec::from_iter(view.pods()));
-        let (old, new) = (side(from, &views[0], &pods[0]), side(to, &views[1], &pods[1]));
+        let [from, to] = [0, 1].map(|i| ObservedSide {
+            target: &targets[i],
+            workload: views[i].target.as_deref(),
+            pods: &pods[i],
+        });
+        let observed = &Observed { from, to, awaiting_undo: self.awaiting_undo(to.pods) };
 
-        if let Some(drain) = self.status.drain.take_if(|drain| drain.to.is_none()) {
-            self.undo(drain, old.as_ref().ok().copied()).await?;
-        } else if self.status.drain.is_none() && !self.scope.is_deleting() {
-            let is_back = |pod: &&&Pod| {
-                pod.is_active()
-                    && pod.phase != Phase::Pending
-                    && self.status.drained_pods.contains(&pod.id.name)
-            };
-            if let Some(back) = pods[0].iter().find(is_back) {
-                self.status.drain = Some(Drain::new(back, DrainPhase::Undoing, self.scope.now));
-                self.scope.requeue_now();
-            }
+        if let Some(drain) = self.step.next_undo(observed) {
+            self.undo(drain, from.existing()).await?;
         }
-        // Scaling it up again afterwards is a rollback, and no move.
-        if self.status.is_completed() {
-            return Ok(Verdict::yes("Completed", format!("{from} has no pod left")));
+        match self.step.hand_over(observed) {
+            Next::Report(ready) => Ok(ready),
+            Next::Advance { drain, chosen } => self.retire(*drain, observed, chosen).await,
+            Next::Start(pod) => self.start_handover(pod, observed).await,
         }
-        if let Some(drain) = self.status.drain.as_ref().filter(|drain| drain.to.is_none()) {
-            let why = format!("Undoing the drain of {}", drain.pod);
-            return Ok(Verdict::yes("WorkloadChanging", why));
-        }
-        self.status.remaining = old.as_ref().map_or(0, |old| to_i32(old.active().count() as u64));
-        self.requeue_after_protection(&pods[0]);
-        let draining = self.status.drain.take();
-        let chosen = match self.halt.clone() {
-            Some(halt) => Err(halt),
-            None if let Some(pod) = self.awaiting_undo(&pods[1]) => Err(Verdict::yes(
-                "DestinationUnavailable",
-                format!("Waiting for the drain of {pod} to be undone"),
-            )),
-            None => old.clone().and_then(|old| {
-                handover::choose(
-                    old,
-                    new.clone()?,
-                    draining.as_ref().map(|drain| &*drain.uid),
-                    self.scope.now,
-                )
-            }),
-        };
-        if let Some(drain) = draining {
-            return self.retire(old.ok(), new.ok(), chosen.ok(), drain).await;
-        }
-
-        let pod =
-            match chosen.and_then(|pod| self.await_start(&pods.concat(), 0, false).map(|()| pod)) {
-                Ok(pod) => pod,
-                Err(why) => return Ok(why),
-            };
-        if let Err(why) = self.read_source(from).await? {
-            self.scope.requeue_in(RECHECK);
-            return Ok(why);
-        }
-        let drain = Drain {
-            cause: from.kind.is_ordinal().then_some(DrainCause::ScaleDown),
-            from: Some(from.name.clone()),
-            to: Some(to.name.clone()),
-            ..Drain::new(pod, DrainPhase::Draining, self.scope.now)
-        };
-        if let Err(why) = self.may_evict(pod).await.and_then(|()| self.reserve(1, false)) {
-            return Ok(why);
-        }
-        self.announce(&drain);
-        Ok(moving(self.status.drain.insert(drain)))
     }
 
-    /// One of these pods that an earlier handover drained, and that takes no work yet.
-    fn awaiting_undo<'p>(&self, pods: &[&'p Pod]) -> Option<&'p str> {
+    /// The first of these pods that any Rebalancer of the namespace lists as drained.
+    fn awaiting_undo<'pod>(&self, pods: &[&'pod Pod]) -> Option<&'pod Pod> {
         let all = self.all.read();
         let statuses =
             all.children(&self.scope.id.namespace).filter_map(|one| one.object()?.status.as_ref());
         let drained: HashSet<_> = statuses.flat_map(|status| &status.drained_pods).collect();
-        let pod = pods.iter().find(|pod| drained.contains(&pod.id.name))?;
-        self.scope.requeue_in(RECHECK);
-        Some(&pod.id.name)
+        pods.iter().copied().find(|pod| drained.contains(&pod.id.name))
     }
 
     /// Undoes the drain of a pod that came back under its old name.
     async fn undo(&mut self, mut drain: Drain, old: Option<Side<'_>>) -> Result {
-        let request = DrainRequest {
-            hook: self.spec.drain.as_ref(),
-            stand_in: None,
-            unit: "",
-            peers: old.map(peers).unwrap_or_default(),
-            is_wanted: false,
-            is_replaced: true,
-        };
-        match self.mover.drainer(&drain).advance(self.scope, &mut drain, request).await? {
-            Progress::Finished => {
-                drain.remember(&mut self.status.drained_pods, self.scope.used_hooks.of(&drain.pod))
-            }
-            _ => self.status.drain = Some(drain),
+        let intent = Intent { is_wanted: false, is_replaced: true };
+        match self.advance_drain(&mut drain, intent, "", old.map(peers).unwrap_or_default()).await?
+        {
+            Progress::Finished => self.remember(&drain),
+            _ => self.step.status.drain = Some(drain),
         }
         Ok(())
     }
 
+    fn remember(&mut self, drain: &Drain) {
+        drain.remember(&mut self.step.status.drained_pods, self.scope.used_hooks.of(&drain.pod));
+    }
+
+    /// Starts the move, if the source is ours to scale and both budgets allow the move.
+    async fn start_handover(&mut self, pod: &Pod, observed: &Observed<'_>) -> Result<Ready> {
+        if let Source::Managed(manager) = self.read_source(observed.from.target).await? {
+            return Ok(self.step.refuse_source(observed.from.target, &manager));
+        }
+        let answer = removal::may_evict(self.scope, pod).await;
+        let request = budget::Request { id: &self.scope.id, moves: 1, is_speculative: false };
+        Ok(match self.step.check_dry_run(pod, answer).and_then(|()| self.reserve(request)) {
+            Ok(_) => self.step.start_handover(pod, observed),
+            Err(why) => why,
+        })
+    }
+
+    /// Takes the move that is under way one step further.
     async fn retire(
         &mut self,
-        old: Option<Side<'_>>,
-        new: Option<Side<'_>>,
-        chosen: Option<&Pod>,
         mut drain: Drain,
-    ) -> Result<Verdict> {
-        let source = match old {
-            Some(old) => self.read_source(old.target).await?.ok().map(|live| (old, live)),
-            None => None,
+        observed: &Observed<'_>,
+        chosen: Option<&Pod>,
+    ) -> Result<Ready> {
+        let (scope, old) = (self.scope, observed.from.existing());
+        let live = match old {
+            Some(old) if let Source::Scalable(live) = self.read_source(old.target).await? => {
+                Some(live)
+            }
+            _ => None,
         };
-        // Once the size is lowered there is no way back, unless another pod went in this one's place.
-        let lowered = source
-            .as_ref()
-            .filter(|(_, live)| drain.replicas.is_some_and(|before| to_i32(live.size) < before));
-        let has_settled =
-            lowered.is_some_and(|(old, live)| old.is_settled() && old.workload.size == live.size);
-        let is_spared =
-            has_settled && old.is_some_and(|old| old.active().any(|pod| pod.uid == drain.uid));
-        let is_chosen = source.as_ref().is_some_and(|(old, live)| old.workload.size == live.size)
-            && chosen.is_some_and(|pod| pod.uid == drain.uid);
-        let request = DrainRequest {
-            hook: self.spec.drain.as_ref(),
-            stand_in: None,
-            unit: "",
-            peers: new.map(peers).unwrap_or_default(),
-            is_wanted: if lowered.is_some() { !is_spared } else { is_chosen },
-            is_replaced: old.is_none_or(|old| old.pods.iter().all(|pod| pod.uid != drain.uid)),
-        };
-        self.is_calling = request.is_wanted && drain.phase == DrainPhase::Draining;
+        let retirement = Retirement::new(&drain, old, live.as_deref(), chosen);
         let is_refused = self.is_refused(&drain);
-        match (self.mover.drainer(&drain).advance(self.scope, &mut drain, request).await?, &source)
-        {
-            (Progress::Prepare(pod), Some((old, live))) if self.cheapen(&pod, *old).await? => {
-                let answer = removal::may_evict(self.scope, &pod).await;
-                if self.mover.drainer(&drain).note_budget(self.scope, &mut drain, answer) {
-                    (drain.phase, drain.replicas) = (DrainPhase::Removing, Some(to_i32(live.size)));
+        let peers = observed.to.existing().map(peers).unwrap_or_default();
+        let progress = self.advance_drain(&mut drain, retirement.intent, "", peers).await?;
+        match (progress, old.zip(live.as_deref())) {
+            (Progress::Prepare(pod), Some((old, live)))
+                if self.give_lowest_cost(&pod, old).await? =>
+            {
+                let answer = removal::may_evict(scope, &pod).await;
+                if self.drainer(&drain).note_budget(scope, &mut drain, answer) {
+                    drain.phase = DrainPhase::Removing;
+                    drain.replicas = Some(to_i32(live.size));
                 }
             }
-            // A StatefulSet leaves it there while a lower pod is not ready.
-            (Progress::Remove(pod), Some((old, live)))
-                if lowered.is_some() && old.target.kind.is_ordinal() && live.settled =>
-            {
-                removal::delete(self.scope, &pod, "a handover has scaled it away").await?;
-            }
-            (Progress::Remove(pod), Some((old, live)))
-                if lowered.is_none() && self.cheapen(&pod, *old).await? =>
-            {
-                // Someone may have raised the size since. It is recorded before it is lowered.
-                if drain.replicas.replace(to_i32(live.size)) == Some(to_i32(live.size)) {
-                    drain.message = match self.lower(old.target, live).await {
-                        Err(Error::Refused(why)) => Some(format!("cannot lower the size: {why}")),
-                        lowered => lowered.map(|()| None)?,
-                    };
+            (Progress::Remove(pod), Some((old, live))) => match retirement.removal {
+                Removal::Delete => {
+                    removal::delete(scope, &pod, "a handover has scaled it away").await?
                 }
-                let pause = if drain.message.is_some() { RECHECK } else { Duration::ZERO };
-                self.scope.requeue_in(pause);
-            }
+                Removal::Lower if self.give_lowest_cost(&pod, old).await? => {
+                    if self.step.may_lower(&mut drain, live) {
+                        drain.message = match self.lower(old.target, live).await {
+                            Err(Error::Refused(why)) => {
+                                Some(format!("cannot lower the size: {why}"))
+                            }
+                            lowered => lowered.map(|()| None)?,
+                        };
+                    }
+                    self.step.requeue_after_lowering(&drain);
+                }
+                Removal::Lower | Removal::Wait => {}
+            },
             (Progress::Finished, _) => {
                 self.restore_cost(&drain).await?;
                 if drain.cause.is_some() {
-                    let used = self.scope.used_hooks.of(&drain.pod);
-                    drain.remember(&mut self.status.drained_pods, used);
+                    self.remember(&drain);
                 }
-                // If the size is as it was, someone else removed the pod.
-                if lowered.is_none() {
-                    drain.phase = DrainPhase::Undoing;
-                }
-                let spared = is_spared.then_some("its owner removed another pod, undrained");
-                let setback = spared.or(is_refused.then_some("its budget would not let it go"));
-                return Ok(self.finish(&drain, setback));
+                return Ok(self.step.end_handover(drain, retirement, is_refused));
             }
             _ => {}
         }
-        Ok(moving(self.status.drain.insert(drain)))
+        Ok(self.step.continue_handover(drain))
     }
 
-    /// The source as it is now, or why it is not ours to scale.
-    async fn read_source(&self, source: &Target) -> Result<Result<Workload, Verdict>> {
+    async fn read_source(&self, source: &Target) -> Result<Source> {
         let (cluster, namespace) = (self.scope.cluster(), &self.scope.id.namespace);
         let manifest = cluster.manifest(namespace, source).await?.ok_or(Error::NotFound)?;
         let object =
             PartialObjectMeta::<Deployment>::deserialize(&manifest).map_err(Error::unreadable)?;
-        let owner = object.owner_references().iter().find(|owner| owner.controller == Some(true));
-        let autoscalers: Vec<Stored<Autoscaler>> =
-            cluster.list(&Query::all::<Autoscaler>(namespace)).await?;
-        let scales_it = |one: &&Autoscaler| {
-            let mut target = one.spec.iter().map(|spec| &spec.scale_target_ref);
-            target.any(|target| target.kind == source.kind.name() && target.name == source.name)
-        };
-        let (kind, name) =
-            match (owner, autoscalers.iter().filter_map(Stored::object).find(scales_it)) {
-                (Some(owner), _) => (&*owner.kind, owner.name.clone()),
-                (None, Some(autoscaler)) => ("HorizontalPodAutoscaler", autoscaler.name_any()),
-                (None, None) => {
-                    return Workload::deserialize(&manifest).map(Ok).map_err(Error::unreadable);
-                }
-            };
-        let why = format!(
-            "{kind} {name:?} sets the size of {source}, and would undo each step; remove it first"
-        );
-        Ok(Err(Verdict::no("SourceManaged", why)))
+        let autoscalers: Vec<Stored<HorizontalPodAutoscaler>> =
+            cluster.list(&Query::all::<HorizontalPodAutoscaler>(namespace)).await?;
+        let autoscalers = autoscalers.iter().filter_map(Stored::object);
+        match Manager::of(source, object.owner_references(), autoscalers) {
+            Some(manager) => Ok(Source::Managed(manager)),
+            None => Box::deserialize(&manifest).map(Source::Scalable).map_err(Error::unreadable),
+        }
     }
 
-    /// Makes the pod the only one with the lowest cost, and returns whether its owner must have seen that.
-    async fn cheapen(&mut self, pod: &Endpoint, old: Side<'_>) -> Result<bool> {
+    /// Makes the pod the only one with the lowest deletion cost. Returns whether the pod's owner has had
+    /// time to see that.
+    async fn give_lowest_cost(&mut self, pod: &Endpoint, old: Side<'_>) -> Result<bool> {
         if !pod.owner_kind().is_some_and(cost::applies_to) {
             return Ok(true);
         }
         if pod.cost != Some(cost::LOWEST) {
             self.scope.context.change_pod(pod, PodChange::Retire).await?;
-            self.mover.cheapened.reset();
+            self.lowest_cost.reset();
         }
         for rival in old.rivals_of(pod) {
             let raise = PodChange::Reinstate { cost: Some(cost::LOWEST + 1) };
             self.scope.context.change_pod(rival, raise).await?;
-            self.mover.cheapened.reset();
+            self.lowest_cost.reset();
         }
-        Ok(self.mover.cheapened.has_lasted(pod.uid.clone(), COST_DELAY, self.scope.request))
+        Ok(self.lowest_cost.has_lasted(pod.uid.clone(), COST_DELAY, self.scope.request))
     }
 
     async fn restore_cost(&self, drain: &Drain) -> Result {
@@ -274,14 +205,4 @@ impl Reconcile<'_> {
 fn peers(side: Side<'_>) -> Peers {
     let uids = side.active().map(|pod| pod.uid.clone()).collect();
     Peers { selector: side.workload.selector.to_string(), uids, may_be_none: false }
-}
-
-fn side<'a>(
-    target: &'a Target,
-    view: &'a TargetView,
-    pods: &'a [&'a Pod],
-) -> Result<Side<'a>, Verdict> {
-    let missing = || Verdict::no("TargetNotFound", format!("{target} does not exist"));
-    let workload = view.target.as_deref().ok_or_else(missing)?;
-    Ok(Side { target, workload, pods })
 }

@@ -1,4 +1,6 @@
-//! The Rebalancer: what its two modes share.
+//! The Rebalancer's reconcile. It observes the cluster, has a [`Step`] decide, and sends the requests.
+//!
+//! This file has what the two modes share. Each mode's own part is in `restore` or `handover`.
 
 mod evict;
 pub mod farewell;
@@ -8,92 +10,74 @@ mod restore;
 mod shared;
 mod surge;
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc};
 
-use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{api::apps::v1::Deployment, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::ResourceExt;
 use serde_json::json;
 use spread_core::{
     clock::{Clock, Steady},
     condition::Verdict,
-    drain::{Drain, DrainPhase},
-    event::Event,
+    drain::Drain,
     fleet::grant_of,
-    objects::{Id, Object, Pod, Workload},
+    objects::{Id, Object, Workload},
     rebalancer::{
-        Ending, Pacing, Rebalancer, RebalancerSpec, RebalancerStatus, budget::REASK, describe,
-        evacuation::Report, rank, rival, settling,
+        Cluster, Intent, Memory, Outcome, Ready, Rebalancer, RebalancerReason, RebalancerStatus,
+        Step,
+        budget::{self, Usage},
+        evacuation::Report,
+        rival,
     },
 };
 use spread_shared::cluster::{Query, Result};
 
 use crate::{
     context::Context,
-    extension::{Gauge, Objects, Operator, Scope, drain::Drainer, removal},
+    extension::{
+        Gauge, Objects, Operator, Scope,
+        drain::{DrainRequest, Drainer, Peers, Progress},
+    },
     queues::Queues,
-    runtime::Queue,
+    runtime::{Queue, Request},
 };
 
-pub use self::{
-    leftovers::{Leftovers, is_marked},
-    shared::Shared,
-};
+pub use self::{leftovers::Leftovers, shared::Shared};
+pub use spread_core::rebalancer::leftovers::is_marked;
 
-/// How soon to reconcile again before an obstacle whose end nothing would tell us of.
-const RECHECK: Duration = Duration::from_secs(3);
-/// A pod can name any time, and the scheduler of reconciles takes only near ones.
-const LONGEST_SLEEP: SignedDuration = SignedDuration::from_hours(24);
-
+/// What the controller remembers of one Rebalancer between two reconciles.
 #[derive(Default)]
 pub struct Mover {
+    memory: Memory,
     /// By the name of the pod.
     drainers: HashMap<String, Drainer>,
-    /// The generation that its policy, if it has one, has been told of.
+    /// The generation that the Rebalancer's policy, if it has one, was last woken for.
     generation: Option<i64>,
-    pacing: Pacing,
-    /// The spread's generation during a backoff, and the nodes that fitted its short subsets.
-    known_nodes: Option<(i64, HashSet<String>)>,
-    /// The pod that a handover has given the lowest cost.
-    cheapened: Steady<String>,
-    /// By name, the replacements that we have asked for and not yet seen.
-    creates: HashMap<String, surge::Creation>,
+    /// The UID of the pod to which a handover has given the lowest deletion cost.
+    lowest_cost: Steady<String>,
 }
 
 /// One reconcile of a Rebalancer.
 struct Reconcile<'a> {
-    mover: &'a mut Mover,
+    step: Step<'a, Request>,
     scope: &'a Scope<'a>,
-    spec: &'a RebalancerSpec,
     all: &'a Objects<Rebalancer>,
     shared: &'a Shared,
-    status: RebalancerStatus,
-    /// The UIDs of the pods that were being drained when it began.
-    leaving: HashSet<String>,
-    /// Why no move may start or go on, whatever the workload's state.
-    halt: Option<Verdict>,
-    /// Whether a drain that is still wanted runs the spec's steps.
-    is_calling: bool,
-    /// Whether a policy keeps it.
-    is_generated: bool,
-    /// What the Deployment is told once the status is written.
-    reports: Vec<(Arc<Workload>, Report)>,
+    drainers: &'a mut HashMap<String, Drainer>,
+    lowest_cost: &'a mut Steady<String>,
+    /// The spread's target, which gets the events about evacuations.
+    target: Option<Arc<Workload>>,
 }
 
 impl Operator for Mover {
     type Object = Rebalancer;
-    type Reason = &'static str;
+    type Reason = RebalancerReason;
     type Shared = Shared;
     const KIND: &str = "Rebalancer";
     const GAUGES: &[Gauge<RebalancerStatus>] = &[
         ("rebalancer_remaining_pods", "Pods yet to be moved", |status| status.remaining),
         ("rebalancer_moved_pods", "Pods that were moved", |status| status.moved),
     ];
-    const ROUTINE: &[&str] = &[];
+    const ROUTINE: &[RebalancerReason] = &[];
     const USES_STORE: bool = true;
 
     fn conditions(status: &RebalancerStatus) -> &[Condition] {
@@ -111,77 +95,35 @@ impl Operator for Mover {
         all: &Objects<Rebalancer>,
         shared: &Shared,
     ) -> Result {
-        let (context, spec) = (scope.context, &rebalancer.spec);
-        if std::mem::replace(&mut self.generation, rebalancer.metadata.generation)
-            != self.generation
-        {
-            context.queues.wake_site(&scope.id.namespace);
+        if self.generation != rebalancer.metadata.generation {
+            self.generation = rebalancer.metadata.generation;
+            scope.context.queues.wake_site(&scope.id.namespace);
         }
-        let status = rebalancer.status.clone().unwrap_or_default();
-        let replacements =
-            status.surging().flat_map(|one| one.replacement.iter().chain([&one.pod]));
-        let marked = replacements.chain(status.drains().map(|drain| &drain.pod));
-        shared.claims.lock().extend(marked.map(|name| (scope.sibling(name), scope.instant())));
-        let (moves_before, leaving) =
-            (status.moves(), status.drains().map(|drain| drain.uid.clone()).collect());
-        let paused = (spec.paused || scope.is_deleting()).then(|| Verdict::yes("Paused", ""));
-        let halt = duplicate(scope, rebalancer, all).or(paused);
-        let mut this = Reconcile {
-            mover: self,
+        let step = begin_step(scope, rebalancer, all, &mut self.memory);
+        let moves_before = step.status.moves();
+        let marked = step.status.surge_pods().chain(step.status.drains().map(|drain| &drain.pod));
+        shared.claims.lock().renew(marked.map(|name| scope.sibling(name)), scope.instant());
+
+        let mut reconcile = Reconcile {
+            step,
             scope,
-            spec,
             all,
             shared,
-            status,
-            leaving,
-            halt,
-            is_calling: false,
-            is_generated: grant_of(&json!({"metadata": {"labels": rebalancer.labels(), "annotations": rebalancer.annotations()}})).is_some(),
-            reports: Vec::new(),
+            drainers: &mut self.drainers,
+            lowest_cost: &mut self.lowest_cost,
+            target: None,
         };
-        let verdict = match (&spec.workload_spread, &spec.handover) {
-            (Some(spread), _) => this.restore(spread).await?,
-            (None, Some(handover)) => this.hand_over(handover).await?,
+        let verdict = match (&rebalancer.spec.workload_spread, &rebalancer.spec.handover) {
+            (Some(spread), _) => reconcile.restore(spread, is_generated(rebalancer)).await?,
+            (None, Some(handover)) => reconcile.hand_over(handover).await?,
             (None, None) => return Ok(()),
         };
-        let Reconcile { mut status, is_calling, reports, .. } = this;
-        // Any other change to nodes that matters shows in the spread's status.
-        if status.remaining > 0 {
-            scope.requeue_on_node_change();
-        }
-
-        let (hook, drains) = (spec.drain.as_ref(), Vec::from_iter(status.drains()));
-        scope.keep_hooks(scope.used_hooks.next(hook, &drains, &status.drained_pods, is_calling));
-        let trouble = drains.iter().find_map(|one| {
-            self.drainers.get(&one.pod)?.trouble(scope, one, hook).map(|why| why.convert())
-        });
-        let has_left_line =
-            verdict.reason != "AwaitingBudget" && shared.moves.lock().leave(&scope.id);
-        let waits = (context.node_wait().unsigned_abs(), shared.moves.lock().granted);
-        let ready = self.pacing.conclude(
-            (spec, &mut status),
-            trouble.unwrap_or(verdict),
-            waits,
-            scope.request,
-        );
-        // A drain takes many workloads at once, and without a hook it leaves nothing that the sweep of leftovers misses.
-        let spared = status.surging().filter(|one| one.evacuates && hook.is_none()).count();
-        scope.commit(&status, &[ready.any()], status.moves() > spared).await?;
-        for (deployment, Report { event, outcome }) in reports {
-            context.events.record(
-                &Query::one::<Deployment>(&deployment.id),
-                &deployment.uid,
-                event,
-            );
-            if let Some(outcome) = outcome {
-                context.metrics.evacuations.get_or_create(&[("outcome", outcome)]).inc();
-            }
-        }
-        self.creates
-            .retain(|name, _| status.surging().any(|one| one.replacement.as_ref() == Some(name)));
+        let has_left_line = verdict.reason != RebalancerReason::AwaitingBudget
+            && shared.moves.lock().leave(&scope.id);
+        let status = reconcile.commit(verdict).await?;
         self.drainers.retain(|pod, _| status.drains().any(|drain| drain.pod == *pod));
         if has_left_line || status.moves() != moves_before {
-            wake_next_in_line(context, shared);
+            wake_next_in_line(scope.context, shared);
         }
         Ok(())
     }
@@ -197,101 +139,113 @@ impl Operator for Mover {
     }
 }
 
-fn wake_next_in_line(context: &Context, shared: &Shared) {
-    shared.moves.lock().next_in_line().for_each(|id| context.queues.rebalancers.wake(id));
-}
-
-impl Mover {
-    fn drainer(&mut self, drain: &Drain) -> &mut Drainer {
-        self.drainers.entry(drain.pod.clone()).or_default()
-    }
-}
-
-impl Reconcile<'_> {
-    fn await_start(
-        &mut self,
-        pods: &[&Pod],
-        generation: i64,
-        is_under_way: bool,
-    ) -> Result<(), Verdict> {
-        let time = (self.scope.now, self.scope.request);
-        self.mover.pacing.await_start(
-            (self.spec, &mut self.status),
-            (pods, generation, is_under_way),
-            time,
-        )
-    }
-
-    /// Whether the pod's disruption budget would let it go.
-    async fn may_evict(&self, pod: &Pod) -> Result<(), Verdict> {
-        removal::may_evict(self.scope, pod).await.map_err(|why| {
-            self.scope.requeue_in(RECHECK);
-            Verdict::yes("DisruptionBudget", format!("Pod {}: {why}", pod.id.name))
-        })
-    }
-
-    /// How many of these moves the cluster's budget allows now.
-    fn reserve(&self, wanted: usize, is_long_shot: bool) -> Result<usize, Verdict> {
-        let (all, mut budget) = (self.all.read(), self.shared.moves.lock());
-        let moves = |one: &Rebalancer| one.status.as_ref().map_or(0, RebalancerStatus::moves);
-        let all = all.all().map(|one| (&one.id, one.version(), one.object().map_or(0, moves)));
-        match budget.request((&self.scope.id, wanted, is_long_shot), all, self.scope.instant()) {
-            0 => {
-                self.scope.requeue_in(REASK);
-                let half = if is_long_shot {
-                    ", and keeps half of them for moves that are likely to succeed"
-                } else {
-                    ""
-                };
-                let why = format!(
-                    "Waiting for its turn: the cluster allows {} move(s) at once{half}",
-                    budget.limit
-                );
-                Err(Verdict::yes("AwaitingBudget", why))
-            }
-            granted => Ok(granted),
-        }
-    }
-
-    fn announce(&mut self, drain: &Drain) {
-        self.scope.publish(Event::normal("MoveStarted", format!("Moving {}", describe(drain))));
-        self.scope.requeue_now();
-        self.is_calling = true;
-    }
-
-    /// A pod may ask not to be evicted only for a while.
-    fn requeue_after_protection(&self, pods: &[&Pod]) {
-        let ends = pods.iter().filter_map(|pod| pod.protection.until);
-        let next = ends.filter(|end| (self.scope.now..Timestamp::MAX).contains(end)).min();
-        self.scope
-            .requeue_by(self.scope.now, next.map(|end| end.min(self.scope.now + LONGEST_SLEEP)));
-    }
-
-    fn is_refused(&mut self, drain: &Drain) -> bool {
-        self.mover.drainer(drain).is_refused(self.spec.drain.as_ref())
-    }
-
-    /// Ends a move. `setback` says why it did no good.
-    fn finish(&mut self, drain: &Drain, setback: Option<&str>) -> Verdict {
-        let usual =
-            if drain.phase == DrainPhase::Undoing { Ending::Withdrawn } else { Ending::Moved };
-        let ending = setback.map_or(usual, Ending::Setback);
-        self.scope.publish(self.status.end(self.spec, &describe(drain), ending, self.scope.now));
-        settling()
-    }
-}
-
-fn duplicate(scope: &Scope<'_>, own: &Rebalancer, all: &Objects<Rebalancer>) -> Option<Verdict> {
+fn begin_step<'a>(
+    scope: &Scope<'a>,
+    own: &'a Rebalancer,
+    all: &Objects<Rebalancer>,
+    memory: &'a mut Memory,
+) -> Step<'a, Request> {
     let target_of = |name: &str| {
         Some(scope.context.spreads().get(&scope.sibling(name))?.in_force()?.target.clone())
     };
     let all = all.read();
     let others = all.all_in(&scope.id.namespace).filter(|other| other.id != scope.id);
-    let first = rival(&own.spec, others.filter_map(|other| other.object()), target_of)?;
-    scope.requeue_in(RECHECK);
-    let why = format!(
-        "Rebalancer {:?} is at work on the same workloads; wait for it, or delete one of the two",
-        first.name_any()
-    );
-    (rank(first) < rank(own)).then(|| Verdict::no("DuplicateTarget", why))
+    let rival = rival(&own.spec, others.filter_map(|other| other.object()), target_of);
+    Step::new(own, rival, memory, scope.request, scope.now)
+}
+
+/// Whether a policy keeps this Rebalancer.
+fn is_generated(rebalancer: &Rebalancer) -> bool {
+    let metadata = json!({"labels": rebalancer.labels(), "annotations": rebalancer.annotations()});
+    grant_of(&json!({"metadata": metadata})).is_some()
+}
+
+fn wake_next_in_line(context: &Context, shared: &Shared) {
+    shared.moves.lock().next_in_line().for_each(|id| context.queues.rebalancers.wake(id));
+}
+
+impl Reconcile<'_> {
+    /// Concludes the step, writes its status, and then records its events. Returns that status.
+    async fn commit(mut self, verdict: Ready) -> Result<RebalancerStatus> {
+        self.publish_events();
+        let Self { step, scope, shared, drainers, target, .. } = self;
+        // Any other change to nodes that matters shows in the spread's status.
+        if step.status.remaining > 0 {
+            scope.requeue_on_node_change();
+        }
+        let (hook, drains) = (step.spec.drain.as_ref(), Vec::from_iter(step.status.drains()));
+        let drained = &step.status.drained_pods;
+        scope.keep_hooks(scope.used_hooks.next(hook, &drains, drained, step.is_calling_hook));
+        let trouble =
+            drains.iter().find_map(|one| drainers.get(&one.pod)?.trouble(scope, one, hook));
+        let cluster = Cluster {
+            node_wait: scope.context.node_wait().unsigned_abs(),
+            moves_granted: shared.moves.lock().granted,
+        };
+        let Outcome { status, ready, needs_finalizer, reports } =
+            step.conclude(trouble.map_or(verdict, Verdict::convert), cluster);
+
+        scope.commit(&status, &[ready.any()], needs_finalizer).await?;
+        if let Some(deployment) = target {
+            let (context, query) = (scope.context, Query::one::<Deployment>(&deployment.id));
+            for Report { event, outcome } in reports {
+                context.events.record(&query, &deployment.uid, event);
+                if let Some(outcome) = outcome {
+                    context.metrics.evacuations.get_or_create(&[("outcome", outcome)]).inc();
+                }
+            }
+        }
+        Ok(status)
+    }
+
+    fn publish_events(&mut self) {
+        for event in self.step.events.drain(..) {
+            self.scope.publish(event);
+        }
+    }
+
+    /// How many of the requested moves the cluster's budget allows now.
+    fn reserve(&self, request: budget::Request<'_>) -> Result<usize, Ready> {
+        let (all, mut budget) = (self.all.read(), self.shared.moves.lock());
+        let moves = |one: &Rebalancer| one.status.as_ref().map_or(0, RebalancerStatus::moves);
+        let usage = all.all().map(|one| Usage {
+            id: &one.id,
+            version: one.version(),
+            moves: one.object().map_or(0, moves),
+        });
+        match budget.request(request, usage, self.scope.instant()) {
+            0 => {
+                self.scope.requeue_in(budget::RETRY_INTERVAL);
+                Err(budget.refusal(request))
+            }
+            granted => Ok(granted),
+        }
+    }
+
+    fn drainer(&mut self, drain: &Drain) -> &mut Drainer {
+        self.drainers.entry(drain.pod.clone()).or_default()
+    }
+
+    /// Whether a disruption budget has refused the drained pod for so long that its drain is undone.
+    fn is_refused(&self, drain: &Drain) -> bool {
+        let hook = self.step.spec.drain.as_ref();
+        self.drainers.get(&drain.pod).is_some_and(|drainer| drainer.is_refused(hook))
+    }
+
+    /// Has the drain engine take one step. `unit` is what the hook is told the pod is part of.
+    async fn advance_drain(
+        &mut self,
+        drain: &mut Drain,
+        intent: Intent,
+        unit: &str,
+        peers: Peers,
+    ) -> Result<Progress> {
+        // The drain engine publishes events too, and the order of all events must be kept.
+        self.publish_events();
+        self.step.note_intent(drain, intent);
+        let (scope, hook) = (self.scope, self.step.spec.drain.as_ref());
+        let Intent { is_wanted, is_replaced } = intent;
+        let request = DrainRequest { hook, stand_in: None, unit, peers, is_wanted, is_replaced };
+        self.drainer(drain).advance(scope, drain, request).await
+    }
 }

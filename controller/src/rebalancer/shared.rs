@@ -1,14 +1,11 @@
 //! What all Rebalancers share with each other, and with the sweep of leftovers.
 
-use std::{collections::HashMap, time::Instant};
-
 use parking_lot::Mutex;
-use spread_core::{objects::Id, rebalancer::budget::MoveBudget};
+use spread_core::rebalancer::{budget::MoveBudget, leftovers::Claims};
 
 pub struct Shared {
     pub moves: Mutex<MoveBudget>,
-    /// For each pod that a move has marked, when a Rebalancer last showed that it looks after the pod.
-    pub claims: Mutex<HashMap<Id, Instant>>,
+    pub claims: Mutex<Claims>,
 }
 
 impl Shared {

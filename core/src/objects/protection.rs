@@ -11,11 +11,12 @@ const SAFE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Protection {
-    /// Until when it asks not to be evicted.
+    /// Until when the pod asks not to be evicted.
     pub until: Option<Timestamp>,
-    /// Whether it says that it may be.
+    /// Whether the pod is marked as safe to evict.
     pub is_safe_to_evict: bool,
-    /// Whether a volume's data stays behind when it moves, and it does not say that this is safe.
+    /// Whether the data of a volume would stay behind if the pod moved, and the pod does not declare
+    /// that safe.
     pub has_local_data: bool,
 }
 
@@ -59,7 +60,7 @@ impl Protection {
     }
 
     /// Whether the pod asks not to be evicted at this time.
-    pub fn holds_at(self, now: Timestamp) -> bool {
+    pub fn applies_at(self, now: Timestamp) -> bool {
         self.until.is_some_and(|until| now < until)
     }
 }
@@ -96,7 +97,11 @@ mod tests {
             ("yes", [false, false]),
         ] {
             let found = protection(json!({DO_NOT_DISRUPT: value}), json!(null));
-            assert_eq!([5399, 5400].map(|second| found.holds_at(at(second))), expected, "{value}");
+            assert_eq!(
+                [5399, 5400].map(|second| found.applies_at(at(second))),
+                expected,
+                "{value}"
+            );
         }
     }
 

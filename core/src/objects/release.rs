@@ -1,4 +1,4 @@
-//! A pod that a surge of version 0.1.0 has left outside its ReplicaSet, and putting it back.
+//! A pod that a surge of release 0.1.0 detached from its ReplicaSet, and how to put it back.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 use super::{Metadata, Pod, replacement::reparent};
 use crate::api::marks;
 
-/// What [`marks::RELEASED`] holds.
+/// The value of the annotation [`marks::RELEASED`].
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Release {
-    /// The pod's, since a copy of it was never released.
+    /// The pod's UID. A copy of the pod has the annotation too, but was never detached.
     uid: String,
     /// The label `pod-template-hash`, which the pod has lost.
     hash: String,
@@ -20,7 +20,7 @@ pub struct Release {
 }
 
 impl Release {
-    /// Unless something else has adopted the pod since.
+    /// The mark of a detached pod. `None` if something else has adopted the pod since.
     pub(super) fn of(pod: &Metadata) -> Option<Self> {
         let release: Self = serde_json::from_str(pod.annotation(marks::RELEASED)?).ok()?;
         let is_out =
@@ -28,8 +28,8 @@ impl Release {
         (release.uid == pod.uid && is_out).then_some(release)
     }
 
-    /// The patch that puts it back. Its ReplicaSet then has a pod too many, and removes one. If that
-    /// is gone, the garbage collector removes this one.
+    /// The patch that puts the pod back. Its ReplicaSet then has a pod too many, and removes one. If
+    /// the ReplicaSet is gone, the garbage collector removes this pod.
     pub fn end(&self, pod: &Pod) -> Value {
         let mut patch =
             reparent(pod, &self.deployment_uid, &self.replica_set, &self.replica_set_uid);

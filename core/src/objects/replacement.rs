@@ -1,8 +1,9 @@
-//! A pod that a surge starts beside the one that it will replace.
+//! A replacement: a pod that a surge starts beside the pod that it will replace.
 //!
-//! It is made from the ReplicaSet's template, with the Deployment as its controller. So Services and
-//! disruption budgets count it, while the ReplicaSet and the Deployment's status do not. It *joins*
-//! when the ReplicaSet becomes its controller. We count it as that ReplicaSet's from the start.
+//! A replacement is made from the ReplicaSet's template, with the Deployment as its controller. So
+//! Services and disruption budgets count it, while the ReplicaSet and the Deployment's status do not.
+//! It *joins* when the ReplicaSet becomes its controller. We count it as that ReplicaSet's pod from the
+//! start.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ use crate::{
     json::{containers, items, name, object_at},
 };
 
-/// What [`marks::REPLACES`] holds.
+/// The value of the annotation [`marks::REPLACES`].
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Replacement {
@@ -24,10 +25,11 @@ pub struct Replacement {
     /// The subsets that admission is to pass over, as if they were closed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub avoids: Vec<String>,
-    /// Whether it is kept out of some zones, so that its wait says nothing about its subset.
+    /// Whether the replacement is kept out of some zones. If it then finds no node, that says nothing
+    /// about its subset.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_pinned: bool,
-    /// The UID of the Deployment that controls it. `None` once it has joined.
+    /// The UID of the Deployment that controls the replacement. `None` once the replacement has joined.
     #[serde(skip)]
     pub held_by: Option<String>,
 }
@@ -69,14 +71,15 @@ impl Replacement {
         pod
     }
 
-    /// The patch by which it joins, unless it has.
+    /// The patch that makes the replacement join. `None` if it has joined already.
     pub fn join(&self, pod: &Pod) -> Option<Value> {
         Some(reparent(pod, self.held_by.as_ref()?, &self.replica_set, &self.replica_set_uid))
     }
 
-    /// What a new `pod` may do that its `template` may not, if anything.
+    /// A privilege that a new `pod` has and its `template` lacks, if there is any.
     ///
-    /// The API server's own admission has changed it already, so it cannot be compared as a whole.
+    /// The API server's own admission has changed the pod already, so the two cannot be compared as a
+    /// whole.
     pub fn excess(pod: &Value, template: &Value) -> Option<&'static str> {
         let account = |one: &Value| {
             let name = one["spec"]["serviceAccountName"].as_str().filter(|name| !name.is_empty());
@@ -105,8 +108,8 @@ impl Replacement {
     }
 }
 
-/// Gives a pod to a ReplicaSet. It holds only for this version of the pod, so that a request which
-/// arrives late undoes no later decision.
+/// The patch that gives a pod to a ReplicaSet. It applies only to this version of the pod, so a request
+/// that arrives late undoes no later decision.
 pub(super) fn reparent(pod: &Pod, from_uid: &str, name: &str, uid: &str) -> Value {
     let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": name, "uid": uid, "controller": true});
     json!({"metadata": {

@@ -35,27 +35,27 @@ use crate::{
 )]
 #[serde(rename_all = "camelCase")]
 pub struct RebalancerSpec {
-    /// The WorkloadSpread whose shape to restore. Give this or handover.
+    /// The WorkloadSpread whose shape to restore. Set either this field or handover.
     pub workload_spread: Option<String>,
     /// A workload to retire in favour of another.
     pub handover: Option<Handover>,
-    /// The calm before the first move, and the pause between moves. Defaults to 30.
+    /// How long the workload must have been unchanged before the first move, and between moves. Defaults to 30.
     pub min_ready_seconds: Option<i32>,
-    /// Starts no move, and withdraws one that has not removed its pod.
+    /// If true, no move starts, and a move that has not yet removed its pod is withdrawn.
     #[serde(default)]
     pub paused: bool,
-    /// Empties each pod first.
+    /// A hook that empties each pod before the pod is removed.
     pub drain: Option<DrainHook>,
     /// Surge, the default, starts a pod's replacement first. Evict removes the pod first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub strategy: Option<Strategy>,
     /// The most pods that move at once: a count, or a percentage such as "10%". Defaults to 1.
     pub max_moves: Option<IntOrString>,
-    /// When moves may start. Absent means at any time.
+    /// The times at which moves may start. If absent, they may start at any time.
     pub windows: Option<Vec<Window>>,
-    /// Also moves pods whose emptyDir, hostPath or ephemeral volume would stay behind.
+    /// If true, pods are also moved although their data in an emptyDir, hostPath or ephemeral volume would stay behind.
     pub move_local_data: Option<bool>,
-    /// Starts a replacement before a pod is evicted, or its node stops.
+    /// If set, a pod's replacement is started before the pod is evicted, or before its node stops.
     pub evacuate: Option<Evacuate>,
 }
 
@@ -70,7 +70,7 @@ impl RebalancerSpec {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Evacuate {
-    /// The longest that an eviction is held. Defaults to 90.
+    /// The longest time that an eviction is deferred while the replacement starts. Defaults to 90.
     pub timeout_seconds: Option<i32>,
 }
 
@@ -84,9 +84,9 @@ pub enum Strategy {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Window {
-    /// When it opens, in the five fields of cron, as in "0 22 * * 1-5".
+    /// When the window opens, in the five fields of cron, as in "0 22 * * 1-5".
     pub schedule: String,
-    /// How long it stays open, as in 4h or 90m.
+    /// How long the window stays open, as in 4h or 90m.
     pub duration: String,
     /// An IANA name, such as Europe/Berlin. Defaults to UTC.
     pub time_zone: Option<String>,
@@ -97,7 +97,7 @@ pub struct Window {
 pub struct Handover {
     /// The workload that is scaled to zero.
     pub from: WorkloadRef,
-    /// The workload that must be available meanwhile.
+    /// The workload that takes over. It must be fully available while pods of from are removed.
     pub to: WorkloadRef,
 }
 
@@ -106,7 +106,7 @@ pub struct Handover {
 pub struct WorkloadRef {
     /// Deployment, ReplicaSet or StatefulSet.
     pub kind: WorkloadKind,
-    /// Its name, in the same namespace.
+    /// The workload's name. It must be in the Rebalancer's namespace.
     pub name: String,
 }
 
@@ -141,43 +141,44 @@ pub struct RebalancerStatus {
     pub conditions: Vec<Condition>,
     /// Idle, Waiting, Moving, Paused, Blocked or Completed.
     pub phase: Option<RebalancerPhase>,
-    /// Pods yet to be moved, the present ones included.
+    /// How many pods have yet to be moved, including those that are moving now.
     #[serde(default)]
     pub remaining: i32,
-    /// Pods that have been moved.
+    /// How many pods have been moved.
     #[serde(default)]
     pub moved: i32,
     /// The pod that is being drained or removed, or the first of several.
     pub drain: Option<Drain>,
-    /// The others.
+    /// The other pods that are being drained or removed, if there are several.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub more_drains: Vec<Drain>,
-    /// The present moves that start the replacement first.
+    /// The moves under way that start the replacement first.
     pub surge: Option<Surge>,
     /// Under Evict, how many pods were ready when the present moves began.
     pub ready_before: Option<i32>,
-    /// Moves in a row that did good. One more than that may start at once.
+    /// How many moves in a row did good. The next wave may have one more move than this.
     pub streak: Option<i32>,
-    /// A StatefulSet's pods that went drained. If one of the same name starts, undo is run on it.
+    /// The names of a StatefulSet's pods that were drained and removed. If a pod of the same name starts, the hook's undo is
+    /// run on it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drained_pods: Vec<String>,
-    /// Moves in a row that did no good.
+    /// How many moves in a row did no good.
     pub setbacks: Option<i32>,
-    /// Why the last of them did not.
+    /// Why the last such move did no good.
     pub last_setback: Option<String>,
-    /// After a setback, when the next move may start.
+    /// When the next move may start, after a move that did no good.
     pub not_before: Option<Time>,
-    /// The workload's size when a surge began whose extra pod its HorizontalPodAutoscaler might count.
+    /// The workload's size when the last surge began, if its HorizontalPodAutoscaler might count that surge's extra pod.
     pub autoscaled_size: Option<i32>,
-    /// Whether an eviction would be held now.
+    /// Whether the eviction of a pod would be deferred now, so that a replacement can start first.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub evacuates: bool,
-    /// By name, the pods that are wanted off their node. The webhook adds those that someone evicts.
+    /// The pods that must leave their node, by name. The webhook adds each pod that someone tries to evict.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub evacuations: BTreeMap<String, Evacuation>,
-    /// Pods that have been evacuated without a gap.
+    /// How many pods have been evacuated without a gap in service.
     pub evacuated: Option<i32>,
-    /// Pods that went before their replacement was ready.
+    /// How many pods went before their replacement was ready.
     pub gaps: Option<i32>,
     /// How the last evacuation ended.
     pub last_evacuation: Option<String>,
@@ -191,19 +192,19 @@ pub struct Evacuation {
     pub uid: String,
     /// When the timeout began to run.
     pub started_at: Time,
-    /// About when someone last tried to evict the pod. Absent if only its node has given notice.
+    /// Roughly when someone last tried to evict the pod. It is absent if nobody has, and the pod's node has given notice.
     pub asked_at: Option<Time>,
-    /// Why its eviction is no longer held, although the timeout has not run out.
+    /// Why the pod's eviction is no longer deferred, although the timeout has not run out.
     pub let_go: Option<String>,
     /// How many replacements have been started.
     pub attempts: Option<i32>,
-    /// The subsets in which one, or that of another pod, found no node.
+    /// The subsets in which a replacement, for this pod or another, found no node. Further replacements avoid them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub avoids: Vec<String>,
-    /// Whether its node has been cordoned, or was being removed.
+    /// Whether the pod's node has been seen cordoned, or being removed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_drained: bool,
-    /// Whether its replacement was ready while it still was, and has stayed so.
+    /// Whether the replacement became ready while the pod was still ready, and has stayed ready since.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_covered: bool,
     /// When the next replacement may start.
@@ -223,18 +224,18 @@ pub enum RebalancerPhase {
 /// Moves that each start a replacement.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
-// During an upgrade, the controller of the last release depends on a field of its own.
+// During an upgrade, the controller of the last release depends on a field that only it knows.
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct Surge {
-    /// The one that the replacements join.
+    /// The ReplicaSet that the replacements join.
     pub replica_set: String,
-    /// An edit of the spread takes back the moves for its shape.
+    /// The spread's generation when the first move began. If the spread is edited, all moves but evacuations are taken back.
     pub spread_generation: i64,
-    /// When the first began.
+    /// When the first move began.
     pub started_at: Time,
-    /// When the last began.
+    /// When the latest move began.
     pub newest_pod: Time,
-    /// Those that have not ended.
+    /// The moves that have not ended.
     #[serde(default)]
     pub moves: Vec<SurgeMove>,
 }
@@ -245,27 +246,28 @@ pub struct Surge {
 pub struct SurgeMove {
     /// The old pod's name.
     pub pod: String,
-    /// Its UID.
+    /// The old pod's UID.
     pub uid: String,
-    /// The subset that it leaves.
+    /// The subset that the old pod leaves.
     pub from: Option<String>,
-    /// The subset that takes over, if that is known.
+    /// The subset of the replacement, or empty if that is not yet known.
     pub to: String,
-    /// Waiting and then Leaving, or TakingBack.
+    /// Waiting until the replacement is available, and then Leaving while the old pod is drained and removed. TakingBack if
+    /// the move was given up.
     pub phase: SurgePhase,
-    /// When it began. One of version 0.1.0 has no such time, and is taken back.
+    /// When the move began. A move that release 0.1.0 began has no such time, and is taken back.
     pub started_at: Option<Time>,
     /// The new pod's name.
     pub replacement: Option<String>,
     /// Whether the new pod has been seen.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_created: bool,
-    /// Whether it is an evacuation, and no move for the shape.
+    /// Whether the move is an evacuation, as opposed to a move that restores the shape.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub evacuates: bool,
-    /// When it was given up.
+    /// When the move was given up.
     pub taken_back_at: Option<Time>,
-    /// Why, if that is a setback.
+    /// Why the move was given up, if that counts as a failure.
     pub failure: Option<String>,
 }
 

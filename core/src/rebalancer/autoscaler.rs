@@ -5,8 +5,8 @@
 
 use serde_json::Value;
 
-use super::RebalancerStatus;
-use crate::{api::to_i32, condition::Verdict, json::items, objects::Target, quantity};
+use super::{Ready, RebalancerReason::AwaitingAutoscaler, RebalancerStatus};
+use crate::{api::to_i32, json::items, objects::Target, quantity};
 
 /// From this ratio up to 1.1 an autoscaler changes nothing, however many pods there are.
 const TOLERATED: f64 = 0.9;
@@ -14,13 +14,14 @@ const TOLERATED: f64 = 0.9;
 impl RebalancerStatus {
     /// How many extra pods a surge of this workload may have, given its namespace's autoscalers.
     ///
-    /// Where even one might be counted, one is tried. If the size then grows, no more follow.
+    /// If the autoscaler might count even a single extra pod, one move is tried. If the workload's size
+    /// then grows, no more moves follow.
     pub fn headroom(
         &mut self,
         autoscalers: &[Value],
         target: &Target,
         size: u64,
-    ) -> Result<usize, Verdict> {
+    ) -> Result<usize, Ready> {
         let may_raise = |one: &&Value| {
             let (spec, scaled) = (&one["spec"], &one["spec"]["scaleTargetRef"]);
             scaled["kind"] == target.kind.name()
@@ -33,7 +34,7 @@ impl RebalancerStatus {
         if room > 0 {
             return Ok(room.try_into().unwrap_or(usize::MAX));
         }
-        // Real load that had raised the size would have left the ratio near 1.
+        // If real load had raised the size, the ratio would now be near 1. So our extra pod raised it.
         if ratio < TOLERATED && before.is_some_and(|before| before < to_i32(size)) {
             self.autoscaled_size = before;
             let why = format!(
@@ -41,14 +42,15 @@ impl RebalancerStatus {
                  the target another would. Waiting for the load to change; the strategy Evict need not",
                 ratio * 100.0
             );
-            return Err(Verdict::yes("AwaitingAutoscaler", why));
+            return Err(Ready::yes(AwaitingAutoscaler, why));
         }
         self.autoscaled_size = Some(to_i32(size));
         Ok(1)
     }
 }
 
-/// The highest ratio of a metric to its target, among those that are multiplied by the pods.
+/// The highest ratio of a metric to its target, among the metrics whose ratio the autoscaler multiplies
+/// by the number of pods.
 fn ratio(autoscaler: &Value) -> f64 {
     let of = |(i, metric): (usize, &Value)| {
         let sources = ["resource", "containerResource", "pods", "object", "external"];
@@ -74,13 +76,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::objects::Kind;
+    use crate::{objects::Kind, rebalancer::RebalancerReason};
 
     fn headroom(
         status: &mut RebalancerStatus,
         percent: Option<u32>,
         size: u64,
-    ) -> Result<usize, &'static str> {
+    ) -> Result<usize, RebalancerReason> {
         let metric =
             json!({"resource": {"target": {"type": "Utilization", "averageUtilization": 100}}});
         let spec = json!({"scaleTargetRef": {"kind": "Deployment", "name": "web"}, "maxReplicas": 200, "metrics": [metric]});
@@ -117,7 +119,7 @@ mod tests {
         let mut status = RebalancerStatus::default();
         let steps = [(89, 6), (89, 6), (89, 7), (89, 7), (95, 7), (60, 8)];
         let expected =
-            [Ok(1), Ok(1), Err("AwaitingAutoscaler"), Err("AwaitingAutoscaler"), Ok(1), Ok(5)];
+            [Ok(1), Ok(1), Err(AwaitingAutoscaler), Err(AwaitingAutoscaler), Ok(1), Ok(5)];
         assert_eq!(
             steps.map(|(percent, size)| headroom(&mut status, Some(percent), size)),
             expected

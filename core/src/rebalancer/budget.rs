@@ -1,36 +1,62 @@
 //! The bound on the moves of all Rebalancers together.
 //!
-//! What is in use is counted from their statuses, so it holds across a restart. Only the order of
-//! those that wait is lost then.
+//! The moves in use are counted from the Rebalancers' statuses, so the bound survives a restart. A
+//! restart loses only the order of the Rebalancers that wait.
 
 use std::{
     collections::BTreeMap,
     time::{Duration, Instant},
 };
 
+use super::{Ready, RebalancerReason::AwaitingBudget};
 use crate::objects::{Id, Version};
 
 pub const DEFAULT_MAX_MOVES: u32 = 20;
-/// One that waits asks again this often, in case it missed its turn.
-pub const REASK: Duration = Duration::from_secs(30);
-/// A status with granted moves has been written by then, or never will be.
-const UNWRITTEN: Duration = Duration::from_secs(35);
+/// A waiting Rebalancer asks again this often, in case it missed its turn.
+pub const RETRY_INTERVAL: Duration = Duration::from_secs(30);
+/// Within this time of a grant, the status with the granted moves has been written, or never will be.
+const GRANT_LIFETIME: Duration = Duration::from_secs(35);
 
 #[derive(Debug)]
 pub struct MoveBudget {
     pub limit: usize,
-    /// How many have been granted in all, by which a long wait is told from a stall.
+    /// How many moves have been granted so far. While this grows, a long wait in line is no stall.
     pub granted: u64,
-    /// In the order of their first request, the long shots last.
+    /// In the order of their first request, but with the speculative requests last.
     waiting: Vec<Waiting>,
-    /// The moves that no status shows yet, each with the version of the Rebalancer that they follow on.
-    unwritten: BTreeMap<Id, (Version, usize, Instant)>,
+    /// The granted moves that no status shows yet.
+    unwritten: BTreeMap<Id, Grant>,
+}
+
+/// A Rebalancer's request to start moves.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    pub id: &'a Id,
+    pub moves: usize,
+    /// Whether the moves need a new node or follow a setback, and so may wait for minutes in vain.
+    pub is_speculative: bool,
+}
+
+/// How many moves one version of a Rebalancer has in its status.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage<'a> {
+    pub id: &'a Id,
+    pub version: Version,
+    pub moves: usize,
+}
+
+#[derive(Debug)]
+struct Grant {
+    /// The Rebalancer's version when it asked. The status of any later version counts instead.
+    version: Version,
+    moves: usize,
+    at: Instant,
 }
 
 #[derive(Debug)]
 struct Waiting {
     id: Id,
-    is_long_shot: bool,
+    is_speculative: bool,
     asked: Instant,
 }
 
@@ -39,50 +65,70 @@ impl MoveBudget {
         Self { limit: limit as usize, granted: 0, waiting: Vec::new(), unwritten: BTreeMap::new() }
     }
 
-    /// Grants up to `wanted`: in turn, and no more than an equal share. With none, the asker waits.
+    /// Returns how many moves are granted. Rebalancers are served in turn, and none gets more than an
+    /// equal share. A Rebalancer that gets nothing waits in line.
     ///
-    /// A long shot may wait minutes for a node in vain, so those get only the first half of the budget.
-    /// `all` has each Rebalancer's version, and the moves in its status.
+    /// Speculative moves may wait minutes for a node in vain, so they get only the first half of the
+    /// budget. `all` has the usage of every Rebalancer.
     pub fn request<'a>(
         &mut self,
-        (id, wanted, is_long_shot): (&Id, usize, bool),
-        all: impl Iterator<Item = (&'a Id, Version, usize)>,
+        request: Request<'_>,
+        all: impl Iterator<Item = Usage<'a>>,
         now: Instant,
     ) -> usize {
-        self.waiting.retain(|one| now < one.asked + REASK * 3);
-        self.unwritten.retain(|other, (.., at)| other != id && now < *at + UNWRITTEN);
-        let (mut used, mut holders, mut own) = (0, 0, Version::default());
-        for (other, version, moves) in all {
-            let unwritten = self.unwritten.get(other).filter(|(before, ..)| *before == version);
-            let moves = unwritten.map_or(moves, |(_, granted, _)| *granted);
-            (used, holders) = (used + moves, holders + usize::from(moves > 0));
-            own = if other == id { version } else { own };
+        let Request { id, moves: wanted, is_speculative } = request;
+        self.waiting.retain(|one| now < one.asked + RETRY_INTERVAL * 3);
+        self.unwritten.retain(|other, grant| other != id && now < grant.at + GRANT_LIFETIME);
+        let (mut used, mut active, mut own) = (0, 0, Version::default());
+        for Usage { id: other, version, moves } in all {
+            let unwritten = self.unwritten.get(other).filter(|grant| grant.version == version);
+            let moves = unwritten.map_or(moves, |grant| grant.moves);
+            used += moves;
+            active += usize::from(moves > 0);
+            if other == id {
+                own = version;
+            }
         }
-        let asker = Waiting { id: id.clone(), is_long_shot, asked: now };
+        let asker = Waiting { id: id.clone(), is_speculative, asked: now };
         match self.waiting.iter_mut().find(|one| one.id == *id) {
             Some(known) => *known = asker,
             None => self.waiting.push(asker),
         }
-        self.waiting.sort_by_key(|one| one.is_long_shot);
+        self.waiting.sort_by_key(|one| one.is_speculative);
         let ahead = self.waiting.iter().take_while(|one| one.id != *id).count();
-        let rivals = self.waiting.iter().filter(|one| is_long_shot || !one.is_long_shot).count();
-        let share = (self.limit / (holders + rivals)).max(1);
-        let limit = if is_long_shot { self.limit.div_ceil(2) } else { self.limit };
+        let rivals =
+            self.waiting.iter().filter(|one| is_speculative || !one.is_speculative).count();
+        let share = (self.limit / (active + rivals)).max(1);
+        let limit = if is_speculative { self.limit.div_ceil(2) } else { self.limit };
         let granted = wanted.min(share).min(limit.saturating_sub(used + ahead));
         if granted > 0 {
             self.waiting.remove(ahead);
-            self.unwritten.insert(id.clone(), (own, granted, now));
+            self.unwritten.insert(id.clone(), Grant { version: own, moves: granted, at: now });
             self.granted += granted as u64;
         }
         granted
     }
 
-    /// Returns whether it was waiting.
+    /// The `Ready` condition of a Rebalancer that was granted nothing.
+    pub fn refusal(&self, request: Request<'_>) -> Ready {
+        let half = if request.is_speculative {
+            ", and keeps half of them for moves that are likely to succeed"
+        } else {
+            ""
+        };
+        let why = format!(
+            "Waiting for its turn: the cluster allows {} move(s) at once{half}",
+            self.limit
+        );
+        Ready::yes(AwaitingBudget, why)
+    }
+
+    /// Takes a Rebalancer out of the line, and returns whether it was waiting.
     pub fn leave(&mut self, id: &Id) -> bool {
         self.waiting.extract_if(.., |one| one.id == *id).count() > 0
     }
 
-    /// Those whose turn may come when moves end.
+    /// The Rebalancers whose turn may come when moves end.
     pub fn next_in_line(&self) -> impl Iterator<Item = &Id> {
         self.waiting.iter().take(self.limit).map(|one| &one.id)
     }
@@ -98,9 +144,16 @@ mod tests {
         let (mut budget, clock) = (MoveBudget::new(6), FakeClock::new());
         let ids = ["a", "b", "c"].map(|name| Id::new("ns", name));
         let mut ask = |who: usize, stored: [(u64, usize); 3]| {
-            let all =
-                ids.iter().zip(stored).map(|(id, (version, moves))| (id, Version(version), moves));
-            budget.request((&ids[who], 10, false), all, clock.instant())
+            let all = ids.iter().zip(stored).map(|(id, (version, moves))| Usage {
+                id,
+                version: Version(version),
+                moves,
+            });
+            budget.request(
+                Request { id: &ids[who], moves: 10, is_speculative: false },
+                all,
+                clock.instant(),
+            )
         };
         assert_eq!(ask(0, [(1, 0); 3]), 6);
         assert_eq!([ask(1, [(1, 0); 3]), ask(2, [(2, 6), (1, 0), (1, 0)])], [0, 0]);
@@ -110,13 +163,13 @@ mod tests {
     }
 
     #[test]
-    fn long_shots_leave_half_of_the_budget_and_stand_in_nobodys_way() {
+    fn speculative_moves_leave_half_of_the_budget_and_stand_in_nobodys_way() {
         let (mut budget, clock) = (MoveBudget::new(4), FakeClock::new());
         let ids = ["a", "b", "c", "d", "e", "f"].map(|name| Id::new("ns", name));
         let ask = |(who, id)| {
             budget.request(
-                (id, 1, who < 5),
-                ids.iter().map(|id| (id, Version(1), 0)),
+                Request { id, moves: 1, is_speculative: who < 5 },
+                ids.iter().map(|id| Usage { id, version: Version(1), moves: 0 }),
                 clock.instant(),
             )
         };

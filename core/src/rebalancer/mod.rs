@@ -1,12 +1,19 @@
 //! The Rebalancer: moving pods into a spread's shape, off a node that is drained, or to another workload.
+//!
+//! A [`Step`] makes all the decisions of one reconcile. Start reading there.
 
 mod api;
 pub mod autoscaler;
 pub mod budget;
 pub mod evacuation;
 pub mod handover;
+pub mod leftovers;
+mod pacing;
 mod progress;
+mod reason;
 pub mod restore;
+mod rivals;
+mod step;
 pub mod surge;
 mod validation;
 mod window;
@@ -16,7 +23,9 @@ pub use self::{
     api::*,
     handover::Side,
     progress::*,
+    reason::{Ready, RebalancerReason},
     restore::{Mobility, Move, SpreadSnapshot, Terms},
-    window::closed_until,
+    rivals::rival,
+    step::{Cluster, Intent, Memory, Outcome, Step},
     zones::Zones,
 };

@@ -1,30 +1,29 @@
-//! What both modes share: who may act, when a move may start, and what its end leaves in the status.
-
-use std::{collections::BTreeSet, time::Duration};
+//! The moves that a status records, what the end of a move changes there, and how a move is described.
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{
-    Rebalancer, RebalancerPhase, RebalancerSpec, RebalancerStatus, Surge, SurgeMove, SurgePhase,
-    closed_until, restore::backoff,
+    Ready, RebalancerPhase,
+    RebalancerReason::{Evacuating, Moving, WorkloadChanging},
+    RebalancerSpec, RebalancerStatus, Surge, SurgeMove, SurgePhase,
 };
 use crate::{
     api::stored_time,
-    clock::{Clock, Steady},
-    condition::Verdict,
-    drain::{Drain, DrainPhase},
+    drain::Drain,
     event::Event,
-    objects::{Pod, Target, Workload, scaled},
+    objects::{Workload, scaled},
 };
 
-const DEFAULT_MIN_READY_SECONDS: i32 = 30;
+const FIRST_BACKOFF: SignedDuration = SignedDuration::from_secs(30);
+const LONGEST_BACKOFF: SignedDuration = SignedDuration::from_hours(6);
 /// A surge that fails costs no running pod, so it is tried more often than an eviction.
 const LONGEST_SURGE_BACKOFF: SignedDuration = SignedDuration::from_mins(30);
-/// Keeps a status small.
-pub(super) const WIDEST: u64 = 100;
+/// The most moves of one Rebalancer at once, which keeps its status small.
+pub(super) const MAX_CONCURRENT_MOVES: u64 = 100;
 
-/// The setback of a surge whose hook never passed. Only its owner can mend that.
+/// The setback of a surge whose hook never passed. Only the hook's author can mend that, so the
+/// Rebalancer is not `Ready` during the backoff. The status has no field for the kind of a setback, so
+/// `lastSetback` is compared with this text, which must not change.
 pub const DRAIN_TIMED_OUT: &str = "its drain hook timed out";
 
 /// How a move has ended.
@@ -32,106 +31,8 @@ pub const DRAIN_TIMED_OUT: &str = "its drain hook timed out";
 pub enum Ending<'a> {
     Moved,
     Withdrawn,
-    /// With why it did no good.
+    /// The move did no good, for this reason.
     Setback(&'a str),
-}
-
-#[derive(Default)]
-pub struct Pacing {
-    /// The ready pods and the generation that have made a move possible.
-    calm: Steady<(BTreeSet<String>, i64)>,
-    /// The moves so far, the present one's phase, and the moves of others that it waits behind.
-    progress: Steady<(i32, Option<DrainPhase>, u64)>,
-}
-
-impl Pacing {
-    /// Whether a move may start now: within a window, after any backoff, and once these pods and this
-    /// `generation` have been as they are for long enough. A run that `is_under_way` needs no more calm.
-    pub fn await_start(
-        &mut self,
-        (spec, status): (&RebalancerSpec, &mut RebalancerStatus),
-        (pods, generation, is_under_way): (&[&Pod], i64, bool),
-        (now, clock): (Timestamp, &impl Clock),
-    ) -> Result<(), Verdict> {
-        if let Some(opens) = closed_until(spec.windows.as_deref().unwrap_or_default(), now) {
-            clock.requeue_by(now, Some(opens));
-            status.streak = None;
-            return Err(Verdict::yes("OutsideWindow", format!("The next window opens at {opens}")));
-        }
-        status.not_before.take_if(|time| time.0 <= now);
-        if let Some(Time(time)) = status.not_before {
-            clock.requeue_by(now, Some(time));
-            let cause =
-                status.last_setback.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
-            let why = format!("The last move did no good{cause}; the next is not before {time}");
-            let is_hook = status.last_setback.as_deref() == Some(DRAIN_TIMED_OUT);
-            return Err(if is_hook {
-                Verdict::no("DrainTimedOut", why)
-            } else {
-                Verdict::yes("BackingOff", why)
-            });
-        }
-        let ready = pods.iter().filter(|pod| pod.is_ready()).map(|pod| pod.uid.clone()).collect();
-        if is_under_way || self.calm.has_lasted((ready, generation), calm(spec), clock) {
-            return Ok(());
-        }
-        let why = format!("The next move starts after {} s without a change", calm(spec).as_secs());
-        Err(Verdict::yes("AwaitingCalm", why))
-    }
-
-    /// Sets the phase, and returns the `Ready` condition for a reconcile that ended with `verdict`.
-    pub fn conclude(
-        &mut self,
-        (spec, status): (&RebalancerSpec, &mut RebalancerStatus),
-        mut verdict: Verdict,
-        (node_wait, moves_of_all): (Duration, u64),
-        clock: &impl Clock,
-    ) -> Verdict {
-        if !["AwaitingCalm", "DisruptionBudget", "AwaitingBudget", "AwaitingAutoscaler"]
-            .contains(&verdict.reason)
-        {
-            self.calm.reset();
-        }
-        // Any wait is a stall once it has taken longer than an autoscaler would. A drain and a
-        // surge have their own timeouts, and a backoff has been reported as a failed move.
-        let (phase, patience) =
-            (status.drain.as_ref().map(|drain| drain.phase), node_wait + calm(spec));
-        let has_work = verdict.holds && (phase.is_some() || status.remaining > 0);
-        let is_excused = [
-            "Paused",
-            "SpreadPaused",
-            "Completed",
-            "BackingOff",
-            "OutsideWindow",
-            "AwaitingAutoscaler",
-            "Evacuating",
-        ]
-        .contains(&verdict.reason)
-            || (status.surge.is_some() && phase.is_none());
-        let ahead = if verdict.reason == "AwaitingBudget" { moves_of_all } else { 0 };
-        if !has_work || is_excused || phase == Some(DrainPhase::Draining) {
-            self.progress.reset();
-        } else if self.progress.has_lasted((status.moved, phase, ahead), patience, clock) {
-            let Verdict { reason, message, .. } = verdict;
-            let why = format!("No progress for {patience:?}. {reason}: {message}");
-            verdict = Verdict::no("Stalled", why);
-        }
-        status.phase = Some(match verdict.reason {
-            // It is final, also while a pod that came back is undone.
-            reason if reason == "Completed" || status.is_completed() => RebalancerPhase::Completed,
-            _ if !verdict.holds => RebalancerPhase::Blocked,
-            _ if status.moves() > 0 => RebalancerPhase::Moving,
-            "InShape" => RebalancerPhase::Idle,
-            "Paused" => RebalancerPhase::Paused,
-            _ => RebalancerPhase::Waiting,
-        });
-        verdict
-    }
-}
-
-fn calm(spec: &RebalancerSpec) -> Duration {
-    let seconds = spec.min_ready_seconds.unwrap_or(DEFAULT_MIN_READY_SECONDS);
-    Duration::from_secs(seconds.unsigned_abs().into())
 }
 
 impl RebalancerStatus {
@@ -147,6 +48,41 @@ impl RebalancerStatus {
         self.drain.take().into_iter().chain(std::mem::take(&mut self.more_drains)).collect()
     }
 
+    /// Takes the drains of surging pods out of the status, and leaves the other drains.
+    pub fn take_surge_drains(&mut self) -> Vec<Drain> {
+        let (taken, left) = self.split_drains();
+        left.into_iter().for_each(|drain| self.push_drain(drain));
+        taken
+    }
+
+    /// Takes the drains of pods that are evicted out of the status, and leaves those of surging pods.
+    pub fn take_eviction_drains(&mut self) -> Vec<Drain> {
+        let (left, taken) = self.split_drains();
+        left.into_iter().for_each(|drain| self.push_drain(drain));
+        taken
+    }
+
+    /// Takes out all drains: first those of surging pods, and then the others.
+    fn split_drains(&mut self) -> (Vec<Drain>, Vec<Drain>) {
+        self.take_drains().into_iter().partition(|drain| self.is_surging(&drain.uid))
+    }
+
+    /// Whether any move under way is an eviction, as opposed to a surge.
+    pub fn has_evictions(&self) -> bool {
+        self.drains().any(|drain| !self.is_surging(&drain.uid))
+    }
+
+    /// The names of the old pods and the replacements of the surge.
+    pub fn surge_pods(&self) -> impl Iterator<Item = &String> {
+        self.surging().flat_map(|one| one.replacement.iter().chain([&one.pod]))
+    }
+
+    /// The `Ready` condition that says what the first move under way is doing.
+    pub fn progress(&self) -> Ready {
+        let surging = || self.surge.as_ref()?.verdict();
+        self.drain.as_ref().map(moving).or_else(surging).unwrap_or_else(settling)
+    }
+
     pub fn push_drain(&mut self, drain: Drain) {
         match self.drain {
             None => self.drain = Some(drain),
@@ -154,7 +90,7 @@ impl RebalancerStatus {
         }
     }
 
-    /// How many are under way.
+    /// How many moves are under way.
     pub fn moves(&self) -> usize {
         self.surging().count() + self.drains().filter(|drain| !self.is_surging(&drain.uid)).count()
     }
@@ -173,10 +109,11 @@ impl RebalancerStatus {
         let most = spec.max_moves.as_ref().and_then(|most| scaled(most, target.size)).unwrap_or(1);
         let room = if spec.surges() { target.max_surge } else { u64::MAX };
         let proven = u64::from(self.streak.unwrap_or(0).unsigned_abs());
-        most.min(room).min(proven + 1).clamp(1, WIDEST) as usize
+        most.min(room).min(proven + 1).clamp(1, MAX_CONCURRENT_MOVES) as usize
     }
 
-    /// The workload is in shape, so what comes next has nothing to do with the moves so far.
+    /// Forgets the streak and the setbacks. Once the workload is in shape, later moves have nothing to
+    /// do with the moves so far.
     pub fn start_afresh(&mut self) {
         (self.setbacks, self.not_before, self.streak, self.ready_before) = (None, None, None, None);
         (self.last_setback, self.autoscaled_size) = (None, None);
@@ -225,8 +162,8 @@ impl RebalancerStatus {
 }
 
 impl Surge {
-    /// What its first move does.
-    pub fn verdict(&self) -> Option<Verdict> {
+    /// The `Ready` condition that says what the surge's first move is doing.
+    pub fn verdict(&self) -> Option<Ready> {
         let first = self.moves.first()?;
         let doing = match first.phase {
             SurgePhase::TakingBack => "taking that back",
@@ -237,9 +174,8 @@ impl Surge {
         } else {
             String::new()
         };
-        let reason =
-            if self.moves.iter().any(|one| one.evacuates) { "Evacuating" } else { "Moving" };
-        Some(Verdict::yes(reason, format!("{}: {doing}{more}", first.describe())))
+        let reason = if self.moves.iter().any(|one| one.evacuates) { Evacuating } else { Moving };
+        Some(Ready::yes(reason, format!("{}: {doing}{more}", first.describe())))
     }
 }
 
@@ -248,7 +184,7 @@ impl SurgeMove {
         route(&self.pod, self.from.as_deref(), &self.to)
     }
 
-    /// Of one that did not remove its pod.
+    /// How a move has ended that did not remove its pod.
     pub fn outcome(&self) -> Ending<'_> {
         self.failure.as_deref().map_or(Ending::Withdrawn, Ending::Setback)
     }
@@ -263,38 +199,33 @@ fn route(pod: &str, from: Option<&str>, to: &str) -> String {
     if to.is_empty() { format!("{pod} from {from}") } else { format!("{pod} from {from} to {to}") }
 }
 
-pub fn settling() -> Verdict {
-    Verdict::yes("WorkloadChanging", "Waiting for the workload to settle")
+pub fn settling() -> Ready {
+    Ready::yes(WorkloadChanging, "Waiting for the workload to settle")
 }
 
-pub fn moving(drain: &Drain) -> Verdict {
+pub fn moving(drain: &Drain) -> Ready {
     let waits_for =
         drain.message.as_ref().map(|message| format!(": {message}")).unwrap_or_default();
-    Verdict::yes("Moving", format!("{}: {:?}{waits_for}", describe(drain), drain.phase))
+    Ready::yes(Moving, format!("{}: {:?}{waits_for}", describe(drain), drain.phase))
 }
 
-/// The first in rank of the `others` that are at work on the same workloads as this one.
-pub fn rival<'a>(
-    own: &RebalancerSpec,
-    others: impl Iterator<Item = &'a Rebalancer>,
-    target_of: impl Fn(&str) -> Option<Target>,
-) -> Option<&'a Rebalancer> {
-    let workload = |spec: &RebalancerSpec| {
-        let of_spread = spec.workload_spread.as_deref().and_then(&target_of);
-        of_spread.or(spec.handover.as_ref().map(|handover| handover.from.target()))
-    };
-    let ours = Some(workload(own)?);
-    let is_rival = |&Rebalancer { spec, status, .. }: &&Rebalancer| {
-        !status.as_ref().is_some_and(RebalancerStatus::is_completed)
-            && (own.feeds(spec) || spec.feeds(own) || workload(spec) == ours)
-    };
-    others.filter(is_rival).min_by_key(|other| rank(other))
+/// The pause after this many moves in a row that did no good.
+///
+/// The count is stored in the status, so that the pause survives a restart. backon 1 offers only
+/// iterators that keep their own count, and would bring tokio into this crate.
+pub(super) fn backoff(setbacks: i32) -> SignedDuration {
+    (FIRST_BACKOFF * (1 << (setbacks.clamp(1, 16) - 1))).min(LONGEST_BACKOFF)
 }
 
-/// Of several Rebalancers for one workload only one acts: the one in mid-move, or else the oldest.
-pub fn rank(
-    Rebalancer { metadata, status, .. }: &Rebalancer,
-) -> (bool, &Option<Time>, &Option<String>) {
-    let is_idle = status.as_ref().is_none_or(|status| status.moves() == 0);
-    (is_idle, &metadata.creation_timestamp, &metadata.name)
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn setbacks_double_the_pause_up_to_a_limit() {
+        assert_eq!(
+            [1, 2, 3, 99].map(|setbacks| backoff(setbacks).as_secs()),
+            [30, 60, 120, 21_600]
+        );
+    }
 }

@@ -10,7 +10,7 @@ const SHORTEST: SignedDuration = SignedDuration::from_mins(1);
 const LONGEST: SignedDuration = SignedDuration::from_hours(24 * 31);
 
 impl Window {
-    /// Its openings, and how long each lasts. An error names the field.
+    /// The times at which the window opens, and how long it stays open. An error names the field.
     fn parse(&self) -> Result<(Crontab, SignedDuration), (&'static str, String)> {
         let zone = self.time_zone.as_deref().unwrap_or("UTC");
         let unknown = |_| {
@@ -47,7 +47,8 @@ impl Window {
     pub(super) fn check(&self, field: &str, wrong: &mut Violations) {
         match self.parse() {
             Err((name, why)) => wrong.add(format!("{field}.{name}"), why),
-            // Any four years will do that have a 29th of February.
+            // The search covers four years. Any four will do, as long as they include a 29th of
+            // February.
             Ok((openings, _)) if openings.find_next(Timestamp::UNIX_EPOCH).is_err() => {
                 wrong.add(format!("{field}.schedule"), "never comes; check its day and month")
             }
@@ -56,8 +57,8 @@ impl Window {
     }
 }
 
-/// When the next window opens, unless one is open now or there is none at all.
-pub fn closed_until(windows: &[Window], now: Timestamp) -> Option<Timestamp> {
+/// When the next window opens. `None` if a window is open now, or if there are no windows.
+pub fn next_opening(windows: &[Window], now: Timestamp) -> Option<Timestamp> {
     let opening = |window: &Window| {
         let (openings, duration) = window.parse().ok()?;
         Some(openings.find_next(now.checked_sub(duration).ok()?).ok()?.timestamp())
@@ -97,10 +98,10 @@ mod tests {
             ("2026-12-05T00:30:00Z", None),
             ("2026-12-05T01:00:00Z", Some("2026-12-06T00:00:00Z")),
         ] {
-            let found = closed_until(&nights, now.parse().unwrap());
+            let found = next_opening(&nights, now.parse().unwrap());
             assert_eq!(found.map(|at| at.to_string()).as_deref(), opens, "{now}");
         }
-        assert_eq!(closed_until(&[], Timestamp::UNIX_EPOCH), None);
+        assert_eq!(next_opening(&[], Timestamp::UNIX_EPOCH), None);
     }
 
     #[test]

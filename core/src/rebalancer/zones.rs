@@ -1,7 +1,7 @@
 //! Keeping a workload's topology spread through a move.
 //!
-//! The scheduler cannot see to that. It counts the old pod although that is about to go, and counts
-//! only the zones that the new pod's subset has.
+//! The scheduler cannot do this for us. It counts the old pod although that pod is about to go, and it
+//! counts only the zones that the new pod's subset has.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,7 +18,7 @@ use crate::{
     spread::Layout,
 };
 
-/// The rules on zones, or on other domains, that hold at present.
+/// The rules on zones, or on other topology domains, that the workload meets at present.
 #[derive(Debug, Default)]
 pub struct Zones<'a> {
     rules: Vec<Rule<'a>>,
@@ -30,11 +30,11 @@ struct Rule<'a> {
     max_skew: u64,
     is_hard: bool,
     nodes: &'a Nodes<'a>,
-    /// By domain.
+    /// How many pods each domain has.
     pods: BTreeMap<&'a str, u64>,
-    /// By subset, the domains that have a node for it.
+    /// For each subset, the domains in which it has a node.
     present: Vec<BTreeSet<&'a str>>,
-    /// By subset, the only domains that it can ever have, if it names them.
+    /// For each subset that names its domains, the only domains in which it can ever have a node.
     possible: Vec<Option<BTreeSet<&'a String>>>,
 }
 
@@ -43,14 +43,15 @@ struct Rule<'a> {
 pub(super) enum Outlook {
     Keeps,
     /// Only a soft rule suffers.
-    Bends,
-    /// A hard one holds only if the subset gets a node in another domain.
+    BreaksSoftRule,
+    /// A hard rule is kept only if the subset gets a node in another domain.
     NeedsNode,
-    Breaks,
+    BreaksHardRule,
 }
 
 impl<'a> Zones<'a> {
-    /// The template's constraints and `balanceAcross`, over these pods. Replacements are left out.
+    /// Takes the rules from the template's constraints and from `balanceAcross`, and counts these pods.
+    /// Replacements that have not joined are not counted.
     pub fn new(
         layout: &'a Layout,
         template: &'a TemplateFit,
@@ -60,7 +61,8 @@ impl<'a> Zones<'a> {
         let needs = template.unplaced();
         let rule = |key: &'a str, skew: i32, is_hard, is_counted: &dyn Fn(&Node) -> bool| {
             let domain = |node: &'a Node| node.labels.get(key).map(String::as_str);
-            // A node that is drained is no domain for much longer, while its zone is.
+            // A node that is being drained will soon be gone, so it does not count as a hostname
+            // domain. Its zone still counts.
             let counted = nodes
                 .all()
                 .filter(|node| is_counted(node) && (key != HOSTNAME || node.is_in_service(&[])));
@@ -111,28 +113,28 @@ impl<'a> Zones<'a> {
             };
             match rule.is_hard {
                 _ if !rule.present[to].is_subset(&barred) => Outlook::Keeps,
-                false => Outlook::Bends,
+                false => Outlook::BreaksSoftRule,
                 true if rule.possible[to].as_ref().is_none_or(can_have) => Outlook::NeedsNode,
-                true => Outlook::Breaks,
+                true => Outlook::BreaksHardRule,
             }
         };
         self.rules.iter().map(of).max().unwrap_or(Outlook::Keeps)
     }
 
-    /// Whether every hard rule still holds once the new pod has taken the old one's place.
+    /// Whether every hard rule is still met once the new pod has taken the old pod's place.
     pub(super) fn allow(&self, old: &Pod, new: &Pod) -> bool {
         let mut hard = self.rules.iter().filter(|rule| rule.is_hard);
         hard.all(|rule| rule.domain(new).is_none_or(|name| !rule.barred(old).contains(name)))
     }
 
-    /// Whether a hard rule holds. Each move then changes where the next may end.
+    /// Whether there is a hard rule to keep. Each move then changes where the next replacement may go.
     pub(super) fn are_binding(&self) -> bool {
         self.rules.iter().any(|rule| rule.is_hard)
     }
 
     /// Keeps the replacement of `old`, which is made from this template, out of the domains where it
     /// would break a rule. Returns whether it must stay out of any.
-    pub fn pin(&self, old: &Pod, template: &mut Value) -> bool {
+    pub fn restrict(&self, old: &Pod, template: &mut Value) -> bool {
         let mut is_pinned = false;
         // Karpenter makes no node for a pod whose affinity names hosts.
         for rule in self.rules.iter().filter(|rule| rule.key != HOSTNAME) {
@@ -176,7 +178,8 @@ impl<'a> Rule<'a> {
         if let Some(count) = self.domain(old).and_then(|name| left.get_mut(name)) {
             *count = count.saturating_sub(1);
         }
-        // Domains with as many pods fare alike, and there are few such numbers.
+        // Domains with the same number of pods give the same answer, so each distinct number is tried
+        // only once.
         let breaks = |count: &u64| {
             let mut after = Vec::from_iter(left.values().copied());
             after.iter_mut().filter(|other| *other == count).take(1).for_each(|own| *own += 1);
@@ -230,11 +233,11 @@ mod tests {
     fn only_a_rule_that_holds_restricts_a_move() {
         use Outlook::*;
         for (when, pods, expected) in [
-            ("DoNotSchedule", "xyz", [NeedsNode, Breaks]),
+            ("DoNotSchedule", "xyz", [NeedsNode, BreaksHardRule]),
             ("DoNotSchedule", "yxz", [Keeps, Keeps]),
             ("DoNotSchedule", "xxyz", [Keeps, Keeps]),
             ("DoNotSchedule", "xxxy", [Keeps, Keeps]),
-            ("ScheduleAnyway", "xyz", [Bends, Bends]),
+            ("ScheduleAnyway", "xyz", [BreaksSoftRule, BreaksSoftRule]),
         ] {
             let found =
                 with_zones(when, pods, |zones, pods| [0, 1].map(|to| zones.outlook(&pods[0], to)));
@@ -251,7 +254,7 @@ mod tests {
         let pinned = |when, pods| {
             with_zones(when, pods, |zones, pods| {
                 let mut template = template(when);
-                (zones.pin(&pods[0], &mut template), template["spec"].to_string())
+                (zones.restrict(&pods[0], &mut template), template["spec"].to_string())
             })
         };
         let others = r#"{"key":"zone","operator":"NotIn","values":["y","z"]}"#;

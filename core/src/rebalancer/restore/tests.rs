@@ -1,7 +1,12 @@
 use super::*;
 use crate::{
-    objects::{Protection, Replacement},
+    objects::{Pod, Protection, Replacement},
     placement::Subject,
+    rebalancer::{
+        RebalancerReason::{self, *},
+        Zones,
+    },
+    spread::Spread,
     testing::{at, closed, owner, pod, spread},
 };
 
@@ -34,7 +39,7 @@ fn choose(
     (
         snapshot.remaining(),
         snapshot.choose(Terms::default(), 1).map_or_else(
-            |why| why.reason.into(),
+            |why| why.reason.to_string(),
             |found| format!("{:?} to {}", found[0].from, found[0].to),
         ),
     )
@@ -75,11 +80,6 @@ fn no_pod_moves_while_another_is_out_or_if_it_has_a_volume() {
     assert_eq!(reason("bb", |pod| Pod { has_claim: true, ..pod }), "Some(1) to 0");
 }
 
-#[test]
-fn setbacks_double_the_pause_up_to_a_limit() {
-    assert_eq!([1, 2, 3, 99].map(|setbacks| backoff(setbacks).as_secs()), [30, 60, 120, 21_600]);
-}
-
 /// The moves of a workload whose pods are all in `b`, and of which the first few are changed.
 fn wave(
     size: usize,
@@ -87,7 +87,7 @@ fn wave(
     change: fn(Pod) -> Pod,
     terms: Terms<'_>,
     has_node: bool,
-) -> Result<usize, &'static str> {
+) -> Result<usize, RebalancerReason> {
     let ready = |i| Pod { ready_since: Some(at(0)), uid: format!("{i}"), ..pod("p", "b") };
     let pods =
         Vec::from_iter((0..size).map(|i| if i < changed { change(ready(i)) } else { ready(i) }));
@@ -116,21 +116,21 @@ fn a_wave_passes_over_what_cannot_move_and_bears_a_tenth_that_is_unready() {
     let protected: fn(Pod) -> Pod =
         |pod| Pod { protection: Protection { until: Some(at(1)), ..pod.protection }, ..pod };
     assert_eq!(wave(100, 10, unready, evict, true), Ok(50));
-    assert_eq!(wave(100, 11, unready, evict, true), Err("PodsUnavailable"));
+    assert_eq!(wave(100, 11, unready, evict, true), Err(PodsUnavailable));
     assert_eq!(wave(10, 2, protected, evict, true), Ok(7));
     assert_eq!(wave(10, 5, protected, evict, true), Ok(5));
     assert_eq!(
         [evict, surge].map(|terms| wave(4, 1, unready, terms, true)),
-        [Err("PodsUnavailable"), Ok(3)]
+        [Err(PodsUnavailable), Ok(3)]
     );
     assert_eq!(
         [evict, surge].map(|terms| wave(1, 0, unready, terms, true)),
-        [Err("PodsLeftAlone"), Ok(1)]
+        [Err(PodsLeftAlone), Ok(1)]
     );
-    let asking = Terms { may_ask: &[true, false], ..surge };
+    let asking = Terms { may_request_node: &[true, false], ..surge };
     assert_eq!(
         [surge, asking].map(|terms| wave(10, 0, unready, terms, false)),
-        [Err("NoUsableNode"), Ok(1)]
+        [Err(NoUsableNode), Ok(1)]
     );
 }
 
@@ -140,13 +140,13 @@ fn local_data_and_a_policys_only_pod_stay_unless_that_is_waived() {
         |pod| Pod { protection: Protection { has_local_data: true, ..pod.protection }, ..pod };
     let safe: fn(Pod) -> Pod =
         |pod| Pod { protection: Protection { is_safe_to_evict: true, ..pod.protection }, ..pod };
-    let terms = |moves_local_data, spares_only_pod| Terms {
+    let terms = |moves_local_data, keeps_only_pod| Terms {
         is_surge: true,
-        mobility: Mobility { moves_local_data, spares_only_pod, now: at(0) },
+        mobility: Mobility { moves_local_data, keeps_only_pod, now: at(0) },
         ..Terms::default()
     };
-    assert_eq!(wave(10, 10, local, terms(false, false), true), Err("PodsLeftAlone"));
+    assert_eq!(wave(10, 10, local, terms(false, false), true), Err(PodsLeftAlone));
     assert_eq!(wave(10, 10, local, terms(true, false), true), Ok(7));
-    assert_eq!(wave(1, 0, safe, terms(true, true), true), Err("PodsLeftAlone"));
+    assert_eq!(wave(1, 0, safe, terms(true, true), true), Err(PodsLeftAlone));
     assert_eq!(wave(1, 1, safe, terms(false, true), true), Ok(1));
 }

@@ -6,45 +6,70 @@
 //!
 //! Each phase is in the status before it is acted on.
 
+mod creates;
 mod facts;
+mod stage;
+mod step;
 #[cfg(test)]
 mod tests;
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-pub use self::facts::Facts;
-use self::facts::Landing;
-use super::{Evacuation, Move, RebalancerStatus, SpreadSnapshot, Surge, SurgeMove, SurgePhase};
+use self::stage::Stage;
+pub use self::{
+    creates::{CreateOutcome, Creates},
+    facts::{Facts, Swap},
+    step::{DrainNext, Plan},
+};
+use super::{
+    Evacuation, Move, Ready, RebalancerReason::SurgeForbidden, RebalancerStatus, SpreadSnapshot,
+    Surge, SurgeMove, SurgePhase,
+};
 use crate::{
     api::stored_time,
-    condition::Verdict,
     drain::{Drain, DrainPhase},
     objects::{Kind, Pod, Replacement},
     spread::stable_hash,
 };
 
-/// How long a replacement that is taken back stays for the undo of a drain, and as long again for a budget.
+/// When a move is taken back, its replacement stays this long for the undo of the old pod's drain. For
+/// as long again it is removed only by an eviction, which a disruption budget may refuse.
 const GRACE: SignedDuration = SignedDuration::from_secs(5);
 
+/// What one move needs next, apart from its drain.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Step<'pod> {
-    /// Create the replacement of this pod under this name, unless that has been done.
-    Create { old: &'pod Pod, name: String, mark: Replacement },
-    /// Have a replacement join in place of a pod that has gone. The ReplicaSet may have started a `spare` since.
-    TakeOver { new: &'pod Pod, spare: Option<&'pod Pod> },
-    /// Delete a replacement that has not joined.
-    Discard(&'pod Pod),
-    /// The same by an eviction, so that no budget lets it go and also a pod that it stands for.
-    Evict(&'pod Pod),
-    /// An old pod stays after all, and gets a rank again.
-    Reinstate(&'pod Pod),
-    /// The move was taken back, or its pod went by itself.
+enum Action<'pod> {
+    Create(Create<'pod>),
+    Write(PodWrite<'pod>),
+    /// The move has ended, because it was taken back or its old pod went by itself.
     End(SurgeMove),
 }
 
-/// Why the workload cannot have more pods than it wants for a while, if it cannot.
-pub fn forbidden(snapshot: &SpreadSnapshot<'_, '_>) -> Option<Verdict> {
+/// A replacement to create. Its name is fixed, so the create can be repeated.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Create<'pod> {
+    pub old: &'pod Pod,
+    pub name: String,
+    pub mark: Replacement,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PodWrite<'pod> {
+    /// Have a replacement join in place of a pod that has gone. If the ReplicaSet has started a pod
+    /// of its own since, that is the `spare`, which must go.
+    TakeOver { new: &'pod Pod, spare: Option<&'pod Pod> },
+    /// Delete a replacement that has not joined.
+    Discard(&'pod Pod),
+    /// Evict a replacement that has not joined. A disruption budget counts the replacement, and
+    /// must not let both it and another pod go.
+    Evict(&'pod Pod),
+    /// Take the lowest deletion cost off an old pod that stays after all.
+    Reinstate(&'pod Pod),
+}
+
+/// Why the workload cannot have an extra pod for a while, if it cannot.
+pub fn forbidden(snapshot: &SpreadSnapshot<'_, '_>) -> Option<Ready> {
     let target = &snapshot.layout.target;
     let why = if target.kind != Kind::Deployment {
         "only a Deployment takes in a pod that it has not made"
@@ -56,7 +81,7 @@ pub fn forbidden(snapshot: &SpreadSnapshot<'_, '_>) -> Option<Verdict> {
         return None;
     };
     let fix = "Change that, or use the strategy Evict without evacuate";
-    Some(Verdict::no("SurgeForbidden", format!("{target} allows no surge: {why}. {fix}")))
+    Some(Ready::no(SurgeForbidden, format!("{target} allows no surge: {why}. {fix}")))
 }
 
 impl RebalancerStatus {
@@ -72,7 +97,7 @@ impl RebalancerStatus {
         }
     }
 
-    /// `None` while the pods of another ReplicaSet are being moved.
+    /// Adds a move for this pod. Returns `None` while the pods of another ReplicaSet are being moved.
     pub(super) fn add_move(
         &mut self,
         snapshot: &SpreadSnapshot<'_, '_>,
@@ -104,24 +129,27 @@ impl RebalancerStatus {
     }
 
     /// Takes each move one step further, except for the steps of its drain.
-    pub fn advance_surge<'pod>(&mut self, facts: &Facts<'_, 'pod>) -> Vec<Step<'pod>> {
+    fn advance_surge<'pod>(&mut self, facts: &Facts<'_, 'pod>) -> Vec<Action<'pod>> {
         let Some(mut surge) = self.surge.take() else { return Vec::new() };
-        let (mut steps, mut taken_over) = (Vec::new(), 0);
+        let (mut actions, mut taken_over) = (Vec::new(), 0);
         for mut one in std::mem::take(&mut surge.moves) {
             let drain = self.drains().find(|drain| drain.uid == one.uid).map(|drain| drain.phase);
             let (old, new) = (facts.old_pod(&one), facts.new_pod(&one));
-            let step = match (one.phase, old, new) {
+            let action = match (one.phase, old, new) {
                 (SurgePhase::TakingBack, Some(_), new) => {
-                    // A budget that counts the replacement may have let another pod go meanwhile.
+                    // A disruption budget that counts the replacement may have let another pod go
+                    // meanwhile. The replacement then stays, in that pod's place.
                     let serving = new.filter(|new| new.is_ready() && new.replaces().is_some());
                     let kept = serving.and_then(|new| facts.take_over(&one, new, taken_over));
-                    kept.or_else(|| one.take_back(facts, drain))
+                    kept.map(Action::Write).or_else(|| one.take_back(facts, drain))
                 }
                 (_, None, Some(new)) if new.replaces().is_some() => {
-                    Some(facts.take_over(&one, new, taken_over).unwrap_or(Step::Discard(new)))
+                    let write = facts.take_over(&one, new, taken_over);
+                    Some(Action::Write(write.unwrap_or(PodWrite::Discard(new))))
                 }
-                (_, None, _) => drain.is_none().then(|| Step::End(one.clone())),
-                // There is no way back once it has joined, unless the ReplicaSet removed another pod.
+                (_, None, _) => drain.is_none().then(|| Action::End(one.clone())),
+                // Once the replacement has joined there is no way back, unless the ReplicaSet removed
+                // another pod in place of the old one.
                 (SurgePhase::Leaving, Some(_), Some(new)) if new.replaces().is_none() => {
                     if facts.has_no_surplus() {
                         one.give_up(None, facts.now);
@@ -133,15 +161,15 @@ impl RebalancerStatus {
                     None
                 }
                 (SurgePhase::Leaving, Some(old), new) => {
-                    let is_fit = new.is_some_and(|new| facts.can_replace(old, new));
-                    if !is_fit || drain.is_none_or(|phase| phase == DrainPhase::Undoing) {
+                    let can_replace = new.is_some_and(|new| facts.can_replace(old, new));
+                    if !can_replace || drain.is_none_or(|phase| phase == DrainPhase::Undoing) {
                         one.give_up(None, facts.now);
                     }
                     None
                 }
                 (SurgePhase::Waiting, Some(old), _) => {
                     let evacuation = self.evacuations.get_mut(&one.pod).filter(|_| one.evacuates);
-                    let step = one.wait(old, facts, evacuation);
+                    let action = one.wait(old, facts, evacuation);
                     if one.phase == SurgePhase::Leaving {
                         let drain = Drain::new(old, DrainPhase::Draining, facts.now);
                         self.push_drain(Drain {
@@ -150,17 +178,18 @@ impl RebalancerStatus {
                             ..drain
                         });
                     }
-                    step
+                    action
                 }
             };
-            taken_over += usize::from(matches!(step, Some(Step::TakeOver { .. })));
-            if !matches!(step, Some(Step::End(_))) {
+            taken_over +=
+                usize::from(matches!(action, Some(Action::Write(PodWrite::TakeOver { .. }))));
+            if !matches!(action, Some(Action::End(_))) {
                 surge.moves.push(one);
             }
-            steps.extend(step);
+            actions.extend(action);
         }
         self.surge = Some(surge).filter(|surge| !surge.moves.is_empty());
-        steps
+        actions
     }
 
     /// Takes back the move of the pod with this UID, for a cause that trying again at once would not cure.
@@ -188,7 +217,8 @@ impl SurgeMove {
         self.taken_back_at = Some(stored_time(now));
     }
 
-    /// Whether its drain goes on. A request to join may be on its way until the replacement is deleted.
+    /// Whether the old pod's drain goes on. Even after the move is taken back, a request to join may be
+    /// on its way until the replacement is deleted.
     pub fn wants_drain(&self, drain: &Drain, facts: &Facts<'_, '_>) -> bool {
         let may_yet_join = facts
             .new_pod(self)
@@ -201,23 +231,23 @@ impl SurgeMove {
         old: &'pod Pod,
         facts: &Facts<'_, 'pod>,
         mut evacuation: Option<&mut Evacuation>,
-    ) -> Option<Step<'pod>> {
+    ) -> Option<Action<'pod>> {
         let new = facts.new_pod(self);
         self.is_created |= new.is_some();
         if let Some(subset) = new.and_then(|new| facts.subset_name(new)).filter(|_| self.evacuates)
         {
             self.to = subset.into();
         }
-        let landing = facts.landing(self, old);
+        let stage = facts.stage(self, old);
         let failure = match evacuation.as_deref_mut() {
-            Some(evacuation) => facts.hurry(self, old, landing, evacuation),
+            Some(evacuation) => facts.check_evacuation(self, old, stage, evacuation),
             None => None,
         };
-        if let Some(why) = failure.or_else(|| facts.failure(self, landing)) {
+        if let Some(why) = failure.or_else(|| facts.failure(self, stage)) {
             self.give_up(Some(why), facts.now);
-        } else if landing == Landing::Available {
+        } else if stage == Stage::Available {
             self.phase = SurgePhase::Leaving;
-        } else if landing == Landing::Missing {
+        } else if stage == Stage::Missing {
             let (name, set) = self.replacement.clone().zip(facts.replica_set)?;
             let mark = Replacement {
                 pod: self.pod.clone(),
@@ -226,17 +256,17 @@ impl SurgeMove {
                 avoids: evacuation.map(|one| facts.avoided(one)).unwrap_or_default(),
                 ..Replacement::default()
             };
-            return Some(Step::Create { old, name, mark });
+            return Some(Action::Create(Create { old, name, mark }));
         }
         None
     }
 
-    /// Of a move whose old pod is still there.
+    /// The next action of a move that is being taken back, and whose old pod is still there.
     fn take_back<'pod>(
         &self,
         facts: &Facts<'_, 'pod>,
         drain: Option<DrainPhase>,
-    ) -> Option<Step<'pod>> {
+    ) -> Option<Action<'pod>> {
         let since = self
             .taken_back_at
             .as_ref()
@@ -244,22 +274,21 @@ impl SurgeMove {
         let is_undoing = drain.is_some_and(|phase| phase != DrainPhase::Removing) && since < GRACE;
         match (facts.old_pod(self), facts.new_pod(self)) {
             (Some(old), Some(new)) if new.replaces().is_some() => {
-                // Only a deletion can rule out a join that is on its way, and one follows the lowest cost.
+                // If the old pod has the lowest cost, a request to join may be on its way. Only a
+                // deletion that names the replacement's version can rule that out, and an eviction
+                // names none.
                 let asks_budget = new.is_ready() && !old.retiring && since < GRACE * 2;
-                (!is_undoing).then_some(if asks_budget {
-                    Step::Evict(new)
-                } else {
-                    Step::Discard(new)
-                })
+                let write = if asks_budget { PodWrite::Evict(new) } else { PodWrite::Discard(new) };
+                (!is_undoing).then_some(Action::Write(write))
             }
-            // It had joined after all, and the ReplicaSet is about to remove the old pod.
+            // The replacement had joined after all, and the ReplicaSet is about to remove the old pod.
             (Some(_), Some(_))
                 if !facts.has_no_surplus() && drain == Some(DrainPhase::Removing) =>
             {
                 None
             }
-            (Some(old), _) if old.retiring => Some(Step::Reinstate(old)),
-            _ => drain.is_none().then(|| Step::End(self.clone())),
+            (Some(old), _) if old.retiring => Some(Action::Write(PodWrite::Reinstate(old))),
+            _ => drain.is_none().then(|| Action::End(self.clone())),
         }
     }
 }

@@ -38,7 +38,9 @@ impl Case {
         let mut object = json!({"metadata": {}, "spec": {"evacuate": {}}, "status": self.status});
         let hold =
             evacuation::hold(&from_value(object.clone()).unwrap(), &self.pods[pod], at(second));
-        hold.note.inspect(|note| crate::merge::apply(&mut object, note).unwrap());
+        if let Some(note) = &hold.note {
+            crate::merge::apply(&mut object, note).unwrap();
+        }
         self.status = from_value::<Rebalancer>(object).unwrap().status.unwrap();
         hold.refusal.is_some()
     }
@@ -92,14 +94,18 @@ impl Case {
             nodes,
             notices,
             mobility: Mobility { now, ..Mobility::default() },
-            is_brief: false,
+            is_autoscaled: false,
             node_wait: SignedDuration::from_mins(10),
             now,
         };
         let steps = self.status.advance_surge(&facts);
         let kinds = steps
             .iter()
-            .map(|step| format!("{step:?}").split(['(', ' ']).next().unwrap().to_owned());
+            .map(|action| match action {
+                Action::Write(write) => format!("{write:?}"),
+                other => format!("{other:?}"),
+            })
+            .map(|text| text.split(['(', ' ']).next().unwrap().to_owned());
         reports.iter().map(|report| report.event.reason.to_owned()).chain(kinds).collect()
     }
 

@@ -1,16 +1,16 @@
-//! Which pod of an old workload goes next.
+//! Which pod of a handover's source goes next.
 
 use std::collections::HashSet;
 
 use jiff::Timestamp;
 
 use crate::{
-    condition::Verdict,
     objects::{Pod, Target, Workload},
     placement::cost,
+    rebalancer::{Ready, RebalancerReason::*},
 };
 
-/// A workload with its pods, terminating ones too.
+/// One workload of a handover with its pods, including those that are terminating.
 #[derive(Clone, Copy)]
 pub struct Side<'a> {
     pub target: &'a Target,
@@ -23,7 +23,7 @@ impl<'a> Side<'a> {
         self.pods.iter().copied().filter(|pod| pod.is_active())
     }
 
-    /// Whether it has just the pods that it wants, all of one owner.
+    /// Whether the workload has exactly as many pods as it wants, all of one owner.
     pub fn is_settled(&self) -> bool {
         let owner = self.active().next().map(|pod| &pod.owner);
         self.workload.settled
@@ -32,7 +32,8 @@ impl<'a> Side<'a> {
             && self.active().all(|pod| Some(&pod.owner) == owner)
     }
 
-    /// The other pods that their owner could remove in place of one that has the lowest cost.
+    /// The other pods that also have the lowest deletion cost, and that the owner could therefore
+    /// remove in place of `pod`.
     pub fn rivals_of(&self, pod: &Pod) -> Vec<&'a Pod> {
         let is_as_cheap = |other: &Pod| other.cost.is_some_and(|cost| cost <= cost::LOWEST);
         self.active().filter(|other| other.uid != pod.uid && is_as_cheap(other)).collect()
@@ -41,23 +42,23 @@ impl<'a> Side<'a> {
     fn is_available(&self) -> bool {
         let revisions: HashSet<_> =
             self.active().map(|pod| pod.labels.get("controller-revision-hash")).collect();
-        // In a rollout its pods are not staying.
+        // During a rollout the workload's pods are about to go, and cannot take over any work.
         let is_steady = self.is_settled() && revisions.len() == 1 && !self.workload.deleting;
         is_steady && self.active().all(Pod::is_ready)
     }
 }
 
-/// The pod that its owner will remove if `from` is lowered by one and the pod is the cheapest.
-/// Among equals that is the one that is `draining`.
+/// The pod to remove next. It must be a pod that its owner will really remove, once it has the lowest
+/// deletion cost and `from` is lowered by one. Among equals, the pod whose UID is `draining` is chosen.
 pub fn choose<'a>(
     from: Side<'a>,
     to: Side<'_>,
     draining: Option<&str>,
     now: Timestamp,
-) -> Result<&'a Pod, Verdict> {
+) -> Result<&'a Pod, Ready> {
     if !from.is_settled() {
         let why = format!("Waiting for {} to settle", from.target);
-        return Err(Verdict::yes("WorkloadChanging", why));
+        return Err(Ready::yes(WorkloadChanging, why));
     }
     let next = if from.target.kind.is_ordinal() {
         from.active().max_by_key(|pod| pod.ordinal())
@@ -65,27 +66,27 @@ pub fn choose<'a>(
         from.active().min_by_key(|pod| {
             (
                 cost::health(pod),
-                pod.protection.holds_at(now),
+                pod.protection.applies_at(now),
                 draining != Some(&pod.uid),
                 cost::expendability(pod),
             )
         })
     };
     let next =
-        next.ok_or_else(|| Verdict::yes("Completed", format!("{} has no pod left", from.target)))?;
-    if next.protection.holds_at(now) {
+        next.ok_or_else(|| Ready::yes(Completed, format!("{} has no pod left", from.target)))?;
+    if next.protection.applies_at(now) {
         let why = format!("Pod {} goes next, and asks not to be evicted", next.id.name);
-        return Err(Verdict::no("PodsLeftAlone", why));
+        return Err(Ready::no(PodsLeftAlone, why));
     }
     let mut others = from.active().filter(|pod| from.workload.ordered && pod.uid != next.uid);
     if let Some(down) = others.find(|pod| !pod.is_ready()) {
         let why = format!("{} removes no pod while {} is not ready", from.target, down.id.name);
-        return Err(Verdict::yes("PodsUnavailable", why));
+        return Err(Ready::yes(PodsUnavailable, why));
     }
     if !to.is_available() {
         let why =
             format!("Waiting for {} to have all its pods, ready and of one revision", to.target);
-        return Err(Verdict::yes("DestinationUnavailable", why));
+        return Err(Ready::yes(DestinationUnavailable, why));
     }
     Ok(next)
 }
@@ -117,7 +118,7 @@ mod tests {
             draining,
             at(0),
         )
-        .map_or_else(|why| why.reason.into(), |pod| pod.id.name.clone())
+        .map_or_else(|why| why.reason.to_string(), |pod| pod.id.name.clone())
     }
 
     #[test]

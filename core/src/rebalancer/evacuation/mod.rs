@@ -1,19 +1,21 @@
 //! Starting a pod's replacement before the pod is evicted, or its node stops.
 //!
-//! The webhook notes an eviction in the Rebalancer's status, and [holds](hold) it until the timeout.
+//! The webhook notes an eviction in the Rebalancer's status, and [defers](hold) it until the timeout.
 //! The controller starts a [surge](super::surge) for each pod that is noted there. The two are
-//! independent: the hold ends by the clock whatever the controller does, and a surge may outlast it
-//! while a disruption budget keeps the pod.
+//! independent: the deferral ends by the clock whatever the controller does, and a surge may outlast
+//! the deferral while a disruption budget keeps the pod.
+
+mod admission;
 
 use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use serde_json::{Value, json};
 
+pub use self::admission::{Hold, hold, is_candidate};
 use super::{
-    Evacuate, Evacuation, Rebalancer, RebalancerStatus, SpreadSnapshot, SurgeMove, SurgePhase,
-    WIDEST, restore::backoff, surge::forbidden,
+    Evacuate, Evacuation, MAX_CONCURRENT_MOVES, RebalancerStatus, SpreadSnapshot, SurgeMove,
+    SurgePhase, progress::backoff, surge::forbidden,
 };
 use crate::{
     api::stored_time,
@@ -23,15 +25,14 @@ use crate::{
 };
 
 const DEFAULT_TIMEOUT_SECONDS: i32 = 90;
-/// Keeps a status small. Further evictions of one workload pass.
-const MOST: usize = 500;
-/// How old the time of the last eviction may get before a retry writes it again.
-const REFRESH: SignedDuration = SignedDuration::from_secs(10);
-/// A tool that has not tried again for this long has stopped.
-const SILENCE: SignedDuration = SignedDuration::from_secs(25);
-/// An evacuation is remembered for this long after the last eviction, so that the next is not held anew.
-const MEMORY: SignedDuration = SignedDuration::from_mins(5);
-/// So many replacements are tried without a pause.
+/// This bound keeps a status small. Further evictions of the workload's pods are not deferred.
+const MAX_EVACUATIONS: usize = 500;
+/// A tool that has not repeated its eviction for this long has given up.
+const RETRY_SILENCE: SignedDuration = SignedDuration::from_secs(25);
+/// An evacuation stays in the status for this long after the last eviction, so that a further eviction
+/// of the pod is not deferred anew.
+const RETENTION: SignedDuration = SignedDuration::from_mins(5);
+/// This many replacements are tried for one pod without a pause.
 const QUICK_ATTEMPTS: i32 = 4;
 
 impl Evacuate {
@@ -42,18 +43,16 @@ impl Evacuate {
 
 impl Evacuation {
     fn new(pod: &Pod, now: Timestamp) -> Self {
-        let (asked_at, let_go, attempts, avoids, is_drained, is_covered, not_before) =
-            Default::default();
         Self {
             uid: pod.uid.clone(),
             started_at: stored_time(now),
-            asked_at,
-            let_go,
-            attempts,
-            avoids,
-            is_drained,
-            is_covered,
-            not_before,
+            asked_at: None,
+            let_go: None,
+            attempts: None,
+            avoids: Vec::new(),
+            is_drained: false,
+            is_covered: false,
+            not_before: None,
         }
     }
 
@@ -62,52 +61,7 @@ impl Evacuation {
     }
 }
 
-/// What the webhook does about an eviction.
-#[derive(Debug, Default, PartialEq)]
-pub struct Hold {
-    /// A merge patch of the Rebalancer's status, which must be written before the eviction is refused.
-    pub note: Option<Value>,
-    /// Why the eviction is refused, if it is.
-    pub refusal: Option<String>,
-}
-
-/// Whether a pod can be evacuated at all, whatever its Rebalancer says.
-pub fn is_candidate(pod: &Pod) -> bool {
-    pod.is_ready() && pod.replaces().is_none() && !pod.has_claim
-}
-
-/// Decides on the eviction of a [candidate](is_candidate), given that a controller runs.
-pub fn hold(rebalancer: &Rebalancer, pod: &Pod, now: Timestamp) -> Hold {
-    let Rebalancer { metadata, spec, status } = rebalancer;
-    let Some((evacuate, status)) = spec.evacuate.as_ref().zip(status.as_ref()) else {
-        return Hold::default();
-    };
-    let known = status.evacuations.get(&pod.id.name);
-    let is_ours = status.drains().any(|drain| drain.uid == pod.uid) && !status.is_surging(&pod.uid);
-    let is_stopped = spec.paused || metadata.deletion_timestamp.is_some() || !status.evacuates;
-    if is_stopped || is_ours || (known.is_none() && status.evacuations.len() >= MOST) {
-        return Hold::default();
-    }
-    let started_at = known.map_or_else(|| stored_time(now), |known| known.started_at.clone());
-    let is_noted = |Time(at): &Time| now.duration_since(*at) < REFRESH;
-    let note = json!({"uid": pod.uid, "startedAt": started_at, "askedAt": stored_time(now)});
-    let left = evacuate.timeout() - now.duration_since(started_at.0);
-    let is_held = left.is_positive() && known.is_none_or(|known| known.let_go.is_none());
-    Hold {
-        note: (!known.and_then(|known| known.asked_at.as_ref()).is_some_and(is_noted))
-            .then(|| json!({"status": {"evacuations": {&pod.id.name: note}}})),
-        refusal: is_held.then(|| {
-            format!(
-                "Rebalancer {} is starting a replacement first. This pod goes once that is available, and \
-                 can be evicted in {} s at the latest",
-                metadata.name.as_deref().unwrap_or_default(),
-                left.as_secs_f64().ceil()
-            )
-        }),
-    }
-}
-
-/// What says that a pod is wanted off its node, for a workload that can be evacuated now.
+/// Tells which pods must leave their node. It exists only for a workload that can be evacuated now.
 #[derive(Clone, Copy)]
 pub struct Demand<'a> {
     pub timeout: SignedDuration,
@@ -147,15 +101,16 @@ impl<'a> Demand<'a> {
     fn is_called_off(&self, evacuation: &Evacuation, pod: &Pod, alarm: &Alarm) -> bool {
         evacuation.is_drained
             && self.is_in_service(pod)
-            && alarm.has_passed(evacuation.last_asked(), SILENCE)
+            && alarm.has_passed(evacuation.last_asked(), RETRY_SILENCE)
     }
 
-    /// An eviction counts until the timeout, and after that for as long as someone repeats it.
-    /// A pod outlasts a node that has gone by a minute or so.
+    /// Whether the pod must still leave its node. An eviction counts until the timeout, and after that
+    /// for as long as someone repeats it. A missing node counts too, since a pod outlasts its node by a
+    /// minute or so.
     pub(super) fn wants(&self, evacuation: &Evacuation, pod: &Pod) -> bool {
         let is_asked = |Time(at): &Time| {
             self.now.duration_since(evacuation.started_at.0) < self.timeout
-                || self.now.duration_since(*at) < SILENCE
+                || self.now.duration_since(*at) < RETRY_SILENCE
         };
         self.has_notice(pod)
             || self.node(pod).is_none()
@@ -163,11 +118,11 @@ impl<'a> Demand<'a> {
     }
 }
 
-/// Something about an evacuation that its Deployment is told.
+/// An event about an evacuation, which is recorded on the Deployment.
 #[derive(Debug, PartialEq)]
 pub struct Report {
     pub event: Event,
-    /// How it ended, if it has, for the metrics.
+    /// How the evacuation ended, if it has, as a label for the metrics.
     pub outcome: Option<&'static str>,
 }
 
@@ -182,14 +137,14 @@ impl RebalancerStatus {
     ) -> Vec<Report> {
         self.evacuates = demand.is_some();
         let Some(snapshot) = snapshot else {
-            self.evacuations.retain(|_, one| !alarm.has_passed(one.last_asked(), MEMORY));
+            self.evacuations.retain(|_, one| !alarm.has_passed(one.last_asked(), RETENTION));
             return Vec::new();
         };
         let mut reports = self.conclude_evacuations(snapshot, demand, alarm);
         let Some(demand) = demand else { return reports };
         let mut pods = Vec::from_iter(snapshot.pods.iter().copied().filter(|pod| pod.is_active()));
         for pod in pods.iter().filter(|pod| is_candidate(pod) && demand.has_notice(pod)) {
-            if self.evacuations.len() < MOST && !pod.protection.holds_at(alarm.now) {
+            if self.evacuations.len() < MAX_EVACUATIONS && !pod.protection.applies_at(alarm.now) {
                 self.evacuations
                     .entry(pod.id.name.clone())
                     .or_insert_with(|| Evacuation::new(pod, alarm.now));
@@ -199,7 +154,8 @@ impl RebalancerStatus {
             self.evacuations.get(&pod.id.name).is_some_and(|one| demand.wants(one, pod))
         });
         pods.sort_by_key(|pod| self.evacuations[&pod.id.name].started_at.0);
-        // What one replacement has waited for in vain, the next does not wait for again.
+        // If one replacement found no node in a subset, the replacements of all other pods avoid that
+        // subset too.
         let avoids =
             BTreeSet::from_iter(self.evacuations.values().flat_map(|one| one.avoids.clone()));
         self.evacuations.values_mut().for_each(|one| one.avoids = Vec::from_iter(avoids.clone()));
@@ -209,7 +165,8 @@ impl RebalancerStatus {
             if pause.is_some_and(|Time(until)| !alarm.has_passed(*until, SignedDuration::ZERO)) {
                 continue;
             }
-            let has_room = (self.surging().count() as u64) < snapshot.target.max_surge.min(WIDEST);
+            let has_room = (self.surging().count() as u64)
+                < snapshot.target.max_surge.min(MAX_CONCURRENT_MOVES);
             let is_draining = self.drains().any(|drain| drain.uid == pod.uid);
             let mut moves = self.surge.iter_mut().flat_map(|surge| &mut surge.moves);
             let one = match moves.find(|one| one.uid == pod.uid) {
@@ -240,8 +197,11 @@ impl RebalancerStatus {
     /// Notes that an evacuation's move has ended while its pod stays.
     pub fn retry_evacuation(&mut self, one: &SurgeMove, now: Timestamp) {
         let Some(evacuation) = self.evacuations.get_mut(&one.pod) else { return };
-        // Without a failure, whatever let the eviction go has ended with the move.
-        evacuation.let_go.take_if(|_| one.failure.is_none());
+        // If the move did not fail, the reason for no longer deferring the eviction has ended with the
+        // move.
+        if one.failure.is_none() {
+            evacuation.let_go = None;
+        }
         let beyond = evacuation.attempts.unwrap_or(0) - QUICK_ATTEMPTS;
         if beyond >= 0 && evacuation.let_go.is_none() {
             evacuation.let_go =
@@ -295,8 +255,8 @@ impl RebalancerStatus {
             evacuation.is_drained |=
                 demand.zip(pod).is_some_and(|(demand, pod)| !demand.is_in_service(pod));
             let goes_on = |pod: &Pod| {
-                let is_remembered =
-                    self.is_surging(&pod.uid) || !alarm.has_passed(evacuation.last_asked(), MEMORY);
+                let is_remembered = self.is_surging(&pod.uid)
+                    || !alarm.has_passed(evacuation.last_asked(), RETENTION);
                 match demand {
                     Some(demand) if demand.is_called_off(&evacuation, pod, alarm) => false,
                     Some(demand) => is_remembered || demand.wants(&evacuation, pod),
@@ -313,7 +273,7 @@ impl RebalancerStatus {
                         format!("{name} stays, since nobody wants it off its node any more");
                     ("abandoned", Event::normal("EvacuationAbandoned", message))
                 }
-                None if !evacuation.is_covered && !is_needless(&evacuation, snapshot) => {
+                None if !evacuation.is_covered && !needs_no_replacement(&evacuation, snapshot) => {
                     self.gaps = Some(self.gaps.unwrap_or(0).saturating_add(1));
                     let why = evacuation.let_go.map(|why| format!(": {why}")).unwrap_or_default();
                     let message = format!(
@@ -336,8 +296,9 @@ impl RebalancerStatus {
     }
 }
 
-/// Whether the pods that have been ready all along are enough, as after a scale-in.
-fn is_needless(evacuation: &Evacuation, snapshot: &SpreadSnapshot<'_, '_>) -> bool {
+/// Whether the pods that have been ready since the evacuation began are enough for the workload, as
+/// after a scale-in.
+fn needs_no_replacement(evacuation: &Evacuation, snapshot: &SpreadSnapshot<'_, '_>) -> bool {
     let has_served =
         |pod: &&&Pod| pod.is_ready() && pod.ready_since <= Some(evacuation.started_at.0);
     snapshot.pods.iter().filter(has_served).count() as u64 >= snapshot.survey.size

@@ -1,0 +1,40 @@
+//! Which pods may be removed for the sake of a shape.
+
+use jiff::Timestamp;
+
+use crate::objects::{Kind, Pod};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mobility {
+    pub moves_local_data: bool,
+    /// Set if the workload has one pod, and a policy made its Rebalancer. The workload's owner never
+    /// asked for moves, and the pod may be a database.
+    pub keeps_only_pod: bool,
+    pub now: Timestamp,
+}
+
+impl Mobility {
+    /// Why removing a pod would do harm, if it would. The text completes "Pods that ...".
+    pub fn loss(self, pod: &Pod) -> Option<&'static str> {
+        if pod.protection.applies_at(self.now) {
+            Some("ask not to be evicted")
+        } else if pod.protection.has_local_data && !self.moves_local_data {
+            Some("have local data, unless moveLocalData is set or they are marked safe to evict,")
+        } else {
+            None
+        }
+    }
+
+    /// Why a pod is never moved for the sake of a shape, if that is so. The text completes "Pods that
+    /// ...".
+    pub(super) fn obstacle(self, pod: &Pod) -> Option<&'static str> {
+        let is_kept = self.keeps_only_pod && !pod.protection.is_safe_to_evict;
+        match pod.owner_kind() {
+            Some(Kind::Job) => Some("belong to a Job"),
+            Some(kind) if kind.is_ordinal() => Some("belong to a StatefulSet"),
+            _ if pod.has_claim => Some("are bound to a volume"),
+            _ => self.loss(pod).or(is_kept
+                .then_some("are their workload's only one, unless they are marked safe to evict,")),
+        }
+    }
+}
