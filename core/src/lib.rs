@@ -8,11 +8,12 @@
 //! 1. [`json`], [`timers`], [`clock`], [`merge`], [`api`], [`condition`], [`objects`]
 //! 2. [`spread`], [`placement`], [`rescheduling`], [`event`], [`ledger`], [`status`], [`outage`],
 //!    [`scope`], [`validation`], [`reconcile`]
-//! 3. [`hook`], [`drain`]
+//! 3. [`hook`], [`drain`], [`commit`]
 //! 4. [`rebalancer`], [`fleet`], [`grid`], [`config_sync`], [`kinds`]
 
 pub mod api;
 pub mod clock;
+pub mod commit;
 pub mod condition;
 pub mod config_sync;
 pub mod drain;

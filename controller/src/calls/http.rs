@@ -1,6 +1,6 @@
 //! One request of a hook, on a connection of its own.
 //!
-//! It is hyper alone, since a full client could follow a redirect or a proxy away from the pod.
+//! This uses plain hyper, since a full client could follow a redirect or a proxy away from the pod.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -23,7 +23,7 @@ use tokio_rustls::TlsConnector;
 const TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const MAX_REPLY_MIB: usize = 1;
 
-/// Where a call goes, and as whom.
+/// Where a call goes, and with which credentials.
 pub struct Peer {
     pub address: SocketAddr,
     pub tls: Option<Tls>,
@@ -69,7 +69,7 @@ impl Tls {
 }
 
 impl Peer {
-    /// The status and the reply. An error quotes neither the request nor the reply.
+    /// Returns the status and the body of the reply. An error quotes neither the request nor the reply.
     pub(super) async fn send(&self, request: &Request) -> Result<(u16, String), String> {
         let exchange = async {
             let stream = TcpStream::connect(self.address).await;
@@ -103,7 +103,9 @@ impl Peer {
             (header::CONTENT_TYPE, content_type),
             (header::AUTHORIZATION, self.authorization.clone()),
         ] {
-            head = value.into_iter().fold(head, |head, value| head.header(&name, value));
+            if let Some(value) = value {
+                head = head.header(name, value);
+            }
         }
         let mut message = head.body(body.unwrap_or_default()).map_err(|error| error.to_string())?;
         message.headers_mut().extend(request.headers.clone());
@@ -114,9 +116,12 @@ impl Peer {
         let answer = async move {
             let (head, body) = sender.send_request(message).await.map_err(failed)?.into_parts();
             let reply = Limited::new(body, MAX_REPLY_MIB << 20).collect().await;
-            let reply = reply.map_err(|error| match error.is::<LengthLimitError>() {
-                true => format!("the reply is larger than {MAX_REPLY_MIB} MiB"),
-                false => "the reply broke off".into(),
+            let reply = reply.map_err(|error| {
+                if error.is::<LengthLimitError>() {
+                    format!("the reply is larger than {MAX_REPLY_MIB} MiB")
+                } else {
+                    "the reply broke off".into()
+                }
             })?;
             Ok((head.status.as_u16(), String::from_utf8_lossy(&reply.to_bytes()).into_owned()))
         };

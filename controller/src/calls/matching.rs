@@ -1,9 +1,10 @@
-//! Searching a hook's reply, which can take seconds, away from the thread that reconciles.
+//! Searching a hook's reply. That can take seconds, so it is not done on the thread that reconciles.
 
 use spread_core::hook::{Expectation, Judgement};
 use tokio::sync::Semaphore;
 
-/// The calls of one hook share a lane, so they take one core at most and hardly ever delay another hook.
+/// A lane runs one search at a time, and a hook's hash chooses its lane. So one hook takes at most one
+/// core, and rarely delays another hook.
 static LANES: [Semaphore; 64] = [const { Semaphore::const_new(1) }; 64];
 
 /// `hook` is a hash of the hook that was called.

@@ -1,4 +1,4 @@
-//! What a hook trusts, and whom it calls as.
+//! The certificates that a hook trusts, and the credentials that it presents.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::HeaderValue;
@@ -16,7 +16,7 @@ use spread_shared::cluster::{Client, Error, Query};
 use super::hook::Failure;
 use crate::{calls::http::Tls, context::Context, settings::Settings};
 
-/// Read afresh for each attempt.
+/// They are read afresh for each attempt.
 #[derive(Default)]
 pub struct Credentials {
     pub tls: Option<Tls>,
@@ -28,7 +28,8 @@ impl Credentials {
     pub async fn read(
         context: &Context,
         namespace: &str,
-        (hook, steps): (&Hook, &[Step]),
+        hook: &Hook,
+        steps: &[Step],
     ) -> Result<Self, Failure> {
         let mut found = Self::default();
         if let Some(tls) = &hook.tls {
@@ -48,11 +49,11 @@ impl Credentials {
         Ok(found)
     }
 
-    /// `secret.KEY`. `None` for any other name.
+    /// The value of `${secret.KEY}`. Returns `None` for any other name.
     pub fn variable(&self, name: &str) -> Option<Result<Value, String>> {
         let key = name.strip_prefix("secret.")?;
-        let lack = || format!("Secret {} has no key {key:?} with text", self.secret.name_any());
-        Some(text(&self.secret, key).map(Value::from).ok_or_else(lack))
+        let missing = || format!("Secret {} has no key {key:?} with text", self.secret.name_any());
+        Some(text(&self.secret, key).map(Value::from).ok_or_else(missing))
     }
 }
 
@@ -79,7 +80,7 @@ async fn trust(context: &Context, namespace: &str, tls: &HookTls) -> Result<Tls,
         .map_err(|why| format!("Secret {name} {why}"))?)
 }
 
-/// Only a Secret whose owner has given it to hooks.
+/// Reads a Secret, but only if its owner has labelled it for use by hooks.
 async fn labelled(context: &Context, id: &Id) -> Result<Secret, Failure> {
     let Id { namespace, name } = id;
     let secret: Secret = match context.cluster().get(&Query::one::<Secret>(id)).await {
@@ -106,7 +107,7 @@ async fn labelled(context: &Context, id: &Id) -> Result<Secret, Failure> {
 
 fn text<'a>(secret: &'a Secret, key: &str) -> Option<&'a str> {
     let text = str::from_utf8(&secret.data.as_ref()?.get(key)?.0).ok()?;
-    // As `echo` and most editors leave it.
+    // `echo` and most editors end a value with a newline.
     Some(text.trim_end_matches(['\r', '\n']))
 }
 

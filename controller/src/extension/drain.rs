@@ -1,4 +1,4 @@
-//! The drain engine. Calls run beside the reconciles, so a hook that hangs holds up only its own drain.
+//! The drain engine. Calls run in tasks of their own, so a hook that hangs delays only its own drain.
 
 use std::{
     collections::HashSet,
@@ -30,19 +30,22 @@ use crate::{context::Context, runtime::now};
 /// The first and the longest pause between attempts.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(5));
 
-/// Between reads of a pod that is awaited. No watch tells of one that starts and stays unready.
-pub const AWAIT: Duration = Duration::from_secs(1);
+/// The pause between reads of a pod that a drain waits for. No watch reports a pod that starts and
+/// stays unready. The pause does not grow, since such a pod may not serve until it has had its undo.
+pub const POD_POLL: Duration = Duration::from_secs(1);
 
-/// How long a pod may stay drained while its eviction is refused. Its work is needed then.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a pod may stay drained while its eviction is refused. A budget that refuses for so long
+/// shows that the pod is needed, so the drain is undone.
+const LONGEST_REFUSAL: Duration = Duration::from_secs(30);
 
-/// Between evictions of a pod that stays although the last was accepted, as when a webhook defers it.
-const REPEAT: Duration = Duration::from_secs(15);
+/// The pause between evictions of a pod that stays although its last eviction was accepted, as when a
+/// webhook defers it.
+const EVICTION_INTERVAL: Duration = Duration::from_secs(15);
 
-/// What the remover of a pod says about its drain.
+/// What the kind that removes a pod tells the engine about that pod's drain.
 pub struct DrainRequest<'a> {
     pub hook: Option<&'a DrainHook>,
-    /// Takes the pod's place while there is none.
+    /// A made-up pod that the hook is called about while the drain's member has no pod.
     pub stand_in: Option<&'a Endpoint>,
     pub unit: &'a str,
     pub peers: Peers,
@@ -59,12 +62,12 @@ pub struct Peers {
     pub may_be_none: bool,
 }
 
-/// What the remover has to do. It writes the drain to its status in any case.
+/// What the kind that removes the pod must do next. In every case it writes the drain to its status.
 pub enum Progress {
     Nothing,
     /// Get ready to remove this pod, and then set the phase to `Removing`.
     Prepare(Endpoint),
-    /// Remove this pod. That may have been done before.
+    /// Remove this pod. An earlier reconcile may already have tried to.
     Remove(Endpoint),
     /// Forget the drain.
     Finished,
@@ -87,8 +90,14 @@ struct Attempt {
     _task: JoinSet<()>,
 }
 
-/// An attempt counts only for the work, and the run of the pod, that it was made for.
-type Key = (Work, String, i32);
+/// What an attempt was made for. Its result does not count for other work, another pod, or the same pod
+/// after a restart.
+#[derive(PartialEq)]
+struct Key {
+    work: Work,
+    uid: String,
+    restarts: i32,
+}
 
 struct Failed {
     key: Key,
@@ -98,14 +107,15 @@ struct Failed {
 }
 
 impl Drainer {
-    /// Takes one step. `drain` must be as the status has it.
+    /// Takes one step. `drain` must be as it is in the stored status, so that no call precedes its
+    /// record.
     pub async fn advance(
         &mut self,
         scope: &Scope<'_>,
         drain: &mut Drain,
         request: DrainRequest<'_>,
     ) -> Result<Progress> {
-        // An undo must not overtake the call that it undoes.
+        // Nothing happens while a call is running, or an undo could overtake the call that it undoes.
         let finished = match self.running.take_if(|attempt| !attempt.result.is_empty()) {
             Some(mut attempt) => attempt.result.try_recv().ok().map(|result| (attempt.key, result)),
             None if self.running.is_some() => return Ok(Progress::Nothing),
@@ -126,7 +136,7 @@ impl Drainer {
         if !matches!(next, Next::Call(_)) {
             self.failed = None;
         }
-        scope.requeue_in(if next == Next::Wait { AWAIT } else { PAUSES.1 });
+        scope.requeue_in(if next == Next::Wait { POD_POLL } else { PAUSES.1 });
         Ok(match (next, pod, hook.as_deref()) {
             (Next::Enter(phase), pod, _) => {
                 drain.enter(phase, pod.as_ref(), scope.now);
@@ -134,7 +144,7 @@ impl Drainer {
                 Progress::Nothing
             }
             (Next::Call(work), Some(pod), Some(hook)) => {
-                let key = (work, pod.uid.clone(), pod.all_restarts);
+                let key = Key { work, uid: pod.uid.clone(), restarts: pod.all_restarts };
                 match finished.filter(|(made_for, _)| *made_for == key) {
                     Some((_, result)) => self.conclude(scope, drain, hook, &pod, key, result),
                     None => self.attempt(scope, hook, pod, key, &request),
@@ -170,7 +180,7 @@ impl Drainer {
         if self
             .evicted
             .as_ref()
-            .is_some_and(|(uid, at)| *uid == pod.uid && !scope.has_reached(*at + REPEAT))
+            .is_some_and(|(uid, at)| *uid == pod.uid && !scope.has_reached(*at + EVICTION_INTERVAL))
         {
             drain.message = Some("its eviction was accepted, and the pod is still there".into());
             return;
@@ -179,7 +189,7 @@ impl Drainer {
         self.evicted = self.note_budget(scope, drain, answer).then(|| (pod.uid.clone(), now()));
     }
 
-    /// Takes note of a budget's answer about the drained pod, and returns whether it may go.
+    /// Records a budget's answer about the drained pod, and returns whether the pod may go.
     pub fn note_budget(
         &mut self,
         scope: &Scope<'_>,
@@ -189,18 +199,18 @@ impl Drainer {
         drain.message = answer.err();
         let since = self.refused_since.unwrap_or_else(now);
         self.refused_since = drain.message.as_ref().map(|_| since);
-        scope.requeue_in(if drain.message.is_some() { AWAIT } else { Duration::ZERO });
+        scope.requeue_in(if drain.message.is_some() { POD_POLL } else { Duration::ZERO });
         drain.message.is_none()
     }
 
     /// Whether a budget has refused for so long that the pod is put back to work.
     pub fn is_refused(&self, hook: Option<&DrainHook>) -> bool {
         let timeout = hook.and_then(|hook| hook.timeout_seconds?.try_into().ok());
-        let patience = timeout.map_or(PATIENCE, Duration::from_secs).min(PATIENCE);
-        self.refused_since.is_some_and(|since| since + patience <= now())
+        let longest = timeout.map_or(LONGEST_REFUSAL, Duration::from_secs).min(LONGEST_REFUSAL);
+        self.refused_since.is_some_and(|since| since + longest <= now())
     }
 
-    /// What is wrong with the drain, if it does more than take its time.
+    /// What is wrong with the drain. Returns `None` if it is merely not finished yet.
     pub fn trouble(
         &self,
         scope: &Scope<'_>,
@@ -229,7 +239,7 @@ impl Drainer {
             return;
         }
         let (context, wake, hook, work) =
-            (scope.context.clone(), scope.waker(), hook.clone(), key.0);
+            (scope.context.clone(), scope.waker(), hook.clone(), key.work);
         let (unit, peers) = (request.unit.to_owned(), request.peers.clone());
         let ((report, result), mut task) = (oneshot::channel(), JoinSet::new());
         let run = async move {
@@ -249,7 +259,7 @@ impl Drainer {
         key: Key,
         result: Result<(), Failure>,
     ) {
-        let (work, previous) = (key.0, self.failed.take());
+        let (work, previous) = (key.work, self.failed.take());
         if let Err(failure) = result {
             let message =
                 format!("{}{}", if work == Work::Undo { "undo: " } else { "" }, failure.message);

@@ -4,7 +4,10 @@ use std::{fmt, sync::Arc};
 
 use kube::core::object::HasStatus;
 use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, registry::Registry};
-use spread_core::{condition::READY, objects::Id};
+use spread_core::{
+    condition::{READY, Unreconciled},
+    objects::Id,
+};
 use spread_shared::cache::Stored;
 
 use super::{Objects, Operator};
@@ -28,7 +31,11 @@ pub fn register<O: Operator>(
                 object.status().into_iter().flat_map(O::conditions).map(Condition::from).collect()
             }
             None => {
-                vec![Condition { type_: READY.into(), reason: "InvalidSpec".into(), holds: false }]
+                vec![Condition {
+                    type_: READY.into(),
+                    reason: Unreconciled::InvalidSpec.to_string(),
+                    holds: false,
+                }]
             }
         };
         (stored.id.clone(), conditions)

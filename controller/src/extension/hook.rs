@@ -18,14 +18,14 @@ use spread_shared::cluster::{Client, Error, Query};
 use super::credentials::{Credentials, named};
 use crate::{calls, calls::http::Peer, context::Context};
 
-/// Of a Service's pods, in one call to every one.
+/// How many of a Service's pods a hook with `everyPod` calls at once.
 const CONCURRENT_PODS: usize = 4;
 
 /// One attempt at a list of steps.
 pub struct Call<'a> {
     pub hook: &'a Hook,
     pub steps: &'a [Step],
-    /// Read afresh.
+    /// The pod that the call is about. It must have been read afresh, since its address may be dialled.
     pub pod: &'a Endpoint,
     pub unit: &'a str,
     pub peers: &'a [Endpoint],
@@ -33,12 +33,12 @@ pub struct Call<'a> {
     pub more: &'a (dyn Fn(&str) -> Option<Result<Value, String>> + Sync),
 }
 
-/// Why an attempt stopped. It holds nothing that was sent or received.
+/// Why an attempt stopped. It quotes nothing that was sent or received.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Failure {
     pub step: Option<usize>,
     pub status: Option<u16>,
-    /// Whether the pod answered as expected, only not yet with the reply that is awaited.
+    /// Whether the status or exit code was as expected, but the reply is not yet the awaited one.
     pub is_pending: bool,
     pub message: String,
 }
@@ -88,12 +88,12 @@ impl Call<'_> {
         let _permit = context.hooks.calls.acquire().await;
         let called = self.pods_to_call(context).await?;
         let credentials =
-            Credentials::read(context, &self.pod.id.namespace, (self.hook, self.steps)).await?;
+            Credentials::read(context, &self.pod.id.namespace, self.hook, self.steps).await?;
         let mut runs = Vec::new();
         for pod in &called {
             runs.push(self.run_steps(context, pod, &credentials));
         }
-        // One that fails keeps no other from being told.
+        // Every pod is called, even if the steps fail on another.
         let results: Vec<_> = stream::iter(runs).buffered(CONCURRENT_PODS).collect().await;
         results.into_iter().collect()
     }
@@ -130,8 +130,7 @@ impl Call<'_> {
                         round.variable(name, &captures).or_else(|| credentials.variable(name));
                     added.or_else(|| (self.more)(name)).unwrap_or_else(|| about.variable(name))
                 });
-                let action =
-                    action.map_err(|(field, why)| failure(None, format!("{field}: {why}")))?;
+                let action = action.map_err(|flaw| failure(None, flaw.to_string()))?;
                 let taken = self.take(context, called, credentials, &action).await;
                 match taken.map_err(|why| failure(None, why))? {
                     (_, Judgement::Passed(found)) => captures.extend(found),
@@ -146,7 +145,8 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// With the HTTP status, if it is a request.
+    /// Sends the request or runs the command, and judges the answer. For a request, it also returns the
+    /// HTTP status.
     async fn take(
         &self,
         context: &Context,
@@ -156,7 +156,7 @@ impl Call<'_> {
     ) -> Result<(Option<u16>, Judgement), String> {
         let (cluster, hook) = (context.cluster(), json!([self.pod.id.namespace, self.steps]));
         let hook = stable_hash(&hook.to_string());
-        // A former leader's call could cross the call of its successor.
+        // If we are no longer the leader, our call could interleave with the new leader's calls.
         cluster.check_leadership().map_err(|error| error.to_string())?;
         match action {
             Action::Command(..) if !context.settings.allow_exec_hooks => {
@@ -188,7 +188,8 @@ impl Call<'_> {
             None => vec![self.pod.clone()],
         };
         if self.hook.service.is_some() {
-            // One that is unready for a moment would come back without having been told.
+            // `everyPod` includes unready pods. A pod that is unready for a moment would otherwise come
+            // back without having been called.
             called.retain(|pod| pod.is_ready() || self.hook.every_pod);
         }
         if !self.hook.every_pod && called.len() > 1 {
@@ -201,7 +202,8 @@ impl Call<'_> {
     }
 }
 
-/// The running pods that a Service selects, if any is ready. Its own addresses could lead anywhere.
+/// The running pods that a Service selects. Fails if none is ready. The Service's own addresses are not
+/// used, since they could lead anywhere.
 pub async fn behind(cluster: &Client, service: &Id) -> Result<Vec<Endpoint>, Failure> {
     let selector = named::<Service>(cluster, service).await?.spec.and_then(|spec| spec.selector);
     let selector: Vec<_> =

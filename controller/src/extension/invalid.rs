@@ -1,4 +1,5 @@
-//! An object whose spec is invalid. Its kind does not look after it, but its drains are still undone.
+//! An object whose spec is invalid. Its kind does not reconcile it, but its drains are still undone
+//! when it is deleted.
 
 use std::collections::{HashMap, HashSet};
 
@@ -18,7 +19,7 @@ use super::{
     drain::{DrainRequest, Drainer, Peers, Progress},
 };
 
-/// Its drains, by the names of their pods.
+/// The state of an invalid object's drains, by the names of their pods.
 #[derive(Default)]
 pub struct Undoing {
     drainers: HashMap<String, Drainer>,
@@ -26,21 +27,22 @@ pub struct Undoing {
 }
 
 impl Undoing {
-    /// Reports the fault. Drains wait for its correction, or are undone if the object is deleted.
+    /// Reports `why` the spec is invalid. The drains wait until the spec is corrected, or are undone if
+    /// the object is deleted.
     pub async fn reconcile(&mut self, scope: &Scope<'_>, why: &Verdict<Unreconciled>) -> Result {
         if !scope.is_deleting() {
             return scope.fail(why).await;
         }
-        let (mut status, mut holds_drain) = (scope.status().clone(), false);
+        let (mut status, mut needs_finalizer) = (scope.status().clone(), false);
         for stored in drains_in(&mut status) {
             let Ok(mut drain) = Drain::deserialize(&*stored) else { continue };
             if !self.finished.contains(&drain.pod) && self.advance(scope, &mut drain).await? {
                 self.finished.insert(drain.pod.clone());
             }
-            holds_drain |= !self.finished.contains(&drain.pod);
+            needs_finalizer |= !self.finished.contains(&drain.pod);
             *stored = json!(drain);
         }
-        scope.commit(&status, &[why.any()], holds_drain).await
+        scope.commit(&status, &[why.any()], needs_finalizer).await
     }
 
     /// Takes one step with the hook that drained the pod, and returns whether the drain is over.
@@ -68,7 +70,7 @@ impl Undoing {
     }
 }
 
-/// Those of a Rebalancer's status, or of a grid's.
+/// The drains in the status of a Rebalancer or of a grid.
 fn drains_in(status: &mut Value) -> Vec<&mut Value> {
     let mut drains = Vec::new();
     for (field, value) in status.as_object_mut().into_iter().flatten() {

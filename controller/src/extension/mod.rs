@@ -1,7 +1,7 @@
-//! What our own kinds have in common. One that is not enabled costs nothing.
+//! What our own kinds have in common. A kind that is not enabled costs nothing.
 //!
-//! A kind implements [`Operator`]. This module watches its objects, checks them, and reports what
-//! keeps one from being reconciled. The kinds share the [`hook`] and the [`drain`].
+//! A kind implements [`Operator`]. This module watches the kind's objects, validates them, and reports
+//! what keeps an object from being reconciled. The kinds share the [`hook`] and the [`drain`].
 
 mod credentials;
 pub mod drain;
@@ -22,11 +22,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
     clock::Clock,
+    commit::{Before, Failure},
     condition::{Reason, Unreconciled, Verdict, is_unready},
     objects::Id,
     validation::{Extension, Findings, extension},
 };
 use spread_shared::{
+    backoff::Backoff,
     cache::{Cache, Stored},
     cluster::{Error, Event, Query, Result},
 };
@@ -41,21 +43,27 @@ use crate::{
 
 pub use self::{gauges::Gauge, scope::Scope};
 
+/// The pause after each reconcile, in which changes gather.
+const PAUSE: Duration = Duration::from_millis(100);
+/// The first and the longest pause after a reconcile whose reads were outdated. The cache is usually
+/// just a moment behind, but stays behind for as long as its watch is down.
+const OUTDATED_PAUSES: (Duration, Duration) = (PAUSE, Duration::from_secs(5));
+
 pub type Objects<K> = RwLock<Cache<Stored<K>>>;
 pub type Status<O> = <<O as Operator>::Object as HasStatus>::Status;
 
-/// What looks after one object, with all that it remembers between two reconciles.
+/// The reconciler of one object, with all that it remembers between two reconciles.
 pub trait Operator: Default + Send + 'static {
     type Object: Extension + Debug + HasStatus<Status: Serialize>;
-    /// The reasons of its `Ready` condition.
+    /// The reasons of the kind's `Ready` condition.
     type Reason: Reason;
     /// What all objects of the kind share.
     type Shared: Send + Sync;
     const KIND: &'static str;
     const GAUGES: &'static [Gauge<Status<Self>>];
-    /// The reasons for not being ready that are worth no warning.
+    /// The reasons for not being ready that raise no warning event.
     const ROUTINE: &'static [Self::Reason];
-    /// Whether it reads pods or workloads from the store.
+    /// Whether the kind reads pods or workloads from the store.
     const USES_STORE: bool = false;
 
     fn conditions(status: &Status<Self>) -> &[Condition];
@@ -67,7 +75,7 @@ pub trait Operator: Default + Send + 'static {
         ready(())
     }
 
-    /// Called once an object has stopped or started being `Ready`, or is not for another reason.
+    /// Called when an object becomes ready or unready, or is unready for a new reason.
     fn readiness_changed(_: &Context, _: &Id) {}
 
     /// Called once an object is gone.
@@ -93,7 +101,8 @@ pub fn serve<O: Operator>(
     let conditions = gauges::register::<O>(objects.clone(), registry);
     tasks.spawn(async move {
         drop(context.started.subscribe().wait_for(|started| *started).await);
-        // At zero too, since an alert takes its absence for a process that is down.
+        // The counter must exist even at zero, since an alert takes its absence to mean that the
+        // process is down.
         drop(context.metrics.extension_reconciles.get_or_create(&[("kind", O::KIND)]));
         let queue = O::queue(&context.queues);
         let serve = queue.serve(Kind::<O> {
@@ -110,7 +119,8 @@ pub fn serve<O: Operator>(
     conditions
 }
 
-/// No object is reconciled before all are known, since one may stand in another's way.
+/// Applies a watch event to the cache, and wakes the objects that it affects. One object may conflict
+/// with another, so none is woken before the cache has all of them.
 fn apply<K: Extension + Debug>(
     objects: &mut Cache<Stored<K>>,
     event: Event<Stored<K>>,
@@ -140,12 +150,22 @@ struct Kind<O: Operator> {
     shared: Arc<O::Shared>,
 }
 
+/// What one reconcile of an object leaves for the next.
+#[derive(Default)]
+struct State<O> {
+    operator: O,
+    undoing: invalid::Undoing,
+    /// Set by a reconcile that finds its reads outdated. Cleared by one that succeeds.
+    outdated: Option<Backoff>,
+}
+
 impl<O: Operator> Reconciler for Kind<O> {
     const KIND: &'static str = O::KIND;
-    const PAUSE: Duration = Duration::from_millis(100);
-    type State = (O, invalid::Undoing);
+    const PAUSE: Duration = PAUSE;
+    type State = State<O>;
 
-    async fn reconcile(&self, request: &Request, (operator, undoing): &mut Self::State) -> Result {
+    async fn reconcile(&self, request: &Request, state: &mut State<O>) -> Result {
+        let State { operator, undoing, outdated } = state;
         let Some(stored) = self.objects.read().get(&request.id).cloned() else { return Ok(()) };
         if O::USES_STORE {
             self.context.set_store_user(&request.id, true);
@@ -157,7 +177,8 @@ impl<O: Operator> Reconciler for Kind<O> {
         let query = Query::one::<O::Object>(&request.id);
         let (status, checked) = match &stored.guard.0 {
             Ok(object) => (json!(object.status()), check(object)),
-            // It is listed again, to name the field and to leave its status as it is.
+            // The cache keeps neither the spec nor the status of an object that does not parse. So the
+            // object is read again, to name the wrong field and to keep its status.
             Err(invalid) => {
                 let listed = self.context.cluster().list(&query).await?.pop();
                 let mut manifest: Value = listed.unwrap_or_default();
@@ -169,41 +190,47 @@ impl<O: Operator> Reconciler for Kind<O> {
         let asked = self.objects.read().epoch();
         let learn = |written: &Value| {
             if let Ok(written) = Stored::deserialize(written) {
-                let has_changed = failure::<O>(&written) != failure::<O>(&stored);
+                let has_changed = unready_reason::<O>(&written) != unready_reason::<O>(&stored);
                 self.objects.write().learn(written, asked);
                 if has_changed {
                     O::readiness_changed(&self.context, &request.id);
                 }
             }
         };
-        let metadata = stored.guard.meta();
-        let is_routine = |name: &str| O::ROUTINE.iter().any(|reason| reason.name() == name);
-        let current = scope::Current { query, metadata, status, learn: &learn, is_routine };
+        let routine = O::ROUTINE.iter().map(|reason| reason.name()).collect();
+        let before = Before { metadata: stored.guard.meta(), status, routine };
+        let current = scope::Current { query, before, learn: &learn };
         let scope = Scope::new(&self.context, request, current);
         let result = match checked {
             Ok(object) => {
                 Box::pin(operator.reconcile(&scope, object, &self.objects, &self.shared)).await
             }
             Err(why) => {
-                // A call of the kind's own that is under way must not come after the undo.
+                // Dropping the operator cancels any call that it has under way. Such a call must not
+                // arrive after the undo.
                 *operator = O::default();
                 Box::pin(undoing.reconcile(&scope, &Verdict::no(Unreconciled::InvalidSpec, why)))
                     .await
             }
         };
-        match result {
-            Err(Error::Conflict | Error::NotFound) => request.requeue_now(),
-            // A hiccup is not worth a word, but no status may go on saying that all is well.
-            Err(error) if request.is_retry || matches!(error, Error::Refused(_)) => {
-                drop(
-                    scope
-                        .fail(&Verdict::no(Unreconciled::ReconcileFailed, error.to_string()))
-                        .await,
-                );
-                return Err(error);
-            }
-            result => result?,
+        let Err(error) = result else {
+            *outdated = None;
+            return Ok(());
+        };
+        let failure = match error {
+            Error::Conflict | Error::NotFound => Failure::Outdated,
+            Error::Refused(_) => Failure::Refused,
+            Error::Unavailable(_) => Failure::Unanswered,
+        };
+        if failure.is_reported(request.is_retry) {
+            drop(scope.fail(&Verdict::no(Unreconciled::ReconcileFailed, error.to_string())).await);
         }
+        if failure != Failure::Outdated {
+            return Err(error);
+        }
+        // Nothing is wrong, so the runtime must not log this or count it as a failed reconcile.
+        request.pause_for(outdated.get_or_insert_with(|| Backoff::new(OUTDATED_PAUSES)).pause());
+        request.requeue_now();
         Ok(())
     }
 
@@ -215,14 +242,14 @@ impl<O: Operator> Reconciler for Kind<O> {
     }
 }
 
-/// Why it is not `Ready`, if its status says so.
-fn failure<O: Operator>(stored: &Stored<O::Object>) -> Option<&str> {
+/// The reason of the object's `Ready` condition, if that is not true.
+fn unready_reason<O: Operator>(stored: &Stored<O::Object>) -> Option<&str> {
     let conditions = O::conditions(stored.object()?.status()?);
     let ready = conditions.iter().find(|one| is_unready(one))?;
     Some(&ready.reason)
 }
 
-/// The webhook has checked it, unless that was down or of another release.
+/// The webhook has validated the object, unless the webhook was down or of another release.
 fn check<K: Extension>(object: &K) -> Result<&K, String> {
     let mut found = Findings::default();
     object.check(&mut found);

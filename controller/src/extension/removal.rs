@@ -1,4 +1,4 @@
-//! Taking a pod out.
+//! Evicting or deleting a pod.
 
 use serde_json::Value;
 use spread_core::objects::Pod;
@@ -6,18 +6,21 @@ use spread_shared::cluster::{Error, Query, Result, Write};
 
 use super::scope::Scope;
 
-/// Whether its disruption budget would let a pod go now. One that is not ready needs no leave.
+/// Asks, by a dry run, whether a pod's disruption budget would let it go now. A pod that is not ready
+/// may always go.
 pub async fn may_evict(scope: &Scope<'_>, pod: &Pod) -> Result<(), String> {
     if pod.is_ready() { send_eviction(scope, pod, true).await } else { Ok(()) }
 }
 
-/// Through the Eviction API, so that disruption budgets hold. One that is already gone counts.
+/// Removes a pod through the Eviction API, which respects disruption budgets. Succeeds if the pod is
+/// already gone.
 pub async fn evict(scope: &Scope<'_>, pod: &Pod, why: &str) -> Result<(), String> {
     let evicted = send_eviction(scope, pod, false).await;
     evicted.inspect(|()| tracing::info!(pod = %pod.id, why, "evicted a pod"))
 }
 
-/// For a pod that serves nobody, or that its owner no longer wants. A broken budget would keep it.
+/// Deletes a pod that serves nobody, or that its owner no longer wants. An eviction would be refused
+/// for as long as the budget is not met.
 pub async fn delete(scope: &Scope<'_>, pod: &Pod, why: &str) -> Result {
     let this_one = Write::Delete(Some(pod.uid.clone()));
     let deleted = scope.context.write("delete", &Query::pod(&pod.id), this_one).await;

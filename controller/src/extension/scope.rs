@@ -1,47 +1,47 @@
-//! What one reconcile of an object works with, and writing its status, finalizer and events.
+//! What one reconcile of an object works with, and the writes with which it ends.
 
-use std::sync::Arc;
+use std::{mem::take, sync::Arc};
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
-    api::marks::{DRAIN_FINALIZER, DRAINED_WITH},
-    condition::{AnyVerdict, READY, Reason, Verdict},
+    api::marks::DRAINED_WITH,
+    commit::{Action, Before, Commit},
+    condition::{AnyVerdict, Unreconciled, Verdict},
     drain::UsedHooks,
     event::Event,
-    json::object_at,
     objects::{Id, Object, Version},
 };
 use spread_shared::cluster::{Client, Query, Result, Write};
 
 use crate::{context::Context, runtime::Request};
 
-/// The object as it was when the reconcile began.
+/// One reconcile of one object.
 #[derive(derive_more::Deref)]
 pub struct Scope<'a> {
     pub context: &'a Arc<Context>,
     #[deref(forward)]
     pub request: &'a Request,
+    /// When the reconcile began.
     pub now: Timestamp,
+    /// The hooks that the object had stored when the reconcile began.
     pub used_hooks: UsedHooks,
-    /// What those are to be after this reconcile.
+    /// The hooks that the commit will store.
     next_hooks: Mutex<UsedHooks>,
     object: Current<'a>,
     events: Mutex<Vec<Event>>,
 }
 
-/// The object, whatever its kind.
+/// The object that is being reconciled, whatever its kind.
 pub(super) struct Current<'a> {
     pub query: Query,
-    pub metadata: &'a ObjectMeta,
-    pub status: Value,
-    /// Takes our own write, so that the next reconcile starts from it and is not woken by it.
+    pub before: Before<'a>,
+    /// Puts the result of our own write in the cache. The next reconcile then starts from that result,
+    /// and the watch's report of the write does not wake it.
     pub learn: &'a (dyn Fn(&Value) + Sync),
-    /// Whether a reason for not being ready is worth no warning.
-    pub is_routine: fn(&str) -> bool,
 }
 
 impl<'a> Scope<'a> {
@@ -50,9 +50,7 @@ impl<'a> Scope<'a> {
         request: &'a Request,
         object: Current<'a>,
     ) -> Self {
-        let noted = object.metadata.annotations.as_ref().and_then(|all| all.get(DRAINED_WITH));
-        let used_hooks: UsedHooks =
-            noted.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+        let used_hooks = object.before.used_hooks();
         let (now, next_hooks, events) =
             (context.cluster().now(), Mutex::new(used_hooks.clone()), Mutex::default());
         Self { context, request, now, used_hooks, next_hooks, object, events }
@@ -62,131 +60,85 @@ impl<'a> Scope<'a> {
         self.context.cluster()
     }
 
-    /// Another object of this namespace.
+    /// The ID of another object in the same namespace.
     pub fn sibling(&self, name: &str) -> Id {
         Id::new(&self.id.namespace, name)
     }
 
     pub fn is_deleting(&self) -> bool {
-        self.object.metadata.deletion_timestamp.is_some()
+        self.object.before.is_deleting()
     }
 
-    /// Records an event, once the status that it goes with is written.
+    pub fn has_finalizer(&self) -> bool {
+        self.object.before.has_finalizer()
+    }
+
+    /// Queues an event. It is recorded only if the commit writes the status.
     pub fn publish(&self, event: Event) {
         self.events.lock().push(event);
     }
 
+    /// Sets the hooks that the commit will store.
     pub fn keep_hooks(&self, hooks: UsedHooks) {
         *self.next_hooks.lock() = hooks;
     }
 
-    /// Writes the status if it has changed, and only if the object has not.
+    /// Writes the status if it has changed. Fails with a conflict if the object has changed meanwhile.
     ///
-    /// The object has our finalizer just while it `holds_drain`. kube's helper would hold one for
-    /// life, and every deletion would depend on the controller.
+    /// The object has our finalizer only while it `needs_finalizer`. kube's `finalizer` helper keeps
+    /// one for the object's whole life, so that every deletion would depend on the controller.
     pub async fn commit(
         &self,
         status: &(impl Serialize + Sync),
         verdicts: &[AnyVerdict],
-        holds_drain: bool,
+        needs_finalizer: bool,
     ) -> Result {
-        self.commit_beside(status, verdicts, Vec::new(), holds_drain).await
+        let commit = Commit {
+            status: json!(status),
+            verdicts: verdicts.to_vec(),
+            kept: Vec::new(),
+            hooks: self.next_hooks.lock().clone(),
+            needs_finalizer,
+            events: take(&mut *self.events.lock()),
+        };
+        self.carry_out(commit).await
     }
 
-    /// `kept` are conditions that stay as they are.
-    async fn commit_beside(
-        &self,
-        status: &(impl Serialize + Sync),
-        verdicts: &[AnyVerdict],
-        kept: Vec<Condition>,
-        holds_drain: bool,
-    ) -> Result {
-        let ObjectMeta { generation, resource_version, uid, .. } = self.object.metadata;
-        let previous = self.conditions();
-        let condition =
-            |verdict: &AnyVerdict| verdict.condition(&previous, generation.unwrap_or(0), self.now);
-        let conditions = verdicts.iter().map(condition).chain(kept);
-        let mut status = json!(status);
-        object_at(&mut status, &[]).extend([
-            ("observedGeneration".into(), json!(generation)),
-            ("conditions".into(), json!(Vec::from_iter(conditions))),
-        ]);
-
-        let mut version = Version::deserialize(json!(resource_version)).unwrap_or_default();
-        let hooks = self.next_hooks.lock().clone();
-        if !hooks.is_empty() && hooks != self.used_hooks {
-            version = self.set_hooks(version, Some(&hooks)).await?;
-        }
-        if holds_drain && !self.holds_drain() && !self.is_deleting() {
-            version = self.set_finalizer(version, true).await?;
-        }
-        if status != self.object.status {
-            version = self.write("status", Write::Status(status, version)).await?;
-        }
-        let mut events = std::mem::take(&mut *self.events.lock());
-        if let Some(ready) = verdicts.iter().find(|verdict| verdict.type_ == READY)
-            && !(ready.holds || (self.object.is_routine)(ready.reason))
-            && !previous.iter().any(|old| old.type_ == READY && old.reason == ready.reason)
-        {
-            events.push(Event::warning(ready.reason, ready.message.clone()));
-        }
-        for event in events {
-            self.context.events.record(
-                &self.object.query,
-                uid.as_deref().unwrap_or_default(),
-                event,
-            );
-        }
-        if hooks.is_empty() && !self.used_hooks.is_empty() {
-            version = self.set_hooks(version, None).await?;
-        }
-        if !holds_drain && self.holds_drain() {
-            self.set_finalizer(version, false).await?;
-        }
-        Ok(())
-    }
-
-    /// Says why the object is not being looked after, and leaves the rest of its status as it was.
-    pub(super) async fn fail(&self, why: &Verdict<impl Reason>) -> Result {
-        self.events.lock().clear();
-        let mut others = self.conditions();
-        others.retain(|condition| condition.type_ != READY);
-        Box::pin(self.commit_beside(self.status(), &[why.any()], others, self.holds_drain())).await
-    }
-
-    fn conditions(&self) -> Vec<Condition> {
-        Vec::deserialize(&self.object.status["conditions"]).unwrap_or_default()
+    /// Says why the object is not being reconciled, and leaves the rest of its status as it was.
+    pub(super) async fn fail(&self, why: &Verdict<Unreconciled>) -> Result {
+        let commit = self.object.before.failed(why.any(), self.next_hooks.lock().clone());
+        Box::pin(self.carry_out(commit)).await
     }
 
     pub(super) fn status(&self) -> &Value {
-        &self.object.status
+        &self.object.before.status
     }
 
-    fn finalizers(&self) -> impl Iterator<Item = &str> {
-        self.object.metadata.finalizers.iter().flatten().map(String::as_str)
-    }
-
-    pub fn holds_drain(&self) -> bool {
-        self.finalizers().any(|name| name == DRAIN_FINALIZER)
-    }
-
-    /// Not in the status, which never shows a hook's paths and bodies.
-    async fn set_hooks(&self, version: Version, hooks: Option<&UsedHooks>) -> Result<Version> {
-        let annotations = json!({DRAINED_WITH: hooks.map(|hooks| json!(hooks).to_string())});
-        let metadata = json!({"resourceVersion": version.to_string(), "annotations": annotations});
-        self.write("hook", Write::Patch(json!({"metadata": metadata}))).await
-    }
-
-    async fn set_finalizer(&self, version: Version, is_wanted: bool) -> Result<Version> {
-        let others = self.finalizers().filter(|name| *name != DRAIN_FINALIZER);
-        let all: Vec<_> = others.chain(is_wanted.then_some(DRAIN_FINALIZER)).collect();
-        let metadata = json!({"resourceVersion": version.to_string(), "finalizers": all});
-        self.write("finalizer", Write::Patch(json!({"metadata": metadata}))).await
-    }
-
-    async fn write(&self, action: &'static str, write: Write) -> Result<Version> {
-        let written = self.context.write(action, &self.object.query, write).await?;
-        (self.object.learn)(&written);
-        Ok(written.version())
+    /// Each write is conditional on the version that the write before it returned.
+    async fn carry_out(&self, commit: Commit) -> Result {
+        let Current { query, before, learn } = &self.object;
+        let ObjectMeta { resource_version, uid, .. } = before.metadata;
+        let mut version = Version::deserialize(json!(resource_version)).unwrap_or_default();
+        for action in before.actions(commit, self.now) {
+            let patch = |field: &str, value: Value| {
+                let metadata = json!({"resourceVersion": version.to_string(), field: value});
+                Write::Patch(json!({"metadata": metadata}))
+            };
+            let (name, write) = match action {
+                Action::SetHooks(text) => {
+                    ("hook", patch("annotations", json!({DRAINED_WITH: text})))
+                }
+                Action::SetFinalizers(all) => ("finalizer", patch("finalizers", json!(all))),
+                Action::SetStatus(status) => ("status", Write::Status(status, version)),
+                Action::Publish(event) => {
+                    self.context.events.record(query, uid.as_deref().unwrap_or_default(), event);
+                    continue;
+                }
+            };
+            let written = self.context.write(name, query, write).await?;
+            learn(&written);
+            version = written.version();
+        }
+        Ok(())
     }
 }

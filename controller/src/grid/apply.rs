@@ -12,21 +12,25 @@ use spread_core::{
 };
 use spread_shared::cluster::{Error, Query, Result, Write};
 
+use super::unit::UnitError;
 use crate::extension::Scope;
 
-/// By kind and name, a hash of what was last applied together with what came of it.
+/// For each object, a hash of the manifest that was last applied and of the object that resulted. While
+/// neither changes, another apply would have no effect.
 #[derive(Default)]
 pub struct Applied(HashMap<(ChildKind, String), u64>);
 
 impl Applied {
-    /// Returns the object as it now is. `live` is ours, if the list had it.
+    /// Returns the object as it is after the apply. `live` is the object, if the inventory has it.
     pub async fn apply(
         &mut self,
         scope: &Scope<'_>,
         grid: &StatefulGrid,
-        (kind, name, mut wanted): (ChildKind, &str, Value),
+        kind: ChildKind,
+        name: &str,
+        mut wanted: Value,
         live: Option<&Child>,
-    ) -> Result<Child> {
+    ) -> Result<Child, UnitError> {
         let (key, desired) = ((kind, name.to_owned()), wanted.to_string());
         let keys: Vec<_> =
             entries(&wanted["metadata"]["annotations"]).map(|(key, _)| key.clone()).collect();
@@ -47,7 +51,7 @@ impl Applied {
             if !(live.is_owned(grid) || live.is_orphan(grid)) {
                 let why =
                     format!("{kind:?} {name} exists and is not this grid's; remove or rename it");
-                return Err(Error::Refused(why));
+                return Err(UnitError::Impossible(why));
             }
             if let Some(managers) = live.managers_with_manual_edits_as_ours() {
                 let version = &live.metadata.resource_version;
@@ -80,7 +84,7 @@ pub async fn changes_pods(scope: &Scope<'_>, mut wanted: Value, live: &Child) ->
     Ok(pod_template(scope, live.name(), wanted).await? != live.spec["template"])
 }
 
-/// The one that a StatefulSet of this name would have after this apply.
+/// The pod template that a StatefulSet of this name would have after this apply, by a dry run.
 pub async fn pod_template(scope: &Scope<'_>, name: &str, mut wanted: Value) -> Result<Value> {
     wanted["metadata"]["name"] = json!(name);
     let query = query(ChildKind::StatefulSet, &scope.id.namespace).named(name);
@@ -88,7 +92,8 @@ pub async fn pod_template(scope: &Scope<'_>, name: &str, mut wanted: Value) -> R
     Ok(scope.cluster().write::<Value>(&query, apply).await?["spec"]["template"].clone())
 }
 
-/// Changes some fields of a StatefulSet that is no longer rendered, if they differ.
+/// Sets these fields of a StatefulSet's `spec`, if they differ. A unit that is being removed is changed
+/// in this way, since the grid no longer says what the rest of its StatefulSet should be.
 pub async fn amend(scope: &Scope<'_>, live: &Child, spec: Value) -> Result<Child> {
     if spec.as_object().into_iter().flatten().all(|(field, value)| live.spec[field] == *value) {
         return Ok(live.clone());

@@ -1,82 +1,61 @@
-//! Growing a unit's claims, and replacing its StatefulSet beneath its pods.
+//! Growing a unit's claims, and replacing its StatefulSet without restarting its pods.
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::api::Patch;
-use serde_json::{Value, json};
+use serde_json::Value;
 use spread_core::{
     clock::Clock,
     event::Event,
-    grid::{Child, MANAGER, Replacement, UnitGoal, UnitPhase, claims},
+    grid::{Child, MANAGER, ReplaceStep, Resize, claims, headless_name},
 };
 use spread_shared::cluster::{Error, Query, Result, Write};
 
-use super::{apply, inventory::RECHECK, unit::Unit};
+use super::{
+    apply,
+    unit::{Unit, UnitError},
+};
 
-/// The field manager of what others had added to a StatefulSet that was replaced. Ours would drop it.
+/// The field manager of the annotations that others had added to a StatefulSet before we replaced it.
 const KEEPER: &str = "workloadspread-kept";
 
 impl Unit<'_> {
     /// Takes one step towards claims of the declared size.
-    pub(super) async fn resize(&mut self, set: &Child) -> Result {
-        let is_ours =
-            self.plan.goal == UnitGoal::Wanted && !self.plan.is_left_alone && !self.is_held;
-        let wanted = self.plan.blueprint.stateful_set(self.plan.desired).ok().filter(|_| is_ours);
-        let are_resized = wanted
-            .as_ref()
-            .map_or(Ok(false), |wanted| claims::are_resized(&wanted["spec"], &set.spec));
-        // A new StatefulSet has adopted the pods once it has observed its spec.
-        if are_resized != Ok(true)
-            && self.plan.live.is_some()
-            && set.set.is_observed
-            && !set.is_deleting()
-        {
-            self.plan.status.replacement = None;
-        }
-        let are_resized = are_resized.map_err(Error::Refused)?;
-        match wanted {
-            Some(wanted) if are_resized || !self.plan.status.growing_claims.is_empty() => {
-                self.grow(&wanted["spec"], set).await?;
-                if are_resized {
-                    self.replace(wanted, set).await?;
-                }
-            }
-            None if self.plan.goal == UnitGoal::Removed => self.plan.status.growing_claims.clear(),
-            _ => {}
-        }
-        let status = &mut self.plan.status;
-        if are_resized || status.replacement.is_some() || !status.growing_claims.is_empty() {
-            self.scope.requeue_in(RECHECK);
-            if status.phase == UnitPhase::Ready {
-                status.phase = UnitPhase::Updating;
+    pub(super) async fn resize(&mut self, set: &Child) -> Result<(), UnitError> {
+        let resize = self.plan.next_resize(set).map_err(UnitError::Impossible)?;
+        let replaces_set = resize.as_ref().is_some_and(|resize| resize.replaces_set);
+        if let Some(Resize { wanted, .. }) = resize {
+            self.grow(&wanted["spec"], set).await?;
+            if replaces_set {
+                self.replace(wanted, set).await?;
             }
         }
+        self.plan.report_resize(replaces_set);
         Ok(())
     }
 
-    /// None is changed unless all can be.
-    async fn grow(&mut self, wanted: &Value, set: &Child) -> Result {
-        let (scope, all) =
-            (self.scope, Query::all::<PersistentVolumeClaim>(&self.scope.id.namespace));
+    /// Every patch is first sent as a dry run, so that no claim changes unless all of them can.
+    async fn grow(&mut self, wanted: &Value, set: &Child) -> Result<(), UnitError> {
+        let scope = self.scope;
+        let all = Query::all::<PersistentVolumeClaim>(&scope.id.namespace);
         let listed = self.claims.get_or_try_init(|| scope.cluster().list(&all)).await?;
-        claims::check_shrinking(wanted, set, listed).map_err(Error::Refused)?;
+        claims::check_shrinking(wanted, set, listed).map_err(UnitError::Impossible)?;
         let growths = claims::growths(wanted, set, listed);
         for dry_run in [true, false] {
-            for (claim, patch) in
-                growths.iter().filter_map(|one| Some((one.claim, one.patch.clone()?)))
-            {
-                let (query, write) = (
-                    all.clone().named(claim),
-                    Write::Managed { patch: Patch::Merge(patch), manager: MANAGER, dry_run },
-                );
-                let written = match dry_run {
-                    true => scope.cluster().write(&query, write).await,
-                    false => scope.context.write("grow", &query, write).await,
+            for growth in &growths {
+                let (claim, Some(patch)) = (growth.claim, growth.patch.clone()) else { continue };
+                let query = all.clone().named(claim);
+                let write =
+                    Write::Managed { patch: Patch::Merge(patch), manager: MANAGER, dry_run };
+                let written = if dry_run {
+                    scope.cluster().write(&query, write).await
+                } else {
+                    scope.context.write("grow", &query, write).await
                 };
                 written.map_err(|error| match error {
-                    Error::Refused(why) => Error::Refused(format!(
+                    Error::Refused(why) => UnitError::Impossible(format!(
                         "claim {claim} cannot grow; set its size back, or mend this: {why}"
                     )),
-                    other => other,
+                    other => UnitError::Request(other),
                 })?;
             }
         }
@@ -85,58 +64,39 @@ impl Unit<'_> {
         Ok(())
     }
 
-    /// What the next StatefulSet needs is in the status before this one goes.
+    /// Takes one step towards deleting the `set`. A later reconcile makes its successor.
     async fn replace(&mut self, mut wanted: Value, set: &Child) -> Result {
-        let (scope, status) = (self.scope, &mut self.plan.status);
-        let Some(replacement) =
-            Replacement::of(&wanted["spec"], set).filter(|_| status.drain.is_none())
-        else {
-            return Ok(());
-        };
+        let scope = self.scope;
+        let Some(replacement) = self.plan.replacement(&wanted, set) else { return Ok(()) };
         replacement.annotate(&mut wanted);
-        // No unit has such a name, so this is what a new one would get.
-        if apply::pod_template(scope, &format!("{}-headless", set.name()), wanted).await?
-            != set.spec["template"]
-        {
-            let why = "others have added to its pod template, so a new StatefulSet with other claims would restart its pods; \
-                       add the same to the grid's template";
-            (status.replacement, status.message) = (None, Some(why.into()));
-            return Ok(());
+        // No StatefulSet of a unit has such a name, so the dry run shows what a new one would get.
+        let next_template = apply::pod_template(scope, &headless_name(set.name()), wanted).await?;
+        match self.plan.replace_step(replacement, &next_template, set) {
+            ReplaceStep::Keep => return Ok(()),
+            ReplaceStep::Record => {}
+            ReplaceStep::Orphan => self.orphan(set).await?,
         }
         scope.requeue_now();
-        if status.replacement.replace(replacement.clone()) != Some(replacement) {
-            return Ok(());
-        }
-        let query = apply::query(set.kind, &scope.id.namespace).named(set.name());
-        match scope.context.write("replace", &query, Write::Orphan(set.version())).await {
-            Ok(_) => scope.publish(Event::normal(
-                "UnitResized",
-                format!("Unit {} gets claims of another size", status.name),
-            )),
-            Err(Error::Conflict) => {}
-            Err(error) => return Err(error),
-        }
         Ok(())
     }
 
-    /// Hands the annotations of a replacement back to another field manager.
-    pub(super) async fn disown_annotations(&self) -> Result {
-        let found = self
-            .plan
-            .status
-            .replacement
-            .clone()
-            .zip(self.plan.live.filter(|live| !live.is_deleting()));
-        let Some((mut replacement, live)) = found else { return Ok(()) };
-        let present = &live.spec["template"]["metadata"]["annotations"];
-        replacement.annotations.retain(|key, value| present[key] == *value);
-        if replacement.annotations.is_empty() {
-            return Ok(());
+    /// Deletes the `set` without its pods, unless it has changed since it was read.
+    async fn orphan(&mut self, set: &Child) -> Result {
+        let query = apply::query(set.kind, &self.scope.id.namespace).named(set.name());
+        match self.scope.context.write("replace", &query, Write::Orphan(set.version())).await {
+            Ok(_) => {
+                let message = format!("Unit {} gets claims of another size", self.plan.status.name);
+                self.scope.publish(Event::normal("UnitResized", message));
+                Ok(())
+            }
+            Err(Error::Conflict) => Ok(()),
+            Err(error) => Err(error),
         }
-        let metadata = json!({"name": live.name(), "uid": live.metadata.uid});
-        let mut kept =
-            json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": metadata});
-        replacement.annotate(&mut kept);
+    }
+
+    /// Makes [`KEEPER`] a manager of the annotations that a replacement has carried over.
+    pub(super) async fn keep_annotations(&self) -> Result {
+        let Some((live, kept)) = self.plan.kept_annotations() else { return Ok(()) };
         let query = apply::query(live.kind, &self.scope.id.namespace).named(live.name());
         let write = Write::Managed { patch: Patch::Apply(kept), manager: KEEPER, dry_run: false };
         self.scope.context.write("apply", &query, write).await.map(drop)

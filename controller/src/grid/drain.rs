@@ -1,149 +1,110 @@
-//! The drain of one of a unit's members.
+//! Carrying out what a unit's plan says about its drain.
 
-use std::{collections::HashSet, sync::atomic::Ordering};
+use std::sync::atomic::Ordering;
 
 use spread_core::{
     api::marks,
     clock::Clock,
-    drain::{Drain, DrainCause, DrainPhase},
-    event::Event,
-    grid::{UnitGoal, UnitMembers},
+    drain::{Drain, DrainPhase},
+    grid::{Advance, DrainPlan, DrainStep, Removal},
     objects::Endpoint,
 };
 use spread_shared::cluster::Result;
 
-use super::{inventory::RECHECK, unit::Unit};
+use super::{RECHECK_PAUSES, unit::Unit};
 use crate::extension::{
-    drain::{AWAIT, DrainRequest, Peers, Progress},
+    drain::{DrainRequest, POD_POLL, Peers, Progress},
     removal,
 };
 
 impl Unit<'_> {
     pub(super) async fn drain(&mut self, is_written: bool) -> Result {
-        let (set, stand_in) = (self.plan.set.clone(), self.plan.stand_in());
-        let pods = self.plan.pods_with(stand_in.as_ref());
-        let mut members = self.plan.members(&set, &pods);
-        members.unit.is_updating =
-            is_written && self.plan.goal == UnitGoal::Wanted && self.plan.lack().is_none();
-        if let Some(pod) = members.in_the_way() {
-            removal::delete(self.scope, pod, "it is down, and blocks an update").await?;
-        } else if members.is_waiting_for_recovery() {
-            self.scope.requeue_in(RECHECK);
+        let DrainPlan { blocker, awaits_recovery, step } = self.plan.drain_plan(is_written);
+        if let Some(pod) = blocker {
+            removal::delete(self.scope, &pod, "it is down, and blocks an update").await?;
         }
-        let Some(mut drain) = self.plan.status.drain.clone() else {
-            if is_written && let Err(why) = self.start(members).await {
-                self.plan.status.message = Some(why);
-                self.scope.requeue_in(RECHECK);
+        // The time that a pod has to recover is short, so this needs no backoff.
+        if awaits_recovery {
+            self.scope.requeue_in(RECHECK_PAUSES.0);
+        }
+        match step {
+            DrainStep::Nothing => {}
+            DrainStep::Blocked(why) => self.plan.wait_for(why),
+            DrainStep::AwaitStart => self.scope.requeue_in(POD_POLL),
+            DrainStep::Start { drain, disrupts } => self.start(drain, disrupts).await,
+            DrainStep::Supersede(successor) => {
+                self.plan.supersede_drain(successor);
+                self.scope.requeue_now();
             }
-            return Ok(());
-        };
-        if let Some(successor) = members.successor(&drain) {
-            self.ended = drain.is_ended_by(&successor).then_some(drain);
-            self.plan.status.drain = Some(successor);
-            self.scope.requeue_now();
-            return Ok(());
+            DrainStep::Advance(mut advance) => {
+                self.plan.is_calling = advance.is_calling();
+                let has_ended = self.advance(&mut advance).await?;
+                self.plan.note_advanced(*advance, has_ended);
+            }
         }
-        let has_ended = self.go_on(members, stand_in.as_ref(), &mut drain).await?;
-        let stuck = pods.iter().find(|pod| pod.id.name == drain.pod && pod.uid != drain.uid);
-        let waited = self.scope.now.duration_since(drain.started_at.0);
-        if let Some(pod) = stuck
-            && waited >= self.scope.context.node_wait()
-        {
-            let why = pod.unschedulable.as_deref().unwrap_or("it is not ready");
-            self.plan.status.message = Some(format!("it waits for pod {}: {why}", drain.pod));
-        }
-        (self.plan.status.drain, self.ended) =
-            if has_ended { (None, Some(drain)) } else { (Some(drain), None) };
         Ok(())
     }
 
-    /// Begins the next drain if there is one, or says what that waits for.
-    async fn start(&mut self, members: UnitMembers<'_>) -> Result<(), String> {
-        let (scope, drained) = (self.scope, &self.plan.grid.previous.drained_pods);
-        let Some(drain) = members.start(drained)? else {
-            if members.unit.staying().any(|pod| drained.contains(&pod.id.name)) {
-                scope.requeue_in(AWAIT);
+    /// Puts the drain in the status. If it `disrupts` a pod, the budget must allow that, and no other
+    /// unit may be draining.
+    async fn start(&mut self, drain: Drain, disrupts: Option<&Endpoint>) {
+        let scope = self.scope;
+        if let Some(pod) = disrupts {
+            if self.may_disrupt.load(Ordering::Relaxed)
+                && let Err(why) = removal::may_evict(scope, pod).await
+            {
+                return self.plan.wait_for(format!("pod {}: {why}", drain.pod));
             }
-            return Ok(());
-        };
-        let pod = self.plan.pods.iter().find(|pod| pod.uid == drain.uid && pod.is_ready());
-        if drain.is_under_way()
-            && let Some((pod, may_disrupt)) = pod.zip(self.may_disrupt)
-        {
-            if may_disrupt.load(Ordering::Relaxed) {
-                let answer = removal::may_evict(scope, pod).await;
-                answer.map_err(|why| format!("pod {}: {why}", drain.pod))?;
-            }
-            if !may_disrupt.swap(false, Ordering::Relaxed) {
-                scope.requeue_in(AWAIT);
-                return Ok(());
+            // Another unit may have started a drain while the budget was being asked.
+            if !self.may_disrupt.swap(false, Ordering::Relaxed) {
+                return scope.requeue_in(POD_POLL);
             }
         }
-        if let Some(cause) = drain.cause {
-            let message = format!("Draining {} for {cause:?}", drain.pod);
-            scope.publish(Event::normal("DrainStarted", message));
+        if let Some(event) = self.plan.start_drain(drain) {
+            scope.publish(event);
         }
         scope.requeue_now();
-        (self.is_calling, self.plan.status.drain) = (drain.is_under_way(), Some(drain));
-        Ok(())
     }
 
-    /// Takes one step, and returns whether the drain has ended.
-    async fn go_on(
-        &mut self,
-        members: UnitMembers<'_>,
-        stand_in: Option<&Endpoint>,
-        drain: &mut Drain,
-    ) -> Result<bool> {
-        let (scope, declared, unit) = (self.scope, self.plan.grid.declared, members.unit);
-        // The work of a unit's last pod goes to the other units.
-        let mut uids: HashSet<_> = unit
-            .staying()
-            .filter(|pod| pod.id.name != drain.pod)
-            .map(|pod| pod.uid.clone())
-            .collect();
-        if uids.is_empty() {
-            uids.clone_from(&self.plan.grid.inventory.staying);
-        }
-        // An update keeps the member and its data, and the repair of a pod that is down must get through.
-        let is_update = drain.cause == Some(DrainCause::Update);
-        let may_be_none =
-            is_update && !unit.pods.iter().any(|pod| pod.uid == drain.uid && pod.is_ready());
-        let is_hooked =
-            !drain.is_under_way() || drain.cause.is_none_or(|why| declared.drains_on(why));
+    /// Takes one step of the drain, and returns whether the drain has ended.
+    async fn advance(&mut self, advance: &mut Advance<'_>) -> Result<bool> {
+        let (scope, drainer) = (self.scope, &mut self.state.drainer);
         let request = DrainRequest {
-            hook: if is_hooked { declared.drain.as_ref() } else { None },
-            stand_in,
+            hook: advance.hook,
+            stand_in: advance.stand_in.as_ref(),
             unit: self.plan.blueprint.unit,
             peers: Peers {
                 selector: format!("{}={}", marks::GRID, scope.id.name),
-                uids,
-                may_be_none,
+                uids: advance.peers.clone(),
+                may_be_none: advance.may_lack_peers,
             },
-            is_wanted: members.is_wanted(drain),
-            is_replaced: members.is_replaced(drain),
+            is_wanted: advance.is_wanted,
+            is_replaced: advance.is_replaced,
         };
-        self.is_calling = request.is_wanted && drain.phase == DrainPhase::Draining;
-        let drainer = &mut self.state.drainer;
-        match drainer.advance(scope, drain, request).await? {
+        match drainer.advance(scope, &mut advance.drain, request).await? {
+            Progress::Nothing => {}
             Progress::Prepare(pod) => {
-                let is_free = is_update || self.may_disrupt.is_none();
-                let answer = if is_free { Ok(()) } else { removal::may_evict(scope, &pod).await };
-                if drainer.note_budget(scope, drain, answer) {
-                    drain.phase = DrainPhase::Removing;
+                let answer = if advance.asks_budget {
+                    removal::may_evict(scope, &pod).await
+                } else {
+                    Ok(())
+                };
+                if drainer.note_budget(scope, &mut advance.drain, answer) {
+                    advance.drain.phase = DrainPhase::Removing;
                 }
             }
-            Progress::Remove(_) if !unit.set.is_observed => {}
-            Progress::Remove(pod) if is_update && pod.is_ready() => {
-                drainer.evict(scope, drain, &pod, "its grid is being updated").await;
-            }
-            // A scale-down removes its pod by the size that the next reconcile gives the StatefulSet,
-            // which leaves it there while a lower pod is not ready.
-            Progress::Remove(pod) if is_update || members.is_scaled_away(drain) => {
-                removal::delete(scope, &pod, "its grid is being updated or shrunk").await?;
-                scope.requeue_now();
-            }
-            Progress::Remove(_) | Progress::Nothing => {}
+            Progress::Remove(pod) => match advance.removal(&pod) {
+                Removal::Wait => {}
+                Removal::Evict => {
+                    drainer
+                        .evict(scope, &mut advance.drain, &pod, "its grid is being updated")
+                        .await;
+                }
+                Removal::Delete => {
+                    removal::delete(scope, &pod, "its grid is being updated or shrunk").await?;
+                    scope.requeue_now();
+                }
+            },
             Progress::Finished => return Ok(true),
         }
         Ok(false)

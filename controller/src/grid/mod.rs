@@ -1,14 +1,15 @@
-//! The StatefulGrid: deciding which units it has, and reconciling each on its own.
+//! The StatefulGrid: reading what it has, and carrying out what [`spread_core::grid`] decides.
 
 mod apply;
 mod claims;
 mod drain;
-mod inventory;
+mod observe;
 mod unit;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, atomic::AtomicBool},
+    time::{Duration, Instant},
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -17,15 +18,14 @@ use kube::{ResourceExt, core::PartialObjectMeta};
 use spread_core::{
     api::marks,
     clock::Clock,
-    condition::Verdict,
-    drain::Drain,
     grid::{
-        self, Blueprint, ChildKind, GridSnapshot, Standing, StatefulGrid, StatefulGridStatus,
-        UnitGoal, UnitPlan,
+        self, Blueprint, ChildKind, GridPlan, GridReason, GridSnapshot, StatefulGrid,
+        StatefulGridStatus, UnitOutcome,
     },
     objects::Id,
 };
 use spread_shared::{
+    backoff::Backoff,
     cache::Stored,
     cluster::{Event, Result},
 };
@@ -39,19 +39,30 @@ use crate::{
     runtime::Queue,
 };
 
-/// The metadata of a child, of either kind.
-type Header = Stored<PartialObjectMeta<Service>>;
+/// The metadata of a StatefulSet or a Service. The type parameter makes no difference.
+type ChildMetadata = Stored<PartialObjectMeta<Service>>;
 
 const CONCURRENT_UNITS: usize = 16;
+/// The first and the longest pause between checks of what no watch reports: a dependency, a Secret, a
+/// claim, a budget, or an object that has a unit's name and is not the grid's.
+const RECHECK_PAUSES: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(15));
 
 #[derive(Default)]
 pub struct GridOperator {
+    /// One entry for each unit that has a goal.
     units: BTreeMap<String, UnitState>,
+    /// Set while the grid waits for something that no watch reports.
+    recheck: Option<Recheck>,
+}
+
+struct Recheck {
+    backoff: Backoff,
+    due: Instant,
 }
 
 impl Operator for GridOperator {
     type Object = StatefulGrid;
-    type Reason = &'static str;
+    type Reason = GridReason;
     type Shared = ();
     const KIND: &str = "StatefulGrid";
     const GAUGES: &[Gauge<StatefulGridStatus>] = &[
@@ -61,7 +72,7 @@ impl Operator for GridOperator {
         }),
         ("grid_ready_units", "Units that are ready", |status| status.ready_units),
     ];
-    const ROUTINE: &[&str] = &["Progressing", "WaitingForDependency"];
+    const ROUTINE: &[GridReason] = &[GridReason::Progressing, GridReason::WaitingForDependency];
 
     fn conditions(status: &StatefulGridStatus) -> &[Condition] {
         &status.conditions
@@ -71,15 +82,17 @@ impl Operator for GridOperator {
         &queues.grids
     }
 
-    /// A pod that matters to a unit changes its StatefulSet's status, so pods need no watch.
+    /// Pods need no watch, since a change that matters to a unit shows in its StatefulSet's status.
     async fn watch(context: &Arc<Context>, _: &Arc<()>) {
         let follow = |kind| {
             context.cluster().watch(&apply::query(kind, "").labelled(marks::GRID).metadata())
         };
         let mut events = stream::select(follow(ChildKind::StatefulSet), follow(ChildKind::Service));
         while let Some(event) = events.next().await {
-            let (Event::<Header>::Applied(child) | Event::Deleted(child)) = event else { continue };
-            // By its owner, since a label that was changed by hand is still to be repaired.
+            let (Event::<ChildMetadata>::Applied(child) | Event::Deleted(child)) = event else {
+                continue;
+            };
+            // Someone may have edited the child's label, so its grid is found by the owner reference.
             for owner in child.guard.owner_references().iter().filter(|one| one.kind == Self::KIND)
             {
                 context.queues.grids.wake(&Id::new(&child.id.namespace, &owner.name));
@@ -95,132 +108,99 @@ impl Operator for GridOperator {
         (): &(),
     ) -> Result {
         let (previous, declared) = (&grid.status.clone().unwrap_or_default(), &grid.spec);
-        let mut discovered = BTreeSet::new();
-        if let Some(label) = &declared.node_label {
-            scope.requeue_on_node_change();
-            let store = scope.context.store.read();
-            let values = store.all_nodes().filter_map(|node| node.labels.get(label));
-            discovered.extend(values.filter(|value| !value.is_empty()).cloned());
-        }
-        let names: BTreeSet<_> =
-            declared.units.iter().map(|unit| &unit.name).chain(&discovered).collect();
-        let wanted = |grid| Vec::from_iter(names.iter().map(|unit| Blueprint { grid, unit }));
-        let is_budgeted = inventory::is_budgeted(scope, &wanted(grid)).await?;
+        let discovered = observe::discovered_units(scope, declared);
+        let names = grid::wanted_units(declared, &discovered);
+        let blueprints = |grid| Vec::from_iter(names.iter().map(|unit| Blueprint { grid, unit }));
+        let is_budgeted = grid::is_budgeted(observe::budgets(scope).await?, &blueprints(grid));
         let evicting = if is_budgeted { grid::evicting_updates(grid) } else { None };
-        let grid = evicting.as_ref().unwrap_or(grid);
+        let effective = evicting.as_ref().unwrap_or(grid);
+        let wanted = &blueprints(effective);
 
-        let mut inventory = inventory::read(scope, grid).await?;
-        let draining = previous
-            .units
-            .iter()
-            .filter(|unit| unit.drain.is_some() || unit.replacement.is_some())
-            .map(|unit| &unit.name);
-        let existing = inventory.objects.keys().chain(draining).cloned().collect();
-        let goals =
-            grid::unit_goals(&grid.spec, &discovered, &existing, &previous.units, scope.now);
-        inventory.want(grid, &wanted(grid));
-        inventory::read_needs(scope, grid, &wanted(grid), &mut inventory).await?;
-        // They are in the status before any of them starts.
-        let forgotten = inventory.forgotten(previous, &wanted(grid));
-        if !forgotten.is_empty() && !scope.is_deleting() {
-            let mut status = previous.clone();
-            status.drained_pods.extend(forgotten);
+        let mut inventory = observe::inventory(scope, effective).await?;
+        let existing = inventory.existing_units(previous);
+        let goals = &grid::unit_goals(declared, &discovered, &existing, &previous.units, scope.now);
+        inventory.adopt(effective, wanted);
+        observe::needs(scope, &effective.spec, wanted, &mut inventory).await?;
+        let snapshot = GridSnapshot {
+            declared,
+            effective,
+            goals,
+            wanted,
+            inventory: &inventory,
+            previous,
+            used_hooks: &scope.used_hooks,
+            is_budgeted,
+            is_deleting: scope.is_deleting(),
+            node_wait: scope.context.node_wait(),
+            now: scope.now,
+        };
+        if let Some((status, ready)) = snapshot.record_drained_pods() {
             scope.requeue_now();
-            let ready = Verdict::no("Progressing", "Members from before get undo when they start");
-            return scope.commit(&status, &[ready.any()], scope.holds_drain()).await;
+            return scope.commit(&status, &[ready.any()], scope.has_finalizer()).await;
         }
         self.units.retain(|name, _| goals.contains_key(name));
         for name in goals.keys() {
             self.units.entry(name.clone()).or_default();
         }
+        let stale = self.stale_units(scope, &snapshot).await?;
 
-        let is_taken = previous.units.iter().flat_map(|unit| &unit.drain).any(Drain::is_under_way);
-        let may_disrupt = is_budgeted.then(|| AtomicBool::new(!is_taken));
-        let (is_deleting, now, may_disrupt) =
-            (scope.is_deleting(), scope.now, may_disrupt.as_ref());
-        let snapshot = GridSnapshot { declared, inventory: &inventory, previous, is_deleting, now };
-        let standings = self.standings(scope, (grid, &goals), &snapshot).await?;
-        let turns = grid::turns(declared, &standings);
-        let held: BTreeSet<_> =
-            standings.iter().filter(|one| one.is_held()).map(|one| one.unit).collect();
-        if !held.is_disjoint(&turns) {
-            scope.requeue_now();
-        }
-        let (claims, mut units) = (&OnceCell::new(), Vec::new());
-        for ((unit, state), goal) in self.units.iter_mut().zip(goals.values()) {
-            let mut plan = UnitPlan::new(&snapshot, Blueprint { grid, unit }, *goal);
-            let is_held = held.contains(&**unit) || plan.lack().is_some();
-            plan.status.has_turn = turns.contains(&**unit);
-            let unit = Unit {
-                scope,
-                plan,
-                state,
-                may_disrupt,
-                claims,
-                is_held,
-                ended: None,
-                is_calling: false,
-            };
-            units.push(Box::pin(unit.reconcile()));
-        }
-        let mut units = stream::iter(units).buffer_unordered(CONCURRENT_UNITS);
+        let outcomes = self.act(scope, grid::step(&snapshot, &stale)).await;
 
-        let drained_pods = previous.drained_pods.clone();
-        let mut status = StatefulGridStatus { drained_pods, ..StatefulGridStatus::default() };
-        let (hook, used) = (declared.drain.as_ref(), &scope.used_hooks);
-        let (mut troubles, mut is_calling) = (Vec::new(), false);
-        while let Some((Unit { plan, state, ended, is_calling: calls, .. }, exists)) =
-            units.next().await
-        {
-            if let Some(drain) = ended {
-                drain.remember(&mut status.drained_pods, used.of(&drain.pod).or(hook));
-            }
-            is_calling |= calls;
-            let drain = plan.status.drain.as_ref();
-            troubles.extend(drain.and_then(|drain| {
-                state.drainer.trouble(scope, drain, hook).map(|why| why.convert())
-            }));
-            if exists || drain.is_some() {
-                status.units.push(plan.status);
-            }
+        let end = grid::conclude(&snapshot, outcomes);
+        let has_changed = end.status.units != previous.units
+            || grid.metadata.generation != previous.observed_generation;
+        if has_changed || !end.needs_recheck {
+            self.recheck = None;
         }
-        status.units.sort_by(|a, b| a.name.cmp(&b.name));
-        let drains: Vec<_> = status.units.iter().flat_map(|unit| &unit.drain).collect();
-        scope.keep_hooks(used.next(hook, &drains, &status.drained_pods, is_calling));
-        let holds_drain =
-            !drains.is_empty() || status.units.iter().any(|unit| unit.replacement.is_some());
-        let ready = grid::total(&mut status, !names.is_empty());
-        let trouble = troubles.into_iter().min_by(|a, b| a.message.cmp(&b.message));
-        scope.commit(&status, &[trouble.unwrap_or(ready).any()], holds_drain).await
+        if end.needs_recheck {
+            self.schedule_recheck(scope);
+        }
+        scope.keep_hooks(end.hooks);
+        scope.commit(&end.status, &[end.ready.any()], end.needs_finalizer).await
     }
 }
 
 impl GridOperator {
-    /// Those of the wanted units.
-    async fn standings<'a>(
+    /// The wanted units whose StatefulSet has another pod template than the grid would give it.
+    async fn stale_units<'a>(
         &mut self,
         scope: &Scope<'_>,
-        (grid, goals): (&StatefulGrid, &'a BTreeMap<String, UnitGoal>),
         snapshot: &GridSnapshot<'a>,
-    ) -> Result<Vec<Standing<'a>>> {
-        if snapshot.is_deleting {
-            return Ok(Vec::new());
-        }
-        let mut standings = Vec::new();
-        for ((unit, goal), state) in goals.iter().zip(self.units.values_mut()) {
-            let previous = snapshot.previous.units.iter().find(|status| status.name == *unit);
-            let (blueprint, inventory) = (Blueprint { grid, unit }, snapshot.inventory);
-            let live = inventory.stateful_set(blueprint).filter(|live| !live.is_deleting());
-            if *goal == UnitGoal::Wanted {
-                standings.push(Box::pin(async move {
-                    let is_stale = match live {
-                        Some(live) => state.is_stale(scope, blueprint, live).await?,
-                        None => false,
-                    };
-                    Ok(Standing { unit, set: live.map(|live| &live.set), is_stale, previous })
+    ) -> Result<BTreeSet<&'a str>> {
+        let mut checks = Vec::new();
+        for (unit, state) in snapshot.goals.keys().zip(self.units.values_mut()) {
+            if let Some(live) = snapshot.set_to_update(unit) {
+                checks.push(Box::pin(async move {
+                    let is_stale = state.is_stale(scope, snapshot.blueprint(unit), live).await;
+                    is_stale.map(|is_stale| is_stale.then_some(unit.as_str()))
                 }));
             }
         }
-        stream::iter(standings).buffered(CONCURRENT_UNITS).try_collect().await
+        let stale: Vec<_> = stream::iter(checks).buffered(CONCURRENT_UNITS).try_collect().await?;
+        Ok(stale.into_iter().flatten().collect())
+    }
+
+    /// Carries out the units' plans side by side. A unit that fails does not stop the others.
+    async fn act(&mut self, scope: &Scope<'_>, plan: GridPlan<'_>) -> Vec<UnitOutcome> {
+        if plan.grants_turn {
+            scope.requeue_now();
+        }
+        let (may_disrupt, claims) = (&AtomicBool::new(plan.may_disrupt), &OnceCell::new());
+        let mut units = Vec::new();
+        for (plan, state) in plan.units.into_iter().zip(self.units.values_mut()) {
+            units.push(Box::pin(Unit { scope, plan, state, may_disrupt, claims }.reconcile()));
+        }
+        stream::iter(units).buffer_unordered(CONCURRENT_UNITS).collect().await
+    }
+
+    /// The pause grows each time that it runs out, and not when something else wakes the grid.
+    fn schedule_recheck(&mut self, scope: &Scope<'_>) {
+        let now = scope.instant();
+        let first = || Recheck { backoff: Backoff::new(RECHECK_PAUSES), due: now };
+        let recheck = self.recheck.get_or_insert_with(first);
+        if recheck.due <= now {
+            recheck.due = now + recheck.backoff.pause();
+        }
+        scope.requeue_at(recheck.due);
     }
 }

@@ -12,12 +12,14 @@ use crate::hook::{Hook, Step};
 pub struct DrainHook {
     #[serde(flatten)]
     pub hook: Hook,
-    /// Run when a drain is withdrawn, and on a replacement of the same name.
+    /// Steps that take a drain back. They run when a drained pod stays after all, and for a replacement
+    /// that has the drained pod's name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub undo: Vec<Step>,
-    /// When onTimeout applies. Defaults to 900.
+    /// How many seconds a drain may take before onTimeout applies. Defaults to 900.
     pub timeout_seconds: Option<i32>,
-    /// Block, the default, keeps trying. Proceed removes the pod undrained.
+    /// What happens after timeoutSeconds. Block, the default, keeps the pod and keeps trying. Proceed
+    /// removes the pod without a drain.
     pub on_timeout: Option<OnTimeout>,
 }
 
@@ -27,7 +29,8 @@ pub enum OnTimeout {
     Proceed,
 }
 
-/// The one pod that is on its way out. It is written before the first call, so a restart resumes.
+/// The drain of one pod. It is stored before the hook is first called, so a controller that restarts
+/// resumes it.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
@@ -38,17 +41,18 @@ pub struct Drain {
     pub uid: String,
     /// Draining, Drained, Removing and AwaitingReplacement in turn, or Undoing.
     pub phase: DrainPhase,
-    /// When the drain began, or its undoing.
+    /// When the drain began, or when it entered AwaitingReplacement or Undoing.
     pub started_at: Time,
     /// The subset or workload that the pod leaves.
     pub from: Option<String>,
     /// The subset or workload that takes over.
     pub to: Option<String>,
-    /// Why the pod of a StatefulSet goes.
+    /// Why the pod is removed, if it belongs to a StatefulSet: ScaleDown or Update.
     pub cause: Option<DrainCause>,
-    /// In a handover, the size that is lowered by one.
+    /// In a handover, the size of the workload before it is lowered by one.
     pub replicas: Option<i32>,
-    /// The restarts of the pod's containers when it was drained. A further one voids the drain.
+    /// How often the pod's containers had restarted when it was drained. After a further restart, the
+    /// pod is drained again.
     pub restarts: Option<i32>,
     /// Whether undo has succeeded.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

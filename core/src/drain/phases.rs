@@ -1,4 +1,4 @@
-//! The phases of a drain. Whoever removes the pod says only whether it still wants to.
+//! The phases of a drain. The kind that removes the pod supplies only the [`Facts`].
 
 use std::borrow::Cow;
 
@@ -11,19 +11,20 @@ use crate::{
 };
 
 const DEFAULT_TIMEOUT_SECONDS: i32 = 900;
-/// How long a hook that the spec no longer has is tried. It may have gone because it never worked.
+/// How long we try the undo of a hook that the spec no longer has. The user may have removed that hook
+/// because it never worked.
 const RETIRED_TIMEOUT_SECONDS: i32 = 120;
-/// The most drained pods that are remembered, the latest ones.
+/// How many names of drained pods are remembered. The oldest are dropped.
 const MAX_DRAINED: usize = 1000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Facts<'a> {
     pub hook: Option<&'a DrainHook>,
-    /// The pod of the drain's name, read afresh. It may be a replacement.
+    /// The pod that has the drain's pod name, read afresh. It may be a replacement.
     pub pod: Option<&'a Endpoint>,
     /// Whether the reason for removing the pod still holds.
     pub is_wanted: bool,
-    /// Whether the workload is whole again without it.
+    /// Whether the workload is whole again without the drained pod.
     pub is_replaced: bool,
 }
 
@@ -87,12 +88,14 @@ impl Drain {
         }
     }
 
-    /// Whether no process has started since it passed. A new one may have taken work again.
+    /// Whether no container has started since the steps passed. A new process may have taken work
+    /// again.
     pub(crate) fn is_of_run(&self, pod: &Endpoint) -> bool {
         self.restarts == restarts(pod)
     }
 
-    /// A scale-down ends a member for good, and a namesake of this pod may have run.
+    /// A pod that never started holds no data itself. But an earlier pod of its name may have run, and
+    /// a scale-down removes that member for good.
     fn may_hold_data(&self, pod: &Endpoint) -> bool {
         pod.has_started || self.cause == Some(DrainCause::ScaleDown)
     }
@@ -102,7 +105,8 @@ impl Drain {
         !matches!(self.phase, DrainPhase::AwaitingReplacement | DrainPhase::Undoing)
     }
 
-    /// The spec's hook, unless there is something to undo that another was `used` for.
+    /// The hook to call. That is the spec's `present` hook, unless the pod was drained with another and
+    /// awaits its undo. Then it is the hook that was `used`, with a short timeout.
     pub fn hook<'a>(
         &self,
         present: Option<&'a DrainHook>,
@@ -124,12 +128,14 @@ impl Drain {
         }
     }
 
-    /// Whether it must be remembered, since the drain that takes its place does not carry it on.
+    /// Whether the `successor` is a different drain, and not this one begun again. This drain has then
+    /// ended, and must be [remembered](Self::remember).
     pub fn is_ended_by(&self, successor: &Self) -> bool {
         (&self.pod, self.cause) != (&successor.pod, successor.cause)
     }
 
-    /// Notes, once it has ended, whether whatever comes next under its name may remember it.
+    /// Updates the `drained` names once this drain has ended. The pod's name is listed if the drain was
+    /// not undone and the hook has an undo, since the next pod of that name may remember the drain.
     pub fn remember(&self, drained: &mut Vec<String>, used: Option<&DrainHook>) {
         drained.retain(|name| *name != self.pod);
         if !self.undone && used.is_some_and(|hook| !hook.undo.is_empty()) {
@@ -155,14 +161,16 @@ impl Drain {
         now.duration_since(self.started_at.0) >= SignedDuration::from_secs(i64::from(timeout) + 1)
     }
 
-    /// Whether to go on although a call has failed. An undo must not hold up a deletion for ever.
+    /// Whether to go on although a call has failed. When the resource is being deleted, `onTimeout` is
+    /// ignored, so that an undo cannot block the deletion for ever.
     pub fn gives_up(&self, hook: &DrainHook, is_deleting: bool, now: Timestamp) -> bool {
         self.has_timed_out(hook, now)
             && (is_deleting || hook.on_timeout == Some(OnTimeout::Proceed))
     }
 }
 
-/// `None` until it has started, so that a pod which starts after all is drained after all.
+/// Returns `None` until the pod has started. So a pod that skipped its drain, and then starts, is
+/// drained after all.
 fn restarts(pod: &Endpoint) -> Option<i32> {
     pod.has_started.then_some(pod.all_restarts)
 }

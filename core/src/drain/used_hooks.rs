@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Drain, DrainHook, DrainPhase};
 
-/// They are stored in an annotation. Pods of a hook before these get the latest one's undo.
+/// How many hooks before the latest are kept, since they must fit in an annotation. Pods that a still
+/// older hook drained get the latest hook's undo.
 const MAX_EARLIER: usize = 4;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
@@ -26,13 +27,13 @@ impl UsedHooks {
         self.latest.is_none()
     }
 
-    /// The one that drained a pod of this name.
+    /// The hook that drained the pod of this name.
     pub fn of(&self, pod: &str) -> Option<&DrainHook> {
         let earlier = self.earlier.iter().find(|one| one.pods.iter().any(|name| name == pod));
         earlier.map(|one| &one.hook).or(self.latest.as_ref())
     }
 
-    /// Those to keep for a resource that has these drains, and remembers these `drained` pods.
+    /// The hooks to keep for a resource that has these `drains`, and remembers these `drained` pods.
     ///
     /// `is_calling` says that a drain which is still wanted is about to run the `present` steps.
     pub fn next(

@@ -15,7 +15,7 @@ use crate::{
     drain::{Drain, DrainCause, DrainHook},
 };
 
-/// The units, and what each is made of.
+/// The grid's units, and what each unit is made of.
 #[skip_serializing_none]
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[kube(
@@ -34,12 +34,14 @@ use crate::{
 )]
 #[serde(rename_all = "camelCase")]
 pub struct StatefulGridSpec {
-    /// One unit for each value of this node label, pinned to those nodes. Cannot be changed.
+    /// The grid has one unit for each value of this node label, and that unit's pods run only on the
+    /// nodes with its value. Cannot be changed.
     pub node_label: Option<String>,
-    /// Named units. They override discovered ones.
+    /// Units by name. An entry with the name of a unit that nodeLabel discovers overrides that unit.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub units: Vec<Unit>,
-    /// Removes a unit whose nodes have been gone this long. Absent means never.
+    /// Removes a unit once no node has had its nodeLabel value for this many seconds. If absent, such a
+    /// unit is never removed.
     pub remove_vanished_after_seconds: Option<i32>,
     /// Services that must select a ready pod before a unit is created.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -47,20 +49,21 @@ pub struct StatefulGridSpec {
     /// A StatefulSet spec without selector and serviceName.
     #[schemars(schema_with = "schemaless")]
     pub template: Value,
-    /// A Service spec without selector, for a client Service per unit beside the headless one.
+    /// A Service spec without selector. If set, each unit gets a client Service as well as its headless
+    /// Service.
     #[schemars(default, schema_with = "schemaless")]
     pub service: Option<Value>,
-    /// Empties a pod before it is removed.
+    /// A hook that empties a pod before the pod is removed.
     pub drain: Option<DrainHook>,
-    /// When to drain. Defaults to both ScaleDown and Update.
+    /// When to run the drain hook. Defaults to both ScaleDown and Update.
     pub drain_on: Option<Vec<DrainCause>>,
     /// How many units take a new pod template at once: a count, or a percentage. Defaults to 10%, and at least one.
     pub max_updating_units: Option<IntOrString>,
-    /// For each StatefulSet.
+    /// Labels and annotations for each StatefulSet.
     pub stateful_set_metadata: Option<ChildMetadata>,
-    /// For each client Service.
+    /// Labels and annotations for each client Service.
     pub service_metadata: Option<ChildMetadata>,
-    /// For each headless Service.
+    /// Labels and annotations for each headless Service.
     pub headless_service_metadata: Option<ChildMetadata>,
 }
 
@@ -85,14 +88,15 @@ impl StatefulGridSpec {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Unit {
-    /// A label value. With nodeLabel, the value that the unit is pinned to.
+    /// The unit's name, which must be a valid label value. With nodeLabel, the unit's pods run only on
+    /// the nodes that have this value.
     pub name: String,
-    /// Overrides the template's.
+    /// The number of pods in this unit. Defaults to the template's replicas.
     pub replicas: Option<i32>,
     /// A strategic merge patch for this unit's pods.
     #[schemars(default, schema_with = "schemaless")]
     pub patch: Option<Value>,
-    /// Overrides the class or the size of the template's claims.
+    /// Overrides the storage class or the size of the template's volumeClaimTemplates for this unit.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub volume_claim_templates: Vec<UnitClaim>,
 }
@@ -101,11 +105,11 @@ pub struct Unit {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct UnitClaim {
-    /// One of the template's volumeClaimTemplates.
+    /// The name of one of the template's volumeClaimTemplates.
     pub name: String,
-    /// Cannot change once the unit exists.
+    /// The StorageClass of this unit's claims. Cannot be changed once the unit exists.
     pub storage_class_name: Option<String>,
-    /// Such as 20Gi. It can grow.
+    /// The size of this unit's claims, such as 20Gi. Raising it grows the claims that exist.
     pub size: Option<String>,
 }
 
@@ -114,24 +118,25 @@ pub struct UnitClaim {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct StatefulGridStatus {
-    /// The generation that this status is about.
+    /// The generation of the spec that this status describes.
     pub observed_generation: Option<i64>,
-    /// Ready.
+    /// The Ready condition.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// All units, those being removed included.
+    /// The number of units, including those that are being removed.
     #[serde(default)]
     pub unit_count: i32,
-    /// Units that have a ready pod, or are Ready.
+    /// The number of units that have a ready pod, or whose phase is Ready.
     #[serde(default)]
     pub available_units: i32,
-    /// Units whose phase is Ready.
+    /// The number of units whose phase is Ready.
     #[serde(default)]
     pub ready_units: i32,
-    /// By name.
+    /// The state of each unit, sorted by name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub units: Vec<UnitStatus>,
-    /// Pods that went drained. If one of the same name starts, undo is run on it.
+    /// The names of pods that were drained and then removed. If a pod with one of these names starts,
+    /// the hook's undo is run for it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drained_pods: Vec<String>,
 }
@@ -140,47 +145,51 @@ pub struct StatefulGridStatus {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct UnitStatus {
-    /// The unit.
+    /// The unit's name.
     pub name: String,
-    /// Its StatefulSet.
+    /// The name of the unit's StatefulSet.
     pub stateful_set: String,
-    /// Its client Service, or else its headless one.
+    /// The name of the unit's client Service, or of its headless Service if it has no other.
     pub service: String,
     /// Waiting, Scaling, Updating, Unready, Ready, Removing or Failed.
     pub phase: UnitPhase,
-    /// The pods that it should have.
+    /// The number of pods that the unit should have.
     pub replicas: i32,
-    /// Those that are ready.
+    /// The number of the unit's pods that are ready.
     pub ready_replicas: i32,
-    /// Those that have the present template.
+    /// The number of the unit's pods that have the current template.
     pub updated_replicas: i32,
-    /// What it waits for, or what is wrong.
+    /// What the unit waits for, or what is wrong with it.
     pub message: Option<String>,
-    /// Since when no node has had its label.
+    /// The time since which no node has had the unit's nodeLabel value.
     pub vanished_since: Option<Time>,
-    /// With a hook, the size that its StatefulSet was last given, and gets again if it is deleted.
+    /// The size that the unit's StatefulSet was last given. If the StatefulSet is deleted, it is made
+    /// again at this size. Set only if scale-downs are drained.
     pub members: Option<i32>,
-    /// The ordinals, counted from the first, of which no pod has ever run. They need no drain.
+    /// The ordinals for which no pod has ever run, counted from the StatefulSet's first ordinal. They
+    /// are removed without a drain.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub never_started: Vec<i32>,
-    /// The pod that is on its way out.
+    /// The drain that is under way in this unit.
     pub drain: Option<Drain>,
-    /// Whether it is one of the maxUpdatingUnits.
+    /// Whether the unit is among the maxUpdatingUnits that may take a new pod template now.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_turn: bool,
-    /// The claims of its pods that are smaller than they were asked to be.
+    /// The claims of the unit's pods whose capacity is still below the declared size.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub growing_claims: Vec<String>,
-    /// While its StatefulSet is made again with larger claims, what that keeps.
+    /// Set while the unit's StatefulSet is deleted and made again with another claim size. It holds
+    /// what the new StatefulSet must keep.
     pub replacement: Option<Replacement>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Replacement {
-    /// Its size.
+    /// The StatefulSet's number of replicas.
     pub replicas: i32,
-    /// Those that others have added to its pod template, as a rollout restart does.
+    /// The annotations that others have added to the StatefulSet's pod template, as kubectl rollout
+    /// restart does.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub annotations: BTreeMap<String, String>,
 }

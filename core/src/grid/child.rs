@@ -22,7 +22,7 @@ pub enum ChildKind {
 pub struct Child {
     pub kind: ChildKind,
     pub metadata: ObjectMeta,
-    /// It comes from the grid's template, which may have any field that the cluster knows.
+    /// The spec is untyped, since the grid's template may have fields that are newer than our types.
     pub spec: Value,
     pub set: Set,
 }
@@ -37,7 +37,8 @@ impl Child {
         self.metadata.name.as_deref().unwrap_or_default()
     }
 
-    /// Its label or its selector may have been edited, and its name cannot be.
+    /// The unit that this object belongs to. Someone may have edited its label or its selector, but its
+    /// name cannot change. So a value from either counts only if the name agrees with it.
     pub fn unit(&self, grid: &str) -> Option<&str> {
         let selector = &self.spec["selector"];
         let selected =
@@ -66,15 +67,18 @@ impl Child {
         self.owners().any(|owner| Some(&owner.uid) == grid.metadata.uid.as_ref())
     }
 
-    /// Whether it has the grid's label and no controller, as after a deletion with `--cascade=orphan`.
+    /// Whether the object has the grid's label and no controller, as after a deletion with
+    /// `--cascade=orphan`.
     pub fn is_orphan(&self, grid: &StatefulGrid) -> bool {
         self.label(marks::GRID) == grid.metadata.name.as_deref()
             && !self.is_deleting()
             && !self.owners().any(|owner| owner.controller == Some(true))
     }
 
-    /// An apply removes only fields that it once set. So what kubectl added to the spec is first put
-    /// down as ours. A `rollout restart`, and what other controllers add, are left alone.
+    /// The object's `managedFields`, with the fields that kubectl added to the spec moved to our
+    /// manager, or `None` if there are no such fields. An apply removes only fields that its manager
+    /// owns, so this lets our next apply undo those edits. A `rollout restart`, and what other
+    /// controllers add, are left alone.
     pub fn managers_with_manual_edits_as_ours(&self) -> Option<Vec<ManagedFieldsEntry>> {
         let is_manual = |entry: &&mut ManagedFieldsEntry| {
             let manager = entry.manager.as_deref().unwrap_or_default();

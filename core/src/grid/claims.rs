@@ -1,7 +1,7 @@
 //! A unit's claim templates, and growing the claims that were made from them.
 //!
-//! Kubernetes lets neither change in a StatefulSet. So the claims are grown one by one, and the
-//! StatefulSet is deleted without its pods and made again.
+//! Kubernetes does not let a StatefulSet's claim templates change, and does not resize its claims. So
+//! we grow the claims one by one, and then delete the StatefulSet without its pods and make it again.
 
 use serde_json::{Value, json};
 
@@ -19,9 +19,10 @@ const REQUEST: &str = "/spec/resources/requests/storage";
 #[derive(Clone, Debug, PartialEq)]
 pub struct Growth<'a> {
     pub claim: &'a str,
-    /// What to ask for, unless that has been done.
+    /// The patch that changes the claim's request, unless it is already right.
     pub patch: Option<Value>,
-    /// Whether a pod has it, and it is smaller than it should be. No other has to finish growing.
+    /// Whether the claim belongs to a current member, and its capacity is too small. The unit does not
+    /// wait for the claims of former members.
     pub is_awaited: bool,
 }
 
@@ -38,7 +39,7 @@ pub(super) fn apply_overrides(spec: &mut Value, overrides: &[UnitClaim]) {
     }
 }
 
-/// The claim templates of a StatefulSet's spec, less what may change in them.
+/// The claim templates of a StatefulSet's spec without their sizes, which are all that may change.
 pub(super) fn without_sizes(spec: &Value) -> Vec<Value> {
     let mut spec = spec.clone();
     templates_mut(&mut spec)
@@ -50,7 +51,8 @@ pub(super) fn names(spec: &Value) -> impl Iterator<Item = &str> {
     items(&spec[TEMPLATES]).map(name)
 }
 
-/// Whether the `wanted` spec has claims of other sizes than the `live` one, or why they cannot be had.
+/// Whether the `wanted` spec has other claim sizes than the `live` spec. Fails if it has another
+/// storage class.
 pub fn are_resized(wanted: &Value, live: &Value) -> Result<bool, String> {
     let class = |template: &Value| {
         let class = template["spec"]["storageClassName"].as_str();
@@ -67,7 +69,8 @@ pub fn are_resized(wanted: &Value, live: &Value) -> Result<bool, String> {
     Ok(pairs(wanted, live).any(|(new, old)| size(new) != size(old)))
 }
 
-/// A size can be taken back for as long as a volume has not reached it. One that all have reached stays.
+/// Refuses a smaller size once every claim has reached the larger one. Until then a size can be taken
+/// back.
 pub fn check_shrinking(wanted: &Value, live: &Child, claims: &[Value]) -> Result<(), String> {
     for (_, old) in pairs(wanted, &live.spec).filter(|(new, old)| size(new) < size(old)) {
         let own = Vec::from_iter(claims.iter().filter(|claim| ordinal(claim, old, live).is_some()));
@@ -82,20 +85,22 @@ pub fn check_shrinking(wanted: &Value, live: &Child, claims: &[Value]) -> Result
     Ok(())
 }
 
-/// Each claim template of the `wanted` spec, with its namesake in the `live` one.
+/// Each claim template of the `wanted` spec, with the template of the same name in the `live` spec.
 fn pairs<'a>(wanted: &'a Value, live: &'a Value) -> impl Iterator<Item = (&'a Value, &'a Value)> {
     let namesake = move |new| items(&live[TEMPLATES]).find(|old| name(old) == name(new));
     items(&wanted[TEMPLATES]).filter_map(move |new| Some((new, namesake(new)?)))
 }
 
-/// Makes a manifest one that can be applied to the `live` StatefulSet.
+/// If the `wanted` manifest has other claim sizes or classes than the `live` StatefulSet, gives it the
+/// live claim templates. The API server would refuse it otherwise.
 pub fn keep_templates(wanted: &mut Value, live: &Child) {
     if are_resized(&wanted["spec"], &live.spec) != Ok(false) {
         wanted["spec"][TEMPLATES] = live.spec[TEMPLATES].clone();
     }
 }
 
-/// Those of a namespace's `claims` that are a StatefulSet's, and are not yet as the `wanted` spec has them.
+/// The `live` StatefulSet's claims, among a namespace's `claims`, that do not yet have the size in the
+/// `wanted` spec.
 pub fn growths<'a>(wanted: &Value, live: &Child, claims: &'a [Value]) -> Vec<Growth<'a>> {
     let Set { first_ordinal, replicas, .. } = live.set;
     let growth = |claim: &'a Value| {
@@ -117,7 +122,7 @@ pub fn growths<'a>(wanted: &Value, live: &Child, claims: &'a [Value]) -> Vec<Gro
     staying.filter_map(growth).filter(|one| one.patch.is_some() || one.is_awaited).collect()
 }
 
-/// What a claim should ask for, if not for what it does. Only a request that we raised is lowered.
+/// The request that a claim should have, if it has another. We lower only a request that we raised.
 fn next_request(claim: &Value, template: &Value) -> Option<Value> {
     let wanted = template.pointer(REQUEST).cloned();
     if size(claim) < size(template) {
@@ -132,7 +137,7 @@ fn next_request(claim: &Value, template: &Value) -> Option<Value> {
     if size(template)? >= least { wanted } else { Some(json!(format!("{least:.0}"))) }
 }
 
-/// That of the pod whose claim this is, if it is made from this template of this StatefulSet.
+/// The ordinal of the claim's pod, if the claim was made from this template of this StatefulSet.
 fn ordinal(claim: &Value, template: &Value, set: &Child) -> Option<u64> {
     name(claim).strip_prefix(&format!("{}-{}-", name(template), set.name()))?.parse().ok()
 }
@@ -142,7 +147,8 @@ fn capacity(claim: &Value) -> Option<f64> {
 }
 
 impl Replacement {
-    /// `None` while the `live` StatefulSet is in mid-change, of which a new one would know nothing.
+    /// Returns `None` while the `live` StatefulSet is being updated or scaled, since a new StatefulSet
+    /// would not know how far that had come.
     pub fn of(wanted: &Value, live: &Child) -> Option<Self> {
         let Set { is_observed, pods, updated, replicas, .. } = live.set;
         let ours = &wanted["template"]["metadata"]["annotations"];
@@ -154,7 +160,8 @@ impl Replacement {
             .then(|| Self { replicas: to_i32(replicas), annotations: annotations.collect() })
     }
 
-    /// Gives a StatefulSet's manifest the annotations, so that its pods are as they were.
+    /// Adds the annotations to the pod template of a StatefulSet's manifest, so that its pods do not
+    /// restart.
     pub fn annotate(&self, set: &mut Value) {
         for (key, value) in &self.annotations {
             object_at(set, &["spec", "template", "metadata", "annotations"])

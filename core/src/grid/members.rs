@@ -1,4 +1,5 @@
-//! What becomes of a unit's members next, so that no data is lost and the rest can carry them.
+//! Which of a unit's members is drained or removed next, so that no data is lost and the other members
+//! can carry its work.
 //!
 //! A member is an ordinal. It outlives its pods, and so does its data.
 
@@ -6,25 +7,25 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Set, StatefulGridSpec, UnitSnapshot, headless_name, unit::update};
+use super::{Set, UnitSnapshot, headless_name, unit::update};
 use crate::{
     api::to_i32,
-    condition::name_list,
     drain::{Drain, DrainCause, DrainPhase},
     objects::{Endpoint, Id, Pod},
 };
 
-/// How long a pod of the template that works may be down before it is updated out of turn.
+/// How long a pod of the revision that an update started from may be down before we delete it to
+/// unblock that update.
 const RECOVERY: SignedDuration = SignedDuration::from_secs(30);
 
-/// A unit, with what the rest of its grid and its past say.
+/// A unit, with what its status and the other units add to the decisions about it.
 #[derive(Clone, Copy)]
 pub struct UnitMembers<'a> {
-    /// Its pods include any [`stand_in`].
+    /// The unit's pods include any [`stand_in`].
     pub unit: UnitSnapshot<'a>,
-    /// As [`never_started`] returned them.
+    /// The result of [`never_started`].
     pub never_started: &'a [i32],
-    /// Why the other units cannot take over all of its work, if they cannot.
+    /// Why the other units cannot take over all of this unit's work, if they cannot.
     pub takeover_obstacle: Option<&'a str>,
     pub now: Timestamp,
 }
@@ -60,22 +61,25 @@ impl<'a> UnitMembers<'a> {
         drain.as_ref().and_then(|drain| self.obstacle(drain)).map_or(Ok(drain), Err)
     }
 
-    /// The update of an old pod that stays and is down. All else may be waiting for that pod.
+    /// The update of an old pod that is down and is to stay. It comes first, since every other drain
+    /// may be waiting for that pod to be ready.
     fn repair(&self) -> Option<Drain> {
         let unit = &self.unit;
         let down = unit.staying().filter(|pod| !pod.is_ready() && unit.may_update(pod));
         if !unit.set.is_observed {
             return None;
         }
-        // An ordered StatefulSet makes no pod above one that is down.
-        let next = match unit.set.is_ordered {
-            true => down.min_by_key(|pod| pod.ordinal()),
-            false => down.max_by_key(|pod| pod.ordinal()),
+        // An ordered StatefulSet creates no pod above a pod that is down, so the lowest goes first.
+        let next = if unit.set.is_ordered {
+            down.min_by_key(|pod| pod.ordinal())
+        } else {
+            down.max_by_key(|pod| pod.ordinal())
         };
         next.map(|pod| update(pod, self.now))
     }
 
-    /// The drain that takes this one's place, since its member has another pod by now, or none.
+    /// The drain that must take the place of this `drain`. That is a repair if the `drain` cannot go on
+    /// before it, or a new drain of the same member if its pod has been replaced.
     pub fn successor(&self, drain: &Drain) -> Option<Drain> {
         let pod = self.unit.pods.iter().find(|pod| pod.id.name == drain.pod);
         let is_blocked = match (drain.phase, drain.cause) {
@@ -109,13 +113,15 @@ impl<'a> UnitMembers<'a> {
         self.unit.is_wanted(drain) && self.obstacle(drain).is_none()
     }
 
-    /// Whether the size no longer includes the drain's pod, so that there is no way back.
+    /// Whether the StatefulSet's size no longer includes the drain's pod. Nothing can then keep that
+    /// pod.
     pub fn is_scaled_away(&self, drain: &Drain) -> bool {
         let ordinal = drain.pod.rsplit('-').next().and_then(|number| number.parse::<u64>().ok());
         ordinal >= Some(self.unit.set.first_ordinal + self.unit.set.replicas)
     }
 
-    /// A pod on a node that is lost terminates for ever, so it counts as gone once it is overdue.
+    /// Whether the unit is whole again without the drain's pod. A pod on a lost node stays terminating
+    /// for ever, so a pod that was scaled away counts as gone once its grace period has passed.
     pub fn is_replaced(&self, drain: &Drain) -> bool {
         if !self.is_scaled_away(drain) {
             return self.unit.is_replaced(drain);
@@ -125,12 +131,13 @@ impl<'a> UnitMembers<'a> {
             && pod.is_none_or(|pod| pod.gone_by.is_some_and(|time| time < self.now))
     }
 
-    /// An old pod that is down, on which a rolling update would wait for ever.
-    pub fn in_the_way(&self) -> Option<&'a Endpoint> {
+    /// An old pod that is down, and that the StatefulSet's rolling update would wait for without end.
+    pub fn update_blocker(&self) -> Option<&'a Endpoint> {
         self.blockers().filter(|pod| !self.may_recover(pod)).min_by_key(|pod| pod.ordinal())
     }
 
-    /// Whether one will be [in the way](Self::in_the_way) unless it recovers.
+    /// Whether some old pod is down, and becomes the [`update_blocker`](Self::update_blocker) unless it
+    /// recovers.
     pub fn is_waiting_for_recovery(&self) -> bool {
         self.blockers().next().is_some()
     }
@@ -139,8 +146,9 @@ impl<'a> UnitMembers<'a> {
         let UnitSnapshot { spec, set, pods, is_updating, .. } = self.unit;
         let strategy = &spec.template["updateStrategy"];
         let is_rolling = !(spec.drains_on(DrainCause::Update) || strategy["type"] == "OnDelete");
-        // The pods of a site that is cut off look down, and may be serving. One that is deleted
-        // terminates for as long as that lasts, which spares the rest.
+        // The pods of a site that is cut off appear to be down, but may still be serving. If we delete
+        // one of them, it stays terminating until the site is back. So deleting no pod while another is
+        // terminating keeps the rest.
         let is_still = set.is_observed && pods.iter().all(|pod| pod.is_active());
         let partition = strategy["rollingUpdate"]["partition"].as_u64().unwrap_or(0);
         let due =
@@ -156,14 +164,15 @@ impl<'a> UnitMembers<'a> {
             && pod.unready_since.is_some_and(|since| self.now.duration_since(since) < RECOVERY)
     }
 
-    /// Without a hook, a unit that serves stays as it is until others can take over.
+    /// Whether a unit that is to shrink to zero without a hook must keep its size for now, since it
+    /// serves and no other unit can take over.
     fn is_kept_whole(&self) -> bool {
         let UnitSnapshot { spec, set, wanted, .. } = self.unit;
         let has_hook = spec.drains_on(DrainCause::ScaleDown);
         wanted == 0 && set.ready > 0 && self.takeover_obstacle.is_some() && !has_hook
     }
 
-    /// Why the rest could not carry the work of the pod that a scale-down takes out.
+    /// Why the other pods could not carry the work of the pod that a scale-down takes out.
     fn obstacle(&self, drain: &Drain) -> Option<String> {
         let unit = &self.unit;
         let has_served = |pod: &Endpoint| pod.has_started && !pod.was_never_ready;
@@ -188,8 +197,8 @@ impl<'a> UnitMembers<'a> {
     }
 }
 
-/// Stands for the member that is to go next while it has no pod, so that a `service` hook hears of
-/// it. `id` is the StatefulSet's.
+/// A made-up pod for the member that a scale-down removes next, if that member has no pod. The member
+/// may still hold data, and this lets a `service` hook be called about it. `id` is the StatefulSet's.
 pub fn stand_in(unit: UnitSnapshot<'_>, id: &Id) -> Option<Endpoint> {
     let is_shrinking =
         unit.wanted < unit.set.replicas && unit.spec.drains_on(DrainCause::ScaleDown);
@@ -197,7 +206,7 @@ pub fn stand_in(unit: UnitSnapshot<'_>, id: &Id) -> Option<Endpoint> {
         return None;
     }
     let name = format!("{}-{}", id.name, unit.set.first_ordinal + unit.set.replicas - 1);
-    // There is nothing to update in it.
+    // The newest revision keeps the stand-in from being taken for a pod to update.
     let labels = [("controller-revision-hash".into(), unit.set.update_revision.clone())];
     let pod = Pod {
         id: Id::new(&id.namespace, &name),
@@ -213,23 +222,14 @@ pub fn stand_in(unit: UnitSnapshot<'_>, id: &Id) -> Option<Endpoint> {
     })
 }
 
-/// The members of which no pod has ever run, now that the StatefulSet is given this size.
+/// The members for which no pod has ever run, once the StatefulSet has this many `replicas`.
 ///
-/// Only those that we added ourselves are known to be such.
+/// We can be sure of that only for members that we added ourselves: those that are `known` from the
+/// status, and those that the new size adds.
 pub fn never_started(known: &[i32], set: &Set, pods: &[&Endpoint], replicas: u64) -> Vec<i32> {
     let started = pods.iter().filter(|pod| pod.has_started).filter_map(|pod| pod.ordinal());
     let started: Vec<_> = started.map(|n| to_i32(n.saturating_sub(set.first_ordinal))).collect();
     let kept = known.iter().copied().filter(|index| *index < to_i32(set.replicas.min(replicas)));
     let all = kept.chain((set.replicas..replicas).map(to_i32));
     all.filter(|index| !started.contains(index)).collect()
-}
-
-/// Why a unit cannot hand all of its work to the wanted ones, each given with its ready pods and
-/// its size. Among discovered units one that serves is enough, since some site is always down.
-pub fn takeover_obstacle(spec: &StatefulGridSpec, units: &[(&str, u64, u64)]) -> Option<String> {
-    let short = units.iter().filter(|(_, ready, size)| ready < size).map(|(name, ..)| *name);
-    let any_serves = units.iter().any(|(_, ready, size)| *ready.min(size) > 0);
-    let names = name_list(short);
-    (!(names.is_empty() || (spec.node_label.is_some() && any_serves)))
-        .then(|| format!("it goes once the units that stay are ready, which {names} is not"))
 }

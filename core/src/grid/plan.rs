@@ -1,45 +1,40 @@
-//! One unit's next step, and its line of the status.
+//! What becomes of one unit's StatefulSet in a reconcile.
 //!
-//! A reconcile asks for the [`UnitStep`], takes it, advances the drain, and then asks for the [`UnitEnd`].
+//! Each of a unit's decisions depends on the answer to the request before it, so the controller asks a
+//! [`UnitPlan`] for one at a time:
+//!
+//! 1. [`step`](UnitPlan::step) says what to write, and [`note_written`](UnitPlan::note_written) takes the result.
+//! 2. [`drain_plan`](UnitPlan::drain_plan) says how the unit's drain goes on.
+//! 3. [`end`](UnitPlan::end) says whether the unit stays.
+//! 4. [`next_resize`](UnitPlan::next_resize) says whether its claims grow.
+//! 5. [`finish`](UnitPlan::finish) completes its status.
 
-use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
 
 use super::{
-    Blueprint, Child, Inventory, Set, StatefulGridSpec, StatefulGridStatus, UnitGoal, UnitMembers,
-    UnitPhase, UnitSnapshot, UnitStatus, headless_name, never_started, stand_in,
+    Blueprint, Child, GridSnapshot, Set, UnitGoal, UnitMembers, UnitPhase, UnitSnapshot,
+    UnitStatus, claims, headless_name, never_started, stand_in,
 };
 use crate::{
     api::{stored_time, to_i32},
-    clock::{Clock, Steady},
-    condition::name_list,
-    drain::{DrainCause, DrainPhase},
-    objects::{Endpoint, Id, references},
+    drain::{Drain, DrainCause},
+    objects::{Endpoint, Id},
 };
-
-/// What the units share in one reconcile.
-pub struct GridSnapshot<'a> {
-    /// The spec as it was applied, whose hook is no placeholder.
-    pub declared: &'a StatefulGridSpec,
-    pub inventory: &'a Inventory,
-    pub previous: &'a StatefulGridStatus,
-    pub is_deleting: bool,
-    pub now: Timestamp,
-}
 
 /// What to do to a unit's StatefulSet.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum UnitStep {
     Keep,
-    /// Render it and its Services, at this size.
+    /// Apply the StatefulSet, at this size, and its Services.
     Apply(u64),
-    /// Give it this size, on its way out.
+    /// The unit is being removed. Change only the size of its StatefulSet, and what becomes of the claims.
     Shrink(u64),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum UnitEnd {
     Stays,
-    /// It is empty, so its objects can go.
+    /// The unit has no pod left, so its objects can be deleted.
     Remove,
     Failed(String),
 }
@@ -50,18 +45,29 @@ pub struct UnitPlan<'a> {
     pub goal: UnitGoal,
     pub live: Option<&'a Child>,
     pub pods: Vec<&'a Endpoint>,
-    /// Whether its StatefulSet is not ours to change now.
+    /// Whether the StatefulSet must not be changed now: the grid is being deleted, the StatefulSet is
+    /// being replaced, or the unit is frozen or has vanished.
     pub is_left_alone: bool,
     /// The StatefulSet, as it was read and then as it was written.
     pub set: Set,
+    /// How many pods the unit should have in the end.
     pub desired: u64,
     pub status: UnitStatus,
+    /// Whether the StatefulSet keeps its pod template, since the unit awaits its turn or pods of the new
+    /// template could not start.
+    pub keeps_template: bool,
+    /// The drain that ended in this reconcile.
+    pub ended: Option<Drain>,
+    /// Whether a drain that is still wanted runs the steps of the spec's hook.
+    pub is_calling: bool,
+    /// Whether the unit waits for something that the controller does not watch.
+    pub needs_recheck: bool,
 }
 
 impl<'a> UnitPlan<'a> {
     pub fn new(grid: &'a GridSnapshot<'a>, blueprint: Blueprint<'a>, goal: UnitGoal) -> Self {
         let (name, live) = (blueprint.name(), grid.inventory.stateful_set(blueprint));
-        let previous = grid.previous.units.iter().find(|unit| unit.name == blueprint.unit);
+        let previous = grid.previous_of(blueprint.unit);
         let UnitStatus {
             drain,
             members,
@@ -71,7 +77,7 @@ impl<'a> UnitPlan<'a> {
             replacement,
             ..
         } = previous.cloned().unwrap_or_default();
-        // Orphans are adopted as soon as their StatefulSet is made again.
+        // A pod without an owner counts too, since its StatefulSet adopts it once that is made again.
         let is_member = |pod: &&Endpoint| match live.and_then(|set| set.metadata.uid.as_ref()) {
             Some(uid) if pod.is_owned_by(uid) => true,
             _ => !pod.owned && pod.id.name.rsplit_once('-').is_some_and(|(set, _)| set == name),
@@ -79,16 +85,17 @@ impl<'a> UnitPlan<'a> {
         let labelled = grid.inventory.pods.get(blueprint.unit).into_iter().flatten();
         let pods: Vec<_> = labelled.filter(is_member).collect();
         let set = live.map(|live| live.set.clone()).unwrap_or_else(|| {
-            // Large enough for the members of one that was deleted, so that they are drained too.
+            // If the StatefulSet was deleted, the new one must include all its members. Otherwise some
+            // would go without a drain.
             let first_ordinal = blueprint.first_ordinal();
             let end = pods.iter().filter_map(|pod| Some(pod.ordinal()? + 1)).max().unwrap_or(0);
             let known = if goal == UnitGoal::Wanted { members.unwrap_or(0) } else { 0 };
             let replicas = end.saturating_sub(first_ordinal).max(known.unsigned_abs().into());
             Set { replicas, first_ordinal, ..Set::default() }
         });
-        let is_going = replacement.is_some() && live.is_some_and(Child::is_deleting);
+        let is_being_replaced = replacement.is_some() && live.is_some_and(Child::is_deleting);
         let is_left_alone = grid.is_deleting
-            || is_going
+            || is_being_replaced
             || matches!(goal, UnitGoal::Frozen | UnitGoal::Vanished { .. });
         let desired = match goal {
             _ if is_left_alone => set.replicas,
@@ -113,16 +120,30 @@ impl<'a> UnitPlan<'a> {
             replacement,
             ..UnitStatus::default()
         };
-        Self { grid, blueprint, goal, live, pods, is_left_alone, set, desired, status }
+        Self {
+            grid,
+            blueprint,
+            goal,
+            live,
+            pods,
+            is_left_alone,
+            set,
+            desired,
+            status,
+            keeps_template: false,
+            ended: None,
+            is_calling: false,
+            needs_recheck: false,
+        }
     }
 
     pub fn step(&mut self) -> UnitStep {
         self.report();
-        let replicas = self.resize();
+        let replicas = self.next_size();
         match (self.goal, self.live) {
             // A new StatefulSet would give the pods that are there a template which cannot start.
-            (_, None) if self.lack().is_some() => UnitStep::Keep,
-            // Whatever is to become of its pods, they need an owner first.
+            (_, None) if self.missing_reference().is_some() => UnitStep::Keep,
+            // We deleted the StatefulSet to replace it. Whatever the goal, its pods need an owner first.
             (_, None) if let Some(replacement) = &self.status.replacement => {
                 UnitStep::Apply(replacement.replicas.unsigned_abs().into())
             }
@@ -134,8 +155,8 @@ impl<'a> UnitPlan<'a> {
         }
     }
 
-    /// Takes the StatefulSet after the step. `None` if there is none, or it could not be written.
-    pub fn took(&mut self, written: Option<&Child>) {
+    /// Takes the StatefulSet as it is after the step, or `None` if there is none or the write failed.
+    pub fn note_written(&mut self, written: Option<&Child>) {
         if let Some(Child { set, .. }) = written {
             let has_hook = self.grid.declared.drains_on(DrainCause::ScaleDown);
             self.status.members = has_hook.then(|| to_i32(set.replicas));
@@ -155,7 +176,9 @@ impl<'a> UnitPlan<'a> {
             } else if self.goal == UnitGoal::Removed {
                 return UnitEnd::Remove;
             }
-            if let Some(why) = self.lack().filter(|_| self.grid.inventory.awaited.is_none()) {
+            if let Some(why) =
+                self.missing_reference().filter(|_| self.grid.inventory.awaited.is_none())
+            {
                 return UnitEnd::Failed(why);
             }
             self.status.phase = UnitPhase::Waiting;
@@ -172,55 +195,44 @@ impl<'a> UnitPlan<'a> {
                 UnitEnd::Stays
             };
         }
-        self.lack().map_or(UnitEnd::Stays, UnitEnd::Failed)
+        self.missing_reference().map_or(UnitEnd::Stays, UnitEnd::Failed)
     }
 
-    /// Why a pod of the grid's template could not start, if that is known. The unit then keeps its pods.
-    pub fn lack(&self) -> Option<String> {
+    /// Names an object that pods of the grid's template need, and that does not exist.
+    pub(super) fn missing_reference(&self) -> Option<String> {
         let missing = &self.grid.inventory.missing;
         if missing.is_empty() || self.goal != UnitGoal::Wanted {
             return None;
         }
-        let needed = references(&self.blueprint.stateful_set(0).ok()?["spec"]["template"]["spec"]);
+        let needed = self.blueprint.references();
         let (kind, name) = needed.intersection(missing).next()?;
         Some(format!("its pods need {kind} {name}, which does not exist"))
     }
 
-    /// Any wait is a stall once it has taken longer than an autoscaler would. `progress` is the
-    /// grid's generation, with the unit's ready and updated pods.
-    pub fn report_stall(
-        &mut self,
-        progress: &mut Steady<(Option<i64>, i32, i32)>,
-        patience: SignedDuration,
-        clock: &impl Clock,
-    ) {
-        let UnitStatus { ready_replicas: ready, updated_replicas: updated, replicas, .. } =
-            self.status;
-        // A hook has a timeout of its own.
-        let is_calling =
-            self.status.drain.as_ref().is_some_and(|one| one.phase == DrainPhase::Draining);
-        let state = (self.blueprint.grid.metadata.generation, ready, updated);
-        if self.status.phase == UnitPhase::Ready || self.status.message.is_some() || is_calling {
-            progress.reset();
-        } else if progress.has_lasted(state, patience.unsigned_abs(), clock) {
-            let state = match &self.status.growing_claims[..] {
-                [] => format!("of {replicas} pods {ready} are ready and {updated} updated"),
-                claims => format!(
-                    "see the events of {}, which must grow",
-                    name_list(claims.iter().map(String::as_str))
-                ),
-            };
-            self.status.message = Some(format!("no progress for {patience:#}; {state}"));
+    /// The StatefulSet to apply for [`UnitStep::Apply`].
+    pub fn manifest(&self, replicas: u64) -> Result<Value, String> {
+        let set = self.blueprint.stateful_set(replicas);
+        let mut set = set.map_err(|error| format!("its patch does not apply: {error}"))?;
+        if let Some(live) = self.live {
+            claims::keep_templates(&mut set, live);
+            if self.keeps_template {
+                set["spec"]["template"] = live.spec["template"].clone();
+            }
+        } else if let Some(replacement) = &self.status.replacement {
+            replacement.annotate(&mut set);
         }
+        self.blueprint.note_drained(&mut set, &self.grid.previous.drained_pods);
+        Ok(set)
     }
 
-    /// Stands for the member that is to go next while it has no pod.
+    /// See [`stand_in`].
     pub fn stand_in(&self) -> Option<Endpoint> {
         let namespace = self.blueprint.grid.metadata.namespace.clone().unwrap_or_default();
         let id = Id::new(namespace, &self.status.stateful_set);
         stand_in(self.members(&self.set, &self.pods).unit, &id)
     }
 
+    /// The unit's pods, with the `stand_in` in place of any pod of its name.
     pub fn pods_with<'b>(&self, stand_in: Option<&'b Endpoint>) -> Vec<&'b Endpoint>
     where
         'a: 'b,
@@ -237,7 +249,8 @@ impl<'a> UnitPlan<'a> {
         let spec = &self.blueprint.grid.spec;
         let unit = UnitSnapshot { spec, set, wanted: self.desired, is_updating: false, pods };
         let inventory = self.grid.inventory;
-        // A unit that is scaled to zero was told to stop serving. One that is removed is to be succeeded.
+        // A user who scales a unit to zero wants it to stop serving. A user who removes a unit expects
+        // another to take over.
         let has_no_successor = self.goal == UnitGoal::Removed && inventory.wanted_pods == 0;
         let takeover_obstacle = (inventory.takeover_obstacle.as_deref())
             .or(has_no_successor.then_some("it goes once a unit that stays has pods"));
@@ -245,7 +258,7 @@ impl<'a> UnitPlan<'a> {
     }
 
     /// The size to give the StatefulSet now.
-    fn resize(&mut self) -> u64 {
+    fn next_size(&mut self) -> u64 {
         // Without a hook the pods are not listed, so nothing is known of their starts.
         let (has_hook, set) = (self.grid.declared.drain.is_some(), &self.set);
         let known = if has_hook { &self.status.never_started[..] } else { &[] };
@@ -256,56 +269,35 @@ impl<'a> UnitPlan<'a> {
         let replicas = members.replicas(self.status.drain.as_ref());
         let mut next =
             if has_hook { never_started(known, set, &self.pods, replicas) } else { Vec::new() };
-        // A disk from before is a sign that a namesake ran.
+        // If a new member already has a bound claim, an earlier pod of its name may have run.
         let has_disk =
             |i: u64| i >= set.replicas && self.grid.inventory.has_disk(self.blueprint, i);
         next.retain(|index| !has_disk(index.unsigned_abs().into()));
         self.status.never_started = next;
         replicas
     }
-
-    fn report(&mut self) {
-        let is_drained = |pod: &&Endpoint| self.grid.previous.drained_pods.contains(&pod.id.name);
-        let awaits_undo = self.goal == UnitGoal::Wanted && self.pods.iter().any(is_drained);
-        let (status, set) = (&mut self.status, &self.set);
-        status.ready_replicas = to_i32(set.ready);
-        status.updated_replicas = if set.is_observed { to_i32(set.updated) } else { 0 };
-        status.phase = match (set.phase(self.desired), &status.drain) {
-            (UnitPhase::Ready, Some(drain)) if drain.cause == Some(DrainCause::ScaleDown) => {
-                UnitPhase::Scaling
-            }
-            (UnitPhase::Ready, Some(_)) => UnitPhase::Updating,
-            (UnitPhase::Ready, None) if awaits_undo => UnitPhase::Scaling,
-            (phase, _) => phase,
-        };
-    }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
-    use crate::{
-        grid::{ChildKind, StatefulGrid},
-        testing::at,
-    };
+    use crate::grid::testing::Fixture;
 
-    /// Of unit `a`, which should have two pods and has a StatefulSet of this size.
+    /// Plans unit `a`, which should have two pods and has a StatefulSet of this size.
     fn plan(goal: UnitGoal, size: Option<u64>, drain: Value) -> (UnitStep, UnitEnd) {
-        let spec = json!({"template": {"replicas": 2}, "drain": drain});
-        let grid = &StatefulGrid::new("db", serde_json::from_value(spec).unwrap());
-        let manifest = json!({"metadata": {"name": "db-a"}, "spec": {"replicas": size}, "status": {"replicas": size}});
-        let live = size.map(|_| Child::new(ChildKind::StatefulSet, manifest).unwrap());
-        let mut inventory = Inventory::default();
-        inventory.objects.insert("a".into(), live.iter().cloned().collect());
-        let (declared, inventory, previous) = (&grid.spec, &inventory, &Default::default());
-        let snapshot =
-            GridSnapshot { declared, inventory, previous, is_deleting: false, now: at(0) };
-        let mut plan = UnitPlan::new(&snapshot, Blueprint { grid, unit: "a" }, goal);
-        let step = plan.step();
-        plan.took(live.as_ref());
-        (step, plan.end(live.as_ref()))
+        let mut fixture = Fixture::new(json!({"template": {"replicas": 2}, "drain": drain}));
+        if let Some(size) = size {
+            fixture.add_unit("a", size);
+        }
+        fixture.inventory.pods.clear();
+        fixture.observe(|grid| {
+            let mut plan = UnitPlan::new(grid, grid.blueprint("a"), goal);
+            let (step, live) = (plan.step(), plan.live);
+            plan.note_written(live);
+            (step, plan.end(live))
+        })
     }
 
     #[test]

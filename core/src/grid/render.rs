@@ -1,15 +1,21 @@
 //! The StatefulSet and the Services of one unit.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
-use super::{ChildMetadata, StatefulGrid, Unit, claims};
-use crate::{api::marks, drain::DrainCause, json::object_at, merge, spread::stable_hash};
+use super::{ChildKind, ChildMetadata, StatefulGrid, Unit, claims};
+use crate::{
+    api::marks, drain::DrainCause, json::object_at, merge, objects::references, spread::stable_hash,
+};
 
-/// A pod's revision label is its StatefulSet's name and eleven characters more.
+/// A label value has at most 63 characters, and a pod's revision label is its StatefulSet's name with
+/// eleven more.
 const MAX_NAME: usize = 52;
 const HEADLESS: &str = "-headless";
 
-/// `GRID-UNIT`. A unit's name that had to be changed gets its hash, and so stays distinct.
+/// The name of a unit's StatefulSet, which is `GRID-UNIT`. If that is too long or not valid, it is
+/// corrected and gets a hash of the unit's name, so that no two units share a name.
 pub fn set_name(grid: &str, unit: &str) -> String {
     let valid = |character: char| {
         if character.is_ascii_alphanumeric() { character.to_ascii_lowercase() } else { '-' }
@@ -48,12 +54,12 @@ impl Blueprint<'_> {
         self.grid.spec.template["ordinals"]["start"].as_u64().unwrap_or(0)
     }
 
-    /// That of the member with this index, counted from the first.
+    /// The pod name of the member with this index, counted from the first ordinal.
     pub fn pod_name(&self, index: u64) -> String {
         format!("{}-{}", self.name(), self.first_ordinal() + index)
     }
 
-    /// Notes on a StatefulSet's manifest which of the grid's `drained` pods are its own.
+    /// Annotates a StatefulSet's manifest with those of the grid's `drained` pods that belong to it.
     pub fn note_drained(&self, set: &mut Value, drained: &[String]) {
         let name = self.name();
         let own =
@@ -64,11 +70,23 @@ impl Blueprint<'_> {
         }
     }
 
-    /// What happens to claims. A unit that is removed scales to zero, which must count as deleting.
-    pub fn retention(&self, is_removed: bool) -> Value {
-        let layout = &self.grid.spec.template["persistentVolumeClaimRetentionPolicy"];
-        let when = |event: &str| layout[event].as_str().unwrap_or("Retain");
+    /// The `persistentVolumeClaimRetentionPolicy`. We remove a unit by scaling it to zero, but to the
+    /// user that is a deletion. So `whenDeleted` then applies to scaling too.
+    fn retention(&self, is_removed: bool) -> Value {
+        let declared = &self.grid.spec.template["persistentVolumeClaimRetentionPolicy"];
+        let when = |event: &str| declared[event].as_str().unwrap_or("Retain");
         json!({"whenDeleted": when("whenDeleted"), "whenScaled": when(if is_removed { "whenDeleted" } else { "whenScaled" })})
+    }
+
+    /// The fields to change in the StatefulSet of a unit that is being removed.
+    pub fn shrunk_spec(&self, replicas: u64) -> Value {
+        json!({"replicas": replicas, "persistentVolumeClaimRetentionPolicy": self.retention(true)})
+    }
+
+    /// The kinds and names of the objects that the unit's pods cannot start without.
+    pub fn references(&self) -> BTreeSet<(&'static str, String)> {
+        let set = self.stateful_set(0);
+        set.map(|set| references(&set["spec"]["template"]["spec"])).unwrap_or_default()
     }
 
     pub fn stateful_set(&self, replicas: u64) -> Result<Value, merge::Error> {
@@ -80,7 +98,8 @@ impl Blueprint<'_> {
         }
         object_at(pod, &["metadata", "labels"])
             .extend(self.labels().as_object().cloned().unwrap_or_default());
-        // The API server fills each of these from the other, so one that is left out would never go.
+        // The API server fills each of these fields from the other. If we applied only one, the other
+        // would bring back an account that the user has removed.
         let accounts = ["serviceAccountName", "serviceAccount"];
         let mut named = accounts.iter().filter_map(|field| pod["spec"][field].as_str());
         let account = json!(named.find(|name| !name.is_empty()).unwrap_or_default());
@@ -88,8 +107,9 @@ impl Blueprint<'_> {
         if let Some(label) = &grid.node_label {
             object_at(pod, &["spec", "nodeSelector"]).insert(label.clone(), json!(self.unit));
         }
-        self.named()
-            .inspect(|unit| claims::apply_overrides(&mut spec, &unit.volume_claim_templates));
+        if let Some(unit) = self.named() {
+            claims::apply_overrides(&mut spec, &unit.volume_claim_templates);
+        }
         spec["selector"] = json!({"matchLabels": self.labels()});
         spec["serviceName"] = json!(headless_name(&self.name()));
         spec["replicas"] = json!(replicas);
@@ -97,18 +117,16 @@ impl Blueprint<'_> {
         if grid.drains_on(DrainCause::Update) {
             spec["updateStrategy"] = json!({"type": "OnDelete"});
         } else if spec["updateStrategy"]["type"] != "OnDelete" {
-            // Not left to the defaults, which would fill in a field that OnDelete later forbids.
+            // If the API server filled in `rollingUpdate`, we would not own that field and no apply
+            // would remove it. A later change to OnDelete, which forbids the field, would be refused.
             object_at(&mut spec, &["updateStrategy"]).insert("type".into(), json!("RollingUpdate"));
             object_at(&mut spec, &["updateStrategy", "rollingUpdate"])
                 .entry("partition")
                 .or_insert(json!(0));
         }
         let deletes_claims = spec["persistentVolumeClaimRetentionPolicy"]["whenScaled"] == "Delete";
-        let mut set = self.object(
-            ["apps/v1", "StatefulSet", &self.name()],
-            &grid.stateful_set_metadata,
-            spec,
-        );
+        let mut set =
+            self.object(ChildKind::StatefulSet, &self.name(), &grid.stateful_set_metadata, spec);
         if deletes_claims || grid.drains_on(DrainCause::ScaleDown) {
             set["metadata"]["labels"][marks::GUARDED] = json!("true");
         }
@@ -121,12 +139,12 @@ impl Blueprint<'_> {
         let mut ports =
             client.and_then(|service| service["ports"].as_array()).cloned().unwrap_or_default();
         ports.iter_mut().for_each(|port| drop(object_at(port, &[]).remove("nodePort")));
-        // Members find each other before they are ready.
+        // Members must be able to find each other before they are ready.
         let headless =
             json!({"clusterIP": "None", "publishNotReadyAddresses": true, "ports": ports});
         let service = |name: &str, added, mut spec: Value| {
             object_at(&mut spec, &[]).insert("selector".into(), self.labels());
-            self.object(["v1", "Service", name], added, spec)
+            self.object(ChildKind::Service, name, added, spec)
         };
         let (grid, name) = (&self.grid.spec, self.name());
         let client = client.map(|spec| service(&name, &grid.service_metadata, spec.clone()));
@@ -146,10 +164,15 @@ impl Blueprint<'_> {
 
     fn object(
         &self,
-        [api_version, kind, name]: [&str; 3],
+        kind: ChildKind,
+        name: &str,
         added: &Option<ChildMetadata>,
         spec: Value,
     ) -> Value {
+        let (api_version, kind) = match kind {
+            ChildKind::StatefulSet => ("apps/v1", "StatefulSet"),
+            ChildKind::Service => ("v1", "Service"),
+        };
         let owner = kube_core::Resource::controller_owner_ref(self.grid, &());
         let mut metadata = json!(added.clone().unwrap_or_default());
         (metadata["name"], metadata["ownerReferences"]) = (json!(name), json!(owner.as_slice()));
@@ -161,8 +184,6 @@ impl Blueprint<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use super::*;
 
     #[test]

@@ -8,23 +8,25 @@ use crate::{drain::DrainCause, hook::uses_peers, objects::scaled};
 /// By default one unit in this many updates at once.
 const DEFAULT_SHARE: usize = 10;
 
-/// A wanted unit.
+/// How far a wanted unit is with the grid's pod template.
 #[derive(Clone, Copy)]
-pub struct Standing<'a> {
+pub struct UnitRollout<'a> {
     pub unit: &'a str,
     pub set: Option<&'a Set>,
-    /// Whether its StatefulSet has another pod template than the grid gives it.
+    /// Whether the unit's StatefulSet has another pod template than the grid would give it.
     pub is_stale: bool,
     pub previous: Option<&'a UnitStatus>,
 }
 
-impl Standing<'_> {
-    /// A turn is in the status before it is taken, so that no restart forgets a unit that is stuck.
-    pub fn is_held(&self) -> bool {
+impl UnitRollout<'_> {
+    /// A turn counts only once it is in the stored status. Otherwise a controller that restarts could
+    /// forget a unit that is stuck in its update, and go on to the next.
+    pub fn awaits_turn(&self) -> bool {
         self.is_stale && !self.has_turn() && !self.is_empty()
     }
 
-    /// One without pods has nothing to lose, and proves nothing.
+    /// A unit without pods needs no turn, since a bad template cannot harm it. Nor does such a unit
+    /// show that a template works.
     fn is_empty(&self) -> bool {
         self.set.is_some_and(|set| set.replicas == 0)
     }
@@ -37,7 +39,7 @@ impl Standing<'_> {
         self.set.is_some_and(|set| set.available == set.replicas)
     }
 
-    fn is_through(&self) -> bool {
+    fn is_updated(&self) -> bool {
         !self.is_stale
             && self
                 .set
@@ -47,20 +49,22 @@ impl Standing<'_> {
     }
 }
 
-/// The units that have a turn now. One keeps it until it is available with the present template,
-/// so it is also the first to get a revert. One that is down would hold up the rest, and comes last.
-pub fn turns<'a>(spec: &StatefulGridSpec, units: &[Standing<'a>]) -> BTreeSet<&'a str> {
+/// The units that have a turn now. A unit keeps its turn until it is available with the current
+/// template, so it is also the first to get a revert. A unit that is already down might never finish
+/// its turn, so it gets one last.
+pub fn turns<'a>(spec: &StatefulGridSpec, units: &[UnitRollout<'a>]) -> BTreeSet<&'a str> {
     let most = spec.max_updating_units.as_ref().and_then(|most| scaled(most, units.len() as u64));
     let mut most = most.map_or(units.len().div_ceil(DEFAULT_SHARE), |most| most as usize);
-    // A unit's only pod is drained towards the other units, so one of those must stay out of it.
+    // If every unit has one pod, a drained pod's work can only go to another unit. So at least one unit
+    // must not be updating.
     let sizes = units.iter().filter_map(|one| Some(one.set?.replicas)).filter(|size| *size > 0);
     let names_peers = spec.drain.as_ref().is_some_and(|drain| uses_peers(&drain.hook.steps));
     if names_peers && spec.drains_on(DrainCause::Update) && sizes.clone().all(|size| size == 1) {
         most = most.min(sizes.count().saturating_sub(1));
     }
-    let mut waiting: Vec<_> = units.iter().filter(|one| one.is_held()).collect();
+    let mut waiting: Vec<_> = units.iter().filter(|one| one.awaits_turn()).collect();
     let goes_on =
-        |one: &&Standing<'_>| !one.is_through() || (one.is_empty() && !waiting.is_empty());
+        |one: &&UnitRollout<'_>| !one.is_updated() || (one.is_empty() && !waiting.is_empty());
     let mut turns: BTreeSet<_> =
         units.iter().filter(|one| one.has_turn()).filter(goes_on).map(|one| one.unit).collect();
     waiting.sort_by_key(|one| !one.is_available());
@@ -75,7 +79,8 @@ mod tests {
 
     use super::*;
 
-    /// Each unit is `s` for stale or `n` for new, then perhaps `!` for down, `0` for empty and `*` for a turn.
+    /// Each unit is `s` for stale or `n` for new, followed by `!` if it is down, `0` if it is empty,
+    /// and `*` if it has a turn.
     fn next(most: serde_json::Value, units: &str) -> String {
         let spec =
             serde_json::from_value(json!({"template": {}, "maxUpdatingUnits": most})).unwrap();
@@ -98,7 +103,7 @@ mod tests {
             )
         });
         let facts: Vec<_> = facts.collect();
-        let all = facts.iter().map(|(unit, is_stale, set, status)| Standing {
+        let all = facts.iter().map(|(unit, is_stale, set, status)| UnitRollout {
             unit,
             set: Some(set),
             is_stale: *is_stale,

@@ -9,23 +9,23 @@ use crate::{
     objects::Endpoint,
 };
 
-/// What counts of a StatefulSet.
+/// The fields of a StatefulSet that the grid's decisions read.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Set {
     pub replicas: u64,
     pub first_ordinal: u64,
-    /// Whether the rest is about the present spec.
+    /// Whether the StatefulSet's status, and so each count below, describes its current spec.
     pub is_observed: bool,
-    /// Terminating ones too.
+    /// The number of pods, including those that are terminating.
     pub pods: u64,
     pub ready: u64,
-    /// Ready for `minReadySeconds`.
+    /// The number of pods that have been ready for `minReadySeconds`.
     pub available: u64,
     pub updated: u64,
     pub update_revision: String,
-    /// The one that a rolling update started from.
+    /// The revision that a rolling update started from.
     pub current_revision: String,
-    /// Whether it leaves each pod alone while a lower one is not ready.
+    /// Whether the StatefulSet creates or deletes no pod while a lower one is not ready.
     pub is_ordered: bool,
 }
 
@@ -65,23 +65,25 @@ impl Set {
 pub struct UnitSnapshot<'a> {
     pub spec: &'a StatefulGridSpec,
     pub set: &'a Set,
-    /// How many pods it should have.
+    /// How many pods the unit should have.
     pub wanted: u64,
-    /// Whether its template is the grid's, and so worth updating pods to.
+    /// Whether this reconcile has applied the StatefulSet, and pods of its template can start. Only
+    /// then are old pods replaced.
     pub is_updating: bool,
-    /// Its pods. They are listed only if the grid has a hook.
+    /// The unit's pods. Empty unless the grid [needs them](super::Inventory::needs_pods).
     pub pods: &'a [&'a Endpoint],
 }
 
 impl<'a> UnitSnapshot<'a> {
-    /// The size to give the StatefulSet now. With a hook it shrinks by one drained pod.
+    /// The size to give the StatefulSet now. With a hook, the size drops by one each time that the
+    /// highest pod has been drained.
     pub fn replicas(&self, drain: Option<&Drain>) -> u64 {
         if self.wanted >= self.set.replicas || !self.spec.drains_on(DrainCause::ScaleDown) {
             return self.wanted;
         }
         let is_drained = |pod: &Endpoint| {
             drain.is_some_and(|drain| {
-                // An update spares a pod that never came up its drain.
+                // The cause matters, since an update skips the drain of a pod that was never ready.
                 (drain.cause, drain.phase) == (Some(DrainCause::ScaleDown), DrainPhase::Removing)
                     && drain.uid == pod.uid
                     && drain.is_of_run(pod)
@@ -90,16 +92,11 @@ impl<'a> UnitSnapshot<'a> {
         self.set.replicas - u64::from(self.top().is_some_and(is_drained))
     }
 
-    /// Whether the pod that is to go next does not exist, so that there is nothing to drain.
-    pub fn lacks_top(&self) -> bool {
-        self.wanted < self.set.replicas && self.set.is_observed && self.top().is_none()
-    }
-
     pub fn staying(&self) -> impl Iterator<Item = &'a Endpoint> {
         self.pods.iter().copied().filter(|pod| pod.is_active() && self.index(pod) < self.wanted)
     }
 
-    /// The next drain. A pod that came back under the name of a `drained` one is undone first.
+    /// The next drain. If a pod has started under one of the `drained` names, its undo comes first.
     pub fn start(&self, drained: &[String], now: Timestamp) -> Option<Drain> {
         let begin = |pod: &Endpoint, phase, cause| Drain { cause, ..Drain::new(pod, phase, now) };
         if let Some(back) =
@@ -129,7 +126,7 @@ impl<'a> UnitSnapshot<'a> {
         }
     }
 
-    /// Whether the drain's pod is gone for good, or back and ready.
+    /// Whether the drain's pod is gone for good, or has a replacement that is ready.
     pub fn is_replaced(&self, drain: &Drain) -> bool {
         let ordinal = drain.pod.rsplit('-').next().and_then(|digits| digits.parse::<u64>().ok());
         let index = ordinal.and_then(|ordinal| ordinal.checked_sub(self.set.first_ordinal));
@@ -147,7 +144,8 @@ impl<'a> UnitSnapshot<'a> {
         }
     }
 
-    /// The drain that takes this one's place when its revision is withdrawn before it came up.
+    /// If the pod of an update is stuck unready and the template has changed again, returns the drain
+    /// that updates that pod in place of this `drain`.
     pub fn successor(&self, drain: &Drain, now: Timestamp) -> Option<Drain> {
         let pod = self.pods.iter().find(|pod| pod.id.name == drain.pod && !pod.is_ready())?;
         let is_stuck = match drain.phase {
@@ -158,7 +156,8 @@ impl<'a> UnitSnapshot<'a> {
         (is_stuck && is_update && self.may_update(pod)).then(|| update(pod, now))
     }
 
-    /// An old pod that is unready can always go. A ready one only while all are available.
+    /// An old pod that is unready can always be updated. An old pod that is ready can be updated only
+    /// while all pods are available.
     pub(super) fn may_update(&self, pod: &Endpoint) -> bool {
         let is_whole = [self.pods.len() as u64, self.set.available] == [self.set.replicas; 2]
             && self.pods.iter().all(|pod| pod.is_ready());
@@ -179,8 +178,8 @@ impl<'a> UnitSnapshot<'a> {
     }
 }
 
-/// A pod that never came up has taken no work, and could not answer a drain. Its name and its
-/// claims stay, so nothing is lost with it.
+/// The drain that updates a pod. A pod that was never ready has taken no work and could not answer a
+/// hook, so its drain starts at `Removing`. Its name and its claims stay, so no data is lost.
 pub(super) fn update(pod: &Endpoint, now: Timestamp) -> Drain {
     let mut drain =
         Drain { cause: Some(DrainCause::Update), ..Drain::new(pod, DrainPhase::Draining, now) };

@@ -12,9 +12,9 @@ use crate::{
     validation::{self, Extension, Findings, check_count, check_limit, check_name},
 };
 
-/// Leaves room for a unit in a StatefulSet's name.
+/// The longest name of a grid. It leaves room for the unit in a StatefulSet's name.
 const MAX_NAME: usize = 40;
-/// The status of more would come near the size that an object may have.
+/// With more units, the status would come near the largest size that an object may have.
 const MAX_UNITS: usize = 2000;
 
 impl Extension for StatefulGrid {
@@ -89,7 +89,8 @@ impl Extension for StatefulGrid {
         {
             wrong.add("spec.template.volumeClaimTemplates", format!("{FIX}. Only their sizes can"));
         }
-        // Kubernetes forbids the first. The second would remove pods that were not drained.
+        // Kubernetes does not let podManagementPolicy change. Other ordinals would remove pods without
+        // a drain.
         for field in ["podManagementPolicy", "ordinals"] {
             if self.spec.template[field] != previous.spec.template[field] {
                 wrong.add(format!("spec.template.{field}"), FIX);
@@ -98,7 +99,8 @@ impl Extension for StatefulGrid {
     }
 }
 
-/// A part of the spec that has the shape of a `T`, less the fields that are `ours` to fill.
+/// Checks that a part of the spec has the shape of a `T`, and sets none of the fields that are `ours`
+/// to fill.
 fn check_part<T: DeserializeOwned + Serialize>(
     field: &str,
     part: &Value,

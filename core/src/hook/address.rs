@@ -6,14 +6,15 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use crate::objects::Endpoint;
 
-/// A pod's own address, unless that would reach its node, our own pod or a metadata service.
+/// The address at which to call a pod. Refuses an address that would reach the pod's node, our own pod
+/// or a metadata service.
 pub fn address(
     pod: &Endpoint,
     port: &IntOrString,
     allow_loopback: bool,
 ) -> Result<SocketAddr, String> {
     let name = &pod.id.name;
-    // A finished pod keeps an address that may be another's by now.
+    // A finished pod still shows its address, which another pod may have by now.
     let ip = if pod.phase == crate::objects::Phase::Finished { None } else { pod.ip };
     let ip = ip.ok_or_else(|| format!("pod {name} has no address"))?.to_canonical();
     let (is_link_local, is_no_host) = match ip {

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::{
     Exec, Flaw,
-    template::{Landing, Variables, render},
+    template::{Syntax, Variables, render},
 };
 
 const DEFAULT_SECONDS: i32 = 10;
 const MAX_SECONDS: i32 = 120;
-/// They travel in a URL.
+/// The most bytes of all arguments together, since they are sent in a URL.
 const MAX_ARGUMENT_BYTES: usize = 64 << 10;
 
 /// An `exec` with its variables filled in.
@@ -24,14 +24,14 @@ pub struct Command {
 
 impl Command {
     pub fn new(exec: &Exec, variables: Variables<'_>) -> Result<Self, Flaw> {
-        let flaw = |field: &str, why: String| (format!("exec.{field}"), why);
+        let flaw = |field: &str, why: String| Flaw::new(format!("exec.{field}"), why);
         let argument = |(i, template): (usize, &String)| {
             let text =
-                render(template, Landing::of_argument(template), variables).and_then(|text| {
-                    match text.contains('\0') {
-                        true => Err("has a NUL, which no argument can hold".into()),
-                        false => Ok(text),
+                render(template, Syntax::of_argument(template), variables).and_then(|text| {
+                    if text.contains('\0') {
+                        return Err("has a NUL, which no argument can hold".into());
                     }
+                    Ok(text)
                 });
             text.map_err(|why| flaw(&format!("command[{i}]"), why))
         };
@@ -43,8 +43,7 @@ impl Command {
                 format!("is over {} KiB; use stdin", MAX_ARGUMENT_BYTES >> 10),
             ));
         }
-        let stdin =
-            exec.stdin.as_ref().map(|text| render(text, Landing::of_stdin(text), variables));
+        let stdin = exec.stdin.as_ref().map(|text| render(text, Syntax::of_stdin(text), variables));
         let seconds = exec.timeout_seconds.unwrap_or(DEFAULT_SECONDS);
         if !(1..=MAX_SECONDS).contains(&seconds) {
             return Err(flaw("timeoutSeconds", format!("must be from 1 to {MAX_SECONDS}")));
@@ -72,7 +71,7 @@ mod tests {
         for value in ["", "a b", "'; DROP --", "$(id) ${key} \"\n"] {
             assert_eq!(with(value), Ok(vec!["set".into(), format!("v={value}")]));
         }
-        assert!(with("a\0b").unwrap_err().1.contains("NUL"));
-        assert!(with(&"x".repeat(70_000)).unwrap_err().1.contains("over 64 KiB"));
+        assert!(with("a\0b").unwrap_err().why.contains("NUL"));
+        assert!(with(&"x".repeat(70_000)).unwrap_err().why.contains("over 64 KiB"));
     }
 }

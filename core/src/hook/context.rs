@@ -6,14 +6,14 @@ use serde_json::{Value, json};
 
 use super::{
     ForEach, Hook, Step,
-    template::{Landing, render},
+    template::{Syntax, render},
 };
 use crate::{json::entries, objects::Endpoint};
 
 /// What earlier steps have found, by name.
 pub type Captures = BTreeMap<String, String>;
 
-/// The pod that a call is about, which need not be the one that is called.
+/// What a call is about. Its `pod` need not be the pod that is called.
 #[derive(Clone, Copy)]
 pub struct HookContext<'a> {
     pub hook: &'a Hook,
@@ -29,39 +29,38 @@ impl HookContext<'_> {
         match name {
             "member" => self.member(self.pod),
             "peers" => self.peers.iter().map(|peer| self.member(peer)).collect(),
-            _ => self
-                .of_pod(self.pod, name)
-                .map_err(|why| why.replace("or unit", "unit, member or peers")),
+            _ => self.of_pod(self.pod, name, "pod.name, pod.ip, pod.fqdn, unit, member or peers"),
         }
     }
 
     pub fn member(&self, pod: &Endpoint) -> Result<Value, String> {
         let template = self.hook.member.as_deref().unwrap_or("${pod.name}");
-        render(template, Landing::Text, &|name| self.of_pod(pod, name)).map(Value::String)
+        let variables = |name: &str| self.of_pod(pod, name, "pod.name, pod.ip, pod.fqdn, or unit");
+        render(template, Syntax::Text, &variables).map(Value::String)
     }
 
-    fn of_pod(&self, pod: &Endpoint, name: &str) -> Result<Value, String> {
+    /// If there is no variable of this `name`, the error lists the `known` ones.
+    fn of_pod(&self, pod: &Endpoint, name: &str, known: &str) -> Result<Value, String> {
         let value = match name {
             "pod.name" => Some(pod.id.name.clone()),
             "pod.ip" => pod.ip.map(|ip| ip.to_string()),
             "pod.fqdn" => pod.fqdn(self.cluster_domain),
             "unit" => Some(self.unit.into()),
             _ => {
-                return Err(format!(
-                    "${{{name}}} is no variable; use pod.name, pod.ip, pod.fqdn, or unit"
-                ));
+                return Err(format!("${{{name}}} is no variable; use {known}"));
             }
         };
         value.map(|value| json!(value)).ok_or_else(|| format!("pod {} has no address", pod.id.name))
     }
 }
 
-/// Whether any step needs the peers, which can be many.
+/// Whether any step names `${peers}`. If none does, the peers need not be listed.
 pub fn uses_peers(steps: &[Step]) -> bool {
     json!(steps).to_string().contains("${peers}")
 }
 
-/// False for steps that go only by the parameters that have changed.
+/// Whether the steps tell a pod of a parameter that was removed. They do not if they only send each
+/// changed parameter.
 pub fn passes_on_removals(steps: &[Step]) -> bool {
     let has = |each| steps.iter().any(|step| step.for_each == Some(each));
     let text = json!(steps).to_string();
@@ -85,13 +84,13 @@ pub fn uses_secret(steps: &[Step]) -> bool {
 /// One run of a step.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Round<'a> {
-    /// Under `forEach`, the parameter. One that was removed has no value.
+    /// Under `forEach`, the parameter's key. A parameter that was removed has no `value`.
     pub key: Option<&'a str>,
     value: Option<&'a Value>,
 }
 
 impl<'a> Round<'a> {
-    /// `changes` is the variable of that name.
+    /// The runs of a step. `changes` is the value of `${changes}`.
     pub fn all(step: &Step, changes: &'a Value) -> Vec<Self> {
         let Some(each) = step.for_each else { return vec![Self::default()] };
         let due =
@@ -103,9 +102,9 @@ impl<'a> Round<'a> {
         .collect()
     }
 
-    /// The variables that steps add. `None` for any other name.
+    /// The value of `${key}`, `${value}` or `${capture.NAME}`. Returns `None` for any other name.
     pub fn variable(&self, name: &str, captures: &Captures) -> Option<Result<Value, String>> {
-        let (found, lack) = match name {
+        let (found, missing) = match name {
             "key" => (self.key.map(Value::from), "${key} needs forEach".into()),
             "value" => (self.value.cloned(), "${value} needs forEach: Changed".into()),
             _ => {
@@ -116,7 +115,7 @@ impl<'a> Round<'a> {
                 )
             }
         };
-        Some(found.ok_or(lack))
+        Some(found.ok_or(missing))
     }
 }
 

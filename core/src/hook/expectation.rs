@@ -4,7 +4,7 @@ use regex_lite::{Regex, RegexBuilder};
 
 use super::{
     Captures, Expect, Flaw, Step,
-    template::{Landing, Variables, render},
+    template::{Syntax, Variables, render},
 };
 
 /// Matching takes time in proportion to a pattern's size.
@@ -27,13 +27,13 @@ struct Alternative {
     is_done: bool,
 }
 
-/// No text in it quotes the reply.
+/// What an answer means for the hook. No message quotes the reply.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Judgement {
     Passed(Captures),
     /// The whole hook has passed.
     Done,
-    /// The pod answered as expected, only not yet with the reply that is awaited.
+    /// The status or exit code was as expected, but the reply is not yet the awaited one.
     Pending(String),
     Failed(String),
 }
@@ -43,7 +43,7 @@ impl Expectation {
         let is_command = step.exec.is_some();
         let alternative = |(i, expect)| {
             Alternative::new(expect, is_command, variables)
-                .map_err(|(field, why)| (format!("expect[{i}].{field}"), why))
+                .map_err(|Flaw { field, why }| Flaw::new(format!("expect[{i}].{field}"), why))
         };
         let mut alternatives: Vec<_> =
             step.expect.iter().enumerate().map(alternative).collect::<Result<_, _>>()?;
@@ -60,7 +60,7 @@ impl Expectation {
                     });
                 pattern
                     .map(|pattern| (name.clone(), pattern))
-                    .map_err(|why| (format!("capture.{name}"), why))
+                    .map_err(|why| Flaw::new(format!("capture.{name}"), why))
             };
         let captures = step.capture.iter().map(capture).collect::<Result<_, _>>()?;
         Ok(Self { alternatives, captures, is_command })
@@ -68,11 +68,13 @@ impl Expectation {
 
     /// `code` is the HTTP status, or the exit code. The first alternative that holds decides.
     pub fn judge(&self, code: i32, reply: &str) -> Judgement {
+        let is_success = if self.is_command { code < 1 } else { code < 400 };
         match self.accepting(code, reply) {
             Some(alternative) if alternative.is_done => Judgement::Done,
             Some(_) => self.capture(reply),
-            // A refusal that was hoped to mean something else is still a refusal.
-            None if self.expects(code) && code < if self.is_command { 1 } else { 400 } => {
+            // A step may expect an error with a certain reply, such as a 400 that says "already
+            // started". That error with any other reply is a failure, and not a wait.
+            None if self.expects(code) && is_success => {
                 Judgement::Pending("the reply does not match yet".into())
             }
             None if self.is_command => Judgement::Failed(format!("the exit code was {code}")),
@@ -86,12 +88,8 @@ impl Expectation {
         !self.captures.is_empty() || self.alternatives.iter().any(searches)
     }
 
-    pub(super) fn expects(&self, code: i32) -> bool {
+    fn expects(&self, code: i32) -> bool {
         self.alternatives.iter().any(|alternative| self.has_code(alternative, code))
-    }
-
-    pub(super) fn accepts(&self, code: i32, reply: &str) -> bool {
-        self.accepting(code, reply).is_some()
     }
 
     fn accepting(&self, code: i32, reply: &str) -> Option<&Alternative> {
@@ -127,7 +125,7 @@ impl Expectation {
 
 impl Alternative {
     fn new(expect: &Expect, is_command: bool, variables: Variables<'_>) -> Result<Self, Flaw> {
-        let flaw = |field: &str, why: &str| Err((field.into(), why.into()));
+        let flaw = |field: &str, why: &str| Err(Flaw::new(field, why));
         let code = match (is_command, expect.status, expect.exit_code) {
             (true, Some(_), _) => {
                 return flaw("status", "is for requests; a command has an exitCode");
@@ -141,7 +139,7 @@ impl Alternative {
         };
         let pattern = |field: &str, template: &Option<String>| {
             let compiled = template.as_ref().map(|template| compile(template, variables));
-            compiled.transpose().map_err(|why| (field.into(), why))
+            compiled.transpose().map_err(|why| Flaw::new(field, why))
         };
         Ok(Self {
             code,
@@ -153,7 +151,7 @@ impl Alternative {
 }
 
 fn compile(template: &str, variables: Variables<'_>) -> Result<Regex, String> {
-    let pattern = render(template, Landing::Pattern, variables)?;
+    let pattern = render(template, Syntax::Pattern, variables)?;
     let compiled = RegexBuilder::new(&pattern).size_limit(MAX_PATTERN_BYTES).build();
     compiled.map_err(|error| format!("is no regular expression: {error}"))
 }
@@ -171,13 +169,16 @@ mod tests {
     #[test]
     fn any_alternative_lets_a_step_pass_and_the_default_is_2xx() {
         let default = expectation(json!({}));
-        assert_eq!([204, 302, 500].map(|status| default.accepts(status, "")), [true, false, false]);
+        assert_eq!(
+            [204, 302, 500].map(|status| default.accepting(status, "").is_some()),
+            [true, false, false]
+        );
         let either = expectation(
             json!({"expect": [{"notMatches": "busy"}, {"status": 400, "matches": "^${member}$"}]}),
         );
         let replies = [(200, "idle"), (200, "busy"), (400, "a.b"), (400, "axb"), (500, "a.b")];
         assert_eq!(
-            replies.map(|(status, reply)| either.accepts(status, reply)),
+            replies.map(|(status, reply)| either.accepting(status, reply).is_some()),
             [true, false, true, false, false]
         );
     }

@@ -22,5 +22,17 @@ pub use self::{
     template::Variables,
 };
 
-/// A field of a step, and what is wrong with it. It never quotes a variable's value.
-pub type Flaw = (String, String);
+/// What is wrong with one field of a step.
+#[derive(Clone, Debug, PartialEq, derive_more::Display)]
+#[display("{field}: {why}")]
+pub struct Flaw {
+    pub field: String,
+    /// Never quotes a variable's value.
+    pub why: String,
+}
+
+impl Flaw {
+    fn new(field: impl Into<String>, why: impl Into<String>) -> Self {
+        Self { field: field.into(), why: why.into() }
+    }
+}

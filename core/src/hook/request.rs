@@ -4,12 +4,12 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, header, uri::PathAndQuery
 
 use super::{
     Expectation, Flaw, Step,
-    template::{Landing, Variables, render},
+    template::{Syntax, Variables, render},
 };
 
 const METHODS: [Method; 6] =
     [Method::GET, Method::HEAD, Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
-/// These say how a request is framed.
+/// These headers say how a request is framed, so a step may not set them.
 const OURS: [HeaderName; 4] =
     [header::CONTENT_LENGTH, header::TRANSFER_ENCODING, header::CONNECTION, header::UPGRADE];
 
@@ -18,7 +18,7 @@ const OURS: [HeaderName; 4] =
 pub struct Request {
     pub method: Method,
     pub path: PathAndQuery,
-    /// With its content type.
+    /// The content type, and the body.
     pub body: Option<(HeaderValue, String)>,
     pub headers: HeaderMap,
     expectation: Expectation,
@@ -26,13 +26,13 @@ pub struct Request {
 
 impl Request {
     pub fn new(step: &Step, variables: Variables<'_>) -> Result<Self, Flaw> {
-        let flaw = |field: &'static str| move |why: String| (field.to_owned(), why);
+        let flaw = |field: &'static str| move |why: String| Flaw::new(field, why);
         let method =
             METHODS.into_iter().find(|method| method == step.method.as_deref().unwrap_or("GET"));
         let method = method.ok_or_else(|| {
             flaw("method")("must be GET, HEAD, POST, PUT, PATCH or DELETE".into())
         })?;
-        let path = render(&step.path, Landing::Url, variables).map_err(flaw("path"))?;
+        let path = render(&step.path, Syntax::Url, variables).map_err(flaw("path"))?;
         let path =
             if path.starts_with('/') && !path.contains('#') { path.parse().ok() } else { None };
         let path = path
@@ -41,9 +41,9 @@ impl Request {
         let header = HeaderValue::try_from(content_type)
             .map_err(|_| flaw("contentType")("must be a media type on one line".into()))?;
         let body = step.body.as_ref().map(|body| {
-            let landing = Landing::of_body(content_type, body);
-            let body = render(body, landing, variables)?;
-            if landing == Landing::Json
+            let syntax = Syntax::of_body(content_type, body);
+            let body = render(body, syntax, variables)?;
+            if syntax == Syntax::Json
                 && serde_json::from_str::<serde::de::IgnoredAny>(&body).is_err()
             {
                 return Err("is not JSON; correct it, or set contentType".into());
@@ -52,8 +52,8 @@ impl Request {
         });
         let mut headers = HeaderMap::new();
         for (name, value) in &step.headers {
-            let (name, value) =
-                field(name, value, variables).map_err(|why| (format!("headers.{name}"), why))?;
+            let (name, value) = field(name, value, variables)
+                .map_err(|why| Flaw::new(format!("headers.{name}"), why))?;
             headers.insert(name, value);
         }
         let expectation = Expectation::new(step, variables)?;
@@ -69,15 +69,6 @@ impl Request {
     pub fn expectation(&self) -> &Expectation {
         &self.expectation
     }
-
-    /// Whether any alternative expects this status, whatever the reply holds.
-    pub fn expects(&self, status: u16) -> bool {
-        self.expectation.expects(status.into())
-    }
-
-    pub fn accepts(&self, status: u16, reply: &str) -> bool {
-        self.expectation.accepts(status.into(), reply)
-    }
 }
 
 fn field(
@@ -91,6 +82,6 @@ fn field(
     } else if OURS.contains(&name) {
         return Err("is set for each request; remove it".into());
     }
-    let value = HeaderValue::try_from(render(template, Landing::Text, variables)?);
+    let value = HeaderValue::try_from(render(template, Syntax::Text, variables)?);
     Ok((name, value.map_err(|_| "must be one line of text")?))
 }

@@ -1,4 +1,4 @@
-//! Filling `${variables}` into a text, each escaped for where it lands.
+//! Filling `${variables}` into a text, with each value escaped for the syntax around it.
 
 use std::cell::RefCell;
 
@@ -11,17 +11,17 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b
 pub type Variables<'a> = &'a dyn Fn(&str) -> Result<Value, String>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Landing {
+pub enum Syntax {
     Text,
     /// A path, a query or a form.
     Url,
     Json,
     Pattern,
-    /// Among the text of a language that we cannot escape for, such as YAML or SQL. Only plain words may.
-    Foreign,
+    /// A language that we cannot escape for, such as YAML or SQL. A value there must be a plain word.
+    Unescapable,
 }
 
-impl Landing {
+impl Syntax {
     /// A body that is one variable and nothing else is a whole document, and is sent as it is.
     pub fn of_body(content_type: &str, body: &str) -> Self {
         let media_type =
@@ -30,7 +30,9 @@ impl Landing {
             _ if is_whole(body) => Self::Text,
             "application/x-www-form-urlencoded" => Self::Url,
             json if json.ends_with("/json") || json.ends_with("+json") => Self::Json,
-            other if ["yaml", "sql", "xml"].iter().any(|one| other.contains(one)) => Self::Foreign,
+            other if ["yaml", "sql", "xml"].iter().any(|one| other.contains(one)) => {
+                Self::Unescapable
+            }
             _ => Self::Text,
         }
     }
@@ -43,7 +45,7 @@ impl Landing {
     }
 
     pub fn of_stdin(text: &str) -> Self {
-        if is_whole(text) { Self::Text } else { Self::Foreign }
+        if is_whole(text) { Self::Text } else { Self::Unescapable }
     }
 }
 
@@ -59,16 +61,13 @@ pub fn names(template: &str) -> Vec<String> {
         found.borrow_mut().push(name.to_owned());
         Ok(Value::Null)
     };
-    drop(render(template, Landing::Text, &note));
+    drop(render(template, Syntax::Text, &note));
     found.into_inner()
 }
 
-/// One pass, so nothing in a value is taken for a variable. `$${` stands for `${`.
-pub fn render(
-    template: &str,
-    landing: Landing,
-    variables: Variables<'_>,
-) -> Result<String, String> {
+/// Fills in the variables in one pass, so that nothing in a value is taken for a variable. `$${` stands
+/// for `${`.
+pub fn render(template: &str, syntax: Syntax, variables: Variables<'_>) -> Result<String, String> {
     let (mut rendered, mut rest, mut quoted) = (String::new(), template, Quoted::default());
     while let Some((before, after)) = rest.split_once("${") {
         quoted.read(before);
@@ -81,24 +80,24 @@ pub fn render(
         let (name, after) =
             after.split_once('}').ok_or("a ${ is not closed; write $${ for the text")?;
         let value = variables(name)?;
-        if landing == Landing::Foreign && !is_kubernetes_name(name) && !is_plain(&value) {
+        if syntax == Syntax::Unescapable && !is_kubernetes_name(name) && !is_plain(&value) {
             return Err(format!(
                 "${{{name}}} is not a plain word, and cannot be escaped there; send JSON, or pass it as \
                  an argument of its own"
             ));
         }
-        rendered += &escape(&value, landing, quoted.is_open);
+        rendered += &escape(&value, syntax, quoted.is_open);
         rest = after;
     }
     Ok(rendered + rest)
 }
 
-/// Whether a variable is made of Kubernetes' names and addresses, and so cannot hold any text.
+/// Whether a variable is made of Kubernetes' names and addresses, and so cannot hold arbitrary text.
 pub fn is_kubernetes_name(variable: &str) -> bool {
     variable.starts_with("pod.") || ["member", "peers", "unit", "version"].contains(&variable)
 }
 
-/// Whether no language would take any of it for syntax of its own.
+/// Whether no language would take any part of the value for syntax.
 fn is_plain(value: &Value) -> bool {
     let is_word = |text: &str| {
         !text.contains("--")
@@ -112,17 +111,17 @@ fn is_plain(value: &Value) -> bool {
     }
 }
 
-fn escape(value: &Value, landing: Landing, in_string: bool) -> String {
+fn escape(value: &Value, syntax: Syntax, in_string: bool) -> String {
     let text = value.as_str().map_or_else(|| value.to_string(), String::from);
     let is_scalar = || matches!(serde_json::from_str(&text), Ok(Value::Number(_) | Value::Bool(_)));
-    match landing {
-        Landing::Text | Landing::Foreign => text,
-        // Whole, these two would change the path that they are in.
-        Landing::Url if text == "." || text == ".." => text.replace('.', "%2E"),
-        Landing::Url => utf8_percent_encode(&text, RESERVED).to_string(),
-        Landing::Pattern => regex_lite::escape(&text),
-        Landing::Json if !in_string && (!value.is_string() || is_scalar()) => text,
-        Landing::Json => {
+    match syntax {
+        Syntax::Text | Syntax::Unescapable => text,
+        // As a whole segment, `.` or `..` would change the path that it is in.
+        Syntax::Url if text == "." || text == ".." => text.replace('.', "%2E"),
+        Syntax::Url => utf8_percent_encode(&text, RESERVED).to_string(),
+        Syntax::Pattern => regex_lite::escape(&text),
+        Syntax::Json if !in_string && (!value.is_string() || is_scalar()) => text,
+        Syntax::Json => {
             let quoted = Value::String(text).to_string();
             if in_string { quoted[1..quoted.len() - 1].into() } else { quoted }
         }
@@ -154,16 +153,16 @@ mod tests {
 
     const AWKWARD: &str = "a \"b\"\n${c}/&=\\";
 
-    fn rendered(template: &str, landing: Landing) -> Result<String, String> {
+    fn rendered(template: &str, syntax: Syntax) -> Result<String, String> {
         let variables = json!({"text": AWKWARD, "number": "10", "list": ["x"], "up": ".."});
-        render(template, landing, &|name| variables.get(name).cloned().ok_or(format!("no {name}")))
+        render(template, syntax, &|name| variables.get(name).cloned().ok_or(format!("no {name}")))
     }
 
     #[test]
     fn json_gets_each_value_whole_within_a_string_or_without() {
         let template = r#"{"a\"": "<${text}>", "b": ${text}, "c": ${number}, "d": "${number}", "e": ${list}, "f": "${list}"}"#;
         assert_eq!(
-            serde_json::from_str::<Value>(&rendered(template, Landing::Json).unwrap()).unwrap(),
+            serde_json::from_str::<Value>(&rendered(template, Syntax::Json).unwrap()).unwrap(),
             json!({"a\"": format!("<{AWKWARD}>"), "b": AWKWARD, "c": 10, "d": "10", "e": ["x"], "f": "[\"x\"]"})
         );
     }
@@ -171,11 +170,11 @@ mod tests {
     #[test]
     fn no_value_changes_a_path_a_form_or_a_pattern() {
         assert_eq!(
-            rendered("/${up}/x?v=${text}", Landing::Url).unwrap(),
+            rendered("/${up}/x?v=${text}", Syntax::Url).unwrap(),
             "/%2E%2E/x?v=a%20%22b%22%0A%24%7Bc%7D%2F%26%3D%5C"
         );
         let pattern =
-            regex_lite::Regex::new(&rendered("^${text}${up}$", Landing::Pattern).unwrap()).unwrap();
+            regex_lite::Regex::new(&rendered("^${text}${up}$", Syntax::Pattern).unwrap()).unwrap();
         assert!(
             pattern.is_match(&format!("{AWKWARD}..")) && !pattern.is_match(&format!("{AWKWARD}xy"))
         );
@@ -183,31 +182,36 @@ mod tests {
 
     #[test]
     fn only_plain_words_land_among_yaml_or_sql() {
-        let landings = [
-            Landing::of_body("application/yaml", "a: ${text}"),
-            Landing::of_argument("SET a = '${text}'"),
-            Landing::of_argument("f('${text}')"),
-            Landing::of_stdin("a=${text}"),
+        let syntaxes = [
+            Syntax::of_body("application/yaml", "a: ${text}"),
+            Syntax::of_argument("SET a = '${text}'"),
+            Syntax::of_argument("f('${text}')"),
+            Syntax::of_stdin("a=${text}"),
         ];
-        assert_eq!(landings, [Landing::Foreign; 4]);
+        assert_eq!(syntaxes, [Syntax::Unescapable; 4]);
         assert_eq!(
-            [Landing::of_argument("a=${text}"), Landing::of_stdin("${text}\n")],
-            [Landing::Text; 2]
+            [Syntax::of_argument("a=${text}"), Syntax::of_stdin("${text}\n")],
+            [Syntax::Text; 2]
         );
-        assert_eq!(rendered("a: ${number} ${list}", Landing::Foreign).unwrap(), r#"a: 10 ["x"]"#);
-        assert!(rendered("a: ${text}", Landing::Foreign).unwrap_err().contains("not a plain word"));
+        assert_eq!(
+            rendered("a: ${number} ${list}", Syntax::Unescapable).unwrap(),
+            r#"a: 10 ["x"]"#
+        );
+        assert!(
+            rendered("a: ${text}", Syntax::Unescapable).unwrap_err().contains("not a plain word")
+        );
     }
 
     #[test]
     fn a_variable_is_escaped_closed_and_known() {
-        assert_eq!(rendered("$${text} ${number}", Landing::Text).unwrap(), "${text} 10");
-        assert!(rendered("${text", Landing::Text).unwrap_err().contains("not closed"));
-        assert_eq!(rendered("${other}", Landing::Text).unwrap_err(), "no other");
+        assert_eq!(rendered("$${text} ${number}", Syntax::Text).unwrap(), "${text} 10");
+        assert!(rendered("${text", Syntax::Text).unwrap_err().contains("not closed"));
+        assert_eq!(rendered("${other}", Syntax::Text).unwrap_err(), "no other");
     }
 
     #[test]
     fn the_content_type_decides_unless_the_body_is_one_variable() {
-        let landings = [
+        let syntaxes = [
             ("Application/JSON; charset=utf-8", "[${a}]"),
             ("application/x-www-form-urlencoded", "a=${a}"),
             ("text/plain", "x"),
@@ -215,8 +219,8 @@ mod tests {
             ("application/json", "${a}${b}"),
         ];
         assert_eq!(
-            landings.map(|(type_, body)| Landing::of_body(type_, body)),
-            [Landing::Json, Landing::Url, Landing::Text, Landing::Text, Landing::Json]
+            syntaxes.map(|(type_, body)| Syntax::of_body(type_, body)),
+            [Syntax::Json, Syntax::Url, Syntax::Text, Syntax::Text, Syntax::Json]
         );
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     Captures, Command, Exec, Expectation, Flaw, Hook, HookContext, Request, Round, Step, Variables,
     api::is_unset,
-    template::{self, Landing},
+    template::{self, Syntax},
 };
 use crate::{
     api::marks,
@@ -18,13 +18,13 @@ use crate::{
 };
 
 const MAX_STEPS: usize = 16;
-/// Of a step's headers, of its alternatives, and of its captures.
+/// The most headers, alternatives and captures that a step may have, of each.
 const MAX_ENTRIES: usize = 32;
-/// Of a whole hook. Each is compiled whenever the hook is checked.
+/// The most patterns in a whole hook. Each is compiled whenever the hook is checked.
 const MAX_PATTERNS: usize = 128;
 const SHELLS: [&str; 6] = ["sh", "bash", "dash", "ash", "ksh", "zsh"];
 
-/// `more` has the variables that this kind adds.
+/// `more` gives the values of the variables that the hook's kind adds.
 pub fn check(
     hook: &Hook,
     undo: &[Step],
@@ -41,9 +41,8 @@ pub fn check(
     };
     let needs_port = hook.steps.iter().chain(undo).any(|step| step.exec.is_none());
     if !is_port && (needs_port || !is_unset(&hook.port)) {
-        let message = format!("{field}.port");
         wrong.add(
-            message,
+            format!("{field}.port"),
             "must be a number from 1 to 65535, without quotes, or a container port's name",
         );
     }
@@ -54,7 +53,9 @@ pub fn check(
         ("tls.caConfigMap", ca),
         ("tls.clientSecret", hook.tls.as_ref().and_then(|tls| tls.client_secret.as_ref())),
     ] {
-        name.inspect(|name| check_name(&format!("{field}.{part}"), name, wrong));
+        if let Some(name) = name {
+            check_name(&format!("{field}.{part}"), name, wrong);
+        }
     }
     let server_name = hook.tls.as_ref().and_then(|tls| tls.server_name.as_deref());
     if server_name.is_some_and(|name| !marks::is_domain(name)) {
@@ -96,17 +97,19 @@ pub fn check(
                 None => (round.variable(name, &captures).or_else(|| more(name)))
                     .unwrap_or_else(|| context.variable(name)),
             };
-            if let Err((part, why)) = check_step(step, &variables) {
+            if let Err(Flaw { field: part, why }) = check_step(step, &variables) {
                 wrong.add(field(&part), why);
             }
-            unescaped(step).into_iter().for_each(|(part, why)| warnings.add(field(&part), why));
+            for flaw in unescaped(step) {
+                warnings.add(field(&flaw.field), flaw.why);
+            }
             captures.extend(step.capture.keys().map(|name| (name.clone(), "1".into())));
         }
     }
 }
 
 fn check_step(step: &Step, variables: Variables<'_>) -> Result<(), Flaw> {
-    let flaw = |field: &str, why: &str| Err((field.into(), why.into()));
+    let flaw = |field: &str, why: &str| Err(Flaw::new(field, why));
     let entries = [
         ("headers", step.headers.len()),
         ("expect", step.expect.len()),
@@ -137,7 +140,7 @@ fn check_step(step: &Step, variables: Variables<'_>) -> Result<(), Flaw> {
 }
 
 fn check_exec(Exec { container, command, stdin, .. }: &Exec) -> Result<(), Flaw> {
-    let flaw = |field: &str, why: &str| Err((format!("exec.{field}"), why.into()));
+    let flaw = |field: &str, why: &str| Err(Flaw::new(format!("exec.{field}"), why));
     if !marks::is_domain(container) {
         return flaw("container", "must be the name of a container");
     }
@@ -173,36 +176,37 @@ fn check_exec(Exec { container, command, stdin, .. }: &Exec) -> Result<(), Flaw>
     }
 }
 
-/// Whether it has a variable that can hold any text.
+/// Whether the text has a variable whose value can be arbitrary text.
 fn has_free_text(text: &str) -> bool {
     template::names(text).iter().any(|name| !template::is_kubernetes_name(name))
 }
 
-/// Refuses the steps in which a value lands among text that we cannot escape it for, unless the stored
-/// hook has them already. Those fail only on a value that is no plain word.
+/// Refuses each step that puts a value among text that we cannot escape it for, unless the `stored`
+/// hook already has that step. A stored step fails only when it is run with a value that is not a plain
+/// word.
 pub fn check_new(field: &str, steps: &[Step], stored: &[Step], wrong: &mut Violations) {
     for (i, step) in steps.iter().enumerate().filter(|(_, step)| !stored.contains(step)) {
-        for (part, why) in unescaped(step) {
+        for Flaw { field: part, why } in unescaped(step) {
             wrong.add(format!("{field}[{i}].{part}"), why);
         }
     }
 }
 
 fn unescaped(step: &Step) -> Vec<Flaw> {
-    let is_unescaped = |text: &str, landing| landing == Landing::Foreign && has_free_text(text);
+    let is_unescaped = |text: &str, syntax| syntax == Syntax::Unescapable && has_free_text(text);
     let content_type = step.content_type.as_deref().unwrap_or_default();
-    if step.body.iter().any(|body| is_unescaped(body, Landing::of_body(content_type, body))) {
+    if step.body.iter().any(|body| is_unescaped(body, Syntax::of_body(content_type, body))) {
         let why = "has a variable in YAML, SQL or XML, where a value cannot be escaped; send JSON, which YAML readers accept, or a body that is one variable";
-        return vec![("body".into(), why.into())];
+        return vec![Flaw::new("body", why)];
     }
     let Some(Exec { command, stdin, .. }) = &step.exec else { return Vec::new() };
     let why = "has a variable among other text, where a value cannot be escaped; pass the value as an argument of its own, as with psql -v, or as the whole stdin";
     let arguments = command.iter().enumerate();
     let arguments =
-        arguments.map(|(i, text)| (format!("exec.command[{i}]"), text, Landing::of_argument(text)));
-    let stdin = stdin.iter().map(|text| ("exec.stdin".into(), text, Landing::of_stdin(text)));
-    let found = arguments.chain(stdin).filter(|(_, text, landing)| is_unescaped(text, *landing));
-    found.map(|(field, ..)| (field, why.into())).collect()
+        arguments.map(|(i, text)| (format!("exec.command[{i}]"), text, Syntax::of_argument(text)));
+    let stdin = stdin.iter().map(|text| ("exec.stdin".into(), text, Syntax::of_stdin(text)));
+    let found = arguments.chain(stdin).filter(|(_, text, syntax)| is_unescaped(text, *syntax));
+    found.map(|(field, ..)| Flaw::new(field, why)).collect()
 }
 
 #[cfg(test)]

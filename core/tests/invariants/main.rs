@@ -1,6 +1,7 @@
 //! The invariants of `docs/hooks.md`, under random edits, evictions, restarts and failures.
 //!
-//! Each model does with the rules' decisions what the controller does. `PROPTEST_CASES` runs more.
+//! Each model carries out the rules' decisions as the controller does. Set `PROPTEST_CASES` to run more
+//! cases.
 
 #![allow(clippy::unwrap_used)]
 

@@ -17,13 +17,13 @@ use crate::{at, config};
 
 #[derive(Clone, Debug)]
 enum Step {
-    /// With whether a call would pass.
+    /// A reconcile of the grid, and whether a call of the hook would pass.
     Reconcile(bool),
-    /// The StatefulSet controller's.
+    /// A sync of the StatefulSet controller.
     Sync,
     Resize(u64),
-    Release,
-    /// Back to the size that the unit has, and to no hook.
+    NewRevision,
+    /// The user removes the hook, and asks for the size that the unit has.
     Revert,
     Start(u64),
     Restart(u64),
@@ -37,7 +37,7 @@ fn step() -> impl Strategy<Value = Step> {
         4 => Just(Step::Sync),
         6 => (0..4u64).prop_map(Step::Start),
         2 => (0..=4u64).prop_map(Step::Resize),
-        1 => prop_oneof![Just(Step::Release), Just(Step::Revert)],
+        1 => prop_oneof![Just(Step::NewRevision), Just(Step::Revert)],
         2 => (0..4u64).prop_flat_map(|i| prop_oneof![Just(Step::Restart(i)), Just(Step::Fail(i)), Just(Step::Evict(i))]),
     ]
 }
@@ -49,10 +49,11 @@ struct World {
     set: Set,
     pods: BTreeMap<u64, Endpoint>,
     serial: u64,
-    /// The members that hold data, and those that the store has been told to empty.
+    /// The members that hold data.
     has_data: BTreeSet<u64>,
+    /// The members that the store has been told to empty.
     is_leaving: BTreeSet<u64>,
-    /// Whether pods of an old revision that are down stay so.
+    /// Whether a pod of an old revision that is down stays down.
     is_old_broken: bool,
     // What the controller keeps.
     drain: Option<Drain>,
@@ -76,7 +77,7 @@ impl World {
             }
             Step::Sync => self.sync(),
             Step::Resize(size) => (self.wanted, self.spec.drain) = (size, hook()),
-            Step::Release => {
+            Step::NewRevision => {
                 self.set.update_revision.push('+');
                 self.spec.drain = hook();
             }
@@ -90,7 +91,8 @@ impl World {
                     return;
                 }
                 (pod.pod.phase, pod.pod.ready_since) = (Phase::Running, Some(at(0)));
-                if !std::mem::replace(&mut pod.has_started, true) {
+                if !pod.has_started {
+                    pod.has_started = true;
                     self.has_data.insert(i);
                     // The StatefulSet's status changes with it, which wakes the grid.
                     self.take(Step::Reconcile(false));
@@ -181,7 +183,7 @@ impl World {
                 let pod = members.iter().find(|pod| pod.id.name == drain.pod);
                 let next = drain.next(Facts { hook: hook.as_ref(), pod, is_wanted, is_replaced });
                 is_calling = is_wanted && drain.phase == DrainPhase::Draining;
-                self.drain = self.carry_out(drain, next, pod, (passes, may_remove));
+                self.drain = self.carry_out(drain, next, pod, passes, may_remove);
             }
         }
         let (hook, drains) = (self.spec.drain.as_ref(), Vec::from_iter(&self.drain));
@@ -193,7 +195,8 @@ impl World {
         mut drain: Drain,
         next: Next,
         pod: Option<&Endpoint>,
-        (passes, may_remove): (bool, bool),
+        passes: bool,
+        may_remove: bool,
     ) -> Option<Drain> {
         let member: u64 = drain.pod["a-".len()..].parse().unwrap();
         match next {

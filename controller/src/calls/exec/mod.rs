@@ -20,8 +20,8 @@ use super::http::MAX_REPLY_MIB;
 
 const BROKE_OFF: &str = "the connection broke off before the command had ended";
 
-/// The exit code, and the standard output followed by the standard error. An error quotes neither
-/// the command nor its output.
+/// Returns the exit code, and the standard output followed by the standard error. An error quotes
+/// neither the command nor its output.
 pub async fn run(
     client: &kube::Client,
     pod: &Id,
@@ -68,7 +68,8 @@ async fn exchange(
     Command { stdin, .. }: &Command,
 ) -> Result<(i32, String), String> {
     let ((reader, mut writer), takes_stdin) = (tokio::io::split(connection), Notify::new());
-    // A write that fails shows in what is read, and a program need not read all of its input.
+    // Errors of writing are ignored. A broken connection also fails the read, and a program need not
+    // read all of its input.
     let write = async {
         let streams =
             Stream::ALL.into_iter().filter(|one| *one != Stream::Stdin || stdin.is_some());
@@ -87,7 +88,7 @@ async fn exchange(
     }
 }
 
-/// The runtime sends the status after all output.
+/// Reads until the command's status is complete. The runtime sends that after all output.
 async fn read(
     mut reader: impl AsyncRead + Unpin,
     takes_stdin: &Notify,
@@ -115,7 +116,7 @@ async fn read(
     }
 }
 
-/// The status's message can quote the command.
+/// The status's own message is not passed on, since it can quote the command.
 fn exit_code(status: &Status) -> Result<i32, &'static str> {
     let mut causes = status.details.iter().flat_map(|details| details.causes.iter().flatten());
     let code = causes.find(|cause| cause.reason.as_deref() == Some("ExitCode"));

@@ -1,8 +1,9 @@
-//! The little of SPDY/3.1 that one command takes.
+//! The small part of SPDY/3.1 that running one command needs.
 //!
-//! kube 5 runs commands only over a WebSocket of protocol v5. The API server translates that one, and
-//! reports `Success` also when its connection to the kubelet drops (kubernetes/kubernetes#137404). It
-//! passes v4 on as it is, but v4 cannot close standard input. SPDY is passed on, and can.
+//! kube 5 runs commands only over a WebSocket of protocol v5. The API server translates that protocol,
+//! and reports `Success` even when its connection to the kubelet drops (kubernetes/kubernetes#137404).
+//! It passes a WebSocket of protocol v4 on unchanged, but v4 cannot close standard input. SPDY is
+//! passed on unchanged, and can close it.
 
 use std::io;
 
@@ -20,7 +21,7 @@ const ZLIB_HEADER: [u8; 2] = [0x78, 0x01];
 /// The streams of a command, by their IDs. They are opened in this order.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stream {
-    /// It carries the command's outcome, as a `Status`.
+    /// This stream carries the command's outcome, as a `Status`.
     Error = 1,
     Stdin = 3,
     Stdout = 5,
@@ -44,7 +45,7 @@ impl Stream {
         (self as u32).to_be_bytes()
     }
 
-    /// The frame that opens it, whose one header says which stream it is.
+    /// The frame that opens the stream. Its only header says which stream it is.
     pub fn open(self) -> Vec<u8> {
         let name = match self {
             Self::Error => "error",
@@ -60,7 +61,7 @@ impl Stream {
         frame([CONTROL[0], CONTROL[1], 0, SYN_STREAM], 0, &payload)
     }
 
-    /// The frames that send all of this, and then close the stream.
+    /// The frames that send these bytes, and then close the stream.
     pub fn send(self, bytes: &[u8]) -> Vec<u8> {
         let data = bytes.chunks(32 << 10).flat_map(|chunk| frame(self.id(), 0, chunk));
         data.chain(frame(self.id(), FIN, &[])).collect()
@@ -76,9 +77,10 @@ impl Frame {
         }
         let mut payload = vec![0; length as usize];
         from.read_exact(&mut payload).await?;
-        let frame = match head == [CONTROL[0], CONTROL[1], 0, SYN_REPLY] {
-            true => payload.get(..4).and_then(Stream::with_id).map(Self::Accepted),
-            false => Stream::with_id(&head).map(|stream| Self::Data(stream, payload)),
+        let frame = if head == [CONTROL[0], CONTROL[1], 0, SYN_REPLY] {
+            payload.get(..4).and_then(Stream::with_id).map(Self::Accepted)
+        } else {
+            Stream::with_id(&head).map(|stream| Self::Data(stream, payload))
         };
         Ok(frame.unwrap_or(Self::Other))
     }
