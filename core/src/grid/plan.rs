@@ -289,7 +289,8 @@ mod tests {
     fn plan(goal: UnitGoal, size: Option<u64>, drain: Value) -> (UnitStep, UnitEnd) {
         let mut fixture = Fixture::new(json!({"template": {"replicas": 2}, "drain": drain}));
         if let Some(size) = size {
-            fixture.add_unit("a", size);
+            // A unit with ready pods would keep its size until another unit could take over.
+            fixture.add_unit("a", size).set.ready = 0;
         }
         fixture.inventory.pods.clear();
         fixture.observe(|grid| {
