@@ -106,7 +106,7 @@ impl<'a> Scope<'a> {
 
     /// Says why the object is not being reconciled, and leaves the rest of its status as it was.
     pub(super) async fn fail(&self, why: &Verdict<Unreconciled>) -> Result {
-        let commit = self.object.before.failed(why.any(), self.next_hooks.lock().clone());
+        let commit = self.object.before.failed(why.any(), self.used_hooks.clone());
         Box::pin(self.carry_out(commit)).await
     }
 

@@ -47,6 +47,7 @@ impl Scenario {
     async fn play(mut self, guard: Guard) -> Result<(), String> {
         let world = self.kubernetes.world.clone();
         if guard == Guard::TrustedWatches {
+            self.apps.iter_mut().for_each(|app| app.scale(&self.kubernetes, 1, false));
             sleep(Duration::from_secs(5)).await;
             world.lock().silenced = Some(Instant::now());
         }
@@ -60,6 +61,7 @@ impl Scenario {
             app.scale(&self.kubernetes, app.any_size(&mut self.rng), false);
         }
         if guard == Guard::EagerDeletions {
+            self.apps.iter_mut().for_each(|app| app.scale(&self.kubernetes, 60, false));
             self.calm().await?;
             return self.drain(Duration::from_millis(300)).await;
         }
