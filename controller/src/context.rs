@@ -6,7 +6,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize},
     },
 };
 
@@ -35,7 +35,7 @@ use crate::{
     settings::Settings, store::Store,
 };
 
-/// Calls at once in the whole process, which also bounds the memory that replies take.
+/// How many hook calls the whole process makes at once. That also bounds the memory that replies take.
 const CONCURRENT_CALLS: usize = 128;
 
 pub struct Context {
@@ -47,7 +47,7 @@ pub struct Context {
     pub metrics: Metrics,
     /// Whether the caches have been filled.
     pub started: watch::Sender<bool>,
-    /// Whose new pods reach the webhook.
+    /// The namespaces whose new pods reach the webhook.
     pub coverage: RwLock<Coverage>,
     /// Whether the last probe reached the webhook. `None` until one has had an answer.
     pub is_webhook_reached: Mutex<Option<bool>>,
@@ -56,7 +56,9 @@ pub struct Context {
     /// Whether any SpreadPolicy exists, so that the webhook is needed even without a spread.
     pub has_policies: AtomicBool,
     pub hooks: Hooks,
-    pub renewals: Budget,
+    /// Limits how fast pending pods are deleted, in the whole cluster.
+    pub deletions: Budget,
+    pub crd: Crd,
     /// By spread.
     pub findings: Mutex<BTreeMap<Id, Findings>>,
     /// By spread, the record keys of pods that are gone, and may never have been in a snapshot.
@@ -65,19 +67,29 @@ pub struct Context {
     store_users: Mutex<BTreeSet<Id>>,
 }
 
+/// What is known of the CRD of WorkloadSpreads, which may be Kruise's.
+pub struct Crd {
+    /// Whether the CRD has ever dropped our fields from a status.
+    pub has_pruned: watch::Sender<bool>,
+    /// Grows whenever the CRD may have been replaced.
+    pub changes: AtomicU64,
+}
+
 pub struct Hooks {
     pub network: Box<dyn Network>,
     pub calls: Semaphore,
-    /// A Service's pods are called in rotation, so that one that hangs is not the only one asked.
+    /// A Service's pods are called in rotation, so that a pod which hangs is not the only pod that is
+    /// asked.
     pub rotation: AtomicUsize,
 }
 
-/// What a spread's last reconcile found that others read.
+/// What a spread's last reconcile found, for other parts of the controller to read.
 #[derive(Default)]
 pub struct Findings {
     pub reading: Arc<Reading>,
     pub nodes: NodeInterest,
-    /// With the spread's generation that it is for. `None` if the spread is not in force.
+    /// How the target's template fits each subset, and the spread's generation that this is for. `None`
+    /// if the spread is not in force.
     pub template: Option<(Arc<TemplateFit>, i64)>,
 }
 
@@ -105,7 +117,8 @@ impl Context {
                 calls: Semaphore::new(CONCURRENT_CALLS),
                 rotation: AtomicUsize::new(0),
             },
-            renewals: Budget::default(),
+            deletions: Budget::default(),
+            crd: Crd { has_pruned: watch::Sender::new(false), changes: AtomicU64::new(0) },
             findings: Mutex::default(),
             departed: Mutex::default(),
             settings,
@@ -133,15 +146,17 @@ impl Context {
         self.spreads().is_synced() && self.store.read().is_synced()
     }
 
-    pub fn set_store_user(&self, id: &Id, is_one: bool) {
-        match is_one {
-            true => self.store_users.lock().insert(id.clone()),
-            false => self.store_users.lock().remove(id),
-        };
+    pub fn set_store_user(&self, id: &Id, is_user: bool) {
+        if is_user {
+            self.store_users.lock().insert(id.clone());
+        } else {
+            self.store_users.lock().remove(id);
+        }
         self.review_use(&id.namespace);
     }
 
-    /// Has the store fill or drop a namespace that may have gained or lost its only user.
+    /// Makes the store fill a namespace that has gained its first user, or drop one that has lost its
+    /// last.
     pub fn review_use(&self, namespace: &str) {
         let has_user = |users: &BTreeSet<Id>| {
             users.range(Id::new(namespace, "")..).next().is_some_and(|id| id.namespace == namespace)
@@ -152,7 +167,8 @@ impl Context {
         }
     }
 
-    /// The kinds beyond the built-in ones that it takes to count the pods of such a target.
+    /// The kinds that must be watched to count the pods of such a target, apart from the built-in
+    /// kinds.
     pub fn kinds_to_watch(&self, target: &Kind) -> Vec<Kind> {
         let allow_list = self.cluster().allow_list();
         if allow_list.check(target).is_err() {
@@ -200,7 +216,8 @@ impl Context {
         deleted.inspect(|()| tracing::info!(pod = %pod.id, "deleted a replacement"))
     }
 
-    /// A change to a pod without what would part the pod from its owner, if anything is left.
+    /// The `change` without the labels that would take the pod out of its owner's selector. `None` if
+    /// nothing is left of it.
     pub fn keeping_owner(&self, pod: &Pod, change: PodChange) -> Option<PodChange> {
         let store = self.store.read();
         match pod.owner.as_ref().and_then(|owner| store.workload(&pod.id.namespace, &owner.target))
@@ -219,7 +236,7 @@ impl Context {
         changed.inspect(|pod| self.store.write().pods.learn(pod.clone(), asked))
     }
 
-    /// Writes, and counts that as an `action`.
+    /// Writes an object, and counts the write in the metrics under `action`.
     pub async fn write(&self, action: &'static str, query: &Query, write: Write) -> Result<Value> {
         let written = self.cluster().write(query, write).await;
         self.metrics.wrote(action, &written);

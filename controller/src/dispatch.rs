@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
 };
 
 use futures::{
@@ -13,6 +13,7 @@ use prometheus_client::registry::Registry;
 use spread_core::{
     objects::{Id, Kind, Node, Pod, Target, Workload},
     placement::{NodeChange, follow},
+    spread::Spread,
 };
 use spread_shared::{
     cache::Diff,
@@ -49,9 +50,10 @@ impl Controller {
         settings: Settings,
         registry: &mut Registry,
     ) -> Self {
-        let metrics = match settings.serves_spreads() {
-            true => Metrics::register(registry),
-            false => Metrics::register_writes(registry),
+        let metrics = if settings.serves_spreads() {
+            Metrics::register(registry)
+        } else {
+            Metrics::register_writes(registry)
         };
         let context = Arc::new(Context::new(client, network, settings, metrics));
         let (watches, watched) = Default::default();
@@ -62,9 +64,11 @@ impl Controller {
     pub async fn run(mut self) {
         let context = self.context.clone();
         let (client, settings) = (context.cluster(), &context.settings);
-        let mut changes = match settings.serves_spreads() {
-            true => watches::permanent(client).await.boxed(),
-            false => watches::without_spreads(client, settings.serves(Feature::StatefulGrid)),
+        let mut changes = if settings.serves_spreads() {
+            let crd = watches::crd(client.clone(), context.crd.has_pruned.subscribe());
+            stream::select(watches::permanent(client).await, crd).boxed()
+        } else {
+            watches::without_spreads(client, settings.serves(Feature::StatefulGrid))
         };
         loop {
             let change = tokio::select! {
@@ -91,34 +95,10 @@ impl Controller {
 
     fn apply(&mut self, change: Change) {
         let context = self.context.clone();
+        let ends_a_list =
+            matches!(change, Change::Pod(Event::ListEnded) | Change::Workload(_, Event::ListEnded));
         match change {
-            Change::Spread(event) => {
-                let cache = context.spreads();
-                if matches!(event, Event::ListStarted | Event::ListEnded) {
-                    context.queues.hold.wake_all();
-                }
-                for id in cache.apply(event) {
-                    context.review_use(&id.namespace);
-                    let spread = cache.get(&id);
-                    let kind = spread.as_ref().and_then(|one| Some(&one.in_force()?.target.kind));
-                    let may_change_watches = match kind {
-                        Some(kind) => !kind.is_built_in() && !self.watches.contains_key(kind),
-                        None => !self.watches.is_empty(),
-                    };
-                    if may_change_watches {
-                        self.adjust_watches();
-                    }
-                    if spread.as_ref().is_none_or(|spread| spread.origin().is_some()) {
-                        context.queues.policies.wake_all();
-                    }
-                    if spread.is_none_or(|spread| spread.deleting || !spread.is_counted()) {
-                        context.queues.abandoned.wake_all();
-                        context.queues.hold.wake_all();
-                    }
-                    self.spread_changed(&id);
-                    context.queues.rebalancers.wake_namespace(&id.namespace);
-                }
-            }
+            Change::Spread(event) => self.spread_event(event),
             Change::Pod(event) => {
                 let diffs = context.store.write().pods.apply(event);
                 diffs.iter().for_each(|diff| self.pod_changed(diff));
@@ -135,12 +115,71 @@ impl Controller {
                 let diffs = context.store.write().nodes.apply(event);
                 diffs.iter().for_each(|diff| self.node_changed(diff));
             }
+            Change::Crd => self.crd_may_have_changed(),
             Change::AllowList => {
-                // An entry says how its kind is read, so each is listed again.
+                // The allow-list says how each custom kind is read, so all of them are listed again.
                 self.stop_watches(Kind::is_custom);
                 self.adjust_watches();
                 self.context.queues.spreads.wake_all();
             }
+        }
+        if ends_a_list {
+            context.queues.namespaces.wake_all();
+        }
+    }
+
+    fn spread_event(&mut self, event: Event<Spread>) {
+        let context = self.context.clone();
+        let cache = context.spreads();
+        if matches!(event, Event::ListStarted | Event::ListEnded) {
+            context.queues.hold.wake_all();
+        }
+        // A change of the CRD usually makes this watch list again. That helps where we may not watch the CRD.
+        if matches!(event, Event::ListEnded) {
+            self.crd_may_have_changed();
+        }
+        let before = match &event {
+            Event::Applied(spread) | Event::Deleted(spread) => cache.get(&spread.id),
+            Event::ListStarted | Event::ListEnded => None,
+        };
+        for id in cache.apply(event) {
+            context.review_use(&id.namespace);
+            let spread = cache.get(&id);
+            let kind = spread.as_ref().and_then(|one| Some(&one.in_force()?.target.kind));
+            let may_change_watches = match kind {
+                Some(kind) => !kind.is_built_in() && !self.watches.contains_key(kind),
+                None => !self.watches.is_empty(),
+            };
+            if may_change_watches {
+                self.adjust_watches();
+            }
+            if spread.as_ref().is_none_or(|spread| spread.origin().is_some()) {
+                context.queues.policies.wake_all();
+            }
+            if spread.is_none_or(|spread| spread.deleting || !spread.is_counted()) {
+                context.queues.abandoned.wake_all();
+                context.queues.hold.wake_all();
+            }
+            self.spread_changed(&id);
+            context.queues.rebalancers.wake_namespace(&id.namespace);
+        }
+
+        // If the spread has given up its target, another spread of that target comes into force.
+        if let Some(before) = before
+            && let Some(layout) = before.in_force()
+            && let Some(heir) = cache.targeting(&before.id.namespace, &layout.target)
+            && heir.id != before.id
+        {
+            context.queues.spreads.wake(&heir.id);
+        }
+    }
+
+    /// Has each spread whose status was pruned write it once more, to see whether it still is.
+    fn crd_may_have_changed(&self) {
+        let crd = &self.context.crd;
+        crd.changes.fetch_add(1, Ordering::SeqCst);
+        if *crd.has_pruned.borrow() {
+            self.context.queues.spreads.wake_all();
         }
     }
 
@@ -228,7 +267,8 @@ impl Controller {
         }
         let is_unschedulable =
             |pod: &Option<Arc<Pod>>| pod.as_ref().is_some_and(|pod| pod.is_unschedulable());
-        // A rollout that such a pod blocks can lose the room that it needs within half a second.
+        // A rollout whose new pod finds no node can lose the room that it needs within half a second,
+        // so the spread does not wait out its pause.
         let has_failed = is_unschedulable(new) && !is_unschedulable(old);
         let wake = if has_failed { Queue::hurry } else { Queue::wake };
         for pod in old.iter().chain(new) {

@@ -1,6 +1,6 @@
 //! The metrics that describe each spread, and the conditions of every kind.
 //!
-//! They come from the last reconcile and not from the status, of which Kruise's CRD keeps too little.
+//! Most of them come from the last reconcile, because Kruise's CRD keeps too little of the status.
 
 use std::{fmt, sync::Arc};
 
@@ -53,7 +53,7 @@ impl From<&meta::Condition> for Condition {
 }
 
 impl Reading {
-    /// Of a spread that is not in force.
+    /// The reading of a spread that is not in force.
     pub fn of_conditions(status: &WorkloadSpreadStatus) -> Self {
         let conditions = status.conditions.iter().map(Condition::from).collect();
         Self { conditions, ..Self::default() }
@@ -152,7 +152,7 @@ pub fn encode(
     let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
     for (mut labels, value) in series {
         for (_, text) in &mut labels {
-            // A subset's name can be anything, and these would end the label.
+            // A subset's name can be anything, and these characters would end the label.
             *text = text.replace(['"', '\\', '\n'], "_");
         }
         ConstGauge::new(value).encode(family.encode_family(&labels)?)?;
@@ -160,7 +160,8 @@ pub fn encode(
     Ok(())
 }
 
-/// Each subset's name, with its pods and how many of them are beyond its share, by revision.
+/// Each subset's name, its pods, and how many pods it is above or below its share. The share is worked
+/// out for each revision.
 fn shape(spread: &Spread) -> Vec<(&str, [i64; 2])> {
     let Some(layout) = spread.in_force() else { return Vec::new() };
     let mut subsets: Vec<_> =

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use spread_core::{clock::Clock, objects::Kind};
+use spread_core::objects::Kind;
 use spread_shared::cluster::{Query, Result};
 
 use crate::{
@@ -15,9 +15,13 @@ pub struct Namespaces(pub Arc<Context>);
 impl Reconciler for Namespaces {
     const KIND: &str = "Namespace";
     const PAUSE: Duration = Duration::from_millis(250);
-    type State = ();
+    /// Whether the namespace is filled, and those who waited for it have been woken.
+    type State = bool;
 
-    async fn reconcile(&self, request: &Request, (): &mut ()) -> Result {
+    async fn reconcile(&self, request: &Request, is_filled: &mut bool) -> Result {
+        if *is_filled && self.0.store.read().has_all_in(&request.id.name) {
+            return Ok(());
+        }
         let (Context { store, queues, .. }, cluster) = (&*self.0, self.0.cluster());
         let namespace = &request.id.name;
         for kind in &Kind::BUILT_IN {
@@ -32,14 +36,15 @@ impl Reconciler for Namespaces {
             let list = cluster.list_with_version(&Query::pods(namespace)).await?;
             store.write().pods.end_list(namespace, list);
         }
-        if store.read().has_all_in(namespace) {
+        *is_filled = store.read().has_all_in(namespace);
+        if *is_filled {
             queues.spreads.wake_namespace(namespace);
             queues.rebalancers.wake_namespace(namespace);
             queues.abandoned.wake_all();
             queues.followers.wake_all();
         } else {
-            // A watch is listing.
-            request.requeue_now();
+            // A watch is listing, and the end of its list wakes every namespace.
+            request.requeue_with_backoff();
         }
         Ok(())
     }

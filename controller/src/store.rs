@@ -21,13 +21,13 @@ pub struct Store {
 }
 
 impl Store {
-    /// One that keeps pods and built-in workloads only for the namespaces in use.
+    /// A store that keeps pods and built-in workloads only for the namespaces in use.
     pub fn new() -> Self {
         let workloads = Kind::BUILT_IN.map(|kind| (kind, Cache::of_used_namespaces())).into();
         Self { pods: Cache::of_used_namespaces(), workloads, ..Self::default() }
     }
 
-    /// Returns whether that is news.
+    /// Starts or stops keeping a namespace, and returns whether that is a change.
     pub fn set_in_use(&mut self, namespace: &str, is_in_use: bool) -> bool {
         for workloads in self.workloads.values_mut() {
             workloads.set_in_use(namespace, is_in_use);
@@ -66,7 +66,8 @@ impl Store {
         self.workloads.get(&target.kind)?.get(&Id::new(namespace, &target.name))
     }
 
-    /// A workload that `has_spread` of its own is left to that, as it is at admission.
+    /// The target with its owners and pods. A workload below it that `has_spread` of its own is left
+    /// out, as it is at admission.
     pub fn view(
         &self,
         namespace: &str,

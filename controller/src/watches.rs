@@ -1,33 +1,45 @@
 //! The watches that feed the store.
 
-use std::time::Duration;
+use std::{future::ready, time::Duration};
 
 use futures::{
     FutureExt, Stream, StreamExt,
     stream::{self, BoxStream},
 };
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
 use serde::Deserialize;
 use serde_json::Value;
 use spread_core::{
-    objects::{Kind, Node, Pod, Workload},
+    api::WorkloadSpread,
+    objects::{Id, Kind, Node, Pod, Workload},
     spread::Spread,
 };
 use spread_shared::cluster::{Client, Error, Event, Query, Result};
-use tokio::{sync::oneshot, time::sleep};
+use tokio::{
+    sync::{oneshot, watch},
+    time::sleep,
+};
 
 #[derive(Clone, Debug)]
 pub enum Change {
     Spread(Event<Spread>),
     Pod(Event<Pod>),
     Workload(Kind, Event<Workload>),
-    /// The watch of a kind has failed, and what it told us no longer holds.
+    /// The API server has refused the watch of a kind, so what that watch reported can no longer be
+    /// relied on.
     Unreadable(Kind, String),
     Node(Event<Node>),
     AllowList,
+    /// The CRD of WorkloadSpreads may have another schema now.
+    Crd,
 }
 
-/// How soon a CRD that was missing, or a permission, is noticed.
+/// How soon a CRD or a permission that was missing is noticed.
 const RETRY: Duration = Duration::from_secs(3);
+
+/// An API server serves the new schema of a CRD a moment after it has reported the change.
+const CRD_GRACE: Duration = Duration::from_secs(5);
 
 /// Everything that is always watched. Returns once the allow-list is known.
 pub async fn permanent(client: &Client) -> impl Stream<Item = Change> + Send + use<> {
@@ -40,7 +52,8 @@ pub async fn permanent(client: &Client) -> impl Stream<Item = Change> + Send + u
     let pods = client.watch(&Query::pods("")).map(Change::Pod).boxed();
     let namespaced = stream::select_all(workloads.chain([pods]));
 
-    // The spreads say which namespaces to keep, and so spare each of them a list of its own.
+    // Pods and workloads are watched only once the spreads are listed. The namespaces to keep are known
+    // by then, so none needs a list of its own.
     let (listed, is_listed) = oneshot::channel();
     let mut listed = Some(listed);
     let spreads = client.watch(&Query::spreads("")).inspect(move |event| {
@@ -54,18 +67,46 @@ pub async fn permanent(client: &Client) -> impl Stream<Item = Change> + Send + u
     ])
 }
 
-/// For a process that serves no spreads: the nodes if it needs them, and nothing of any other kind.
+/// Reports each new spec of the CRD of WorkloadSpreads. The watch starts only once a status `has_pruned`
+/// fields, so a cluster with our own CRD never has it.
+pub fn crd(
+    client: Client,
+    mut has_pruned: watch::Receiver<bool>,
+) -> impl Stream<Item = Change> + Send {
+    let events = async move {
+        if has_pruned.wait_for(|has_pruned| *has_pruned).await.is_err() {
+            return stream::empty().boxed();
+        }
+        let id = Id::new("", WorkloadSpread::crd_name());
+        client.watch::<Value>(&Query::one::<CustomResourceDefinition>(&id).metadata())
+    };
+    let mut known = None;
+    let delays = events.flatten_stream().filter_map(move |event| {
+        let Event::Applied(crd) = event else { return ready(None) };
+        let spec = (crd["metadata"]["uid"].clone(), crd["metadata"]["generation"].clone());
+        ready(match known.replace(spec.clone()) {
+            // The CRD may have been replaced between the pruned write and the start of this watch.
+            None => Some(Duration::ZERO),
+            Some(before) => (before != spec).then_some(CRD_GRACE),
+        })
+    });
+    delays.then(sleep).map(|()| Change::Crd)
+}
+
+/// The watches of a process that serves no spreads. It watches the nodes if it needs them, and reports
+/// every other kind as empty.
 pub fn without_spreads(client: &Client, needs_nodes: bool) -> BoxStream<'static, Change> {
-    let nodes = match needs_nodes {
-        true => client.watch(&Query::nodes()).boxed(),
-        false => stream::iter([Event::ListEnded]).chain(stream::pending()).boxed(),
+    let nodes = if needs_nodes {
+        client.watch(&Query::nodes()).boxed()
+    } else {
+        stream::iter([Event::ListEnded]).chain(stream::pending()).boxed()
     };
     let workloads = Kind::BUILT_IN.map(|kind| Change::Workload(kind, Event::ListEnded));
     let others = [Change::Spread(Event::ListEnded), Change::Pod(Event::ListEnded)];
     stream::iter(workloads.into_iter().chain(others)).chain(nodes.map(Change::Node)).boxed()
 }
 
-/// A kind whose CRD may come and go. After any failure it is discovered and listed again.
+/// Watches a kind whose CRD may come and go. After any failure the kind is discovered and listed again.
 pub fn on_demand(client: Client, kind: Kind) -> BoxStream<'static, Change> {
     let attempts = stream::unfold(Duration::ZERO, move |pause| {
         let (client, kind) = (client.clone(), kind.clone());
@@ -105,7 +146,8 @@ async fn interpret(
     })
 }
 
-/// Only a refusal is reported. Through other failures the cache is merely stale, as any can be.
+/// Passes events on until the first failure. Only a refusal is reported. After any other failure the
+/// cache is merely stale, as any cache can be.
 fn until_failure(events: Attempt, kind: Kind) -> impl Stream<Item = Change> {
     stream::unfold(Some((events, kind)), |state| async move {
         let (mut events, kind) = state?;

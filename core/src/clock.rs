@@ -7,7 +7,8 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-/// The monotonic time, and a way to be asked again. Of several requests the earliest counts.
+/// The monotonic time, and a way to ask for another reconcile. If a reconcile asks several times, the
+/// earliest time counts.
 pub trait Clock {
     fn instant(&self) -> Instant;
 
@@ -23,14 +24,14 @@ pub trait Clock {
         }
     }
 
-    /// By a time on the wall clock, which shows `now`.
+    /// Asks for a reconcile at the wall-clock time `at`, given that the wall clock shows `now`.
     fn requeue_by(&self, now: Timestamp, at: Option<Timestamp>) {
         if let Some(at) = at {
             self.requeue_in(now.duration_until(at).try_into().unwrap_or_default());
         }
     }
 
-    /// Whether the time has come. If not, it asks for a reconcile then.
+    /// Whether the time `at` has come. If it has not, this asks for a reconcile at that time.
     fn has_reached(&self, at: Instant) -> bool {
         let is_early = self.instant() < at;
         if is_early {
@@ -40,7 +41,8 @@ pub trait Clock {
     }
 }
 
-/// The time of one step on the wall clock, and the earliest time at which that step would decide otherwise.
+/// The wall-clock time of one step. It also collects the earliest later time at which that step would
+/// decide otherwise.
 pub struct Alarm {
     pub now: Timestamp,
     next: Cell<Option<Timestamp>>,
@@ -51,7 +53,8 @@ impl Alarm {
         Self { now, next: Cell::default() }
     }
 
-    /// Whether `wait` has passed since then. If it has not, the alarm rings when it has.
+    /// Whether `wait` has passed since `since`. If it has not, [`next`](Self::next) will be no later
+    /// than the end of the wait.
     pub fn has_passed(&self, since: Timestamp, wait: SignedDuration) -> bool {
         let end = since.checked_add(wait).unwrap_or(Timestamp::MAX);
         if self.now < end {
@@ -65,7 +68,7 @@ impl Alarm {
     }
 }
 
-/// A state, and since when it has not changed.
+/// Measures how long a value has stayed the same.
 #[derive(Default)]
 pub struct Steady<T>(Option<(T, Instant)>);
 

@@ -8,10 +8,13 @@ use std::{
 use jiff::Timestamp;
 
 use crate::{
-    condition::{Verdict, name_list},
+    condition::{Reason, Verdict, name_list},
     objects::{Kind, Pod},
     rescheduling::{Cause, Remake},
 };
+
+/// The API server refuses an event whose note is longer.
+const MAX_NOTE_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
@@ -21,17 +24,17 @@ pub struct Event {
 }
 
 impl Event {
-    pub fn normal(reason: &'static str, message: String) -> Self {
-        // The API server refuses a note that is longer than a verdict.
-        Self { warning: false, reason, message: Verdict::yes(reason, message).message }
+    pub fn normal(reason: &'static str, mut message: String) -> Self {
+        message.truncate(message.floor_char_boundary(MAX_NOTE_BYTES));
+        Self { warning: false, reason, message }
     }
 
     pub fn warning(reason: &'static str, message: String) -> Self {
         Self { warning: true, ..Self::normal(reason, message) }
     }
 
-    pub fn unready(verdict: &Verdict) -> Self {
-        Self::warning(verdict.reason, verdict.message.clone())
+    pub fn unready(verdict: &Verdict<impl Reason>) -> Self {
+        Self::warning(verdict.reason.name(), verdict.message.clone())
     }
 
     pub fn creates_expired(count: usize) -> Self {

@@ -13,6 +13,11 @@ rules:
   - apiGroups: [apps.kruise.io]
     resources: [workloadspreads/status]
     verbs: [update]
+  # To notice that Kruise's CRD, which drops our conditions, has been replaced.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [workloadspreads.apps.kruise.io]
+    verbs: [list, watch]
   # Patch to adopt, to rank and to have a replacement join; delete to reschedule.
   - apiGroups: [""]
     resources: [pods]

@@ -325,5 +325,5 @@ fn is_short(survey: &Survey<'_>, subset: usize) -> bool {
 fn never_fits(layout: &Layout, survey: &Survey<'_>, fits: &[Fit]) -> Option<Verdict> {
     let never =
         (0..fits.len()).find(|&i| is_short(survey, i) && matches!(fits[i], Fit::Never(_)))?;
-    conditions::unfit(layout, never, &fits[never])
+    conditions::unfit(layout, never, &fits[never]).map(Verdict::convert)
 }

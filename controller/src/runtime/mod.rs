@@ -1,7 +1,8 @@
 //! The one runtime: when each object of each kind is reconciled.
 //!
-//! It is kube's scheduler with a loop around it. kube's `Controller` would bring a store of whole
-//! objects, and has no pause after a reconcile, which admission needs to get its own write in.
+//! The runtime is kube's scheduler with a loop around it. The `Controller` of kube 5.3 would bring a
+//! store of whole objects. It also has no pause after a reconcile, which admission needs to get its own
+//! write in.
 
 mod schedule;
 
@@ -25,15 +26,17 @@ use tracing::Instrument;
 
 use self::schedule::{Next, Schedule, Signal};
 
-pub use self::schedule::now;
+pub use self::schedule::{LONGEST_BACKOFF, now};
 
-/// Of one kind, which bounds memory and requests when every object wakes together.
+/// How many objects of one kind are reconciled at once. That bounds memory and requests when every
+/// object wakes together.
 const CONCURRENT_RECONCILES: usize = 16;
 
 /// What looks after the objects of one kind. No object has two reconciles at once.
 pub trait Reconciler: Send + Sync + 'static {
     const KIND: &'static str;
-    /// The pause after a reconcile, in which changes gather, and the first after a failure.
+    /// The pause after a reconcile, in which changes gather. It is also the first pause after a
+    /// failure.
     const PAUSE: Duration;
     /// What one reconcile leaves for the next. Losing it, as a restart does, only delays something.
     type State: Default + Send;
@@ -51,7 +54,7 @@ pub trait Reconciler: Send + Sync + 'static {
 /// One reconcile of one object. Through it, the reconciler says when the next is due.
 pub struct Request {
     pub id: Id,
-    /// Whether the last one failed.
+    /// Whether the last reconcile of this object failed.
     pub is_retry: bool,
     queue: Queue,
     next: Mutex<Next>,
@@ -63,11 +66,17 @@ impl Request {
         next.pause = next.pause.max(pause);
     }
 
+    /// Asks for another reconcile, because this one could not finish something. The delay doubles for
+    /// as long as each reconcile asks again. A watch event still starts a reconcile sooner.
+    pub fn requeue_with_backoff(&self) {
+        self.next.lock().is_unfinished = true;
+    }
+
     pub fn requeue_on_node_change(&self) {
         self.next.lock().follows_nodes = true;
     }
 
-    /// For work that outlives this reconcile, to ask for another.
+    /// A function that asks for another reconcile, for work that outlives this reconcile.
     pub fn waker(&self) -> impl Fn() + Clone + Send + Sync + use<> {
         let (queue, id) = (self.queue.clone(), self.id.clone());
         move || queue.wake(&id)
@@ -85,12 +94,13 @@ impl Clock for Request {
     }
 }
 
-/// The way to tell the runtime about the objects of one kind. Until that is served, it does nothing.
+/// The way to tell the runtime about the objects of one kind. Until the queue is [served](Self::serve),
+/// it drops what it is told.
 #[derive(Clone, Default)]
 pub struct Queue(Arc<OnceLock<UnboundedSender<Signal>>>);
 
 impl Queue {
-    /// Reports an object that is new or has changed, or without a UID one that is gone.
+    /// Reports an object that is new or has changed. Without a UID, it reports that the object is gone.
     pub fn changed(&self, id: &Id, uid: Option<&str>) {
         self.send(Signal::Changed(id.clone(), uid.map(String::from)));
     }
@@ -112,7 +122,7 @@ impl Queue {
         self.send(Signal::WakeAll);
     }
 
-    /// Wakes those that asked for it with [`Request::requeue_on_node_change`].
+    /// Wakes the objects that asked for it with [`Request::requeue_on_node_change`].
     pub fn nodes_changed(&self) {
         self.send(Signal::NodesChanged);
     }

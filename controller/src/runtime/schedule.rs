@@ -15,14 +15,14 @@ use spread_shared::{
 };
 use tokio::task::{self, AbortHandle};
 
-/// After a conflict the cache is a moment behind, and no more.
+/// The shortest pause after a conflict. The cache is usually only a moment behind.
 const CONFLICT_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+pub const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 /// How often urgent news may cut an object's pause short.
 const HURRY_INTERVAL: Duration = Duration::from_secs(2);
 
 pub enum Signal {
-    /// With its UID, unless it is gone.
+    /// The object is new or has changed, and has this UID. Without a UID, it is gone.
     Changed(Id, Option<String>),
     Wake(Id),
     Hurry(Id),
@@ -31,12 +31,13 @@ pub enum Signal {
     NodesChanged,
 }
 
-/// What a reconcile asks of the next.
+/// What a reconcile has asked for, about the next reconcile of its object.
 #[derive(Clone, Copy, Default)]
 pub struct Next {
     pub at: Option<Instant>,
     pub pause: Duration,
     pub follows_nodes: bool,
+    pub is_unfinished: bool,
 }
 
 /// The time on tokio's clock, which the simulation drives.
@@ -44,7 +45,7 @@ pub fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }
 
-/// The objects of one kind. One that is being reconciled is not in the scheduler.
+/// The objects of one kind. An object that is being reconciled is not in the scheduler.
 pub struct Schedule {
     entries: BTreeMap<Id, Entry>,
     requests: UnboundedSender<ScheduleRequest<Id>>,
@@ -59,8 +60,11 @@ struct Entry {
     paused_until: Option<Instant>,
     follows_nodes: bool,
     hurried: Option<Instant>,
-    /// While its reconciles fail.
-    backoff: Option<Backoff>,
+    /// Set while the object's reconciles fail. Not even a watch event cuts these pauses short.
+    failures: Option<Backoff>,
+    /// Set while the object's reconciles end in a conflict, or leave something unfinished. It spaces
+    /// only the reconciles that no watch event asks for.
+    repeats: Option<Backoff>,
 }
 
 /// What has happened to an object, and is not yet scheduled.
@@ -76,14 +80,16 @@ impl Schedule {
         Self { entries: BTreeMap::new(), requests, least_pause }
     }
 
-    /// Has a reconcile spawned, unless the object is gone. `spawn` is told whether the last failed.
+    /// Spawns a reconcile, unless the object is gone. `spawn` is told whether the last reconcile
+    /// failed.
     pub fn start(&mut self, id: &Id, spawn: impl FnOnce(bool) -> AbortHandle) {
         if let Some(entry) = self.entries.get_mut(id) {
-            entry.task = Some(spawn(entry.backoff.is_some()));
+            entry.task = Some(spawn(entry.failures.is_some()));
         }
     }
 
-    /// Returns the object whose state is void now, if there is one.
+    /// Takes a signal. If an object is gone or was replaced by another of its name, this returns it, so
+    /// that its state is dropped.
     pub fn take(&mut self, signal: Signal) -> Option<Id> {
         let wake = |news: &mut News| news.is_woken = true;
         match signal {
@@ -131,17 +137,7 @@ impl Schedule {
         if entry.task.take_if(|ours| ours.id() == task).is_none() {
             return false;
         }
-        let bounds = (self.least_pause, LONGEST_BACKOFF);
-        let (pause, due) = match result {
-            Ok(()) => {
-                entry.backoff = None;
-                (next.pause.max(self.least_pause), next.at)
-            }
-            Err(Error::Conflict) => (CONFLICT_PAUSE, Some(now())),
-            Err(_) => {
-                (entry.backoff.get_or_insert_with(|| Backoff::new(bounds)).pause(), Some(now()))
-            }
-        };
+        let (pause, due) = entry.plan(next, &result, self.least_pause);
         (entry.paused_until, entry.follows_nodes) = (Some(now() + pause), next.follows_nodes);
         entry.schedule(id, due, &self.requests);
         true
@@ -149,6 +145,36 @@ impl Schedule {
 }
 
 impl Entry {
+    /// Returns the pause after a reconcile, and when the next one is due if no watch event comes.
+    fn plan(
+        &mut self,
+        next: Next,
+        result: &Result,
+        least_pause: Duration,
+    ) -> (Duration, Option<Instant>) {
+        match result {
+            Ok(()) if next.is_unfinished => {
+                self.failures = None;
+                let repeat = self.next_repeat();
+                (next.pause.max(least_pause), Some(next.at.map_or(repeat, |at| at.min(repeat))))
+            }
+            Ok(()) => {
+                (self.failures, self.repeats) = (None, None);
+                (next.pause.max(least_pause), next.at)
+            }
+            Err(Error::Conflict) => (CONFLICT_PAUSE, Some(self.next_repeat())),
+            Err(_) => {
+                let bounds = (least_pause, LONGEST_BACKOFF);
+                (self.failures.get_or_insert_with(|| Backoff::new(bounds)).pause(), Some(now()))
+            }
+        }
+    }
+
+    fn next_repeat(&mut self) -> Instant {
+        let bounds = (CONFLICT_PAUSE, LONGEST_BACKOFF);
+        now() + self.repeats.get_or_insert_with(|| Backoff::new(bounds)).pause()
+    }
+
     /// Asks for the next reconcile: at once if there is news, and in any case after the pause.
     fn schedule(
         &mut self,
@@ -158,7 +184,7 @@ impl Entry {
     ) {
         let (now, News { is_woken, is_urgent, nodes_changed }) = (now(), self.news);
         let may_hurry =
-            self.backoff.is_none() && self.hurried.is_none_or(|at| at + HURRY_INTERVAL <= now);
+            self.failures.is_none() && self.hurried.is_none_or(|at| at + HURRY_INTERVAL <= now);
         if is_urgent && may_hurry && self.paused_until > Some(now) {
             (self.paused_until, self.hurried) = (None, Some(now));
         }
@@ -168,5 +194,28 @@ impl Entry {
             drop(requests.unbounded_send(ScheduleRequest { message: id.clone(), run_at }));
         }
         self.news = News::default();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn repeats_back_off_until_a_reconcile_finishes_and_never_delay_a_watch_event() {
+        let least_pause = Duration::from_millis(400);
+        let unfinished = Next { is_unfinished: true, ..Next::default() };
+        for (next, result, pause) in [
+            (Next::default(), Err(Error::Conflict), CONFLICT_PAUSE),
+            (unfinished, Ok(()), least_pause),
+        ] {
+            let mut entry = Entry::default();
+            let plans = Vec::from_iter((0..20).map(|_| entry.plan(next, &result, least_pause)));
+            assert!(plans.iter().all(|(planned, _)| *planned == pause));
+            assert!(plans[19].1 > Some(now() + LONGEST_BACKOFF / 3));
+
+            assert_eq!(entry.plan(Next::default(), &Ok(()), least_pause).1, None);
+            assert!(entry.plan(next, &result, least_pause).1 <= Some(now() + CONFLICT_PAUSE));
+        }
     }
 }

@@ -15,8 +15,6 @@ use crate::{
     runtime::{Reconciler, Request},
 };
 
-const RETRY: Duration = Duration::from_secs(60);
-
 /// Its queue has one entry, for the whole cluster.
 pub struct Abandoned(pub Arc<Context>);
 
@@ -36,34 +34,44 @@ impl Reconciler for Abandoned {
             request.requeue_by(alarm.now, alarm.next());
             due
         };
-        due.truncate(context.renewals.take(due.len(), request));
+        let granted = context.deletions.take(due.len(), request);
+        let has_more = granted < due.len();
+        due.truncate(granted);
+        let mut has_deleted = false;
         for pod in due {
             match delete_if_abandoned(context, pod).await {
-                Ok(()) | Err(Error::NotFound) => {}
-                Err(Error::Conflict) => request.requeue_now(),
+                Ok(is_deleted) => has_deleted |= is_deleted,
+                Err(Error::NotFound) => {}
+                Err(Error::Conflict) => request.requeue_with_backoff(),
                 Err(error) => {
                     tracing::warn!(pod = %pod.id, %error, "cannot delete a pod whose spread is gone");
-                    request.requeue_in(RETRY);
+                    request.requeue_with_backoff();
                 }
             }
+        }
+        if has_more && has_deleted {
+            request.requeue_now();
+        } else if has_more {
+            request.requeue_with_backoff();
         }
         Ok(())
     }
 }
 
-/// Our cache may lack a spread that has only just been applied.
-async fn delete_if_abandoned(context: &Context, pod: &Pod) -> Result {
-    let Some(name) = pod.ruled_by() else { return Ok(()) };
-    // A custom kind keeps up a number of pods only if something says how many.
+/// Deletes the pod if the API server confirms that it is abandoned, and returns whether it did. The
+/// cache alone cannot tell, because it may lack a spread that has only just been applied.
+async fn delete_if_abandoned(context: &Context, pod: &Pod) -> Result<bool> {
+    let Some(name) = pod.ruled_by() else { return Ok(false) };
+    // A custom kind is trusted to replace the pod only if something gives its size.
     if let Some(owner) = pod.owner.as_ref().filter(|owner| owner.target.kind.is_custom()) {
         let found = context.cluster().workload(&pod.id.namespace, &owner.target).await?;
         if found.is_none_or(|owner| owner.wants == Workload::UNBOUNDED) {
-            return Ok(());
+            return Ok(false);
         }
     }
     let spread = context.cluster().spread(&Id::new(&pod.id.namespace, name)).await?;
     match Abandonment::cause(pod, spread.as_ref()) {
-        Some(why) => context.delete_pod(pod, why).await,
-        None => Ok(()),
+        Some(why) => context.delete_pod(pod, why).await.map(|()| true),
+        None => Ok(false),
     }
 }

@@ -8,6 +8,7 @@ use std::{
 use futures::future::join_all;
 use spread_core::{
     api::marks::ADOPTED,
+    clock::Clock,
     event::Event,
     objects::{Node, Pod},
     placement::{Orphan, PodChange, TargetView, adopt},
@@ -25,7 +26,7 @@ pub struct Adoption {
     declined: HashMap<String, Circumstances>,
 }
 
-/// What a refusal depends on, besides the pod.
+/// A declined pod is tried again when the spread's spec or the pod's node has changed.
 #[derive(PartialEq)]
 struct Circumstances {
     generation: i64,
@@ -55,6 +56,7 @@ impl Adoption {
             self.declined.retain(|uid, _| uids.contains(uid));
         }
         let mut candidates = self.candidates(scope, &view, writer);
+        let has_more = candidates.len() > WRITES_PER_RECONCILE;
         candidates.truncate(WRITES_PER_RECONCILE);
         if candidates.is_empty() {
             return;
@@ -91,7 +93,11 @@ impl Adoption {
                         changes.push((pod, PodChange::Adopt(patch)));
                     }
                     Ok(None) => {
-                        drop(self.declined.insert(pod.uid.clone(), candidate.circumstances(scope)))
+                        self.declined.insert(pod.uid.clone(), candidate.circumstances(scope));
+                        // A declined pod is not read again, so these requeues end.
+                        if has_more {
+                            scope.requeue_now();
+                        }
                     }
                     Err(error) => writer.failed(scope, "AdoptPodFailed", pod, &error),
                 }

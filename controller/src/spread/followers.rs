@@ -7,7 +7,6 @@ use std::{
 };
 
 use spread_core::{
-    clock::Clock,
     objects::{Node, Pod},
     placement::{
         PodChange,
@@ -21,15 +20,14 @@ use crate::{
     runtime::{Reconciler, Request},
 };
 
-const RETRY: Duration = Duration::from_secs(60);
-
 /// Its queue has one entry, for the whole cluster.
 pub struct Followers(pub Arc<Context>);
 
 impl Reconciler for Followers {
     const KIND: &str = "Pod";
     const PAUSE: Duration = Duration::from_secs(1);
-    /// The UID of each waiting pod with the taints that it was seen to, so that it is read only once.
+    /// The UID of each waiting pod, with the taints that it has been given tolerations for. A pod is
+    /// read only once for the same taints.
     type State = HashSet<(String, String)>;
 
     async fn reconcile(&self, request: &Request, done: &mut Self::State) -> Result {
@@ -39,7 +37,8 @@ impl Reconciler for Followers {
             Vec::from_iter(placed.iter().filter_map(|(pod, node)| Leader::new(pod, node)));
         let (earlier, mut by_terms) = (std::mem::take(done), HashMap::new());
         for pod in &waiting {
-            // Siblings have the same terms, and may be many.
+            // Siblings have the same affinity terms and may be many, so their leaders are looked up
+            // once.
             let theirs = by_terms.entry(format!("{:?}", pod.companions));
             for (taints, leader) in &*theirs.or_insert_with(|| Leader::of(pod, &leaders)) {
                 let key = (pod.uid.clone(), taints.clone());
@@ -50,10 +49,10 @@ impl Reconciler for Followers {
                 };
                 match result {
                     Ok(()) => drop(done.insert(key)),
-                    Err(Error::Conflict | Error::NotFound) => request.requeue_now(),
+                    Err(Error::Conflict | Error::NotFound) => request.requeue_with_backoff(),
                     Err(error) => {
                         tracing::warn!(pod = %pod.id, %error, "cannot add tolerations to a pod");
-                        request.requeue_in(RETRY);
+                        request.requeue_with_backoff();
                     }
                 }
             }
@@ -64,7 +63,8 @@ impl Reconciler for Followers {
 
 type Bound = (Arc<Pod>, Arc<Node>);
 
-/// The pods that wait beside others and, if there are any, those that may lead them.
+/// The pending pods that must run beside others and, if there are any, the placed pods that may lead
+/// them.
 fn snapshot(context: &Context) -> (Vec<Arc<Pod>>, Vec<Bound>) {
     let store = context.store.read();
     let waiting = Vec::from_iter(store.pods.all().filter(|pod| follow::is_waiting(pod)).cloned());

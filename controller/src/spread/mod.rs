@@ -3,6 +3,7 @@
 mod abandoned;
 mod adoption;
 mod followers;
+mod fresh;
 mod hold;
 mod own_costs;
 mod owners;
@@ -14,12 +15,12 @@ mod volumes;
 
 use std::{sync::Arc, time::Duration};
 
-use spread_core::{objects::Id, timers::RECOUNT_PAUSES};
+use spread_core::{objects::Id, reconcile::Standing, timers::RECOUNT_PAUSES};
 use spread_shared::cluster::Result;
 
 use self::{
-    scope::{Scope, usable},
-    state::State,
+    scope::{Scope, standing},
+    state::{State, Summary},
 };
 use crate::{
     context::Context,
@@ -51,19 +52,23 @@ impl Reconciler for Spreads {
         if context.coverage.read().is_terminating(&request.id.namespace) {
             return Ok(());
         }
-        // A policy lets go of some workloads whose spread is not Ready.
-        let origin = spread.origin().map(|origin| (origin.clone(), spread.is_unready()));
-        let spec = (spread.generation, origin);
-        if state.spec.replace(spec.clone()) != Some(spec) {
+        let summary = Summary::of(&spread);
+        if state.summary.as_ref() != Some(&summary) {
+            state.summary = Some(summary);
             context.queues.hold.wake_all();
             context.queues.wake_site(&request.id.namespace);
         }
-        match usable(context, &spread, request) {
-            Ok(Some(layout)) => {
+        let standing = standing(context, &spread);
+        if standing.has_rival() {
+            // The event that removes the rival wakes this spread, unless it was lost with the watch.
+            request.requeue_with_backoff();
+        }
+        match standing {
+            Standing::InForce(layout) => {
                 state.recount(&Scope { context, request, spread: &spread, layout }).await
             }
-            Ok(None) => Ok(()),
-            Err(why) => state.refuse(context, &spread, &why).await,
+            Standing::AwaitingCaches | Standing::Superseded => Ok(()),
+            Standing::Idle(why) => state.report_idle(context, &spread, &why).await,
         }
     }
 

@@ -1,6 +1,6 @@
-//! Giving a workload that sets deletion costs its own back, once its spread is gone.
+//! Restoring the deletion costs that a workload gave its pods, once the workload's spread is gone.
 //!
-//! Our ranks would otherwise outweigh every cost that it gives a later pod.
+//! Our ranks would otherwise outweigh every cost that the workload gives a later pod.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -20,7 +20,8 @@ pub struct OwnCosts(pub Arc<Context>);
 
 impl Reconciler for OwnCosts {
     const KIND: &str = "Namespace";
-    /// A policy's spreads go by the hundred, and each reconcile lists the namespace's pods.
+    /// A SpreadPolicy's spreads are deleted by the hundred, and each reconcile lists the namespace's
+    /// pods.
     const PAUSE: Duration = Duration::from_secs(5);
     type State = ();
 

@@ -1,4 +1,4 @@
-//! The owners that stay short of pods: reading what refuses those, and making them try again.
+//! The owners that stay short of pods: reading why their pods are refused, and making them try again.
 
 use std::collections::BTreeMap;
 
@@ -7,10 +7,10 @@ use serde_json::json;
 use spread_core::{
     api::marks,
     condition::Verdict,
-    objects::{Kind, Pod, Target, Workload},
+    objects::{Kind, Target, Workload},
     outage::Retry,
     placement::{TargetView, inject::trial, openings},
-    status::{Shortage, refusal},
+    status::{Shortage, SpreadReason, refusal},
 };
 use spread_shared::cluster::{Client, Error, Query, Result, Write};
 
@@ -19,30 +19,32 @@ use super::scope::Scope;
 #[derive(Default)]
 pub struct Owners {
     pub shortage: Shortage,
-    /// The subsets that are to blame for the refusal, until a status has closed them.
+    /// The subsets whose pods are refused, each with the refusal. They are kept until a status that
+    /// closes them is written.
     pub refused: BTreeMap<usize, String>,
     retry: Retry,
 }
 
 impl Owners {
     pub async fn check(&mut self, scope: &Scope<'_>, view: &TargetView) {
-        // The status names the outage. Hundreds of owners are short then, and each read of their
-        // events scans the namespace.
+        // During an outage the status already names the cause. Hundreds of owners are short of pods
+        // then, and each read of their events would scan the namespace.
         if scope.context.coverage.read().outage().is_some() {
             self.shortage = Shortage::default();
             return;
         }
         let target = &scope.layout.target;
         let short = self.shortage.due(target, scope.spread.generation, view, scope.request);
+        if short.is_empty() {
+            return;
+        }
         match refusal(scope.context.cluster(), view, &short).await {
-            Ok(None) if short.is_empty() || target.kind.is_custom() => {}
-            Ok(found) => self.shortage.refusal = found,
+            Ok(found) => self.shortage.note_events(target, found),
             Err(error) => {
                 tracing::warn!(spread = %scope.id, %error, "cannot read why pods are missing")
             }
         }
-        let may_close = scope.layout.strategy.moves(view.pods().any(Pod::is_ready));
-        if !short.is_empty() && self.shortage.refusal.is_some() && may_close {
+        if self.shortage.needs_dry_runs(scope.layout, view) {
             match blame(scope).await {
                 Ok(refused) => self.refused = refused,
                 Err(error) => {
@@ -68,7 +70,7 @@ impl Owners {
         let context = scope.context;
         let Some(probe) = &context.webhook else { return };
         let target = &scope.layout.target.kind;
-        // We have no right to change these.
+        // The controller has no right to patch a custom kind.
         if target.is_custom() {
             return;
         }
@@ -106,7 +108,8 @@ async fn nudge(scope: &Scope<'_>, kind: &Kind, owner: &Workload) {
     }
 }
 
-/// Tries a pod in no subset, and one in each open subset, as dry runs.
+/// Finds the subsets whose pods are refused. It creates a pod in each open subset and one in no subset,
+/// as dry runs.
 async fn blame(scope: &Scope<'_>) -> Result<BTreeMap<usize, String>> {
     let (spread, layout, cluster) = (scope.spread, scope.layout, scope.context.cluster());
     let target = cluster.manifest(&spread.id.namespace, &layout.target).await?.unwrap_or_default();
@@ -130,7 +133,7 @@ async fn refusal(
     cluster: &Client,
     view: &TargetView,
     short: &[(Target, &Workload)],
-) -> Result<Option<Verdict>> {
+) -> Result<Option<Verdict<SpreadReason>>> {
     for (target, owner) in short {
         let fields = format!("involvedObject.uid={},reason=FailedCreate", owner.uid);
         let failed_creates = Query::all::<Event>(&owner.id.namespace).with_fields(fields);
@@ -142,12 +145,9 @@ async fn refusal(
         if owner.failing {
             manifest = cluster.manifest(&owner.id.namespace, target).await?;
         }
-        let pods = view.pods.iter().filter(|pod| pod.is_owned_by(&owner.uid));
-        let newest = pods.map(|pod| pod.created).max();
-        let manifest = manifest.unwrap_or_default();
-        if let Some(words) = refusal::words(owner, &manifest, &events, newest) {
-            let why = format!("{target} cannot create pods: {words}");
-            return Ok(Some(Verdict::no("PodsRefused", why)));
+        let found = refusal::verdict(target, owner, &manifest.unwrap_or_default(), &events, view);
+        if found.is_some() {
+            return Ok(found);
         }
     }
     Ok(None)

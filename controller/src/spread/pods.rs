@@ -1,4 +1,4 @@
-//! Writing to pods. One that fails backs off and holds up nothing else.
+//! Writing to pods. A pod whose write fails is retried after a backoff, and delays no other pod.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -12,6 +12,7 @@ use spread_core::{
     objects::Pod,
     placement::PodChange,
     rescheduling::{Cause, Remake},
+    timers::RECOUNT_PAUSES,
 };
 use spread_shared::{
     backoff::Backoff,
@@ -19,38 +20,49 @@ use spread_shared::{
 };
 
 use super::scope::Scope;
-use crate::runtime::now;
+use crate::runtime::{LONGEST_BACKOFF, now};
 
 pub const CONCURRENT_WRITES: usize = 16;
-/// The rest waits for the next reconcile, so that the status stays current under a large workload.
+/// Further writes wait for the next reconcile, so that the status stays current under a large workload.
 pub const WRITES_PER_RECONCILE: usize = 512;
 const BACKOFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(300));
 
 #[derive(Default)]
 pub struct Writer {
-    /// By pod UID, with the end of the present pause.
-    failed: HashMap<String, (Backoff, Instant)>,
+    /// By UID, the pods whose write has failed.
+    failed: HashMap<String, Failure>,
+    /// By UID, the backoff of each pod that this reconcile has [followed up](Self::follow_up).
+    follow_ups: HashMap<String, Backoff>,
+    /// The same, for the reconcile before.
+    earlier_follow_ups: HashMap<String, Backoff>,
+}
+
+struct Failure {
+    backoff: Backoff,
+    /// The pod is left alone until then.
+    until: Instant,
 }
 
 impl Writer {
     /// Forgets old failures, and asks for a reconcile when each pause ends.
     pub fn begin(&mut self, clock: &impl Clock) {
-        self.failed.retain(|_, (_, until)| {
+        self.failed.retain(|_, Failure { until, .. }| {
             !clock.has_reached(*until) || clock.instant() < *until + BACKOFF.1
         });
+        self.earlier_follow_ups = std::mem::take(&mut self.follow_ups);
     }
 
     pub fn is_backing_off(&self, pod: &Pod) -> bool {
-        self.failed.get(&pod.uid).is_some_and(|(_, until)| now() < *until)
+        self.failed.get(&pod.uid).is_some_and(|failure| now() < failure.until)
     }
 
     pub fn failed(&mut self, scope: &Scope<'_>, reason: &'static str, pod: &Pod, error: &Error) {
-        // The pod is gone or has changed. The watch will say which.
+        // The pod is gone or has changed, which is no failure. The next reconcile decides anew.
         if matches!(error, Error::NotFound | Error::Conflict) {
-            return scope.requeue_now();
+            return self.follow_up(scope.request, pod);
         }
-        let (backoff, until) =
-            self.failed.entry(pod.uid.clone()).or_insert((Backoff::new(BACKOFF), now()));
+        let first = Failure { backoff: Backoff::new(BACKOFF), until: now() };
+        let Failure { backoff, until } = self.failed.entry(pod.uid.clone()).or_insert(first);
         *until = now() + backoff.pause();
         scope.requeue_at(*until);
         scope.publish(Event::pod_write_failed(reason, pod, error));
@@ -58,19 +70,21 @@ impl Writer {
 
     /// Sets deletion costs, and repairs the other marks.
     pub async fn mark(&mut self, scope: &Scope<'_>, changes: Vec<(&Pod, PodChange)>) {
-        let marked = self.change(scope, "PatchPodDeletionCostFailed", changes).await;
-        if !marked.is_empty() {
-            // The store has taken the results, so no watch will say that the status is out of date.
-            scope.requeue_now();
-        }
+        self.change(scope, "PatchPodDeletionCostFailed", changes).await;
     }
 
-    /// Deletes pods that never got a node. Those of a failed subset go at once, and the rest within the budget.
+    /// Deletes pods that never got a node. The pods of a failed subset go at once, and the others
+    /// within the cluster's rate limit.
     pub async fn remake(&mut self, scope: &Scope<'_>, mut remakes: Vec<Remake<'_>>) {
         remakes.retain(|remake| !self.is_backing_off(remake.pod));
         let mut others: Vec<_> =
             remakes.extract_if(.., |remake| remake.cause != Cause::SubsetFailed).collect();
-        others.truncate(scope.context.renewals.take(others.len(), scope.request));
+        let granted = scope.context.deletions.take(others.len(), scope.request);
+        if granted == 0 && !others.is_empty() {
+            // Other spreads have used up the budget, which refills within the pause.
+            scope.requeue_now();
+        }
+        others.truncate(granted);
         remakes.extend(others);
 
         let work = remakes.iter().map(|remake| (remake.pod, remake.cause)).collect();
@@ -95,6 +109,20 @@ impl Writer {
         self.write_each(scope, reason, changes, write).await
     }
 
+    /// Asks for a reconcile after a write to `pod` has succeeded, or has found the pod changed.
+    ///
+    /// No watch event can be relied on for that: the store already has the result of our own write, and
+    /// a change that made a write conflict may not matter to the store. The reconcile comes at once,
+    /// and later and later while each reconcile writes to this same pod. That happens if the pod keeps
+    /// changing, or if another webhook undoes our change.
+    fn follow_up(&mut self, clock: &impl Clock, pod: &Pod) {
+        let backoff = self.follow_ups.entry(pod.uid.clone()).or_insert_with(|| {
+            let earlier = self.earlier_follow_ups.remove(&pod.uid);
+            earlier.unwrap_or_else(|| Backoff::new((RECOUNT_PAUSES.0, LONGEST_BACKOFF)))
+        });
+        clock.requeue_in(backoff.pause());
+    }
+
     async fn write_each<'p, T, F: Future<Output = Result>>(
         &mut self,
         scope: &Scope<'_>,
@@ -103,10 +131,8 @@ impl Writer {
         write: impl Fn(&'p Pod, T) -> F,
     ) -> Vec<&'p Pod> {
         work.retain(|(pod, _)| !self.is_backing_off(pod));
-        if work.len() > WRITES_PER_RECONCILE {
-            work.truncate(WRITES_PER_RECONCILE);
-            scope.requeue_now();
-        }
+        // Each write asks for another reconcile, which takes up the rest.
+        work.truncate(WRITES_PER_RECONCILE);
         let mut writes = Vec::with_capacity(work.len());
         for (pod, item) in work {
             let written = write(pod, item);
@@ -116,10 +142,49 @@ impl Writer {
         let mut done = Vec::new();
         while let Some((pod, result)) = results.next().await {
             match result {
-                Ok(()) => done.push(pod),
+                Ok(()) => {
+                    self.follow_up(scope.request, pod);
+                    done.push(pod);
+                }
                 Err(error) => self.failed(scope, reason, pod, &error),
             }
         }
         done
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    /// Keeps the delay that was last asked for.
+    struct Delay(Instant, Cell<Duration>);
+
+    impl Clock for Delay {
+        fn instant(&self) -> Instant {
+            self.0
+        }
+
+        fn requeue_at(&self, at: Instant) {
+            self.1.set(at - self.0);
+        }
+    }
+
+    #[test]
+    fn follow_ups_back_off_only_while_each_reconcile_writes_to_the_same_pod() {
+        let (mut writer, clock, pod) =
+            (Writer::default(), Delay(now(), Cell::default()), Pod::default());
+        for _ in 0..20 {
+            writer.begin(&clock);
+            writer.follow_up(&clock, &pod);
+        }
+        assert!(clock.1.get() > LONGEST_BACKOFF / 3 && !writer.is_backing_off(&pod));
+
+        writer.begin(&clock);
+        writer.begin(&clock);
+        writer.follow_up(&clock, &pod);
+        assert!(clock.1.get() < 2 * RECOUNT_PAUSES.0);
     }
 }

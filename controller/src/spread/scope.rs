@@ -1,23 +1,19 @@
 //! What one reconcile of a spread works with.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use spread_core::{
-    clock::Clock,
-    condition::Verdict,
     event::Event,
     objects::Pod,
     placement::TargetView,
+    reconcile::{Standing, Surroundings},
     spread::{Layout, Spread},
 };
 use spread_shared::cluster::{Error, Result};
 
 use crate::{context::Context, runtime::Request};
 
-/// A second spread for a target takes over this soon after the first is gone.
-const RIVAL_RECHECK: Duration = Duration::from_secs(10);
-
-/// The spread as it was when the reconcile began.
+/// One reconcile, with the spread as it was when the reconcile began.
 #[derive(derive_more::Deref)]
 pub struct Scope<'a> {
     pub context: &'a Context,
@@ -40,7 +36,8 @@ impl Scope<'_> {
         self.context.publish(self.spread, event);
     }
 
-    /// The spread with its newest status. A new spec is a conflict, and starts the reconcile again.
+    /// The spread with its newest status. If its spec has changed meanwhile, this returns a conflict,
+    /// which starts the reconcile again.
     pub fn latest(&self) -> Result<Arc<Spread>> {
         let same_spec = |latest: &Arc<Spread>| {
             (&latest.uid, latest.generation) == (&self.spread.uid, self.spread.generation)
@@ -58,35 +55,20 @@ impl Scope<'_> {
     }
 }
 
-/// The policy to count by, or why there is none. `None` while its namespace or kinds are being listed.
-pub fn usable<'a>(
-    context: &Context,
-    spread: &'a Spread,
-    request: &Request,
-) -> Result<Option<&'a Layout>, Verdict> {
-    let idle = |reason, why: &str| {
-        Verdict::no(reason, format!("No pod is placed until this is fixed: {why}"))
-    };
-    let layout = spread.layout.as_ref().map_err(|why| idle("InvalidSpec", why))?;
-    let is_allowed = context.cluster().allow_list().check(&layout.target.kind);
-    is_allowed.map_err(|why| idle("KindNotAllowed", &why))?;
-    let first = context.spreads().targeting(&spread.id.namespace, &layout.target);
-    if let Some(rival) = first.filter(|first| first.id != spread.id) {
-        request.requeue_in(RIVAL_RECHECK);
-        if layout.origin.is_some() {
-            // Its policy is about to remove it.
-            return Ok(None);
+/// Whether a spread is in force, by what the caches hold now.
+pub fn standing<'a>(context: &Context, spread: &'a Spread) -> Standing<'a> {
+    Standing::of(spread, |layout| {
+        let (namespace, target) = (&spread.id.namespace, &layout.target);
+        let allowed = context.cluster().allow_list().check(&target.kind);
+        let first_spread =
+            context.spreads().targeting(namespace, target).map(|first| first.id.clone());
+        let (kinds, store) = (context.kinds_to_watch(&target.kind), context.store.read());
+        Surroundings {
+            allowed,
+            first_spread,
+            unreadable: kinds.iter().find_map(|kind| store.unreadable.get(kind)).cloned(),
+            is_cached: store.has_all_in(namespace)
+                && kinds.iter().all(|kind| store.has_listed(kind)),
         }
-        let name = &rival.id.name;
-        let why = format!("WorkloadSpread {name:?} has the same target; delete one of the two");
-        return Err(idle("DuplicateTarget", &why));
-    }
-    let (kinds, store) = (context.kinds_to_watch(&layout.target.kind), context.store.read());
-    if let Some(why) = kinds.iter().find_map(|kind| store.unreadable.get(kind)) {
-        let why = format!("Grant the right to read it, as the chart's customWorkloads does: {why}");
-        return Err(Verdict::no("TargetUnreadable", why));
-    }
-    let is_known =
-        store.has_all_in(&spread.id.namespace) && kinds.iter().all(|kind| store.has_listed(kind));
-    Ok(is_known.then_some(layout))
+    })
 }

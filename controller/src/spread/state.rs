@@ -1,20 +1,18 @@
 //! One reconcile of a spread: observe, take one [`step`](reconcile::step), and carry out its plan.
 
 use std::{
-    collections::{BTreeSet, HashSet},
-    sync::Arc,
-    time::Duration,
+    collections::BTreeSet,
+    sync::{Arc, atomic::Ordering},
 };
 
 use futures::TryFutureExt;
 use spread_core::{
     api::WorkloadSpreadStatus,
     clock::Clock,
-    condition::Verdict,
     ledger::{Expired, Expiry},
-    objects::{Nodes, Pod, Workload},
-    placement::{Revision, TargetView, ordinal},
-    reconcile::{self, CheckedTarget, Memory, Observed, Plan},
+    objects::Nodes,
+    placement::{Revision, TargetView},
+    reconcile::{self, CheckedTarget, Idle, Memory, Observed, Plan, Pruning, Standing},
     spread::{Origin, Spread, stable_hash},
     timers::RECOUNT_PAUSES,
 };
@@ -24,7 +22,7 @@ use super::{
     adoption::Adoption,
     owners::Owners,
     pods::Writer,
-    scope::{Scope, usable},
+    scope::{Scope, standing},
     target::TargetCache,
     volumes::Volumes,
 };
@@ -33,23 +31,36 @@ use crate::{
     gauges::Reading,
 };
 
-/// The pause while pods await adoption or are missing from our cache.
-const INCOMPLETE_RECHECK: Duration = Duration::from_millis(500);
-
 #[derive(Default)]
 pub struct State {
-    /// The generation and the origin that others have been told of.
-    pub spec: Option<(i64, Option<(Origin, bool)>)>,
+    /// The summary that other reconcilers were last woken for.
+    pub summary: Option<Summary>,
     pub expiry: Expiry,
     memory: Memory,
-    /// Whether the CRD, being Kruise's, dropped our additions from the last write.
-    is_pruned: bool,
-    // These remember what has been read, and which writes have failed.
+    pruning: Pruning,
+    // The remaining fields remember what has been read, and which writes have failed.
     target: TargetCache,
     adoption: Adoption,
     volumes: Volumes,
     owners: Owners,
     writer: Writer,
+}
+
+/// The parts of a spread that the Role for outages and the SpreadPolicies depend on.
+#[derive(PartialEq)]
+pub struct Summary {
+    generation: i64,
+    origin: Option<Origin>,
+    /// A SpreadPolicy stops covering some workloads whose generated spread is not `Ready`.
+    is_generated_and_unready: bool,
+}
+
+impl Summary {
+    pub fn of(spread: &Spread) -> Self {
+        let origin = spread.origin().cloned();
+        let is_generated_and_unready = origin.is_some() && spread.is_unready();
+        Self { generation: spread.generation, origin, is_generated_and_unready }
+    }
 }
 
 impl State {
@@ -68,16 +79,16 @@ impl State {
         let has_every_pod = scope.spread.is_counted() || scope.has_every_pod().await?;
         let may_settle = scope.may_settle().await?;
 
-        // From here to the write nothing waits, so the webhook has little time to get in between.
+        // Nothing is awaited from here to the write, so the webhook has little time to change the
+        // status in between.
         let spread = scope.latest()?;
         // The allow-list may have changed meanwhile, and taken the target out of our cache.
-        if !matches!(usable(context, &spread, request), Ok(Some(_))) {
+        if !matches!(standing(context, &spread), Standing::InForce(_)) {
             return Err(Error::Conflict);
         }
         let (view, now) = (scope.view(), context.cluster().now());
         let adopting = self.adoption.awaiting(scope, &view, &self.writer);
-        let obstacle =
-            context.coverage.read().obstacle(&spread.id.namespace).map(|why| why.convert());
+        let obstacle = context.coverage.read().obstacle(&spread.id.namespace);
         let (memory, plan) = {
             let store = context.store.read();
             let nodes = Nodes::new(store.all_nodes());
@@ -103,14 +114,15 @@ impl State {
             (memory, plan)
         };
         if !(has_every_pod && adopting.is_empty()) {
-            scope.requeue_in(INCOMPLETE_RECHECK);
+            scope.requeue_with_backoff();
         }
 
         let started = scope.instant();
-        let commit = commit(context, &spread, &plan.status, &mut self.is_pruned);
+        let commit = commit(context, &spread, &plan.status, &mut self.pruning);
         let commit = commit.map_ok(|()| scope.instant() - started);
         let (took, ()) = tokio::join!(commit, self.writer.mark(scope, plan.urgent));
-        // Admission takes three requests from its read of the status to its write.
+        // Admission takes three requests from its read of the status to its write. The pause leaves it
+        // time for them.
         scope.pause_for((took? * 4).min(RECOUNT_PAUSES.1));
         self.memory = memory;
         self.expiry.settle(&plan.status, request);
@@ -125,13 +137,13 @@ impl State {
     }
 
     /// Says why a spread is not in force.
-    pub async fn refuse(&mut self, context: &Context, spread: &Spread, why: &Verdict) -> Result {
+    pub async fn report_idle(&mut self, context: &Context, spread: &Spread, why: &Idle) -> Result {
         let (memory, status, event) =
             reconcile::idle(&self.memory, spread, why, context.cluster().now());
         let findings =
             Findings { reading: Arc::new(Reading::of_conditions(&status)), ..Findings::default() };
         context.findings.lock().insert(spread.id.clone(), findings);
-        commit(context, spread, &status, &mut self.is_pruned).await?;
+        commit(context, spread, &status, &mut self.pruning).await?;
         self.memory = memory;
         event.into_iter().for_each(|event| context.publish(spread, event));
         Ok(())
@@ -154,9 +166,10 @@ async fn commit(
     context: &Context,
     base: &Spread,
     status: &WorkloadSpreadStatus,
-    is_pruned: &mut bool,
+    pruning: &mut Pruning,
 ) -> Result {
-    if *status == base.status || (*is_pruned && status.pruned() == base.status) {
+    let crd_changes = context.crd.changes.load(Ordering::SeqCst);
+    if !pruning.needs_write(&base.status, status, crd_changes) {
         return Ok(());
     }
     let written = context.cached.write(base, status).await;
@@ -164,12 +177,15 @@ async fn commit(
     if matches!(written, Err(Error::Conflict)) {
         context.cached.reread(&base.id).await?;
     }
-    *is_pruned = written?.status.conditions.is_empty();
+    if pruning.note_write(&written?.status, crd_changes) {
+        context.crd.has_pruned.send_replace(true);
+    }
     Ok(())
 }
 
 impl Scope<'_> {
-    /// Tells the gauges and the Rebalancer what was found, and the watch of nodes which of them matter.
+    /// Shares what was found with the gauges and the Rebalancer, and notes which changes to nodes must
+    /// wake this spread.
     fn share_findings(
         &self,
         target: &CheckedTarget,
@@ -189,48 +205,5 @@ impl Scope<'_> {
             (nodes.all(), |name| nodes.get(name)),
             stable_hash(&self.spread.uid),
         );
-    }
-
-    /// `observedGeneration` tells the webhook to trust the ledger. Pods that an earlier spread of this
-    /// name placed have no record, so it must wait until our cache has all of them.
-    async fn has_every_pod(&self) -> Result<bool> {
-        let live = self.live_pods().await?;
-        let (spread, view) = (self.latest()?, self.view());
-        let entries = spread.status.versioned_subset_statuses.values().flatten();
-        let recorded: HashSet<_> =
-            entries.flat_map(|entry| entry.creating_pods.keys()).map(String::as_str).collect();
-        let cached: HashSet<_> = view.pods.iter().map(|pod| &pod.uid).collect();
-        let is_placed = |pod: &Pod| self.subset_of(pod).is_some() && self.layout.covers(pod);
-        let is_ours = |pod: &&Pod| pod.is_active() && pod.owner.is_some() && is_placed(pod);
-        let mut ours = live.iter().filter(is_ours);
-        let lost =
-            ours.any(|pod| !cached.contains(&pod.uid) && !recorded.contains(pod.record_key()));
-        Ok(!lost)
-    }
-
-    /// `settledOrdinals` tells the webhook that no pod is on its way to where an earlier spec sent
-    /// it. Our caches may lack the very scale-up or deletion that such a pod was made for.
-    async fn may_settle(&self) -> Result<bool> {
-        let (spread, cluster) = (self.spread, self.context.cluster());
-        if !self.layout.target.kind.is_ordinal() {
-            return Ok(false);
-        }
-        let (view, usual) = (self.view(), Workload::default());
-        let owner = view.target.as_deref().unwrap_or(&usual);
-        if ordinal::is_settled(spread, owner) {
-            return Ok(true);
-        }
-        let settles = |owner: &Workload, pods: Vec<&Pod>| {
-            ordinal::settled(spread, self.layout, &spread.status, owner, &pods).is_some()
-        };
-        if !settles(owner, view.pods().collect()) {
-            return Ok(false);
-        }
-        let Some(live) = cluster.workload(&spread.id.namespace, &self.layout.target).await? else {
-            return Ok(true);
-        };
-        let pods = cluster.pods(&live).await?;
-        let is_ours = |pod: &&Pod| pod.is_owned_by(&live.uid) && self.layout.covers(pod);
-        Ok(settles(&live, pods.iter().filter(is_ours).collect()))
     }
 }

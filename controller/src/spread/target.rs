@@ -19,7 +19,8 @@ use spread_shared::cluster::{Client, Result};
 
 use super::{scope::Scope, volumes::permitted};
 
-/// RuntimeClasses and claims are not watched.
+/// How often the RuntimeClasses and claims that the template names are read again, since they are not
+/// watched.
 const RECHECK: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -30,16 +31,17 @@ struct Known {
     /// When to read again the other objects that the template names.
     until: Option<Instant>,
     checked: Arc<CheckedTarget>,
-    /// The subset of the pod whose tolerations were read, if any were.
-    witness: Option<Option<usize>>,
+    /// Set if a sample pod's tolerations were read. It then has that pod's subset, or `None` for an
+    /// unplaced pod.
+    sample: Option<Option<usize>>,
 }
 
 #[derive(PartialEq)]
 struct Versions {
     spread: i64,
-    /// Its UID and generation. `None` if it does not exist.
+    /// The target's UID and generation. `None` if the target does not exist.
     target: Option<(String, i64)>,
-    /// Where the allow-list says that its kind keeps its size.
+    /// The allow-list's path to the size of a target of this kind.
     replicas_path: Option<String>,
 }
 
@@ -56,9 +58,9 @@ impl TargetCache {
                 .map(String::from),
         };
         let known = self.0.as_ref().filter(|known| known.of == of);
-        let witness = known.and_then(|known| known.better_witness(scope, &view));
+        let sample = known.and_then(|known| known.better_sample(scope, &view));
         if let Some(known) = known
-            && witness.is_none()
+            && sample.is_none()
             && !known.until.is_some_and(|at| scope.has_reached(at))
         {
             return Ok(known.checked.clone());
@@ -68,42 +70,43 @@ impl TargetCache {
             Some(_) => cluster.manifest(&spread.id.namespace, &layout.target).await?,
             None => None,
         };
-        let witness = match witness {
+        let sample = match sample {
             Some(pod) => {
                 cluster.pod_manifest(pod).await?.map(|found| (found, scope.subset_of(pod)))
             }
             None => None,
         };
-        let sample =
-            witness.as_ref().map(|(pod, subset)| (pod, subset.map(|i| &layout.subsets[i])));
-        let template = read_template(cluster, spread, layout, manifest.as_ref(), sample).await?;
+        let tolerating =
+            sample.as_ref().map(|(pod, subset)| (pod, subset.map(|i| &layout.subsets[i])));
+        let template =
+            read_template(cluster, spread, layout, manifest.as_ref(), tolerating).await?;
         let until = template.can_change.then(|| scope.instant() + RECHECK);
         until.inspect(|at| scope.requeue_at(*at));
         let (suits, declared) =
             check_target(layout, manifest.as_ref(), of.replicas_path.as_deref());
         let suits = of.target.as_ref().map(|_| suits);
         let checked = Arc::new(CheckedTarget { suits, declared, template: Arc::new(template) });
-        let witness = witness.map(|(_, subset)| subset);
-        let known = self.0.insert(Known { of, until, checked, witness });
-        if known.witness.is_none() && known.better_witness(scope, &view).is_some() {
-            scope.requeue_now();
+        let sample = sample.map(|(_, subset)| subset);
+        let known = self.0.insert(Known { of, until, checked, sample });
+        if known.sample.is_none() && known.better_sample(scope, &view).is_some() {
+            scope.requeue_with_backoff();
         }
         Ok(known.checked.clone())
     }
 }
 
 impl Known {
-    /// A pod to read, if only a taint keeps the template out of a subset. Another webhook may add the
-    /// toleration. A pod of that very subset shows it best.
-    fn better_witness<'a>(&self, scope: &Scope<'_>, view: &'a TargetView) -> Option<&'a Pod> {
+    /// A pod whose tolerations are worth reading. If only a taint keeps the template out of a subset,
+    /// another webhook may add the toleration to each pod. A pod of that very subset shows that best.
+    fn better_sample<'a>(&self, scope: &Scope<'_>, view: &'a TargetView) -> Option<&'a Pod> {
         let tainted = self.checked.template.tainted(scope.context.store.read().all_nodes());
         let is_tainted = |subset: Option<usize>| subset.is_some_and(|i| tainted.contains(&i));
-        if tainted.is_empty() || self.witness.is_some_and(is_tainted) {
+        if tainted.is_empty() || self.sample.is_some_and(is_tainted) {
             return None;
         }
         let newest = |pod: &&Pod| (is_tainted(scope.subset_of(pod)), pod.created);
         let best = view.pods().filter(|pod| pod.is_active()).max_by_key(newest);
-        best.filter(|pod| self.witness.is_none() || is_tainted(scope.subset_of(pod)))
+        best.filter(|pod| self.sample.is_none() || is_tainted(scope.subset_of(pod)))
     }
 }
 

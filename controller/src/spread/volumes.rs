@@ -16,16 +16,18 @@ use spread_shared::cluster::{Error, Result};
 
 use super::{pods::CONCURRENT_WRITES, scope::Scope};
 
-/// The scheduler's words change when a claim is bound, so this is only in case they do not.
+/// How often an unbound claim is read again. Binding a claim usually changes the scheduler's message on
+/// the pod, which leads to a read sooner.
 const UNBOUND_RECHECK: Duration = Duration::from_secs(30);
-const RETRY: Duration = Duration::from_secs(2);
-/// Each takes three requests, and the recount waits for them.
+/// How many pods' volumes one reconcile reads. Each pod takes three requests, and the recount waits for
+/// them.
 const READS_PER_RECONCILE: usize = 2 * CONCURRENT_WRITES;
 
-/// The volumes of the pods that find no node or are out of shape. No other's are read.
+/// The volumes of the pods that find no node or are out of shape. The volumes of other pods are not
+/// read.
 #[derive(Default)]
 pub struct Volumes {
-    /// What they were judged by, and under which generation of the spread.
+    /// The template and the spread's generation that `known` was worked out for.
     template: Option<(Arc<TemplateFit>, i64)>,
     /// By the pod's UID.
     known: HashMap<String, Known>,
@@ -34,7 +36,7 @@ pub struct Volumes {
 struct Known {
     pod: UnplacedPod,
     claims: Vec<Claim>,
-    /// The scheduler's words when they were read.
+    /// The scheduler's message on the pod when the claims were read.
     unschedulable: Option<String>,
     read: Instant,
     barriers: Barriers,
@@ -83,15 +85,16 @@ impl Volumes {
         let waiting = survey.pending().filter(|pod| pod.is_unschedulable());
         let mut due: Vec<_> = waiting.chain(strays).collect();
         due.retain(|pod| pod.has_claim && self.is_due(pod, scope.request));
-        if due.len() > READS_PER_RECONCILE {
-            due.truncate(READS_PER_RECONCILE);
+        let has_more = due.len() > READS_PER_RECONCILE;
+        due.truncate(READS_PER_RECONCILE);
+        let read = join_all(due.iter().map(|pod| read(scope, template, pod))).await;
+        if has_more && read.iter().any(Result::is_ok) {
             scope.requeue_now();
         }
-        let read = join_all(due.iter().map(|pod| read(scope, template, pod))).await;
         for (pod, known) in due.into_iter().zip(read) {
             match known {
                 Ok(known) => drop(self.known.insert(pod.uid.clone(), known)),
-                Err(_) => scope.requeue_in(RETRY),
+                Err(_) => scope.requeue_with_backoff(),
             }
             self.is_due(pod, scope.request);
         }
@@ -107,7 +110,8 @@ impl Volumes {
         }
     }
 
-    /// Asks for a reconcile when it will be, if it is not yet.
+    /// Whether the pod's volumes must be read now. If they must be read later, this asks for a
+    /// reconcile then.
     fn is_due(&self, pod: &Pod, clock: &impl Clock) -> bool {
         let Some(known) = self.known.get(&pod.uid).filter(|known| known.is_current(pod)) else {
             return true;
@@ -139,7 +143,8 @@ async fn read(scope: &Scope<'_>, template: &TemplateFit, pod: &Pod) -> Result<Kn
     })
 }
 
-/// What we may not read restricts nothing. The recount must go on.
+/// Treats objects that the controller may not read as absent. They then restrict no pod, and the
+/// recount can go on.
 pub fn permitted<T>(read: Result<Vec<T>>) -> Result<Vec<T>> {
     match read {
         Err(Error::Refused(why)) => {

@@ -6,9 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use crate::condition::Verdict;
+use crate::condition::{Reason, Verdict, reasons};
 
-/// The pods of each subset: those seen, and those on their way in or out.
+/// How many pods each subset has, which pods are being created or deleted, and whether the spread
+/// works.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
@@ -18,27 +19,31 @@ pub struct WorkloadSpreadStatus {
     /// The pods of all revisions together.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub subset_statuses: Vec<SubsetStatus>,
-    /// The ledger that admission and the controller share, by pod revision.
+    /// The pods of each revision, by subset. The webhook and the controller both write this ledger, and
+    /// the webhook places new pods by it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub versioned_subset_statuses: BTreeMap<String, Vec<SubsetStatus>>,
-    /// Ready, Balanced and NodesMatched.
+    /// Ready says whether new pods are placed, Balanced whether the pods run where the spec declares,
+    /// and NodesMatched whether every subset has a node for them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// Each subset's pods and how many it should have, as in "a=3/3 b=1/2".
     pub shape: Option<String>,
     /// With balanceAcross, the pods in each domain, as in "zone-a=3 zone-b=2".
     pub domains: Option<String>,
-    /// The number of pods that the shape is for.
+    /// The target's size, which the numbers in shape are for.
     pub target_replicas: Option<i32>,
-    /// Pods that have not started.
+    /// How many pods have not started.
     pub pending_pods: Option<i32>,
-    /// Pods that are in no subset.
+    /// How many pods are in no subset.
     pub unplaced_pods: Option<i32>,
-    /// Pods that are out of shape, and whose volumes reach no subset that lacks pods.
+    /// How many pods are out of shape and cannot move, because no subset that lacks pods can reach
+    /// their volumes.
     pub volume_held_pods: Option<i32>,
-    /// Pods that are in a subset because it is the fallback of another.
+    /// How many pods are in a subset only because it is the fallback of another subset.
     pub fallen_back_pods: Option<i32>,
-    /// A StatefulSet's ordinals, while each of its pods is in the subset that its ordinal has.
+    /// The ordinals of a StatefulSet, set while each of its pods is in the subset that its ordinal
+    /// belongs to. The webhook then places a pod without listing the others.
     pub settled_ordinals: Option<String>,
 }
 
@@ -74,22 +79,24 @@ impl WorkloadSpreadStatus {
     }
 }
 
-/// Claims by key, each with the time that it was made.
+/// Creating or deleting records by their key, each with the time at which it was made.
 pub type Records = BTreeMap<String, MicroTime>;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct SubsetStatus {
-    /// The subset.
+    /// The name of the subset.
     pub name: String,
-    /// Active pods.
+    /// How many of the subset's pods are neither terminating nor finished.
     pub replicas: i32,
-    /// Room under the cap; -1 without a cap.
+    /// How many more pods maxReplicas allows, or -1 if the subset has no maxReplicas.
     pub missing_replicas: i32,
-    /// Pods that were admitted and have not been seen yet.
+    /// The pods that the webhook has admitted and the controller has not counted yet, each with the
+    /// time of its admission.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub creating_pods: Records,
-    /// Pods whose deletion was admitted and that are still active.
+    /// The pods whose deletion was admitted and that are still active, each with the time of that
+    /// admission.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub deleting_pods: Records,
     /// Whether the subset is closed or being probed, and whether a rollout is blocked in it.
@@ -103,7 +110,7 @@ impl SubsetStatus {
         u64::try_from(self.replicas).unwrap_or(0)
     }
 
-    /// The slots that this subset may hold: never fewer than it really does.
+    /// How many slots this subset may hold. The number can be too high, and is never too low.
     pub fn occupancy(&self) -> u64 {
         self.counted() + self.creating_pods.len() as u64
     }
@@ -132,14 +139,15 @@ impl SubsetStatus {
         }
     }
 
-    /// Adds a condition unless it has one with that type and status, which then keeps its time.
+    /// Sets a condition, unless the entry has one with the same type and status. That one then keeps
+    /// its time.
     pub fn ensure(&mut self, new: SubsetCondition) {
         if self.condition(&new.type_).is_none_or(|old| old.status != new.status) {
             self.set(&new.type_.clone(), Some(new));
         }
     }
 
-    /// Whether this entry of all revisions together holds a closure that binds every one of them.
+    /// For an entry of `subsetStatuses`, whether it has a closure that binds every revision.
     pub fn is_closed_to_all(&self) -> bool {
         self.closed_since().is_some() && self.condition(SubsetCondition::HAS_NODES).is_none()
     }
@@ -155,57 +163,128 @@ impl SubsetStatus {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct SubsetCondition {
-    /// Schedulable, Probe, HasNodes, NodesMatched, Overflow or Blocked.
+    /// Schedulable, Probe, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
     #[serde(rename = "type")]
     pub type_: String,
     /// True or False.
     pub status: String,
     /// When the status last changed.
     pub last_transition_time: Option<Time>,
-    /// Such as Sufficient or PodUnschedulable.
+    /// Why the condition has this status, such as Sufficient or PodUnschedulable.
     #[serde(default)]
     pub reason: String,
-    /// Why the scheduler found no node, or where pods go instead.
+    /// Details for people, such as why the scheduler found no node, or where pods go instead.
     #[serde(default)]
     pub message: String,
 }
 
 impl SubsetCondition {
     pub const SCHEDULABLE: &str = "Schedulable";
-    /// Beside a closure of all revisions together: it binds only those whose own entry has it.
+    /// Set beside a closure in `subsetStatuses` that binds only the revisions whose own entry has the
+    /// closure too.
     pub const HAS_NODES: &str = "HasNodes";
-    /// On a revision's entry: the pods of another revision leave it no room there yet.
+    /// Set on a revision's entry while the pods of another revision leave it no room in the subset.
     pub const BLOCKED: &str = "Blocked";
-    /// Beside a closure: true while one pod may try the subset, and false once that pod is on its way.
+    /// Set beside `Blocked`. Its reason holds two numbers, which say how far the revision's pods may go
+    /// around the blocked subsets.
+    pub const REROUTING: &str = "Rerouting";
+    /// Set beside a closure. It is true while one pod may try the subset, and false once that pod is on
+    /// its way.
     pub const PROBE: &str = "Probe";
-    /// False on a subset that has no node which may hold a pod. It is set only while some subset is closed.
+    /// False on a subset that has no node which would take a pod. It is set only while some subset is
+    /// closed.
     pub const NODES_MATCHED: &str = "NodesMatched";
-    /// False on a revision's last entry: its pods that are in no subset find no node either.
+    /// False on a revision's last entry if the revision's unplaced pods find no node either.
     pub const OVERFLOW: &str = "Overflow";
 
-    pub fn new(type_: &str, verdict: Verdict, since: Timestamp) -> Self {
+    pub fn new<R: Reason>(verdict: Verdict<R>, since: Timestamp) -> Self {
         Self {
-            type_: type_.into(),
+            type_: R::CONDITION.into(),
             status: if verdict.holds { "True" } else { "False" }.into(),
             last_transition_time: Some(stored_time(since)),
-            reason: verdict.reason.into(),
+            reason: verdict.reason.name().into(),
             message: verdict.message,
         }
     }
 
     /// The condition of a probe that is allowed, or else has been sent.
     pub fn probe(is_allowed: bool, since: Timestamp) -> Self {
-        let verdict = match is_allowed {
-            true => Verdict::yes("ProbeAllowed", "The next pod for this subset tries it"),
-            false => {
-                Verdict::no("ProbeSent", "One pod is trying it; it reopens if that pod gets a node")
-            }
+        let verdict = if is_allowed {
+            Verdict::yes(ProbeReason::ProbeAllowed, "The next pod for this subset tries it")
+        } else {
+            Verdict::no(
+                ProbeReason::ProbeSent,
+                "One pod is trying it; it reopens if that pod gets a node",
+            )
         };
-        Self::new(Self::PROBE, verdict, since)
+        Self::new(verdict, since)
+    }
+
+    pub fn has_reason<R: Reason>(&self, reason: R) -> bool {
+        self.type_ == R::CONDITION && self.reason == reason.name()
     }
 
     pub fn holds(&self) -> bool {
         self.status == "True"
+    }
+}
+
+reasons! {
+    /// Why a subset is open or closed.
+    pub enum SchedulableReason for SubsetCondition::SCHEDULABLE {
+        /// The subset is open.
+        Sufficient,
+        /// The subset is closed, because a pod found no node in it. The message quotes the scheduler.
+        PodUnschedulable,
+        /// The subset is closed, because the API server refuses its pods and takes those of other
+        /// subsets. The message quotes the refusal.
+        PodsRefused,
+        /// The subset started closed, because none of its nodes would take a pod of the workload when
+        /// a SpreadPolicy first covered that workload. A probe can still reopen it.
+        NoNodeFits,
+    }
+}
+
+reasons! {
+    /// How far the probe of a closed subset has got.
+    pub enum ProbeReason for SubsetCondition::PROBE {
+        /// The next pod that belongs in this closed subset is sent there, to try it.
+        ProbeAllowed,
+        /// One pod is trying this closed subset. The subset reopens if that pod gets a node.
+        ProbeSent,
+    }
+}
+
+reasons! {
+    /// Why a closure does not bind every revision.
+    pub enum HasNodesReason for SubsetCondition::HAS_NODES {
+        /// The subset has nodes, so it is closed only to the revisions that found no room on them.
+        NodesFound,
+    }
+}
+
+reasons! {
+    /// Why the pods of a closed subset try this subset last.
+    pub enum SubsetNodesReason for SubsetCondition::NODES_MATCHED {
+        /// No node of this subset would take a pod, so the pods of closed subsets go elsewhere first.
+        NoMatchingNode,
+    }
+}
+
+reasons! {
+    /// Why starting a revision's pods in no subset does not help.
+    pub enum OverflowReason for SubsetCondition::OVERFLOW {
+        /// The revision's unplaced pods find no node either. The message quotes the scheduler.
+        PodUnschedulable,
+    }
+}
+
+reasons! {
+    /// Why a revision fills this subset last.
+    pub enum BlockedReason for SubsetCondition::BLOCKED {
+        /// The pods of an older revision leave this revision no room in the subset. That ends when
+        /// one of the workload's pods leaves the subset.
+        PredecessorInTheWay,
     }
 }
 

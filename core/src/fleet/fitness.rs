@@ -45,7 +45,10 @@ pub(super) fn obstacle(
     };
     subsets_in_use(policy)
         .find_map(contradiction)
-        .or_else(|| validation::check_selector(&workload.manifest))
+        .map(Verdict::convert)
+        .or_else(|| {
+            Some(Verdict::no("InvalidSelector", validation::check_selector(&workload.manifest)?))
+        })
         .or_else(|| {
             Some(Verdict::no("TopologyConflict", validation::conflict(policy, pod, ANY_SIZE)?))
         })

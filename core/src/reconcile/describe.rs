@@ -4,22 +4,22 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 
-use super::{Memory, Observed};
+use super::{Idle, Memory, Observed};
 use crate::{
     api::{WorkloadSpreadStatus, to_i32},
     clock::Alarm,
-    condition::{BALANCED, NODES_MATCHED, READY, Verdict},
+    condition::{AnyVerdict, Verdict},
     event::Event,
     placement::{Fit, Revision, Survey, balance, openings},
     spread::Spread,
-    status::{conditions, health},
+    status::{BalanceReason, SpreadReason, conditions, health},
 };
 
 /// What the step has found out so far.
 pub(super) struct Findings<'a> {
     pub survey: &'a Survey<'a>,
     pub fits: &'a [Fit],
-    /// By node.
+    /// Under `balanceAcross`, the domain of each node that has one of the pods, by the node's name.
     pub domains: &'a HashMap<&'a str, &'a str>,
     pub outdated_costs: usize,
 }
@@ -33,12 +33,12 @@ pub(super) fn describe(
     alarm: &Alarm,
 ) -> Vec<Event> {
     let Observed { spread, layout, nodes, obstacle, refusal, node_wait, .. } = *observed;
-    let held = |one| conditions::held_by_volumes(one, |pod| observed.barriers.of(pod));
-    let held = survey.revisions.iter().map(held).sum();
+    let pinned = |one| conditions::pinned_by_volumes(one, |pod| observed.barriers.of(pod));
+    let pinned = survey.revisions.iter().map(pinned).sum();
     let is_down = |name: &str| nodes.get(name).is_none_or(|node| node.is_down());
     let closures = openings::closures(layout, status);
     let takes_pods = |i: usize| fits[i] == Fit::Fits && !closures[i];
-    let balanced = conditions::balanced(layout, survey, is_down, takes_pods, held);
+    let balanced = conditions::balanced(layout, survey, is_down, takes_pods, pinned);
     let balanced = conditions::with_ranks(balanced, outdated_costs);
     let scheduling =
         conditions::scheduling(layout, survey, fits, &memory.rescheduling.waits, node_wait, alarm);
@@ -52,24 +52,23 @@ pub(super) fn describe(
             events.extend(memory.announce(&verdicts.0));
             verdicts
         }
-        // A spread is often applied before its target, so this raises no event.
+        // A spread is often applied before its target, so a missing target raises no event.
         None => {
             let why = format!("{} does not exist; create it, or correct targetRef", layout.target);
-            (Verdict::no("TargetNotFound", &why), Verdict::no("TargetNotFound", why))
+            (
+                Verdict::no(SpreadReason::TargetNotFound, &why),
+                Verdict::no(BalanceReason::TargetNotFound, why),
+            )
         }
     };
-    let verdicts = [
-        (READY, &ready),
-        (BALANCED, &balanced),
-        (NODES_MATCHED, &conditions::nodes_matched(layout, fits)),
-    ];
+    let verdicts = [ready.any(), balanced.any(), conditions::nodes_matched(layout, fits).any()];
     set_conditions(spread, status, &verdicts, alarm.now);
 
     health::summarise(status, layout, survey);
     let pods = survey.revisions.iter().flat_map(Revision::pods);
     let landed = pods.filter_map(|pod| domains.get(pod.node.as_deref()?).copied());
     status.domains = layout.balance.as_ref().map(|_| balance::summary(landed));
-    status.volume_held_pods = Some(to_i32(held));
+    status.volume_held_pods = Some(to_i32(pinned));
     let fallen_back = survey.revisions.iter().flat_map(|one| conditions::fallen_back(layout, one));
     status.fallen_back_pods =
         layout.has_fallbacks().then(|| to_i32(fallen_back.map(|(.., pods)| pods).sum()));
@@ -85,22 +84,24 @@ pub(super) fn describe(
 pub fn idle(
     memory: &Memory,
     spread: &Spread,
-    why: &Verdict,
+    why: &Idle,
     now: Timestamp,
 ) -> (Memory, WorkloadSpreadStatus, Option<Event>) {
     let (mut memory, mut status) = (memory.clone(), spread.status.pruned());
-    set_conditions(spread, &mut status, &[(READY, why), (BALANCED, why)], now);
-    let event = memory.announce(why);
+    let (ready, balanced) = why.verdicts();
+    set_conditions(spread, &mut status, &[ready.any(), balanced.any()], now);
+    let event = memory.announce(&ready);
     (memory, status, event)
 }
 
 impl Memory {
-    fn announce(&mut self, ready: &Verdict) -> Option<Event> {
+    fn announce(&mut self, ready: &Verdict<SpreadReason>) -> Option<Event> {
         let is_news = self.announced.replace(ready.clone()).as_ref() != Some(ready);
         (is_news && !ready.holds).then(|| Event::unready(ready))
     }
 
-    /// A pod that the scheduler has yet to see is not reported: it may be adopted once it is bound.
+    /// The event that names the unplaced pods, if one of them is new. A pod that the scheduler has not
+    /// tried yet is left out, because it may be adopted once it has a node.
     fn report_unplaced(
         &mut self,
         observed: &Observed<'_, '_>,
@@ -136,11 +137,10 @@ fn closure_events(observed: &Observed<'_, '_>, status: &WorkloadSpreadStatus) ->
 fn set_conditions(
     base: &Spread,
     status: &mut WorkloadSpreadStatus,
-    verdicts: &[(&'static str, &Verdict)],
+    verdicts: &[AnyVerdict],
     now: Timestamp,
 ) {
-    let condition = |(type_, verdict): &(&'static str, &Verdict)| {
-        verdict.condition(type_, &base.status.conditions, base.generation, now)
-    };
+    let condition =
+        |verdict: &AnyVerdict| verdict.condition(&base.status.conditions, base.generation, now);
     status.conditions = verdicts.iter().map(condition).collect();
 }

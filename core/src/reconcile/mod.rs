@@ -4,30 +4,37 @@
 //! acts on the pods that it names. It keeps the new [`Memory`] only if the status was written.
 
 mod describe;
+pub mod fresh;
+mod pruning;
+mod standing;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use jiff::{SignedDuration, Timestamp};
 
-pub use self::describe::idle;
+pub use self::{
+    describe::idle,
+    pruning::Pruning,
+    standing::{Idle, Standing, Surroundings},
+};
 use crate::{
     api::{SubsetStatus, WorkloadSpreadStatus},
     clock::Alarm,
-    condition::Verdict,
+    condition::{Unreached, Verdict},
     event::Event,
     ledger::recount::{Ranker, Recount},
     objects::{Nodes, Pod, Workload},
     placement::{KnownBarriers, PodChange, Revision, Survey, TargetView, TemplateFit, ordinal},
     rescheduling::{self, Cause, Facts, Remake},
     spread::{Layout, Spread},
-    status::Reach,
+    status::{Reach, SpreadReason},
 };
 
 #[derive(Clone, Debug, Default)]
 pub struct Memory {
     pub rescheduling: rescheduling::Memory,
-    /// The last `Ready`, so that each failure raises one event.
-    announced: Option<Verdict>,
+    /// The last `Ready` condition. It is kept so that each failure raises only one event.
+    announced: Option<Verdict<SpreadReason>>,
     /// The UIDs of the unplaced pods that an event has named.
     reported_unplaced: HashSet<String>,
 }
@@ -44,28 +51,29 @@ pub struct Observed<'a, 'pod> {
     pub adopting: &'a HashSet<String>,
     /// The keys of the records that have expired, or whose pod has come and gone.
     pub void: &'a HashSet<String>,
-    /// Whether `view` is known to have every pod that was placed under an earlier spec.
+    /// Whether `view` is known to have every pod that was placed under an earlier spec. See [`fresh`].
     pub has_every_pod: bool,
     /// Whether a fresh list agrees that each pod of a StatefulSet is in the subset of its ordinal.
     pub may_settle: bool,
     /// Which of the pods below the target the spread reaches.
     pub reach: &'a Reach,
     /// Why new pods do not reach the webhook, if they do not.
-    pub obstacle: Option<&'a Verdict>,
+    pub obstacle: Option<&'a Verdict<Unreached>>,
     /// Why the API server refuses the target's pods, if it does.
-    pub refusal: Option<&'a Verdict>,
-    /// The subsets whose pods it refuses although it takes others, each with its words.
+    pub refusal: Option<&'a Verdict<SpreadReason>>,
+    /// The subsets whose pods the API server refuses although it takes other pods, each with the
+    /// refusal.
     pub refused: &'a BTreeMap<usize, String>,
     /// How long an autoscaler may take.
     pub node_wait: SignedDuration,
 }
 
-/// What the target's manifest makes of the spec.
+/// The result of checking the spread's spec against the target's manifest.
 #[derive(Debug)]
 pub struct CheckedTarget {
     /// Whether the spec suits the target. `None` if the target does not exist.
-    pub suits: Option<Verdict>,
-    /// What `replicasPathList` makes of the target's size.
+    pub suits: Option<Verdict<SpreadReason>>,
+    /// The target's size according to `replicasPathList`, if the spec has that field.
     pub declared: Option<u64>,
     pub template: std::sync::Arc<TemplateFit>,
 }
@@ -73,13 +81,15 @@ pub struct CheckedTarget {
 #[derive(Debug)]
 pub struct Plan<'a> {
     pub status: WorkloadSpreadStatus,
-    /// Costs that race a rollout, and so do not wait for the status to be written.
+    /// Deletion costs that must be set before a rollout deletes its next pod. They are written beside
+    /// the status, and do not wait for it.
     pub urgent: Vec<(&'a Pod, PodChange)>,
     pub remakes: Vec<Remake<'a>>,
-    /// Repairs of costs and other marks. Those come first that the smallest scale-in would miss.
+    /// Repairs of deletion costs and other marks. The lowest costs come first, because a scale-in
+    /// reaches those pods first.
     pub marks: Vec<(&'a Pod, PodChange)>,
     pub events: Vec<Event>,
-    /// When the plan changes by itself.
+    /// The earliest time at which the same observations would lead to another plan.
     pub until: Option<Timestamp>,
     /// What the plan was made from, for the gauges.
     pub survey: Survey<'a>,
@@ -136,7 +146,7 @@ pub fn step<'pod>(
     status.observed_generation = spread.status.observed_generation;
     if observed.has_every_pod && adopting.is_empty() {
         status.observed_generation = Some(spread.generation);
-        // One that is yet to be applied will most likely have the usual ordinals.
+        // A StatefulSet that does not exist yet will most likely have the usual ordinals.
         let usual = Workload::default();
         let settled = ordinal::settled(
             spread,
@@ -165,7 +175,7 @@ pub fn step<'pod>(
     (memory, plan)
 }
 
-/// The revisions that have or want pods, and those that are only in the ledger.
+/// The revisions that have or want pods, and the revisions that are only in the ledger.
 fn revisions<'pod>(observed: &Observed<'_, 'pod>, survey: &Survey<'pod>) -> Vec<Revision<'pod>> {
     let mut revisions = survey.revisions.clone();
     for revision in &mut revisions {
@@ -179,7 +189,9 @@ fn revisions<'pod>(observed: &Observed<'_, 'pod>, survey: &Survey<'pod>) -> Vec<
     revisions
 }
 
-/// Drops revisions from the ledger, except one whose only pods have just been deleted: it must not forget why.
+/// Drops the revisions without pods from the ledger. A revision that still wants pods and avoids a
+/// subset is kept: we may just have deleted its only pods, and their replacements must avoid that
+/// subset too.
 fn drop_ended(status: &mut WorkloadSpreadStatus, revisions: &[Revision<'_>]) {
     for Revision { name, size, unplaced, .. } in revisions {
         let entries = &status.versioned_subset_statuses[name];
@@ -208,11 +220,14 @@ fn costs<'pod>(
     domains: &HashMap<&str, &str>,
 ) -> Vec<(&'pod Pod, i32)> {
     let Facts { layout, size, view, revisions, alarm, .. } = *facts;
+    if layout.is_paused {
+        return Vec::new();
+    }
     let is_rolling =
         revisions.iter().filter(|revision| revision.pods().next().is_some()).count() > 1;
     let steered = steered.iter().map(|(pod, _)| pod.uid.as_str()).collect();
     let mut costs = Vec::new();
-    for revision in revisions.iter().filter(|_| !layout.is_paused) {
+    for revision in revisions {
         let entries = &status.versioned_subset_statuses[&revision.name];
         let ranker = Ranker { layout, size, view, revision, entries, is_rolling };
         costs.extend(
@@ -241,10 +256,12 @@ fn safe_remakes<'pod>(
     observed: &Observed<'_, 'pod>,
     mut remakes: Vec<Remake<'pod>>,
 ) -> Vec<Remake<'pod>> {
-    // A replacement that admission does not see stays unplaced for life, which only beats a failed subset.
+    // While new pods do not reach the webhook, a replacement would stay unplaced for life. That is
+    // better than waiting only for a pod whose subset has failed it.
     let is_seen = observed.obstacle.is_none() || observed.layout.is_paused;
     remakes.retain(|remake| !remake.pod.moving && (is_seen || remake.cause == Cause::SubsetFailed));
-    // A Job no longer counts these, so an interrupted move must be finished.
+    // These pods were prepared for deletion, and their Job no longer counts them. So a deletion that
+    // was interrupted must be finished.
     let interrupted = observed.view.pods().filter(|pod| pod.moving && pod.is_active());
     remakes.extend(interrupted.map(|pod| Remake { pod, cause: Cause::SubsetFailed }));
     remakes

@@ -1,22 +1,19 @@
 //! A subset as a circuit breaker.
 //!
-//! It closes when it fails a pod. The clock, or room that it has gained, then allows one probe. Only
-//! a pod that gets a node there reopens it.
+//! A subset closes when it fails a pod. It allows one probe after some time, or sooner if it gains
+//! room. Only a pod that gets a node in the subset reopens it.
 //!
-//! A closure binds every revision, with one exception. A revision that has yet to get any node, while
-//! another revision has, may simply be too large. It closes the subset only to itself.
+//! A closure binds every revision, with one exception. If a revision has yet to get any node while
+//! another revision has nodes, its pods may simply be too large. Such a revision closes the subset only
+//! to itself.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::{
-    Facts, Waits,
-    failure::{Failure, REFUSED},
-    room::Room,
-};
+use super::{Facts, Waits, failure::Failure, room::Room};
 use crate::{
-    api::{SubsetCondition, SubsetStatus, WorkloadSpreadStatus},
+    api::{HasNodesReason, SchedulableReason, SubsetCondition, SubsetStatus, WorkloadSpreadStatus},
     condition::Verdict,
     objects::Pod,
     placement::{Revision, UnplacedPod},
@@ -25,12 +22,13 @@ use crate::{
 
 pub(super) struct Breaker {
     pub subset: usize,
-    /// Under `None`, the closure of all revisions. Without that, those of single revisions by name.
+    /// The closure that binds all revisions has the key `None`. If there is none, each revision can
+    /// have a closure under its name.
     closures: BTreeMap<Option<String>, Closure>,
 }
 
 struct Closure {
-    /// `Schedulable`, which says why and since when.
+    /// The `Schedulable` condition, which says why the subset closed and when.
     condition: SubsetCondition,
     probe: Probe,
 }
@@ -44,7 +42,8 @@ enum Probe {
 }
 
 impl Breaker {
-    /// A subset whose rules were edited is another subset, of which nothing is known yet.
+    /// Reads the breaker from the status. A subset whose rules were edited starts open, because its
+    /// closure says nothing about the new rules.
     pub fn read(
         facts: &Facts<'_, '_>,
         status: &WorkloadSpreadStatus,
@@ -75,11 +74,7 @@ impl Breaker {
     /// Closes the subset, or closes it anew after a failed probe. Returns whether it did either.
     pub fn trip(&mut self, facts: &Facts<'_, '_>, failure: &Failure<'_, '_>) -> bool {
         let closure = Closure {
-            condition: SubsetCondition::new(
-                SubsetCondition::SCHEDULABLE,
-                failure.why.clone(),
-                facts.alarm.now,
-            ),
+            condition: SubsetCondition::new(failure.why.clone(), facts.alarm.now),
             probe: Probe::NotYet,
         };
         let scopes = [None, failure.revision.map(|revision| revision.name.clone())];
@@ -101,17 +96,17 @@ impl Breaker {
 
     /// Allows a probe when one is due, and reopens the subset once a pod has got a node there.
     ///
-    /// `cornered` are the pods whose wait is over and that have nowhere to go.
+    /// `stranded` are the pods whose wait is over and that have no other subset to go to.
     pub fn recover(
         &mut self,
         facts: &Facts<'_, '_>,
         waits: &Waits,
-        cornered: &[&Pod],
+        stranded: &[&Pod],
         room: &mut Room,
     ) {
         let (Facts { spread, layout, alarm, .. }, subset) = (facts, self.subset);
         let is_here = |pod: &&Pod| layout.subset_of(&spread.id.name, pod) == Some(subset);
-        room.is_proven &= self.closures.contains_key(&None) && !cornered.iter().any(is_here);
+        room.is_proven &= self.closures.contains_key(&None) && !stranded.iter().any(is_here);
         self.closures.retain(|scope, closure| {
             let is_bound = |revision: &str| scope.as_deref().is_none_or(|name| name == revision);
             let mut revisions = facts.revisions.iter().filter(|one| is_bound(&one.name));
@@ -119,21 +114,26 @@ impl Breaker {
                 .clone()
                 .flat_map(|one| &one.members[subset])
                 .any(|pod| pod.node.is_none());
-            let is_cornered = cornered.iter().any(|pod| is_bound(layout.revision_of(pod)));
-            // Pods that have waited once are on their way to a node, and nothing may call them back.
-            if !is_cornered && revisions.any(|one| waits.has_waited(&one.name)) {
+            let is_stranded = stranded.iter().any(|pod| is_bound(layout.revision_of(pod)));
+            // Pods that have had their wait are being made again elsewhere. A probe or a reopening
+            // would call them back, so both wait until those pods have nodes.
+            if !is_stranded && revisions.any(|one| waits.has_waited(&one.name)) {
                 return true;
             }
-            // A pod that was adopted there does not show that the API server takes the subset's own.
+            // If the API server refused the subset's pods, only a probe proves that it takes them
+            // again. A pod that was adopted there does not.
             if room.is_proven
-                && (closure.probe == Probe::Sent || closure.condition.reason != REFUSED)
+                && (closure.probe == Probe::Sent
+                    || !closure.condition.has_reason(SchedulableReason::PodsRefused))
             {
                 return false;
             }
             match closure.probe {
                 Probe::NotYet if !has_pending_pod => {
-                    // A pod gives up its place in one queue for another, so full pools take slow turns.
-                    let is_turn = is_cornered && facts.has_node(Some(subset));
+                    // A stranded pod that becomes the probe stops asking its present pool for a node.
+                    // So if this subset's nodes are merely full, the autoscaler of that pool gets its
+                    // whole time first.
+                    let is_turn = is_stranded && facts.has_node(Some(subset));
                     let after = layout.strategy.probe_after;
                     let after = if is_turn { after.max(facts.node_wait) } else { after };
                     if room.has_news || alarm.has_passed(closure.since(), after) {
@@ -164,7 +164,8 @@ impl Breaker {
             set_closure(facts, entry, shared.or(own));
             set_probe(entry, own, now);
         }
-        // The entry of all revisions shows a closure of only some as well, and says that it is one.
+        // `subsetStatuses` also shows a closure that binds only some revisions, and marks it with
+        // `HasNodes`.
         let of_some = self.closures.iter().filter(|(scope, _)| {
             facts.revisions.iter().any(|one| Some(&one.name) == scope.as_ref() && one.size > 0)
         });
@@ -173,14 +174,17 @@ impl Breaker {
         set_closure(facts, entry, shared.or(of_some));
         set_probe(entry, shared, now);
         let note = of_some.map(|closure| {
-            let why =
-                Verdict::yes("NodesFound", "It is closed only to the revisions that found no room");
-            SubsetCondition::new(SubsetCondition::HAS_NODES, why, closure.since())
+            let why = Verdict::yes(
+                HasNodesReason::NodesFound,
+                "It is closed only to the revisions that found no room",
+            );
+            SubsetCondition::new(why, closure.since())
         });
         entry.set(SubsetCondition::HAS_NODES, note);
     }
 
-    /// Adds the closure that this revision has caused, for that revision alone or for all.
+    /// Adds a closure that the revision `cause` has led to. The closure binds either that revision
+    /// alone or all revisions.
     fn insert(&mut self, facts: &Facts<'_, '_>, cause: Option<&Revision<'_>>, closure: Closure) {
         let has_run = |revision: &Revision<'_>| revision.pods().any(|pod| pod.node.is_some());
         let is_suspect = |revision: &&Revision<'_>| {
@@ -211,7 +215,7 @@ impl Closure {
     }
 }
 
-/// Whether a subset has a usable node, for whatever pod.
+/// Whether a subset has any usable node, regardless of what the target's pods need.
 pub(super) fn has_nodes(facts: &Facts<'_, '_>, subset: usize) -> bool {
     let needs = UnplacedPod::default().needs(Some(&facts.layout.subsets[subset]));
     facts.nodes.all().any(|node| needs.admits(node))
@@ -220,8 +224,8 @@ pub(super) fn has_nodes(facts: &Facts<'_, '_>, subset: usize) -> bool {
 fn set_closure(facts: &Facts<'_, '_>, entry: &mut SubsetStatus, closure: Option<&Closure>) {
     match closure {
         None if facts.layout.strategy.always_moves() => {
-            let open = Verdict::yes("Sufficient", "");
-            entry.ensure(SubsetCondition::new(SubsetCondition::SCHEDULABLE, open, facts.alarm.now));
+            let open = Verdict::yes(SchedulableReason::Sufficient, "");
+            entry.ensure(SubsetCondition::new(open, facts.alarm.now));
         }
         _ => entry.set(SubsetCondition::SCHEDULABLE, closure.map(|one| one.condition.clone())),
     }

@@ -6,30 +6,29 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Facts, Memory, Waits, breaker, rule, waiting::GRACE};
 use crate::{
-    api::{SubsetCondition, WorkloadSpreadStatus},
+    api::{OverflowReason, SchedulableReason, SubsetCondition, WorkloadSpreadStatus},
     condition::Verdict,
     objects::Pod,
     placement::{Barriers, Openings, Revision, openings},
     spread::OnFailure,
 };
 
-/// The reason of a closure for which the API server refused the subset's pods.
-pub(super) const REFUSED: &str = "PodsRefused";
-const UNSCHEDULABLE: &str = "PodUnschedulable";
-
-/// The scheduler tries a pod again within 10 s of a change, and does not say that it has.
+/// The scheduler tries a pending pod again within 10 s of a change, and does not say that it has. After
+/// this time, its last verdict can be taken to cover the change.
 pub(crate) const RENEWAL: SignedDuration = SignedDuration::from_secs(11);
 
 pub(super) struct Failure<'a, 'pod> {
     pub subset: usize,
-    /// `None` if it is not one revision's.
+    /// The revision whose pod failed. `None` if the failure concerns all revisions.
     pub revision: Option<&'a Revision<'pod>>,
-    pub why: Verdict,
-    /// Whether the pod spent its wait in another subset, so that no autoscaler had its time in this one.
+    pub why: Verdict<SchedulableReason>,
+    /// Whether the pod spent its wait in another subset. The autoscaler of this subset has then not had
+    /// its time.
     pub is_early: bool,
 }
 
-/// `blocked` are the revisions and subsets whose pods only wait for those of an older revision.
+/// Finds the failures. `blocked` has each revision and subset whose pods only wait for an older
+/// revision to make room, which is no failure.
 pub(super) fn find<'a, 'pod>(
     facts: &Facts<'a, 'pod>,
     memory: &Memory,
@@ -40,11 +39,20 @@ pub(super) fn find<'a, 'pod>(
         return Vec::new();
     }
     let of_all = |subset, why| Failure { subset, revision: None, why, is_early: false };
-    let refused = facts.refused.iter().map(|(i, words)| of_all(*i, Verdict::no(REFUSED, words)));
-    let foreseen = foreseen(facts).map(|i| {
-        of_all(i, Verdict::no("NoNodeFits", "It has nodes, and none of them may hold the pod"))
+    let refused = facts
+        .refused
+        .iter()
+        .map(|(i, words)| of_all(*i, Verdict::no(SchedulableReason::PodsRefused, words)));
+    let predicted = predicted(facts).map(|i| {
+        of_all(
+            i,
+            Verdict::no(
+                SchedulableReason::NoNodeFits,
+                "It has nodes, and none of them may hold the pod",
+            ),
+        )
     });
-    let mut found: Vec<_> = refused.chain(foreseen).collect();
+    let mut found: Vec<_> = refused.chain(predicted).collect();
     for revision in facts.revisions {
         let openings = Openings::of(facts.layout, status, &revision.name).with_probes(|_| false);
         let subsets =
@@ -56,10 +64,11 @@ pub(super) fn find<'a, 'pod>(
     found
 }
 
-/// The subsets that start closed, when a policy first covers a workload that runs.
+/// The subsets that start closed when a SpreadPolicy first covers a running workload, because none of
+/// their nodes would take its pods.
 ///
 /// This is the only prediction, and it only saves a wait: a probe can prove it wrong.
-fn foreseen(facts: &Facts<'_, '_>) -> impl Iterator<Item = usize> {
+fn predicted(facts: &Facts<'_, '_>) -> impl Iterator<Item = usize> {
     let predates_it = |pod: &Pod| pod.node.is_some() && pod.own_record_key().is_none();
     let is_first_cover = facts.layout.origin.is_some()
         && facts.spread.status.observed_generation.is_none()
@@ -86,7 +95,7 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
         let Self { facts, memory, revision, subset, .. } = *self;
         let waiting = revision.members[subset].iter().filter_map(|pod| {
             let (since, barriers) = (memory.waits.since(pod)?, facts.barriers.of(pod)?);
-            self.is_telling(pod, barriers).then_some((since, *pod, barriers))
+            self.speaks_for_subset(pod, barriers).then_some((since, *pod, barriers))
         });
         let (since, pod, barriers) = waiting.min_by_key(|(since, ..)| *since)?;
         let is_over = self.has_lasted(since, facts.wait());
@@ -94,12 +103,16 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
             && memory.waits.has_waited(&revision.name)
             && self.has_node_elsewhere(barriers)
             && self.has_lasted(since, GRACE);
-        let why = Verdict::no(UNSCHEDULABLE, pod.unschedulable.clone().unwrap_or_default());
+        let why = Verdict::no(
+            SchedulableReason::PodUnschedulable,
+            pod.unschedulable.clone().unwrap_or_default(),
+        );
         (is_over || is_early).then_some(Failure { subset, revision: Some(revision), why, is_early })
     }
 
-    /// Whether the pod's wait says anything about the subset as it is now, and not just about the pod.
-    fn is_telling(&self, pod: &Pod, barriers: &Barriers) -> bool {
+    /// Whether the pod's wait shows something about the subset as it is now, and not just about this
+    /// pod.
+    fn speaks_for_subset(&self, pod: &Pod, barriers: &Barriers) -> bool {
         let layout = self.facts.layout;
         let may_unplace =
             layout.strategy.on_failure == OnFailure::MoveOrUnplace && !barriers.needs_subset();
@@ -111,7 +124,7 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
         is_usual && barriers.allows(self.subset) && can_leave
     }
 
-    /// Whether a pod that left would go to a place that has a node for it, room permitting.
+    /// Whether the pod's replacement would go to a place that has a node for it, if that node has room.
     fn has_node_elsewhere(&self, barriers: &Barriers) -> bool {
         let members = self.revision.members.iter();
         let mut held: Vec<_> = members.map(|pods| pods.len() as u64).collect();
@@ -121,10 +134,11 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
         !openings.is_dead_end(place) && self.facts.has_node(place)
     }
 
-    /// Whether a pod that the scheduler turned down at `since` has stayed so for this long.
+    /// Whether a pod that the scheduler turned down at `since` has been unschedulable for `wait`.
     ///
-    /// Only a verdict from after the last change of room counts, so the scheduler gets the time to
-    /// renew an older one. It gets that once, or a busy pool could put off its closure for ever.
+    /// If the subset has gained room since, the scheduler's verdict may be out of date, so the
+    /// scheduler gets time to try again. It gets that time only once, or a busy pool could put off its
+    /// closure for ever.
     fn has_lasted(&self, since: Timestamp, wait: SignedDuration) -> bool {
         let changed = self.memory.room(self.facts, self.subset).and_then(|room| room.changed);
         let stale_for =
@@ -134,7 +148,7 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
     }
 }
 
-/// Notes in each revision's ledger whether its pods that are in no subset find no node either.
+/// Sets each revision's `Overflow` condition, which says that its unplaced pods find no node either.
 pub(super) fn note_overflow(
     facts: &Facts<'_, '_>,
     waits: &Waits,
@@ -155,8 +169,11 @@ pub(super) fn note_overflow(
         if revision.has_landed() || !is_any_closed {
             last.set(SubsetCondition::OVERFLOW, None);
         } else if let Some(pod) = revision.unplaced.iter().find(has_failed) {
-            let why = Verdict::no(UNSCHEDULABLE, pod.unschedulable.clone().unwrap_or_default());
-            last.ensure(SubsetCondition::new(SubsetCondition::OVERFLOW, why, alarm.now));
+            let why = Verdict::no(
+                OverflowReason::PodUnschedulable,
+                pod.unschedulable.clone().unwrap_or_default(),
+            );
+            last.ensure(SubsetCondition::new(why, alarm.now));
         }
     }
 }

@@ -32,7 +32,7 @@ pub use self::{
     waiting::Waits,
 };
 use crate::{
-    api::{SubsetCondition, WorkloadSpreadStatus},
+    api::{SubsetCondition, SubsetNodesReason, WorkloadSpreadStatus},
     clock::Alarm,
     condition::Verdict,
     objects::{Nodes, Pod},
@@ -40,16 +40,22 @@ use crate::{
     spread::{Layout, Spread},
 };
 
-/// What a step must know of earlier ones. Without it, as after a restart, waits count from the
-/// creation of their pods, and a probe may be repeated.
+/// What a step must know of earlier steps. If it is lost, as in a restart, each wait counts from the
+/// creation of its pod, and a probe may be repeated.
 #[derive(Clone, Debug, Default)]
 pub struct Memory {
     pub waits: Waits,
-    /// By subset. Empty unless a pod waits or a subset is avoided.
+    /// By the subset's name. It is empty unless a pod waits or a subset is avoided.
     rooms: BTreeMap<String, Room>,
     pace: Pace,
-    /// The spread's generation, and the hash of the target's template.
-    specs: Option<(i64, u64)>,
+    specs: Option<Specs>,
+}
+
+/// The versions of the spread and of the target's pod template at the last step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Specs {
+    generation: i64,
+    template_hash: u64,
 }
 
 /// A spread's target, at one moment.
@@ -66,7 +72,8 @@ pub struct Facts<'a, 'pod> {
     /// By subset.
     pub fits: &'a [Fit],
     pub barriers: &'a KnownBarriers<'a>,
-    /// The subsets whose pods the API server refuses although it takes others, each with its words.
+    /// The subsets whose pods the API server refuses although it takes other pods, each with the
+    /// refusal.
     pub refused: &'a BTreeMap<usize, String>,
     /// How long an autoscaler may take.
     pub node_wait: SignedDuration,
@@ -82,7 +89,8 @@ pub struct Plan<'pod> {
 }
 
 impl Memory {
-    /// Sets the conditions of the subsets in `status`, whose entries come with their earlier ones.
+    /// Sets the conditions of the subsets in `status`. Its entries must come with the conditions that
+    /// were stored.
     pub fn step<'pod>(
         &mut self,
         facts: &Facts<'_, 'pod>,
@@ -104,7 +112,8 @@ impl Memory {
             }
             for failure in failure::find(facts, self, status, &blocked) {
                 if breakers[failure.subset].trip(facts, &failure) {
-                    // A pod that has waited is about to be made again, and must not be a probe.
+                    // The failed pod is about to be made again. It has had its wait, so its replacement
+                    // must not become the probe of any subset.
                     breakers.iter_mut().for_each(Breaker::withdraw_probe);
                     self.pace = Pace::default();
                     self.room_mut(facts, failure.subset).note_closure(failure.is_early);
@@ -114,27 +123,27 @@ impl Memory {
         }
         failure::note_overflow(facts, &self.waits, status);
 
-        let rule::Outcome { remakes, cornered } = rule::apply(facts, &self.waits, status);
+        let rule::Outcome { remakes, stranded } = rule::apply(facts, &self.waits, status);
         self.waits.note_remakes(facts, &remakes);
         plan.remakes = self.pace.limit(remakes, |remake| remake.pod, alarm);
 
         for breaker in breakers.iter_mut().filter(|_| !layout.is_paused) {
             if let Some(room) = self.rooms.get_mut(&layout.subsets[breaker.subset].name) {
-                breaker.recover(facts, &self.waits, &cornered, room);
+                breaker.recover(facts, &self.waits, &stranded, room);
             }
         }
         write(facts, &breakers, status);
         plan
     }
 
-    /// Whether any further node that may hold a pod is news.
+    /// Whether each new node that would take a pod must wake the spread.
     pub fn awaits_nodes(&self) -> bool {
         !self.rooms.is_empty()
     }
 
     fn observe(&mut self, facts: &Facts<'_, '_>) {
         let Facts { spread, layout, template, .. } = *facts;
-        let specs = (spread.generation, template.template_hash);
+        let specs = Specs { generation: spread.generation, template_hash: template.template_hash };
         let before = self.specs.replace(specs).unwrap_or(specs);
         if before != specs {
             self.pace = Pace::default();
@@ -153,7 +162,7 @@ impl Memory {
         self.rooms.retain(|name, _| layout.position(name).is_some());
         for subset in 0..layout.subsets.len() {
             let room = self.room_mut(facts, subset);
-            room.observe(facts, subset, before.1 != specs.1);
+            room.observe(facts, subset, before.template_hash != specs.template_hash);
             if room.has_new_pod {
                 self.pace = Pace::default();
                 self.waits.note_progress();
@@ -171,19 +180,22 @@ impl Memory {
 }
 
 impl<'a> Facts<'a, '_> {
-    /// How long a pod may find no node. A Job with a deadline keeps half of that to run in.
+    /// How long a pod may find no node. For a Job with a deadline it is at most half the deadline,
+    /// which leaves the other half to run in.
     fn wait(&self) -> SignedDuration {
         let wait = self.layout.strategy.wait;
         self.template.deadline.map_or(wait, |deadline| wait.min(deadline / 2))
     }
 
-    /// Whether a subset, or the whole cluster for `None`, has a node that may hold a pod of the target.
+    /// Whether a subset, or the whole cluster for `None`, has a node that would take a pod of the
+    /// target.
     fn has_node(&self, place: Option<usize>) -> bool {
         self.nodes.all().any(|node| self.template.may_hold(place, node))
     }
 }
 
-/// Writes the breakers into the status, and with them which subsets have no node for a displaced pod.
+/// Writes the breakers into the status. While any subset is closed, it also marks the subsets that have
+/// no node for that subset's pods.
 fn write(facts: &Facts<'_, '_>, breakers: &[Breaker], status: &mut WorkloadSpreadStatus) {
     let is_any_closed = breakers.iter().any(Breaker::is_closed);
     for breaker in breakers {
@@ -192,12 +204,8 @@ fn write(facts: &Facts<'_, '_>, breakers: &[Breaker], status: &mut WorkloadSprea
         if is_any_closed && !facts.has_node(Some(breaker.subset)) {
             let why =
                 "The pods of closed subsets go elsewhere first, since no node here may hold them";
-            let why = Verdict::no("NoMatchingNode", why);
-            entry.ensure(SubsetCondition::new(
-                SubsetCondition::NODES_MATCHED,
-                why,
-                facts.alarm.now,
-            ));
+            let why = Verdict::no(SubsetNodesReason::NoMatchingNode, why);
+            entry.ensure(SubsetCondition::new(why, facts.alarm.now));
         } else {
             entry.set(SubsetCondition::NODES_MATCHED, None);
         }

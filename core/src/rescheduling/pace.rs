@@ -13,23 +13,25 @@ use crate::{
     objects::{Kind, Pod},
 };
 
-/// One deletion per this long in the whole cluster: 50 a second.
+/// The time between two deletions in the whole cluster, which makes 50 a second.
 const SPACING: Duration = Duration::from_millis(20);
-/// As many as can be saved up.
+/// How many unused deletions can be saved up.
 const BURST: u32 = 25;
-/// The first pause after a replacement has come back as outdated as its predecessor. It doubles.
+/// The first pause after a replacement has turned out as outdated as its predecessor. Each further
+/// pause is twice as long. `backon` 1 cannot do this doubling, because its backoff is not `Clone`, and
+/// a step works on a copy of its memory.
 const FIRST_PAUSE: SignedDuration = SignedDuration::from_secs(1);
 /// An owner that has had no outdated pod for this long starts afresh.
 const MEMORY: SignedDuration = SignedDuration::from_secs(60);
 
-/// The deletions that all spreads share.
+/// The rate limit on deletions, which all spreads share.
 #[derive(Default)]
 pub struct Budget {
     spent_until: Mutex<Option<Instant>>,
 }
 
 impl Budget {
-    /// Grants up to this many, and asks for another reconcile if that is not all of them.
+    /// Grants up to `wanted` deletions. The caller must come back for the rest.
     pub fn take(&self, wanted: usize, clock: &impl Clock) -> usize {
         let now = clock.instant();
         let mut spent_until = self.spent_until.lock();
@@ -37,18 +39,15 @@ impl Budget {
         let since = spent_until.map_or(oldest, |until| until.max(oldest));
         let granted = wanted.min(((now - since).as_millis() / SPACING.as_millis()) as usize);
         *spent_until = Some(since + SPACING * granted as u32);
-        if granted < wanted {
-            clock.requeue_now();
-        }
         granted
     }
 }
 
-/// Keeps us from deleting without end where something else, such as another webhook, makes every
+/// Keeps us from deleting pods without end if something else, such as another webhook, makes every
 /// replacement look outdated.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Pace {
-    /// By the owner's UID, or the name of a StatefulSet's pod.
+    /// By the owner's UID. Each pod of a StatefulSet has its own round, under the pod's name.
     rounds: HashMap<String, Round>,
 }
 
@@ -62,7 +61,7 @@ struct Round {
 }
 
 impl Pace {
-    /// Those of `found` whose pod may be deleted now.
+    /// The items of `found` whose pod may be deleted now.
     pub fn limit<T>(
         &mut self,
         mut found: Vec<T>,

@@ -11,26 +11,26 @@ use crate::{objects::Phase, spread::stable_hash};
 #[derive(Clone, Debug, Default)]
 pub(super) struct Room {
     seen: Option<Seen>,
-    /// Since the last step, the subset's own rules were edited.
+    /// Whether the subset's own rules were edited since the last step.
     pub is_edited: bool,
-    /// Since the last step, it gained a node or room, or the target's template changed.
+    /// Whether the subset gained a node or room since the last step, or the target's template changed.
     pub has_gained: bool,
-    /// Since the last step, a pod got a node there.
+    /// Whether a pod got a node in the subset since the last step.
     pub has_new_pod: bool,
-    /// When it last gained a node or room.
+    /// When the subset last gained a node or room.
     pub changed: Option<Timestamp>,
-    /// Since it closed, something has happened that makes a probe worth a try.
+    /// Whether something has happened since the subset closed that makes a probe worth a try.
     pub has_news: bool,
-    /// Since it closed, a pod got a node there.
+    /// Whether a pod got a node in the subset since it closed.
     pub is_proven: bool,
-    /// Since when a probe has been on its way that has not appeared.
+    /// Since when a probe that admission has sent has been missing.
     pub probe_missing_since: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug)]
 struct Seen {
     rules: Option<u64>,
-    /// The hashes of the names of the nodes that may hold a pod.
+    /// The hashes of the names of the nodes that would take a pod.
     nodes: HashSet<u64>,
     /// By UID, the node of each pod that takes up room.
     occupants: HashMap<String, String>,
@@ -51,7 +51,7 @@ impl Room {
                 .collect(),
         };
         let before = self.seen.as_ref().unwrap_or(&now);
-        // A pod that went with its node, or from one that is being removed, has freed nothing.
+        // A pod that has left frees room only if its node is still there and still takes pods.
         let has_freed = before.occupants.iter().any(|(uid, node)| {
             !now.occupants.contains_key(uid) && now.nodes.contains(&stable_hash(node))
         });
@@ -67,7 +67,8 @@ impl Room {
         self.seen = Some(now);
     }
 
-    /// A subset that closed before a whole wait may yet get a node from an autoscaler, if it is asked.
+    /// Starts afresh after a closure. If the subset closed early, its autoscaler has not had a whole
+    /// wait to add a node, so a probe is worth a try at once.
     pub fn note_closure(&mut self, is_early: bool) {
         (self.has_news, self.is_proven, self.probe_missing_since) = (is_early, false, None);
     }

@@ -25,7 +25,8 @@ pub struct Remake<'pod> {
     pub cause: Cause,
 }
 
-/// Why admission would now give a pod other rules. It is for people, and decides nothing.
+/// Why admission would now give a pod other rules. Events and logs name it. A pod whose subset has
+/// failed it is also deleted with less delay than the others.
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {
     #[display("it found no node in its subset")]
@@ -58,7 +59,7 @@ pub enum Cause {
 pub(super) struct Outcome<'pod> {
     pub remakes: Vec<Remake<'pod>>,
     /// The pods whose wait is over, and that have nowhere else to go.
-    pub cornered: Vec<&'pod Pod>,
+    pub stranded: Vec<&'pod Pod>,
 }
 
 pub(super) fn apply<'pod>(
@@ -80,7 +81,7 @@ pub(super) fn apply<'pod>(
                 waits.since(pod).is_some_and(|since| facts.alarm.has_passed(since, facts.wait()));
             match admission.review(pod, waits, is_overdue) {
                 Some(cause) => outcome.remakes.push(Remake { pod, cause }),
-                None if is_overdue => outcome.cornered.push(pod),
+                None if is_overdue => outcome.stranded.push(pod),
                 None => {}
             }
         }
@@ -90,11 +91,13 @@ pub(super) fn apply<'pod>(
 
 /// Whether a pod of this subset got the rules that the subset has now.
 pub(super) fn has_rules_of(layout: &Layout, subset: usize, pod: &Pod) -> bool {
-    // Another webhook may have erased its annotations.
+    // If another webhook has erased the pod's annotations, its rules are not known, and are taken to be
+    // current.
     pod.matched.is_none() || pod.subset_hash == layout.hash(subset)
 }
 
-/// A custom kind keeps up a number of pods only if something says how many.
+/// Whether the pod's owner is known to replace it. A custom kind is trusted to do so only if something
+/// gives its size.
 fn is_made_again(facts: &Facts<'_, '_>, pod: &Pod) -> bool {
     let has_size = |target: &Workload| target.wants != Workload::UNBOUNDED;
     pod.owner_kind().is_some_and(|kind| !kind.is_custom())
@@ -102,7 +105,8 @@ fn is_made_again(facts: &Facts<'_, '_>, pod: &Pod) -> bool {
         || facts.view.target.as_deref().is_some_and(has_size)
 }
 
-/// What admission would answer for the pending pods of one revision, which are asked about oldest first.
+/// Works out what admission would answer for each pending pod of one revision. The pods must be
+/// reviewed oldest first.
 struct Admission<'a, 'pod> {
     facts: &'a Facts<'a, 'pod>,
     revision: &'a Revision<'pod>,
@@ -143,7 +147,7 @@ impl<'a, 'pod> Admission<'a, 'pod> {
             Some(own) if !has_rules_of(layout, own, pod) => return Some(Cause::SubsetEdited),
             _ => {}
         }
-        // Its surge decides how long it waits, unless its subset closes.
+        // A surge decides how long its replacement waits, unless the replacement's subset closes.
         if pod.replaces().is_some()
             && own.is_none_or(|own| self.openings.closed_since(own).is_none())
         {
@@ -154,7 +158,7 @@ impl<'a, 'pod> Admission<'a, 'pod> {
             return (pod.ruled_by().is_some() && !barriers.needs_subset()).then_some(Cause::Paused);
         }
         if let Some(own) = own.filter(|&own| barriers.allows(own)) {
-            // Room is about to come free for it, by preemption or because an old pod is leaving.
+            // Room is about to come free for the pod, by preemption or because an old pod is leaving.
             let is_promised =
                 pod.nominated || (self.openings.is_blocked(own) && waits.since(pod).is_none());
             if self.places[own] > 0 || (is_promised && !layout.subsets[own].is_closed()) {
@@ -163,8 +167,8 @@ impl<'a, 'pod> Admission<'a, 'pod> {
             }
         }
 
-        // A pod that still has its wait before it is not called back to be a probe. Nor is an unplaced
-        // one, which may already have every node of that subset.
+        // Only a pod whose wait is over is made again to be a probe. An unplaced pod can already use a
+        // subset's nodes, so it becomes a probe only in a subset that lets it use more nodes.
         let openings = self
             .openings
             .with_probes(|i| is_overdue && (own.is_some() || layout.subsets[i].widens()));
@@ -227,7 +231,7 @@ impl Abandonment {
         }
     }
 
-    /// Those of these abandoned pods that may be deleted now.
+    /// The abandoned `pods` that may be deleted now.
     pub fn due<'pod>(&mut self, pods: Vec<&'pod Pod>, alarm: &Alarm) -> Vec<&'pod Pod> {
         self.0.limit(pods, |pod| pod, alarm)
     }

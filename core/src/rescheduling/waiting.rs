@@ -16,9 +16,9 @@ use crate::{
 
 /// The scheduler may not yet have seen a change that is this recent.
 pub(super) const GRACE: SignedDuration = SignedDuration::from_secs(1);
-/// A pod that outlives its grace period by this long is stuck, and no reason to wait.
+/// A pod that outlives its grace period by this long is stuck, so no pod waits for its room.
 const STUCK: SignedDuration = SignedDuration::from_secs(30);
-/// An owner has made a deleted pod again by then, or will not.
+/// An owner that has not replaced a deleted pod within this time is not going to.
 const REPLACED: SignedDuration = SignedDuration::from_secs(30);
 
 #[derive(Clone, Debug, Default)]
@@ -27,7 +27,7 @@ pub struct Waits {
     pods: Option<HashMap<String, Wait>>,
     /// By the hash of a subset's rules, the longest wait that was cut short there and that no pod has taken over.
     unfinished: HashMap<Option<u64>, Unfinished>,
-    /// By subset, the terminating pods whose room no pod waits for.
+    /// By subset, how many pods are terminating without a pending pod that waits for their room.
     leaving: Vec<u64>,
     /// By revision, what we know of the pods that we deleted for want of a node. An entry stays until
     /// their replacements have nodes.
@@ -51,9 +51,10 @@ struct Unfinished {
 
 #[derive(Clone, Copy, Debug)]
 struct Displaced {
-    /// When the first of them began to wait. `None` once any pod has got a node since.
+    /// When the first of the deleted pods began to wait. It is cleared when any pod gets a node.
     stalled_since: Option<Timestamp>,
-    /// Whether any had used up its wait, as opposed to making way in a rollout.
+    /// Whether any of the deleted pods had used up its wait. A pod that was rerouted in a rollout has
+    /// not.
     has_waited: bool,
     last_deletion: Timestamp,
 }
@@ -65,7 +66,8 @@ impl Waits {
         let mut waiting: Vec<_> = view.pods().filter(|pod| lacks_room(pod)).collect();
         waiting.sort_by_key(|pod| (pod.created, &pod.uid));
 
-        // Each pod that is on its way out, from a node that stays, is worth the wait of one other.
+        // Each terminating pod on a usable node is about to free room, so the wait of one pending pod
+        // does not count yet.
         self.leaving = vec![0; layout.subsets.len()];
         for pod in view.pods().filter(|pod| pod.phase != Phase::Finished) {
             if let Some((gone_by, subset)) = pod.gone_by.zip(subset(pod))
@@ -77,7 +79,8 @@ impl Waits {
             }
         }
         self.note_unfinished(facts);
-        // A grace period can be an hour, which a workload that does not serve cannot sit out.
+        // A grace period can be an hour. A workload without a ready pod cannot afford that, so all of
+        // its waits count.
         let is_available = view.pods().any(Pod::is_ready);
         let mut pods = HashMap::new();
         for pod in waiting {
@@ -104,7 +107,8 @@ impl Waits {
         });
     }
 
-    /// Keeps the waits of the pods that others have deleted, for as long as an autoscaler may take.
+    /// Keeps the waits of the pending pods that someone else has deleted, for as long as an autoscaler
+    /// may take.
     fn note_unfinished(&mut self, facts: &Facts<'_, '_>) {
         let now = facts.alarm.now;
         self.unfinished.retain(|_, one| now.duration_since(one.ended) < facts.node_wait);
@@ -128,14 +132,15 @@ impl Waits {
         }
     }
 
-    /// The same, with the waits of the pods that were deleted before it in vain.
+    /// Like `since`, but it includes the waits of the pods that we deleted before this pod, if no pod
+    /// has got a node since.
     pub fn stalled_since(&self, layout: &Layout, pod: &Pod) -> Option<Timestamp> {
         let displaced = self.displaced.get(layout.revision_of(pod));
         let (own, earlier) = (self.since(pod)?, displaced.and_then(|one| one.stalled_since));
         Some(earlier.map_or(own, |earlier| earlier.min(own)))
     }
 
-    /// Whether a revision's pending pods stand for pods that have had their wait.
+    /// Whether a revision's pending pods replace pods that have used up their wait.
     pub(super) fn has_waited(&self, revision: &str) -> bool {
         self.displaced.get(revision).is_some_and(|displaced| displaced.has_waited)
     }
@@ -186,7 +191,8 @@ fn lacks_room(pod: &Pod) -> bool {
     let Some(words) = pod.unschedulable.as_deref().filter(|_| pod.is_unschedulable()) else {
         return false;
     };
-    // What is wrong with the pod itself, such as a claim that is missing, comes without a count of nodes.
+    // If the fault is the pod's own, such as a missing claim, the scheduler's message has no count of
+    // nodes after the colon.
     let cause = words.split_once(" nodes are available: ").map(|(_, cause)| cause);
     let is_about_nodes = cause.is_none_or(|cause| cause.starts_with(|c: char| c.is_ascii_digit()));
     is_about_nodes && !words.contains("ReadWriteOncePod") && !pod.nominated

@@ -1,5 +1,6 @@
 //! Conditions, and the other parts of a status that are there for people and pipelines.
 
+use super::BalanceReason;
 use crate::{
     api::{WorkloadSpreadStatus, to_i32},
     condition::{Verdict, name_list},
@@ -9,24 +10,33 @@ use crate::{
 };
 
 /// Whether every pod runs where it was declared to, or else the gravest reason why not.
-pub fn balanced(survey: &Survey<'_>) -> Verdict {
+pub fn balanced(survey: &Survey<'_>) -> Verdict<BalanceReason> {
     let names = |pods: &mut dyn Iterator<Item = &Pod>| {
         Some(name_list(pods.map(|pod| &*pod.id.name))).filter(|names| !names.is_empty())
     };
     let surplus: u64 = survey.revisions.iter().map(Revision::surplus).sum();
     if let Some(pods) = names(&mut survey.unplaced()) {
-        Verdict::no("PodsUnplaced", format!("In no subset: {pods}"))
+        Verdict::no(BalanceReason::PodsUnplaced, format!("In no subset: {pods}"))
     } else if let Some(pods) = names(&mut survey.misplaced()) {
-        Verdict::no("PodsMisplaced", format!("On a node that their subset does not allow: {pods}"))
+        Verdict::no(
+            BalanceReason::PodsMisplaced,
+            format!("On a node that their subset does not allow: {pods}"),
+        )
     } else if let Some(pods) = names(&mut survey.pending()) {
-        Verdict::no("PodsPending", format!("Pending: {pods}"))
+        Verdict::no(BalanceReason::PodsPending, format!("Pending: {pods}"))
     } else if survey.is_scaling {
-        Verdict::no("Scaling", format!("The target is on its way to {} pods", survey.size))
+        Verdict::no(
+            BalanceReason::Scaling,
+            format!("The target is on its way to {} pods", survey.size),
+        )
     } else if surplus > 0 {
         let fix = "delete them to have them placed again";
-        Verdict::no("ShapeDrifted", format!("{surplus} pod(s) belong in another subset; {fix}"))
+        Verdict::no(
+            BalanceReason::ShapeDrifted,
+            format!("{surplus} pod(s) belong in another subset; {fix}"),
+        )
     } else {
-        Verdict::yes("InShape", "")
+        Verdict::yes(BalanceReason::InShape, "")
     }
 }
 
@@ -47,7 +57,7 @@ mod tests {
         testing::{layout, owner, pod},
     };
 
-    fn reason(size: u64, pods: [Pod; 2]) -> &'static str {
+    fn reason(size: u64, pods: [Pod; 2]) -> BalanceReason {
         let (layout, owner) = (layout("1 -"), owner(size));
         let subject = Subject {
             spread: "web",
@@ -63,10 +73,10 @@ mod tests {
     #[test]
     fn balance_names_its_gravest_obstacle() {
         let pending = Pod { phase: Phase::Pending, ..pod("q", "b") };
-        assert_eq!(reason(2, [pod("p", "a"), pod("q", "b")]), "InShape");
-        assert_eq!(reason(2, [pod("p", "b"), pod("q", "b")]), "ShapeDrifted");
-        assert_eq!(reason(3, [pod("p", "b"), pod("q", "b")]), "Scaling");
-        assert_eq!(reason(3, [pod("p", "a"), pending.clone()]), "PodsPending");
-        assert_eq!(reason(3, [pod("p", "gone"), pending]), "PodsUnplaced");
+        assert_eq!(reason(2, [pod("p", "a"), pod("q", "b")]), BalanceReason::InShape);
+        assert_eq!(reason(2, [pod("p", "b"), pod("q", "b")]), BalanceReason::ShapeDrifted);
+        assert_eq!(reason(3, [pod("p", "b"), pod("q", "b")]), BalanceReason::Scaling);
+        assert_eq!(reason(3, [pod("p", "a"), pending.clone()]), BalanceReason::PodsPending);
+        assert_eq!(reason(3, [pod("p", "gone"), pending]), BalanceReason::PodsUnplaced);
     }
 }

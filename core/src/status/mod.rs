@@ -3,7 +3,12 @@
 pub mod conditions;
 pub mod health;
 mod reach;
+mod reasons;
 pub mod refusal;
 mod shortage;
 
-pub use self::{reach::Reach, shortage::Shortage};
+pub use self::{
+    reach::Reach,
+    reasons::{BalanceReason, NodesReason, SpreadReason},
+    shortage::Shortage,
+};

@@ -1,19 +1,19 @@
 //! Saying that a target has pods which its spread leaves alone.
 //!
-//! A spread places and counts only the pods that a workload makes for its own size. Others can hang
+//! A spread places and counts only the pods that a workload makes for its own size. Other pods can hang
 //! below the target: Flink's workers name its Deployment as their controller, and Spark's executors
-//! their driver pod. Nothing says how many of those there will be, or makes one again.
+//! name their driver pod. Nothing says how many such pods there will be, and nothing makes a deleted
+//! one again.
 
 use std::sync::Arc;
 
+use super::{BalanceReason, SpreadReason};
 use crate::{
     condition::{Verdict, name_list},
     objects::Pod,
     placement::TargetView,
     spread::Layout,
 };
-
-const REASON: &str = "NoPodsReached";
 
 /// The active pods below a target.
 #[derive(Debug, Default)]
@@ -22,12 +22,13 @@ pub struct Reach {
     reached: usize,
     /// How many the target filter leaves out.
     filtered: usize,
-    /// The names of those that the filter would let through, and that no workload makes.
+    /// The names of the pods that the filter would let through, but that no workload makes.
     beyond: Vec<String>,
 }
 
 impl Reach {
-    /// `view` has the pods before the filter, and `controlled_by` those whose controller has a UID.
+    /// `view` has the target's pods before the filter is applied. `controlled_by` returns the pods
+    /// whose controller has the given UID.
     pub fn new<'a, Pods: Iterator<Item = &'a Arc<Pod>>>(
         layout: &Layout,
         view: &TargetView,
@@ -43,13 +44,14 @@ impl Reach {
         Self { reached, filtered: own.count() - reached, beyond }
     }
 
-    /// `Ready` and `Balanced`, saying so. `declared` is the target's size, if paths give it.
+    /// `Ready` and `Balanced`, amended to say which pods the spread leaves alone. `declared` is the
+    /// target's size according to `replicasPathList`.
     pub fn amend(
         &self,
-        ready: Verdict,
-        balanced: Verdict,
+        ready: Verdict<SpreadReason>,
+        balanced: Verdict<BalanceReason>,
         declared: Option<u64>,
-    ) -> (Verdict, Verdict) {
+    ) -> (Verdict<SpreadReason>, Verdict<BalanceReason>) {
         let left_alone = || {
             format!(
                 "Pods whose controller is a pod, or a workload that makes none itself, are left alone: {}",
@@ -57,18 +59,24 @@ impl Reach {
             )
         };
         match (self.reached, self.beyond.len()) {
-            // The filter may be meant for a role that has no pods at present, so this is no failure.
+            // The filter may be meant for a role that has no pods at present, so `Ready` stays as it
+            // is.
             (0, 0) if self.filtered > 0 && declared != Some(0) => {
                 let why = format!(
                     "The targetFilter selects none of the target's {} pod(s)",
                     self.filtered
                 );
-                (ready, Verdict::no(REASON, why))
+                (ready, Verdict::no(BalanceReason::NoPodsReached, why))
             }
             (_, 0) => (ready, balanced),
             (0, _) => {
-                let none = Verdict::no(REASON, format!("It places no pod. {}", left_alone()));
-                (if ready.holds { none.clone() } else { ready }, none)
+                let why = format!("It places no pod. {}", left_alone());
+                let ready = if ready.holds {
+                    Verdict::no(SpreadReason::NoPodsReached, &why)
+                } else {
+                    ready
+                };
+                (ready, Verdict::no(BalanceReason::NoPodsReached, why))
             }
             _ if balanced.holds => (ready, Verdict::yes(balanced.reason, left_alone())),
             _ => (ready, balanced),
@@ -88,7 +96,7 @@ mod tests {
     };
 
     /// The reasons and `Balanced`'s message for a Deployment whose own pod has the role `driver`.
-    fn verdicts(filter: Option<&str>, controller: &str) -> (&'static str, &'static str, String) {
+    fn verdicts(filter: Option<&str>, controller: &str) -> (SpreadReason, BalanceReason, String) {
         let mut spec = spec(subsets("-"));
         spec["targetFilter"] =
             json!(filter.map(|role| json!({"selector": {"matchLabels": {"role": role}}})));
@@ -105,8 +113,11 @@ mod tests {
         let worker = with_role("worker");
         let reach =
             Reach::new(&layout, &view, |uid| (uid == controller).then_some(&worker).into_iter());
-        let (ready, balanced) =
-            reach.amend(Verdict::yes("Placing", ""), Verdict::yes("InShape", ""), None);
+        let (ready, balanced) = reach.amend(
+            Verdict::yes(SpreadReason::Placing, ""),
+            Verdict::yes(BalanceReason::InShape, ""),
+            None,
+        );
         (ready.reason, balanced.reason, balanced.message)
     }
 
@@ -115,14 +126,24 @@ mod tests {
         for controller in ["owner", "driver"] {
             let (ready, balanced, message) = verdicts(None, controller);
             assert!(
-                (ready, balanced) == ("Placing", "InShape") && message.ends_with("alone: worker")
+                (ready, balanced) == (SpreadReason::Placing, BalanceReason::InShape)
+                    && message.ends_with("alone: worker")
             );
             let (ready, balanced, _) = verdicts(Some("worker"), controller);
-            assert_eq!((ready, balanced), (REASON, REASON));
-            assert_eq!(verdicts(Some("driver"), controller), ("Placing", "InShape", String::new()));
+            assert_eq!(
+                (ready, balanced),
+                (SpreadReason::NoPodsReached, BalanceReason::NoPodsReached)
+            );
+            assert_eq!(
+                verdicts(Some("driver"), controller),
+                (SpreadReason::Placing, BalanceReason::InShape, String::new())
+            );
         }
         let (ready, balanced, message) = verdicts(Some("typo"), "nobody");
-        assert!((ready, balanced) == ("Placing", REASON) && message.contains("selects none"));
+        assert!(
+            (ready, balanced) == (SpreadReason::Placing, BalanceReason::NoPodsReached)
+                && message.contains("selects none")
+        );
     }
 
     #[test]

@@ -1,7 +1,7 @@
-//! Finding the words in which the API server refuses an owner's pods.
+//! Finding the message with which the API server refuses an owner's pods.
 //!
-//! Nothing tells the webhook that a pod which it admitted was refused afterwards. Only the owner
-//! hears, and passes it on in events and, if it is a ReplicaSet, in a condition.
+//! Nothing tells the webhook that a pod which it admitted was refused afterwards. Only the owner gets
+//! the refusal. It passes the message on in events and, if it is a ReplicaSet, in a condition.
 
 use std::collections::HashMap;
 
@@ -9,18 +9,38 @@ use jiff::Timestamp;
 use regex_lite::Regex;
 use serde_json::Value;
 
+use super::SpreadReason;
 use crate::{
+    condition::Verdict,
     json::items,
-    objects::{Pod, Workload},
+    objects::{Pod, Target, Workload},
+    placement::TargetView,
 };
 
 /// Kubernetes' controllers send this many warnings about an object, and then one in five minutes.
 const EVENT_BURST: u64 = 25;
 
+/// The `Ready` condition of a spread whose `owner` is refused pods, or `None` if nothing shows a refusal.
+///
+/// `name` is the owner's kind and name, and `events` are its `FailedCreate` events. The `manifest` is
+/// needed only for an owner that reports a failure.
+pub fn verdict(
+    name: &Target,
+    owner: &Workload,
+    manifest: &Value,
+    events: &[Value],
+    view: &TargetView,
+) -> Option<Verdict<SpreadReason>> {
+    let newest_pod =
+        view.pods().filter(|pod| pod.is_owned_by(&owner.uid)).map(|pod| pod.created).max();
+    let words = words(owner, manifest, events, newest_pod)?;
+    Some(Verdict::no(SpreadReason::PodsRefused, format!("{name} cannot create pods: {words}")))
+}
+
 /// Why an owner that is short of pods cannot create them, if that is so.
 ///
-/// `events` are its `FailedCreate` events, and `newest_pod` is when it last did create one.
-pub fn words(
+/// `events` are the owner's `FailedCreate` events, and `newest_pod` is when it last created a pod.
+fn words(
     owner: &Workload,
     manifest: &Value,
     events: &[Value],
@@ -39,18 +59,20 @@ pub fn words(
     let condition = items(&manifest["status"]["conditions"])
         .find(|condition| condition["type"] == "ReplicaFailure" && condition["status"] == "True");
     let words = steady(latest.or(condition)?["message"].as_str()?, &owner.id.name);
-    let held_back = "Kubernetes is holding back its events; the last said";
-    Some(if is_stale { format!("{held_back}: {words}") } else { words })
+    let throttled = "Kubernetes is holding back its events; the last said";
+    Some(if is_stale { format!("{throttled}: {words}") } else { words })
 }
 
-/// Whether an owner that makes its pods in order is waiting for one, and so is not trying at all.
+/// Whether an owner that makes its pods in order is waiting for one of them to be ready. Such an owner
+/// is not trying to create any.
 pub fn awaits_a_pod<'a>(owner: &Workload, pods: impl Iterator<Item = &'a Pod>) -> bool {
     let readiness = |pod: &Pod| Some((owner.index_of(pod.ordinal()?)?, pod.is_ready()));
     let pods: HashMap<_, _> = pods.filter_map(readiness).collect();
     owner.ordered && (0..).map_while(|index| pods.get(&index)).any(|is_ready| !is_ready)
 }
 
-/// Without what differs from one attempt to the next, so that the status can rest.
+/// The message without the parts that differ from one attempt to the next, so that the status need not
+/// be written for each attempt.
 fn steady(message: &str, owner: &str) -> String {
     let message = message.trim_start_matches("(combined from similar events): ");
     let message = message.trim_start_matches("Error creating: ");
@@ -85,6 +107,21 @@ mod tests {
         assert_eq!(said(&[invalid, event(11, 1, "quota")]).unwrap(), r#"Pod "web-1-*" is invalid"#);
         assert_eq!(said(&[event(10, 3, "quota")]), None);
         assert!(said(&[event(5, 25, "quota")]).unwrap().ends_with("the last said: quota"));
+    }
+
+    #[test]
+    fn only_a_later_pod_of_the_same_owner_outdates_a_refusal() {
+        let name = Target { kind: crate::objects::Kind::ReplicaSet, name: "web-1".into() };
+        let pods = vec![Pod { created: at(20), ..pod("p", "a") }.into()];
+        let (view, events) =
+            (TargetView { pods, ..TargetView::default() }, [event(10, 1, "quota")]);
+        let found = |owner| verdict(&name, &owner, &Value::Null, &events, &view);
+        assert_eq!(found(owner(3)), None);
+        let why = format!("{name} cannot create pods: quota");
+        assert_eq!(
+            found(Workload { uid: "other".into(), ..owner(3) }),
+            Some(Verdict::no(SpreadReason::PodsRefused, why))
+        );
     }
 
     #[test]

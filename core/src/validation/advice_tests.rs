@@ -216,9 +216,9 @@ fn a_selector_that_rules_out_the_label_of_a_checked_pod_is_named() {
         let mut workload = workload(json!({}));
         workload["spec"]["selector"] =
             json!({"matchExpressions": [{"key": key, "operator": "DoesNotExist"}]});
-        check_selector(&workload).map(|why| why.reason)
+        check_selector(&workload).map(|why| why.contains(key))
     };
-    assert_eq!([marks::CHECKED, marks::SUBSET].map(reason), [Some("InvalidSelector"), None]);
+    assert_eq!([marks::CHECKED, marks::SUBSET].map(reason), [Some(true), None]);
 }
 
 #[test]

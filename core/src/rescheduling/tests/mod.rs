@@ -275,7 +275,7 @@ fn revision(name: &str) -> Arc<Labels> {
 }
 
 #[test]
-fn a_blocked_rollout_holds_an_old_pod_back_only_once_the_spare_room_depends_on_it() {
+fn a_blocked_rollout_keeps_an_old_pod_last_only_once_the_spare_room_depends_on_it() {
     assert_eq!(rolling(8).steered, []);
     assert_eq!(rolling(1).steered, [("old-2".into(), cost::HELD_BACK)]);
 }
@@ -294,7 +294,7 @@ fn old_pods_give_way_only_to_a_revision_that_serves_and_is_starting_another_pod(
 }
 
 #[test]
-fn an_outgoing_revision_holds_no_pod_of_its_successor_back() {
+fn an_outgoing_revision_keeps_no_pod_of_its_successor_last() {
     let mut world = rolling(8);
     world.pods.retain(|pod| pod.uid != "old-0");
     world.step(2);
@@ -304,4 +304,22 @@ fn an_outgoing_revision_holds_no_pod_of_its_successor_back() {
     }
     world.step(3);
     assert_eq!(world.steered, []);
+}
+
+#[test]
+fn no_old_pod_is_kept_last_between_the_steps_of_a_scale_in() {
+    // From 6 to 2, the old ReplicaSet goes to 3, the new one to 0, and then the old one to 2. The
+    // controller may see the first two steps in turn, or both before it sees the target's new size.
+    for (size, new_wants) in [(2, 1), (2, 0), (6, 0)] {
+        let mut world = rolling(4);
+        let new = world.run("new-1", "b");
+        (new.labels, new.ready_since) = (revision("new"), None);
+        world.step(2);
+        assert_eq!(world.steered, []);
+
+        world.pods.retain(|pod| !["old-3", "old-4", "old-5"].contains(&&*pod.uid));
+        (world.size, world.owners[0].wants, world.owners[1].wants) = (size, 3, new_wants);
+        world.step(3);
+        assert_eq!(world.steered, [], "size {size}, and {new_wants} new");
+    }
 }

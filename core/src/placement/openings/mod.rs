@@ -1,16 +1,20 @@
 //! Which subsets take a revision's pods at present, and so where its next pod goes.
 
+mod rerouting;
+#[cfg(test)]
+mod tests;
+
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
+pub(crate) use self::rerouting::Rerouting;
 use super::fit::Barriers;
 use crate::{
     api::{SubsetCondition, SubsetStatus, WorkloadSpreadStatus},
-    condition::Verdict,
     spread::{Cap, Layout, OnFailure},
 };
 
-/// Stands for the time of a closure that the spec makes.
+/// The time that is given for a subset which the spec closes by hand.
 const BY_HAND: Timestamp = Timestamp::UNIX_EPOCH;
 
 #[derive(Clone, Debug)]
@@ -22,41 +26,13 @@ pub struct Openings<'a> {
     probes: Vec<bool>,
     /// By subset, whether that pod is on its way already.
     probed: Vec<bool>,
-    /// By subset, whether it is known to have no node that may hold a pod.
+    /// By subset, whether it is known to have no node that would take a pod.
     lacks_nodes: Vec<bool>,
     /// Whether pods that are in no subset find no node either.
     overflow_is_full: bool,
-    /// By subset, since when the pods of another revision have been in this one's way.
+    /// By subset, since when the pods of another revision have left this revision no room there.
     pub(crate) blocked: Vec<Option<Timestamp>>,
-    pub(crate) leeway: Leeway,
-}
-
-/// How far a revision may go around the subsets that are blocked.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Leeway {
-    /// The size that it is on its way to. It may take the slots of that shape in any order.
-    pub size: u64,
-    /// How many of its pods may be outside that shape.
-    pub beyond: u64,
-}
-
-impl Leeway {
-    /// The numbers are in the message because Kruise's CRD would prune any field of ours.
-    pub fn condition(self, since: Timestamp) -> SubsetCondition {
-        let Self { size, beyond } = self;
-        let message = format!("Pods take later slots of the first {size}, and {beyond} beyond");
-        SubsetCondition::new(
-            SubsetCondition::BLOCKED,
-            Verdict::yes("PredecessorInTheWay", message),
-            since,
-        )
-    }
-
-    fn parse(message: &str) -> Option<Self> {
-        let words = message.split(|c: char| !c.is_ascii_digit());
-        let mut numbers = words.filter_map(|word| word.parse::<u32>().ok().map(u64::from));
-        Some(Self { size: numbers.next()?, beyond: numbers.next()? })
-    }
+    pub(crate) rerouting: Rerouting,
 }
 
 impl<'a> Openings<'a> {
@@ -71,7 +47,8 @@ impl<'a> Openings<'a> {
                     .and_then(|entry| entry.condition(type_))
                     .is_some_and(|one| one.holds() == holds)
             };
-            // The status may predate a spec that has made the spread Fixed.
+            // A spread that always waits ignores stored closures, which may be from before the spec
+            // made it Fixed.
             if subset.is_closed() {
                 openings.closures[i] = Some(BY_HAND);
             } else if !layout.strategy.always_waits() {
@@ -82,11 +59,12 @@ impl<'a> Openings<'a> {
                 openings.lacks_nodes[i] = has(all, SubsetCondition::NODES_MATCHED, false);
             }
             openings.overflow_is_full |= has(own, SubsetCondition::OVERFLOW, false);
-            if let Some(blocked) = own.and_then(|own| own.condition(SubsetCondition::BLOCKED))
-                && let Some((leeway, Time(since))) =
-                    Leeway::parse(&blocked.message).zip(blocked.last_transition_time.clone())
+            if let Some(own) = own
+                && let Some(blocked) = own.condition(SubsetCondition::BLOCKED)
+                && let Some(Time(since)) = blocked.last_transition_time
             {
-                (openings.blocked[i], openings.leeway) = (Some(since), leeway);
+                openings.blocked[i] = Some(since);
+                openings.rerouting = Rerouting::read(own, status);
             }
         }
         openings
@@ -102,7 +80,7 @@ impl<'a> Openings<'a> {
             lacks_nodes: no,
             overflow_is_full: false,
             blocked: none,
-            leeway: Leeway::default(),
+            rerouting: Rerouting::default(),
         }
     }
 
@@ -110,12 +88,12 @@ impl<'a> Openings<'a> {
         self.closures[subset]
     }
 
-    /// Whether it takes the next pod, if only as a probe.
+    /// Whether the subset takes the next pod, if only as a probe.
     pub fn is_open(&self, subset: usize) -> bool {
         self.closures[subset].is_none() || self.probes[subset]
     }
 
-    /// Whether it closed because it failed a pod, and not by hand.
+    /// Whether the subset closed because it failed a pod, and not by hand.
     pub(crate) fn has_tripped(&self, subset: usize) -> bool {
         self.closures[subset].is_some() && !self.layout.subsets[subset].is_closed()
     }
@@ -141,7 +119,7 @@ impl<'a> Openings<'a> {
         Self { probes: probes.collect(), ..self.clone() }
     }
 
-    /// Notes that a pod goes to this subset, which uses up its probe if it is closed.
+    /// Notes that a pod goes to this subset. If the subset is closed, that pod uses up its probe.
     pub(crate) fn take_probe(&mut self, subset: usize) {
         self.probes[subset] = false;
     }
@@ -151,7 +129,7 @@ impl<'a> Openings<'a> {
         place.map_or(self.overflow_is_full, |subset| !self.is_open(subset))
     }
 
-    /// Whether a pod that goes to no subset must keep off the nodes of those that were closed by hand.
+    /// Whether an unplaced pod must keep off the nodes of the subsets that were closed by hand.
     pub(crate) fn keeps_off(&self) -> bool {
         !self.overflow_is_full && self.layout.closed_terms().next().is_some()
     }
@@ -160,12 +138,12 @@ impl<'a> Openings<'a> {
         self.blocked[subset].is_some()
     }
 
-    /// Where the next pod of a revision goes that holds these slots.
+    /// The subset for a revision's next pod. `held` is how many slots the revision has in each subset.
     pub fn choose(&self, held: &[u64], barriers: &Barriers) -> Option<usize> {
         Some(self.avoid_blocked(self.usual(held, barriers)?, held, barriers))
     }
 
-    /// The same, were no subset blocked.
+    /// The subset that [`choose`](Self::choose) would give if no subset were blocked.
     pub(crate) fn usual(&self, held: &[u64], barriers: &Barriers) -> Option<usize> {
         let size = held.iter().sum::<u64>() + 1;
         let Some(home) = self.home(held) else { return self.beyond_caps(held, size, barriers) };
@@ -175,7 +153,8 @@ impl<'a> Openings<'a> {
         self.detour(home, held, size, barriers)
     }
 
-    /// Where a pod goes that has no slot: nowhere, unless it could not run then.
+    /// The subset for a pod that has no slot. Such a pod starts unplaced, unless it can run only with a
+    /// subset's rules.
     pub(crate) fn beyond_caps(
         &self,
         held: &[u64],
@@ -185,7 +164,7 @@ impl<'a> Openings<'a> {
         if barriers.needs_subset() { self.by_volumes(held, size, barriers) } else { None }
     }
 
-    /// Volumes win over caps and closures.
+    /// The best of the subsets that reach the pod's volumes, even if it is closed or over its cap.
     fn by_volumes(&self, held: &[u64], size: u64, barriers: &Barriers) -> Option<usize> {
         let cap = |subset| self.layout.sequence.cap(subset, size);
         let excess = |subset| cap(subset).map_or(0, |cap| (held[subset] + 1).saturating_sub(cap));
@@ -193,8 +172,8 @@ impl<'a> Openings<'a> {
         reaching.min_by_key(|&subset| (!self.is_open(subset), excess(subset)))
     }
 
-    /// The subset of the earliest slot that is not held. A pod that fell back holds the slot that
-    /// it came from, while that is closed.
+    /// The pod's home, which is the subset of the earliest slot that is not held. While a subset is
+    /// closed, the pods in its named fallbacks count as holding its slots.
     pub(crate) fn home(&self, held: &[u64]) -> Option<usize> {
         let sequence = &self.layout.sequence;
         if !self.layout.has_fallbacks() || (0..held.len()).all(|subset| self.is_open(subset)) {
@@ -207,7 +186,8 @@ impl<'a> Openings<'a> {
         sequence.earliest(&slots, |_| true)
     }
 
-    /// The first open subset with nodes that a closed one names. It takes the pod whatever its cap.
+    /// If `home` is closed, the first of its named fallbacks that is open and has nodes. A named
+    /// fallback takes the pod whatever its cap.
     pub(crate) fn named_fallback(&self, home: usize, barriers: &Barriers) -> Option<usize> {
         self.named(home, |i| self.is_open(i) && barriers.allows(i) && !self.lacks_nodes[i])
     }
@@ -217,9 +197,11 @@ impl<'a> Openings<'a> {
         if self.is_open(home) { None } else { named.find(|&other| is_usable(other)) }
     }
 
-    /// Where a pod goes whose `home` is closed, full or barred to it, when the workload has `size`.
+    /// The subset for a pod whose `home` is closed, full or barred to it, when the workload has `size`
+    /// pods.
     ///
-    /// A pod waits once, so a place that has a node comes before one that waits for an autoscaler.
+    /// A pod is to wait only once, so a place that has a node comes before a place that needs an
+    /// autoscaler.
     pub(crate) fn detour(
         &self,
         home: usize,
@@ -229,7 +211,8 @@ impl<'a> Openings<'a> {
     ) -> Option<usize> {
         let may_unplace =
             self.layout.strategy.on_failure == OnFailure::MoveOrUnplace && !barriers.needs_subset();
-        // An unplaced pod asks every autoscaler at once, except those of pools that it does not tolerate.
+        // A pending pod in no subset makes every pool's autoscaler act, except in pools whose taints it
+        // does not tolerate. So only a subset that adds tolerations is worth waiting in.
         let is_worth_a_wait =
             |i: usize| !may_unplace || (self.overflow_is_full && self.layout.subsets[i].widens());
         let first = |is_eligible: &dyn Fn(usize) -> bool| {
@@ -242,7 +225,8 @@ impl<'a> Openings<'a> {
         })
     }
 
-    /// The first of these subsets that is under its cap. No percentage caps the pods of a closed subset.
+    /// The first subset that `takes_it` accepts and that is under its cap. If `home` is closed,
+    /// percentages do not limit where its pods go.
     fn with_room(
         &self,
         home: usize,
@@ -258,7 +242,7 @@ impl<'a> Openings<'a> {
         found.or_else(|| sequence.earliest(held, |i| is_uncapped && takes_it(i)))
     }
 
-    /// Where a pod waits that no open subset takes, unless it starts unplaced.
+    /// The subset in which a pod waits if no open subset takes it. `None` if the pod starts unplaced.
     fn last_resort(
         &self,
         home: usize,
@@ -283,12 +267,13 @@ impl<'a> Openings<'a> {
             && (0..self.probes.len()).any(|i| !self.is_open(i))
     }
 
-    /// A later slot for a pod that would go to a blocked subset, or that subset if there is none.
+    /// If the `usual` subset is blocked, the subset of a later slot. If no such slot is free, the
+    /// `usual` subset.
     pub(crate) fn avoid_blocked(&self, usual: usize, held: &[u64], barriers: &Barriers) -> usize {
         if !self.is_blocked(usual) {
             return usual;
         }
-        let (sequence, Leeway { size, beyond }) = (&self.layout.sequence, self.leeway);
+        let (sequence, Rerouting { size, beyond }) = (&self.layout.sequence, self.rerouting);
         let shape = sequence.shape(size);
         let is_free = |i: usize| self.is_open(i) && !self.is_blocked(i) && barriers.allows(i);
         let within = sequence.earliest(held, |i| is_free(i) && held[i] < shape[i]);
@@ -298,7 +283,7 @@ impl<'a> Openings<'a> {
         let takes_it =
             |i| is_free(i) && sequence.cap(i, size + beyond).is_none_or(|cap| held[i] < cap);
         let named = self.layout.fallbacks(usual).iter().copied().find(|&i| is_free(i));
-        // Where pods wait for their subset, one that has no slots is never used.
+        // A subset without slots is used only under a strategy that always moves pods.
         let may_move = self.layout.strategy.always_moves();
         let fallback = || sequence.fallback(held, size + beyond, |i| may_move && takes_it(i));
         named.or_else(|| sequence.earliest(held, takes_it)).or_else(fallback).unwrap_or(usual)
@@ -310,7 +295,7 @@ pub(crate) fn outside(held: &[u64], shape: &[u64]) -> u64 {
     held.iter().zip(shape).map(|(held, share)| held.saturating_sub(*share)).sum()
 }
 
-/// The pods that subsets lack and their named fallbacks have in excess, as `(from, to, how many)`.
+/// The pods that a subset lacks and that its named fallbacks have in excess, as `(from, to, how many)`.
 pub(crate) fn fallen_back(
     layout: &Layout,
     held: &[u64],
@@ -331,7 +316,7 @@ pub(crate) fn fallen_back(
     found
 }
 
-/// By subset, whether it is closed: by hand, or to any revision.
+/// By subset, whether it is closed by hand, or closed to at least one revision.
 pub fn closures(layout: &Layout, status: &WorkloadSpreadStatus) -> Vec<bool> {
     let has_tripped = |name: &str| {
         let entry = status.subset_statuses.iter().find(|entry| entry.name == name);
@@ -345,7 +330,7 @@ pub fn probe_at(layout: &Layout, since: Timestamp) -> Timestamp {
     since.checked_add(layout.strategy.probe_after).unwrap_or(Timestamp::MAX)
 }
 
-/// Notes that admission has sent a revision's pod to a closed subset, so that no other follows it.
+/// Notes that admission has sent a revision's pod to a closed subset, so that no other pod follows it.
 pub(crate) fn record_probe(
     status: &mut WorkloadSpreadStatus,
     revision: &str,
@@ -356,98 +341,5 @@ pub(crate) fn record_probe(
     let entries = own.chain(&mut status.subset_statuses).filter(|entry| entry.name == subset);
     for entry in entries.filter(|entry| entry.condition(SubsetCondition::PROBE).is_some()) {
         entry.ensure(SubsetCondition::probe(false, now));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::testing::{adaptive, at, layout, with_fallbacks};
-
-    /// The subsets of the first pods, with these closed and these blocked.
-    fn fill(layout: &Layout, [closed, blocked]: [&str; 2], leeway: Leeway, pods: usize) -> String {
-        let mut openings = Openings { leeway, ..Openings::all(layout) };
-        for (i, subset) in layout.subsets.iter().enumerate() {
-            openings.closures[i] = closed.contains(&subset.name).then_some(at(0));
-            openings.blocked[i] = blocked.contains(&subset.name).then_some(at(0));
-        }
-        let mut held = vec![0; layout.subsets.len()];
-        let place = |_| match openings.choose(&held, &Barriers::default()) {
-            Some(subset) => {
-                held[subset] += 1;
-                layout.subsets[subset].name.as_str()
-            }
-            None => "-",
-        };
-        (0..pods).map(place).collect()
-    }
-
-    #[test]
-    fn a_named_fallback_takes_a_closed_subsets_slots_and_no_others() {
-        for (limits, fallbacks, closed, expected) in [
-            ("34% 33% 33%", "b c a", "a", "bbcbbc"),
-            ("34% 33% 33%", "b c a", "c", "abaaba"),
-            ("34% 33% 33%", "bc ca ab", "ab", "cccccc"),
-            ("1 2 -", "- a -", "b", "aaaccc"),
-            ("2..30% -", "- a", "b", "aaaaaa"),
-            ("50% 50%", "b a", "ab", "ababab"),
-        ] {
-            let layout = with_fallbacks(limits, fallbacks);
-            assert_eq!(fill(&layout, [closed, ""], Leeway::default(), 6), expected, "{limits}");
-        }
-    }
-
-    #[test]
-    fn every_other_percentage_has_room_and_only_a_policys_pod_leaves_the_subsets() {
-        for (limits, closed, own, in_policy) in [
-            ("30% -", "b", "aaaa", "aaaa"),
-            ("34% 33% 33%", "c", "abab", "abab"),
-            ("0% -", "b", "bbbb", "----"),
-            ("2 -", "b", "aabb", "aa--"),
-            ("2 -", "ab", "aabb", "----"),
-            ("1 2", "a", "bb--", "bb--"),
-        ] {
-            let mut layout = adaptive(limits, 30, None);
-            assert_eq!(fill(&layout, [closed, ""], Leeway::default(), 4), own, "{limits}");
-            layout.strategy = layout.strategy.in_policy();
-            assert_eq!(fill(&layout, [closed, ""], Leeway::default(), 4), in_policy, "{limits}");
-        }
-    }
-
-    #[test]
-    fn a_place_with_a_node_comes_before_one_that_waits_for_an_autoscaler() {
-        let mut layout = with_fallbacks("- - -", "bc - -");
-        let next = |layout: &Layout, lacks_nodes: [bool; 3], overflow_is_full| {
-            let openings = Openings::all(layout).without(0, at(0));
-            let openings =
-                Openings { lacks_nodes: lacks_nodes.into(), overflow_is_full, ..openings };
-            openings.choose(&[0; 3], &Barriers::default())
-        };
-        assert_eq!(next(&layout, [true, true, false], false), Some(2));
-        assert_eq!(next(&layout, [true; 3], false), Some(1));
-        layout.strategy = layout.strategy.in_policy();
-        layout.subsets[2].tolerations = Some(vec![Default::default()]);
-        assert_eq!([false, true].map(|full| next(&layout, [true; 3], full)), [None, Some(2)]);
-    }
-
-    #[test]
-    fn a_blocked_subset_is_filled_last_and_left_only_as_far_as_the_leeway_goes() {
-        for (layout, size, beyond, expected) in [
-            (layout("2 -"), 3, 0, "baa"),
-            (layout("50% 50%"), 4, 0, "bbaa"),
-            (layout("4 -"), 4, 0, "aaaa"),
-            (layout("4 -"), 4, 1, "baaa"),
-            (layout("- -"), 4, 1, "aaaa"),
-            (adaptive("- -", 30, None), 4, 2, "bbaa"),
-            (layout("2 1"), 3, 1, "baa"),
-        ] {
-            assert_eq!(fill(&layout, ["", "a"], Leeway { size, beyond }, size as usize), expected);
-        }
-    }
-
-    #[test]
-    fn the_leeway_survives_the_status() {
-        let leeway = Leeway { size: 12, beyond: 0 };
-        assert_eq!(Leeway::parse(&leeway.condition(at(0)).message), Some(leeway));
     }
 }
