@@ -9,8 +9,10 @@ use k8s_openapi::api::{
 };
 use serde_json::Value;
 use spread_core::{
-    condition::Verdict,
-    fleet::{Candidate, Fleet, Outcome, Prerequisite, Site, SpreadPolicy, StoredPolicy},
+    condition::{Reason, Verdict},
+    fleet::{
+        Candidate, Fleet, Outcome, Prerequisite, Site, SkipReason, SpreadPolicy, StoredPolicy,
+    },
     json::object_at,
     objects::{Labels, Namespace, Node, Registration, RuntimeClass},
     outage::Coverage,
@@ -25,7 +27,7 @@ use spread_shared::{
 #[derive(Default)]
 pub struct Surroundings {
     pub labels: Labels,
-    pub unseen: Option<Verdict>,
+    pub unseen: Option<Verdict<SkipReason>>,
     pub spreads: Vec<Arc<Spread>>,
     pub workloads: Vec<Candidate>,
     runtime_classes: Vec<RuntimeClass>,
@@ -131,6 +133,6 @@ pub fn obstacle(outcome: &Outcome) -> Option<(&'static str, String)> {
         }
         Outcome::OwnSpread(name) => ("OwnSpread", format!("It has its own WorkloadSpread, {name}")),
         Outcome::Outranked(name) => ("Outranked", format!("SpreadPolicy {name} wins it")),
-        Outcome::Skipped(why, _) => (why.reason, why.message.clone()),
+        Outcome::Skipped(why, _) => (why.reason.name(), why.message.clone()),
     })
 }

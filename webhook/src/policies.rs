@@ -1,5 +1,6 @@
-//! SpreadPolicies: making a workload's spread for its first pod, which may come before the
-//! controller has heard of the workload, and telling the scope which namespaces they may reach.
+//! What the webhook does for SpreadPolicies. A workload's first pod may come before the controller
+//! has heard of the workload, so the webhook makes the spread itself. It also tells the scope which
+//! namespaces the policies may reach.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -7,7 +8,7 @@ use jiff::SignedDuration;
 use k8s_openapi::api::core::v1 as core;
 use quick_cache::sync::Cache;
 use spread_core::{
-    fleet::{Candidate, Change, Fleet, Site, SpreadPolicy, StoredPolicy},
+    fleet::{Candidate, Change, Fleet, PolicyVersion, Site, SpreadPolicy, StoredPolicy},
     objects::{Id, Namespace, Node, Owner, Target},
     scope::Reach,
     spread::Spread,
@@ -22,17 +23,26 @@ use tokio::time::Instant;
 use crate::watched::Watched;
 
 const KNOWN_OWNERS: usize = 10_000;
-/// How long an owner that got no spread is not asked about again. The controller sees any change sooner.
+/// How long we remember that an owner got no spread. If its workload changes in that time, the
+/// controller makes the spread.
 const DECLINED_FOR: Duration = Duration::from_secs(60);
-/// A namespace is often labelled just after it is made, and given workloads just after that.
-const YOUTH: SignedDuration = SignedDuration::from_secs(60);
+/// Until this age a namespace counts as reached, whatever its labels. A namespace is often labelled
+/// just after it is made, and given workloads just after that.
+const NEW_NAMESPACE_AGE: SignedDuration = SignedDuration::from_secs(60);
 
 pub struct Policies {
     cached: Arc<CachedCluster>,
     policies: Watched<StoredPolicy>,
     namespaces: Watched<Namespace>,
-    /// By the owner's UID, when it was ruled on, and by which policies as far as our watch knew.
-    ruled: Cache<String, (Instant, Vec<(String, i64)>)>,
+    /// The owners that the policies have ruled on, by UID.
+    ruled: Cache<String, Ruled>,
+}
+
+#[derive(Clone)]
+struct Ruled {
+    at: Instant,
+    /// The policies that there were then, as far as our watch knew.
+    by: Vec<PolicyVersion>,
 }
 
 impl Policies {
@@ -42,8 +52,8 @@ impl Policies {
         Self { cached, policies, namespaces, ruled: Cache::new(KNOWN_OWNERS) }
     }
 
-    /// The spread that a policy gives the workload of an owner that has none. `lineage` is the owner
-    /// and those above it.
+    /// The spread that a policy gives the workload of a pod's owner, if the workload has no spread
+    /// yet. `lineage` is the owner, followed by the workloads above it.
     pub async fn spread_for(
         &self,
         namespace: &str,
@@ -54,17 +64,19 @@ impl Policies {
             |pair: &&[Target]| pair[1].kind.delegate().as_ref() == Some(&pair[0].kind);
         let target = lineage.get(..2).filter(is_delegate).map_or(&owner.target, |pair| &pair[1]);
         let watched = self.watched().unwrap_or_default();
-        let watched: Vec<_> = watched.all().map(|one| (one.uid.clone(), one.generation)).collect();
+        let watched: Vec<_> = watched.all().map(|policy| policy.version()).collect();
         if self
             .ruled
             .get(&owner.uid)
-            .is_some_and(|(at, by)| at.elapsed() > DECLINED_FOR || by != watched)
+            .is_some_and(|Ruled { at, by }| at.elapsed() > DECLINED_FOR || by != watched)
         {
             self.ruled.remove(&owner.uid);
         }
         // Concurrent first pods share one ruling.
         let rule = async {
-            self.generate(namespace, target, nodes).await.map(|()| (Instant::now(), watched))
+            self.generate(namespace, target, nodes)
+                .await
+                .map(|()| Ruled { at: Instant::now(), by: watched })
         };
         self.ruled.get_or_insert_async(&owner.uid, rule).await?;
         let spread = self.cached.cache.targeting(namespace, target);
@@ -74,7 +86,9 @@ impl Policies {
         Ok(spread)
     }
 
-    /// Everything but the nodes is read afresh: the policy and the namespace may be as new as the workload.
+    /// Makes the workload's spread, if a policy covers the workload. The policies and the namespace
+    /// are read from the API server and not from the watches, because they may be as new as the
+    /// workload.
     async fn generate(&self, namespace: &str, target: &Target, nodes: &Watched<Node>) -> Result {
         let CachedCluster { cluster, cache } = &*self.cached;
         let policies = match cluster.list(&Query::all::<SpreadPolicy>("")).await {
@@ -128,20 +142,22 @@ impl Policies {
         Ok(())
     }
 
-    /// `None` until the policies have been listed.
+    /// The namespaces in which policies may make spreads. `None` until the policies have been
+    /// listed.
     pub fn reach(&self) -> Option<Reach> {
         let fleet = self.watched()?.enforced();
         if fleet.is_empty() {
             return Some(Reach::Nowhere);
         }
         let namespaces = self.namespaces.known().unwrap_or_default();
-        let is_settled =
-            |one: &&Arc<Namespace>| self.cached.cluster.now().duration_since(one.created) > YOUTH;
+        let is_settled = |one: &&Arc<Namespace>| {
+            self.cached.cluster.now().duration_since(one.created) > NEW_NAMESPACE_AGE
+        };
         let beyond = namespaces.iter().filter(is_settled).filter(|one| !fleet.reaches(&one.labels));
         Some(Reach::AllBut(BTreeSet::from_iter(beyond.map(|one| one.id.name.clone()))))
     }
 
-    /// Returns when that may have changed.
+    /// Returns when the [reach](Self::reach) may have changed.
     pub async fn changed(&self) {
         tokio::select! {
             () = self.policies.changed() => {}

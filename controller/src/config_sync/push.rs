@@ -35,7 +35,8 @@ use crate::{
     runtime::now,
 };
 
-/// Pods that have failed wait for places of their own, so they take none from the others.
+/// How many first calls run at once. Retries have a limit of their own, so that failing pods do not
+/// delay the other pods.
 const FIRST_CALLS: usize = 24;
 const RETRIES: usize = 8;
 const BACKOFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
@@ -48,35 +49,38 @@ pub struct Plan {
     pub pods: Arc<View<Endpoint>>,
 }
 
-/// The pushes of one plan. Closing its semaphores calls off those that have not begun.
+/// The pushes of one plan. Closing its semaphores cancels the pushes that have not begun.
 struct Round {
     plan: Plan,
     first_calls: Semaphore,
     retries: Semaphore,
-    /// Calls off the first calls that have not begun, for now.
+    /// While the wave is halted, the first calls that have not begun are dropped.
     is_halted: AtomicBool,
-    /// By pod UID.
+    /// The last failure of each pod, by the pod's UID.
     failures: Mutex<HashMap<String, Failed>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Task {
-    Record,
+    /// Brings the pod's annotation up to date, and calls nothing.
+    Annotate,
     FirstCall,
+    /// A call to a pod whose last call failed, or any call that is made although the wave is halted.
     Retry,
 }
 
 struct Failed {
     failure: Failure,
     backoff: Backoff,
-    until: Instant,
+    retry_at: Instant,
 }
 
 #[derive(Default)]
 pub struct Pusher {
     round: Option<Arc<Round>>,
-    /// By pod UID, whether it is called or only marked. That ends before the pod gets another.
-    busy: Arc<Mutex<HashMap<String, bool>>>,
+    /// The task that is under way for each pod, by the pod's UID. A pod gets no second task until
+    /// the first has ended, even in a new round.
+    busy: Arc<Mutex<HashMap<String, Task>>>,
     tasks: JoinSet<()>,
 }
 
@@ -88,22 +92,25 @@ impl Pusher {
     }
 
     /// Ends the round, and forgets its failures.
-    pub fn halt(&mut self) {
+    pub fn cancel(&mut self) {
         if let Some(round) = self.round.take() {
             round.first_calls.close();
             round.retries.close();
         }
     }
 
-    /// Why the last call failed, by pod UID.
-    pub fn collect(
+    /// Why the last call to a pod failed, by the pod's UID. It forgets the failures of pods that
+    /// are gone or need nothing more.
+    pub fn failures(
         &mut self,
         config: &Config,
         pods: &[Arc<Endpoint>],
     ) -> HashMap<String, PodFailure> {
         while self.tasks.try_join_next().is_some() {}
         let Some(round) = &self.round else { return HashMap::new() };
-        let due = pods.iter().filter(|pod| !config.is_current(pod) || config.is_due(pod));
+        let due = pods
+            .iter()
+            .filter(|pod| !config.is_current(pod) || config.history_patch(pod).is_some());
         let due: HashMap<_, _> = due.map(|pod| (&pod.uid, &pod.id.name)).collect();
         let mut failures = round.failures.lock();
         failures.retain(|uid, _| due.contains_key(uid));
@@ -119,15 +126,19 @@ impl Pusher {
     /// The UIDs of the pods that are being called.
     pub fn under_way(&self) -> HashSet<String> {
         let busy = self.busy.lock();
-        busy.iter().filter(|(_, is_called)| **is_called).map(|(uid, _)| uid.clone()).collect()
+        busy.iter()
+            .filter(|(_, task)| **task != Task::Annotate)
+            .map(|(uid, _)| uid.clone())
+            .collect()
     }
 
-    /// Starts the wave's pushes and any other pod's record, and returns how many are under way.
+    /// Starts a call to each of the wave's pods, and a patch of any other pod whose annotation is out
+    /// of date. Returns how many of both are under way.
     pub fn start(
         &mut self,
         scope: &Scope<'_>,
-        config: &Config,
-        (pods, wave): (&[Arc<Endpoint>], &Wave<'_>),
+        pods: &[Arc<Endpoint>],
+        wave: &Wave<'_>,
         plan: impl FnOnce() -> Plan,
     ) -> usize {
         let new = || {
@@ -142,30 +153,33 @@ impl Pusher {
         let round = self.round.get_or_insert_with(new);
         round.is_halted.store(wave.is_halted, Ordering::Relaxed);
         let called: HashSet<_> = wave.pods.iter().map(|pod| &pod.uid).collect();
-        for pod in
-            pods.iter().filter(|pod| called.contains(&pod.uid) || config.record(pod).is_some())
-        {
+        for pod in pods {
             let is_called = called.contains(&pod.uid);
-            let until = round.failures.lock().get(&pod.uid).map(|failed| failed.until);
-            if until.is_none_or(|until| scope.has_reached(until))
-                && !self.busy.lock().contains_key(&pod.uid)
-            {
-                self.busy.lock().insert(pod.uid.clone(), is_called);
-                let task = match until {
-                    _ if !is_called => Task::Record,
-                    Some(_) => Task::Retry,
-                    None if wave.is_halted => Task::Retry,
-                    None => Task::FirstCall,
-                };
-                let (round, context, wake) = (round.clone(), scope.context.clone(), scope.waker());
-                let (busy, pod, is_change) = (self.busy.clone(), pod.clone(), wave.is_change);
-                let run = async move {
-                    round.run(&context, &pod, task, is_change).await;
-                    busy.lock().remove(&pod.uid);
-                    wake();
-                };
-                self.tasks.spawn(run.in_current_span());
+            if !is_called && round.plan.config.history_patch(pod).is_none() {
+                continue;
             }
+            let retry_at = round.failures.lock().get(&pod.uid).map(|failed| failed.retry_at);
+            if retry_at.is_some_and(|at| !scope.has_reached(at))
+                || self.busy.lock().contains_key(&pod.uid)
+            {
+                continue;
+            }
+            let task = if !is_called {
+                Task::Annotate
+            } else if retry_at.is_some() || wave.is_halted {
+                Task::Retry
+            } else {
+                Task::FirstCall
+            };
+            self.busy.lock().insert(pod.uid.clone(), task);
+            let (round, context, wake) = (round.clone(), scope.context.clone(), scope.waker());
+            let (busy, pod, is_change) = (self.busy.clone(), pod.clone(), wave.is_change);
+            let run = async move {
+                round.run(&context, &pod, task, is_change).await;
+                busy.lock().remove(&pod.uid);
+                wake();
+            };
+            self.tasks.spawn(run.in_current_span());
         }
         self.busy.lock().len()
     }
@@ -173,20 +187,20 @@ impl Pusher {
 
 impl Round {
     async fn run(&self, context: &Context, pod: &Endpoint, task: Task, is_change: bool) {
-        let places = if task == Task::Retry { &self.retries } else { &self.first_calls };
-        let Ok(_permit) = places.acquire().await else { return };
+        let permits = if task == Task::Retry { &self.retries } else { &self.first_calls };
+        let Ok(_permit) = permits.acquire().await else { return };
         if task == Task::FirstCall && self.is_halted.load(Ordering::Relaxed) {
             return;
         }
-        // Boxed, so that the many pods that are waiting stay small.
+        // The push is boxed, so that the many tasks that wait for a permit stay small.
         let result = Box::pin(self.plan.push(context, pod, task, is_change)).await;
         let mut failures = self.failures.lock();
         let previous = failures.remove(&pod.uid);
         if let Err(failure) = result {
             let mut backoff =
                 previous.map_or_else(|| Backoff::new(BACKOFF), |failed| failed.backoff);
-            let until = now() + backoff.pause();
-            failures.insert(pod.uid.clone(), Failed { failure, backoff, until });
+            let retry_at = now() + backoff.pause();
+            failures.insert(pod.uid.clone(), Failed { failure, backoff, retry_at });
         }
     }
 }
@@ -200,28 +214,29 @@ impl Plan {
         is_change: bool,
     ) -> Result<(), Failure> {
         let Self { spec, config, .. } = self;
-        let known = self.pods.table.read().get(&queued.id).cloned();
+        let known = self.pods.cache.read().get(&queued.id).cloned();
         let Some(known) = known.filter(|pod| pod.uid == queued.uid) else { return Ok(()) };
-        // One that was chosen although it is unready is called to cure it.
+        // A pod that has turned unready since the wave chose it is not called. A pod that was
+        // unready when it was chosen is called all the same, because the call is meant to cure it.
         let is_as_chosen =
             |pod: &Endpoint| pod.is_ready() || (pod.is_active() && !queued.is_ready());
-        if task == Task::Record || !is_as_chosen(&known) || config.is_current(&known) {
-            if let Some(record) = config.record(&known) {
-                self.mark(context, &known, record).await?;
+        if task == Task::Annotate || !is_as_chosen(&known) || config.is_current(&known) {
+            if let Some(patch) = config.history_patch(&known) {
+                self.mark(context, &known, patch).await?;
             }
             return Ok(());
         }
-        let prepare =
-            || config.push_at(&known, &self.snapshots, Some(context.cluster().now()), is_change);
+        let prepare = || config.push(&known, &self.snapshots, context.cluster().now(), is_change);
         let push = prepare();
-        // Either way the pod is read afresh. If it has changed, the watch will bring it back here.
+        // `mark` returns the pod as the API server has it now. If the pod has changed, we leave it,
+        // and the watch causes another reconcile.
         let fresh = self.mark(context, &known, push.before).await?;
         let is_unchanged =
             |pod: &Endpoint| is_as_chosen(pod) && pod.all_restarts == known.all_restarts;
         let Some(pod) = fresh.filter(is_unchanged) else { return Ok(()) };
         let mut peers = Vec::new();
         if uses_peers(&spec.hook.steps) {
-            let pods = self.pods.table.read();
+            let pods = self.pods.cache.read();
             let others = pods.all().filter(|peer| peer.is_ready() && peer.uid != pod.uid);
             peers.extend(others.map(|peer| Endpoint::clone(peer)));
         }
@@ -235,7 +250,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Patches this very pod, unless it has those marks already. `None` if it is gone.
+    /// Patches the pod, or only reads it if it has those marks already. Returns `None` if the pod
+    /// is gone, or another pod has taken its name.
     async fn mark(
         &self,
         context: &Context,

@@ -1,4 +1,5 @@
-//! One watch of a resource for any number of objects, each of which keeps only what it selects.
+//! One watch of a resource for all ConfigSyncs. Each has a [`View`] that keeps only what it
+//! selects.
 
 use std::{
     collections::HashMap,
@@ -20,24 +21,29 @@ type Views<T> = Mutex<HashMap<String, Vec<Weak<View<T>>>>>;
 
 #[derive(Default)]
 pub struct SharedWatches {
-    /// Only their metadata. Those that a ConfigSync names are read whole.
+    /// Only the metadata is watched. A ConfigMap that a ConfigSync names is read whole when it
+    /// changes.
     pub config_maps: SharedWatch<Stored<PartialObjectMeta<ConfigMap>>>,
     pub pods: SharedWatch<Endpoint>,
 }
 
 pub struct SharedWatch<T> {
-    /// By namespace.
+    /// The views of each namespace.
     views: Arc<Views<T>>,
-    /// Empty until the first view is asked for.
+    /// The task that runs the watch. The set is empty until the first view is asked for.
     watch: Mutex<JoinSet<()>>,
 }
 
-/// Some objects of one namespace. They are followed until it is dropped.
+/// The objects of one namespace that one ConfigSync selects. They are followed until it is dropped.
 pub struct View<T> {
-    pub table: RwLock<Cache<T>>,
+    pub cache: RwLock<Cache<T>>,
     selects: Box<dyn Fn(&T) -> bool + Send + Sync>,
     wake: Box<dyn Fn() + Send + Sync>,
-    /// Until its own list has arrived, the events that must come after that.
+    /// The events that arrive while the view's own list is under way. They are applied after that
+    /// list, which could otherwise bring back an object that was deleted meanwhile.
+    ///
+    /// [`Cache::begin_list`] has such a backlog too, but it waits for the end of the watch's list. A
+    /// view that joins a running watch never sees that end, and the first view must not wait for it.
     backlog: Mutex<Option<Vec<Event<T>>>>,
 }
 
@@ -48,25 +54,19 @@ impl<T> Default for SharedWatch<T> {
 }
 
 impl<T: Row + Clone + Sync> SharedWatch<T> {
-    /// `watch` is polled only if it is the first. `list` has the objects that `selects` does.
-    pub async fn view(
+    /// Fills a new view from `list`, which must return the objects that the view selects, and keeps it
+    /// up to date from then on. Only the first view's `watch` is ever polled.
+    pub async fn follow(
         &self,
+        namespace: &str,
+        view: View<T>,
         watch: impl Stream<Item = Event<T>> + Send + 'static,
-        (namespace, selects): (&str, impl Fn(&T) -> bool + Send + Sync + 'static),
         list: impl Future<Output = Result<Vec<T>>>,
-        wake: impl Fn() + Send + Sync + 'static,
     ) -> Result<Arc<View<T>>> {
-        let (selects, backlog) = (Box::new(selects), Mutex::new(Some(Vec::new())));
-        let view =
-            Arc::new(View { table: RwLock::default(), selects, wake: Box::new(wake), backlog });
+        let view = Arc::new(view);
         self.views.lock().entry(namespace.into()).or_default().push(Arc::downgrade(&view));
         self.start(watch);
-        let listed = list.await?.into_iter().map(Event::Applied);
-        let mut backlog = view.backlog.lock();
-        for event in listed.chain(backlog.take().into_iter().flatten()) {
-            view.table.write().apply(event);
-        }
-        drop(backlog);
+        view.fill(list.await?);
         Ok(view)
     }
 
@@ -74,58 +74,84 @@ impl<T: Row + Clone + Sync> SharedWatch<T> {
         let (mut task, views) = (self.watch.lock(), self.views.clone());
         if task.is_empty() {
             task.spawn(watch.for_each(move |event| {
-                tell(&views, &event);
+                dispatch(&views, &event);
                 ready(())
             }));
         }
     }
 }
 
-fn tell<T: Row + Clone>(views: &Views<T>, event: &Event<T>) {
+/// Gives an event to the views that it concerns, and forgets the views that have been dropped.
+fn dispatch<T: Row + Clone>(views: &Views<T>, event: &Event<T>) {
     let mut views = views.lock();
-    let tell_all = |views: &mut Vec<Weak<View<T>>>| {
-        views.retain(|view| view.upgrade().inspect(|view| view.take(event)).is_some());
-        !views.is_empty()
+    let apply_to_all = |views: &mut Vec<Weak<View<T>>>| {
+        views.retain(|view| view.upgrade().inspect(|view| view.apply(event)).is_some());
     };
     match event {
         Event::Applied(object) | Event::Deleted(object) => {
-            views.get_mut(&object.id().namespace).map(tell_all);
+            if let Some(views) = views.get_mut(&object.id().namespace) {
+                apply_to_all(views);
+            }
         }
-        Event::ListStarted | Event::ListEnded => views.retain(|_, views| tell_all(views)),
+        Event::ListStarted | Event::ListEnded => {
+            views.values_mut().for_each(apply_to_all);
+            views.retain(|_, views| !views.is_empty());
+        }
     }
 }
 
 impl<T: Row + Clone> View<T> {
-    /// Call it before a request, and give the answer to the function that it returns.
+    /// `wake` is called whenever a selected object changes.
+    pub fn new(
+        selects: impl Fn(&T) -> bool + Send + Sync + 'static,
+        wake: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            cache: RwLock::default(),
+            selects: Box::new(selects),
+            wake: Box::new(wake),
+            backlog: Mutex::new(Some(Vec::new())),
+        }
+    }
+
+    /// Call this before a request, and give the answer to the function that it returns.
     pub fn learner(&self) -> impl Fn(&T) {
-        let asked = self.table.read().epoch();
+        let asked = self.cache.read().epoch();
         move |object| {
             if (self.selects)(object) {
-                self.table.write().learn(object.clone(), asked);
+                self.cache.write().learn(object.clone(), asked);
             }
         }
     }
 
-    fn take(&self, event: &Event<T>) {
+    fn fill(&self, listed: Vec<T>) {
+        let mut backlog = self.backlog.lock();
+        let mut cache = self.cache.write();
+        for event in
+            listed.into_iter().map(Event::Applied).chain(backlog.take().unwrap_or_default())
+        {
+            cache.apply(event);
+        }
+    }
+
+    fn apply(&self, event: &Event<T>) {
         let mut backlog = self.backlog.lock();
         let event = match event {
             Event::Applied(object) if (self.selects)(object) => event.clone(),
+            // To the view, an object that it does not select is deleted. Most such objects were never
+            // in the view, and are not worth a copy.
             Event::Applied(object) | Event::Deleted(object) => {
-                // The watch may be behind our own list, which had a later state of it.
-                let table = self.table.read();
-                let known = table.get(object.id());
-                if backlog.is_none() && known.is_none_or(|known| known.version() > object.version())
-                {
+                if backlog.is_none() && self.cache.read().get(object.id()).is_none() {
                     return;
                 }
                 Event::Deleted(object.clone())
             }
             Event::ListStarted | Event::ListEnded => event.clone(),
         };
-        match &mut *backlog {
-            Some(backlog) => backlog.push(event),
-            None if self.table.write().apply(event).is_empty() => {}
-            None => (self.wake)(),
+        if let Some(backlog) = &mut *backlog {
+            backlog.push(event);
+        } else if !self.cache.write().apply(event).is_empty() {
+            (self.wake)();
         }
     }
 }

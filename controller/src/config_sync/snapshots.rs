@@ -21,9 +21,11 @@ use crate::extension::Scope;
 
 #[derive(Default)]
 pub struct Snapshots {
-    /// By version. `None` until they are listed.
+    /// The parameters of each stored version. `None` until the ControllerRevisions have been
+    /// listed.
     known: Option<Arc<BTreeMap<String, Parameters>>>,
-    /// The versions that no selected pod referred to, when we last listed the other pods.
+    /// The versions that only unselected pods referred to when we last listed the whole namespace.
+    /// They cause no further list.
     examined: BTreeSet<String>,
 }
 
@@ -44,7 +46,8 @@ impl Snapshots {
         pods: &[Arc<Endpoint>],
     ) -> Result<Arc<BTreeMap<String, Parameters>>> {
         let Id { namespace, name } = &scope.id;
-        // With the UID, since those of an earlier ConfigSync of this name may be on their way out.
+        // The names have part of the UID, because the ControllerRevisions of an earlier ConfigSync
+        // of this name may still be on their way out.
         let uid = sync.metadata.uid.as_deref().unwrap_or_default();
         let prefix = format!("{name}-{}", uid.split('-').next().unwrap_or_default());
         let revisions = || Query::all::<ControllerRevision>(namespace);
@@ -77,7 +80,8 @@ impl Snapshots {
             Arc::make_mut(known).insert(config.version.clone(), config.parameters.clone());
         }
 
-        // The status first takes note of the keys that only earlier versions had.
+        // `status.removedKeys` is worked out from the earlier versions. So none of them is deleted
+        // until the status has been written for the present version.
         if sync.status.as_ref().and_then(|status| status.version.as_ref()) != Some(&config.version)
         {
             scope.requeue_now();
@@ -89,7 +93,7 @@ impl Snapshots {
             unused.remove(&version);
         }
         if !unused.is_subset(&self.examined) {
-            // A pod that is not selected now, such as a former primary, may be again.
+            // A pod that is not selected now, such as a former primary, may be selected again.
             let all: Vec<Endpoint> =
                 scope.cluster().list(&Query::pods(namespace).metadata()).await?;
             let staying = all.iter().filter(|pod| !pod.terminating);

@@ -1,16 +1,12 @@
-//! A ConfigSync's ConfigMaps and pods, from the watches that all of them share.
+//! A ConfigSync's ConfigMaps and pods, from the watches that all ConfigSyncs share.
 
 use std::{collections::HashMap, sync::Arc};
 
-use k8s_openapi::{
-    api::core::v1::ConfigMap,
-    apimachinery::pkg::apis::meta::v1::{LabelSelector, OwnerReference},
-};
+use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use kube::core::{PartialObjectMeta, Selector, SelectorExt};
-use serde::Deserialize;
 use spread_core::{
-    config_sync::{ConfigSyncSpec, Contents, proven_name},
-    objects::{Endpoint, Id, Labels, Object, Version},
+    config_sync::{ConfigSyncSpec, StoredConfigMap, proven_name},
+    objects::{Endpoint, Object, Version},
 };
 use spread_shared::{
     cache::Stored,
@@ -23,29 +19,19 @@ use crate::extension::Scope;
 type Header = Stored<PartialObjectMeta<ConfigMap>>;
 
 pub struct Sources {
-    of: (Id, LabelSelector),
+    config_map: String,
+    selector: LabelSelector,
     pub pods: Arc<View<Endpoint>>,
+    /// The metadata of the spec's ConfigMap and of the proven copy.
     headers: Arc<View<Header>>,
-    /// By name, and as of the header's version.
-    read: HashMap<String, (Version, Option<Arc<Found>>)>,
+    /// The ConfigMaps that have been read whole, by name.
+    read: HashMap<String, Read>,
 }
 
-/// A ConfigMap.
-#[derive(Deserialize)]
-pub struct Found {
-    pub metadata: Metadata,
-    #[serde(flatten)]
-    pub contents: Contents,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Metadata {
-    pub name: String,
-    pub uid: String,
-    pub resource_version: Version,
-    pub labels: Labels,
-    pub owner_references: Vec<OwnerReference>,
+struct Read {
+    /// The version that the ConfigMap's header had when the ConfigMap was read.
+    as_of: Version,
+    found: Option<Arc<StoredConfigMap>>,
 }
 
 impl Sources {
@@ -55,47 +41,49 @@ impl Sources {
         spec: &ConfigSyncSpec,
     ) -> Result<Self> {
         let (cluster, namespace) = (scope.cluster(), &*scope.id.namespace);
-        let (id, selector) = (scope.sibling(&spec.config_map), spec.selector.clone());
-        let labels = Selector::try_from(selector.clone()).unwrap_or_default();
+        let labels = Selector::try_from(spec.selector.clone()).unwrap_or_default();
         let selected = Query::pods(namespace).labelled(labels.to_string());
-        let selects = move |pod: &Endpoint| labels.matches(&pod.labels);
-        let all = cluster.watch(&Query::pods(""));
-        let pods =
-            watches.pods.view(all, (namespace, selects), cluster.list(&selected), scope.waker());
-        let pods = pods.await?;
-        let names = [id.name.clone(), proven_name(&scope.id.name)];
+        let view = View::new(move |pod: &Endpoint| labels.matches(&pod.labels), scope.waker());
+        let watch = cluster.watch(&Query::pods(""));
+        let pods = watches.pods.follow(namespace, view, watch, cluster.list(&selected)).await?;
+
+        let names = [spec.config_map.clone(), proven_name(&scope.id.name)];
         let [source, copy] =
             names.each_ref().map(|name| Query::one::<ConfigMap>(&scope.sibling(name)).metadata());
-        let headers = watches.config_maps.view(
-            cluster.watch(&Query::all::<ConfigMap>("").metadata()),
-            (namespace, move |header: &Header| names.contains(&header.id.name)),
-            async {
-                let (source, copy) = tokio::try_join!(cluster.get(&source), cluster.get(&copy))?;
-                Ok(source.into_iter().chain(copy).collect())
-            },
-            scope.waker(),
-        );
-        Ok(Self { of: (id, selector), pods, headers: headers.await?, read: HashMap::new() })
+        let view = View::new(move |header: &Header| names.contains(&header.id.name), scope.waker());
+        let watch = cluster.watch(&Query::all::<ConfigMap>("").metadata());
+        let list = async {
+            let (source, copy) = tokio::try_join!(cluster.get(&source), cluster.get(&copy))?;
+            Ok(source.into_iter().chain(copy).collect())
+        };
+        let headers = watches.config_maps.follow(namespace, view, watch, list).await?;
+        let (config_map, selector) = (spec.config_map.clone(), spec.selector.clone());
+        Ok(Self { config_map, selector, pods, headers, read: HashMap::new() })
     }
 
     pub fn are_for(&self, spec: &ConfigSyncSpec) -> bool {
-        self.of.0.name == spec.config_map && self.of.1 == spec.selector
+        self.config_map == spec.config_map && self.selector == spec.selector
     }
 
-    /// The ConfigMap of this name, which is the spec's or its proven copy.
+    pub fn active_pods(&self) -> Vec<Arc<Endpoint>> {
+        self.pods.cache.read().all().filter(|pod| pod.is_active()).cloned().collect()
+    }
+
+    /// Reads the spec's ConfigMap or the proven copy. It asks the API server only if the watch has
+    /// reported a change since the last read.
     pub async fn config_map(
         &mut self,
         scope: &Scope<'_>,
         name: &str,
-    ) -> Result<Option<Arc<Found>>> {
+    ) -> Result<Option<Arc<StoredConfigMap>>> {
         let id = scope.sibling(name);
-        let Some(seen) = self.headers.table.read().get(&id).map(|header| header.version()) else {
+        let Some(seen) = self.headers.cache.read().get(&id).map(|header| header.version()) else {
             return Ok(None);
         };
-        if self.read.get(name).is_none_or(|(as_of, _)| *as_of != seen) {
+        if self.read.get(name).is_none_or(|read| read.as_of != seen) {
             let found = scope.cluster().get(&Query::one::<ConfigMap>(&id)).await?;
-            self.read.insert(name.into(), (seen, found.map(Arc::new)));
+            self.read.insert(name.into(), Read { as_of: seen, found: found.map(Arc::new) });
         }
-        Ok(self.read.get(name).and_then(|(_, found)| found.clone()))
+        Ok(self.read.get(name).and_then(|read| read.found.clone()))
     }
 }

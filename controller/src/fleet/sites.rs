@@ -10,7 +10,10 @@ use k8s_openapi::api::core::v1::{self as core, LimitRange};
 use serde_json::Value;
 use spread_core::{
     clock::Clock,
-    fleet::{Candidate, Fleet, Site, SpreadPolicy, StoredPolicy, Tally, rebalancer_changes},
+    fleet::{
+        Applied, Candidate, Fleet, Site, SiteReport, SpreadPolicy, StoredPolicy, Tallies,
+        WriteFailures, has_work, rebalancer_changes,
+    },
     objects::{Id, Namespace},
     rebalancer::Rebalancer,
     spread::Spread,
@@ -20,17 +23,15 @@ use spread_shared::{
     cluster::{Error, Query, Result},
 };
 
-use super::{
-    Shared, Tallies,
-    writes::{self, Writer},
-};
+use super::{Shared, writes::Writer};
 use crate::{
     context::Context,
     runtime::{Reconciler, Request},
     settings::Feature,
 };
 
-/// A workload may have been skipped for want of a ServiceAccount, and a write refused for want of a quota.
+/// The first and the longest pause before a namespace is reconciled again for something that we do
+/// not watch. A missing ServiceAccount may have been created, or a quota raised.
 const RECHECKS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 
 pub struct Sites {
@@ -40,7 +41,7 @@ pub struct Sites {
 
 #[derive(Default)]
 pub struct State {
-    writer: Writer,
+    failures: WriteFailures,
     rechecks: Option<Backoff>,
 }
 
@@ -58,9 +59,12 @@ impl Reconciler for Sites {
         }
         let found = self.keep(request, state, &spreads).await;
         let result = found.as_ref().map(drop).map_err(Error::clone);
-        // A hiccup is not worth a word.
+        // A first failure is retried silently. The policies report it only if the retry fails too.
         if found.is_ok() || request.is_retry {
-            self.shared.findings.lock().insert(name.clone(), found);
+            self.shared
+                .findings
+                .lock()
+                .insert(name.clone(), found.map_err(|error| error.to_string()));
             context.queues.policies.wake_all();
         }
         result
@@ -75,17 +79,12 @@ impl Sites {
     fn has_work(&self, id: &Id, spreads: &[Arc<Spread>]) -> bool {
         let namespace = self.shared.namespaces.read().get(id).cloned();
         let policies = self.shared.policies.read();
-        let mut policies = policies.all().filter_map(|one| one.policy.as_ref());
-        let is_selected = namespace
-            .is_some_and(|one| policies.any(|policy| policy.selects_namespace(&one.labels)));
-        // A Rebalancer can outlive its spread.
         let findings = self.shared.findings.lock();
-        let was_selected = matches!(findings.get(&id.name), Some(Ok(all)) if !all.is_empty());
-        is_selected
-            || was_selected
-            || spreads.iter().any(|spread| spread.is_dependent || spread.origin().is_some())
+        let policies = policies.all().map(|policy| &**policy);
+        has_work(policies, namespace.as_deref(), findings.get(&id.name), spreads)
     }
 
+    /// Reads the namespace afresh, plans its spreads and Rebalancers, and writes them.
     async fn keep(
         &self,
         request: &Request,
@@ -93,11 +92,12 @@ impl Sites {
         spreads: &[Arc<Spread>],
     ) -> Result<Tallies> {
         let (context, cluster, name) = (&*self.context, self.context.cluster(), &request.id.name);
-        let (turn, started) = (self.shared.pace.turn(), request.instant());
-        let queries = (Query::all::<SpreadPolicy>(""), Query::one::<core::Namespace>(&request.id));
+        let (writer, started) = (Writer::new(context, request, &self.shared), request.instant());
+        let all_policies = Query::all::<SpreadPolicy>("");
+        let this_namespace = Query::one::<core::Namespace>(&request.id);
         let (policies, mut namespace) = tokio::try_join!(
-            cluster.list::<StoredPolicy>(&queries.0),
-            cluster.list::<Namespace>(&queries.1)
+            cluster.list::<StoredPolicy>(&all_policies),
+            cluster.list::<Namespace>(&this_namespace)
         )?;
         let Some(Namespace { labels, .. }) =
             &namespace.pop().filter(|namespace| !namespace.terminating)
@@ -128,29 +128,27 @@ impl Sites {
             missing: &missing,
         };
         let plan = site.plan(&fleet, &workloads);
-        // However often a large namespace changes, listing it takes a small part of our time.
+        // The pause grows with the time that the lists took, so that a large namespace which
+        // changes all the time takes only a small part of our time.
         request.pause_for(((request.instant() - started) * 5).min(RECHECKS.0));
 
-        state.writer.run(context, request, turn, &plan.changes).await;
+        writer.spreads(&plan.changes, &mut state.failures).await;
         let mut rebalancers = Vec::new();
-        let mut refused = Vec::new();
+        let mut rebalancer_failures = Vec::new();
         if context.settings.serves(Feature::Rebalancer) {
             rebalancers = cluster.list(&Query::all::<Rebalancer>(name)).await?;
-            let changes = rebalancer_changes((&fleet, name), &plan.rulings, &rebalancers);
-            refused = writes::rebalancers(context, request, turn, changes).await;
+            let changes = rebalancer_changes(&fleet, name, &plan.rulings, &rebalancers);
+            rebalancer_failures = writer.rebalancers(changes).await;
         }
-        let tallies = Tallies::from_iter(fleet.all().map(|policy| {
-            let own = plan.rulings.iter().filter(|ruling| ruling.policy.uid == policy.uid);
-            let mut tally = Tally::new(name, own, |spread| state.writer.failure(spread));
-            for (ruling, why) in refused.iter().filter(|(one, _)| one.policy.uid == policy.uid) {
-                tally.add_failure(&ruling.workload.target, why);
-            }
-            tally.add_rebalancers(policy, &rebalancers);
-            ((policy.uid.clone(), policy.generation), tally)
-        }));
-        let may_lapse = plan.rulings.iter().any(|ruling| site.may_lapse(&ruling.outcome));
-        let has_failed = state.writer.has_failed() || !refused.is_empty();
-        if may_lapse || has_failed || tallies.values().any(Tally::is_blocked) {
+        let applied = Applied {
+            namespace: name,
+            rulings: &plan.rulings,
+            spread_failures: &state.failures,
+            rebalancers: &rebalancers,
+            rebalancer_failures: &rebalancer_failures,
+        };
+        let SiteReport { tallies, needs_recheck } = site.report(&fleet, applied);
+        if needs_recheck {
             request
                 .requeue_in(state.rechecks.get_or_insert_with(|| Backoff::new(RECHECKS)).pause());
         } else {
@@ -168,7 +166,8 @@ impl Sites {
             ))
         });
         let mut workloads = try_join_all(lists).await?.concat();
-        // A team's spread may target an owner further up.
+        // A team's own spread may target an owner of the workload's owner, so all of them are
+        // needed.
         let store = self.context.store.read();
         for Candidate { above, .. } in &mut workloads {
             let owner =

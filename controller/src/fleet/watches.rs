@@ -1,4 +1,5 @@
-//! Following the policies and, while there are any, the namespaces and the kinds that they name.
+//! Watching the policies. While there is a policy, the namespaces are watched too, and so are the
+//! kinds of workload that the policies name.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,7 +24,7 @@ use super::Shared;
 use crate::context::Context;
 
 enum Input {
-    Layout(Event<StoredPolicy>),
+    Policy(Event<StoredPolicy>),
     Namespace(Event<Namespace>),
     Workload(Kind, Event<Outline>),
 }
@@ -33,20 +34,26 @@ struct Watches<'a> {
     shared: &'a Shared,
     inputs: SelectAll<Abortable<BoxStream<'static, Input>>>,
     namespaces: Option<AbortHandle>,
-    workloads: BTreeMap<Kind, (AbortHandle, Cache<Outline>)>,
+    workloads: BTreeMap<Kind, WorkloadWatch>,
+}
+
+struct WorkloadWatch {
+    handle: AbortHandle,
+    /// Tells a change that may alter a ruling from any other change.
+    cache: Cache<Outline>,
 }
 
 pub async fn follow(context: &Context, shared: &Shared) {
     let (inputs, workloads) = Default::default();
     let mut watches = Watches { context, shared, inputs, namespaces: None, workloads };
     watches
-        .start(context.cluster().watch(&Query::all::<SpreadPolicy>("")).map(Input::Layout).boxed());
+        .start(context.cluster().watch(&Query::all::<SpreadPolicy>("")).map(Input::Policy).boxed());
     while let Some(input) = watches.inputs.next().await {
         match input {
-            Input::Layout(event) => watches.policy_changed(event),
+            Input::Policy(event) => watches.policy_changed(event),
             Input::Namespace(event) => watches.namespace_changed(event),
             Input::Workload(kind, event) => {
-                let diffs = watches.workloads.get_mut(&kind).map(|(_, table)| table.apply(event));
+                let diffs = watches.workloads.get_mut(&kind).map(|watch| watch.cache.apply(event));
                 for workload in diffs.into_iter().flatten().filter_map(|diff| diff.new.or(diff.old))
                 {
                     context.queues.wake_site(&workload.id.namespace);
@@ -74,16 +81,19 @@ impl Watches<'_> {
         }
         let kinds = Fleet::new(policies.all().map(|one| &**one)).kinds();
         drop(policies);
-        shared.pace.interrupt();
+        shared.edits.add();
         self.adjust(kinds);
         queues.sites.wake_all();
         self.context.spreads().namespaces().iter().for_each(|name| queues.wake_site(name));
     }
 
+    /// Starts and stops watches, so that only these kinds are watched. With no kind, no namespace is.
     fn adjust(&mut self, kinds: BTreeSet<Kind>) {
         let cluster = self.context.cluster();
         if kinds.is_empty() {
-            self.namespaces.take().inspect(|watch| watch.abort());
+            if let Some(watch) = self.namespaces.take() {
+                watch.abort();
+            }
             *self.shared.namespaces.write() = Cache::default();
         } else if self.namespaces.is_none() {
             let events = cluster.watch(&Query::all::<core::Namespace>(""));
@@ -91,14 +101,15 @@ impl Watches<'_> {
         }
         self.workloads
             .extract_if(.., |kind, _| !kinds.contains(kind))
-            .for_each(|(_, (watch, _))| watch.abort());
+            .for_each(|(_, watch)| watch.handle.abort());
         for kind in kinds {
-            if let Some(resource) = kind.resource().filter(|_| !self.workloads.contains_key(&kind))
+            if !self.workloads.contains_key(&kind)
+                && let Some(resource) = kind.resource()
             {
                 let (events, of) = (cluster.watch(&Query::new(resource, "")), kind.clone());
-                let watch =
+                let handle =
                     self.start(events.map(move |event| Input::Workload(of.clone(), event)).boxed());
-                self.workloads.insert(kind, (watch, Cache::default()));
+                self.workloads.insert(kind, WorkloadWatch { handle, cache: Cache::default() });
             }
         }
     }
@@ -107,8 +118,11 @@ impl Watches<'_> {
         let (shared, queues) = (self.shared, &self.context.queues);
         let diffs = shared.namespaces.write().apply(event);
         for Diff { old, new } in diffs {
-            new.as_ref().inspect(|namespace| queues.wake_site(&namespace.id.name));
-            old.filter(|_| new.is_none()).inspect(|gone| queues.sites.changed(&gone.id, None));
+            if let Some(namespace) = new {
+                queues.wake_site(&namespace.id.name);
+            } else if let Some(gone) = old {
+                queues.sites.changed(&gone.id, None);
+            }
         }
         queues.policies.wake_all();
     }

@@ -1,246 +1,171 @@
-//! Writing generated spreads, at one pace for the whole cluster.
+//! Writing the generated spreads and Rebalancers of one namespace.
 
-use std::{
-    collections::HashMap,
-    sync::atomic::{AtomicU64, Ordering},
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::Value;
 use spread_core::{
     api::WorkloadSpread,
     clock::Clock,
-    condition::Verdict,
-    fleet::{self, Change, RebalancerChange, Ruling},
+    fleet::{self, Change, RebalancerChange, RebalancerFailure, WriteFailures, Writes},
     objects::Id,
     rebalancer::Rebalancer,
     spread::Spread,
 };
 use spread_shared::cluster::{Error, Query, Result, Write};
 
-use crate::{
-    context::Context,
-    runtime::{Request, now},
-};
+use super::Shared;
+use crate::{context::Context, runtime::Request};
 
-/// 50 a second.
+/// 50 writes a second, in the whole cluster.
 const SPACING: Duration = Duration::from_millis(20);
-/// A pause or a closure is for an incident, and changes no running pod.
+/// A pause or a closure may go faster, because it answers an incident and changes no running pod.
 const URGENT_SPACING: Duration = Duration::from_millis(5);
-const RETRY: Duration = Duration::from_secs(2);
-/// The rest waits for fresh lists, unless it is urgent.
+const REBALANCER_RETRY: Duration = Duration::from_secs(2);
+/// After this many writes that are not urgent, the others wait for a reconcile with fresh lists.
 const WRITES_PER_RECONCILE: usize = 100;
-/// In an incident the API server is slow, and one write at a time would not keep up with the pace.
+/// In an incident the API server is slow, and one write at a time would fall behind the urgent rate.
 const URGENT_WRITES_AT_ONCE: usize = 8;
 
-#[derive(Default)]
-pub struct Pace {
-    next: Mutex<Option<Instant>>,
-    /// Counts the changes to policies.
-    turn: AtomicU64,
+/// Carries out the plan of one reconcile.
+pub struct Writer<'a> {
+    context: &'a Context,
+    request: &'a Request,
+    shared: &'a Shared,
+    /// How many changes to policies there had been before the plan was made.
+    edits: u64,
 }
 
-/// The time until a policy next changes, after which the writes that were planned are out of date.
-#[derive(Clone, Copy)]
-pub struct Turn<'a> {
-    pace: &'a Pace,
-    number: u64,
+/// What came of a change that the API server did not fail.
+enum Written {
+    /// The spread was created or updated, and is stored as this.
+    Stored(Box<Spread>),
+    /// The spread was deleted or disowned.
+    Dropped,
+    /// Nothing was written, because a policy or the spread has changed since the plan was made.
+    Outdated,
 }
 
-impl Turn<'_> {
-    fn is_over(self) -> bool {
-        self.pace.turn.load(Ordering::Relaxed) != self.number
-    }
-}
-
-impl Pace {
-    pub fn turn(&self) -> Turn<'_> {
-        Turn { pace: self, number: self.turn.load(Ordering::Relaxed) }
-    }
-
-    /// Stops the writes that were planned so far.
-    pub fn interrupt(&self) {
-        self.turn.fetch_add(1, Ordering::Relaxed);
+impl<'a> Writer<'a> {
+    /// Call this before the policies are listed, so that no later edit goes unnoticed.
+    pub fn new(context: &'a Context, request: &'a Request, shared: &'a Shared) -> Self {
+        Self { context, request, shared, edits: shared.edits.count() }
     }
 
-    async fn wait(&self, spacing: Duration) {
-        let at = {
-            let mut next = self.next.lock();
-            let at = next.map_or(now(), |next| next.max(now()));
-            *next = Some(at + spacing);
-            at
-        };
-        tokio::time::sleep_until(at.into()).await;
-    }
-}
-
-/// The writes of one namespace.
-#[derive(Default)]
-pub struct Writer {
-    /// By the spread's name.
-    refused: HashMap<String, Verdict>,
-    /// The spreads that were not stored as they were written. Writing them again would never end.
-    altered: HashMap<String, Attempt>,
-}
-
-/// The UID and generation of the policy, and those of the spread.
-type Attempt = [(String, i64); 2];
-
-impl Writer {
-    pub async fn run(
-        &mut self,
-        context: &Context,
-        request: &Request,
-        turn: Turn<'_>,
-        changes: &[Change<'_>],
-    ) {
-        let altered = std::mem::take(&mut self.altered);
-        self.refused.clear();
-        let (mut urgent, mut others) = (Vec::new(), Vec::new());
-        for change in changes {
-            let known = altered.get(&change.name());
-            match change {
-                _ if known.is_some() && attempt(change, change.spread()).as_ref() == known => {
-                    self.altered.extend(known.map(|known| (change.name(), known.clone())));
-                }
-                Change::Update(policy, _, spread) if policy.has_given(spread) => {
-                    urgent.push(change)
-                }
-                _ => others.push(change),
-            }
-        }
-        let send = |change, spacing| paced(context, request, turn, change, spacing);
-        let sends = Vec::from_iter(urgent.iter().map(|&change| send(change, URGENT_SPACING)));
+    pub async fn spreads(&self, changes: &[Change<'_>], failures: &mut WriteFailures) {
+        let Writes { urgent, others } = failures.begin(changes);
+        let sends = Vec::from_iter(urgent.iter().map(|&change| self.send(change, URGENT_SPACING)));
         let results: Vec<_> = stream::iter(sends).buffered(URGENT_WRITES_AT_ONCE).collect().await;
         for (change, result) in urgent.iter().zip(results) {
-            self.note(request, change, result);
+            self.note(change, result, failures);
         }
         let mut written = 0;
         for change in others {
             if written == WRITES_PER_RECONCILE {
-                return request.requeue_now();
+                return self.request.requeue_now();
             }
-            written += usize::from(self.note(request, change, send(change, SPACING).await));
+            let result = self.send(change, SPACING).await;
+            if self.note(change, result, failures) {
+                written += 1;
+            }
         }
+    }
+
+    /// Returns the workloads whose Rebalancer cannot be written.
+    pub async fn rebalancers<'r>(
+        &self,
+        changes: Vec<RebalancerChange<'r>>,
+    ) -> Vec<RebalancerFailure<'r>> {
+        let name_of =
+            |manifest: &Value| manifest["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+        let mut failures = Vec::new();
+        for change in changes {
+            if self.is_outdated() {
+                break;
+            }
+            self.shared.limiter.wait(SPACING).await;
+            let (ruling, action, name, write) = match change {
+                RebalancerChange::Create { ruling, manifest } => {
+                    (Some(ruling), "generate", name_of(&manifest), Write::Create(manifest))
+                }
+                RebalancerChange::Update { ruling, manifest } => {
+                    (Some(ruling), "generate", name_of(&manifest), Write::Replace(manifest))
+                }
+                RebalancerChange::Disown { manifest } => {
+                    (None, "generate", name_of(&manifest), Write::Replace(manifest))
+                }
+                RebalancerChange::Delete { name, uid } => {
+                    (None, "retract", name.to_owned(), Write::Delete(Some(uid.into())))
+                }
+            };
+            let query = Query::all::<Rebalancer>(&self.request.id.name).named(&name);
+            match (self.context.write(action, &query, write).await, ruling) {
+                (Ok(_), _) => {}
+                (Err(error @ (Error::Refused(_) | Error::Unavailable(_))), Some(ruling)) => {
+                    failures.push(RebalancerFailure { ruling, answer: error.to_string() });
+                }
+                (Err(_), _) => self.request.requeue_in(REBALANCER_RETRY),
+            }
+        }
+        failures
+    }
+
+    fn is_outdated(&self) -> bool {
+        self.shared.edits.count() != self.edits
     }
 
     /// Returns whether the write did what it was meant to.
     fn note(
-        &mut self,
-        request: &Request,
+        &self,
         change: &Change<'_>,
-        result: Result<Option<Spread>>,
+        result: Result<Written>,
+        failures: &mut WriteFailures,
     ) -> bool {
-        let name = change.name();
-        match (result, change) {
-            (Ok(Some(stored)), Change::Create(policy, _) | Change::Update(policy, ..))
-                if !policy.is_kept_by(&stored) =>
-            {
-                self.altered.extend(attempt(change, Some(&stored)).map(|attempt| (name, attempt)));
+        match result {
+            Ok(Written::Stored(stored)) => failures.note_stored(change, &stored),
+            Ok(Written::Dropped) => true,
+            Ok(Written::Outdated) | Err(Error::Conflict | Error::NotFound) => {
+                self.request.requeue_now();
+                false
             }
-            (Ok(_), _) => return true,
-            (Err(Error::Conflict | Error::NotFound), _) => request.requeue_now(),
-            (Err(error), _) => {
-                tracing::warn!(spread = name, %error, "cannot write a generated spread");
-                self.refused.insert(name, Verdict::no("WriteFailed", error.to_string()));
+            Err(error) => {
+                tracing::warn!(spread = change.name(), %error, "cannot write a generated spread");
+                failures.note_refused(change, error.to_string());
+                false
             }
         }
-        false
     }
 
-    pub fn has_failed(&self) -> bool {
-        !self.refused.is_empty()
-    }
-
-    pub fn failure(&self, spread: &str) -> Option<Verdict> {
-        let why = "Its spread was stored with another spec. Kruise's CRD drops our fields; install the chart's";
-        let altered = self.altered.contains_key(spread).then(|| Verdict::no("SpecAltered", why));
-        self.refused.get(spread).cloned().or(altered)
-    }
-}
-
-/// Returns the workloads whose Rebalancer cannot be written.
-pub async fn rebalancers<'a>(
-    context: &Context,
-    request: &Request,
-    turn: Turn<'_>,
-    changes: Vec<RebalancerChange<'a>>,
-) -> Vec<(&'a Ruling<'a>, Verdict)> {
-    let (pace, all, mut refused) =
-        (turn.pace, Query::all::<Rebalancer>(&request.id.name), Vec::new());
-    for change in changes.into_iter().take_while(|_| !turn.is_over()) {
-        pace.wait(SPACING).await;
-        let (ruling, action, name, write) = match change {
-            RebalancerChange::Delete { name, uid } => {
-                (None, "retract", name.to_owned(), Write::Delete(Some(uid.into())))
-            }
-            RebalancerChange::Put(ruling, manifest) => {
-                let name = manifest["metadata"]["name"].as_str().unwrap_or_default().to_owned();
-                let write = if manifest["metadata"]["resourceVersion"].is_null() {
-                    Write::Create
-                } else {
-                    Write::Replace
-                };
-                (ruling, "generate", name, write(manifest))
-            }
-        };
-        match (context.write(action, &all.clone().named(&name), write).await, ruling) {
-            (Ok(_), _) => {}
-            (Err(error @ (Error::Refused(_) | Error::Unavailable(_))), Some(ruling)) => refused
-                .push((ruling, Verdict::no("WriteFailed", format!("Its Rebalancer: {error}")))),
-            (Err(_), _) => request.requeue_in(RETRY),
+    async fn send(&self, change: &Change<'_>, spacing: Duration) -> Result<Written> {
+        if self.is_outdated() {
+            return Ok(Written::Outdated);
         }
+        self.shared.limiter.wait(spacing).await;
+        write(self.context, &Id::new(&self.request.id.name, change.name()), change).await
     }
-    refused
 }
 
-fn attempt(change: &Change<'_>, spread: Option<&Spread>) -> Option<Attempt> {
-    let (Change::Create(policy, _) | Change::Update(policy, ..)) = change else { return None };
-    spread.map(|spread| {
-        [(policy.uid.clone(), policy.generation), (spread.uid.clone(), spread.generation)]
-    })
-}
-
-/// A change that was planned before the last edit of a policy is a conflict.
-async fn paced(
-    context: &Context,
-    request: &Request,
-    turn: Turn<'_>,
-    change: &Change<'_>,
-    spacing: Duration,
-) -> Result<Option<Spread>> {
-    let pace = turn.pace;
-    if turn.is_over() {
-        return Err(Error::Conflict);
-    }
-    pace.wait(spacing).await;
-    write(context, &Id::new(&request.id.name, change.name()), change).await
-}
-
-/// Returns the spread, if it is stored and the policy's.
-async fn write(context: &Context, id: &Id, change: &Change<'_>) -> Result<Option<Spread>> {
+async fn write(context: &Context, id: &Id, change: &Change<'_>) -> Result<Written> {
     let query = Query::one::<WorkloadSpread>(id);
     let mut existing = None;
     if let Some(known) = change.spread() {
-        let manifest: Value = context.cluster().get(&query).await?.ok_or(Error::NotFound)?;
+        let Some(manifest) = context.cluster().get::<Value>(&query).await? else {
+            return Ok(Written::Outdated);
+        };
         let present = Spread::deserialize(&manifest).map_err(Error::unreadable)?;
         let is_as_planned = (&present.uid, present.origin(), present.is_dependent)
             == (&known.uid, known.origin(), known.is_dependent);
         if !is_as_planned {
-            return Err(Error::Conflict);
+            return Ok(Written::Outdated);
+        }
+        // A spread that a team has taken over is disowned, whatever the plan wanted for it.
+        if fleet::is_taken_over(&manifest) {
+            return disown(context, &query, manifest).await;
         }
         existing = Some(manifest);
     }
-    let release =
-        |manifest| context.write("release", &query, Write::Replace(fleet::release(manifest)));
     let write = match change {
-        Change::Release(_) => return release(existing.unwrap_or_default()).await.map(|_| None),
-        _ if let Some(taken) = existing.take_if(|one| fleet::is_taken_over(one)) => {
-            return release(taken).await.map(|_| None);
-        }
         Change::Create(policy, target) => {
             Write::Create(policy.manifest(&id.namespace, target, None))
         }
@@ -248,15 +173,19 @@ async fn write(context: &Context, id: &Id, change: &Change<'_>) -> Result<Option
             Write::Replace(policy.manifest(&id.namespace, target, existing))
         }
         Change::Delete(spread) => {
-            return context
-                .write("retract", &query, Write::Delete(Some(spread.uid.clone())))
-                .await
-                .map(|_| None);
+            context.write("retract", &query, Write::Delete(Some(spread.uid.clone()))).await?;
+            return Ok(Written::Dropped);
         }
+        Change::Disown(_) => return disown(context, &query, existing.unwrap_or_default()).await,
     };
     let learn = context.spreads().learner();
     let stored = Spread::deserialize(context.write("generate", &query, write).await?)
         .map_err(Error::unreadable)?;
     learn(stored.clone());
-    Ok(Some(stored))
+    Ok(Written::Stored(Box::new(stored)))
+}
+
+async fn disown(context: &Context, query: &Query, manifest: Value) -> Result<Written> {
+    context.write("release", query, Write::Replace(fleet::release(manifest))).await?;
+    Ok(Written::Dropped)
 }

@@ -33,15 +33,21 @@ pub struct ConfigSyncSpec {
     /// Keys that a running pod cannot take. They are never pushed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub restart_keys: Vec<String>,
-    /// What a change of one leads to: Report, the default, or a Rollout of the pods' owners.
+    /// What happens when a restart key changes. Report, the default, only sets the condition RestartRequired. Rollout also has the pods' owners replace them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub on_restart_keys: Option<OnRestartKeys>,
-    /// Take the parameters from the lines of one key instead.
+    /// Takes the parameters from the lines of one key of the ConfigMap, instead of from all its keys.
     pub file: Option<ConfigFile>,
-    /// The pods that take a change first. By default one does, for 60 s.
+    /// The pods that take a change first. By default one pod does, and must stay ready for 60 s.
     pub canary: Option<Canary>,
-    /// Gives a pod its configuration.
+    /// The steps that give a pod its configuration.
     pub hook: Hook,
+}
+
+impl ConfigSync {
+    pub(super) fn own_name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema, PartialEq)]
@@ -53,9 +59,9 @@ pub enum OnRestartKeys {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct ConfigFile {
-    /// The ConfigMap's key, such as redis.conf.
+    /// The key of the ConfigMap that has the file, such as redis.conf.
     pub key: String,
-    /// Equals for lines of name = value, as PostgreSQL has. Space for name value, as Redis has.
+    /// Equals reads lines of "name = value", as PostgreSQL has. Space reads lines of "name value", as Redis has.
     pub format: FileFormat,
 }
 
@@ -70,9 +76,9 @@ pub enum FileFormat {
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Canary {
-    /// How many. Defaults to 1, and 0 means none.
+    /// How many pods take a change first. Defaults to 1, and 0 means that there is no canary.
     pub pods: Option<i32>,
-    /// How long they must stay ready with it before the rest follow. Defaults to 60.
+    /// How many seconds those pods must stay ready with the change before the other pods get it. Defaults to 60.
     pub hold_seconds: Option<i32>,
 }
 
@@ -83,39 +89,39 @@ pub struct Canary {
 pub struct ConfigSyncStatus {
     /// The generation that this status is about.
     pub observed_generation: Option<i64>,
-    /// Ready and RestartRequired.
+    /// The conditions Ready and RestartRequired.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// A hash of the parameters that are pushed.
     pub version: Option<String>,
-    /// The ConfigMap's resourceVersion when it got those parameters.
+    /// The ConfigMap's resourceVersion when a pushed parameter last changed.
     pub config_map_version: Option<String>,
-    /// The last version, with its hook, that pods took and stayed ready with. It goes to all at once.
+    /// The last version that pods took and stayed ready with, followed by a hash of its hook. Pods that lack this version get it at once, without waves.
     pub proven: Option<String>,
-    /// The one that was halted because pods turned unready, until they are well.
+    /// The version, followed by a hash of its hook, that was halted because pods turned unready. It is cleared once those pods are ready again.
     pub halted: Option<String>,
-    /// When that one goes on, unless a pod turns unready again.
+    /// When the halted version goes on to more pods, unless a pod turns unready again before then.
     pub resume_at: Option<Time>,
     /// The selector that this status is about.
     pub selector: Option<String>,
-    /// When the selector changed, until the pods that it added have proven the version anew.
+    /// When the selector last changed. It is cleared once the pods that the new selector added have proven the version.
     pub reselected_at: Option<MicroTime>,
-    /// The last hundred parameters that were removed. A new pod may have them from its disk.
+    /// The last hundred parameters that were removed. A new pod may still have them on its disk, so it is told to unset them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub removed_keys: Vec<String>,
-    /// Selected pods that are neither terminating nor finished.
+    /// How many selected pods are neither terminating nor finished.
     #[serde(default)]
     pub matched: i32,
-    /// Those that have the version.
+    /// How many of the matched pods have the version.
     #[serde(default)]
     pub updated: i32,
-    /// Those that lack it and are not ready.
+    /// How many of the matched pods lack the version and are not ready.
     #[serde(default)]
     pub not_ready: i32,
-    /// Those whose last call failed.
+    /// How many of the matched pods failed their last call.
     #[serde(default)]
     pub failed: i32,
-    /// The first ten of them.
+    /// The first ten pods whose last call failed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failures: Vec<PodFailure>,
 }
@@ -128,7 +134,7 @@ pub struct PodFailure {
     pub pod: String,
     /// The step that did not pass, counted from 0.
     pub step: Option<i32>,
-    /// What the pod answered, if it did.
+    /// The HTTP status that the pod answered with, if it answered.
     pub http_status: Option<i32>,
     /// What went wrong.
     pub message: String,

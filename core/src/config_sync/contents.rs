@@ -1,20 +1,42 @@
 //! From a ConfigMap to the configuration that it stands for.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Config, ConfigFile, ConfigSyncSpec, Parameters, file};
-use crate::hook::uses_file;
+use crate::{
+    hook::uses_file,
+    objects::{Labels, Version},
+};
 
 /// The restart key that stands for all of `binaryData`. No ConfigMap can have a key with parentheses.
 const BINARY: &str = "(binaryData)";
 
-/// What a ConfigMap holds.
+/// As much of a ConfigMap as a ConfigSync reads.
+#[derive(Debug, Deserialize)]
+pub struct StoredConfigMap {
+    pub(super) metadata: Metadata,
+    #[serde(flatten)]
+    pub(super) contents: Contents,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Metadata {
+    pub name: String,
+    pub uid: String,
+    pub resource_version: Version,
+    pub labels: Labels,
+    pub owner_references: Vec<OwnerReference>,
+}
+
+/// The data of a ConfigMap.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Contents {
     data: Option<Parameters>,
-    /// In base64.
+    /// The values are in base64.
     binary_data: Option<Parameters>,
 }
 
@@ -25,9 +47,12 @@ impl Config {
         let binary = contents.binary_data.clone().unwrap_or_default();
         let (mut undeclared, mut text) = (vec![BINARY], None);
         if let Some(ConfigFile { key, format }) = &spec.file {
-            let missing = || match binary.contains_key(key) {
-                true => format!("{key} is in binaryData, since it is not UTF-8; save it as that"),
-                false => format!("it has no key {key:?}"),
+            let missing = || {
+                if binary.contains_key(key) {
+                    format!("{key} is in binaryData, since it is not UTF-8; save it as that")
+                } else {
+                    format!("it has no key {key:?}")
+                }
             };
             let text = text.insert(parameters.remove(key).ok_or_else(missing)?);
             let found = file::parse(text, *format, &spec.restart_keys);
@@ -39,7 +64,7 @@ impl Config {
         let undeclared = undeclared.into_iter().map(String::from);
         let undeclared = Vec::from_iter(undeclared.filter(|key| !spec.restart_keys.contains(key)));
         let restart_keys = [&spec.restart_keys[..], &undeclared].concat();
-        let mut config = Self::new(sync, parameters, &restart_keys).under(spec);
+        let mut config = Self::new(sync, parameters, &restart_keys).with_spec(spec);
         config.undeclared.extend(undeclared);
         Ok(match text.filter(|_| uses_file(&spec.hook.steps)) {
             Some(text) => config.with_file(text),

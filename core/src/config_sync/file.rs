@@ -8,7 +8,8 @@ use std::{collections::HashMap, iter::Peekable, str::Chars};
 use super::{FileFormat, Parameters};
 
 const MAX_PARAMETERS: usize = 1000;
-/// Redis adds up the lines of these, and `CONFIG SET` takes them as one. Of any other it takes the last.
+/// Redis adds up repeated lines of these parameters, and `CONFIG SET` takes them as one value. For
+/// any other parameter the last line counts.
 const ADDED_UP: [&str; 2] = ["save", "client-output-buffer-limit"];
 
 type Text<'a> = Peekable<Chars<'a>>;
@@ -21,7 +22,7 @@ pub(super) fn directives(format: FileFormat) -> &'static [&'static str] {
     }
 }
 
-/// An error quotes no value.
+/// An error names the line but quotes no value, since a value may be a secret.
 pub(super) fn parse(
     text: &str,
     format: FileFormat,
@@ -35,7 +36,7 @@ pub(super) fn parse(
         let mut listed =
             restart_keys.iter().map(String::as_str).chain(directives(format).iter().copied());
         let restart_key = listed.find(|key| key.eq_ignore_ascii_case(name));
-        // Neither server minds the case of a name, so its first spelling stands for all.
+        // Both servers ignore the case of a name, so the first spelling stands for all the others.
         let name = restart_key.unwrap_or(*seen.entry(name.to_ascii_lowercase()).or_insert(name));
         let is_one_of = |names: &[&str]| names.iter().any(|one| one.eq_ignore_ascii_case(name));
         let is_space = format == FileFormat::Space;
@@ -85,7 +86,7 @@ fn setting(line: &str, format: FileFormat) -> Result<(&str, String), &'static st
     Ok((name, value?))
 }
 
-/// Bare or in single quotes, and then perhaps a comment.
+/// Reads PostgreSQL's value, which is bare or in single quotes, and may be followed by a comment.
 fn one_value(text: &str) -> Result<String, &'static str> {
     let mut rest = text.chars().peekable();
     if rest.next_if_eq(&'"').is_some() {
@@ -110,7 +111,8 @@ fn one_value(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// Each bare or in quotes. They are joined by one space, which is how CONFIG SET takes several.
+/// Reads Redis' values, each of which is bare or in quotes. They are joined by one space, which is
+/// how `CONFIG SET` takes several values.
 fn words(text: &str) -> Result<String, &'static str> {
     let (mut rest, mut words) = (text.chars().peekable(), Vec::new());
     while let Some(first) = rest.find(|one| !one.is_ascii_whitespace()) {
@@ -142,10 +144,10 @@ fn quoted(rest: &mut Text<'_>, quote: char, bytes: &mut Vec<u8>) -> Result<(), &
             other => push(bytes, other),
         }
     }
-    match rest.peek().is_none_or(char::is_ascii_whitespace) {
-        true => Ok(()),
-        false => Err("has more after the closing quote; put \\ before a quote within the value"),
+    if rest.peek().is_some_and(|next| !next.is_ascii_whitespace()) {
+        return Err("has more after the closing quote; put \\ before a quote within the value");
     }
+    Ok(())
 }
 
 const UNCLOSED: &str = "has a quote that is not closed";
@@ -160,7 +162,8 @@ fn number(rest: &mut Text<'_>, radix: u32, digits: std::ops::RangeInclusive<usiz
     Some(byte)
 }
 
-/// What follows a backslash. Each format has one such letter of its `own`.
+/// The character that a letter after a backslash stands for. `own` is the one escape that only this
+/// format has, as its letter and its meaning.
 fn escaped(letter: char, own: (char, char)) -> char {
     let known = [('n', '\n'), ('r', '\r'), ('t', '\t'), ('b', '\x08'), own];
     known.into_iter().find(|(one, _)| *one == letter).map_or(letter, |(_, meaning)| meaning)

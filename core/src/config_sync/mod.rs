@@ -1,4 +1,7 @@
 //! The ConfigSync: pushing a ConfigMap's changes to running pods.
+//!
+//! A [`Config`] is one version of what the ConfigMap says. Each reconcile takes one [`Step`], which
+//! decides the [`Wave`] of pods to call, what the proven copy gets, and the [`Report`] to write.
 
 mod api;
 mod config;
@@ -6,17 +9,22 @@ mod contents;
 mod file;
 mod history;
 mod proven;
+mod push;
+mod reasons;
 mod restart;
-mod tally;
+mod status;
+mod step;
 mod validation;
 mod wave;
 
 pub use self::{
     api::*,
-    config::{Config, Parameters, Push},
-    contents::Contents,
-    proven::proven_name,
-    restart::Restart,
-    tally::{ready, restart_required, tally, unpushed},
+    config::{Config, Parameters},
+    contents::{Contents, StoredConfigMap},
+    proven::{CopyPlan, CopyState, proven_name},
+    push::Push,
+    reasons::{RestartReason, SyncReason},
+    restart::{Obstacle, Restart, RolloutProgress, Siblings},
+    step::{Observed, Report, Step, read_source},
     wave::{Calls, Wave},
 };

@@ -5,27 +5,27 @@ use std::{collections::HashSet, time::Duration};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 
-use super::{Config, ready};
-use crate::{
-    api::stored_time,
-    condition::{Verdict, name_list},
-    config_sync::ConfigSyncStatus,
-    objects::Endpoint,
-};
+use super::{Config, ConfigSyncStatus};
+use crate::{api::stored_time, objects::Endpoint};
 
-/// The least that the first pod must stay ready for. The longest counts only for slower probes.
-const SOAK: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(120));
-/// A pod that turns unready within this time of a call may have been harmed by it.
-const BLAME: Duration = Duration::from_secs(150);
-/// How long a halt outlasts the harm. A pod that a change makes crash is ready now and then.
-const RELAPSE: Duration = Duration::from_secs(30);
-/// How many more pods may be tried for each that has stayed ready.
+/// The first pods must stay ready with a version for at least this long, even without a canary.
+const MIN_SOAK: Duration = Duration::from_secs(2);
+/// A pod must stay ready for as long as its readiness probes take to fail, but no longer than this.
+const MAX_SOAK: Duration = Duration::from_secs(120);
+/// A pod that turns unready within this time of a call may have been harmed by the call.
+const HARM_WINDOW: Duration = Duration::from_secs(150);
+/// How long a halt lasts once the harmed pods are ready again. A pod that a change makes crash is
+/// ready now and then, so a moment of readiness proves nothing.
+const RESUME_DELAY: Duration = Duration::from_secs(30);
+/// A call that is noted this far in the future was timed by a clock that was wrong.
+const MAX_CLOCK_SKEW_SECONDS: i64 = 60;
+/// How many more pods may be tried for each pod that has stayed ready.
 const WIDENING: usize = 3;
-/// How many pods must have stayed ready for one more that fails to be put down to chance.
-const CHANCE: usize = 10;
+/// For every this many pods that have stayed ready, one more failure is put down to chance.
+const PODS_PER_TOLERATED_FAILURE: usize = 10;
 const DEFAULT_HOLD_SECONDS: i32 = 60;
 
-/// What the controller knows beyond the pods' marks, by UID.
+/// What the controller knows of its calls, and the pods' marks do not show. Both are sets of pod UIDs.
 #[derive(Debug, Default)]
 pub struct Calls {
     pub under_way: HashSet<String>,
@@ -36,24 +36,44 @@ pub struct Calls {
 pub struct Wave<'a> {
     /// The pods to call.
     pub pods: Vec<&'a Endpoint>,
-    /// Whether no further pod is tried.
+    /// Whether the version has done harm, so that no further pod is tried.
     pub is_halted: bool,
-    /// Whether this version is on trial in the place of one that was proven.
+    /// Whether this version is on trial in the place of a version that was proven.
     pub is_change: bool,
-    /// When a pod will have stayed ready for long enough, or a halt ends.
+    /// When the next pod will have stayed ready for long enough, or a halt ends.
     pub until: Option<Timestamp>,
-    is_proven: bool,
-    resume_at: Option<Timestamp>,
+    /// Whether pods have taken this version, and stayed ready with it.
+    pub(super) is_proven: bool,
+    pub(super) resume_at: Option<Timestamp>,
     /// The pods that have turned unready since they were sent this version.
-    harmed: Vec<&'a str>,
-    /// How many ready pods have not been sent it.
-    spared: usize,
-    /// The canaries, until they have all stayed ready for their hold.
-    canaries: Vec<&'a str>,
+    pub(super) harmed: Vec<&'a str>,
+    /// How many ready pods have not been sent this version.
+    pub(super) untried: usize,
+    /// The canaries, until they have all stayed ready for `holdSeconds`.
+    pub(super) canaries: Vec<&'a str>,
+}
+
+/// How the ready pods that have this version are doing.
+struct Soak {
+    /// How many have stayed ready for long enough.
+    passed: usize,
+    /// How many have yet to.
+    pending: usize,
+    /// When the next of the pending pods passes.
+    next_end: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy)]
+struct Harm {
+    /// Whether this version has turned more pods unready than chance explains.
+    is_harmful: bool,
+    /// Whether a pod is still unready after a halt, of this version or an earlier one.
+    is_any_down: bool,
 }
 
 impl Config {
-    /// Also notes in `status` whether this version is proven or halted.
+    /// Decides which pods to call now, and notes in `status` whether this version is proven or
+    /// halted.
     pub fn wave<'a>(
         &self,
         pods: &[&'a Endpoint],
@@ -61,7 +81,8 @@ impl Config {
         status: &mut ConfigSyncStatus,
         now: Timestamp,
     ) -> Wave<'a> {
-        // What some pods have borne says nothing of the pods that another selector adds.
+        // A version that suited the old pods may harm the pods that a new selector adds, so those
+        // pods must prove it again.
         if status.selector.replace(self.selector.clone()).is_some_and(|old| old != self.selector) {
             (status.proven, status.reselected_at) = (None, Some(MicroTime(now)));
         }
@@ -72,7 +93,9 @@ impl Config {
         let added: Vec<_> = pods.iter().copied().filter(|pod| !had_it_before(pod)).collect();
         let wave =
             self.wave_among(if added.is_empty() { pods } else { &added }, calls, status, now);
-        status.reselected_at.take_if(|_| wave.is_proven);
+        if wave.is_proven {
+            status.reselected_at = None;
+        }
         wave
     }
 
@@ -86,63 +109,72 @@ impl Config {
         let (stamp, mut wave) = (self.stamp(), Wave::default());
         let (tried, untried): (Vec<&Endpoint>, Vec<_>) =
             pods.iter().partition(|pod| self.is_current(pod) || self.history(pod).sent == stamp);
-        let mut fresh: Vec<_> = untried.iter().copied().filter(|pod| pod.is_ready()).collect();
-        // One that was called to cure it says nothing about the version.
+        let mut candidates: Vec<_> = untried.iter().copied().filter(|pod| pod.is_ready()).collect();
+        // A pod that was unready before its call, and still is, says nothing about the version.
         let on_trial: Vec<_> =
             tried.iter().filter(|pod| pod.is_ready() || !self.history(pod).was_unready).collect();
-        let canaries = self.canaries().min(on_trial.len() + fresh.len()).max(1);
-        let (proven, soaking) = self.soak(&tried, canaries, now, &mut wave.until);
-        let is_held = self.canary.is_some() && proven < canaries;
+        let canaries = self.canaries().min(on_trial.len() + candidates.len()).max(1);
+        let soak = self.soak(&tried, canaries, now);
+        let tolerated = soak.passed / PODS_PER_TOLERATED_FAILURE;
+        let awaits_canaries = self.canary.is_some() && soak.passed < canaries;
         let was_well = || tried.iter().filter(|pod| self.was_well(pod));
-        let harmed = was_well().filter(|pod| self.is_blamed(pod)).count();
+        let harmed = was_well().filter(|pod| self.is_harmed(pod)).count();
         let failed = was_well().filter(|pod| calls.failed.contains(&pod.uid)).count();
 
-        // Whatever version a halt was for, the pods that it harmed count until they are well.
-        let down = pods.iter().filter(|pod| status.halted.is_some() && self.is_blamed(pod));
+        // After a halt, the harmed pods count until they are ready again, even if it was an earlier
+        // version that harmed them.
+        let down = pods.iter().filter(|pod| status.halted.is_some() && self.is_harmed(pod));
         let down: Vec<_> = down.map(|pod| pod.id.name.as_str()).collect();
-        let is_weak = down.len() > 1 + pods.len() / CHANCE || down.len() * 2 >= pods.len().max(1);
-        // The replacement of a harmed pod may have read this version from its file.
+        let are_many_down = down.len() > 1 + pods.len() / PODS_PER_TOLERATED_FAILURE
+            || down.len() * 2 >= pods.len().max(1);
+        // The replacement of a harmed pod may have read this version from its file without any
+        // call. If the replacement is unready, it counts as harmed too.
         let was_halted = status.halted.as_ref() == Some(&stamp);
-        let is_stillborn =
+        let is_unready_replacement =
             |pod: &&&Endpoint| was_halted && !pod.is_ready() && self.history(pod).sent.is_empty();
-        let stillborn: Vec<_> = untried.iter().filter(is_stillborn).collect();
-        let is_harmful = harmed + stillborn.len() > proven / CHANCE;
-        note_harm(status, &stamp, (is_harmful, !down.is_empty()), now);
+        let replacements: Vec<_> = untried.iter().filter(is_unready_replacement).collect();
+        let is_harmful = harmed + replacements.len() > tolerated;
+        note_harm(status, &stamp, Harm { is_harmful, is_any_down: !down.is_empty() }, now);
         let resume_at = status.resume_at.as_ref().map(|time| time.0);
-        wave.until = wave.until.into_iter().chain(resume_at).min();
+        wave.until = soak.next_end.into_iter().chain(resume_at).min();
 
-        // One call may fail for reasons of the pod's own, and then the next shows that.
-        let is_refused = failed > 1 + proven / CHANCE
-            || (is_held && on_trial.iter().any(|pod| calls.failed.contains(&pod.uid)));
-        let is_doubted = is_harmful || is_weak || resume_at.is_some() || is_refused;
+        // One call may fail because of its pod, so the next pod is tried too. A canary's call must
+        // not fail at all.
+        let are_calls_failing = failed > 1 + tolerated
+            || (awaits_canaries && on_trial.iter().any(|pod| calls.failed.contains(&pod.uid)));
+        let has_trouble = is_harmful || are_many_down || resume_at.is_some() || are_calls_failing;
         wave.is_proven = status.proven.as_ref() == Some(&stamp)
-            || (proven > 0 && !is_held && !is_doubted && fresh.is_empty());
-        wave.is_halted = is_doubted && !wave.is_proven;
+            || (soak.passed > 0 && !awaits_canaries && !has_trouble && candidates.is_empty());
+        wave.is_halted = has_trouble && !wave.is_proven;
         wave.is_change = status.proven.as_ref().is_some_and(|proven| *proven != stamp);
-        wave.spared = fresh.len();
-        let blamed = tried.iter().filter(|pod| self.is_blamed(pod)).chain(stillborn);
-        wave.harmed = if is_weak { down } else { blamed.map(|pod| &*pod.id.name).collect() };
+        wave.untried = candidates.len();
+        let suspects = tried.iter().filter(|pod| self.is_harmed(pod)).chain(replacements);
+        wave.harmed =
+            if are_many_down { down } else { suspects.map(|pod| &*pod.id.name).collect() };
         wave.resume_at = resume_at;
 
         let is_calling = |pod: &&Endpoint| calls.under_way.contains(&pod.uid);
         let again = tried.iter().copied().filter(|pod| pod.is_ready() && !self.is_current(pod));
         let unsettled = again.clone().filter(|pod| !calls.failed.contains(&pod.uid)).count();
-        let calling = fresh.extract_if(.., |pod| is_calling(pod)).count();
+        let calling = candidates.extract_if(.., |pod| is_calling(pod)).count();
         if !wave.is_proven {
-            let (room, taken) = match is_held {
-                _ if wave.is_halted => (0, 0),
-                true => (canaries, on_trial.len()),
-                false => ((proven * WIDENING).max(1), soaking + unsettled),
+            let room = if wave.is_halted {
+                0
+            } else if awaits_canaries {
+                canaries.saturating_sub(on_trial.len())
+            } else {
+                (soak.passed * WIDENING).max(1).saturating_sub(soak.pending + unsettled)
             };
-            wave.canaries
-                .extend(on_trial.iter().filter(|_| is_held).map(|pod| pod.id.name.as_str()));
-            // A pod that is new has less to lose than one that works.
-            fresh.sort_by_cached_key(|pod| !self.history(pod).sent.is_empty());
-            fresh.truncate(room.saturating_sub(taken + calling));
+            if awaits_canaries {
+                wave.canaries = on_trial.iter().map(|pod| pod.id.name.as_str()).collect();
+            }
+            // New pods go first, because they have less to lose than pods that are at work.
+            candidates.sort_by_cached_key(|pod| !self.history(pod).sent.is_empty());
+            candidates.truncate(room.saturating_sub(calling));
         }
         let is_all_down = !pods.iter().any(|pod| pod.is_ready());
         let hurt = pods.iter().copied().filter(|pod| self.may_cure(pod, status, is_all_down));
-        wave.pods = fresh.into_iter().chain(again).chain(hurt).collect();
+        wave.pods = candidates.into_iter().chain(again).chain(hurt).collect();
 
         if wave.is_proven {
             status.proven = Some(stamp);
@@ -154,49 +186,48 @@ impl Config {
         self.canary.and_then(|canary| canary.pods).unwrap_or(1).unsigned_abs() as usize
     }
 
-    fn hold(&self) -> Duration {
+    fn canary_soak(&self) -> Duration {
         let seconds =
             self.canary.map_or(0, |canary| canary.hold_seconds.unwrap_or(DEFAULT_HOLD_SECONDS));
         Duration::from_secs(seconds.unsigned_abs().into())
     }
 
-    /// How many of the ready pods that have this version have stayed so, and how many have yet to.
-    /// The `first` few take longest.
-    fn soak(
-        &self,
-        pods: &[&Endpoint],
-        first: usize,
-        now: Timestamp,
-        until: &mut Option<Timestamp>,
-    ) -> (usize, usize) {
+    /// Until `first` pods have stayed ready for the canary's time, each pod must stay ready for
+    /// that long. After that, a pod need only outlast its readiness probes.
+    fn soak(&self, pods: &[&Endpoint], first: usize, now: Timestamp) -> Soak {
         let current = pods.iter().filter(|pod| pod.is_ready() && self.is_current(pod));
         let end = |pod: &Endpoint, least: Duration| {
-            let soak = Duration::from_secs(pod.probe_seconds.into()).min(SOAK.1).max(least);
-            // A time from a clock that was far ahead would never come.
-            let called = self.called(pod).filter(|at| now.duration_until(*at).as_secs() < 60)?;
+            let soak = Duration::from_secs(pod.probe_seconds.into()).min(MAX_SOAK).max(least);
+            // If the call was timed by a clock that was far ahead, the soak would never end.
+            let called = self
+                .called(pod)
+                .filter(|at| now.duration_until(*at).as_secs() < MAX_CLOCK_SKEW_SECONDS)?;
             let since = pod.ready_since.filter(|since| *since <= now).unwrap_or(called).max(called);
             since.checked_add(soak).ok().filter(|end| now < *end)
         };
-        let trial = self.hold().max(SOAK.0);
+        let trial = self.canary_soak().max(MIN_SOAK);
         let has_first = current.clone().filter(|pod| end(pod, trial).is_none()).count() >= first;
         let least = if has_first { Duration::ZERO } else { trial };
         let ends: Vec<_> = current.clone().filter_map(|pod| end(pod, least)).collect();
-        *until = ends.iter().min().copied();
-        (current.count() - ends.len(), ends.len())
+        let next_end = ends.iter().min().copied();
+        Soak { passed: current.count() - ends.len(), pending: ends.len(), next_end }
     }
 
     fn called(&self, pod: &Endpoint) -> Option<Timestamp> {
         Timestamp::from_millisecond(self.history(pod).at?).ok()
     }
 
-    /// One that was failing is well if it has taken this version.
+    /// Whether the pod was healthy before it was sent this version. A pod whose calls had been
+    /// failing counts as healthy once it has taken this version.
     fn was_well(&self, pod: &Endpoint) -> bool {
         let history = self.history(pod);
         !history.was_unready && (!history.was_failing || self.is_current(pod))
     }
 
-    fn is_blamed(&self, pod: &Endpoint) -> bool {
-        let last = self.called(pod).and_then(|at| at.checked_add(BLAME + self.hold()).ok());
+    /// Whether the pod is unready, and turned so soon enough after a call for the call to be the cause.
+    fn is_harmed(&self, pod: &Endpoint) -> bool {
+        let last =
+            self.called(pod).and_then(|at| at.checked_add(HARM_WINDOW + self.canary_soak()).ok());
         !pod.is_ready() && last.is_some() && pod.unready_since <= last
     }
 
@@ -206,15 +237,16 @@ impl Config {
         let is_suspect = history.changed || status.proven.is_none();
         !pod.is_ready()
             && !self.is_current(pod)
-            && ((is_suspect && self.is_blamed(pod)) || (is_all_down && !history.sent.is_empty()))
+            && ((is_suspect && self.is_harmed(pod)) || (is_all_down && !history.sent.is_empty()))
     }
 }
 
-/// Keeps `halted` for as long as pods are down, and its own version's until none has been for a while.
+/// Sets or clears `status.halted`. A halt stays for as long as harmed pods are unready. A halt of
+/// this very version also stays until the version has done no harm for [`RESUME_DELAY`].
 fn note_harm(
     status: &mut ConfigSyncStatus,
     stamp: &str,
-    (is_harmful, is_any_down): (bool, bool),
+    Harm { is_harmful, is_any_down }: Harm,
     now: Timestamp,
 ) {
     let is_on_trial = status.proven.as_deref() != Some(stamp);
@@ -223,7 +255,7 @@ fn note_harm(
         return;
     }
     if is_on_trial && status.halted.as_deref() == Some(stamp) {
-        let end = stored_time(now.checked_add(RELAPSE).unwrap_or(now));
+        let end = stored_time(now.checked_add(RESUME_DELAY).unwrap_or(now));
         if now < status.resume_at.get_or_insert(end).0 {
             return;
         }
@@ -232,42 +264,5 @@ fn note_harm(
     status.resume_at = None;
     if !is_any_down {
         status.halted = None;
-    }
-}
-
-impl Wave<'_> {
-    /// Whether pods have taken this version, and stayed ready with it.
-    pub fn is_proven(&self) -> bool {
-        self.is_proven
-    }
-
-    /// Ready only once every pod has the version, and has stayed ready with it.
-    pub fn ready(&self, status: &ConfigSyncStatus) -> Verdict {
-        let verdict = ready(status);
-        let halt = match self.spared {
-            spared @ 1.. if self.is_halted => {
-                format!("; {spared} more pod(s) are not called; revert the change, or mend these")
-            }
-            _ => String::new(),
-        };
-        if !self.harmed.is_empty() && (self.is_halted || verdict.holds) {
-            let names = name_list(self.harmed.iter().copied());
-            let why = format!("After a change, {names} turned unready{halt}");
-            Verdict::no("PodsTurnedUnready", why)
-        } else if let Some(time) = self.resume_at {
-            let why = format!("A pod was unready; it goes on at {time}{halt}");
-            Verdict::no("PodsTurnedUnready", why)
-        } else if !self.canaries.is_empty() && (verdict.holds || verdict.reason == "Syncing") {
-            let until = self.until.map(|time| format!(" until {time:.0}")).unwrap_or_default();
-            let names = name_list(self.canaries.iter().copied());
-            Verdict::no(
-                "Syncing",
-                format!("The canary, {names}, must take this version and stay ready{until}"),
-            )
-        } else if verdict.holds && !self.is_proven {
-            Verdict::no("Syncing", "Waiting for a pod to stay ready with this version")
-        } else {
-            Verdict { message: format!("{}{halt}", verdict.message), ..verdict }
-        }
     }
 }

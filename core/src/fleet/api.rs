@@ -34,20 +34,20 @@ use crate::{
 )]
 #[serde(rename_all = "camelCase")]
 pub struct SpreadPolicySpec {
-    /// Absent or empty means every namespace that admission sees.
+    /// Selects namespaces by their labels. Absent or empty means every namespace that admission sees.
     pub namespace_selector: Option<LabelSelector>,
-    /// Absent means every Deployment.
+    /// Selects workloads in those namespaces. Absent means every Deployment.
     pub workloads: Option<Workloads>,
-    /// Of the policies that select a workload the highest wins, and then the first by name. Defaults to 0.
+    /// If several policies select a workload, the policy with the highest priority wins, and among equals the first by name. Defaults to 0.
     pub priority: Option<i32>,
-    /// Enforce, the default, keeps the spreads. Audit keeps none, and reports what Enforce would do.
+    /// Enforce, the default, keeps a spread for each workload. Audit keeps no spreads, and reports what Enforce would do.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
-    /// While true, each of its spreads is paused.
+    /// While true, each of the policy's spreads is paused.
     pub paused: Option<bool>,
     /// The spec of each spread, without its target.
     pub template: SpreadTemplate,
-    /// Gives each Deployment a Rebalancer. It needs the chart's rebalancer.enabled.
+    /// Gives each covered Deployment a Rebalancer with this spec. It needs the chart's rebalancer.enabled.
     pub rebalance: Option<RebalanceTemplate>,
 }
 
@@ -61,13 +61,13 @@ pub struct RebalanceTemplate {
     pub strategy: Option<Strategy>,
     /// The most pods of one workload that move at once: a count, or a percentage. Defaults to 1.
     pub max_moves: Option<IntOrString>,
-    /// The calm before the first move, and the pause between moves. Defaults to 30.
+    /// How many seconds a workload must have been stable before the first move, and the pause between moves. Defaults to 30.
     pub min_ready_seconds: Option<i32>,
     /// When moves may start. Absent means at any time.
     pub windows: Option<Vec<Window>>,
-    /// Starts no move, and withdraws those that have not removed their pod.
+    /// While true, no move starts, and the moves that have not yet removed their pod are withdrawn.
     pub paused: Option<bool>,
-    /// Empties each pod first.
+    /// A hook that empties each pod before the pod is removed.
     pub drain: Option<DrainHook>,
     /// Also moves pods whose emptyDir, hostPath or ephemeral volume would stay behind.
     pub move_local_data: Option<bool>,
@@ -105,9 +105,9 @@ impl RebalanceTemplate {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 pub struct Workloads {
-    /// Defaults to Deployment. Job means those that no CronJob owns.
+    /// The kinds of workload to select. Defaults to Deployment. Job means the Jobs that no CronJob owns.
     pub kinds: Option<Vec<SelectedKind>>,
-    /// By the workload's own labels, not its pods'. Absent or empty means all.
+    /// Selects workloads by their own labels, not by their pods' labels. Absent or empty means all workloads.
     pub selector: Option<LabelSelector>,
 }
 
@@ -148,12 +148,12 @@ pub struct SpreadTemplate {
     pub schedule_strategy: Option<ScheduleStrategy>,
     /// Keeps the pods of all subsets even over zones or other domains, on scale-in too.
     pub balance_across: Option<BalanceAcross>,
-    /// The same as the policy's own.
+    /// Has the same effect as the policy's spec.paused.
     pub paused: Option<bool>,
 }
 
 impl SpreadPolicySpec {
-    /// The spec that it gives a workload.
+    /// The spec of the spread that the policy gives a workload.
     pub fn spec_for(&self, Target { kind, name }: &Target) -> WorkloadSpreadSpec {
         let SpreadTemplate { target_filter, subsets, schedule_strategy, balance_across, paused } =
             self.template.clone();
@@ -174,36 +174,36 @@ impl SpreadPolicySpec {
     }
 }
 
-/// What has become of the workloads that it selects. Under Audit, what would.
+/// What has become of the workloads that the policy selects. Under Audit, what would become of them.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 pub struct SpreadPolicyStatus {
     /// The generation that this status is about.
     pub observed_generation: Option<i64>,
-    /// Ready.
+    /// The condition Ready.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
-    /// All that it selects.
+    /// How many workloads the policy selects.
     pub workloads: i32,
-    /// Those whose spread is up to date.
+    /// How many workloads have a spread that is up to date.
     pub covered: i32,
-    /// Those among the covered whose spread is not Ready.
+    /// How many of the covered workloads have a spread that is not Ready.
     pub not_ready: i32,
-    /// Those whose spread has yet to be written or counted.
+    /// How many workloads have a spread that has yet to be written or counted.
     pub updating: i32,
-    /// Those that a spread might keep from running.
+    /// How many workloads get no spread, because the spread might keep their pods from running.
     pub skipped: i32,
-    /// Those that have, or whose namespace has, the label workloadspread.io/policy: none.
+    /// How many workloads have the label workloadspread.io/policy: none, or are in a namespace that has it.
     pub opted_out: i32,
-    /// Those that have a spread of their own.
+    /// How many workloads have a spread of their own.
     pub own_spreads: i32,
-    /// Those that another policy wins.
+    /// How many workloads another policy wins.
     pub outranked: i32,
     /// The first ten workloads that are not Ready, cannot be updated or rebalanced, or are skipped.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub problems: Vec<Problem>,
-    /// Under Fixed, a hash for each workload that was skipped because no node of a subset could hold its pod. It stays skipped until the template or its own scheduling rules change.
+    /// Under Fixed, a hash for each workload that was skipped because its pod could run on no node of a subset. The workload stays skipped until the policy's template or the workload's own scheduling rules change.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub skipped_for_nodes: Vec<String>,
 }
@@ -212,11 +212,11 @@ pub struct SpreadPolicyStatus {
 pub struct Problem {
     /// The workload's namespace.
     pub namespace: String,
-    /// Its kind.
+    /// The workload's kind.
     pub kind: String,
-    /// Its name.
+    /// The workload's name.
     pub name: String,
-    /// Such as SubsetCannotFit.
+    /// The problem in one word, such as SubsetCannotFit.
     pub reason: String,
     /// The cause, and the fix.
     pub message: String,

@@ -16,14 +16,15 @@ use crate::{
 pub struct Candidate {
     pub target: Target,
     pub labels: Labels,
-    /// The workloads that own it, nearest first.
+    /// The workloads that own this workload, nearest first.
     pub above: Vec<Target>,
-    /// With only its kind, its spec and what names it.
+    /// The workload's manifest, with only its kind, its spec, and its namespace, name and UID.
     pub manifest: Value,
 }
 
 impl Candidate {
-    /// `None` if it will make no more pods, or is a Job that its CronJob stands for.
+    /// Returns `None` if the workload will make no more pods, or is the Job of a CronJob. A policy
+    /// selects the CronJob instead.
     pub fn new(kind: &Kind, mut manifest: Value) -> Option<Self> {
         let metadata = Metadata::deserialize(&manifest["metadata"]).ok()?;
         let above = Vec::from_iter(metadata.owner().map(|owner| owner.target));
@@ -69,7 +70,7 @@ fn is_candidate(metadata: &Metadata, conditions: &Value) -> bool {
 pub struct Outline {
     pub id: Id,
     pub version: Version,
-    /// `None` if it is no [`Candidate`].
+    /// A hash of all that a ruling depends on, or `None` if the workload is no [`Candidate`].
     pub fingerprint: Option<u64>,
 }
 

@@ -1,15 +1,15 @@
-//! The one look at the nodes, which a `Fixed` policy takes before it first covers a workload.
+//! The one check of the nodes, which a `Fixed` policy makes before it first covers a workload.
 //!
 //! Under `Fixed` a pod waits in its subset for ever. So a workload that can run today is skipped if
-//! a subset has nodes and none of those could hold its pod. Either verdict then lasts, whatever
-//! becomes of the nodes: a cover because the spread exists, and a skip because the policy's status
-//! has a [`Misfit`] for it.
+//! a subset has nodes and none of them has room for its pod. The result then lasts, whatever becomes
+//! of the nodes. A covered workload stays covered because its spread exists, and a skipped workload
+//! stays skipped because the policy's status has a [`Misfit`] for it.
 
 use std::fmt;
 
 use serde_json::{Value, json};
 
-use super::{Candidate, FleetPolicy, fitness::subsets_in_use};
+use super::{Candidate, FleetPolicy, SkipReason, eligibility::subsets_in_use};
 use crate::{
     condition::Verdict,
     objects::Node,
@@ -27,18 +27,27 @@ const RULES: [&str; 6] = [
     "topologySpreadConstraints",
 ];
 
-/// That no node of a subset could hold a workload's pod. It is stored as `KEY` or `KEY:cpu=2.5`.
+/// The finding that a workload's pod could run on no node of a subset. The policy's status stores
+/// it as `KEY` or `KEY:cpu=2.5`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Misfit {
     subset: usize,
     /// A hash of the workload's name and scheduling rules, the policy's template, and the subset.
     key: String,
-    /// What the pod asked too much of, and how much, if some node was right in all but its size.
-    lack: Option<(String, f64)>,
+    /// What the pod asked too much of, if some node was right in all but its size.
+    lack: Option<Lack>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Lack {
+    resource: String,
+    /// How much of the resource the pod asked for.
+    amount: f64,
 }
 
 impl Misfit {
-    /// The one that the policy's status has. It lapses if the pod asks for less than it did.
+    /// The misfit that the policy's status has for this workload. It lapses if the pod now asks for
+    /// less of the resource that was lacking.
     pub(super) fn recall(policy: &FleetPolicy, workload: &Candidate) -> Option<Self> {
         if policy.skipped_for_nodes.is_empty() {
             return None;
@@ -53,12 +62,12 @@ impl Misfit {
             let requests = Requests::of(workload.template(), policy.template.subsets.get(subset));
             let amount =
                 amount.parse().ok().filter(|amount| requests.amount(resource) >= *amount)?;
-            Some(Self { subset, key, lack: Some((resource.into(), amount)) })
+            Some(Self { subset, key, lack: Some(Lack { resource: resource.into(), amount }) })
         })
     }
 
-    /// Looks at the nodes. `present` is the generated spread that the workload has so far, and a
-    /// subset that is `Fixed` there already with the same rules is not judged again.
+    /// Checks the nodes. `present` is the generated spread that the workload has so far. A subset
+    /// that is already `Fixed` there, with the same rules, is not judged again.
     pub(super) fn find(
         policy: &FleetPolicy,
         workload: &Candidate,
@@ -66,36 +75,44 @@ impl Misfit {
         present: Option<&Layout>,
         nodes: &[&Node],
     ) -> Option<Self> {
-        let (spread, template) = (&policy.template, workload.template());
+        let (layout, template) = (&policy.template, workload.template());
         let present = present.filter(|one| one.strategy.always_waits());
         let is_new = |i: &usize| {
-            present.is_none_or(|old| subsets_in_use(old).all(|j| old.hash(j) != spread.hash(*i)))
+            present.is_none_or(|old| subsets_in_use(old).all(|j| old.hash(j) != layout.hash(*i)))
         };
-        let misfit = subsets_in_use(spread).filter(is_new).find_map(|i| {
-            let subset = Some(&spread.subsets[i]);
+        let misfit = subsets_in_use(layout).filter(is_new).find_map(|i| {
+            let subset = Some(&layout.subsets[i]);
             let (pool, needs) = (Needs::of(&Value::Null, subset), pod.needs(subset));
-            // An autoscaler may have emptied the pool.
+            // A subset without any node skips nothing, because an autoscaler may have emptied its
+            // pool.
             nodes.iter().find(|node| node.is_for_workloads() && pool.matches(node))?;
             let (requests, mut lack) = (Requests::of(template, subset), None);
             for node in nodes.iter().filter(|node| needs.admits_once_ready(node)) {
                 let resource = requests.lacking_on(node)?;
-                lack.get_or_insert_with(|| (resource.to_owned(), requests.amount(resource)));
+                lack.get_or_insert_with(|| Lack {
+                    resource: resource.to_owned(),
+                    amount: requests.amount(resource),
+                });
             }
             Some(Self { subset: i, key: key(policy, workload, i), lack })
         })?;
-        // A pod that no node at all can hold waits for an autoscaler either way.
+        // If no node at all has room for the pod, it waits for an autoscaler with or without a
+        // spread.
         let (needs, requests) = (Needs::of(template, None), Requests::of(template, None));
         let can_run = |node: &&Node| needs.matches(node) && requests.lacking_on(node).is_none();
         nodes.iter().any(can_run).then_some(misfit)
     }
 
-    pub(super) fn verdict(&self, policy: &FleetPolicy) -> Verdict {
+    pub(super) fn verdict(&self, policy: &FleetPolicy) -> Verdict<SkipReason> {
         let name = &policy.template.subsets[self.subset].name;
         let (reason, what) = match &self.lack {
-            Some((resource, _)) => {
-                ("NodesTooSmall", format!("had the {resource} that its pods ask for"))
+            Some(Lack { resource, .. }) => {
+                (SkipReason::NodesTooSmall, format!("had the {resource} that its pods ask for"))
             }
-            None => ("NoMatchingNode", "met its pods' selectors, affinity and tolerations".into()),
+            None => (
+                SkipReason::NoMatchingNode,
+                "met its pods' selectors, affinity and tolerations".into(),
+            ),
         };
         let why = format!(
             "When the policy first selected it, no node of subset {name} {what}, and under Fixed \
@@ -108,11 +125,11 @@ impl Misfit {
 impl fmt::Display for Misfit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.key)?;
-        self.lack.iter().try_for_each(|(resource, amount)| write!(f, ":{resource}={amount}"))
+        self.lack.iter().try_for_each(|Lack { resource, amount }| write!(f, ":{resource}={amount}"))
     }
 }
 
-/// Statuses hold it, so it must stay the same in every release.
+/// Statuses store this key, so it must stay the same in every release.
 fn key(policy: &FleetPolicy, workload: &Candidate, subset: usize) -> String {
     let rules = RULES.map(|field| &workload.template()["spec"][field]);
     let (namespace, target) = (&workload.manifest["metadata"]["namespace"], &workload.target);

@@ -15,8 +15,9 @@ use crate::{
 const KIND: &str = "SpreadPolicy";
 
 impl FleetPolicy {
-    /// The spread for a workload, made from the one that it has, if any. That keeps whatever others
-    /// have added to its metadata, and a pause or a closure that was set by hand.
+    /// The spread for a workload. If the workload has an `existing` spread, the result keeps
+    /// whatever
+    /// others have added to its metadata, and any pause or closure that was set by hand.
     pub fn manifest(&self, namespace: &str, target: &Target, existing: Option<Value>) -> Value {
         let known = existing.as_ref().and_then(|existing| Spread::deserialize(existing).ok());
         let by_hand =
@@ -30,7 +31,8 @@ impl FleetPolicy {
         self.claim(existing.unwrap_or_else(new), json!(spec), switches)
     }
 
-    /// An object with this spec, and marked as this policy's. `switches` are on only because of the policy.
+    /// Gives an object this spec, and marks it as this policy's. `switches` are the pause and the
+    /// closures that are on only because of the policy.
     pub(super) fn claim(&self, manifest: Value, spec: Value, switches: Switches) -> Value {
         let (mut manifest, grant) = (
             release(manifest),
@@ -42,7 +44,8 @@ impl FleetPolicy {
         let grant = json!(json!(grant).to_string());
         object_at(&mut manifest, &["metadata", "annotations"])
             .insert(marks::GENERATED.into(), grant);
-        // So that deleting the policy removes its spreads also while no controller runs.
+        // With this owner, the garbage collector removes a deleted policy's spreads even while no
+        // controller runs.
         let owner = json!({"apiVersion": format!("{GROUP}/v1alpha1"), "kind": KIND, "name": self.name, "uid": self.uid});
         let owners =
             items(&manifest["metadata"]["ownerReferences"]).cloned().chain([owner]).collect();
@@ -67,7 +70,8 @@ impl FleetPolicy {
     }
 }
 
-/// A generated spread as its team's own.
+/// Disowns a generated spread or Rebalancer: takes the policy's marks off it, so that it is its
+/// team's own.
 pub fn release(mut manifest: Value) -> Value {
     let opts_out = manifest["metadata"]["labels"][marks::POLICY] == marks::NO_POLICY;
     if !opts_out {
@@ -78,7 +82,7 @@ pub fn release(mut manifest: Value) -> Value {
     manifest
 }
 
-/// What a policy last gave a spread or a Rebalancer, if that has the label of one.
+/// What a policy last gave a spread or a Rebalancer, if the object's label names a policy.
 pub fn grant_of(manifest: &Value) -> Option<Grant> {
     let metadata = &manifest["metadata"];
     let noted = metadata["annotations"][marks::GENERATED].as_str();
@@ -87,12 +91,13 @@ pub fn grant_of(manifest: &Value) -> Option<Grant> {
         .then(|| grant.unwrap_or_default())
 }
 
-/// Whether it goes when a policy is deleted.
+/// Whether a policy owns the object, so that it is deleted with that policy.
 pub fn is_dependent(manifest: &Value) -> bool {
     items(&manifest["metadata"]["ownerReferences"]).any(|owner| owner["kind"] == KIND)
 }
 
-/// Whether a team has made a generated spread or Rebalancer its own, and has yet to have it [`release`]d.
+/// Whether a team has made a generated spread or Rebalancer its own, and the policy has yet to
+/// disown it.
 pub fn is_taken_over(manifest: &Value) -> bool {
     match grant_of(manifest) {
         Some(_) => is_applied_over(manifest),
@@ -100,8 +105,8 @@ pub fn is_taken_over(manifest: &Value) -> bool {
     }
 }
 
-/// Whether someone has applied a spread of their own under a generated one's name. That leaves our
-/// label on it, although their file has none.
+/// Whether someone has applied their own object under the name of a generated object. An apply
+/// leaves our label on the object, although their file does not have that label.
 fn is_applied_over(manifest: &Value) -> bool {
     let metadata = &manifest["metadata"];
     let last_applied = metadata["annotations"][LAST_APPLIED].as_str();

@@ -2,30 +2,39 @@
 //!
 //! The [`Fleet`] is all policies together. A [`Site`], which is one namespace, rules on each
 //! [`Candidate`] there, and plans the spreads. The controller, the webhook and `kubectl spread diff`
-//! all ask it, so they agree.
+//! all ask the same `Site`, so they agree.
+//!
+//! Once the controller has carried out a site's plan, it keeps a [`Tally`] for each policy. A policy's
+//! own [`step`] only adds up those tallies.
 
 mod api;
 mod candidate;
+mod eligibility;
 mod first_cover;
-mod fitness;
 mod generated;
 mod policy;
 mod prerequisite;
+mod reasons;
 mod rebalancers;
 mod site;
+mod status;
 mod tally;
 #[cfg(test)]
 mod tests;
 mod validation;
+mod writes;
 
 pub use self::{
     api::*,
     candidate::{Candidate, Outline},
     first_cover::Misfit,
     generated::{grant_of, is_dependent, is_taken_over, release},
-    policy::{Fleet, FleetPolicy, StoredPolicy},
+    policy::{Fleet, FleetPolicy, PolicyVersion, StoredPolicy},
     prerequisite::Prerequisite,
+    reasons::{PolicyReason, SkipReason, WriteReason},
     rebalancers::{RebalancerChange, rebalancer_changes},
     site::{Change, Outcome, Plan, Ruling, Site},
-    tally::{Tally, summarise},
+    status::{Observed, Report, step},
+    tally::{Applied, Finding, RebalancerFailure, SiteReport, Tallies, Tally, has_work},
+    writes::{WriteFailures, Writes},
 };

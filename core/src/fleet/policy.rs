@@ -17,14 +17,15 @@ use crate::{
     validation::{Extension, Findings, extension::parse},
 };
 
-/// One version of a SpreadPolicy. Any spec deserialises, so that a malformed one harms no other.
+/// A SpreadPolicy as the cluster has it. Any spec deserialises, so that a malformed policy does not
+/// keep the other policies from being listed.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Value")]
 pub struct StoredPolicy {
     pub id: Id,
     pub version: Version,
     pub deleting: bool,
-    /// `None` if it is invalid.
+    /// `None` if the policy is invalid.
     pub policy: Option<Arc<FleetPolicy>>,
 }
 
@@ -39,18 +40,26 @@ pub struct FleetPolicy {
     pub template: Layout,
     /// The [`Misfit`](super::Misfit)s that its status has.
     pub skipped_for_nodes: BTreeSet<String>,
-    /// Of a spread that nobody has touched since the policy wrote it.
+    /// The origin that a spread has if nobody has touched it since this policy wrote it.
     pub(super) origin: Origin,
     namespaces: Selector,
     workloads: Selector,
 }
 
-/// Every policy, with the one that wins first.
+/// One generation of one SpreadPolicy.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PolicyVersion {
+    uid: String,
+    generation: i64,
+}
+
+/// Every policy, in the order in which they win a workload.
 #[derive(Clone, Debug, Default)]
 pub struct Fleet {
     policies: Vec<Arc<FleetPolicy>>,
-    /// Those that are invalid, or being deleted. The garbage collector knows whether to orphan their spreads.
-    idle: BTreeSet<String>,
+    /// The names of the policies that are invalid or being deleted. We leave their spreads as they
+    /// are, since only the garbage collector knows whether a deletion is to orphan them.
+    inactive: BTreeSet<String>,
 }
 
 impl From<Value> for StoredPolicy {
@@ -76,11 +85,13 @@ impl Object for StoredPolicy {
 }
 
 impl FleetPolicy {
-    /// `None` if it is invalid.
+    /// Returns `None` if the policy is invalid.
     pub fn new(object: SpreadPolicy) -> Option<Self> {
         let mut found = Findings::default();
         object.check(&mut found);
-        found.errors.is_empty().then_some(())?;
+        if !found.errors.is_empty() {
+            return None;
+        }
         let SpreadPolicy { metadata, spec, status } = object;
         let (workloads, template) =
             (spec.workloads.clone().unwrap_or_default(), spec.spec_for(&any_target()));
@@ -97,6 +108,10 @@ impl FleetPolicy {
             workloads: workloads.selector.unwrap_or_default().try_into().ok()?,
             spec,
         })
+    }
+
+    pub fn version(&self) -> PolicyVersion {
+        PolicyVersion { uid: self.uid.clone(), generation: self.generation }
     }
 
     pub fn is_enforced(&self) -> bool {
@@ -122,7 +137,7 @@ impl Fleet {
         for one in stored {
             match one.policy.as_ref().filter(|_| !one.deleting) {
                 Some(policy) => fleet.policies.push(policy.clone()),
-                None => drop(fleet.idle.insert(one.id.name.clone())),
+                None => drop(fleet.inactive.insert(one.id.name.clone())),
             }
         }
         fleet
@@ -135,13 +150,13 @@ impl Fleet {
         self.policies.iter().map(|policy| &**policy)
     }
 
-    /// Those that select a namespace with these labels.
+    /// The policies that select a namespace with these labels.
     pub fn within(&self, labels: &Labels) -> Self {
         let policies = self.policies.iter().filter(|policy| policy.selects_namespace(labels));
-        Self { policies: policies.cloned().collect(), idle: self.idle.clone() }
+        Self { policies: policies.cloned().collect(), inactive: self.inactive.clone() }
     }
 
-    /// Those that are not just audited.
+    /// The policies that are not only audited.
     pub fn enforced(mut self) -> Self {
         self.policies.retain(|policy| policy.is_enforced());
         self
@@ -161,12 +176,12 @@ impl Fleet {
             && self.all().any(|one| one.is_enforced() && one.selects_namespace(labels))
     }
 
-    /// Whether it takes the nodes to rule on a workload.
+    /// Whether a ruling on a workload needs the nodes.
     pub fn needs_nodes(&self) -> bool {
         self.all().any(|policy| policy.template.strategy.always_waits())
     }
 
-    /// Whether it takes a namespace's LimitRanges to rule on its workloads.
+    /// Whether any subset has a patch. A ruling then needs the namespace's LimitRanges.
     pub fn has_patches(&self) -> bool {
         self.all().flat_map(|policy| &policy.template.subsets).any(|subset| subset.patch.is_some())
     }
@@ -175,7 +190,7 @@ impl Fleet {
         self.all().flat_map(|policy| &policy.template.subsets).flat_map(Prerequisite::of).collect()
     }
 
-    /// The RuntimeClasses that it takes to rule on these.
+    /// The RuntimeClasses that the rulings on these workloads need.
     pub fn runtime_classes(&self, workloads: &[Candidate]) -> BTreeSet<String> {
         let of_workload = |workload: &Candidate| {
             let pod = workload.pod();
@@ -186,7 +201,7 @@ impl Fleet {
 
     /// Whether what this policy has generated stays as it is.
     pub(super) fn leaves_alone(&self, policy: &str) -> bool {
-        self.idle.contains(policy)
+        self.inactive.contains(policy)
     }
 }
 

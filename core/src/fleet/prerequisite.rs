@@ -30,11 +30,11 @@ impl Prerequisite {
         ]
         .into_iter()
         .flatten()
-        // A new namespace has yet to be given it.
+        // Every namespace gets this ServiceAccount, although a new namespace may not have it yet.
         .filter(|one| *one != Self::ServiceAccount("default".into()))
     }
 
-    /// Where to look for it, for the pods of a namespace.
+    /// The resource and the name under which the pods of a namespace need this object.
     pub fn address(&self, namespace: &str) -> (ApiResource, Id) {
         match self {
             Self::ServiceAccount(name) => {

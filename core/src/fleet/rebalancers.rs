@@ -17,15 +17,25 @@ use crate::{
 
 #[derive(Clone, Debug)]
 pub enum RebalancerChange<'a> {
-    /// With a `resourceVersion` if it exists. Without a ruling, it becomes its team's own.
-    Put(Option<&'a Ruling<'a>>, Value),
+    Create {
+        ruling: &'a Ruling<'a>,
+        manifest: Value,
+    },
+    Update {
+        ruling: &'a Ruling<'a>,
+        manifest: Value,
+    },
+    /// Takes the policy's last marks off a Rebalancer that a team has made its own.
+    Disown {
+        manifest: Value,
+    },
     Delete {
         name: &'a str,
         uid: &'a str,
     },
 }
 
-/// The rulings whose workload gets a Rebalancer. No other kind's pods are ever moved.
+/// The rulings whose workload gets a Rebalancer. A policy moves only the pods of Deployments.
 fn rebalanced<'a>(rulings: &'a [Ruling<'a>]) -> impl Iterator<Item = &'a Ruling<'a>> {
     rulings.iter().filter(|Ruling { policy, workload, outcome }| {
         let is_covered = policy.is_enforced() && *outcome == Outcome::Covered;
@@ -33,9 +43,11 @@ fn rebalanced<'a>(rulings: &'a [Ruling<'a>]) -> impl Iterator<Item = &'a Ruling<
     })
 }
 
-/// `existing` are the manifests of all Rebalancers of the namespace. A team's own for a generated spread wins.
+/// `existing` are the manifests of all Rebalancers in the namespace. If a team has its own
+/// Rebalancer for a generated spread, the policy keeps none for that spread.
 pub fn rebalancer_changes<'a>(
-    (fleet, namespace): (&Fleet, &str),
+    fleet: &Fleet,
+    namespace: &str,
     rulings: &'a [Ruling<'a>],
     existing: &'a [Value],
 ) -> Vec<RebalancerChange<'a>> {
@@ -54,7 +66,7 @@ pub fn rebalancer_changes<'a>(
 
     let taken = own.iter().filter(|one| is_taken_over(one) && !is_frozen(one));
     let mut changes: Vec<_> =
-        taken.map(|one| RebalancerChange::Put(None, release((*one).clone()))).collect();
+        taken.map(|one| RebalancerChange::Disown { manifest: release((*one).clone()) }).collect();
     for ruling in rebalanced(rulings) {
         let (target, name) = (&ruling.workload.target, generated_name(&ruling.workload.target));
         if own.iter().any(|one| {
@@ -67,7 +79,8 @@ pub fn rebalancer_changes<'a>(
         let essence = |one: &Value| (RebalancerSpec::deserialize(&one["spec"]).ok(), grant_of(one));
         changes.extend(match old {
             Some(old) if is_frozen(old) || essence(old) == essence(&new) => None,
-            _ => Some(RebalancerChange::Put(Some(ruling), new)),
+            Some(_) => Some(RebalancerChange::Update { ruling, manifest: new }),
+            None => Some(RebalancerChange::Create { ruling, manifest: new }),
         });
     }
     let unwanted = generated.into_iter().filter(|(_, one)| is_dependent(one) && !is_frozen(one));
@@ -78,7 +91,8 @@ pub fn rebalancer_changes<'a>(
     changes
 }
 
-/// The `Ready` of the workload's Rebalancer, if this policy keeps that and it is false.
+/// The `Ready` condition of the workload's Rebalancer, if the condition is false and this policy
+/// keeps the Rebalancer.
 pub(super) fn failure(
     policy: &FleetPolicy,
     target: &Target,

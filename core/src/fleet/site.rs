@@ -7,7 +7,10 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Candidate, Fleet, FleetPolicy, Misfit, Prerequisite, fitness, policy::is_opted_out};
+use super::{
+    Candidate, Fleet, FleetPolicy, Misfit, Prerequisite, SkipReason, eligibility,
+    policy::is_opted_out,
+};
 use crate::{
     condition::Verdict,
     objects::{Labels, Node, RuntimeClass, Target},
@@ -19,15 +22,16 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 pub struct Site<'a> {
     pub labels: &'a Labels,
-    /// Why admission never sees its pods, if it does not.
-    pub unseen: Option<&'a Verdict>,
-    /// Read before its workloads, so that none is for a workload too new to be among those.
+    /// Why admission never sees the namespace's pods, if it does not.
+    pub unseen: Option<&'a Verdict<SkipReason>>,
+    /// Read these before the workloads. Otherwise the spread of a new workload could be here while
+    /// the workload is not, and that spread would be deleted.
     pub spreads: &'a [Arc<Spread>],
-    /// Only a `Fixed` policy looks at them. Empty if they are not known.
+    /// Only a `Fixed` policy needs the nodes. The list is empty if they are not known.
     pub nodes: &'a [&'a Node],
     pub runtime_classes: &'a [RuntimeClass],
     pub limit_ranges: &'a [Value],
-    /// Those of the fleet's that do not exist.
+    /// The fleet's prerequisites that do not exist.
     pub missing: &'a [Prerequisite],
 }
 
@@ -41,15 +45,16 @@ pub struct Ruling<'a> {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
-    /// It gets the policy's spread, or under Audit it would.
+    /// The workload gets the policy's spread, or would get it if the policy were not only audited.
     Covered,
     OptedOut,
-    /// With the name of that spread.
+    /// The workload or its owner has a spread of its own, with this name.
     OwnSpread(String),
-    /// With the name of the policy that wins.
+    /// The policy of this name wins the workload.
     Outranked(String),
-    /// With what the policy's status must remember, if the nodes were the reason.
-    Skipped(Verdict, Option<Misfit>),
+    /// The workload is not eligible. If the nodes were the reason, the policy's status must
+    /// remember the misfit.
+    Skipped(Verdict<SkipReason>, Option<Misfit>),
 }
 
 #[derive(Clone, Debug)]
@@ -58,13 +63,13 @@ pub enum Change<'a> {
     Update(&'a FleetPolicy, &'a Target, &'a Spread),
     Delete(&'a Spread),
     /// Takes the policy's last marks off a spread that a team has made its own.
-    Release(&'a Spread),
+    Disown(&'a Spread),
 }
 
 #[derive(Debug, Default)]
 pub struct Plan<'a> {
     pub rulings: Vec<Ruling<'a>>,
-    /// Those first whose pods are waiting.
+    /// The changes to spreads that have pending pods come first.
     pub changes: Vec<Change<'a>>,
 }
 
@@ -90,13 +95,14 @@ impl<'a> Site<'a> {
             for policy in
                 fleet.all().filter(|policy| self.is_selected_by(policy) && policy.selects(workload))
             {
-                let outcome = match (own, winner) {
-                    _ if is_opted_out(self.labels) || is_opted_out(&workload.labels) => {
-                        Outcome::OptedOut
-                    }
-                    (Some(own), _) => Outcome::OwnSpread(own.to_string()),
-                    (None, Some(winner)) => Outcome::Outranked(winner.name.clone()),
-                    (None, None) => self.judge(policy, workload, existing),
+                let outcome = if is_opted_out(self.labels) || is_opted_out(&workload.labels) {
+                    Outcome::OptedOut
+                } else if let Some(own) = own {
+                    Outcome::OwnSpread(own.to_string())
+                } else if let Some(winner) = winner {
+                    Outcome::Outranked(winner.name.clone())
+                } else {
+                    self.judge(policy, workload, existing)
                 };
                 if policy.is_enforced() {
                     winner.get_or_insert(policy);
@@ -114,7 +120,8 @@ impl<'a> Site<'a> {
         }
         let generated =
             self.spreads.iter().filter(|spread| spread.origin().is_some() && !is_frozen(spread));
-        // One that was orphaned is no policy's to delete, but it makes way for a team's own.
+        // A spread that was orphaned by its policy is deleted only to make way for a team's own
+        // spread.
         let is_replaced =
             |spread: &Spread| spread.in_force().is_some_and(|it| own.contains_key(&it.target));
         let unwanted = generated.filter(|spread| {
@@ -122,7 +129,7 @@ impl<'a> Site<'a> {
         });
         plan.changes.extend(unwanted.map(|spread| Change::Delete(spread)));
         let taken = self.spreads.iter().filter(|spread| spread.needs_release());
-        plan.changes.extend(taken.map(|spread| Change::Release(spread)));
+        plan.changes.extend(taken.map(|spread| Change::Disown(spread)));
         plan.changes.sort_by_key(|change| {
             change.spread().is_none_or(|one| one.status.pending_pods < Some(1))
         });
@@ -148,7 +155,7 @@ impl<'a> Site<'a> {
                 "WorkloadSpread {:?} has the name that its spread would get",
                 other.id.name
             );
-            return Outcome::Skipped(Verdict::no("NameTaken", why), None);
+            return Outcome::Skipped(Verdict::no(SkipReason::NameTaken, why), None);
         }
         let for_nodes = |misfit: Misfit| Outcome::Skipped(misfit.verdict(policy), Some(misfit));
         if let Some(misfit) = Misfit::recall(policy, workload) {
@@ -160,7 +167,7 @@ impl<'a> Site<'a> {
         }
         let pod = UnplacedPod::new(&template).with_runtime_classes(self.runtime_classes.to_vec());
         let present = existing.and_then(Spread::in_force).map(|present| &**present);
-        let harm = || fitness::obstacle(self, &policy.template, workload, &pod, present);
+        let harm = || eligibility::obstacle(self, &policy.template, workload, &pod, present);
         match self.unseen.cloned().or_else(harm) {
             Some(why) => Outcome::Skipped(why, None),
             None if policy.template.strategy.always_waits() => {
@@ -171,40 +178,50 @@ impl<'a> Site<'a> {
         }
     }
 
-    /// Whether a skip may end through an object that no watch of policies, namespaces or workloads
-    /// tells of, so that it must be looked at again.
-    pub fn may_lapse(&self, outcome: &Outcome) -> bool {
+    /// Whether a skip may end because of an object that we do not watch, such as a ServiceAccount.
+    /// The workload must then be judged again from time to time.
+    pub(super) fn may_lapse(&self, outcome: &Outcome) -> bool {
         let Outcome::Skipped(why, None) = outcome else { return false };
         self.unseen.is_some()
             || match why.reason {
-                "InvalidPatch" => !(self.missing.is_empty() && self.limit_ranges.is_empty()),
-                "SubsetCannotFit" => !self.runtime_classes.is_empty(),
+                SkipReason::InvalidPatch => {
+                    !(self.missing.is_empty() && self.limit_ranges.is_empty())
+                }
+                SkipReason::SubsetCannotFit => !self.runtime_classes.is_empty(),
                 _ => false,
             }
     }
 }
 
 impl<'a> Change<'a> {
-    /// The one that it changes or deletes.
+    /// The spread that exists already, and is changed or deleted.
     pub fn spread(&self) -> Option<&'a Spread> {
         match self {
             Self::Create(..) => None,
-            Self::Update(.., spread) | Self::Delete(spread) | Self::Release(spread) => Some(spread),
+            Self::Update(.., spread) | Self::Delete(spread) | Self::Disown(spread) => Some(spread),
+        }
+    }
+
+    /// The policy whose spec the change writes.
+    pub(super) fn policy(&self) -> Option<&'a FleetPolicy> {
+        match self {
+            Self::Create(policy, _) | Self::Update(policy, ..) => Some(policy),
+            Self::Delete(_) | Self::Disown(_) => None,
         }
     }
 
     pub fn target(&self) -> Option<&'a Target> {
         match self {
             Self::Create(_, target) | Self::Update(_, target, _) => Some(target),
-            Self::Delete(spread) => spread.layout.as_ref().ok().map(|policy| &policy.target),
-            Self::Release(_) => None,
+            Self::Delete(spread) => spread.layout.as_ref().ok().map(|layout| &layout.target),
+            Self::Disown(_) => None,
         }
     }
 
     pub fn name(&self) -> String {
         match self {
             Self::Create(_, target) | Self::Update(_, target, _) => generated_name(target),
-            Self::Delete(spread) | Self::Release(spread) => spread.id.name.clone(),
+            Self::Delete(spread) | Self::Disown(spread) => spread.id.name.clone(),
         }
     }
 }

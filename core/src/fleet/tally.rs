@@ -1,214 +1,203 @@
-//! A policy's status, from what was found in each namespace.
+//! What the reconcile of one namespace leaves for the policies' statuses, and when the next is needed.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde_json::Value;
 
-use super::{FleetPolicy, Outcome, Problem, Ruling, SpreadPolicyStatus, rebalancers};
+use super::{
+    Fleet, FleetPolicy, Outcome, PolicyVersion, Problem, Ruling, Site, StoredPolicy, WriteFailures,
+    WriteReason, rebalancers,
+};
 use crate::{
-    api::to_i32,
-    condition::{Verdict, is_unready},
-    objects::{Id, Target},
+    condition::{Reason, Verdict},
+    objects::{Namespace, Target},
     spread::{Spread, generated_name},
 };
 
-const MAX_PROBLEMS: usize = 10;
-/// They take some 300 KiB of the 1.5 MiB that an object may have.
-const MAX_MISFITS: usize = 10_000;
+pub(super) const MAX_PROBLEMS: usize = 10;
 const MAX_MESSAGE_BYTES: usize = 400;
+
+/// The tally of each policy that selects a namespace.
+pub type Tallies = HashMap<PolicyVersion, Tally>;
+
+/// What the last reconcile of a namespace found, or the error that it ended with.
+pub type Finding = Result<Tallies, String>;
 
 /// What one version of a policy makes of one namespace.
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
-    namespace: String,
-    /// The workloads that are to have its spread, each with why that cannot be written.
-    covered: Vec<(Target, Option<Verdict>)>,
-    /// Those whose Rebalancer cannot be written.
-    unwritten: Vec<Problem>,
-    /// Those whose Rebalancer is not `Ready` although it could be.
-    blocked: Vec<Problem>,
-    /// Of all the others.
-    counts: SpreadPolicyStatus,
+    pub(super) namespace: String,
+    pub(super) covered: Vec<Covered>,
+    pub(super) skipped: i32,
+    pub(super) opted_out: i32,
+    pub(super) own_spreads: i32,
+    pub(super) outranked: i32,
+    /// The [`Misfit`](super::Misfit)s that the policy's status must remember.
+    pub(super) skipped_for_nodes: Vec<String>,
+    pub(super) unwritten_rebalancers: Vec<Problem>,
+    /// The Rebalancers that are not `Ready`, unless their workload chose that.
+    pub(super) unready_rebalancers: Vec<Problem>,
+    /// The first problems that do not by themselves make the policy unready: skipped workloads, and
+    /// workloads that chose not to be rebalanced.
+    pub(super) notices: Vec<Problem>,
+}
+
+/// A workload that is to have the policy's spread.
+#[derive(Clone, Debug)]
+pub(super) struct Covered {
+    pub target: Target,
+    /// Why the spread cannot be written, if it cannot.
+    pub failure: Option<Verdict<WriteReason>>,
+}
+
+/// What came of carrying out the plan for a namespace.
+#[derive(Clone, Copy)]
+pub struct Applied<'a> {
+    pub namespace: &'a str,
+    pub rulings: &'a [Ruling<'a>],
+    pub spread_failures: &'a WriteFailures,
+    /// The manifests of all Rebalancers in the namespace.
+    pub rebalancers: &'a [Value],
+    pub rebalancer_failures: &'a [RebalancerFailure<'a>],
+}
+
+/// A workload whose Rebalancer cannot be written.
+pub struct RebalancerFailure<'a> {
+    pub ruling: &'a Ruling<'a>,
+    /// What the API server answered.
+    pub answer: String,
+}
+
+pub struct SiteReport {
+    pub tallies: Tallies,
+    /// Whether a tally depends on something that no watch reports, such as a quota, a ServiceAccount
+    /// or the message of a Rebalancer.
+    pub needs_recheck: bool,
+}
+
+/// Whether a namespace needs a reconcile, as far as the caches know.
+pub fn has_work<'a>(
+    policies: impl Iterator<Item = &'a StoredPolicy>,
+    namespace: Option<&Namespace>,
+    last_finding: Option<&Finding>,
+    spreads: &[Arc<Spread>],
+) -> bool {
+    let mut policies = policies.filter_map(|stored| stored.policy.as_ref());
+    let is_selected = namespace.is_some_and(|namespace| {
+        policies.any(|policy| policy.selects_namespace(&namespace.labels))
+    });
+    // A namespace that is no longer selected, and has no generated spread, may still have a generated
+    // Rebalancer to delete.
+    let was_selected = matches!(last_finding, Some(Ok(tallies)) if !tallies.is_empty());
+    is_selected
+        || was_selected
+        || spreads.iter().any(|spread| spread.is_dependent || spread.origin().is_some())
+}
+
+impl Site<'_> {
+    /// `fleet` has only the policies that select this namespace.
+    pub fn report(&self, fleet: &Fleet, applied: Applied<'_>) -> SiteReport {
+        let tallies: Tallies =
+            fleet.all().map(|policy| (policy.version(), Tally::new(policy, applied))).collect();
+        let needs_recheck = applied.rulings.iter().any(|ruling| self.may_lapse(&ruling.outcome))
+            || applied.spread_failures.has_refusals()
+            || !applied.rebalancer_failures.is_empty()
+            || tallies.values().any(|tally| !tally.unready_rebalancers.is_empty());
+        SiteReport { tallies, needs_recheck }
+    }
 }
 
 impl Tally {
-    /// `failure` says why the spread of this name cannot be written, if it cannot.
-    pub fn new<'a>(
-        namespace: &str,
-        rulings: impl Iterator<Item = &'a Ruling<'a>>,
-        failure: impl Fn(&str) -> Option<Verdict>,
-    ) -> Self {
+    pub(super) fn new(policy: &FleetPolicy, applied: Applied<'_>) -> Self {
+        let namespace = applied.namespace;
         let mut tally = Self { namespace: namespace.into(), ..Self::default() };
-        for Ruling { policy, workload, outcome } in rulings {
-            let (counts, target) = (&mut tally.counts, &workload.target);
-            match outcome {
-                Outcome::Covered => {
-                    tally.covered.push((target.clone(), failure(&generated_name(target))))
-                }
-                Outcome::OptedOut => counts.opted_out += 1,
-                Outcome::OwnSpread(_) => counts.own_spreads += 1,
-                Outcome::Outranked(_) => counts.outranked += 1,
-                Outcome::Skipped(why, misfit) => {
-                    // An audit covers nothing, so the look that counts is yet to come.
-                    let lasting = misfit.iter().filter(|_| policy.is_enforced());
-                    counts.skipped_for_nodes.extend(lasting.map(ToString::to_string));
-                    counts.skipped += 1;
-                    counts.problems.push(problem(namespace, target, why.reason, &why.message));
-                    counts.problems.truncate(MAX_PROBLEMS);
-                }
+        for ruling in applied.rulings.iter().filter(|ruling| ruling.policy.uid == policy.uid) {
+            tally.add_ruling(ruling, applied.spread_failures);
+        }
+        for RebalancerFailure { ruling, answer } in applied.rebalancer_failures {
+            if ruling.policy.uid == policy.uid {
+                let why =
+                    Verdict::no(WriteReason::WriteFailed, format!("Its Rebalancer: {answer}"));
+                tally.unwritten_rebalancers.push(Problem::of(
+                    namespace,
+                    &ruling.workload.target,
+                    &why,
+                ));
             }
         }
+        for Covered { target, .. } in &tally.covered {
+            let Some(ready) = rebalancers::failure(policy, target, applied.rebalancers) else {
+                continue;
+            };
+            let message = format!("Its Rebalancer: {}", ready.message);
+            let problem = Problem::new(namespace, target, &ready.reason, &message);
+            match Severity::of_rebalancer(&ready) {
+                Severity::Ignored => {}
+                Severity::Notice => tally.notices.push(problem),
+                Severity::Failure => tally.unready_rebalancers.push(problem),
+            }
+        }
+        tally.notices.truncate(MAX_PROBLEMS);
         tally
     }
 
-    /// Notes that a workload's Rebalancer cannot be written.
-    pub fn add_failure(&mut self, target: &Target, why: &Verdict) {
-        self.unwritten.push(problem(&self.namespace, target, why.reason, &why.message));
-    }
-
-    /// Notes the policy's Rebalancers that are not `Ready`, given the manifests of all in the namespace.
-    pub fn add_rebalancers(&mut self, policy: &FleetPolicy, existing: &[Value]) {
-        for (target, _) in &self.covered {
-            let Some(ready) = rebalancers::failure(policy, target, existing) else { continue };
-            let message = format!("Its Rebalancer: {}", ready.message);
-            let found = problem(&self.namespace, target, &ready.reason, &message);
-            match ready.reason.as_str() {
-                // The spread's own status tells these, and with less delay.
-                "SpreadNotFound" | "TargetNotFound" => {}
-                // The workload's own choice, which is listed as a skip is.
-                "SurgeForbidden" | "PodsLeftAlone" => self.counts.problems.push(found),
-                _ => self.blocked.push(found),
+    fn add_ruling(&mut self, ruling: &Ruling<'_>, failures: &WriteFailures) {
+        let target = &ruling.workload.target;
+        match &ruling.outcome {
+            Outcome::Covered => {
+                let failure = failures.of(&generated_name(target));
+                self.covered.push(Covered { target: target.clone(), failure });
             }
-        }
-        self.counts.problems.truncate(MAX_PROBLEMS);
-    }
-
-    /// Whether it quotes a Rebalancer's failure, whose message can change unannounced.
-    pub fn is_blocked(&self) -> bool {
-        !self.blocked.is_empty()
-    }
-}
-
-/// The status and `Ready`. `unjudged` is how many of its namespaces have no tally yet.
-pub fn summarise(
-    policy: &FleetPolicy,
-    (tallies, unjudged): (&[&Tally], usize),
-    spread: impl Fn(&Id) -> Option<Arc<Spread>>,
-) -> (SpreadPolicyStatus, Verdict) {
-    let (mut status, mut unwritten) = (SpreadPolicyStatus::default(), Vec::new());
-    for Tally { namespace, covered, counts, unwritten: refused, .. } in tallies {
-        unwritten.extend_from_slice(refused);
-        status.skipped += counts.skipped;
-        status.opted_out += counts.opted_out;
-        status.own_spreads += counts.own_spreads;
-        status.outranked += counts.outranked;
-        status.workloads += to_i32(covered.len() as u64);
-        for (target, failure) in covered {
-            let spread = spread(&Id::new(namespace, generated_name(target)));
-            let spread = spread.filter(|spread| policy.is_kept_by(spread));
-            let conditions = spread.iter().flat_map(|spread| {
-                spread
-                    .status
-                    .conditions
-                    .iter()
-                    .filter(|one| one.observed_generation == Some(spread.generation))
-            });
-            let unready = conditions.clone().find(|one| is_unready(one));
-            match (&spread, unready) {
-                _ if !policy.is_enforced() => status.covered += 1,
-                // The controller of spreads has yet to see a new workload, or we to see that it is gone.
-                (_, Some(unready)) if unready.reason == "TargetNotFound" => status.updating += 1,
-                (_, Some(unready)) => {
-                    status.covered += 1;
-                    status.not_ready += 1;
-                    status.problems.push(problem(
-                        namespace,
-                        target,
-                        &unready.reason,
-                        &unready.message,
-                    ));
-                    status.problems.truncate(MAX_PROBLEMS);
+            Outcome::OptedOut => self.opted_out += 1,
+            Outcome::OwnSpread(_) => self.own_spreads += 1,
+            Outcome::Outranked(_) => self.outranked += 1,
+            Outcome::Skipped(why, misfit) => {
+                // An audit remembers no skip. The nodes are judged when the policy is first enforced.
+                if ruling.policy.is_enforced() {
+                    self.skipped_for_nodes.extend(misfit.as_ref().map(ToString::to_string));
                 }
-                (Some(spread), None) if spread.is_counted() => status.covered += 1,
-                _ => {
-                    status.updating += 1;
-                    let failure = failure.as_ref().filter(|_| spread.is_none());
-                    unwritten.extend(
-                        failure.map(|why| problem(namespace, target, why.reason, &why.message)),
-                    );
+                self.skipped += 1;
+                if self.notices.len() < MAX_PROBLEMS {
+                    self.notices.push(Problem::of(&self.namespace, target, why));
                 }
             }
         }
     }
-    status.workloads += status.skipped + status.opted_out + status.own_spreads + status.outranked;
-    let skipped = tallies.iter().flat_map(|tally| &tally.counts.problems);
-    let blocked = Vec::from_iter(tallies.iter().flat_map(|tally| tally.blocked.clone()));
-    let problems = unwritten.iter().chain(&status.problems).chain(&blocked).chain(skipped);
-    status.problems = problems.take(MAX_PROBLEMS).cloned().collect();
-    // A namespace without a tally may have any of those that the status has so far.
-    let earlier = policy.skipped_for_nodes.iter().filter(|_| unjudged > 0);
-    let misfits = tallies.iter().flat_map(|tally| &tally.counts.skipped_for_nodes).chain(earlier);
-    status.skipped_for_nodes =
-        BTreeSet::from_iter(misfits).into_iter().take(MAX_MISFITS).cloned().collect();
-    let ready = ready(policy, &status, (unwritten.len(), blocked.len()), unjudged);
-    (status, ready)
 }
 
-fn ready(
-    policy: &FleetPolicy,
-    status: &SpreadPolicyStatus,
-    (unwritten, blocked): (usize, usize),
-    unjudged: usize,
-) -> Verdict {
-    let SpreadPolicyStatus { workloads, covered, not_ready, updating, skipped, .. } = *status;
-    let first =
-        status.problems.first().map(|Problem { namespace, kind, name, message, .. }| {
-            format!("such as {kind} {namespace}/{name}: {message}")
-        });
-    let first = first.unwrap_or_default();
-    let share = format!("{covered} of {workloads} workload(s)");
-    let share = if skipped > 0 {
-        format!("{share}; {skipped} skipped, as status.problems says")
-    } else {
-        share
-    };
-    if unwritten > 0 {
-        Verdict::no(
-            "SpreadsNotWritten",
-            format!("{unwritten} spread(s) or Rebalancer(s) cannot be written, {first}"),
-        )
-    } else if not_ready > 0 {
-        Verdict::no("SpreadsNotReady", format!("{not_ready} spread(s) are not Ready, {first}"))
-    } else if blocked > 0 {
-        Verdict::no(
-            "RebalancersNotReady",
-            format!("{blocked} Rebalancer(s) are not Ready, {first}"),
-        )
-    } else if unjudged > 0 || updating > 0 {
-        Verdict::no(
-            "Progressing",
-            format!("{unjudged} namespace(s) and {updating} workload(s) are yet to be reached"),
-        )
-    } else if !policy.is_enforced() {
-        Verdict::yes("Auditing", format!("Enforce would cover {share}"))
-    } else if covered == 0 && skipped > 0 {
-        Verdict::no(
-            "AllSkipped",
-            format!("It covers nothing, and skips {skipped} workload(s), {first}"),
-        )
-    } else if policy.template.is_paused {
-        Verdict::yes("Paused", format!("New pods start unplaced in {share}"))
-    } else {
-        Verdict::yes("Enforcing", format!("It covers {share}"))
+/// What an unready Rebalancer means for its policy.
+enum Severity {
+    Ignored,
+    Notice,
+    Failure,
+}
+
+impl Severity {
+    fn of_rebalancer(ready: &Condition) -> Self {
+        match ready.reason.as_str() {
+            // The spread's own status reports these two, and with less delay.
+            "SpreadNotFound" | "TargetNotFound" => Self::Ignored,
+            // These two are the workload's own choice.
+            "SurgeForbidden" | "PodsLeftAlone" => Self::Notice,
+            _ => Self::Failure,
+        }
     }
 }
 
-fn problem(namespace: &str, target: &Target, reason: &str, message: &str) -> Problem {
-    Problem {
-        namespace: namespace.into(),
-        kind: target.kind.name().into(),
-        name: target.name.clone(),
-        reason: reason.into(),
-        message: message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].into(),
+impl Problem {
+    pub(super) fn of(namespace: &str, target: &Target, why: &Verdict<impl Reason>) -> Self {
+        Self::new(namespace, target, why.reason.name(), &why.message)
+    }
+
+    /// `reason` is text, because a problem may quote the stored condition of a spread or a Rebalancer.
+    pub(super) fn new(namespace: &str, target: &Target, reason: &str, message: &str) -> Self {
+        Self {
+            namespace: namespace.into(),
+            kind: target.kind.name().into(),
+            name: target.name.clone(),
+            reason: reason.into(),
+            message: message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].into(),
+        }
     }
 }

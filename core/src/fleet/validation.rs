@@ -60,7 +60,8 @@ impl SpreadPolicySpec {
         self.rebalance.as_ref()?.drain.as_ref()
     }
 
-    /// What it stores for each workload. Closing a subset must never be refused for its size.
+    /// How much the policy stores for each workload. Pauses and closures are not counted, because
+    /// closing a subset must never be refused for its size.
     fn copied_bytes(&self) -> usize {
         let mut spec = self.spec_for(&any_target());
         Switches::default().set(&mut spec);
@@ -77,10 +78,11 @@ impl SpreadPolicySpec {
         Findings { errors, warnings }
     }
 
-    /// What is probably not meant, whatever the workload.
+    /// Warns of what is probably a mistake, whatever the workload.
     pub fn warnings(&self, nodes: Option<&[Node]>) -> Violations {
         let context = Context { nodes, stored: &self.template.subsets, ..Context::default() };
-        // A policy's pods move on unless it is Fixed, so it reaches the subsets that an Adaptive spread does.
+        // Unless a policy is Fixed, its pods move on from a subset that does not take them. So it
+        // is judged as an Adaptive spread, which reaches the same subsets.
         let mut spec = self.spec_for(&any_target());
         spec.schedule_strategy.get_or_insert_default().type_.get_or_insert(StrategyType::Adaptive);
         let found = in_template(validation::warnings(&spec, context));
@@ -92,7 +94,7 @@ pub(super) fn any_target() -> Target {
     Target { kind: Kind::Deployment, name: "any".into() }
 }
 
-/// What was found in a spread, by its field in a policy.
+/// Renames the fields of a spread's violations to the fields that they have in a policy.
 pub(super) fn in_template(found: Violations) -> impl Iterator<Item = Violation> {
     below("spec.template", found)
 }

@@ -12,8 +12,9 @@ use spread_core::{
 
 use crate::{at, config};
 
-/// How long a harmed pod takes to turn unready. Its probe says so.
-const PROBE: i64 = 3;
+/// How long a harmed pod takes to turn unready, which is how long its readiness probe takes to
+/// fail.
+const PROBE_SECONDS: i64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Change {
@@ -26,7 +27,7 @@ enum Change {
 enum Step {
     Second,
     Edit(Change),
-    /// Only the calls that failed are forgotten.
+    /// The controller forgets which calls failed. Everything else is in the status and on the pods.
     RestartController,
     Evict(usize),
     /// A pod that was harmed is ready for a second.
@@ -48,7 +49,7 @@ fn step() -> impl Strategy<Value = Step> {
 
 struct Server {
     pod: Endpoint,
-    /// What it runs with, and since when.
+    /// The change that the server runs with, and the second at which it took that change.
     runs: Option<(Change, i64)>,
 }
 
@@ -75,7 +76,7 @@ fn server(name: usize, now: i64) -> Server {
         pod: Endpoint {
             pod,
             has_started: true,
-            probe_seconds: PROBE as u32,
+            probe_seconds: PROBE_SECONDS as u32,
             ..Endpoint::default()
         },
         runs: None,
@@ -94,7 +95,7 @@ impl Server {
 
     fn probe(&mut self, now: i64) {
         let is_harmed =
-            matches!(self.runs, Some((Change::Harms(_), since)) if now - since >= PROBE);
+            matches!(self.runs, Some((Change::Harms(_), since)) if now - since >= PROBE_SECONDS);
         if is_harmed && self.pod.is_ready() {
             (self.pod.pod.ready_since, self.pod.unready_since) = (None, Some(at(now)));
         } else if matches!(self.runs, Some((Change::Good(_), _))) {
@@ -156,7 +157,7 @@ impl World {
 
         for pod in wave.pods {
             let i: usize = pod.id.name.parse().unwrap();
-            let push = config.push_at(pod, &BTreeMap::new(), Some(at(self.now)), wave.is_change);
+            let push = config.push(pod, &BTreeMap::new(), at(self.now), wave.is_change);
             let was_well = pod.is_ready() && (pod.annotations.is_empty() || !pod.labels.is_empty());
             self.victims.extend((was_well && !matches!(self.change, Change::Good(_))).then_some(i));
             if matches!(self.change, Change::Fails(_)) || (i == 0 && self.has_broken) {

@@ -1,10 +1,10 @@
-//! Whether a policy's spread would harm a workload, whatever nodes there are.
+//! Whether a workload is eligible for a policy's spread, whatever nodes there are.
 //!
-//! Nobody has looked at this workload and this spread together, so what would be a warning on a
-//! team's own spread is reason to leave the workload alone. A lack of nodes is no such reason: a pod
-//! that a subset does not take moves on by itself.
+//! No person has reviewed this workload and this spread together. So whatever would be a warning on
+//! a team's own spread is a reason to skip the workload. A lack of nodes is no such reason, because a
+//! pod that a subset does not take moves on by itself.
 
-use super::{Candidate, Prerequisite, Site, validation::in_template};
+use super::{Candidate, Prerequisite, Site, SkipReason, validation::in_template};
 use crate::{
     condition::Verdict,
     json::{entries, items},
@@ -15,67 +15,76 @@ use crate::{
     validation::{self, Context},
 };
 
-/// A workload may grow. At this size the shares of any subsets show.
+/// The replica count at which topology conflicts are judged. A workload may grow, and at this size
+/// every subset has its share of the pods.
 const ANY_SIZE: u64 = 100;
 
 /// Why the workload must not get this spread, if it must not.
 ///
-/// `pod` is the workload's, and `present` the generated spread that it has so far.
+/// `pod` is the workload's pod, and `present` is the generated spread that the workload has so far.
 pub(super) fn obstacle(
     site: &Site<'_>,
-    policy: &Layout,
+    layout: &Layout,
     workload: &Candidate,
     pod: &UnplacedPod,
     present: Option<&Layout>,
-) -> Option<Verdict> {
-    let wrong = harmful_patches(site, policy, workload, present);
+) -> Option<Verdict<SkipReason>> {
+    let wrong = harmful_patches(site, layout, workload, present);
     if !wrong.is_empty() {
         let why = Violations(in_template(wrong).collect()).to_string();
-        return Some(Verdict::no("InvalidPatch", why));
+        return Some(Verdict::no(SkipReason::InvalidPatch, why));
     }
     let affinity = &workload.template()["spec"]["affinity"]["podAffinity"];
     if items(&affinity["requiredDuringSchedulingIgnoredDuringExecution"]).next().is_some()
-        && policy.subsets.iter().any(|subset| subset.required().is_some())
+        && layout.subsets.iter().any(|subset| subset.required().is_some())
     {
         let why = "Its pods must run beside others, which may be outside a subset; give it a spread of its own";
-        return Some(Verdict::no("PodAffinity", why));
+        return Some(Verdict::no(SkipReason::PodAffinity, why));
     }
     let contradiction = |i: usize| {
-        unfit(policy, i, &Fit::Never(pod.needs(Some(&policy.subsets[i])).contradiction()?))
+        let fit = Fit::Never(pod.needs(Some(&layout.subsets[i])).contradiction()?);
+        Some(Verdict::no(SkipReason::SubsetCannotFit, unfit(layout, i, &fit)?.message))
     };
-    subsets_in_use(policy)
+    subsets_in_use(layout)
         .find_map(contradiction)
-        .or_else(|| validation::check_selector(&workload.manifest))
         .or_else(|| {
-            Some(Verdict::no("TopologyConflict", validation::conflict(policy, pod, ANY_SIZE)?))
+            let why = validation::check_selector(&workload.manifest)?.message;
+            Some(Verdict::no(SkipReason::InvalidSelector, why))
+        })
+        .or_else(|| {
+            Some(Verdict::no(
+                SkipReason::TopologyConflict,
+                validation::conflict(layout, pod, ANY_SIZE)?,
+            ))
         })
 }
 
 /// The subsets whose cap is above 0.
-pub(super) fn subsets_in_use(policy: &Layout) -> impl Iterator<Item = usize> {
-    (0..policy.subsets.len()).filter(|i| policy.sequence.cap(*i, 1) != Some(0))
+pub(super) fn subsets_in_use(layout: &Layout) -> impl Iterator<Item = usize> {
+    (0..layout.subsets.len()).filter(|i| layout.sequence.cap(*i, 1) != Some(0))
 }
 
-/// The patches that would get its pods refused, or out of their Services.
+/// The patches that would get the workload's pods refused, or take them out of their Services.
 fn harmful_patches(
     site: &Site<'_>,
-    policy: &Layout,
+    layout: &Layout,
     workload: &Candidate,
     present: Option<&Layout>,
 ) -> Violations {
-    let mut wrong = validation::check_patches(&policy.subsets, Some(&workload.manifest));
+    let mut wrong = validation::check_patches(&layout.subsets, Some(&workload.manifest));
     if !wrong.is_empty() {
         return wrong;
     }
-    // A patch that its spread has already stays, also if the pod has outgrown a limit that it sets.
+    // A patch that the workload's spread has already is accepted, even if the pod has since
+    // outgrown a limit that the patch sets.
     let context = Context {
         workload: Some(&workload.manifest),
         limit_ranges: site.limit_ranges,
         stored: present.map_or(&[], |present| &present.subsets),
         ..Context::default()
     };
-    wrong = validation::refusals(&policy.subsets, context);
-    for (i, subset) in policy.subsets.iter().enumerate() {
+    wrong = validation::refusals(&layout.subsets, context);
+    for (i, subset) in layout.subsets.iter().enumerate() {
         let Some(patch) = &subset.patch else { continue };
         let field = format!("spec.subsets[{i}].patch");
         for missing in Prerequisite::of(subset).filter(|one| site.missing.contains(one)) {

@@ -1,0 +1,94 @@
+//! The reasons of a SpreadPolicy's `Ready` condition, and of the entries in its `status.problems`.
+
+use crate::condition::{READY, Unreached, reasons};
+
+/// These reasons are listed for single workloads, and are no condition of the policy.
+const PROBLEMS: &str = "status.problems";
+
+reasons! {
+    /// Why a SpreadPolicy is `Ready`, or is not.
+    pub enum PolicyReason for READY {
+        /// Every spread of the policy is up to date, counted and `Ready`.
+        Enforcing,
+        /// Every spread of the policy is up to date and paused, so new pods start unplaced.
+        Paused,
+        /// The policy has `mode: Audit`. It keeps no spreads, and its status says what it would cover.
+        Auditing,
+        /// A change is on its way to some namespaces or workloads.
+        Progressing,
+        /// Some of the policy's spreads are not `Ready`. `status.problems` says why.
+        SpreadsNotReady,
+        /// Some of the policy's Rebalancers are not `Ready`. `status.problems` says why.
+        RebalancersNotReady,
+        /// The API server refuses a spread or a Rebalancer, or stores another spec, as Kruise's CRD
+        /// does. `status.problems` says which.
+        SpreadsNotWritten,
+        /// The policy has `rebalance`, and Rebalancers are not served. Set the chart's
+        /// `rebalancer.enabled`.
+        RebalancerDisabled,
+        /// The policy covers no workload, and skips at least one. `status.problems` says why.
+        AllSkipped,
+        /// New pods do not reach the webhook. Check the webhook's pods, and the network between the
+        /// API server and them.
+        WebhookUnreachable,
+        /// A namespace that the policy selects cannot be read. The message names the namespace, and
+        /// quotes the API server's answer.
+        ReconcileFailed,
+    }
+}
+
+reasons! {
+    /// Why a SpreadPolicy gives no spread to a workload that it wins.
+    pub enum SkipReason for PROBLEMS {
+        /// A subset contradicts the pod's own rules, whatever nodes there are. Change either, or give
+        /// the workload a spread of its own.
+        SubsetCannotFit,
+        /// A subset's patch cannot work with the pod template, changes one of its labels, or names a
+        /// ServiceAccount, PriorityClass or RuntimeClass that does not exist.
+        InvalidPatch,
+        /// The workload's selector rules out the label `workloadspread.io/checked`, which every placed
+        /// pod needs.
+        InvalidSelector,
+        /// The workload's pods must run beside other pods, and a subset has a required term. They follow
+        /// those pods instead, unless the workload gets a spread of its own.
+        PodAffinity,
+        /// The subsets' terms would defeat or block a `DoNotSchedule` constraint, be it the pod
+        /// template's or that of `balanceAcross`.
+        TopologyConflict,
+        /// The policy's selector names a namespace whose pods admission never sees. The message names
+        /// the setting that leaves the namespace out.
+        NamespaceSkipped,
+        /// No MutatingWebhookConfiguration of ours is known, so admission may never see the
+        /// namespace's pods. Check that the chart is installed whole.
+        WebhookUnreachable,
+        /// Another spread has the name that the generated spread would get. Rename or delete it.
+        NameTaken,
+        /// The policy is `Fixed`. When it first selected the workload, the nodes of a subset did not meet
+        /// the pod's selectors or affinity, or had a lasting taint that the pod does not tolerate.
+        NoMatchingNode,
+        /// The policy is `Fixed`. When it first selected the workload, the nodes of a subset had too few
+        /// processors, devices or memory for one pod.
+        NodesTooSmall,
+    }
+}
+
+reasons! {
+    /// Why a workload lacks the spread or the Rebalancer that a SpreadPolicy wants for it.
+    pub enum WriteReason for PROBLEMS {
+        /// The API server refused or failed the write, as it does under a quota. The message quotes its
+        /// answer, and the write is retried.
+        WriteFailed,
+        /// The spread was stored with another spec than the policy wrote. Kruise's CRD drops our
+        /// fields, so install the chart's CRD.
+        SpecAltered,
+    }
+}
+
+impl From<Unreached> for SkipReason {
+    fn from(reason: Unreached) -> Self {
+        match reason {
+            Unreached::WebhookUnreachable => Self::WebhookUnreachable,
+            Unreached::NamespaceSkipped => Self::NamespaceSkipped,
+        }
+    }
+}
