@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use spread_core::{api::marks, objects::Id};
+use spread_core::{api::marks, messages, objects::Id};
 use spread_shared::cluster::{Client, Error, Query, Result, Write};
 use tokio::time::{Instant, sleep};
 
@@ -17,7 +17,7 @@ use crate::{
     lease::{self, holder},
 };
 
-/// Each round has a connection of its own, and so may meet another API server.
+/// How many rounds must pass in a row. Each has its own connection, and may meet another API server.
 const ROUNDS: u32 = 5;
 const PAUSE: Duration = Duration::from_millis(300);
 
@@ -48,9 +48,7 @@ pub async fn run(lease: &str, patience: Duration) -> anyhow::Result<()> {
 /// An API server that calls no webhook admits everything, so only our refusal proves a call.
 async fn check_admission(client: &Client) -> anyhow::Result<()> {
     let expect_refusal = |outcome: Result, webhook: &str| match outcome {
-        Err(Error::Refused(why)) if why.contains("workloadspread.io\" denied the request") => {
-            Ok(())
-        }
+        Err(Error::Refused(why)) if messages::is_denial_by_our_webhook(&why) => Ok(()),
         Ok(()) => Err(anyhow!("the API server has no {webhook} of ours; helm upgrade restores it")),
         Err(Error::NotFound) => Err(anyhow!("the cluster has no WorkloadSpread CRD")),
         Err(error) => Err(anyhow!("cannot try the webhook: {error}")),
@@ -75,7 +73,8 @@ async fn apply_spread(client: &Client, max_replicas: i32) -> Result {
     client.write::<IgnoredAny>(&spreads, Write::TryCreate(spread)).await.map(drop)
 }
 
-/// A dead leader's name stays on its Lease, so that must differ from the `first` that was seen.
+/// A dead leader's name stays on its Lease. So a leader counts as alive only once the Lease differs
+/// from the `first` version that this check saw.
 async fn check_leader(
     client: &Client,
     name: &str,

@@ -1,5 +1,6 @@
-//! Following whether new pods reach the webhook, which only the API server can tell, and keeping
-//! the RoleBinding that gets pods running while they do not.
+//! Following whether new pods reach the webhook, and keeping the RoleBinding with the switches that
+//! get pods running while they do not. Only the API server can tell whether it reaches the webhook,
+//! so the controller probes it with dry runs.
 
 use std::{
     collections::BTreeSet,
@@ -17,8 +18,9 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use spread_core::{
     api::marks,
+    messages,
     objects::{Id, Namespace, Registration},
-    outage::{Attempt, Coverage, Probes, Relief, Reliefs},
+    outage::{Attempt, Coverage, Probes, Switch, SwitchSchedule},
 };
 use spread_shared::{
     cache::{Cache, Row, Stored},
@@ -32,11 +34,11 @@ use tokio::{
 
 use crate::{context::Context, runtime::now};
 
-/// Between probes.
-const INTERVAL: Duration = Duration::from_secs(2);
-/// How often the end of a hold is looked for.
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+/// How often the controller checks whether a switch is due.
 const TICK: Duration = Duration::from_secs(1);
-/// How long a new leader waits for its first answers, so as not to report Ready for lack of them.
+/// How long a new leader waits for its first answers. Without them it would report every spread
+/// as Ready, even in an outage.
 const FIRST_ANSWERS: Duration = Duration::from_secs(3);
 
 enum Input {
@@ -46,12 +48,12 @@ enum Input {
 }
 
 /// Keeps the context's coverage up to date until the result is dropped. With the name of a
-/// `binding`, it also releases the pods that have been held for `hold`.
+/// `binding`, it also sets the switches, which lift the hold after `longest_hold`.
 pub async fn start(
     context: Arc<Context>,
     client: &Client,
     binding: &str,
-    hold: Duration,
+    longest_hold: Duration,
 ) -> JoinSet<()> {
     let (namespaces, registrations) = (
         client.watch(&Query::all::<core::Namespace>("")),
@@ -62,17 +64,20 @@ pub async fn start(
         registrations.map(Input::Registration).boxed(),
         probes(context.clone(), client.clone()).map(Input::Probe).boxed(),
     ]);
-    let ((known, mut conclusions), mut tasks) = (watch::channel(None), JoinSet::new());
+    let (known, mut conclusions) = watch::channel(None);
+    let mut tasks = JoinSet::new();
     if !binding.is_empty() {
         let id = Id::new(client.namespace(), binding);
-        tasks.spawn(relieve(context.clone(), id, Reliefs::new(hold), conclusions.clone()));
+        let schedule = SwitchSchedule::new(longest_hold);
+        tasks.spawn(keep_switches(context.clone(), id, schedule, conclusions.clone()));
     }
     tasks.spawn(follow(context, inputs, known));
     drop(timeout(FIRST_ANSWERS, conclusions.changed()).await);
     tasks
 }
 
-/// `known` is given the probes' findings from when the coverage can be relied on.
+/// Updates the coverage from each input. Once the coverage can be relied on, it also sends what the
+/// probes have found to `known`.
 async fn follow(
     context: Arc<Context>,
     mut inputs: impl Stream<Item = Input> + Unpin,
@@ -106,11 +111,12 @@ async fn follow(
     }
 }
 
-/// Keeps the RoleBinding of the [`Relief`]s. What an earlier leader left stays until we know better.
-async fn relieve(
+/// Keeps the RoleBinding of the [`Switch`]es. A binding that an earlier leader left stays as it is
+/// until our own probes are conclusive.
+async fn keep_switches(
     context: Arc<Context>,
     id: Id,
-    mut reliefs: Reliefs,
+    mut schedule: SwitchSchedule,
     mut probes: watch::Receiver<Option<Probes>>,
 ) {
     let query = Query::one::<RoleBinding>(&id);
@@ -125,18 +131,18 @@ async fn relieve(
         let is_synced = bindings.is_synced() && context.spreads().is_synced();
         let Some(probes) = probes.borrow().clone().filter(|_| is_synced) else { continue };
         let stored = bindings.get(&id).and_then(|stored| stored.object());
-        let granted: BTreeSet<_> = stored.map(Relief::granted_by).unwrap_or_default();
-        context.webhook.iter().for_each(|probe| probe.lock().note_reliefs(&granted));
+        let granted: BTreeSet<_> = stored.map(Switch::granted_by).unwrap_or_default();
+        context.webhook.iter().for_each(|probe| probe.lock().note_switches(&granted));
         let in_use = Vec::from_iter(context.spreads().namespaces());
         let needed = context.coverage.read().needs(&probes, &in_use, now());
-        let wanted = reliefs.step(needed, &granted, now());
+        let wanted = schedule.step(needed, &granted, now());
         if wanted == granted {
             continue;
         }
         let write = if wanted.is_empty() {
             Write::Delete(None)
         } else {
-            let patch = Patch::Apply(json!(Relief::binding(&id, &wanted)));
+            let patch = Patch::Apply(json!(Switch::binding(&id, &wanted)));
             Write::Managed { patch, manager: "workloadspread-controller", dry_run: false }
         };
         match context.write("relieve", &query, write).await {
@@ -148,7 +154,7 @@ async fn relieve(
     }
 }
 
-/// Wakes the objects of each namespace for which that makes a difference.
+/// Stores a new coverage, and wakes the objects to which the change makes a difference.
 fn replace(context: &Context, new: Coverage) {
     let mut known = context.coverage.write();
     if *known == new {
@@ -160,7 +166,8 @@ fn replace(context: &Context, new: Coverage) {
             context.queues.spreads.wake_namespace(&name);
             context.queues.hold.wake_all();
         }
-        // No probe fails while a configuration is missing, and its return is a recovery all the same.
+        // No probe fails while our configuration is missing, yet pods are held. Noting an outage here
+        // makes the next successful probe count as a recovery, so that their owners are nudged.
         if let Some(probe) = &context.webhook
             && before.is_some()
             && after.is_none()
@@ -176,42 +183,42 @@ fn replace(context: &Context, new: Coverage) {
     *known = new;
 }
 
-/// Returns whether there is anything new to judge.
+/// Returns whether the coverage must be worked out again.
 fn apply<T: Row>(table: &mut Cache<T>, event: Event<T>) -> bool {
     let is_end = matches!(event, Event::ListEnded);
     let diffs = table.apply(event);
     is_end || (table.is_synced() && !diffs.is_empty())
 }
 
-/// A probe that tells nothing, as when the API server itself is away, yields nothing.
+/// Probes the webhook for ever, and yields each result that says something about it.
 fn probes(context: Arc<Context>, client: Client) -> impl Stream<Item = Attempt> {
-    let outcomes = stream::unfold(Duration::ZERO, move |pause| {
+    let attempts = stream::unfold(Duration::ZERO, move |pause| {
         let (context, client) = (context.clone(), client.clone());
         async move {
             sleep(pause).await;
-            let spreads = context.spreads();
-            let is_idle = spreads.is_synced()
-                && spreads.is_empty()
-                && !context.has_policies.load(Ordering::Relaxed);
-            let began = now();
-            let outcome = if is_idle { Ok(()) } else { probe(&client, "probe").await };
-            let outcome = match outcome {
-                Err(Error::Unavailable(why)) => {
-                    let words = why.find("failed calling webhook").map(|start| &why[start..]);
-                    // Another's webhook for Leases is no failure of ours.
-                    let ours = words.filter(|words| words.contains("workloadspread.io"));
-                    ours.map(|words| Some(words.into()))
-                }
-                // A replica of an earlier release refuses the probe, which shows that it was called.
-                _ => Some(None),
-            };
-            Some((outcome.map(|failure| Attempt { failure, began, took: now() - began }), INTERVAL))
+            Some((attempt(&context, &client).await, PROBE_INTERVAL))
         }
     });
-    outcomes.filter_map(std::future::ready)
+    attempts.filter_map(std::future::ready)
 }
 
-/// The chart sends a Lease with this label through the webhook, and fails the request with the call.
+/// `None` if the probe tells nothing, as when the API server itself is away.
+async fn attempt(context: &Context, client: &Client) -> Option<Attempt> {
+    let spreads = context.spreads();
+    let is_idle =
+        spreads.is_synced() && spreads.is_empty() && !context.has_policies.load(Ordering::Relaxed);
+    let began = now();
+    let outcome = if is_idle { Ok(()) } else { probe(client, "probe").await };
+    let failure = match outcome {
+        Err(Error::Unavailable(why)) => Some(messages::failed_call_to_our_webhook(&why)?.into()),
+        // A call that fails always gives the error above. A refusal, as by a quota, is no outage.
+        Ok(()) | Err(_) => None,
+    };
+    Some(Attempt { failure, began, took: now() - began })
+}
+
+/// Creates a Lease as a dry run. The chart has the API server send a Lease with this label to the
+/// webhook, and fail the request if that call fails.
 pub async fn probe(client: &Client, name: &str) -> Result {
     let lease = json!({"metadata": {"name": name, "labels": {marks::PROBE: "true"}}});
     let leases = Query::all::<Lease>(&client.namespace());

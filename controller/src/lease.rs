@@ -22,7 +22,8 @@ use tokio::time::{Instant, sleep, timeout_at};
 /// The annotation in which the holder of a Lease lists the kinds that it serves beside spreads.
 const KINDS: &str = "workloadspread.io/kinds";
 
-/// Until when this process may write. A process that was frozen finds that it may not.
+/// Until when this process may write. The end is a time on the monotonic clock, so a process that
+/// was frozen finds on waking that its term is over.
 #[derive(Clone, Default)]
 pub struct Term(Arc<Mutex<Option<Instant>>>);
 
@@ -43,8 +44,13 @@ pub struct Lease {
     /// The kinds that this process serves beside spreads.
     kinds: Vec<&'static str>,
     term: Term,
-    /// The Lease as we last read or wrote it, and since when it has been so.
-    seen: Option<(Value, Instant)>,
+    /// The Lease as we last read or wrote it, and when we first saw that version.
+    seen: Option<Seen>,
+}
+
+struct Seen {
+    lease: Value,
+    since: Instant,
 }
 
 impl Lease {
@@ -56,7 +62,7 @@ impl Lease {
         self.term.clone()
     }
 
-    /// Returns once we lead. `standing_by` is called each time that another process does.
+    /// Returns once we lead. `standing_by` is called each time that another process is found to lead.
     pub async fn acquire(&mut self, standing_by: impl Fn()) {
         loop {
             match self.campaign().await {
@@ -83,7 +89,8 @@ impl Lease {
                     sleep(LEASE_POLL).await;
                 }
             };
-            // Too late is lost even if nobody took over: someone may have come and gone.
+            // A renewal that comes after the end of the term counts as a loss, even if it succeeds.
+            // Another process may have led in between, and our caches may be behind its writes.
             if timeout_at(end, renew).await != Ok(true) || end <= Instant::now() {
                 *self.term.0.lock() = None;
             }
@@ -119,11 +126,11 @@ impl Lease {
     }
 
     fn is_abandoned(&self) -> bool {
-        self.seen.as_ref().is_some_and(|(_, since)| since.elapsed() >= LEASE_DURATION)
+        self.seen.as_ref().is_some_and(|seen| seen.since.elapsed() >= LEASE_DURATION)
     }
 
-    /// Lets a standby take over without waiting.
-    pub async fn release(mut self) -> Result {
+    /// Gives the Lease up, so that a standby can take over without waiting.
+    pub async fn resign(mut self) -> Result {
         *self.term.0.lock() = None;
         let mut lease = self.read().await?;
         if holder(&lease) == self.holder {
@@ -163,23 +170,24 @@ impl Lease {
     async fn read(&mut self) -> Result<Value> {
         let lease = read(&self.client, &self.id).await?.unwrap_or_else(|| {
             // Deleting the Lease does not stop its holder, so it still counts as held.
-            let spec = self.seen.as_ref().map(|(lease, _)| &lease["spec"]);
+            let spec = self.seen.as_ref().map(|seen| &seen.lease["spec"]);
             json!({"metadata": {"name": self.id.name}, "spec": spec})
         });
-        if self.seen.as_ref().is_none_or(|(seen, _)| *seen != lease) {
-            self.seen = Some((lease.clone(), Instant::now()));
+        if self.seen.as_ref().is_none_or(|seen| seen.lease != lease) {
+            self.seen = Some(Seen { lease: lease.clone(), since: Instant::now() });
         }
         Ok(lease)
     }
 
     async fn write(&mut self, lease: &Value) -> Result {
         let (query, write) = (Query::one::<Object>(&self.id), Write::store(lease.clone()));
-        self.seen = Some((self.client.write(&query, write).await?, Instant::now()));
+        let lease = self.client.write(&query, write).await?;
+        self.seen = Some(Seen { lease, since: Instant::now() });
         Ok(())
     }
 
-    /// A reference to our service account, with which the Lease is to be deleted. An uninstall takes
-    /// the account away before we can give up the Lease.
+    /// An owner reference to our service account. An uninstall takes the account away before we can
+    /// resign, so the garbage collector must delete the Lease.
     async fn account(&self) -> Option<Value> {
         let reviews = Query::all::<SelfSubjectReview>("");
         let review: Value = self.client.write(&reviews, Write::Create(json!({}))).await.ok()?;
@@ -191,8 +199,10 @@ impl Lease {
     }
 }
 
-/// A name for this process that no other has. An operator of version 0.1.0 would wait for a holder
-/// whose name has no slash.
+/// A name for this process that no other process has.
+///
+/// An operator of version 0.1.0 reads the kinds that a holder serves from after the last slash. If
+/// the name had no slash, that operator would stand by throughout an upgrade or a rollback.
 pub(crate) fn identity() -> String {
     format!("{}/{}", std::env::var("HOSTNAME").unwrap_or_default(), uuid::Uuid::new_v4())
 }

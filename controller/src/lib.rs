@@ -11,6 +11,7 @@ mod config_sync;
 mod context;
 mod coverage;
 mod dispatch;
+mod election;
 mod events;
 mod extension;
 mod fleet;
@@ -28,24 +29,16 @@ mod spread;
 mod store;
 mod watches;
 
-use std::{
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{pin::pin, sync::atomic::Ordering, time::Duration};
 
 use anyhow::Context as _;
-use spread_core::{objects::Id, outage::LONGEST_HOLD, timers::LEASE_TIMEOUT};
+use spread_core::{objects::Id, outage::LONGEST_HOLD};
 use spread_shared::{
     cluster::Client,
     process::{self, CommonArgs},
 };
-use tokio::sync::oneshot;
 
-use crate::{lease::Lease, rebalancer::farewell};
+use crate::{election::Candidate, rebalancer::farewell};
 
 pub use calls::{Network, Reply, http::Peer};
 pub use dispatch::Controller;
@@ -64,7 +57,7 @@ pub struct Args {
     /// The binding of the admission policy that holds pods while the webhook is down, or "" for none
     ///
     /// Each namespace with spreads gets a Role of this name and without rules, which lists their
-    /// targets. By it, pods are held also while an API server that has just started cannot read them.
+    /// targets. An API server that has just started cannot read spreads yet, and holds pods by that list.
     #[arg(long, value_name = "NAME", default_value = "workload-spread-hold")]
     pub hold_binding: String,
 
@@ -72,7 +65,7 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value_t = LONGEST_HOLD.as_secs() as u32)]
     pub max_hold: u32,
 
-    /// The RoleBinding that ends that hold, and its Role, in POD_NAMESPACE, or "" for none
+    /// The RoleBinding that lifts the hold, and the Role that it binds, in POD_NAMESPACE, or "" for none
     ///
     /// The chart's admission policies and webhook configurations ask whether it exists. It also stops
     /// the calls to a webhook that hangs.
@@ -98,103 +91,86 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let mut shutdown = pin!(process::shutdown_signal()?);
+    let shutdown = process::shutdown_signal()?;
     if let Some(seconds) = args.check {
         return tokio::select! {
             checked = check::run(&args.lease, Duration::from_secs(seconds.into())) => checked,
             () = shutdown => anyhow::bail!("stopped before the installation was seen to work"),
         };
     }
-    let (settings, serves_spreads) = (&args.settings, args.settings.serves_spreads());
-    if let Some(feature) = settings.enable.iter().find(|one| one.needs_spreads() && !serves_spreads)
-    {
-        let kind = feature.kind();
-        anyhow::bail!(
-            "a {kind} needs the controller of spreads; enable it there, without --beside"
-        );
-    }
-    let kinds: Vec<_> = settings.enable.iter().map(|one| one.kind()).collect();
+    args.settings.validate()?;
     let client = Client::connect().await.context("cannot reach a cluster; set KUBECONFIG")?;
     if args.remove_replacements {
         return farewell::remove_replacements(&client).await.context("cannot delete replacements");
     }
-    // With a thread and connections of its own, so that no reconcile can keep it waiting.
-    let side_runtime = process::side_runtime()?;
-    let leases = side_runtime.spawn(Client::connect_with_patience(LEASE_TIMEOUT)).await??;
-    let id = |name| Id::new(client.namespace(), name);
-    let named = |name| Lease::new(leases.clone(), id(name), lease::identity(), kinds.clone());
-    let (mut lease, mut neighbour) = (named(&args.lease), settings.beside.as_ref().map(named));
-    let lease_id = id(&args.lease);
+    serve(&args, &client, shutdown).await
+}
 
-    let (mut registry, term) = (process::registry(), lease.term());
-    let leader = client.clone().while_leading(move || term.is_running());
-    let controller = Controller::new(leader, Box::new(calls::Tcp), args.settings, &mut registry);
+/// Stands by until this process is elected, and then leads until it loses the Lease or is stopped.
+async fn serve(
+    args: &Args,
+    client: &Client,
+    shutdown: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let mut shutdown = pin!(shutdown);
+    let lease = Id::new(client.namespace(), &args.lease);
+    let candidate = Candidate::connect(&lease, &args.settings).await?;
+    let controller = prepare(args, client, &candidate).await?;
     let context = controller.context.clone();
 
-    // A standby is ready, or a rolling update would never get to stop the leader.
-    let standby = Arc::new(AtomicBool::new(false));
-    let (is_standby, watched) = (standby.clone(), context.clone());
+    let mut election = candidate.compete();
+    tokio::select! {
+        () = election.won() => {}
+        () = &mut shutdown => return Ok(()),
+    }
+    tokio::select! {
+        biased;
+        lost = election.lost() => return lost,
+        () = shutdown => {}
+        () = lead(args, client, controller) => anyhow::bail!("the watches ended"),
+    }
+    election.resign().await?;
+
+    let has_replacements = context.store.read().pods.all().any(|pod| pod.replaces().is_some());
+    if has_replacements {
+        farewell::unless_succeeded(client, &lease).await.context("cannot delete replacements")?;
+    }
+    Ok(())
+}
+
+/// Makes a controller that can write only while the candidate leads, and serves its metrics and probes.
+async fn prepare(
+    args: &Args,
+    client: &Client,
+    candidate: &Candidate,
+) -> anyhow::Result<Controller> {
+    let term = candidate.term();
+    let leader = client.clone().while_leading(move || term.is_running());
+    let mut registry = process::registry();
+    let controller =
+        Controller::new(leader, Box::new(calls::Tcp), args.settings.clone(), &mut registry);
+
+    // A standby counts as ready, or a rolling update would never get to stop the leader.
+    let (is_standby, context) = (candidate.standby_flag(), controller.context.clone());
     let ready = move || {
-        let is_ready = is_standby.load(Ordering::Relaxed) || watched.is_synced();
+        let is_ready = is_standby.load(Ordering::Relaxed) || context.is_synced();
         if is_ready { Ok(()) } else { Err("caches are not synced") }
     };
     args.common.serve_admin(registry, ready).await?;
+    Ok(controller)
+}
 
-    let ((elected, is_elected), (resign, must_resign)) =
-        (oneshot::channel(), oneshot::channel::<()>());
-    let mut election = side_runtime.spawn(async move {
-        let serve = async {
-            if let Some(neighbour) = &mut neighbour {
-                standby.store(true, Ordering::Relaxed);
-                neighbour.await_no_rival().await;
-            }
-            lease.acquire(|| standby.store(true, Ordering::Relaxed)).await;
-            standby.store(false, Ordering::Relaxed);
-            let _ = elected.send(());
-            let rival = async {
-                match &mut neighbour {
-                    Some(neighbour) => neighbour.await_rival().await,
-                    None => std::future::pending().await,
-                }
-            };
-            tokio::select! {
-                () = lease.hold() => format!("lost the Lease {}", args.lease),
-                () = rival => "the controller of spreads serves the same kinds now".into(),
-            }
-        };
-        tokio::select! {
-            why = serve => anyhow::bail!(why),
-            _ = must_resign => lease.release().await.context("cannot give up the Lease"),
-        }
-    });
-    tokio::select! {
-        _ = is_elected => {}
-        () = &mut shutdown => return Ok(()),
+/// Does the leader's work. The watches start only here, so our caches are no older than the last leader's.
+async fn lead(args: &Args, client: &Client, controller: Controller) {
+    if !args.settings.serves_spreads() {
+        return controller.run().await;
     }
-    // The watches start only now, so our caches are no older than the last leader's.
-    let lead = async {
-        if !serves_spreads {
-            return controller.run().await;
-        }
-        let hold = Duration::from_secs(args.max_hold.into());
-        let mut tasks = coverage::start(context.clone(), &client, &args.outage_binding, hold).await;
-        if !args.hold_binding.is_empty() {
-            tasks.spawn(spread::keep_roles(context.clone(), args.hold_binding));
-        }
-        controller.run().await
-    };
-    tokio::select! {
-        biased;
-        lost = &mut election => return lost?,
-        () = shutdown => {}
-        () = lead => anyhow::bail!("the watches ended"),
+    let context = controller.context.clone();
+    let longest_hold = Duration::from_secs(args.max_hold.into());
+    let mut tasks =
+        coverage::start(context.clone(), client, &args.outage_binding, longest_hold).await;
+    if !args.hold_binding.is_empty() {
+        tasks.spawn(spread::keep_roles(context, args.hold_binding.clone()));
     }
-    drop(resign);
-    election.await??;
-    if context.store.read().pods.all().any(|pod| pod.replaces().is_some()) {
-        farewell::unless_succeeded(&client, &lease_id)
-            .await
-            .context("cannot delete replacements")?;
-    }
-    Ok(())
+    controller.run().await;
 }

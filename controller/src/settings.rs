@@ -1,4 +1,7 @@
-//! The flags that say what the reconcilers do. Their defaults are what the chart passes.
+//! The flags that say what the reconcilers do.
+//!
+//! Each default is what the chart passes with its default values, and a test of the chart checks that.
+//! The exception is `--enable`: a further kind needs its CRD and further rights, so the chart names it.
 
 use spread_core::{
     objects::TERMINATION_TAINTS, rebalancer::budget::DEFAULT_MAX_MOVES, timers::NODE_WAIT,
@@ -16,7 +19,8 @@ pub struct Settings {
 
     /// Serve only the kinds of --enable, beside the controller of spreads that has this Lease
     ///
-    /// It waits while that one serves any of them too, so that no object has two processes at work on it.
+    /// This process waits while that controller serves any of the same kinds, so that no object has two
+    /// processes at work on it.
     #[arg(long, value_name = "LEASE", requires = "enable")]
     pub beside: Option<String>,
 
@@ -40,7 +44,7 @@ pub struct Settings {
     #[arg(long)]
     pub allow_exec_hooks: bool,
 
-    /// The ClusterRole that a status says to bind to --account, when a hook may not read its Secret
+    /// The ClusterRole that grants Secrets. If a hook may not read one, its status says to bind this to --account
     #[arg(long, value_name = "NAME", requires = "account")]
     pub secrets_role: Option<String>,
 
@@ -69,6 +73,19 @@ impl Settings {
     pub fn serves(&self, feature: Feature) -> bool {
         self.enable.contains(&feature)
     }
+
+    /// Refuses a combination of flags that cannot work.
+    pub fn validate(&self) -> anyhow::Result<()> {
+        if !self.serves_spreads()
+            && let Some(feature) = self.enable.iter().find(|feature| feature.needs_spreads())
+        {
+            let kind = feature.kind();
+            anyhow::bail!(
+                "a {kind} needs the controller of spreads; enable it there, without --beside"
+            );
+        }
+        Ok(())
+    }
 }
 
 impl Feature {
@@ -81,7 +98,7 @@ impl Feature {
         }
     }
 
-    /// Whether it works from the caches of the controller of spreads.
+    /// Whether this kind works from the caches of the controller of spreads.
     pub fn needs_spreads(self) -> bool {
         matches!(self, Self::Rebalancer | Self::SpreadPolicy)
     }

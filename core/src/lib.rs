@@ -5,7 +5,7 @@
 //!
 //! The modules come in four layers, and each imports only those that are listed before it:
 //!
-//! 1. [`json`], [`timers`], [`clock`], [`merge`], [`api`], [`condition`], [`objects`]
+//! 1. [`json`], [`timers`], [`clock`], [`merge`], [`messages`], [`api`], [`condition`], [`objects`]
 //! 2. [`spread`], [`placement`], [`rescheduling`], [`event`], [`ledger`], [`status`], [`outage`],
 //!    [`scope`], [`validation`], [`reconcile`]
 //! 3. [`hook`], [`drain`]
@@ -24,6 +24,7 @@ pub mod json;
 pub mod kinds;
 pub mod ledger;
 pub mod merge;
+pub mod messages;
 pub mod objects;
 pub mod outage;
 pub mod placement;

@@ -4,7 +4,9 @@
 
 use std::{fs, process::Command};
 
+use clap::Parser;
 use serde_json::{Value, json};
+use spread_controller::Args;
 use spread_tests::{
     docs, repository,
     sandbox::{installed, output, tools},
@@ -56,6 +58,25 @@ fn default_values_render_everything() {
     ];
     assert_eq!(kinds.map(|kind| count(&objects, kind)), [2, 1, 1, 1, 5]);
     assert_eq!(count(&objects, "Deployment"), 2);
+}
+
+#[test]
+fn the_controllers_defaults_are_what_the_chart_passes() {
+    let objects = render(&[]);
+    let is_controller = |object: &&Value| {
+        object["kind"] == "Deployment" && object["metadata"]["name"] == "ws-controller"
+    };
+    let pod = &objects.iter().find(is_controller).unwrap()["spec"]["template"]["spec"];
+    let mut flags = vec!["spread-controller".to_owned()];
+    for flag in pod["containers"][0]["args"].as_array().unwrap() {
+        let flag = flag.as_str().unwrap();
+        // Without these two, the controller opens no port and needs no further CRD or right.
+        if !flag.starts_with("--admin-listen=") && !flag.starts_with("--enable=") {
+            flags.push(flag.replace("=ws-", "=workload-spread-"));
+        }
+    }
+    let (passed, defaults) = (Args::parse_from(flags), Args::parse_from(["spread-controller"]));
+    assert_eq!(format!("{passed:?}"), format!("{defaults:?}"));
 }
 
 #[test]

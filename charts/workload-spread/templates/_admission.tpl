@@ -32,20 +32,24 @@ matchExpressions:
 {{- toJson $names }}
 {{- end }}
 
-{{/* The pods that the admission policies judge; takes $. It ends with the terms on their labels. */}}
+{{/*
+The pods that the admission policies judge; takes $. It ends with the terms on their labels, so that an
+admission policy can add a term.
+*/}}
 {{- define "spread.uncheckedPods" -}}
 matchConstraints:
   resourceRules:
     - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
   namespaceSelector:
     {{- include "spread.namespaceSelector" . | nindent 4 }}
-  # The first policy runs once per spread in the namespace. The webhook's label spares a pod that.
+  # The webhook puts this label on the pods that it places, and on the few others that need it.
   objectSelector:
     matchExpressions:
       - {key: workloadspread.io/checked, operator: DoesNotExist}
 {{- end }}
 
-{{/* CEL: whether an owner makes pods itself. The webhook leaves the others' alone. Takes the variable's name. */}}
+{{/* CEL: whether an owner makes its pods itself; takes the name of the owner's variable. A pod that names
+a Deployment as its controller is another program's, and the webhook does not place it. */}}
 {{- define "spread.makesPods" -}}
 !({{ . }}.apiVersion.split('/')[0] + '/' + {{ . }}.kind in ['apps/Deployment', 'argoproj.io/Rollout', 'batch/CronJob'])
 {{- end }}
@@ -68,15 +72,16 @@ DNS or a node autoscaler. As a match condition it would cost a further evaluatio
 object.spec.?priorityClassName.orValue('') in ['system-cluster-critical', 'system-node-critical']
 {{- end }}
 
-{{/* CEL: whether the controller has ended the hold for this pod's namespace; takes $. */}}
-{{- define "spread.isReleased" -}}
+{{/* CEL: whether the controller has lifted the hold for this pod's namespace; takes $. */}}
+{{- define "spread.isLifted" -}}
 ({{ include "spread.switch" (list $ "release-all") }} ||
 {{ include "spread.switch" (list $ "release" "request.namespace") }})
 {{- end }}
 
 {{/*
-A match condition that spares pods the wait for a webhook that hangs; takes $. Nothing turns the
-second switch on. It keeps the calls going in a cluster that allows every account everything.
+A match condition that stops the calls to a webhook that hangs; takes $. We never turn the switch
+"never" on. If it is on all the same, the cluster allows every account everything, so "skip-calls"
+means nothing and the calls go on.
 */}}
 {{- define "spread.notHung" -}}
 name: not-hung
@@ -90,7 +95,7 @@ expression: >-
 {{- $labels := include "spread.labels" (list $ "webhook") | fromYaml }}
 {{- $annotations := .Values.webhook.annotations | default dict | deepCopy }}
 {{- if include "spread.suppliedSecret" $ }}
-{{- /* It tells the last replicas with a certificate of their own not to put their Secret back. */}}
+{{- /* During a rollout, old replicas may still manage their own certificate. This tells them not to restore its Secret. */}}
 {{- $_ := set $annotations "workloadspread.io/certificate" "supplied" }}
 {{- end -}}
 labels: {{ include "spread.strings" (merge $labels (.Values.webhook.labels | default dict)) }}

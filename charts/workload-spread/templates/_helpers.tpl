@@ -1,6 +1,7 @@
 {{/*
 Each helper takes (list $ COMPONENT), unless it says otherwise. An upgrade with --reuse-values does not
-see values.yaml, so a value that an earlier release lacked has its default in the templates too.
+see values.yaml, so a value that any earlier release lacked has its default in the templates too. An
+installation that was always upgraded in that way still has only the values of its first release.
 */}}
 
 {{- define "spread.name" -}}
@@ -137,7 +138,7 @@ metadata:
 {{- end }}
 {{- end }}
 
-{{/* Something, if SpreadPolicies are served; takes $. */}}
+{{/* "true" if SpreadPolicies are served, and otherwise nothing; takes $. */}}
 {{- define "spread.hasPolicies" -}}
 {{ if dig "spreadPolicy" "enabled" true .Values.AsMap }}true{{ end }}
 {{- end }}
@@ -156,7 +157,7 @@ metadata:
 {{- toJson $enabled }}
 {{- end }}
 
-{{/* One map with each key of another in place of its own, as JSON; takes (list OURS GIVEN). */}}
+{{/* The map OURS with the keys of GIVEN written over it, as JSON; takes (list OURS GIVEN). A null removes its key. */}}
 {{- define "spread.over" -}}
 {{- $result := first . }}
 {{- range $key, $value := last . }}

@@ -26,7 +26,7 @@ spec:
       {{- include "spread.podMetadata" (append . $values) | nindent 6 }}
     spec:
       {{- include "spread.pod" (append . $values) | nindent 6 }}
-      {{- /* Not a spread constraint, which counts for nothing where nodes have no zone. */}}
+      {{- /* This is anti-affinity, because a topology spread constraint has no effect where nodes have no zone. */}}
       {{- $apart := list }}
       {{- range list "topology.kubernetes.io/zone" "kubernetes.io/hostname" }}
       {{- $term := dict "topologyKey" . "labelSelector" $selector "matchLabelKeys" (list "pod-template-hash") }}
@@ -37,7 +37,7 @@ spec:
       {{- $nodes := include "spread.over" (list (include "spread.notSpot" . | fromYaml) $given.nodeAffinity) }}
       {{- $_ := set $affinity "nodeAffinity" (fromJson $nodes) }}
       affinity: {{ include "spread.over" (list $affinity (omit $given "nodeAffinity")) }}
-      {{- /* The first that matches counts, and Kubernetes would add 300 s. */}}
+      {{- /* The first toleration that matches counts, so the user's come first. Without ours, Kubernetes would add two of 300 s. */}}
       {{- $tolerations := $values.tolerations | default list }}
       {{- range list "not-ready" "unreachable" }}
       {{- $key := print "node.kubernetes.io/" . }}

@@ -22,7 +22,8 @@ webhooks:
     matchConditions:
       - {{ include "spread.notHung" $ | indent 8 | trim }}
     {{- if ne (.Values.webhook.scope | default "Auto") "All" }}
-      # While this is here, the webhook keeps one of its own beside it, and one in the entry for deletions.
+      # While this condition is here, the webhook adds a condition that lists the namespaces with spreads,
+      # both here and in the entry for deletions.
       - {name: workloadspread.io/may-narrow, expression: "true"}
     {{- end }}
   # The controller learns from a dry run of such a Lease whether the API server can call the webhook.
@@ -38,7 +39,8 @@ webhooks:
     rules:
       - {apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases], operations: [CREATE]}
   {{- if include "spread.hasPolicies" $ }}
-  # What a team makes its own must not go with its former policy. The controller sees to it otherwise.
+  # When a team makes a generated object its own, the object must not be deleted with its former policy.
+  # If this call fails, the controller removes the owner reference later.
   - {{ include "spread.call" (list $ "release" "/release" $ca) | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Ignore
@@ -98,12 +100,12 @@ webhooks:
         resources: [workloadspreads]
         operations: [CREATE, UPDATE]
     matchConditions:
-      # Its finalizers must go while the webhook is down.
+      # A deleted spread's finalizers must be removable while the webhook is down.
       - name: not-being-deleted
         expression: oldObject == null || !has(oldObject.metadata.deletionTimestamp)
       - {{ include "spread.notOnlyPaused" $ | indent 8 | trim }}
       {{- if include "spread.hasPolicies" $ }}
-      # Their policy was checked, and they were checked against their targets.
+      # We generate a spread only from a policy that was validated, and have checked it against its target.
       - name: not-generated
         expression: >-
           !(request.userInfo.username in {{ include "spread.users" (list $ "webhook" "controller") }})
@@ -123,7 +125,7 @@ webhooks:
         expression: oldObject == null || object.spec != oldObject.spec
       - {{ include "spread.notOnlyPaused" $ | indent 8 | trim }}
   {{- end }}
-  # Helm and kubectl delete a CRD with all that else they remove, and its objects go with it.
+  # Helm and kubectl delete a CRD along with the rest of a release, and all its objects would go with it.
   - {{ include "spread.call" (list $ "keep-objects" "/guard" $ca) | indent 4 | trim }}
     timeoutSeconds: {{ $.Values.webhook.timeoutSeconds }}
     failurePolicy: Fail

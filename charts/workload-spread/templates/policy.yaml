@@ -5,7 +5,10 @@
 {{- $webhook := include "spread.name" (list $ "webhook") }}
 {{- $unseen := printf "' places this pod, but its webhook did not see it; check the Deployment %s in %s'" $webhook .Release.Namespace -}}
 # Refuses a pod that belongs to a WorkloadSpread's target and that the webhook did not see. The
-# controller ends that hold in a long outage, except for spreads that have `type: Fixed` written.
+# controller lifts that hold in a long outage, except for spreads that have `type: Fixed` written.
+#
+# This admission policy and the next know a target's pod by its owner's name. If either is changed to
+# hold more pods, `resembles` in core/src/outage/label.rs must accept those pods too.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -38,7 +41,7 @@ spec:
               owner.name == variables.target.name + '-' + variables.hash))) ||
         {{ include "spread.isCritical" $ }} ||
         (params.spec.?scheduleStrategy.?type.orValue('') != 'Fixed' &&
-          {{- include "spread.isReleased" $ | nindent 10 }})
+          {{- include "spread.isLifted" $ | nindent 10 }})
       reason: Forbidden
       messageExpression: >-
         'WorkloadSpread ' + params.metadata.name + {{ $unseen }}
@@ -51,16 +54,16 @@ spec:
   policyName: {{ include "spread.name" $policy }}
   validationActions: [Deny]
   paramRef:
-    # This policy runs once for each spread, and a SpreadPolicy can make hundreds in a namespace. The
-    # second policy holds their pods, and runs once.
+    # This admission policy runs once for each spread, and a SpreadPolicy can make hundreds in a
+    # namespace. The pods of those spreads are left to the next admission policy, which runs once.
     selector:
       matchExpressions:
         - {key: workloadspread.io/policy, operator: DoesNotExist}
     parameterNotFoundAction: Allow
 ---
-# The same, from the moment that an API server starts: it may take half a minute to load a policy
-# whose parameters are custom resources. The controller lists each namespace's targets on a Role
-# without rules. An entry counts while its spread and the binding above are among the Role's owners.
+# Holds the same pods from the moment that an API server starts. It may take half a minute to load an
+# admission policy whose parameters are custom resources, so the controller lists each namespace's targets
+# on a Role without rules. A line counts while its spread and the binding above are among the Role's owners.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -97,7 +100,7 @@ spec:
         !params.metadata.ownerReferences.exists(o, o.kind == 'ValidatingAdmissionPolicyBinding') ||
         {{ include "spread.isCritical" $ }} ||
         (!params.metadata.annotations[?'workloadspread.io/fixed'].orValue('').contains('\n' + variables.spreads[0] + '\n') &&
-          {{- include "spread.isReleased" $ | nindent 10 }})
+          {{- include "spread.isLifted" $ | nindent 10 }})
       reason: Forbidden
       messageExpression: >-
         'WorkloadSpread ' + variables.spreads[0] + {{ $unseen }}
@@ -113,7 +116,8 @@ spec:
     name: {{ include "spread.name" $policy }}
     parameterNotFoundAction: Allow
 ---
-# Refuses a pod that awaits a spread, when the webhook could not say that it has one.
+# Refuses a pod that awaits a spread and that the webhook did not see. Its namespace may have no spread and
+# no Role yet, and then neither admission policy above is evaluated at all.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -126,7 +130,7 @@ spec:
     - expression: >-
         !object.metadata.?ownerReferences.orValue([]).exists(o, has(o.controller) && o.controller) ||
         {{ include "spread.isCritical" $ }} ||
-        {{- include "spread.isReleased" $ | nindent 8 }}
+        {{- include "spread.isLifted" $ | nindent 8 }}
       reason: Forbidden
       message: >-
         this pod awaits a WorkloadSpread, but its webhook did not see it; check the Deployment

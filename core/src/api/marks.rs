@@ -1,93 +1,135 @@
 //! The annotations and labels that we read and write.
+//!
+//! Pods outlive upgrades, so what any release wrote on a pod must stay readable. Every mark below has
+//! a reader. These marks on pods could still go, or be written less often:
+//!
+//! | Mark | Can go |
+//! |---|---|
+//! | [`RELEASED`] | Nothing writes it any more. Its reader must stay, since a pod that version 0.1.0 detached would otherwise run outside its ReplicaSet for ever |
+//! | [`RECORD`], [`KEPT_OFF`] | Both could become fields of a [`MATCHED`] without a subset. That annotation has Kruise's format, and the chart takes it as the sign of a placed pod |
+//! | [`CHECKED`], on a pod that no spread places | Only a few such pods get it: see [`label`](crate::outage::label) |
+//!
+//! [`MOVING`], [`RETIRING`] and [`REPLACES`] are on a pod only around a move. They record a step that
+//! a new leader must finish or undo.
 
 use serde::{Deserialize, Serialize};
 
+// Where a pod was placed
+
 /// Pod annotation: a [`Matched`], as compact JSON.
 pub const MATCHED: &str = "apps.kruise.io/matched-workloadspread";
-/// Pod annotation: a ReplicaSet removes the pods with the lowest value first.
-pub const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
-/// Pod annotation: the [`DELETION_COST`] that we last gave it. Any other is its workload's own.
-pub const RANK: &str = "workloadspread.io/rank";
-/// Pod annotation: the cost that its workload last gave it, which orders the pods of its subset.
-pub const OWN_COST: &str = "workloadspread.io/own-cost";
-/// Pod annotation: how often the index of a Job's pod had failed before it.
-pub const INDEX_FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";
+/// Pod label: the pod's subset, if the subset's name is a valid label value.
+pub const SUBSET: &str = "workloadspread.io/subset";
+/// Pod annotation: a hash of the rules that the pod was given. It finds the pod's subset after a
+/// rename, and tells when the rules are out of date.
+pub const SUBSET_HASH: &str = "workloadspread.io/subset-hash";
 /// Pod annotation: why the pod is where it is, for people.
 pub const PLACEMENT: &str = "workloadspread.io/placement";
-/// How the [`PLACEMENT`] of a pod begins that joined its subset while it ran.
+/// The first word of the [`PLACEMENT`] of a pod that was taken into its subset while it ran.
 pub const ADOPTED: &str = "adopted";
-/// Pod annotation: a hash of the subset's rules, by which the pod is found after a rename.
-pub const SUBSET_HASH: &str = "workloadspread.io/subset-hash";
-/// Pod annotation: the spread that keeps this unplaced pod off its closed subsets.
-pub const KEPT_OFF: &str = "workloadspread.io/kept-off-by";
-/// Pod annotation: the containers that the subset's patch names and that nothing has injected.
-pub const AWAITED_CONTAINERS: &str = "workloadspread.io/awaited-containers";
-/// Pod annotation: the key of the creating record of a pod that is in no subset, if it has one.
+/// Pod annotation: the key of the pod's creating record, if the pod is in no subset and has a record.
 pub const RECORD: &str = "workloadspread.io/record";
-/// Pod annotation: the pod that it must run beside, and whose tolerations it was given for that.
+/// Pod annotation: the spread that keeps this unplaced pod off the nodes of its closed subsets.
+pub const KEPT_OFF: &str = "workloadspread.io/kept-off-by";
+/// Pod annotation: the containers that the subset's patch names and that no webhook has injected.
+pub const AWAITED_CONTAINERS: &str = "workloadspread.io/awaited-containers";
+/// Pod label: groups the pods that `balanceAcross` counts together, if their owner has no selector.
+pub const BALANCED: &str = "workloadspread.io/balanced-with";
+/// Pod annotation: the pod beside which this pod must run, and whose tolerations it was given.
 pub const FOLLOWS: &str = "workloadspread.io/follows";
-/// Lease label: this dry run only asks whether the API server can call the webhook.
-pub const PROBE: &str = "workloadspread.io/probe";
-/// The name of a probe that the webhook refuses, which proves that there is a webhook.
-pub const PROBE_TO_REFUSE: &str = "probe-to-refuse";
-/// Pod annotation, holding the pod's UID: its Job no longer tracks it, and it is about to go.
+
+// The order of a scale-in
+
+/// Pod annotation: a ReplicaSet removes the pods with the lowest value first.
+pub const DELETION_COST: &str = "controller.kubernetes.io/pod-deletion-cost";
+/// Pod annotation: the [`DELETION_COST`] that we last gave the pod. A cost that differs from it was
+/// set by the pod's workload.
+pub const RANK: &str = "workloadspread.io/rank";
+/// Pod annotation: the cost that the workload last gave the pod. It orders the pods of one subset.
+pub const OWN_COST: &str = "workloadspread.io/own-cost";
+
+// Moving a pod
+
+/// Pod annotation, holding the pod's UID: its Job no longer tracks the pod, which we will delete.
 pub const MOVING: &str = "workloadspread.io/moving";
-/// Pod annotation, holding its former cost: a Rebalancer has given it the lowest one.
+/// Pod annotation, written by the Job controller: how often the pod's index had failed before it.
+pub const INDEX_FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";
+/// Pod annotation, holding the pod's former cost: a Rebalancer has given the pod the lowest cost.
 pub const RETIRING: &str = "workloadspread.io/retiring";
 /// Pod annotation: a [`Replacement`](crate::objects::Replacement), on a pod that a surge has started.
 pub const REPLACES: &str = "workloadspread.io/replaces";
-/// Pod annotation: a [`Release`](crate::objects::Release), on a pod that version 0.1.0 took out of its ReplicaSet.
+/// Pod annotation: version 0.1.0 detached the pod from its ReplicaSet. The value says how to put it back.
 pub const RELEASED: &str = "workloadspread.io/released";
+
+// An outage of the webhook
+
+/// Pod label: the webhook saw this pod, so the admission policies skip it.
+pub const CHECKED: &str = "workloadspread.io/checked";
+/// Pod label, written by users: with `true`, the pod is refused until a spread targets its workload.
+pub const AWAIT_SPREAD: &str = "workloadspread.io/await-spread";
+/// Role annotation: a line `GROUP/KIND/NAME=SPREAD` for each target in the Role's namespace.
+pub const TARGETS: &str = "workloadspread.io/targets";
+/// Role annotation: a line with the name of each spread there that has `type: Fixed` written.
+pub const FIXED: &str = "workloadspread.io/fixed";
+/// Workload annotation: we change it to make the workload's controller retry refused pods at once.
+pub const RETRY: &str = "workloadspread.io/retry";
+/// Lease label: this dry run only asks whether the API server can call the webhook.
+pub const PROBE: &str = "workloadspread.io/probe";
+/// The name of a probe that the webhook refuses. Only a refusal proves that the webhook was called.
+pub const PROBE_TO_REFUSE: &str = "probe-to-refuse";
+
+// Spreads and policies
+
+/// Label on a generated WorkloadSpread: its SpreadPolicy. On a workload or namespace, [`NO_POLICY`].
+pub const POLICY: &str = "workloadspread.io/policy";
+/// The value of [`POLICY`] by which a workload or a namespace opts out of every policy.
+pub const NO_POLICY: &str = "none";
+/// Annotation of a generated WorkloadSpread: what its SpreadPolicy last gave it, as JSON.
+pub const GENERATED: &str = "workloadspread.io/generated";
+/// Annotation of a spread or a policy: which switches the plugin set for many objects at once, as JSON.
+pub const SWITCHED: &str = "workloadspread.io/switched-with";
+/// WorkloadSpread annotation: `true` keeps a subset's metadata patch off adopted pods.
+pub const IGNORE_PATCH_METADATA: &str =
+    "workloadspread.kruise.io/ignore-patch-existing-pods-metadata";
+/// Annotation of one of our CRDs: `true` lets it be deleted together with its objects.
+pub const ALLOW_DELETION: &str = "workloadspread.io/allow-deletion";
+
+// Hooks and drains
+
+/// Secret label: `true` lets hooks send the Secret's values.
+pub const HOOK_AUTH: &str = "workloadspread.io/hook-auth";
+/// Finalizer: a drain is under way, and must be undone before the object goes.
+pub const DRAIN_FINALIZER: &str = "workloadspread.io/drain";
+/// Annotation of a Rebalancer or a grid: the hooks that drained its pods. The same hooks undo the
+/// drains, even if the spec has changed since.
+pub const DRAINED_WITH: &str = "workloadspread.io/drained-with";
+
+// StatefulGrids
+
 /// Label on what a StatefulGrid makes: the grid's name.
 pub const GRID: &str = "workloadspread.io/grid";
 /// Label on what a StatefulGrid makes: the unit's name.
 pub const UNIT: &str = "workloadspread.io/unit";
 /// Label on a unit's StatefulSet: scaling it by hand could lose data, so the chart refuses that.
 pub const GUARDED: &str = "workloadspread.io/guarded";
-/// Annotation of a unit's StatefulSet: its pods that went drained, for a grid that has lost its status.
+/// Annotation of a unit's StatefulSet: the pods that were drained before they were removed. A grid
+/// that has lost its status learns them from here.
 pub const DRAINED: &str = "workloadspread.io/drained-pods";
-/// Before a ConfigSync's name, in a pod's label for its version and annotation for its history.
+
+// ConfigSyncs
+
+/// Followed by a ConfigSync's name, this is the key of two marks on a pod: a label with the pod's
+/// version of the configuration, and an annotation with its history.
 pub const CONFIG_PREFIX: &str = "config.workloadspread.io/";
-/// With a ConfigSync's name, an annotation of a pod template: when it last asked for a restart.
+/// Followed by a ConfigSync's name, this is an annotation of a pod template: when the ConfigSync last
+/// asked for a restart.
 pub const RESTART_PREFIX: &str = "restart.workloadspread.io/";
-/// After a ConfigSync's name, the name of the ConfigMap with its proven version.
+/// A ConfigSync's name followed by this is the name of the ConfigMap that holds its proven version.
 pub const PROVEN_SUFFIX: &str = "-proven";
-/// Label on that ConfigMap: pods have borne what it holds.
+/// Label on the ConfigMap with a proven version: pods have run well with its contents.
 pub const PROVEN: &str = "workloadspread.io/proven";
-/// Label on that ConfigMap and on ControllerRevisions: the ConfigSync that they are of.
+/// Label on that ConfigMap and on ControllerRevisions: the ConfigSync that they belong to.
 pub const CONFIG_SYNC: &str = "workloadspread.io/config-sync";
-/// Secret label: `true` lets hooks send it.
-pub const HOOK_AUTH: &str = "workloadspread.io/hook-auth";
-/// Finalizer: a drain is under way, and must be undone first.
-pub const DRAIN_FINALIZER: &str = "workloadspread.io/drain";
-/// Annotation of a Rebalancer or grid: the hooks that drained its pods, and so undo that.
-pub const DRAINED_WITH: &str = "workloadspread.io/drained-with";
-/// Pod label: the subset, when its name is a valid label value.
-pub const SUBSET: &str = "workloadspread.io/subset";
-/// Pod label: the pods that `balanceAcross` counts together, where their owner has no selector.
-pub const BALANCED: &str = "workloadspread.io/balanced-with";
-/// Label on a generated WorkloadSpread: its SpreadPolicy. On a workload or namespace, [`NO_POLICY`].
-pub const POLICY: &str = "workloadspread.io/policy";
-pub const NO_POLICY: &str = "none";
-/// Annotation of a generated WorkloadSpread: what its SpreadPolicy last gave it, as JSON.
-pub const GENERATED: &str = "workloadspread.io/generated";
-/// Annotation of a spread or a policy: which switches the plugin set for many objects at once, as JSON.
-pub const SWITCHED: &str = "workloadspread.io/switched-with";
-/// Annotation of one of our CRDs: `true` lets it be deleted together with its objects.
-pub const ALLOW_DELETION: &str = "workloadspread.io/allow-deletion";
-/// Pod label: the webhook saw this pod, so the admission policy skips it.
-pub const CHECKED: &str = "workloadspread.io/checked";
-/// Pod label: `true` holds the pod back until a spread targets its workload.
-pub const AWAIT_SPREAD: &str = "workloadspread.io/await-spread";
-/// Role annotation: a line `GROUP/KIND/NAME=SPREAD` for each target in its namespace.
-pub const TARGETS: &str = "workloadspread.io/targets";
-/// Role annotation: a line for each of those spreads that has `type: Fixed` written.
-pub const FIXED: &str = "workloadspread.io/fixed";
-/// Workload annotation: changed to make its controller retry refused pods at once.
-pub const RETRY: &str = "workloadspread.io/retry";
-/// WorkloadSpread annotation: `true` keeps a subset's metadata patch off adopted pods.
-pub const IGNORE_PATCH_METADATA: &str =
-    "workloadspread.kruise.io/ignore-patch-existing-pods-metadata";
 
 /// The spread and subset that a pod belongs to.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq)]

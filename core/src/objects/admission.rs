@@ -10,7 +10,8 @@ use serde::Deserialize;
 use super::{Id, Labels, Object, Version, meta::Metadata};
 use crate::scope::{self, Scope};
 
-/// How the names of the chart's entries in its MutatingWebhookConfiguration end.
+/// How the names of the chart's entries in its MutatingWebhookConfiguration end. With a supplied CA,
+/// the chart of version 0.1.0 puts a prefix before them.
 const PODS: &str = scope::CREATE_ENTRY;
 const PROBE: &str = "probe.workloadspread.io";
 
@@ -30,11 +31,12 @@ pub struct Namespace {
 pub struct Registration {
     pub id: Id,
     pub version: Version,
-    /// The namespaces whose new pods it sends to us. `None` if it is another's.
+    /// The namespaces whose new pods it sends to our webhook. `None` if it is another product's.
     pub namespaces: Option<LabelSelector>,
-    /// The field in which its entry for pods differs from that for the probe, if any does.
+    /// The field in which the entry for pods differs from the entry for the probe, if one does. A
+    /// probe that succeeds then proves nothing about pods.
     pub mismatch: Option<String>,
-    /// What the webhook has narrowed those to.
+    /// The namespaces to which the webhook has narrowed the entry for pods.
     pub scope: Option<Scope>,
 }
 
@@ -65,31 +67,43 @@ impl From<Wire> for Namespace {
 impl From<Wire> for Registration {
     fn from(Wire { metadata, webhooks }: Wire) -> Self {
         let entry = |name| webhooks.iter().flatten().find(|entry| entry.name.ends_with(name));
-        let mismatch = entry(PODS).zip(entry(PROBE)).and_then(|(pods, probe)| {
-            let (pods, probe) = (&pods.client_config, &probe.client_config);
-            let service = |config: &WebhookClientConfig| {
-                config.service.clone().map(|one| (one.namespace, one.name, one.port))
-            };
-            let host = |config: &WebhookClientConfig| {
-                config.url.as_ref().and_then(|url| url.split('/').nth(2)).map(String::from)
-            };
-            let differing = [
-                ("caBundle", pods.ca_bundle != probe.ca_bundle),
-                ("service", service(pods) != service(probe)),
-                ("url", host(pods) != host(probe)),
-            ];
-            differing.into_iter().find_map(|(field, differs)| differs.then(|| field.into()))
-        });
-        let mut conditions =
-            entry(PODS).into_iter().flat_map(|pods| &pods.match_conditions).flatten();
-        let narrowing = conditions.find(|condition| condition.name == scope::CONDITION);
+        let (pods, probe) = (entry(PODS), entry(PROBE));
+        let mismatch = pods.zip(probe).and_then(|(pods, probe)| pods.differing_field(probe));
         Self {
-            scope: narrowing.and_then(|condition| Scope::parse(&condition.expression)),
             id: metadata.id(),
             version: metadata.resource_version,
-            namespaces: entry(PODS).map(|pods| pods.namespace_selector.clone().unwrap_or_default()),
-            mismatch,
+            namespaces: pods.map(|pods| pods.namespace_selector.clone().unwrap_or_default()),
+            mismatch: mismatch.map(String::from),
+            scope: pods.and_then(Entry::scope),
         }
+    }
+}
+
+impl Entry {
+    /// The first field by which the API server would reach or trust the two entries differently.
+    /// Their paths differ by design.
+    fn differing_field(&self, other: &Self) -> Option<&'static str> {
+        let (one, other) = (&self.client_config, &other.client_config);
+        let service = |config: &WebhookClientConfig| {
+            config.service.clone().map(|service| (service.namespace, service.name, service.port))
+        };
+        let host = |config: &WebhookClientConfig| {
+            config.url.as_ref().and_then(|url| url.split('/').nth(2)).map(String::from)
+        };
+        if one.ca_bundle != other.ca_bundle {
+            Some("caBundle")
+        } else if service(one) != service(other) {
+            Some("service")
+        } else if host(one) != host(other) {
+            Some("url")
+        } else {
+            None
+        }
+    }
+
+    fn scope(&self) -> Option<Scope> {
+        let mut conditions = self.match_conditions.iter().flatten();
+        Scope::parse(&conditions.find(|condition| condition.name == scope::CONDITION)?.expression)
     }
 }
 

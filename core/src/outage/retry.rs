@@ -1,67 +1,84 @@
 //! Getting owners to retry the pods that were held.
 //!
 //! While the webhook is down the admission policy refuses a target's pods, and their owner backs
-//! off for up to 1,000 s. So an owner that is stuck short of pods is nudged whenever the way may
-//! have cleared: the webhook is back, the hold has ended, or the spread was edited or paused.
+//! off for up to 1,000 s. A change to the owner makes its controller try again at once, and we call
+//! that a nudge. An owner that is stuck short of pods is nudged whenever its pods may now be admitted:
+//! the webhook is back, the hold was lifted, or the spread was edited or paused.
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::Relief;
+use super::Switch;
 use crate::{
     clock::{Clock, Steady},
     objects::{Kind, Workload},
     placement::TargetView,
-    spread::Spread,
+    spread::{Layout, Spread},
 };
 
 /// How long an owner must make no progress before each nudge.
 const INTERVAL: Duration = Duration::from_secs(2);
-/// A retry can still meet a replica that is not back yet.
+/// One nudge is not enough, since the retry can meet a webhook replica that is not back yet.
 const NUDGES_PER_RECOVERY: u8 = 3;
 
-/// Whether new pods get past admission. All spreads share one.
+/// Whether new pods get past admission, and how often that may have changed for the better. The
+/// controller keeps one for all spreads.
 #[derive(Default)]
 pub struct Probe {
-    /// False at first: an outage may have ended while no controller was running.
+    /// False at first, because an outage may have ended while no controller was running.
     is_up: bool,
-    reliefs: BTreeSet<Relief>,
+    switches: BTreeSet<Switch>,
     /// Counts the changes that may have let pods through.
     recoveries: u64,
 }
 
 impl Probe {
+    /// Notes whether the API server reaches the webhook.
     pub fn answer(&mut self, is_up: bool) {
-        self.recoveries += u64::from(is_up && !self.is_up);
+        if is_up && !self.is_up {
+            self.recoveries += 1;
+        }
         self.is_up = is_up;
     }
 
-    /// Takes the switches that are on.
-    pub fn note_reliefs(&mut self, reliefs: &BTreeSet<Relief>) {
-        if self.reliefs != *reliefs {
-            self.reliefs = reliefs.clone();
+    /// Notes which switches are on.
+    pub fn note_switches(&mut self, switches: &BTreeSet<Switch>) {
+        if self.switches != *switches {
+            self.switches = switches.clone();
             self.recoveries += 1;
         }
     }
 
-    /// Notes that a [Role](super::hold) was written. A pause frees pods only once it has been.
+    /// Notes that a [Role](super::role) was written. In an outage, the pods of a spread that was
+    /// paused get through only after that write.
     pub fn note_role(&mut self) {
-        self.recoveries += u64::from(!self.is_up);
+        if !self.is_up {
+            self.recoveries += 1;
+        }
     }
 
     fn admits_pods_of(&self, spread: &Spread) -> bool {
-        let is_released = self.reliefs.contains(&Relief::ReleaseAll);
-        let layout = spread.in_force();
-        self.is_up || layout.is_some_and(|one| one.is_paused || (is_released && !one.is_fixed))
+        let is_lifted = self.switches.contains(&Switch::LiftAll);
+        let is_exempt = |layout: &Layout| layout.is_paused || (is_lifted && !layout.is_fixed);
+        self.is_up || spread.in_force().is_some_and(|layout| is_exempt(layout))
     }
 }
 
+/// When to nudge the owners of one spread's pods.
 #[derive(Default)]
 pub struct Retry {
-    /// How many pods are missing.
+    /// How many pods the owners lack, and since when that number has not changed.
     missing: Steady<u64>,
-    /// The count of recoveries and the spread's generation, when we last began to nudge.
-    occasion: (u64, i64),
+    /// What the present round of nudges is for.
+    occasion: Occasion,
     nudges_left: u8,
+}
+
+/// A change of either number is a reason for a new round of nudges.
+#[derive(Default, PartialEq)]
+struct Occasion {
+    recoveries: u64,
+    /// The spread's generation.
+    generation: i64,
 }
 
 impl Retry {
@@ -72,7 +89,8 @@ impl Retry {
         view: &'a TargetView,
         clock: &impl Clock,
     ) -> Vec<&'a Workload> {
-        // Only a ReplicaSet says that it was refused. The others may just be taking their time.
+        // Only a ReplicaSet reports that its pods were refused. Any other owner may have been
+        // refused, unless it makes its pods in order and is waiting for one to become ready.
         let awaits_a_pod =
             |owner: &Workload| owner.ordered && view.pods().any(|pod| pod.ready_since.is_none());
         let suspects = view
@@ -84,6 +102,7 @@ impl Retry {
             self.missing.reset();
             self.nudges_left = 0;
         } else if self.missing.has_lasted(missing, INTERVAL, clock) {
+            // These two calls begin the next interval, and ask for a reconcile at its end.
             self.missing.reset();
             self.missing.has_lasted(missing, INTERVAL, clock);
             return short;
@@ -91,16 +110,21 @@ impl Retry {
         Vec::new()
     }
 
-    /// Whether to nudge the stalled owners now.
+    /// Whether to nudge the stalled owners now. A yes uses up one of the round's nudges.
     pub fn nudges(&mut self, probe: &Probe, spread: &Spread) -> bool {
-        let (may_succeed, generation) = (probe.admits_pods_of(spread), spread.generation);
-        if may_succeed && self.occasion != (probe.recoveries, generation) {
-            (self.occasion, self.nudges_left) =
-                ((probe.recoveries, generation), NUDGES_PER_RECOVERY);
+        if !probe.admits_pods_of(spread) {
+            return false;
         }
-        let nudges = may_succeed && self.nudges_left > 0;
-        self.nudges_left -= u8::from(nudges);
-        nudges
+        let occasion = Occasion { recoveries: probe.recoveries, generation: spread.generation };
+        if self.occasion != occasion {
+            self.occasion = occasion;
+            self.nudges_left = NUDGES_PER_RECOVERY;
+        }
+        if self.nudges_left == 0 {
+            return false;
+        }
+        self.nudges_left -= 1;
+        true
     }
 }
 
@@ -148,7 +172,7 @@ mod tests {
             let at_first = count(&probe);
             probe.note_role();
             let after_role = count(&probe);
-            probe.note_reliefs(&[Relief::ReleaseAll].into());
+            probe.note_switches(&[Switch::LiftAll].into());
             [at_first, after_role, count(&probe)]
         };
         assert_eq!(

@@ -9,6 +9,7 @@ use spread_core::{
     api::marks,
     ledger::admit::record_key,
     objects::{Owner, Pod, Replacement},
+    outage::label,
     placement::{
         UnplacedPod, balance,
         inject::{self, late},
@@ -27,8 +28,12 @@ use crate::{
     weight,
 };
 
-/// A pod without an owner is its user's own manifest, which we leave as it is beside this many spreads.
-const CHEAP_POLICY: usize = 8;
+/// The spread in force that targets a pod's workload.
+#[derive(Clone, Copy)]
+struct Targeting<'a> {
+    spread: &'a Spread,
+    layout: &'a Layout,
+}
 
 impl Admission {
     pub(super) async fn create(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
@@ -40,7 +45,7 @@ impl Admission {
         self.offline.iter().for_each(|offline| offline.expect_owner(&request.namespace, &pod));
         let is_replacement = pod.replaces().is_some();
         match self.admit_pod(request, pod, deadline).await? {
-            // It may exist only as a pod that we have checked against its ReplicaSet.
+            // A surge's replacement may exist only once we have compared it with its ReplicaSet's template.
             Admitted::Unchecked(why) if is_replacement => Err(Refusal::unavailable(why)),
             Admitted::Unrelated(_) if is_replacement => {
                 Err(Refusal::held("no WorkloadSpread places the pod that this one replaces".into()))
@@ -56,7 +61,8 @@ impl Admission {
         };
         let spread = match spread {
             Ok(spread) => spread,
-            // Without our label the admission policy judges the pod, and holds it only if it must.
+            // A pod without our label is judged by the admission policies, which hold it only if its
+            // owner is named like a target.
             Err(error) => {
                 let why = format!("cannot tell whether a WorkloadSpread applies: {error}");
                 return Ok(Admitted::Unchecked(why));
@@ -66,6 +72,7 @@ impl Admission {
         else {
             return self.untargeted(&request.namespace, &pod);
         };
+        let targeting = Targeting { spread, layout };
         request.object.map_or(Ok(()), weight::check).map_err(|why| {
             let name = &spread.id.name;
             Refusal::malformed(format!(
@@ -75,12 +82,13 @@ impl Admission {
         })?;
         let manifest: Value = request.object()?;
         if late::is_placed(&manifest) {
-            self.reinvoke((spread, layout), &pod, manifest, deadline).await
+            self.reinvoke(targeting, &pod, manifest, deadline).await
         } else if layout.selects(&pod.labels) && self.selector_of(&pod).matches(&pod.labels) {
-            // It is ten times its text, and hundreds of pods may be waiting. So it is parsed twice.
+            // A parsed manifest takes ten times the memory of its text, and hundreds of pods may be
+            // waiting for their batch. So it is dropped here, and parsed again for the patch.
             let unplaced = UnplacedPod::new(&manifest);
             drop(manifest);
-            self.place(request, (spread, layout), (pod, unplaced), deadline).await
+            self.place(request, targeting, pod, unplaced, deadline).await
         } else {
             Ok(self.unrelated(&request.namespace, &pod))
         }
@@ -100,7 +108,7 @@ impl Admission {
         ) {
             (None, Some(policies)) if !request.dry_run && owner.target.kind.makes_pods() => {
                 let lineage = self.targets.lineage(owner);
-                // The other half is for placing the pod.
+                // Making the spread may take half of the time. The other half is for placing the pod.
                 let halfway = Instant::now() + deadline.duration_since(Instant::now()) / 2;
                 until(halfway, policies.spread_for(namespace, (owner, &lineage), &self.nodes)).await
             }
@@ -111,8 +119,9 @@ impl Admission {
     async fn place(
         &self,
         request: &Request<'_>,
-        (spread, layout): (&Spread, &Layout),
-        (pod, unplaced): (Pod, UnplacedPod),
+        Targeting { spread, layout }: Targeting<'_>,
+        pod: Pod,
+        unplaced: UnplacedPod,
         deadline: Instant,
     ) -> Outcome {
         let name = &spread.id.name;
@@ -149,7 +158,8 @@ impl Admission {
             return self.untargeted(&request.namespace, &pod);
         };
 
-        // Its owner is about to disown it, and then nothing would count it.
+        // The pod does not match its owner's selector. The owner is about to disown it, and after
+        // that nothing would count the pod.
         if !layout.target.kind.is_custom() && !selector.matches(&pod.labels) {
             return Ok(self.unrelated(&request.namespace, &pod));
         }
@@ -187,7 +197,7 @@ impl Admission {
         layout: &Layout,
     ) -> Result<(), String> {
         let mut keys = ownership::keep(&pod.labels, placed, selector);
-        // The selector that was decided by is the target's, if that is of a custom kind.
+        // For a target of a custom kind, `selector` is the target's, and the owner has its own.
         keys.extend(ownership::keep(&pod.labels, placed, &self.selector_of(pod)));
         match keys.iter().find(|key| layout.is_fixed && *key != marks::SUBSET) {
             Some(key) => {
@@ -211,7 +221,7 @@ impl Admission {
     ) -> Result<PodVolumes, cluster::Error> {
         let cluster = &self.cached.cluster;
         let claims = match until(deadline, cluster.claims(namespace, &pod.claims(layout))).await {
-            // No retry will help, and a pod that is unplaced at least runs.
+            // We lack the right to read the claims, so no retry will help. An unplaced pod at least runs.
             Err(cluster::Error::Refused(why)) => {
                 tracing::warn!(namespace, why, "cannot read a pod's volumes; leaving it unplaced");
                 let unreadable = Some(format!("its volumes cannot be read: {why}"));
@@ -222,7 +232,7 @@ impl Admission {
         let patience = || deadline.duration_since(Instant::now()) / 2;
         let mut nodes = Vec::new();
         if claims.iter().any(|claim| !claim.affinity.is_empty()) {
-            // Without them, a subset is known to reach a volume only if it names the same labels.
+            // Without the nodes, a subset is known to reach a volume only if both name the same labels.
             nodes = self.nodes.all(patience()).await;
         }
         if !pod.runtime_classes(layout).is_empty() {
@@ -232,10 +242,9 @@ impl Admission {
         Ok(PodVolumes { pod, claims, nodes, unreadable: None })
     }
 
-    /// No spread targets this pod's workload.
+    /// Answers for a pod whose workload no spread targets.
     fn untargeted(&self, namespace: &str, pod: &Pod) -> Outcome {
-        let awaits = pod.labels.get(marks::AWAIT_SPREAD).is_some_and(|value| value == "true");
-        if awaits && pod.owned && pod.is_active() {
+        if label::awaits_spread(pod) && pod.is_active() {
             let label = marks::AWAIT_SPREAD;
             return Err(Refusal::held(format!(
                 "this pod awaits a WorkloadSpread, and none in namespace {namespace} targets its \
@@ -245,30 +254,26 @@ impl Admission {
         Ok(self.unrelated(namespace, pod))
     }
 
-    /// Labels a pod that the admission policy would otherwise test against each spread in turn.
+    /// Admits a pod that no spread places. The pod stays as it is, unless the admission policies would
+    /// hold it or take long over it.
     fn unrelated(&self, namespace: &str, pod: &Pod) -> Admitted {
-        if pod.owned && !self.cached.cache.is_current() {
+        let cache = &self.cached.cache;
+        if pod.owned && !cache.is_current() {
             let why = "cannot tell whether a WorkloadSpread applies: the watch of them is broken";
             return Admitted::Unchecked(why.into());
         }
-        let spared = if pod.owned { 0 } else { CHEAP_POLICY };
-        let needs_label = !pod.labels.contains_key(marks::CHECKED)
-            && self.cached.cache.has_more_than(spared, namespace)
+        let needs_label = label::is_needed(pod, &cache.all_in(namespace));
+        let gets_label = needs_label
+            && !pod.labels.contains_key(marks::CHECKED)
             && ownership::bears(&pod.labels, marks::CHECKED, "true", &self.selector_of(pod));
-        Admitted::Unrelated(needs_label.then(|| {
-            let (path, value) = if pod.labels.is_empty() {
-                (PointerBuf::from_tokens(["metadata", "labels"]), json!({marks::CHECKED: "true"}))
-            } else {
-                (PointerBuf::from_tokens(["metadata", "labels", marks::CHECKED]), json!("true"))
-            };
-            Patch(vec![PatchOperation::Add(AddOperation { path, value })])
-        }))
+        Admitted::Unrelated(gets_label.then(|| add_checked_label(pod)))
     }
 
-    /// Another webhook has changed a pod that we placed. It keeps its place and its record.
+    /// Answers a second call, after another webhook has changed a pod that we placed. The pod keeps its
+    /// subset and its record.
     async fn reinvoke(
         &self,
-        (spread, layout): (&Spread, &Layout),
+        Targeting { spread, layout }: Targeting<'_>,
         pod: &Pod,
         before: Value,
         deadline: Instant,
@@ -291,6 +296,15 @@ impl Admission {
             }
         }
     }
+}
+
+fn add_checked_label(pod: &Pod) -> Patch {
+    let (path, value) = if pod.labels.is_empty() {
+        (PointerBuf::from_tokens(["metadata", "labels"]), json!({marks::CHECKED: "true"}))
+    } else {
+        (PointerBuf::from_tokens(["metadata", "labels", marks::CHECKED]), json!("true"))
+    };
+    Patch(vec![PatchOperation::Add(AddOperation { path, value })])
 }
 
 fn unusable_patch(spread: &Spread, subset: &str, why: &str) -> Refusal {
