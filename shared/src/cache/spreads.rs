@@ -1,24 +1,41 @@
 //! The [`Cache`] of WorkloadSpreads, which both processes keep, and what they look up in it.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, VecDeque},
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
+    time::Duration,
 };
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use spread_core::{
     api::WorkloadSpreadStatus,
     objects::{Id, Target},
     spread::Spread,
 };
+use tokio::time::Instant;
 
-use super::{Cache, family};
+use super::{Cache, Diff, family};
 use crate::cluster::{Client, Event, Result};
+
+/// How long a deleted spread's target is remembered. The admission policies may hold its pods until
+/// the controller or the garbage collector has taken it off the namespace's Role. This leaves time
+/// for a change of leader.
+const REMEMBER_DELETED: Duration = Duration::from_secs(60);
 
 /// Every WorkloadSpread, from the watch and from our own reads and writes.
 #[derive(Default)]
-pub struct SpreadCache(RwLock<Cache<Spread>>);
+pub struct SpreadCache {
+    spreads: RwLock<Cache<Spread>>,
+    /// The oldest comes first.
+    deleted: Mutex<VecDeque<Deleted>>,
+}
+
+struct Deleted {
+    at: Instant,
+    namespace: String,
+    target: Target,
+}
 
 /// The cache together with its client, so that each read and write updates the cache.
 pub struct CachedCluster {
@@ -34,67 +51,91 @@ impl SpreadCache {
             Event::Applied(spread) | Event::Deleted(spread) => Some(vec![spread.id.clone()]),
             Event::ListStarted | Event::ListEnded => None,
         };
-        let swept = self.0.write().apply(event).into_iter().filter_map(|diff| diff.old);
+        let mut spreads = self.spreads.write();
+        let diffs = spreads.apply(event);
+        self.remember_deleted(&diffs);
+        let swept = diffs.into_iter().filter_map(|diff| diff.old);
         named.unwrap_or_else(|| swept.map(|spread| spread.id.clone()).collect())
+    }
+
+    fn remember_deleted(&self, diffs: &[Diff<Spread>]) {
+        let mut deleted = self.deleted.lock();
+        while deleted.front().is_some_and(|oldest| oldest.at.elapsed() >= REMEMBER_DELETED) {
+            deleted.pop_front();
+        }
+        for diff in diffs {
+            if let Some(old) = &diff.old
+                && diff.new.as_ref().is_none_or(|new| new.uid != old.uid)
+                && let Ok(layout) = &old.layout
+            {
+                let (namespace, target) = (old.id.namespace.clone(), layout.target.clone());
+                deleted.push_back(Deleted { at: Instant::now(), namespace, target });
+            }
+        }
+    }
+
+    /// The targets of the namespace's spreads that were deleted a short while ago.
+    pub fn former_targets(&self, namespace: &str) -> Vec<Target> {
+        let deleted = self.deleted.lock();
+        let recent = deleted.iter().filter(|spread| {
+            spread.namespace == namespace && spread.at.elapsed() < REMEMBER_DELETED
+        });
+        recent.map(|spread| spread.target.clone()).collect()
     }
 
     /// Call it before a request, and give the answer to the function that it returns.
     pub fn learner(&self) -> impl Fn(Spread) -> Arc<Spread> {
-        let asked = self.0.read().epoch();
+        let asked = self.spreads.read().epoch();
         move |spread| {
-            self.0.write().learn(spread.clone(), asked);
+            self.spreads.write().learn(spread.clone(), asked);
             Arc::new(spread)
         }
     }
 
     pub fn is_synced(&self) -> bool {
-        self.0.read().is_synced()
+        self.spreads.read().is_synced()
     }
 
     /// Whether the watch is running, so that a spread which is not here does not exist.
     pub fn is_current(&self) -> bool {
-        self.0.read().is_current()
+        self.spreads.read().is_current()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.read().all().next().is_none()
+        self.spreads.read().all().next().is_none()
     }
 
     pub fn get(&self, id: &Id) -> Option<Arc<Spread>> {
-        self.0.read().get(id).cloned()
+        self.spreads.read().get(id).cloned()
     }
 
     pub fn all(&self) -> Vec<Arc<Spread>> {
-        self.0.read().all().cloned().collect()
+        self.spreads.read().all().cloned().collect()
     }
 
     pub fn all_in(&self, namespace: &str) -> Vec<Arc<Spread>> {
-        self.0.read().all_in(namespace).cloned().collect()
+        self.spreads.read().all_in(namespace).cloned().collect()
     }
 
     /// The namespaces that have spreads.
     pub fn namespaces(&self) -> BTreeSet<String> {
-        self.0.read().all().map(|spread| spread.id.namespace.clone()).collect()
-    }
-
-    pub fn has_more_than(&self, count: usize, namespace: &str) -> bool {
-        self.0.read().all_in(namespace).nth(count).is_some()
+        self.spreads.read().all().map(|spread| spread.id.namespace.clone()).collect()
     }
 
     pub fn has_any_in(&self, namespace: &str) -> bool {
-        self.has_more_than(0, namespace)
+        self.spreads.read().all_in(namespace).next().is_some()
     }
 
     /// A number that changes whenever the namespace gains or loses a spread.
     pub fn fingerprint(&self, namespace: &str) -> u64 {
         let mut hasher = DefaultHasher::new();
-        self.0.read().all_in(namespace).for_each(|spread| spread.uid.hash(&mut hasher));
+        self.spreads.read().all_in(namespace).for_each(|spread| spread.uid.hash(&mut hasher));
         hasher.finish()
     }
 
     /// Whether any spread of the namespace has pods of this revision.
     pub fn has_revision(&self, namespace: &str, revision: &str) -> bool {
-        let cache = self.0.read();
+        let cache = self.spreads.read();
         let mut spreads = cache.all_in(namespace);
         spreads.any(|spread| spread.status.versioned_subset_statuses.contains_key(revision))
     }
@@ -102,7 +143,7 @@ impl SpreadCache {
     /// The spread in force for a target. Validation allows one, but two can be applied at once. Every
     /// process then picks the same, and a team's own spread before one that a SpreadPolicy keeps.
     pub fn targeting(&self, namespace: &str, target: &Target) -> Option<Arc<Spread>> {
-        let cache = self.0.read();
+        let cache = self.spreads.read();
         let spreads = cache.children(&family(namespace, target));
         spreads.min_by_key(|spread| (spread.origin().is_some(), &spread.id.name)).cloned()
     }
@@ -162,6 +203,7 @@ mod tests {
         cache.learner()(at(10));
         assert_eq!(version(&cache), None);
         assert!(!cache.has_any_in("ns"));
+        assert_eq!(["ns", "other"].map(|namespace| cache.former_targets(namespace).len()), [1, 0]);
     }
 
     #[test]

@@ -262,7 +262,8 @@ impl Admission {
             let why = "cannot tell whether a WorkloadSpread applies: the watch of them is broken";
             return Admitted::Unchecked(why.into());
         }
-        let needs_label = label::is_needed(pod, &cache.all_in(namespace));
+        let needs_label = label::is_needed(pod, &cache.all_in(namespace))
+            || cache.former_targets(namespace).iter().any(|target| label::resembles(pod, target));
         let gets_label = needs_label
             && !pod.labels.contains_key(marks::CHECKED)
             && ownership::bears(&pod.labels, marks::CHECKED, "true", &self.selector_of(pod));
