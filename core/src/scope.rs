@@ -1,14 +1,16 @@
 //! The namespaces whose pods the API server sends to the webhook.
 //!
-//! They stand in a match condition of the webhook's own. That list merges by name, so Helm and GitOps
-//! tools leave the entry alone, as they would not a `namespaceSelector`.
+//! The webhook lists them in a match condition that it adds to its configurations. Match conditions
+//! merge by name, so Helm and GitOps tools leave ours alone. They would overwrite a `namespaceSelector`.
 //!
-//! A namespace is added before its first spread is admitted, and nothing tells when that spread is
-//! stored. So it goes in two sweeps, which are further apart than a create can take: the first finds
-//! it unused and calls it leaving, and the second drops it unless a spread has asked for it since.
+//! A namespace is added before its first spread is admitted, and nothing tells us when that spread is
+//! stored. So removing a namespace takes two sweeps, which are further apart than a create can take.
+//! The first sweep finds it without spreads, and marks it as leaving. The second drops it, unless a
+//! new spread has added it again.
 //!
 //! A SpreadPolicy must reach a namespace that does not exist yet, and a match condition cannot see a
-//! namespace's labels. So while there is one, a third list names those that no policy selects.
+//! namespace's labels. So while a policy exists, a third list names the namespaces that no
+//! policy selects.
 
 use std::collections::BTreeSet;
 
@@ -18,7 +20,8 @@ use crate::{api::marks, json::items, objects::Version};
 
 /// The name of our match condition.
 pub const CONDITION: &str = "workloadspread.io/has-spreads";
-/// The name of the chart's, which is always true. Ours goes when that does, as in a rollback.
+/// The name of the chart's match condition, which is always true and allows ours. When the chart drops
+/// it, as `webhook.scope: All` does, the webhook removes its own.
 pub const PERMISSION: &str = "workloadspread.io/may-narrow";
 
 /// How the name of the chart's entry for new pods ends.
@@ -37,9 +40,9 @@ pub struct Scope {
     used: BTreeSet<String>,
     leaving: BTreeSet<String>,
     reach: Reach,
-    /// Tells one sweep from another.
+    /// The configuration's version at the last sweep. It tells the replicas that a sweep has happened.
     pub sweep: Version,
-    /// Whether it lets every namespace through, and only keeps the lists.
+    /// Whether the condition is true for every namespace. The lists are kept up to date all the same.
     pub is_open: bool,
 }
 
@@ -59,7 +62,7 @@ pub enum Entry {
 }
 
 impl Entry {
-    /// Its place in a configuration's `webhooks`.
+    /// The entry's place in a configuration's `webhooks`.
     fn position(self, configuration: &Value) -> Option<usize> {
         let end = match self {
             Self::Create => CREATE_ENTRY,
@@ -76,7 +79,8 @@ impl Entry {
         items(conditions).find(|condition| condition["name"] == name)?["expression"].as_str()
     }
 
-    /// The guarded merge patch that gives it this scope or none, unless it has that already.
+    /// The guarded merge patch that gives the entry this scope, or removes its scope. `None` if the
+    /// entry needs no change.
     pub fn patch(self, configuration: &Value, scope: Option<&Scope>) -> Option<Value> {
         let wanted = scope.map(|scope| scope.expression(self));
         if self.condition(configuration, CONDITION) == wanted.as_deref() {
@@ -142,13 +146,14 @@ impl Scope {
             || self.leaving.contains(namespace)
     }
 
-    /// Reaches every namespace, for a policy that is about to be stored. That counts as a sweep, so
-    /// the next one knows the policy.
+    /// Reaches every namespace, for a policy that is about to be stored. This counts as a sweep, so
+    /// that the next sweep comes late enough to find the policy stored.
     pub fn reach_all(&mut self, version: Version) {
         (self.reach, self.sweep) = (Reach::AllBut(BTreeSet::new()), version);
     }
 
-    /// Takes up what the policies have come to reach. What they no longer do goes only in a sweep.
+    /// Adds the namespaces that the policies now reach. Those that they no longer reach are dropped
+    /// only in a sweep, for which `sweep` is the configuration's version.
     pub fn follow(&mut self, reach: &Reach, sweep: Option<Version>) {
         match (reach, &mut self.reach, sweep) {
             (new, old, Some(version)) if new != old => (*old, self.sweep) = (new.clone(), version),
@@ -165,7 +170,7 @@ impl Scope {
         }
     }
 
-    /// Whether it names just these, so that a sweep would change nothing.
+    /// Whether the scope names exactly these namespaces, so that a sweep would change nothing.
     pub fn is_exactly(&self, namespaces: &BTreeSet<String>) -> bool {
         self.used == *namespaces && self.leaving.is_empty()
     }

@@ -1,4 +1,13 @@
 //! Reading a review's body, within bounds on its size, its time, and all bodies together.
+//!
+//! The limits of axum 0.8, tower 0.5 and tower-http 0.7 cannot give the same answers:
+//!
+//! - tower's `ConcurrencyLimit` counts requests and not bytes, and cannot give up after a wait.
+//! - tower-http's `RequestBodyDeadline` starts when the request arrives, so the wait for room would
+//!   count against the sender.
+//! - tower-http's `RequestBodyLimit` answers with a fixed text that does not name the limit.
+//! - axum's `DefaultBodyLimit` refuses a body only while reading it, so after the wait for room. Its
+//!   `Bytes` extractor keeps every chunk and then copies them, which takes twice the reserved room.
 
 use std::time::Duration;
 
@@ -12,24 +21,24 @@ use tokio::{
     time::timeout,
 };
 
-/// A review can hold two objects of the API server's 3 MiB.
+/// A review can hold two objects of 3 MiB each, which is the API server's limit.
 const LARGEST_MIB: usize = 7;
-/// Nearly all reviews are smaller. They have room of their own, which large ones cannot take.
+/// Nearly all reviews are smaller than this. Small reviews have room that large reviews cannot take.
 const SMALL: usize = 256 << 10;
 const SMALL_ROOM_MIB: usize = 24;
 const LARGE_ROOM_MIB: usize = 2 * LARGEST_MIB;
-/// How long a review waits for room. Those before it are mostly answered in milliseconds.
+/// How long a review waits for room. The reviews before it are usually answered in milliseconds.
 const AWAIT_ROOM: Duration = Duration::from_secs(2);
 const AWAIT_BODY: Duration = Duration::from_secs(5);
 
-/// Each permit is a byte.
+/// The room for bodies in memory. Each permit is a byte.
 pub struct Bodies {
     small: Semaphore,
     large: Semaphore,
 }
 
-/// It keeps its room until it is dropped.
-pub struct Held<'a> {
+/// A body that has been read. It keeps its room until it is dropped.
+pub struct Buffered<'a> {
     pub bytes: Vec<u8>,
     _room: SemaphorePermit<'a>,
 }
@@ -44,7 +53,7 @@ impl Default for Bodies {
 }
 
 impl Bodies {
-    pub async fn read(&self, body: Body) -> Result<Held<'_>, (StatusCode, String)> {
+    pub async fn read(&self, body: Body) -> Result<Buffered<'_>, (StatusCode, String)> {
         let too_large = || {
             (StatusCode::PAYLOAD_TOO_LARGE, format!("the body is larger than {LARGEST_MIB} MiB"))
         };
@@ -70,7 +79,7 @@ impl Bodies {
                 }
                 bytes.extend_from_slice(&chunk);
             }
-            Ok(Held { bytes, _room: room })
+            Ok(Buffered { bytes, _room: room })
         };
         timeout(AWAIT_BODY, read).await.map_err(|_| {
             (StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {AWAIT_BODY:?}"))

@@ -36,7 +36,7 @@ impl Configuration {
     }
 }
 
-/// The webhook's pods that run, or are about to.
+/// The webhook's pods that have a node and have not finished.
 pub async fn replicas(client: &Client) -> Result<Vec<Value>> {
     let running = Query::pods(&client.namespace())
         .labelled("app.kubernetes.io/name=workload-spread,app.kubernetes.io/component=webhook")

@@ -116,8 +116,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     serve(args, cached, identity, prepared).await
 }
 
-/// A controller that died in an outage has left its switches on, and one of them keeps pods from
-/// reaching us. A controller that runs sets them again at once, for as long as it cannot reach us.
+/// Deletes the RoleBinding by which the controller turns on the switches of an outage.
+///
+/// If the controller died during an outage, the switches are still on, and one of them stops the API
+/// server from calling us. A running controller makes the binding again at once if it still needs it.
 async fn end_outage(client: Client, binding: Id) {
     let query = Query::one::<RoleBinding>(&binding);
     let deleted = client.write::<IgnoredAny>(&query, Write::Delete(None)).await;
@@ -126,7 +128,7 @@ async fn end_outage(client: Client, binding: Id) {
     }
 }
 
-/// The routes of `--manifests`, for calling them without a socket.
+/// The routes of `--manifests`, for calling them without a socket. It needs a tokio runtime.
 pub fn offline_router(folder: &Path) -> anyhow::Result<axum::Router> {
     let metrics = Metrics::register(&mut process::registry());
     let (offline, cached) = Offline::load(folder)?;
@@ -170,7 +172,8 @@ async fn serve(
     };
     args.common.serve_admin(registry, ready.clone()).await?;
 
-    // An empty cache would pass every pod as unrelated. A closed port lets the policy hold them.
+    // With an empty cache we would pass every pod as unrelated. So the port stays closed until the
+    // cache is filled, and meanwhile the admission policy holds the pods of spreads.
     let extras = tokio::select! {
         extras = prepared => extras,
         () = &mut shutdown => return Ok(()),

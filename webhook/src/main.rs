@@ -1,6 +1,6 @@
 use clap::Parser;
 
-// Not one per core of the node: each thread brings an allocator arena of its own.
+// A thread for each core of the node would waste memory, because each has its own allocator arena.
 #[tokio::main(worker_threads = 2)]
 async fn main() -> anyhow::Result<()> {
     let args = spread_webhook::Args::parse();

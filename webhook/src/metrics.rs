@@ -49,7 +49,7 @@ impl Metrics {
             Ok(Admitted::Reinvoked(_)) => "reinvoked",
             Ok(Admitted::Accepted(_)) => "accepted",
             Ok(Admitted::Unchecked(_)) => "unchecked",
-            Err(refusal) if refusal.code == 429 => "held",
+            Err(refusal) if refusal.is_deferral() => "held",
             Err(_) => "refused",
         };
         self.observe(route, outcome, took);

@@ -16,7 +16,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use spread_core::{
     api::{Matched, WorkloadSpreadStatus, marks},
-    objects::{Kind, Owner, Pod},
+    json::object_at,
+    objects::{Kind, Owner, Pod, Target, Workload},
     spread::Spread,
 };
 use spread_shared::{
@@ -25,15 +26,13 @@ use spread_shared::{
     manifests::{self, Bundle},
 };
 
-const SPREADS: &str = "workloadspreads";
-
 pub struct Offline(Mutex<Objects>);
 
 #[derive(Default)]
 struct Objects {
     stored: BTreeMap<Address, Value>,
-    /// By namespace and revision, the owners of the pods that were reviewed.
-    owners: BTreeMap<(String, String), Vec<Owner>>,
+    /// By namespace and owner, the last pod that was reviewed.
+    reviewed: BTreeMap<(String, Target), Pod>,
     version: u64,
 }
 
@@ -47,7 +46,9 @@ struct Address {
 }
 
 impl Offline {
-    /// Reads a folder, and returns a client of the result whose cache has the spreads.
+    /// Reads a folder, and returns the server and a client of it, whose cache has the spreads.
+    ///
+    /// Call it within a tokio runtime, because kube's client spawns a task.
     pub fn load(folder: &Path) -> anyhow::Result<(Arc<Self>, CachedCluster)> {
         let manifests = manifests::read(folder, false)?;
         let files = Bundle::new(manifests.clone(), "default")?;
@@ -75,18 +76,19 @@ impl Offline {
     /// Makes up the owner of a pod under review, unless the files have it, so that a WorkloadSpread
     /// alone is enough. A ReplicaSet belongs to the Deployment that its name suggests.
     pub fn expect_owner(&self, namespace: &str, pod: &Pod) {
-        let Some(owner) = pod.owner.as_deref() else { return };
-        let (kind, name, mut objects) = (&owner.target.kind, &owner.target.name, self.0.lock());
-        let parent = name.rsplit_once('-').filter(|_| *kind == Kind::ReplicaSet);
-        let parent = parent.map(|(name, _hash)| reference(&Kind::Deployment, name, ""));
-        let mut manifest = reference(kind, name, "");
-        manifest["metadata"] = json!({"namespace": namespace, "name": name, "ownerReferences": Vec::from_iter(parent)});
-        if Address::of(&manifest).is_some_and(|address| !objects.stored.contains_key(&address)) {
+        let Some(Owner { target, .. }) = pod.owner.as_deref() else { return };
+        let mut objects = self.0.lock();
+        if objects.workload(namespace, target).is_none() {
+            let mut manifest = bare_manifest(namespace, target);
+            if target.kind == Kind::ReplicaSet
+                && let Some((name, _hash)) = target.name.rsplit_once('-')
+            {
+                let parent = Target { kind: Kind::Deployment, name: name.into() };
+                manifest["metadata"]["ownerReferences"] = json!([reference(&parent, "")]);
+            }
             objects.add(manifest);
         }
-        let known = objects.owners.entry((namespace.into(), pod.revision().into())).or_default();
-        known.retain(|other| other.target != owner.target);
-        known.push(owner.clone());
+        objects.reviewed.insert((namespace.into(), target.clone()), pod.clone());
     }
 
     async fn serve(
@@ -96,7 +98,8 @@ impl Offline {
         let (request, body) = request.into_parts();
         let (path, query) = (request.uri.path(), request.uri.query().unwrap_or_default());
         if query.contains("watch=true") {
-            // Only spreads ever change, and those are not watched.
+            // Only spreads ever change, and no one watches them here. So a watch gets only bookmarks,
+            // without which the client would take it for dead.
             let bookmark = stream::unfold((), async |()| {
                 tokio::time::sleep(spread_core::timers::WATCH_TERM).await;
                 let line = json!({"type": "BOOKMARK", "object": {"metadata": {}}});
@@ -134,18 +137,30 @@ impl Objects {
         metadata["resourceVersion"] = json!(self.version.to_string());
         metadata["generation"] = json!(1);
         if is_workload {
-            // A review from any cluster should find its owner, whatever UID that had there.
+            // An empty UID matches any, so a review from any cluster finds its pod's owner.
             metadata["uid"] = json!("");
         }
-        if address.plural == SPREADS {
-            spread_core::json::object_at(&mut manifest, &["status"])
-                .insert("observedGeneration".into(), json!(1));
-        }
+        // Each spread has been counted, and no workload is still acting on an earlier spec.
+        object_at(&mut manifest, &["status"]).insert("observedGeneration".into(), json!(1));
         self.stored.insert(address, manifest);
     }
 
+    fn workload(&self, namespace: &str, target: &Target) -> Option<&Value> {
+        self.stored.get(&Address::of(&bare_manifest(namespace, target))?)
+    }
+
+    /// Whether `owner` is `target`, or belongs to it through a chain of stored workloads.
+    fn is_within(&self, namespace: &str, owner: &Target, target: &Target) -> bool {
+        let parent = |child: &Target| {
+            Some(Workload::deserialize(self.workload(namespace, child)?).ok()?.owner?.target)
+        };
+        let chain = std::iter::successors(Some(owner.clone()), parent);
+        chain.take(Owner::LONGEST_CHAIN).any(|link| link == *target)
+    }
+
     fn spreads(&self) -> impl Iterator<Item = Spread> {
-        let manifests = self.stored.iter().filter(|(address, _)| address.plural == SPREADS);
+        let manifests =
+            self.stored.iter().filter(|(address, _)| address.plural == "workloadspreads");
         manifests.filter_map(|(_, manifest)| Spread::deserialize(manifest).ok())
     }
 
@@ -156,32 +171,35 @@ impl Objects {
                 && (list.namespace.is_empty() || address.namespace == list.namespace)
         };
         let stored = self.stored.iter().filter(|(address, _)| is_listed(address));
-        // Only the ledger leaves finished pods out, and it must find what it has counted.
-        let items = match list.plural == "pods" && query.contains("status.phase") {
-            true => self.counted_pods(&list.namespace),
-            false => stored.map(|(_, manifest)| manifest.clone()).collect(),
+        // Only a check of the ledger filters pods by phase, and it must find the pods that the
+        // ledger has counted, and not those of the files.
+        let items = if list.plural == "pods" && query.contains("status.phase") {
+            self.counted_pods(&list.namespace)
+        } else {
+            stored.map(|(_, manifest)| manifest.clone()).collect()
         };
         json!({"metadata": {"resourceVersion": self.version.to_string()}, "items": items})
     }
 
-    /// As many pods for each owner as the status of its spread counts.
+    /// Makes up the pods that the ledgers count. Each gets the owner of a reviewed pod of its revision.
     fn counted_pods(&self, namespace: &str) -> Vec<Value> {
         let mut pods = Vec::new();
         for spread in self.spreads().filter(|spread| spread.id.namespace == namespace) {
             let Some(layout) = spread.in_force() else { continue };
             for (revision, entries) in &spread.status.versioned_subset_statuses {
-                let owners = self.owners.get(&(namespace.into(), revision.clone()));
-                let is_below = |owner: &&Owner| owner.target.name.starts_with(&layout.target.name);
-                let Some(Owner { target, uid }) = owners.into_iter().flatten().rfind(is_below)
-                else {
-                    continue;
-                };
+                let owner = self.reviewed.iter().find_map(|((its_namespace, owner), pod)| {
+                    let is_match = its_namespace == namespace
+                        && layout.revision_of(pod) == revision
+                        && self.is_within(namespace, owner, &layout.target);
+                    if is_match { pod.owner.as_deref() } else { None }
+                });
+                let Some(Owner { target, uid }) = owner else { continue };
                 for entry in entries {
                     let (name, subset) = (spread.id.name.clone(), entry.name.clone());
                     let metadata = json!({
                         "labels": {"pod-template-hash": revision},
                         "annotations": {marks::MATCHED: json!(Matched { name, subset, uid: None }).to_string()},
-                        "ownerReferences": [reference(&target.kind, &target.name, uid)],
+                        "ownerReferences": [reference(target, uid)],
                     });
                     pods.extend(vec![json!({"metadata": metadata}); entry.counted() as usize]);
                 }
@@ -262,7 +280,13 @@ impl Address {
     }
 }
 
-fn reference(kind: &Kind, name: &str, uid: &str) -> Value {
+/// A manifest that only names a workload.
+fn bare_manifest(namespace: &str, Target { kind, name }: &Target) -> Value {
+    let metadata = json!({"namespace": namespace, "name": name});
+    json!({"apiVersion": format!("{}/v1", kind.group()), "kind": kind.name(), "metadata": metadata})
+}
+
+fn reference(Target { kind, name }: &Target, uid: &str) -> Value {
     let api_version = format!("{}/v1", kind.group());
     json!({"apiVersion": api_version, "kind": kind.name(), "name": name, "uid": uid, "controller": true})
 }

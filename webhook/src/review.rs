@@ -18,7 +18,7 @@ pub enum Route {
     ValidateSpread,
     ValidateExtension,
     Guard,
-    Release,
+    Disown,
 }
 
 impl Route {
@@ -28,7 +28,7 @@ impl Route {
         Self::ValidateSpread,
         Self::ValidateExtension,
         Self::Guard,
-        Self::Release,
+        Self::Disown,
     ];
 
     pub fn path(self) -> &'static str {
@@ -38,7 +38,7 @@ impl Route {
             Self::ValidateSpread => "/validate-workloadspread",
             Self::ValidateExtension => "/validate-extension",
             Self::Guard => "/guard",
-            Self::Release => "/release",
+            Self::Disown => "/release",
         }
     }
 }
@@ -99,7 +99,8 @@ impl<'a> Request<'a> {
         Ok(review.request)
     }
 
-    /// The answer, if it is the controller's dry run that asks only if the API server can call us.
+    /// The answer to the controller's probe, or `None` for any other request. The probe is a dry run
+    /// that only tests whether the API server can call us.
     pub fn answer_probe(&self) -> Option<Outcome> {
         (self.dry_run && self.kind.kind == "Lease").then(|| match self.name.as_str() {
             marks::PROBE_TO_REFUSE => Err(Refusal::held("as the probe asked".into())),
@@ -133,16 +134,16 @@ fn decode<'a, T: Deserialize<'a>>(field: &str, raw: Option<&'a RawValue>) -> Res
 /// How a request was admitted.
 #[derive(Debug)]
 pub enum Admitted {
-    /// None of our business.
+    /// No spread applies, or there is nothing to check. The patch, if any, changes only metadata.
     Unrelated(Option<json_patch::Patch>),
     Placed(json_patch::Patch),
     /// No subset had room.
     Unplaced(json_patch::Patch),
-    /// We had placed it already, and another webhook has changed it since.
+    /// We had already placed the pod, and another webhook has changed it since.
     Reinvoked(Option<json_patch::Patch>),
-    /// A deletion is in the ledger, or a spread is valid. With any warnings.
+    /// A deletion was noted for the ledger, or an object is valid. The strings are warnings.
     Accepted(Vec<String>),
-    /// We could not do our part, and that is no reason to stand in the way.
+    /// We could not do our part, but the request does not depend on it. The string is a warning.
     Unchecked(String),
 }
 
@@ -153,18 +154,24 @@ pub struct Refusal {
 }
 
 impl Refusal {
+    const TOO_MANY_REQUESTS: u16 = 429;
+
+    pub fn is_deferral(&self) -> bool {
+        self.code == Self::TOO_MANY_REQUESTS
+    }
+
     pub fn malformed(message: String) -> Self {
         Self { code: 400, message }
     }
 
-    /// Nothing is at fault, and it is not yet time.
+    /// The request is well formed, but is not allowed as things stand.
     pub fn held(message: String) -> Self {
         Self { code: 403, message }
     }
 
-    /// As a disruption budget answers, so that every evicting tool tries again.
-    pub fn later(message: String) -> Self {
-        Self { code: 429, message }
+    /// Defers an eviction with the code of a disruption budget, so that every evicting tool retries.
+    pub fn deferred(message: String) -> Self {
+        Self { code: Self::TOO_MANY_REQUESTS, message }
     }
 
     /// The caller should try again.
@@ -194,9 +201,9 @@ pub fn answer(request: &Request<'_>, outcome: &Outcome) -> Value {
         }
         Ok(Admitted::Unrelated(None) | Admitted::Reinvoked(None) | Admitted::Accepted(_)) => {}
         // Some clients go by the reason, and not by the code.
-        Err(Refusal { code: 429, message }) => {
+        Err(refusal @ Refusal { code, message }) if refusal.is_deferral() => {
             response["status"] =
-                json!({"code": 429, "reason": "TooManyRequests", "message": message})
+                json!({"code": code, "reason": "TooManyRequests", "message": message})
         }
         Err(Refusal { code, message }) => {
             response["status"] = json!({"code": code, "message": message})

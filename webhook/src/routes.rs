@@ -3,8 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Router,
+    BoxError, Router,
     body::Body,
+    error_handling::HandleErrorLayer,
     extract::{RawQuery, State},
     http::{
         HeaderMap, HeaderValue, StatusCode,
@@ -14,7 +15,8 @@ use axum::{
     response::{IntoResponse, Response},
     routing::post,
 };
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::time::Instant;
+use tower::{ServiceBuilder, limit::GlobalConcurrencyLimitLayer};
 use tracing::Instrument;
 
 use crate::{
@@ -26,13 +28,12 @@ use crate::{
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 10;
 
-/// Beyond this many at once a review is turned away, and the admission policy judges its pod.
+/// While this many reviews are under way, another is turned away, and the admission policy judges its pod.
 const MAX_REVIEWS: usize = 8192;
 
 struct Shared {
     admission: Admission,
     metrics: Metrics,
-    reviews: Semaphore,
     bodies: Bodies,
 }
 
@@ -42,7 +43,7 @@ pub fn router(
     is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static,
 ) -> Router {
     // The API server keeps its connections even to a pod that is not ready, unless they are closed.
-    let drain = move |mut response: Response| {
+    let close_if_unready = move |mut response: Response| {
         if !is_ready() {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
@@ -52,17 +53,27 @@ pub fn router(
     let hint = format!("POST an AdmissionReview to one of: {paths}\n");
     let not_found = (StatusCode::NOT_FOUND, hint.clone());
     let not_allowed = (StatusCode::METHOD_NOT_ALLOWED, hint);
-    let add = |router: Router<_>, route: Route| {
+    let concurrency = GlobalConcurrencyLimitLayer::new(MAX_REVIEWS);
+    let mut router = Router::new();
+    for route in Route::ALL {
+        let metrics = metrics.clone();
+        let overloaded = move |_: BoxError| {
+            metrics.rejected(route, Duration::ZERO);
+            let why = format!("{MAX_REVIEWS} reviews are under way\n");
+            std::future::ready((StatusCode::SERVICE_UNAVAILABLE, why))
+        };
+        let limit = ServiceBuilder::new()
+            .layer(HandleErrorLayer::new(overloaded))
+            .load_shed()
+            .layer(concurrency.clone());
         let handle = move |state, query, headers, body| handle(route, state, query, headers, body);
-        router.route(route.path(), post(handle))
-    };
-    let (reviews, bodies) = (Semaphore::new(MAX_REVIEWS), Bodies::default());
-    let router = Route::ALL.into_iter().fold(Router::new(), add);
+        router = router.route(route.path(), post(handle).route_layer(limit));
+    }
     router
         .fallback(|| async { not_found })
         .method_not_allowed_fallback(|| async { not_allowed })
-        .layer(map_response(drain))
-        .with_state(Arc::new(Shared { admission, metrics, reviews, bodies }))
+        .layer(map_response(close_if_unready))
+        .with_state(Arc::new(Shared { admission, metrics, bodies: Bodies::default() }))
 }
 
 async fn handle(
@@ -72,15 +83,11 @@ async fn handle(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let Shared { admission, metrics, reviews, bodies } = &*state;
+    let Shared { admission, metrics, bodies } = &*state;
     let started = Instant::now();
     let reject = |status: StatusCode, message: String| {
         metrics.rejected(route, started.elapsed());
         (status, message + "\n").into_response()
-    };
-    let Ok(_review) = reviews.try_acquire() else {
-        let why = format!("{MAX_REVIEWS} reviews are under way");
-        return reject(StatusCode::SERVICE_UNAVAILABLE, why);
     };
     let body = match bodies.read(body).await {
         Ok(body) => body,
@@ -100,7 +107,7 @@ async fn handle(
     } else {
         let Request { uid, namespace, .. } = &request;
         let span = tracing::info_span!("review", path = route.path(), namespace, uid);
-        let deadline = started + allowance(query.as_deref());
+        let deadline = started + time_to_answer(query.as_deref());
         let outcome = admission.review(route, &request, deadline).instrument(span).await;
         metrics.answered(route, &outcome, started.elapsed());
         outcome
@@ -115,8 +122,11 @@ fn is_json(headers: &HeaderMap) -> bool {
     media_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json"))
 }
 
-/// How long we may take. The API server sends what it has left, rounded up to a whole second.
-fn allowance(query: Option<&str>) -> Duration {
+/// How long we may take. The API server sends the time that it has left, rounded up to a whole second.
+///
+/// This is no tower timeout, because a review that runs out of time still gets an answer of its own:
+/// a spread's pod is refused, and anything else is admitted.
+fn time_to_answer(query: Option<&str>) -> Duration {
     let mut parameters = query.into_iter().flat_map(|query| query.split('&'));
     let seconds =
         parameters.find_map(|pair| pair.strip_prefix("timeout=")?.strip_suffix('s')?.parse().ok());
@@ -129,8 +139,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_allowance_leaves_a_margin_for_rounding() {
-        let millis = |query| allowance(query).as_millis();
+    fn the_time_to_answer_leaves_a_margin_for_rounding() {
+        let millis = |query| time_to_answer(query).as_millis();
         assert_eq!([None, Some("timeout=junk"), Some("a=b&timeout=10s")].map(millis), [8500; 3]);
         assert_eq!(millis(Some("timeout=1s")), 333);
         assert_eq!(millis(Some("timeout=18446744073709551615s")), 28_500);

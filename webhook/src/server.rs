@@ -20,7 +20,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the API server's 90 s, so that it never reuses a connection that we are closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// What a connection may hold of a body that has no room yet.
+/// How much a connection buffers, and so the most that it keeps of a body that still waits for room.
 const READ_AHEAD: usize = 32 << 10;
 
 pub async fn serve(
@@ -46,7 +46,7 @@ pub async fn serve(
                 });
             }
             Err(error) => {
-                // Most likely out of file descriptors, which takes a moment to mend.
+                // The process is most likely out of file descriptors, until some connections close.
                 tracing::warn!(%error, "cannot accept a connection");
                 sleep(Duration::from_millis(100)).await;
             }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use kube::core::Selector;
 use quick_cache::sync::Cache;
 use spread_core::{
-    objects::{AllowList, Id, Kind, Owner, Target, UNVERSIONED, Workload},
+    ledger::commit::is_named_by,
+    objects::{AllowList, Id, Kind, Owner, Target, UNVERSIONED},
     placement::membership,
     spread::Spread,
 };
@@ -14,18 +15,13 @@ use spread_shared::{
     cluster::{Client, Result},
 };
 
-/// About 5 MiB when full. An owner that falls out costs two requests when it is next seen.
+/// The cache of owners takes about 5 MiB when full. An owner that falls out of it costs two requests when it is next seen.
 const KNOWN_OWNERS: usize = 10_000;
 
 /// Whether a review's owner is real. Anyone may send a review, and only its UID is hard to guess.
 pub async fn exists(cluster: &Client, namespace: &str, owner: &Owner) -> Result<bool> {
     let found = cluster.workload(namespace, &owner.target).await?;
     Ok(found.is_some_and(|found| is_named_by(&found, owner)))
-}
-
-/// A manifest that was never in a cluster has no UID.
-pub fn is_named_by(workload: &Workload, owner: &Owner) -> bool {
-    workload.uid.is_empty() || workload.uid == owner.uid
 }
 
 pub struct Targets {
@@ -38,11 +34,11 @@ pub struct Targets {
 struct Lineage {
     /// The workloads above the owner, nearest first.
     above: Arc<[Target]>,
-    /// The owner's own, if it was read to find those.
+    /// The owner's selector, if the owner was read on the way up. Otherwise it selects every pod.
     selector: Arc<Selector>,
-    /// The fingerprint of the namespace's spreads when we learnt them.
-    as_of: u64,
-    /// The list that said how far to follow them.
+    /// The fingerprint of the namespace's spreads when the lineage was read.
+    spreads_fingerprint: u64,
+    /// The allow-list at that time, which says through which custom kinds a lineage goes on.
     allow_list: Arc<AllowList>,
 }
 
@@ -51,7 +47,7 @@ impl Targets {
         Self { cached, lineages: Cache::new(KNOWN_OWNERS) }
     }
 
-    /// Makes no request once the owner is known. Concurrent first calls share theirs.
+    /// Makes no request once the owner is known. Concurrent calls for a new owner share their requests.
     pub async fn spread_of(
         &self,
         namespace: &str,
@@ -68,29 +64,31 @@ impl Targets {
             return Ok(Some(spread));
         }
         if let Some(known) = &known {
-            // A ReplicaSet can pass to another Deployment. A new spread may be a sign of that, and
-            // one that counts this revision's pods surely is.
+            // Another Deployment can adopt a ReplicaSet. That may have happened if the namespace's
+            // spreads have changed, and has happened if a spread counts this revision's pods.
             let may_have_moved = owner.target.kind == Kind::ReplicaSet
                 && revision != UNVERSIONED
-                && (known.as_of != cache.fingerprint(namespace)
+                && (known.spreads_fingerprint != cache.fingerprint(namespace)
                     || cache.has_revision(namespace, revision));
             if !may_have_moved && known.allow_list == allow_list {
                 return Ok(None);
             }
             self.forget(owner);
         }
-        let met =
-            self.lineages.get_or_insert_async(&owner.uid, self.meet(namespace, owner)).await?;
-        Ok(find(&met.above))
+        let lineage = self
+            .lineages
+            .get_or_insert_async(&owner.uid, self.read_lineage(namespace, owner))
+            .await?;
+        Ok(find(&lineage.above))
     }
 
-    /// An owner that [`spread_of`](Self::spread_of) has met, and the workloads above it.
+    /// The owner, followed by the workloads above it if [`spread_of`](Self::spread_of) has read them.
     pub fn lineage(&self, owner: &Owner) -> Vec<Target> {
         let above = self.lineages.get(&owner.uid).map(|known| known.above).unwrap_or_default();
         [std::slice::from_ref(&owner.target), &above].concat()
     }
 
-    /// The selector of an owner that has been met. One that is not known selects every pod.
+    /// The owner's selector. If the owner has not been read, the result selects every pod.
     pub fn selector(&self, owner: &Owner) -> Arc<Selector> {
         self.lineages.get(&owner.uid).map(|known| known.selector).unwrap_or_default()
     }
@@ -99,17 +97,18 @@ impl Targets {
         self.lineages.remove(&owner.uid);
     }
 
-    /// The spread for a target, as of now. It may have been applied too recently for the watch.
+    /// Asks the API server for a target's spread, which may be too new for the watch to have brought.
     pub async fn reread(&self, namespace: &str, target: &Target) -> Result<Option<Arc<Spread>>> {
         let CachedCluster { cluster, cache } = &*self.cached;
         let learn = cache.learner();
         let spreads = cluster.spreads_for(&Id::new(namespace, &target.name)).await?;
         let spreads: Vec<_> = spreads.into_iter().map(learn).collect();
-        let is_for_it = |one: &Arc<Spread>| one.in_force().is_some_and(|p| p.target == *target);
+        let is_for_it =
+            |one: &Arc<Spread>| one.in_force().is_some_and(|layout| layout.target == *target);
         Ok(spreads.into_iter().filter(is_for_it).min_by_key(|spread| spread.origin().is_some()))
     }
 
-    async fn meet(&self, namespace: &str, owner: &Owner) -> Result<Lineage> {
+    async fn read_lineage(&self, namespace: &str, owner: &Owner) -> Result<Lineage> {
         let CachedCluster { cluster, cache } = &*self.cached;
         let allow_list = cluster.allow_list();
         let (mut above, mut selector) = (Vec::new(), None);
@@ -122,7 +121,7 @@ impl Targets {
             let Some(parent) = found.owner else { break };
             above.push(parent.target);
         }
-        // A ReplicaSet that something owns is hardly a target of its own.
+        // A ReplicaSet that has an owner is rarely a target itself, so no request is spent on it.
         let candidates = membership::targets(&allow_list, &owner.target, &above);
         let skipped = usize::from(candidates.len() > 1 && owner.target.kind == Kind::ReplicaSet);
         for target in candidates.into_iter().skip(skipped) {
@@ -135,8 +134,8 @@ impl Targets {
         // A Deployment's selector is not meant for the pods that name it as their controller.
         let kind = &owner.target.kind;
         let selector = selector.filter(|_| kind.makes_pods() && !kind.is_custom());
-        let (selector, as_of) =
+        let (selector, spreads_fingerprint) =
             (Arc::new(selector.unwrap_or_default()), cache.fingerprint(namespace));
-        Ok(Lineage { above: above.into(), selector, as_of, allow_list })
+        Ok(Lineage { above: above.into(), selector, spreads_fingerprint, allow_list })
     }
 }

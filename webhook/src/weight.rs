@@ -5,14 +5,14 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-/// Each takes 0.7 KiB. A pod with ten containers of a hundred variables each has about 2,500.
+/// An object takes 0.7 KiB. A pod with ten containers of a hundred variables each has about 2,500.
 const MOST_OBJECTS: usize = 20_000;
-/// Each takes up to 0.1 KiB, beside its text.
+/// A value takes up to 0.1 KiB, beside its text.
 const MOST_VALUES: usize = 150_000;
 
 #[derive(Default)]
 struct Weight {
-    /// Those that are not empty.
+    /// Empty objects are not counted, because they allocate nothing.
     objects: usize,
     values: usize,
 }
@@ -20,7 +20,7 @@ struct Weight {
 /// Says which limit the JSON is beyond, if any. Malformed JSON is left to whoever parses it.
 pub fn check(json: &RawValue) -> Result<(), String> {
     let mut weight = Weight::default();
-    // No object takes fewer than five bytes.
+    // An object that is not empty takes at least five bytes, so a shorter text is within both limits.
     if json.get().len() > MOST_OBJECTS * 5 {
         drop(weight.deserialize(json));
     }

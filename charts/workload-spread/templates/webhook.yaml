@@ -30,7 +30,7 @@ rules:
   - apiGroups: [node.k8s.io]
     resources: [runtimeclasses]
     verbs: [get, list, watch]
-  # To warn of a patch that one would refuse.
+  # To warn of a patch that a LimitRange would refuse.
   - apiGroups: [""]
     resources: [limitranges]
     verbs: [list]
@@ -41,7 +41,7 @@ rules:
     verbs: [list]
   {{- end }}
   {{- if .Values.rebalancer.enabled }}
-  # To tell the controller of an eviction that is held.
+  # To tell the controller of an eviction that is deferred.
   - apiGroups: [workloadspread.io]
     resources: [rebalancers/status]
     verbs: [patch]
@@ -79,7 +79,7 @@ rules:
     resourceNames: [{{ include "spread.name" (list $ "outage") }}]
     verbs: [delete]
   {{- if .Values.rebalancer.enabled }}
-  # To hold no eviction while the controller is down.
+  # To defer no eviction while the controller is down.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [{{ include "spread.name" (list $ "controller") }}]
@@ -100,8 +100,14 @@ spec:
 ---
 {{ include "spread.deployment" $webhook }}
         - {{ include "spread.container" $webhook | indent 10 | trim }}
-            - --listen={{ .Values.webhook.bindAddress }}:{{ .Values.webhook.port }}
+            {{- /* A flag is left out where the value is the program's own default. */}}
+            {{- $listen := print .Values.webhook.bindAddress ":" (int .Values.webhook.port) }}
+            {{- if ne $listen "[::]:9443" }}
+            - --listen={{ $listen }}
+            {{- end }}
+            {{- if ne (int .Values.webhook.shutdownDelaySeconds) 5 }}
             - --shutdown-delay={{ .Values.webhook.shutdownDelaySeconds }}
+            {{- end }}
             - --service={{ $name }}
             - --outage-binding={{ include "spread.name" (list $ "outage") }}
             - --controller-lease={{ if .Values.rebalancer.enabled }}{{ include "spread.name" (list $ "controller") }}{{ end }}
@@ -115,7 +121,7 @@ spec:
             - --tls-cert=/etc/tls/tls.crt
             - --tls-key=/etc/tls/tls.key
             - --keep-ca-bundle={{ include "spread.suppliedCA" $ }}
-            {{- else }}
+            {{- else if ne (int .Values.tls.lifetimeSeconds) 31536000 }}
             - --tls-lifetime={{ int .Values.tls.lifetimeSeconds }}
             {{- end }}
             {{- if .Values.tls.clientCASecretName }}

@@ -1,4 +1,4 @@
-//! Dropping the records that nothing came of.
+//! Dropping the records of creates and deletions that never happened.
 //!
 //! A record's age runs from when we first saw it, on our own monotonic clock. The time in the
 //! record comes from another process, whose clock may be anywhere.
@@ -21,7 +21,7 @@ use crate::{
 
 #[derive(Default)]
 pub struct Expiry {
-    /// The record keys of pods that came and went, and since when we know.
+    /// The record keys of pods that came and went, and when we learnt of each.
     departed: HashMap<String, Instant>,
     first_seen: HashMap<String, Instant>,
 }
@@ -30,7 +30,8 @@ pub struct Expiry {
 pub struct Expired {
     pub creating: Vec<String>,
     deleting: Vec<String>,
-    /// Whether pods have lost the key of their record, to a webhook that erases annotations.
+    /// Whether new pods lack a record key, as when another webhook erases annotations. An expired
+    /// record may then have a pod after all.
     may_have_pods: bool,
 }
 
@@ -60,7 +61,7 @@ impl Expiry {
         expired
     }
 
-    /// Gives more time to each record whose pod exists, and our cache merely has not seen yet.
+    /// Gives more time to each record whose pod exists, although our cache does not have that pod yet.
     pub fn confirm<'a>(
         &mut self,
         expired: &mut Expired,
@@ -83,10 +84,12 @@ impl Expiry {
     pub fn settle(&mut self, status: &WorkloadSpreadStatus, clock: &impl Clock) {
         let keys: HashSet<_> = status.record_keys().collect();
         self.first_seen = self.first_seen.drain().filter(|(key, _)| keys.contains(key)).collect();
-        // The watch of pods can be ahead of that of spreads, which has yet to bring their records.
+        // The watch of pods can be ahead of the watch of spreads. So a departed pod is remembered for
+        // a while, in case its record has yet to arrive.
         let is_recent = |(_, since): &(String, Instant)| clock.instant() < *since + WATCH_SILENCE;
         self.departed = self.departed.drain().filter(is_recent).collect();
-        // Some may have been given more time. Those that arrived since will wake a reconcile.
+        // This asks for a reconcile when each record expires, since `confirm` may have given it more
+        // time. A record that was added after this status wakes a reconcile by itself.
         for key in keys {
             self.is_over(key, RECORD_LIFETIME, clock);
         }
@@ -98,7 +101,8 @@ impl Expiry {
 }
 
 impl Expired {
-    /// Notes whether any of these pods of a subset is new and has no record key.
+    /// Notes whether any of these placed pods is new and has no record key. If so, no failed create
+    /// is reported.
     pub fn excuse<'a>(&mut self, mut placed: impl Iterator<Item = &'a Pod>, now: Timestamp) {
         self.may_have_pods = placed.any(|pod| {
             pod.matched.as_ref().is_none_or(|matched| matched.uid.is_none())

@@ -1,8 +1,10 @@
 //! The ledger: the count of each subset's pods in a WorkloadSpread's status.
 //!
-//! The webhook adds to it by [`admit`], and the controller corrects it by [`recount`].
+//! The webhook adds to it. [`admit`] has the rules that place a batch of pods, and [`commit`] has the
+//! order of the reads and writes around them. The controller corrects it by [`recount`].
 
 pub mod admit;
+pub mod commit;
 mod expiry;
 pub mod recount;
 
@@ -24,7 +26,7 @@ pub fn align(layout: &Layout, mut old: Vec<SubsetStatus>) -> Vec<SubsetStatus> {
         let from = names.iter().position(|name| *name == subset.name).or(renamed.then_some(i));
         let mut entry = from.map(|from| std::mem::take(&mut old[from])).unwrap_or_default();
         if entry.name != subset.name {
-            // It may as well be a replacement for a closed subset, on other nodes.
+            // The new subset may instead replace a closed one, on other nodes, so it starts open.
             entry.conditions.clear();
         }
         aligned.push(SubsetStatus { name: subset.name.clone(), ..entry });
@@ -32,7 +34,7 @@ pub fn align(layout: &Layout, mut old: Vec<SubsetStatus>) -> Vec<SubsetStatus> {
     aligned
 }
 
-/// Sets `missingReplicas`, which is only ever output, for a workload of `size` pods.
+/// Sets `missingReplicas`, which we write and never read, for a workload of `size` pods.
 pub fn set_missing(layout: &Layout, entries: &mut [SubsetStatus], size: u64) {
     for (i, entry) in entries.iter_mut().enumerate() {
         let room = layout.sequence.cap(i, size).map(|cap| cap.saturating_sub(entry.occupancy()));

@@ -57,7 +57,7 @@ impl Placement {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Need {
     /// A list of the owner's pods.
-    Look,
+    PodList,
     /// Another list, once these records have got their pod or have aged.
     Time(Vec<String>),
 }

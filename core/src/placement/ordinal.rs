@@ -52,7 +52,7 @@ pub(crate) fn place(
     if named.is_some() || (is_usable && pods.is_none()) {
         return Ok(explained(named.or(Some(home)), &sequence.shape(index)));
     }
-    let siblings = Siblings::count(spread, layout, owner, index, pods.ok_or(Need::Look)?);
+    let siblings = Siblings::count(spread, layout, owner, index, pods.ok_or(Need::PodList)?);
     let room = siblings.room(sequence, openings, barriers);
     if siblings.missing_before[home] < room[home] {
         return Ok(explained(Some(home), &sequence.shape(index)));
@@ -256,7 +256,10 @@ mod tests {
 
         let running = [pod("db-0", "a")];
         assert_eq!(subsets(&spread, &owner(4), &[1], &running), [Some(1)]);
-        assert_eq!(try_place(&spread, &owner(4), 1, None, &Barriers::default()), Err(Need::Look));
+        assert_eq!(
+            try_place(&spread, &owner(4), 1, None, &Barriers::default()),
+            Err(Need::PodList)
+        );
     }
 
     #[test]

@@ -137,7 +137,7 @@ impl Admission {
                     format!("{} has left the target of WorkloadSpread {name:?}", owner.target);
                 return Ok(Admitted::Unchecked(why));
             }
-            (Err(Error::Cluster(cluster::Error::Conflict)), Some(owner)) => {
+            (Err(Error::OwnerResized), Some(owner)) => {
                 let why = "was resized while pods were being made, and will ask again";
                 return Err(unavailable(&format!("{} {why}", owner.target)));
             }

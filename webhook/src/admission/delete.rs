@@ -4,9 +4,7 @@ use serde_json::Value;
 use spread_core::objects::{Id, Pod};
 use spread_shared::{
     cache::CachedCluster,
-    cluster::{
-        Query, {self},
-    },
+    cluster::{self, Query},
 };
 use tokio::time::Instant;
 
@@ -23,30 +21,24 @@ impl Admission {
             _ if request.dry_run => Ok(false),
             (Operation::Delete, "") if request.old_object.is_some() => {
                 let pod: Pod = request.old_object()?;
-                match pod.is_active() {
-                    true => self.note(&request.namespace, pod).await,
-                    false => Ok(false),
-                }
+                if pod.is_active() { self.note(&request.namespace, pod).await } else { Ok(false) }
             }
             (Operation::Create, "eviction") if !is_dry(&request.object()?) => {
                 let id = Id::new(&request.namespace, &request.name);
-                match self
-                    .controller_lease
-                    .as_ref()
-                    .filter(|_| self.cached.cache.has_any_in(&id.namespace))
+                if let Some(lease) = &self.controller_lease
+                    && self.cached.cache.has_any_in(&id.namespace)
                 {
-                    Some(lease) => {
-                        return self.evict(&id, &request.object()?, lease, deadline).await;
-                    }
-                    None => self.note_eviction(id).await,
+                    return self.evict(&id, &request.object()?, lease, deadline).await;
                 }
+                self.note_eviction(id).await
             }
             _ => Ok(false),
         };
         Ok(admitted(noted))
     }
 
-    /// Where Rebalancers are served, the pod is read before the answer. Whatever fails, the eviction passes.
+    /// Where Rebalancers are served, an eviction may be deferred, so its pod is read before the answer.
+    /// If anything fails, the eviction is admitted.
     async fn evict(&self, id: &Id, eviction: &Value, lease: &Id, deadline: Instant) -> Outcome {
         let wanted = eviction["deleteOptions"]["preconditions"]["uid"].as_str();
         let decide = async {
@@ -57,24 +49,24 @@ impl Admission {
             else {
                 return Ok(None);
             };
-            Ok::<_, cluster::Error>(Some((self.hold(&pod, lease).await, pod)))
+            Ok::<_, cluster::Error>(Some((self.defer_eviction(&pod, lease).await, pod)))
         };
         let unchecked =
             |error| Admitted::Unchecked(format!("no replacement was started first: {error}"));
         match until(deadline, decide).await {
-            Ok(Some((Ok(Some(why)), _))) => Err(Refusal::later(why)),
-            Ok(Some((held, pod))) => {
+            Ok(Some((Ok(Some(why)), _))) => Err(Refusal::deferred(why)),
+            Ok(Some((deferral, pod))) => {
                 let noted = self.note(&id.namespace, pod).await;
                 // Without the CRD there is no Rebalancer.
-                Ok(cluster::Error::optional(held).map_or_else(unchecked, |_| admitted(noted)))
+                Ok(cluster::Error::optional(deferral).map_or_else(unchecked, |_| admitted(noted)))
             }
             Ok(None) => Ok(Admitted::Unrelated(None)),
             Err(error) => Ok(unchecked(error)),
         }
     }
 
-    /// An eviction says nothing about its pod, which is read after the answer.
-    async fn note_eviction(&self, id: Id) -> Result<bool, Error> {
+    /// An eviction's review has only the pod's name. The pod is read in the background, after the answer.
+    async fn note_eviction(&self, id: Id) -> anyhow::Result<bool> {
         if !self.cached.cache.has_any_in(&id.namespace) {
             return Ok(false);
         }
@@ -85,18 +77,19 @@ impl Admission {
         let permit = self.evictions.clone().try_acquire_owned().map_err(|_| Error::Overloaded)?;
         let (cached, committer) = (self.cached.clone(), self.committer.clone());
         tokio::spawn(async move {
-            let (pod, _permit) = (cached.cluster.get(&Query::pod(&id)).await?, permit);
-            let pod: Pod = pod.unwrap_or_default();
-            match ledger_of(&cached, &id.namespace, &pod) {
-                Some(spread) => committer.note_deletion(&spread, pod),
-                None => Ok(()),
+            let _permit = permit;
+            // A deleting record is only a hint, so it is given up if anything fails.
+            if let Ok(Some(pod)) = cached.cluster.get::<Pod>(&Query::pod(&id)).await
+                && let Some(spread) = ledger_of(&cached, &id.namespace, &pod)
+            {
+                drop(committer.note_deletion(&spread, pod));
             }
         });
         Ok(true)
     }
 
     /// Returns whether the pod is in a ledger. Offline, its deletion is recorded before the answer.
-    async fn note(&self, namespace: &str, pod: Pod) -> Result<bool, Error> {
+    async fn note(&self, namespace: &str, pod: Pod) -> anyhow::Result<bool> {
         let Some(spread) = ledger_of(&self.cached, namespace, &pod) else { return Ok(false) };
         match self.offline {
             Some(_) => self.committer.record_deletion(&spread, pod).await?,
@@ -106,7 +99,7 @@ impl Admission {
     }
 }
 
-fn admitted(noted: Result<bool, Error>) -> Admitted {
+fn admitted(noted: anyhow::Result<bool>) -> Admitted {
     match noted {
         Ok(true) => Admitted::Accepted(Vec::new()),
         Ok(false) => Admitted::Unrelated(None),
@@ -123,7 +116,7 @@ fn ledger_of(cached: &CachedCluster, namespace: &str, pod: &Pod) -> Option<Id> {
     (!spread.in_force()?.target.kind.is_ordinal()).then(|| spread.id.clone())
 }
 
-/// An eviction can be dry through its own options while the request is not.
+/// An eviction's own options can make it a dry run, although its review does not say so.
 fn is_dry(eviction: &Value) -> bool {
     eviction["deleteOptions"]["dryRun"].as_array().is_some_and(|modes| !modes.is_empty())
 }

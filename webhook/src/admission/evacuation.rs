@@ -1,4 +1,4 @@
-//! Holding an eviction while a Rebalancer starts the pod's replacement.
+//! Deferring an eviction while a Rebalancer starts the pod's replacement.
 
 use std::time::Duration;
 
@@ -21,11 +21,11 @@ use tokio::time::{Instant, sleep};
 use super::Admission;
 
 /// A controller that has not renewed its Lease for this long is taken to be down.
-const SILENCE: Duration = LEASE_RENEWAL.saturating_mul(3);
+const LEASE_SILENCE: Duration = LEASE_RENEWAL.saturating_mul(3);
 
 impl Admission {
     /// Why the eviction of this pod must wait, if it must. `lease` is the controller's.
-    pub(super) async fn hold(&self, pod: &Pod, lease: &Id) -> Result<Option<String>> {
+    pub(super) async fn defer_eviction(&self, pod: &Pod, lease: &Id) -> Result<Option<String>> {
         let (cluster, namespace) = (&self.cached.cluster, &pod.id.namespace);
         let Some(owner) = pod.owner.as_ref().filter(|_| evacuation::is_candidate(pod)) else {
             return Ok(None);
@@ -36,8 +36,8 @@ impl Admission {
         });
         let Some(spread) = spread else { return Ok(None) };
         let all = Query::all::<Rebalancer>(namespace);
-        let its_own = all.clone().with_fields(format!("spec.workloadSpread={}", spread.id.name));
-        for rebalancer in cluster.list::<Rebalancer>(&its_own).await? {
+        let of_spread = all.clone().with_fields(format!("spec.workloadSpread={}", spread.id.name));
+        for rebalancer in cluster.list::<Rebalancer>(&of_spread).await? {
             let Hold { note, refusal } = evacuation::hold(&rebalancer, pod, cluster.now());
             if (note.is_some() || refusal.is_some()) && self.has_leader(lease).await? {
                 if let Some(note) = note {
@@ -50,7 +50,7 @@ impl Admission {
         Ok(None)
     }
 
-    /// The evictions of one drain arrive together, and share a read.
+    /// The evictions of one drain arrive together. Those that wait for a read under way share its result.
     async fn read_lease(&self, id: &Id) -> Result<Value> {
         let asked = Instant::now();
         let mut last = self.last_lease.lock().await;
@@ -61,7 +61,8 @@ impl Admission {
         Ok(last.insert((Instant::now(), lease)).1.clone())
     }
 
-    /// A drain often evicts the leader too, so a Lease that was just given up gets a moment to be taken.
+    /// A drain often evicts the leader too, so if the leader has just resigned, a standby gets a moment
+    /// to take the Lease.
     async fn has_leader(&self, id: &Id) -> Result<bool> {
         let cluster = &self.cached.cluster;
         for _ in 0..4 {
@@ -78,8 +79,9 @@ impl Admission {
     }
 }
 
-/// This compares two machines' clocks. If they differ, an eviction passes or is held until its timeout.
+/// This compares two machines' clocks. If they differ, an eviction is admitted too early, or is
+/// deferred until its timeout.
 fn is_recent(lease: &Value, now: Timestamp) -> bool {
     let renewed = lease["spec"]["renewTime"].as_str().and_then(|time| time.parse().ok());
-    renewed.is_some_and(|renewed| now.duration_since(renewed).unsigned_abs() < SILENCE)
+    renewed.is_some_and(|renewed| now.duration_since(renewed).unsigned_abs() < LEASE_SILENCE)
 }

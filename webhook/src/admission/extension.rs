@@ -35,7 +35,7 @@ impl Admission {
             let others = briefly(deadline, self.cached.cluster.list::<Rebalancer>(&all));
             let mut others = others.await.unwrap_or_default();
             others.retain(|one| {
-                // A team's own takes over from one that a policy keeps.
+                // A generated Rebalancer is no rival, because a team's own Rebalancer replaces it.
                 let is_generated = grant_of(&json!(one)).is_some();
                 one.metadata.name != new.metadata.name
                     && one.spec.overlaps(&new.spec)
@@ -59,7 +59,7 @@ impl Admission {
             found.warnings = policy.spec.warnings(nodes.ok().flatten().as_deref());
             found.warnings.0.extend(nulls.warnings.0);
             let takes_effect = policy.spec.mode != Some(Mode::Audit) && !request.dry_run;
-            if let Some(narrowing) = self.narrowing.as_ref().filter(|_| takes_effect) {
+            if takes_effect && let Some(narrowing) = &self.narrowing {
                 until(deadline, narrowing.cover(Wanted::Everywhere)).await.map_err(|error| {
                     Refusal::unavailable(format!(
                         "cannot widen the webhook's configuration, so first pods would not be \

@@ -25,8 +25,9 @@ impl Admission {
 
     /// Refuses to resize a grid's unit by hand, if that would remove pods undrained or delete claims.
     ///
-    /// A Scale has no labels. An admission policy could find them only in a parameter, and the API
-    /// server stops watching those of a built-in kind for good once their last binding is deleted.
+    /// An admission policy cannot do this. A Scale has no labels, so the StatefulSet would have to be a
+    /// parameter. But the API server stops watching parameters of a built-in kind for good once their
+    /// last binding is deleted.
     async fn guard_unit(&self, request: &Request<'_>, deadline: Instant) -> Outcome {
         let Request { namespace, name, .. } = request;
         let target = Target { kind: Kind::StatefulSet, name: name.clone() };
@@ -69,11 +70,13 @@ impl Admission {
     }
 }
 
-/// Parts a generated spread or Rebalancer from its policy in the very write that makes it a team's own.
-/// A moment later the policy may be deleted, and the garbage collector is quicker than our controller.
-pub(super) fn release(request: &Request<'_>) -> Outcome {
+/// When a team takes over a generated spread or Rebalancer, the policy disowns it in that same write.
+///
+/// Our controller would be too late. If the policy were deleted a moment after the takeover, the
+/// garbage collector would delete the object first.
+pub(super) fn disown(request: &Request<'_>) -> Outcome {
     request.expect_kind(&["WorkloadSpread", "Rebalancer"])?;
     let object: Value = request.object()?;
-    let released = fleet::is_taken_over(&object).then(|| fleet::release(object.clone()));
-    Ok(Admitted::Unrelated(released.map(|released| json_patch::diff(&object, &released))))
+    let disowned = fleet::is_taken_over(&object).then(|| fleet::release(object.clone()));
+    Ok(Admitted::Unrelated(disowned.map(|disowned| json_patch::diff(&object, &disowned))))
 }

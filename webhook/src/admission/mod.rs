@@ -36,7 +36,8 @@ use crate::{
     watched::Watched,
 };
 
-/// How many evicted pods are read at once: those of two full nodes.
+/// How many evicted pods are read at once, which is enough for two full nodes. A tower limit cannot
+/// do this, because a read may outlast its review, and an eviction is admitted also without one.
 const EVICTIONS: usize = 256;
 
 /// The parts of admission that depend on flags.
@@ -47,7 +48,7 @@ pub struct Extras {
     pub new_key: fn() -> String,
     pub narrowing: Option<Narrowing>,
     pub policies: Option<Arc<Policies>>,
-    /// That of the controller which serves Rebalancers. Without it no eviction is held.
+    /// The Lease of the controller that serves Rebalancers. Without it no eviction is deferred.
     pub controller_lease: Option<Id>,
 }
 
@@ -68,7 +69,7 @@ pub struct Admission {
     narrowing: Option<Narrowing>,
     policies: Option<Arc<Policies>>,
     controller_lease: Option<Id>,
-    /// That Lease, and when it was last read.
+    /// When the controller's Lease was last read, and its content.
     last_lease: Mutex<Option<(Instant, Value)>>,
     node_list: node_list::NodeList,
     nodes: Watched<Node>,
@@ -107,7 +108,7 @@ impl Admission {
             Route::ValidateSpread => self.admit_spread(request, deadline).await,
             Route::ValidateExtension => self.validate_extension(request, deadline).await,
             Route::Guard => self.guard(request, deadline).await,
-            Route::Release => guards::release(request),
+            Route::Disown => guards::disown(request),
         };
         let (path, namespace) = (route.path(), &request.namespace);
         match &outcome {
@@ -117,7 +118,7 @@ impl Admission {
             Err(refusal) if refusal.code >= 500 => {
                 tracing::warn!(path, namespace, reason = refusal.message, "refused")
             }
-            // Such a message can quote a patch, and so an environment.
+            // The message is not logged, because it can quote a patch and its environment variables.
             Err(refusal) => tracing::info!(path, namespace, code = refusal.code, "refused"),
             Ok(_) => {}
         }
@@ -125,7 +126,7 @@ impl Admission {
     }
 }
 
-/// Runs a step that the request does not depend on.
+/// Runs a step that the request does not depend on, and so gives it only a short time.
 async fn briefly<T, E: From<Error>>(
     deadline: Instant,
     step: impl Future<Output = Result<T, E>>,

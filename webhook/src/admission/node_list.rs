@@ -7,7 +7,8 @@ use spread_core::objects::Node;
 use spread_shared::cluster::{Client, Query, Result};
 use tokio::time::sleep;
 
-/// A list of this many serves for a while, since one sync may apply hundreds of spreads.
+/// A list of at least this many nodes is reused for a while, because one GitOps sync may apply
+/// hundreds of spreads.
 const COSTLY: usize = 250;
 const LIFETIME: Duration = Duration::from_secs(30);
 
@@ -17,7 +18,7 @@ pub struct NodeList(Arc<Mutex<Option<Nodes>>>);
 type Nodes = Arc<[Node]>;
 
 impl NodeList {
-    /// `None` if there are no nodes, which says nothing about those that are to come.
+    /// `None` if the cluster has no nodes yet, since no warning about nodes would then be meaningful.
     pub async fn get(&self, cluster: &Client) -> Result<Option<Nodes>> {
         if let Some(nodes) = self.0.lock().clone() {
             return Ok(Some(nodes));

@@ -31,8 +31,9 @@ impl Admission {
         let namespace = &request.namespace;
         let is_new =
             request.operation == Operation::Create && !request.dry_run && is_domain(namespace);
-        let Some(narrowing) = self.narrowing.as_ref().filter(|_| is_new) else {
-            return self.validate(request, deadline).await;
+        let narrowing = match &self.narrowing {
+            Some(narrowing) if is_new => narrowing,
+            _ => return self.validate(request, deadline).await,
         };
         let (outcome, covered) = tokio::join!(
             self.validate(request, deadline),
@@ -84,7 +85,7 @@ impl Admission {
                 async { Ok(cluster.served(&target.kind).await?.map(|served| served.versions)) }
             )
         };
-        // A spread is admitted also if these two cannot be read.
+        // A spread is admitted also if the nodes or the LimitRanges cannot be read.
         let nodes = async {
             let is_confined =
                 |subset: &Subset| subset.required().is_some() || subset.patch.is_some();
@@ -118,7 +119,7 @@ impl Admission {
             tokio::try_join!(cluster.runtime_classes(&classes), cluster.claims(namespace, &claims))
         };
         let (runtime_classes, claims) = &briefly(deadline, named).await.unwrap_or_default();
-        // A team's own spread takes over from a generated one.
+        // A generated spread is no rival, because a team's own spread replaces it.
         let rival_name = rival
             .as_ref()
             .filter(|rival| rival.origin().is_none())
@@ -148,10 +149,10 @@ impl Admission {
         let effects = async {
             match (previous.clone().map(Layout::new), &object.layout, workload) {
                 (Some(Ok(before)), Ok(after), _) => {
-                    self.effects(request, [&before, after], nodes).await
+                    self.edit_warnings(request, &before, after, nodes).await
                 }
                 (None, Ok(layout), Some(workload)) => {
-                    self.arrival(namespace, (&object, layout), workload, nodes).await
+                    self.arrival_warnings(namespace, &object, layout, workload, nodes).await
                 }
                 _ => Ok(Violations::default()),
             }
@@ -161,10 +162,11 @@ impl Admission {
     }
 
     /// What a new spread does to running pods.
-    async fn arrival(
+    async fn arrival_warnings(
         &self,
         namespace: &str,
-        (spread, layout): (&Spread, &Layout),
+        spread: &Spread,
+        layout: &Layout,
         workload: &Value,
         nodes: &[Node],
     ) -> Result<Violations, Error> {
@@ -179,11 +181,12 @@ impl Admission {
         }
     }
 
-    /// What an edit does to running pods. Most edits can do nothing to them, and list none.
-    async fn effects(
+    /// What an edit does to running pods. An edit that keeps every subset's nodes needs no list of pods.
+    async fn edit_warnings(
         &self,
         request: &Request<'_>,
-        [before, after]: [&Layout; 2],
+        before: &Layout,
+        after: &Layout,
         nodes: &[Node],
     ) -> Result<Violations, Error> {
         let keeps_nodes = before.subsets.iter().all(|old| {

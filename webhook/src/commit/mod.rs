@@ -1,91 +1,39 @@
-//! Group commit: many admissions, one status write.
+//! A queue and a worker for each spread that has admissions to record.
 //!
-//! One task per busy spread takes every admission that is waiting, decides them in order, writes
-//! the status once, guarded by its `resourceVersion`, and only then answers them all. A conflict
-//! decides the batch again, so any number of replicas can run and none refuses a pod for it.
-//! Deletions wait for nothing, and are written along with creates or when the status is at rest.
+//! The protocol is [`spread_core::ledger::commit`]. A worker only carries out its requests.
 
-mod attempt;
-mod deletions;
-mod records;
-mod volumes;
 mod worker;
 
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
-use serde_json::Value;
+pub use spread_core::ledger::commit::{Decision, Error, NewPod, PodVolumes};
 use spread_core::{
-    objects::{Id, Pod, Target},
-    placement::Placement,
-    spread::Layout,
+    ledger::commit::{Admission, Answer, Job, MAX_BATCH},
+    objects::{Id, Pod},
 };
-use spread_shared::{
-    cache::CachedCluster,
-    cluster::{self},
-};
+use spread_shared::cache::CachedCluster;
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
 };
 
-pub use self::volumes::PodVolumes;
+use self::worker::Worker;
 use crate::metrics::Metrics;
 
-/// Several times the 500 pods that one ReplicaSet creates or deletes at once.
-const QUEUE: usize = 4096;
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Error {
-    #[error("too many admissions are waiting")]
-    Overloaded,
-    #[error("the pod's owner, {0}, does not exist")]
-    NoOwner(Target),
-    #[error("the pod's owner does not belong to the target")]
-    Moved,
-    #[error("the webhook is stopping")]
-    Stopping,
-    #[error(transparent)]
-    Cluster(#[from] cluster::Error),
+struct Queued {
+    job: Job,
+    /// `None` if no one waits for the job.
+    caller: Option<Caller>,
 }
 
-#[derive(Clone, Debug)]
-pub struct NewPod {
-    /// The key of its creating record, unique to this request.
-    pub key: String,
-    pub pod: Pod,
-    pub dry_run: bool,
+enum Caller {
+    Create { key: String, reply: oneshot::Sender<Answer> },
+    Delete(oneshot::Sender<()>),
 }
 
-#[derive(Clone, Debug)]
-pub struct Decision {
-    /// The spec that the placement was decided by.
-    pub layout: Arc<Layout>,
-    pub placement: Placement,
-    /// The selector of the pod's owner.
-    pub selector: Arc<kube::core::Selector>,
-    pub template: Template,
-}
-
-/// The template that a pod's owner makes its pods from, if that is known.
-pub type Template = Option<Arc<Value>>;
-
-enum Job {
-    Create(Box<Ticket>),
-    /// With the way to tell a caller who waits that it is done.
-    Delete(Box<Pod>, Option<oneshot::Sender<()>>),
-}
-
-type Answer = Result<Option<Decision>, Error>;
-
-struct Ticket {
-    new: NewPod,
-    volumes: PodVolumes,
-    reply: oneshot::Sender<Answer>,
-}
-
-/// Dropping it stops its tasks. Dropping one of its futures withdraws that admission, which at
-/// worst leaves a record without a pod.
+/// Dropping the committer stops its workers. Dropping the future of [`place`](Self::place) withdraws
+/// that admission, which at worst leaves a record without a pod.
 pub struct Committer {
     cached: Arc<CachedCluster>,
     metrics: Metrics,
@@ -94,7 +42,7 @@ pub struct Committer {
 
 #[derive(Default)]
 struct Workers {
-    queues: HashMap<Id, mpsc::Sender<Job>>,
+    queues: HashMap<Id, mpsc::Sender<Queued>>,
     tasks: JoinSet<()>,
 }
 
@@ -108,35 +56,39 @@ impl Committer {
     /// It keeps trying while the API server is away, so the caller sets the deadline.
     pub async fn place(&self, spread: &Id, pod: NewPod, volumes: PodVolumes) -> Answer {
         let (reply, answer) = oneshot::channel();
-        self.submit(spread, Job::Create(Box::new(Ticket { new: pod, volumes, reply })))?;
+        let caller = Some(Caller::Create { key: pod.key.clone(), reply });
+        let job = Job::Create(Box::new(Admission { new: pod, volumes }));
+        self.submit(spread, Queued { job, caller })?;
         answer.await.map_err(|_| Error::Stopping)?
     }
 
     /// Returns once the deletion is in the ledger, or is no longer worth a write.
     pub async fn record_deletion(&self, spread: &Id, pod: Pod) -> Result<(), Error> {
         let (done, is_done) = oneshot::channel();
-        self.submit(spread, Job::Delete(Box::new(pod), Some(done)))?;
+        let job = Job::Delete { pod: Box::new(pod), is_awaited: true };
+        self.submit(spread, Queued { job, caller: Some(Caller::Delete(done)) })?;
         drop(is_done.await);
         Ok(())
     }
 
-    /// Has a deletion recorded later.
+    /// Queues a deletion, and returns without waiting for its write.
     pub fn note_deletion(&self, spread: &Id, pod: Pod) -> Result<(), Error> {
-        self.submit(spread, Job::Delete(Box::new(pod), None))
+        let job = Job::Delete { pod: Box::new(pod), is_awaited: false };
+        self.submit(spread, Queued { job, caller: None })
     }
 
-    fn submit(&self, spread: &Id, mut job: Job) -> Result<(), Error> {
-        // Deletions leave room for creates.
-        let spare = if matches!(job, Job::Delete(_, None)) { QUEUE / 2 } else { 0 };
+    fn submit(&self, spread: &Id, mut queued: Queued) -> Result<(), Error> {
+        // Deletions that no one waits for leave half of the queue to creates.
+        let reserved = if queued.caller.is_none() { MAX_BATCH / 2 } else { 0 };
         let mut workers = self.workers.lock();
         loop {
             match workers.queues.get(spread) {
-                Some(queue) if queue.capacity() < spare => return Err(Error::Overloaded),
-                Some(queue) => match queue.try_send(job) {
+                Some(queue) if queue.capacity() < reserved => return Err(Error::Overloaded),
+                Some(queue) => match queue.try_send(queued) {
                     Ok(()) => return Ok(()),
                     Err(mpsc::error::TrySendError::Full(_)) => return Err(Error::Overloaded),
                     Err(mpsc::error::TrySendError::Closed(returned)) => {
-                        job = returned;
+                        queued = returned;
                         workers.queues.remove(spread);
                     }
                 },
@@ -149,9 +101,9 @@ impl Committer {
     fn start(&self, workers: &mut Workers, spread: &Id) {
         while workers.tasks.try_join_next().is_some() {}
         workers.queues.retain(|_, queue| !queue.is_closed());
-        let (queue, jobs) = mpsc::channel(QUEUE);
-        let worker = worker::Worker::new(self.cached.clone(), self.metrics.clone(), spread.clone());
-        workers.tasks.spawn(worker.run(jobs));
+        let (queue, jobs) = mpsc::channel(MAX_BATCH);
+        let worker = Worker::new(self.cached.clone(), self.metrics.clone(), spread.clone(), jobs);
+        workers.tasks.spawn(worker.run());
         workers.queues.insert(spread.clone(), queue);
     }
 }
@@ -172,7 +124,7 @@ mod tests {
         let submit = |spread| {
             committer.record_deletion(&Id::new("default", spread), Pod::default()).now_or_never()
         };
-        assert!((0..QUEUE).all(|_| submit("busy").is_none()));
+        assert!((0..MAX_BATCH).all(|_| submit("busy").is_none()));
         assert!(matches!(submit("busy"), Some(Err(Error::Overloaded))));
         assert!(submit("other").is_none());
     }

@@ -15,7 +15,7 @@ use spread_shared::{
     cluster::{Client, Error, Result},
 };
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     time::{Instant, sleep},
 };
 
@@ -25,13 +25,13 @@ use crate::{
     policies::Policies,
 };
 
-/// How soon a change is noticed that no watch tells of.
+/// How often the configurations are read, to notice the changes that no watch reports.
 const POLL: Duration = Duration::from_secs(10);
-const CONFLICTS: usize = 10;
+const MAX_ATTEMPTS: usize = 10;
 
 pub struct Ask {
     pub wanted: Wanted,
-    /// A version of the configuration that covers that, or `None` if it is not narrowed.
+    /// A version of the configuration that covers what is wanted, or `None` if it is not narrowed.
     pub reply: oneshot::Sender<Result<Option<Version>>>,
 }
 
@@ -39,9 +39,9 @@ pub struct Keeper {
     cached: Arc<CachedCluster>,
     configurations: [Configuration; 2],
     policies: Option<Arc<Policies>>,
-    /// The last scope that the mutating one had. Its lists serve again if someone removes it.
+    /// The last scope of the mutating configuration. If someone removes it, its lists are used again.
     scope: Scope,
-    /// Whether it has that now, and lets nothing else through.
+    /// Whether the configuration has that scope now, and keeps the pods of other namespaces from us.
     is_narrowed: bool,
     version: Version,
     /// Since when we have known of that version.
@@ -61,7 +61,11 @@ impl Keeper {
         Self { cached, configurations, policies, scope, is_narrowed, version, changed, swept }
     }
 
-    pub async fn run(mut self, mut asked: mpsc::Receiver<Ask>, mut seen: Seen) {
+    pub(super) async fn run(
+        mut self,
+        mut asked: mpsc::Receiver<Ask>,
+        mut seen: watch::Receiver<Seen>,
+    ) {
         let (mut asks, mut due) = (Vec::<Ask>::new(), Instant::now());
         loop {
             if !asks.is_empty() || due <= Instant::now() || self.has_work() {
@@ -73,7 +77,7 @@ impl Keeper {
             tokio::select! {
                 biased;
                 _ = asked.recv_many(&mut asks, WAITING_SPREADS) => {}
-                Ok(()) = seen.changed() => if seen.borrow().0 != self.version {
+                Ok(()) = seen.changed() => if seen.borrow().version != self.version {
                     due = Instant::now();
                 },
                 Some(()) = OptionFuture::from(self.policies.as_deref().map(Policies::changed)) => {}
@@ -100,7 +104,8 @@ impl Keeper {
         }
     }
 
-    /// Not just after a change, which is most likely for a spread that is about to be stored.
+    /// No sweep follows right after a change to the configuration, because that change was most
+    /// likely made for a spread that is not stored yet.
     fn may_sweep(&self) -> bool {
         self.swept.elapsed() >= SCOPE_SWEEP
             && self.changed.elapsed() >= RETRY
@@ -110,7 +115,7 @@ impl Keeper {
     async fn serve(&mut self, asks: Vec<Ask>) -> Result {
         let wanted: Vec<_> = asks.iter().map(|ask| &ask.wanted).collect();
         let mut result = Err(Error::Conflict);
-        for _ in 0..CONFLICTS {
+        for _ in 0..MAX_ATTEMPTS {
             result = self.narrow(&wanted).await;
             if result != Err(Error::Conflict) {
                 break;
@@ -124,7 +129,7 @@ impl Keeper {
             };
             drop(reply.send(answer));
         }
-        // Deletions are only hints, so no spread waits for this.
+        // The validating configuration only brings us deletions. They are hints, so no spread waits for it.
         let [_, validating] = &self.configurations;
         match set(&self.cached.cluster, validating, Entry::Delete, result?.as_ref()).await {
             Err(Error::Conflict) => Ok(()),
@@ -178,7 +183,8 @@ impl Keeper {
         }
     }
 
-    /// Not beside a replica that would admit a spread without adding its namespace, as in an upgrade.
+    /// Narrowing begins only when every replica has `--scope=auto`. While a rollout changes that flag,
+    /// an old replica would admit a spread without adding its namespace.
     async fn may_narrow(&self) -> bool {
         let CachedCluster { cluster, cache } = &*self.cached;
         let narrows = |pod: &Value| {

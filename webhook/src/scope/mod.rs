@@ -32,9 +32,9 @@ const RETRY: Duration = Duration::from_secs(1);
 /// Whose pods the API server sends to the webhook.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Mode {
-    /// Those of namespaces that have spreads, and those that await one
+    /// The pods of namespaces that have spreads, and pods that await a spread
     Auto,
-    /// All that the configurations select
+    /// All pods that the configurations select
     All,
 }
 
@@ -44,12 +44,16 @@ pub enum Wanted {
     Everywhere,
 }
 
-/// The mutating configuration's version as our watch last told it, and when.
-type Seen = watch::Receiver<(Version, Instant)>;
+/// The last version of the mutating configuration that our watch has reported.
+#[derive(Clone, Copy)]
+struct Seen {
+    version: Version,
+    at: Instant,
+}
 
 pub struct Narrowing {
     asks: mpsc::Sender<Ask>,
-    seen: Seen,
+    seen: watch::Receiver<Seen>,
 }
 
 impl Narrowing {
@@ -59,12 +63,12 @@ impl Narrowing {
         policies: Option<Arc<Policies>>,
     ) -> Self {
         let configurations = Configuration::both(service);
-        let (saw, seen) = watch::channel((Version::default(), Instant::now()));
+        let (saw, seen) = watch::channel(Seen { version: Version::default(), at: Instant::now() });
         let [mutating, _] = &configurations;
         let events = cached.cluster.watch::<Value>(&mutating.query());
         tokio::spawn(events.for_each(move |event| {
             if let Event::Applied(configuration) = event {
-                saw.send_replace((configuration.version(), Instant::now()));
+                saw.send_replace(Seen { version: configuration.version(), at: Instant::now() });
             }
             ready(())
         }));
@@ -73,16 +77,18 @@ impl Narrowing {
         Self { asks, seen }
     }
 
-    /// Returns once the API server sends us those new pods.
+    /// Returns once the API server calls us for the new pods that are `wanted`.
     pub async fn cover(&self, wanted: Wanted) -> Result {
         let (reply, answer) = oneshot::channel();
         drop(self.asks.send(Ask { wanted, reply }).await);
         let stopped = || Err(Error::Unavailable("the webhook is stopping".into()));
         let Some(version) = answer.await.unwrap_or_else(|_| stopped())? else { return Ok(()) };
 
-        // An API server learns of its configurations from a watch like ours.
+        // An API server learns of the change from a watch like ours. So we wait until our watch has
+        // reported it, and then a little longer.
         let mut seen = self.seen.clone();
-        let told = async { seen.wait_for(|(seen, _)| *seen >= version).await.map(|seen| seen.1) };
+        let told =
+            async { seen.wait_for(|seen| seen.version >= version).await.map(|seen| seen.at) };
         if let Ok(Ok(at)) = timeout(BEST_EFFORT_TIMEOUT, told).await {
             sleep_until(at + SCOPE_GRACE).await;
         }
@@ -90,7 +96,7 @@ impl Narrowing {
     }
 }
 
-/// Removes what replicas of another mode may have left, if we have the right to.
+/// Removes the match conditions that replicas with `--scope=auto` may have left, if we may patch them.
 pub async fn widen(client: Client, service: String) {
     let configurations = Configuration::both(&service);
     for (configuration, entry) in configurations.iter().zip([Entry::Create, Entry::Delete]) {

@@ -21,7 +21,7 @@ const PEM_START: &str = "-----BEGIN CERTIFICATE-----";
 #[derive(Clone, PartialEq)]
 pub struct Bundle {
     /// Each CA followed by its certificate, the newest last. The API server checks no signature on
-    /// a certificate that it trusts itself, which takes a third off its work for a handshake.
+    /// a certificate that is itself in the bundle, which saves a third of its work for a handshake.
     pub trusted: String,
     pub serving: Pair,
     pub next: Option<Pair>,
@@ -85,7 +85,7 @@ impl Issuer {
         })
     }
 
-    /// What to trust, and a P-256 pair. With RSA or P-384 a burst is slower, since
+    /// Returns the PEM to trust, and a P-256 pair. With RSA or P-384 a burst is slower, since
     /// most of its requests begin with a handshake.
     fn issue(&self, now: Timestamp) -> anyhow::Result<(String, Pair)> {
         let mut params = CertificateParams::default();

@@ -30,7 +30,7 @@ use crate::configurations::{Configuration, replicas};
 
 /// How long the API servers get to learn a new CA of our own before it is needed.
 const OVERLAP: Duration = Duration::from_secs(60);
-/// The same for a supplied certificate, which may be needed soon.
+/// The same for a supplied certificate. It is shorter, because the old certificate may soon expire.
 const RENEWAL_GRACE: Duration = Duration::from_secs(1);
 /// How soon a deleted Secret is put back.
 const POLL: Duration = Duration::from_secs(5);
@@ -43,7 +43,7 @@ const SUPPLIED: &str = "workloadspread.io/certificate";
 pub enum Origin {
     Own,
     Supplied {
-        /// What the files last held that was usable.
+        /// The last usable pair that was in the files.
         pair: Arc<Mutex<Pair>>,
         renewed: Arc<Notify>,
         /// In PEM, or empty.
@@ -76,16 +76,24 @@ impl Origin {
 
 pub struct Managed {
     client: Client,
-    /// The Service's. The Secret and the webhook configurations are named after it.
+    /// The webhook's Service. The Secret and the webhook configurations are named after it.
     id: Id,
     origin: Origin,
     issuer: Issuer,
     identity: Arc<Identity>,
     overlap: Duration,
-    /// What we serve from, and since when the configurations have trusted its CAs.
-    current: Option<(Bundle, Instant)>,
-    /// Each `caBundle` as we last found it, and since when they have been so.
-    found: (Vec<Value>, Instant),
+    current: Option<Current>,
+    /// The `caBundle` of each of our entries, as last read.
+    ca_bundles: Vec<Value>,
+    /// When those last changed, or when we last checked whether they may be pruned.
+    prune_timer_started: Instant,
+}
+
+/// The bundle that this replica serves from.
+struct Current {
+    bundle: Bundle,
+    /// Since when the configurations have trusted its CAs.
+    trusted_since: Instant,
 }
 
 impl Managed {
@@ -99,8 +107,17 @@ impl Managed {
         let (host, overlap) =
             (format!("{}.{}.svc", id.name, id.namespace), OVERLAP.min(lifetime / 10));
         let issuer = Issuer { host, lifetime: lifetime.try_into()? };
-        let found = (Vec::new(), Instant::now());
-        Ok(Self { client, id, origin, issuer, identity, overlap, current: None, found })
+        Ok(Self {
+            client,
+            id,
+            origin,
+            issuer,
+            identity,
+            overlap,
+            current: None,
+            ca_bundles: Vec::new(),
+            prune_timer_started: Instant::now(),
+        })
     }
 
     /// Returns once there is a trusted certificate, and then keeps it so in the background.
@@ -135,7 +152,8 @@ impl Managed {
     }
 
     async fn step(&mut self) -> anyhow::Result<()> {
-        // Before the Secret, so that we cannot overwrite a newer `caBundle` with an older one.
+        // The configurations are read before the Secret. Otherwise we could overwrite a newer `caBundle`
+        // with the CAs of an older Secret.
         let mut configurations = Vec::new();
         for configuration in Configuration::both(&self.id.name) {
             let found = configuration.read(&self.client).await;
@@ -165,16 +183,17 @@ impl Managed {
         };
         let entries = all().flat_map(own_entries);
         let found = Vec::from_iter(entries.map(|hook| hook["clientConfig"]["caBundle"].clone()));
-        if self.found.0 != found {
-            self.found = (found, Instant::now());
+        if self.ca_bundles != found {
+            self.ca_bundles = found;
+            self.prune_timer_started = Instant::now();
         }
-        let has_strays =
+        let has_foreign_cas =
             all().any(|found| trust.repairs(found, true) != trust.repairs(found, false));
-        let may_prune = has_strays && self.is_alone().await;
+        let may_prune = has_foreign_cas && self.may_prune().await;
 
         let previous = self.current.as_ref();
-        let unchanged = previous.filter(|(old, _)| old.trusted == bundle.trusted);
-        let mut since = unchanged.map_or_else(Instant::now, |(_, since)| *since);
+        let unchanged = previous.filter(|old| old.bundle.trusted == bundle.trusted);
+        let mut since = unchanged.map_or_else(Instant::now, |old| old.trusted_since);
         for (resource, id, found) in &configurations {
             let repairs = trust.repairs(found, may_prune);
             if !repairs.is_empty() {
@@ -188,33 +207,34 @@ impl Managed {
                 since = Instant::now();
             }
         }
-        if previous.is_none_or(|(old, _)| old.serving != bundle.serving) {
-            // No call reaches a replica that is starting before it has been found ready.
+        if previous.is_none_or(|old| old.bundle.serving != bundle.serving) {
+            // A replica that is starting gets no call before it is found ready, so it need wait less.
             sleep(if previous.is_some() { RENEWAL_GRACE } else { SCOPE_GRACE }).await;
             self.identity.set(&bundle.serving)?;
             tracing::info!("serving a new certificate");
         }
-        self.current = Some((bundle, since));
+        self.current = Some(Current { bundle, trusted_since: since });
         Ok(())
     }
 
     /// Whether no replica can still need what others have put in the `caBundle`. A kubelet takes up to
     /// a minute and a half to hand its pods a renewed Secret, and a rollout can take any time.
-    async fn is_alone(&mut self) -> bool {
-        if self.found.1.elapsed() < self.overlap * 2 {
+    async fn may_prune(&mut self) -> bool {
+        if self.prune_timer_started.elapsed() < self.overlap * 2 {
             return false;
         }
-        self.found.1 = Instant::now();
+        self.prune_timer_started = Instant::now();
         let revision = |pod: &Value| pod["metadata"]["labels"]["pod-template-hash"].to_string();
         let pods = replicas(&self.client).await;
         pods.is_ok_and(|pods| BTreeSet::from_iter(pods.iter().map(revision)).len() <= 1)
     }
 
-    /// `configuration` is one that takes its `caBundle` from us.
+    /// `configuration` is any of ours that expects the webhook's own certificate.
     async fn advance_secret(&self, configuration: Option<&Value>) -> anyhow::Result<Bundle> {
         let query = Query::one::<Secret>(&self.id);
-        // The release is gone or has another source, so Helm deletes the Secret and our right to it.
-        if let (None, Some((bundle, _))) = (configuration, &self.current) {
+        // Without such a configuration, the chart was uninstalled or now supplies the certificate.
+        // Helm then deletes the Secret and our right to it, so we must not restore it.
+        if let (None, Some(Current { bundle, .. })) = (configuration, &self.current) {
             return Ok(bundle.clone());
         }
         let secret: Option<Value> = self.client.get(&query).await?;
@@ -228,9 +248,9 @@ impl Managed {
 
         // A Secret that was emptied or deleted gets back what the replicas still serve.
         let ours = self.current.as_ref();
-        let known = stored.clone().or_else(|| ours.map(|(bundle, _)| bundle.clone()));
-        let is_known = ours.is_some_and(|(bundle, since)| {
-            Some(bundle) == known.as_ref() && since.elapsed() >= self.overlap
+        let known = stored.clone().or_else(|| ours.map(|ours| ours.bundle.clone()));
+        let is_known = ours.is_some_and(|ours| {
+            Some(&ours.bundle) == known.as_ref() && ours.trusted_since.elapsed() >= self.overlap
         });
         let bundle = self.issuer.advance(known, is_known, Timestamp::now())?;
         if stored.as_ref() != Some(&bundle) {
@@ -244,7 +264,8 @@ impl Managed {
     }
 }
 
-/// A Secret of the configuration's Helm release, if it has one. Helm refuses to install over any other.
+/// An empty Secret with the Helm labels and annotations of the configuration. Helm refuses to install
+/// over a Secret that lacks them.
 fn blank_secret(name: &str, configuration: Option<&Value>) -> Value {
     let copy = |field: &str, keys: &[&str]| -> Value {
         let value = |key| configuration?["metadata"][field].get(key).cloned();

@@ -86,7 +86,7 @@ impl Identity {
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
             .with_cert_resolver(self);
-        // What the API server speaks to a Service, so that a test on loopback is no different.
+        // The API server speaks HTTP/1.1 to a Service. Offering nothing else makes it do so on loopback too.
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
         // The API server never resumes a session, and a burst is mostly handshakes.
         config.send_tls13_tickets = 0;

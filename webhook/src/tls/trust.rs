@@ -1,8 +1,8 @@
 //! What the `caBundle` of our webhook configurations should hold.
 //!
 //! The replicas of a rollout may have certificates from different sources. So a replica adds what
-//! it needs and removes nothing, until it knows that no other needs anything else. That holds for
-//! every source, since an injector such as cert-manager's would drop the old replicas' CA at once.
+//! it needs and removes nothing, until it knows that no other replica needs anything else. We do this
+//! for every source, because an injector such as cert-manager's would drop the old replicas' CA at once.
 
 use std::collections::BTreeSet;
 
@@ -18,8 +18,9 @@ use spread_shared::process::crypto;
 
 const PEM_START: &str = "-----BEGIN CERTIFICATE-----";
 const PEM_END: &str = "-----END CERTIFICATE-----";
-/// By these two, version 0.1.0 of the chart says that Helm or cert-manager keeps the `caBundle`.
-/// After a rollback to it, nobody would mend one that we had changed.
+/// Version 0.1.0 of the chart uses this prefix of an entry's name where Helm keeps the `caBundle`, and
+/// the annotation below where cert-manager does. We leave such a bundle alone, because after a
+/// rollback to 0.1.0 nothing would undo our change.
 const KEPT_BY_HELM: &str = "supplied-ca.";
 const CERT_MANAGER: &str = "cert-manager.io/inject-ca-from";
 
@@ -27,7 +28,7 @@ const CERT_MANAGER: &str = "cert-manager.io/inject-ca-from";
 pub struct Trust {
     /// In PEM.
     anchors: String,
-    /// A supplied chain whose CA we were not told, and its host. Any bundle that verifies it will do.
+    /// A supplied chain whose CA we were not told, and its host. Any bundle that verifies the chain will do.
     unanchored: Option<(String, String)>,
 }
 
@@ -36,8 +37,8 @@ impl Trust {
         Self { anchors: trusted.into(), unanchored: None }
     }
 
-    /// The CA if it has signed the chain. Otherwise the certificate itself, which the API server
-    /// accepts in place of a CA.
+    /// Trusts the CA if it has signed the chain. Otherwise it trusts the certificate itself, which the
+    /// API server accepts in place of a CA.
     pub fn supplied(chain: &str, ca: &str, host: &str) -> Self {
         if verifies(ca, chain, host) {
             return Self::own(ca);

@@ -1,10 +1,13 @@
+use std::{collections::HashMap, time::Duration};
+
 use serde_json::json;
 
-use super::*;
+use super::{records::REPLACES, *};
 use crate::{
     api::SubsetCondition,
+    objects::Pod,
     testing::{REVISION, at, closed, entry, ledger_of, owner, pod, spread, spread_of},
-    timers::LONGEST_CREATE,
+    timers::{LONGEST_CREATE, RECORD_LIFETIME},
 };
 
 struct Case {
@@ -120,7 +123,7 @@ fn records_stay_in_order_under_a_clock_that_is_behind() {
 #[test]
 fn a_request_beyond_the_desired_replicas_finds_the_pod_that_failed() {
     let mut case = Case::new(ledger_of("2 -", vec![entry("a", 2, &[]), entry("b", 1, &[])]), 3);
-    assert_eq!(case.subsets(&["x"]), Err(Need::Look));
+    assert_eq!(case.subsets(&["x"]), Err(Need::PodList));
     let mut case = case.seeing(&[pod("p", "a"), pod("q", "b")]);
     assert_eq!(case.subsets(&["x"]).unwrap(), "a");
     assert_eq!(case.entry(0).replicas, 1, "the next replica need not list");
@@ -130,7 +133,7 @@ fn a_request_beyond_the_desired_replicas_finds_the_pod_that_failed() {
 fn a_deleting_record_frees_nothing_while_its_pod_lives() {
     let mut case = Case::new(ledger_of("1 -", vec![entry("a", 1, &[]), entry("b", 0, &[])]), 3);
     record_deletion("web", &mut case.spread.status, &pod("p", "a"), at(0));
-    assert_eq!(case.subsets(&["x"]), Err(Need::Look));
+    assert_eq!(case.subsets(&["x"]), Err(Need::PodList));
     assert_eq!(case.seeing(&[pod("p", "a")]).subsets(&["x"]).unwrap(), "b");
 }
 
@@ -160,7 +163,7 @@ fn a_resized_owners_records_are_given_time() {
 #[test]
 fn no_pod_goes_unplaced_without_a_list() {
     let mut case = Case::new(ledger_of("1", vec![entry("a", 1, &[])]), 5);
-    assert_eq!(case.subsets(&["x"]), Err(Need::Look));
+    assert_eq!(case.subsets(&["x"]), Err(Need::PodList));
     let placed = case.seeing(&[pod("p", "a")]).place(&["x"]).unwrap();
     let reason = "no subset has room: a is full (1/1)".into();
     assert_eq!(
@@ -173,7 +176,7 @@ fn no_pod_goes_unplaced_without_a_list() {
 fn a_spread_that_was_made_again_counts_the_pods_of_the_first() {
     let mut case = Case::new(spread("2 -"), 9);
     case.spread.status.observed_generation = None;
-    assert_eq!(case.subsets(&["x"]), Err(Need::Look));
+    assert_eq!(case.subsets(&["x"]), Err(Need::PodList));
     let mut case = case.seeing(&[pod("p", "a"), pod("q", "a")]);
     assert_eq!(case.subsets(&["x"]).unwrap(), "b");
     assert_eq!(case.entry(0).replicas, 2);
@@ -237,7 +240,7 @@ fn at_an_unknown_size_no_pod_goes_unplaced_for_a_slot_that_is_only_claimed() {
 #[test]
 fn a_revision_that_is_new_to_the_ledger_may_have_pods() {
     let mut case = Case { spread: spread("1 -"), ..Case::new(spread("-"), 9) };
-    assert_eq!(case.subsets(&["x"]), Err(Need::Look));
+    assert_eq!(case.subsets(&["x"]), Err(Need::PodList));
     assert_eq!(case.seeing(&[pod("p", "a")]).subsets(&["x"]).unwrap(), "b");
 }
 

@@ -24,7 +24,7 @@ pub struct Recount<'a> {
     pub size: u64,
     /// Every revision that has active pods or is in the ledger.
     pub revisions: &'a [Revision<'a>],
-    /// The keys of the records whose pods have been seen, be those active or not.
+    /// The keys of the records whose pods have been seen, whether those pods are active or not.
     pub seen: &'a HashSet<&'a str>,
     /// Records to drop: they have expired, or their pod has come and gone.
     pub void: &'a HashSet<String>,

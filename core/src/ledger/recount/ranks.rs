@@ -17,8 +17,8 @@ use crate::{
 
 /// A ReplicaSet deletes up to this many pods at once, and they go in any order.
 const DELETION_BURST: u64 = 500;
-/// A pod that the scheduler has not tried by then is not waited for.
-const LANDING: SignedDuration = SignedDuration::from_secs(30);
+/// How long ranking by domain waits for the scheduler to try a new pod.
+const SCHEDULER_WAIT: SignedDuration = SignedDuration::from_secs(30);
 
 type Costs<'a> = Vec<(&'a Pod, i32)>;
 
@@ -34,7 +34,8 @@ pub struct Ranker<'r, 'a> {
 }
 
 impl<'a> Ranker<'_, 'a> {
-    /// The costs to change. A rollout decides those of the `steered` pods. `domains` are by node.
+    /// The costs to change. `steered` has the UIDs of the pods whose costs a rollout decides, and
+    /// `domains` has each node's domain.
     pub fn costs(
         &self,
         steered: &HashSet<&str>,
@@ -52,14 +53,14 @@ impl<'a> Ranker<'_, 'a> {
         let Some(owner) = owner else { return Vec::new() };
 
         let pods = self.revision.pods().count() as u64;
-        let is_in_passing = pods > owner.wants || (self.is_rolling && owner.wants < size);
-        if layout.balance.is_none() || is_in_passing {
+        let is_transient = pods > owner.wants || (self.is_rolling && owner.wants < size);
+        if layout.balance.is_none() || is_transient {
             return self.by_own_cost(self.by_slot(owner, steered), steered, |costs| costs);
         }
         // Ranking by domain waits for the last pod, or the others would be patched again for it.
         let mut untried =
             self.revision.pods().filter(|pod| pod.node.is_none() && pod.unschedulable.is_none());
-        if untried.any(|pod| !alarm.has_passed(pod.created, LANDING))
+        if untried.any(|pod| !alarm.has_passed(pod.created, SCHEDULER_WAIT))
             || (pods < owner.wants && !owner.failing && !layout.is_filtered())
         {
             return Vec::new();
@@ -69,7 +70,8 @@ impl<'a> Ranker<'_, 'a> {
         })
     }
 
-    /// Those `repairs`, as `refine` leaves them, with each subset's pods in the order of their own costs.
+    /// Passes `repairs` through `refine`. If pods came with costs of their own, each subset's costs are
+    /// then dealt out in the order of those.
     fn by_own_cost(
         &self,
         repairs: Costs<'a>,
@@ -108,10 +110,11 @@ impl<'a> Ranker<'_, 'a> {
         groups.into_iter().flatten().filter(|(pod, cost)| pod.cost != Some(*cost)).collect()
     }
 
-    /// Every revision keeps the same order, so an old one keeps its base.
+    /// The changes that give each pod the cost of a slot. Every revision has the same order, so an old
+    /// revision gives up its first slots last.
     fn by_slot(&self, owner: &Workload, steered: &HashSet<&str>) -> Costs<'a> {
         let (layout, entries) = (self.layout, self.entries);
-        // Never less than what is there: the ranks of a scale-down in progress are right as they are.
+        // The size is at least the slots that are held, so a scale-in under way changes no rank.
         let size = owner.wants.max(entries.iter().map(SubsetStatus::occupancy).sum());
         // In a rollout, a revision may hold any slots of the whole shape.
         let size = if self.is_rolling { size.max(self.size) } else { size };
@@ -125,13 +128,13 @@ impl<'a> Ranker<'_, 'a> {
             layout.balance.is_some() || (sequence.shares_closed_parts() && is_any_closed);
         let mut costs = Vec::new();
         for (subset, (pods, entry)) in self.revision.members.iter().zip(entries).enumerate() {
-            let (held, mut pods): (Vec<&Pod>, Vec<_>) =
+            let (steered_pods, mut pods): (Vec<&Pod>, Vec<_>) =
                 pods.iter().partition(|pod| steered.contains(&*pod.uid));
             if layout.balance.is_some() {
-                // Of two with one rank the older keeps it, and the newer takes the place that it fills.
+                // If two pods have the same rank, the older keeps it, and the newer gets the free rank.
                 pods.sort_by_key(|pod| (pod.created, pod.version));
             }
-            let creating = (entry.creating_pods.len() + held.len()) as u64 + gaps;
+            let creating = (entry.creating_pods.len() + steered_pods.len()) as u64 + gaps;
             let cap = if uncapped { None } else { sequence.cap(subset, size) };
             let members = cost::Members { subset, pods, creating, cap };
             costs.extend(cost::repair(layout, members));
@@ -142,7 +145,7 @@ impl<'a> Ranker<'_, 'a> {
         costs
     }
 
-    /// Those `repairs`, with the ranks of each subset dealt out anew among its pods.
+    /// Amends `repairs` by dealing out each subset's ranks anew, so that a scale-in keeps domains even.
     fn by_domain(
         &self,
         mut repairs: Costs<'a>,

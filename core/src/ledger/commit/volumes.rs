@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use spread_core::{
+use crate::{
     objects::{Claim, Node},
     placement::{Barriers, UnplacedPod},
     spread::Layout,
 };
 
 /// The default is a pod that can run anywhere.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodVolumes {
     pub pod: UnplacedPod,
     pub claims: Vec<Claim>,
     /// Empty unless a claim is tied to some nodes.
     pub nodes: Vec<Arc<Node>>,
-    /// Why its claims cannot be read. Any subset might then keep it from its volumes.
+    /// Why the claims cannot be read. Any subset might then keep the pod from its volumes.
     pub unreadable: Option<String>,
 }
 
@@ -28,15 +28,18 @@ impl PodVolumes {
     }
 }
 
-/// The barriers of each pod. Siblings are mostly alike, and then share theirs.
+/// The barriers of each pod. Consecutive pods are usually alike, and then share one result.
 pub(super) fn barriers<'a>(
     layout: &Layout,
     pods: impl Iterator<Item = &'a PodVolumes>,
 ) -> Vec<Arc<Barriers>> {
-    let mut last: Option<(&PodVolumes, Arc<Barriers>)> = None;
-    let of_pod = |pod| {
-        last.take_if(|(sibling, _)| *sibling != pod);
-        last.get_or_insert_with(|| (pod, Arc::new(pod.barriers(layout)))).1.clone()
-    };
-    pods.map(of_pod).collect()
+    let (mut all, mut previous) = (Vec::new(), None);
+    for pod in pods {
+        all.push(match all.last() {
+            Some(barriers) if previous == Some(pod) => Arc::clone(barriers),
+            _ => Arc::new(pod.barriers(layout)),
+        });
+        previous = Some(pod);
+    }
+    all
 }
