@@ -58,7 +58,7 @@ impl Placement {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Need {
     /// A list of the owner's pods.
-    Look,
+    PodList,
     /// Another list of the owner's pods, taken after each of these records has either got its pod
     /// or become old enough.
     Time(Vec<String>),
