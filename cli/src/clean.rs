@@ -31,7 +31,7 @@ const ANNOTATIONS: [&str; 13] = [
     marks::RANK,
     marks::OWN_COST,
     marks::FOLLOWS,
-    marks::RELEASED,
+    marks::DETACHED,
     marks::AWAITED_CONTAINERS,
     marks::MATCHED,
     marks::PLACEMENT,
@@ -125,7 +125,7 @@ impl Args {
         let mid_surge = kept.extract_if(.., |pod| pod.restoration.is_some() || pod.extra.is_some());
         pods.extend(mid_surge.map(|pod| Cleaning {
             labels: Vec::new(),
-            annotations: vec![if pod.extra.is_some() { marks::REPLACES } else { marks::RELEASED }],
+            annotations: vec![if pod.extra.is_some() { marks::REPLACES } else { marks::DETACHED }],
             ..pod
         }));
         let dry_run = self.dry_run.as_ref().is_some_and(|how| how != "none");
@@ -192,7 +192,7 @@ impl Cleaning {
         let Metadata { namespace, name, uid, labels, annotations } =
             Metadata::deserialize(&manifest["metadata"]).ok()?;
         let pod = Pod::deserialize(manifest).unwrap_or_default();
-        let restoration = pod.released.as_ref().map(|release| release.end(&pod));
+        let restoration = pod.detached.as_ref().map(|mark| mark.reattach(&pod));
         let spread =
             annotations.get(marks::MATCHED).and_then(|text| Some(Matched::parse(text)?.name));
         let ours = |keys: &[&'static str], map: &Labels| {

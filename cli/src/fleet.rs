@@ -25,7 +25,7 @@ use spread_shared::{
 
 /// Owns the data that a [`Site`] borrows, except for the nodes.
 #[derive(Default)]
-pub struct Surroundings {
+pub struct SiteData {
     pub labels: Labels,
     pub unseen: Option<Verdict<SkipReason>>,
     pub spreads: Vec<Arc<Spread>>,
@@ -53,7 +53,7 @@ pub async fn namespace(client: &Client, name: &str) -> anyhow::Result<Option<Nam
     client.get(&query.named(name)).await.with_context(|| format!("cannot read namespace {name}"))
 }
 
-impl Surroundings {
+impl SiteData {
     /// Describes a namespace as if the cluster contained only these files.
     pub fn in_files(files: &Bundle, namespace: &str, fleet: &Fleet) -> Self {
         let kinds = fleet.kinds();

@@ -13,7 +13,7 @@ use spread_core::{
 };
 use spread_shared::manifests::{Bundle, Manifest};
 
-use crate::fleet::Surroundings;
+use crate::fleet::SiteData;
 
 #[derive(Default)]
 pub struct Preview {
@@ -44,7 +44,7 @@ impl Preview {
         for namespace in BTreeSet::from_iter(files.workloads.keys().map(|(_, id)| &id.namespace)) {
             let has_labels = files.namespace_labels(namespace).is_some();
             let fleet = if has_labels { &as_written } else { &in_any_namespace };
-            let surroundings = Surroundings::in_files(files, namespace, fleet);
+            let surroundings = SiteData::in_files(files, namespace, fleet);
             let rulings = surroundings.site(nodes).plan(fleet, &surroundings.workloads).rulings;
             for ruling in rulings.iter().filter(|ruling| ruling.policy.name == name) {
                 let target = &ruling.workload.target;

@@ -18,7 +18,7 @@ use spread_core::{
     api::WorkloadSpread,
     event::Event,
     objects::{Id, Kind, Pod},
-    outage::{Coverage, Probe},
+    outage::{Coverage, Recoveries},
     placement::{NodeInterest, PodChange, TargetView, TemplateFit},
     rescheduling::{Abandonment, Budget, Cause},
     spread::{Layout, Spread},
@@ -52,7 +52,7 @@ pub struct Context {
     /// Whether the last probe reached the webhook. `None` until one has had an answer.
     pub is_webhook_reached: Mutex<Option<bool>>,
     /// `None` if owners are not to be nudged after an outage.
-    pub webhook: Option<Mutex<Probe>>,
+    pub recoveries: Option<Mutex<Recoveries>>,
     /// Whether any SpreadPolicy exists, so that the webhook is needed even without a spread.
     pub has_policies: AtomicBool,
     pub hooks: Hooks,
@@ -110,7 +110,7 @@ impl Context {
             started: watch::Sender::new(false),
             coverage: RwLock::default(),
             is_webhook_reached: Mutex::default(),
-            webhook: settings.retry_after_outage.then(Mutex::default),
+            recoveries: settings.retry_after_outage.then(Mutex::default),
             has_policies: AtomicBool::new(false),
             hooks: Hooks {
                 network,

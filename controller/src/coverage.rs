@@ -132,7 +132,7 @@ async fn keep_switches(
         let Some(probes) = probes.borrow().clone().filter(|_| is_synced) else { continue };
         let stored = bindings.get(&id).and_then(|stored| stored.object());
         let granted: BTreeSet<_> = stored.map(Switch::granted_by).unwrap_or_default();
-        context.webhook.iter().for_each(|probe| probe.lock().note_switches(&granted));
+        context.recoveries.iter().for_each(|probe| probe.lock().note_switches(&granted));
         let in_use = Vec::from_iter(context.spreads().namespaces());
         let needed = context.coverage.read().needs(&probes, &in_use, now());
         let wanted = schedule.step(needed, &granted, now());
@@ -168,11 +168,11 @@ fn replace(context: &Context, new: Coverage) {
         }
         // No probe fails while our configuration is missing, yet pods are held. Noting an outage here
         // makes the next successful probe count as a recovery, so that their owners are nudged.
-        if let Some(probe) = &context.webhook
+        if let Some(probe) = &context.recoveries
             && before.is_some()
             && after.is_none()
         {
-            probe.lock().answer(false);
+            probe.lock().note_reachable(false);
         }
     }
     context.queues.rebalancers.wake_all();

@@ -92,7 +92,7 @@ impl Candidate {
             }
         };
         tokio::select! {
-            () = lease.hold() => format!("lost the Lease {name}"),
+            () = lease.keep() => format!("lost the Lease {name}"),
             () = rival => "the controller of spreads serves the same kinds now".into(),
         }
     }

@@ -75,7 +75,7 @@ impl Lease {
     }
 
     /// Renews the Lease, and returns when it is lost.
-    pub async fn hold(&mut self) {
+    pub async fn keep(&mut self) {
         while let Some(end) = self.term.end() {
             let renew = async {
                 sleep(LEASE_RENEWAL).await;

@@ -12,7 +12,7 @@ pub const BALANCED: &str = "Balanced";
 pub const NODES_MATCHED: &str = "NodesMatched";
 
 /// As much as an event takes.
-const MAX_MESSAGE_BYTES: usize = 1024;
+pub(crate) const MAX_MESSAGE_BYTES: usize = 1024;
 const MAX_NAMES: usize = 5;
 
 /// The reasons that one condition of one kind can have. [`reasons!`] declares them.
@@ -46,13 +46,6 @@ macro_rules! reasons {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display)]
         $visibility enum $name {
             $($(#[doc = $meaning])+ $variant,)+
-        }
-
-        // TEMPORARY
-        impl From<$name> for &'static str {
-            fn from(reason: $name) -> Self {
-                $crate::condition::Reason::name(reason)
-            }
         }
 
         impl $crate::condition::Reason for $name {
@@ -107,23 +100,9 @@ reasons! {
     }
 }
 
-// TEMPORARY: only for the kinds that have no enum yet.
-impl Reason for &'static str {
-    const CONDITION: &'static str = READY;
-    const ALL: &'static [Self] = &[];
-
-    fn name(self) -> &'static str {
-        self
-    }
-
-    fn meaning(self) -> &'static str {
-        ""
-    }
-}
-
 /// What a condition says, before it is written.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Verdict<R = &'static str> {
+pub struct Verdict<R> {
     pub holds: bool,
     pub reason: R,
     pub message: String,
@@ -157,17 +136,6 @@ impl<R: Reason> Verdict<R> {
     pub fn any(&self) -> AnyVerdict {
         let (type_, reason) = (R::CONDITION, self.reason.name());
         AnyVerdict { type_, holds: self.holds, reason, message: self.message.clone() }
-    }
-
-    // TEMPORARY: use `any().condition(..)`.
-    pub fn condition(
-        &self,
-        type_: &'static str,
-        previous: &[Condition],
-        generation: i64,
-        now: Timestamp,
-    ) -> Condition {
-        AnyVerdict { type_, ..self.any() }.condition(previous, generation, now)
     }
 }
 

@@ -8,13 +8,10 @@ use std::{
 use jiff::Timestamp;
 
 use crate::{
-    condition::{Reason, Verdict, name_list},
+    condition::{MAX_MESSAGE_BYTES, Reason, Verdict, name_list},
     objects::{Kind, Pod},
     rescheduling::{Cause, Remake},
 };
-
-/// The API server refuses an event whose note is longer.
-const MAX_NOTE_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
@@ -25,7 +22,7 @@ pub struct Event {
 
 impl Event {
     pub fn normal(reason: &'static str, mut message: String) -> Self {
-        message.truncate(message.floor_char_boundary(MAX_NOTE_BYTES));
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         Self { warning: false, reason, message }
     }
 

@@ -16,7 +16,11 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::{api::marks, json::items, objects::Version};
+use crate::{
+    api::marks,
+    json::items,
+    objects::{Object, Version},
+};
 
 /// The name of our match condition.
 pub const CONDITION: &str = "workloadspread.io/has-spreads";
@@ -30,10 +34,17 @@ pub(crate) const CREATE_ENTRY: &str = "create.pod.workloadspread.io";
 /// The API server compiles no expression beyond 100,000 characters.
 const LONGEST: usize = 90_000;
 const IS_AMONG: &str = "request.namespace in ";
-const LEAVING: &str = " // leaving, as of sweep ";
 const NOT: &str = "!(";
-const UNREACHED: &str = ") // which no SpreadPolicy selects";
-const OPEN: &str = "true // not narrowed at present";
+const OPEN: &str = "true";
+
+/// The annotation of the mutating configuration that holds [`Scope::sweep`].
+const SWEEP: &str = "workloadspread.io/scope-sweep";
+
+// These comments never change, and we read nothing from them. A replica of version 0.1.0 takes an
+// expression without them for a stranger's, and would overwrite it throughout an upgrade.
+const ON_LEAVING: &str = " // leaving, as of sweep 0";
+const ON_UNREACHED: &str = " // which no SpreadPolicy selects";
+const ON_OPEN: &str = " // not narrowed at present";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scope {
@@ -79,11 +90,24 @@ impl Entry {
         items(conditions).find(|condition| condition["name"] == name)?["expression"].as_str()
     }
 
+    /// The scope that a configuration has for this entry.
+    pub fn scope(self, configuration: &Value) -> Option<Scope> {
+        let expression = self.condition(configuration, CONDITION)?;
+        let mut scope = Scope::parse(expression)?;
+        // A replica of version 0.1.0 leaves the annotation alone when it sweeps, and writes another
+        // text than ours. Counting any such text as a sweep can only delay the next sweep.
+        let is_ours = expression == scope.expression(self);
+        scope.sweep = if is_ours { last_sweep(configuration) } else { configuration.version() };
+        Some(scope)
+    }
+
     /// The guarded merge patch that gives the entry this scope, or removes its scope. `None` if the
     /// entry needs no change.
     pub fn patch(self, configuration: &Value, scope: Option<&Scope>) -> Option<Value> {
         let wanted = scope.map(|scope| scope.expression(self));
-        if self.condition(configuration, CONDITION) == wanted.as_deref() {
+        let sweep = scope.map(|scope| scope.sweep).unwrap_or_default();
+        let has_swept = self == Self::Create && sweep != last_sweep(configuration);
+        if self.condition(configuration, CONDITION) == wanted.as_deref() && !has_swept {
             return None;
         }
         let mut webhooks = configuration["webhooks"].clone();
@@ -92,22 +116,30 @@ impl Entry {
         let ours = wanted.map(|expression| json!({"name": CONDITION, "expression": expression}));
         *conditions = others.chain(ours).collect();
         let version = &configuration["metadata"]["resourceVersion"];
-        Some(json!({"metadata": {"resourceVersion": version}, "webhooks": webhooks}))
+        let mut patch = json!({"metadata": {"resourceVersion": version}, "webhooks": webhooks});
+        if has_swept {
+            patch["metadata"]["annotations"] = json!({SWEEP: scope.map(|_| sweep.to_string())});
+        }
+        Some(patch)
     }
 }
 
+fn last_sweep(configuration: &Value) -> Version {
+    let noted = configuration["metadata"]["annotations"][SWEEP].as_str();
+    Version(noted.and_then(|digits| digits.parse().ok()).unwrap_or_default())
+}
+
 impl Scope {
-    /// `None` if someone else wrote the expression.
+    /// Reads all but the sweep, for which see [`Entry::scope`]. `None` if we did not write the expression.
     pub fn parse(expression: &str) -> Option<Self> {
         let names = |term: &str| serde_json::from_str(term.strip_prefix(IS_AMONG)?).ok();
-        let mut terms = expression.split("\n|| ");
-        let used = names(terms.next()?)?;
-        let (leaving, sweep) = terms.next()?.split_once(LEAVING)?;
-        let (leaving, sweep) = (names(leaving)?, Version(sweep.parse().ok()?));
+        let mut terms = expression.split("\n|| ").filter_map(|term| term.split(" //").next());
+        let (used, leaving) = (names(terms.next()?)?, names(terms.next()?)?);
         let unreached =
-            terms.clone().find_map(|term| names(term.strip_prefix(NOT)?.strip_suffix(UNREACHED)?));
+            terms.clone().find_map(|term| names(term.strip_prefix(NOT)?.strip_suffix(')')?));
         let reach = unreached.map_or(Reach::Nowhere, Reach::AllBut);
-        Some(Self { used, leaving, reach, sweep, is_open: terms.any(|term| term == OPEN) })
+        let is_open = terms.any(|term| term == OPEN);
+        Some(Self { used, leaving, reach, sweep: Version::default(), is_open })
     }
 
     fn expression(&self, entry: Entry) -> String {
@@ -122,17 +154,17 @@ impl Scope {
         if is_too_long {
             lists.fill("[]".into());
         }
-        let ([used, leaving, others], sweep, label) = (lists, self.sweep, marks::AWAIT_SPREAD);
+        let ([used, leaving, others], label) = (lists, marks::AWAIT_SPREAD);
         let mut terms =
-            vec![format!("{IS_AMONG}{used}"), format!("{IS_AMONG}{leaving}{LEAVING}{sweep}")];
+            vec![format!("{IS_AMONG}{used}"), format!("{IS_AMONG}{leaving}{ON_LEAVING}")];
         if entry == Entry::Create {
             terms.push(format!(
                 "has(object.metadata.labels) && '{label}' in object.metadata.labels"
             ));
         }
-        terms.extend(unreached.map(|_| format!("{NOT}{IS_AMONG}{others}{UNREACHED}")));
+        terms.extend(unreached.map(|_| format!("{NOT}{IS_AMONG}{others}){ON_UNREACHED}")));
         if self.is_open || is_too_long {
-            terms.push(OPEN.into());
+            terms.push(format!("{OPEN}{ON_OPEN}"));
         }
         terms.join("\n|| ")
     }
@@ -198,6 +230,12 @@ mod tests {
         scope
     }
 
+    fn stored(scope: &Scope) -> Value {
+        let hook = json!({"name": CREATE_ENTRY});
+        let rendered = json!({"metadata": {"resourceVersion": "90"}, "webhooks": [hook]});
+        Entry::Create.patch(&rendered, Some(scope)).unwrap()
+    }
+
     #[test]
     fn a_namespace_goes_in_two_sweeps_unless_a_spread_asks_for_it_between_them() {
         let mut scope = scope(&names("kept gone asked"));
@@ -216,12 +254,18 @@ mod tests {
     fn a_scope_is_read_as_it_was_written() {
         let mut scope = scope(&names("a b"));
         scope.sweep(&names("a"), Version(7));
-        for (entry, is_open) in
-            [(Entry::Create, true), (Entry::Create, false), (Entry::Delete, true)]
-        {
+        for is_open in [true, false] {
             scope.is_open = is_open;
-            assert_eq!(Scope::parse(&scope.expression(entry)).as_ref(), Some(&scope));
+            assert_eq!(Entry::Create.scope(&stored(&scope)).as_ref(), Some(&scope));
         }
+        let swept = Scope { sweep: Version(8), ..scope.clone() };
+        let patch = Entry::Create.patch(&stored(&scope), Some(&swept)).unwrap();
+        assert_eq!(patch["webhooks"], stored(&scope)["webhooks"]);
+        assert_eq!(Entry::Create.scope(&patch), Some(swept));
+
+        let by_last_release = stored(&scope).to_string().replace("as of sweep 0", "as of sweep 80");
+        let read = Entry::Create.scope(&serde_json::from_str(&by_last_release).unwrap());
+        assert_eq!(read, Some(Scope { sweep: Version(90), ..scope }));
         assert_eq!(Scope::parse("false"), None);
     }
 
@@ -252,7 +296,7 @@ mod tests {
         let all_but =
             |names: &[&str]| Reach::AllBut(names.iter().map(|name| name.to_string()).collect());
         let covered = |scope: &Scope| {
-            let stored = Scope::parse(&scope.expression(Entry::Create)).unwrap();
+            let stored = Entry::Create.scope(&stored(scope)).unwrap();
             assert_eq!(stored, *scope);
             ["a", "b", "new"].map(|namespace| stored.covers(namespace))
         };

@@ -31,7 +31,7 @@ use crate::{
     cluster::{self, Inventory},
     connect::Scope,
     files::{self, Files, Severity},
-    fleet::{self, Surroundings},
+    fleet::{self, SiteData},
     output::{self, Printer},
 };
 
@@ -184,7 +184,7 @@ impl Comparison<'_> {
             return Ok(items.into_values().collect());
         };
 
-        let mut surroundings = Surroundings::in_files(files, namespace, fleet);
+        let mut surroundings = SiteData::in_files(files, namespace, fleet);
         let staying =
             before.iter().filter(|old| !files.spreads.iter().any(|(id, _)| *id == old.id));
         surroundings.spreads.extend(staying.cloned());

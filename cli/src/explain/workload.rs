@@ -14,7 +14,7 @@ use spread_shared::cluster::{Client, Query};
 
 use crate::{
     cluster,
-    fleet::{self, Surroundings},
+    fleet::{self, SiteData},
     output,
     status::SpreadReport,
 };
@@ -75,7 +75,7 @@ async fn rulings(
     if !fleet.kinds().contains(&target.kind) {
         return Ok(Vec::new());
     }
-    let mut surroundings = Surroundings::default();
+    let mut surroundings = SiteData::default();
     let labels = fleet::namespace(client, namespace).await?.unwrap_or_default().labels;
     surroundings.unseen = fleet::coverage(client)
         .await

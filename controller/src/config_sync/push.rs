@@ -258,7 +258,12 @@ impl Plan {
     ///
     /// The patch names the pod's version. Otherwise a patch that timed out could land much later, and
     /// erase the record of the keys that were sent since.
-    async fn mark(&self, context: &Context, pod: &Endpoint, mut patch: Value) -> Result<Option<Endpoint>> {
+    async fn mark(
+        &self,
+        context: &Context,
+        pod: &Endpoint,
+        mut patch: Value,
+    ) -> Result<Option<Endpoint>> {
         let (query, key) = (Query::pod(&pod.id), &self.config.mark);
         let marks_of = |pod: &Endpoint| json!({"labels": {key: pod.labels.get(key)}, "annotations": {key: pod.annotations.get(key)}});
         let learn = self.pods.learner();

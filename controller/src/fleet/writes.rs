@@ -186,6 +186,6 @@ async fn write(context: &Context, id: &Id, change: &Change<'_>) -> Result<Writte
 }
 
 async fn disown(context: &Context, query: &Query, manifest: Value) -> Result<Written> {
-    context.write("release", query, Write::Replace(fleet::release(manifest))).await?;
+    context.write("release", query, Write::Replace(fleet::disown(manifest))).await?;
     Ok(Written::Dropped)
 }

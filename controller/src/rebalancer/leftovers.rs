@@ -33,7 +33,7 @@ impl Reconciler for Leftovers {
         let mut detached = BTreeMap::<_, Vec<_>>::new();
         for pod in context.store.read().pods.all().filter(|pod| is_marked(pod) && !pod.terminating)
         {
-            match &pod.released {
+            match &pod.detached {
                 Some(mark) => {
                     detached.entry(mark.replica_set_uid.clone()).or_default().push(pod.clone())
                 }
@@ -79,9 +79,9 @@ async fn reattach(context: &Context, set_uid: &str, pods: &[Arc<Pod>]) -> Result
     for pod in displaced(all, set_uid, pods.len()) {
         context.change_pod(&pod, PodChange::Retire).await?;
     }
-    for (pod, mark) in pods.iter().filter_map(|pod| Some((pod, pod.released.as_ref()?))) {
-        context.change_pod(pod, PodChange::Join(mark.end(pod))).await?;
-        tracing::info!(pod = %pod.id, "put a released pod back into its ReplicaSet");
+    for (pod, mark) in pods.iter().filter_map(|pod| Some((pod, pod.detached.as_ref()?))) {
+        context.change_pod(pod, PodChange::Join(mark.reattach(pod))).await?;
+        tracing::info!(pod = %pod.id, "put a detached pod back into its ReplicaSet");
     }
     Ok(())
 }

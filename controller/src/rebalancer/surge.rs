@@ -41,7 +41,7 @@ impl Reconcile<'_> {
 
         let plan = self.step.plan_surge(facts);
         for write in plan.writes {
-            has_landed(write_pod(self.scope, write).await)?;
+            is_fully_scheduled(write_pod(self.scope, write).await)?;
         }
         if let Some((snapshot, _)) = &facts.snapshot {
             self.create(plan.creates, &target, snapshot).await?;
@@ -159,7 +159,7 @@ impl Reconcile<'_> {
                 // the replacement already.
                 let answer = removal::may_evict(scope, drained).await;
                 if self.drainer(drain).note_budget(scope, drain, answer) {
-                    let has_joined = has_landed(join(scope.context, Some(old), new).await)?;
+                    let has_joined = is_fully_scheduled(join(scope.context, Some(old), new).await)?;
                     return Ok(has_joined && !facts.are_zones_binding());
                 }
             }
@@ -196,7 +196,7 @@ async fn join(context: &Context, leaving: Option<&Pod>, new: &Pod) -> Result {
 }
 
 /// Whether a write landed. If its pod has changed or gone instead, the watch will cause another reconcile.
-fn has_landed(written: Result) -> Result<bool> {
+fn is_fully_scheduled(written: Result) -> Result<bool> {
     match written {
         Err(Error::Conflict | Error::NotFound) => Ok(false),
         written => written.map(|()| true),

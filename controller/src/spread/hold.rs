@@ -140,7 +140,7 @@ impl Roles {
             }
         };
         match self.context.cluster().write::<IgnoredAny>(&Query::one::<Role>(id), write).await {
-            Ok(_) => self.context.webhook.iter().for_each(|probe| probe.lock().note_role()),
+            Ok(_) => self.context.recoveries.iter().for_each(|probe| probe.lock().note_role()),
             Err(Error::NotFound) if is_removal => {}
             Err(error) => return Err(error),
         }

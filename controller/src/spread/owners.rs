@@ -68,7 +68,7 @@ impl Owners {
 
     pub async fn nudge(&mut self, scope: &Scope<'_>, view: &TargetView) {
         let context = scope.context;
-        let Some(probe) = &context.webhook else { return };
+        let Some(probe) = &context.recoveries else { return };
         let target = &scope.layout.target.kind;
         // The controller has no right to patch a custom kind.
         if target.is_custom() {
@@ -80,7 +80,7 @@ impl Owners {
             return;
         }
         if let Some(is_up) = *context.is_webhook_reached.lock() {
-            probe.lock().answer(is_up);
+            probe.lock().note_reachable(is_up);
         }
         if !self.retry.nudges(&probe.lock(), scope.spread) {
             return;

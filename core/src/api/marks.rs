@@ -5,7 +5,7 @@
 //!
 //! | Mark | Can go |
 //! |---|---|
-//! | [`RELEASED`] | Nothing writes it any more. Its reader must stay, since a pod that version 0.1.0 detached would otherwise run outside its ReplicaSet for ever |
+//! | [`DETACHED`] | Nothing writes it any more. Its reader must stay, since a pod that version 0.1.0 detached would otherwise run outside its ReplicaSet for ever |
 //! | [`RECORD`], [`KEPT_OFF`] | Both could become fields of a [`MATCHED`] without a subset. That annotation has Kruise's format, and the chart takes it as the sign of a placed pod |
 //! | [`CHECKED`], on a pod that no spread places | Only a few such pods get it: see [`label`](crate::outage::label) |
 //!
@@ -59,7 +59,7 @@ pub const RETIRING: &str = "workloadspread.io/retiring";
 /// Pod annotation: a [`Replacement`](crate::objects::Replacement), on a pod that a surge has started.
 pub const REPLACES: &str = "workloadspread.io/replaces";
 /// Pod annotation: version 0.1.0 detached the pod from its ReplicaSet. The value says how to put it back.
-pub const RELEASED: &str = "workloadspread.io/released";
+pub const DETACHED: &str = "workloadspread.io/released";
 
 // An outage of the webhook
 

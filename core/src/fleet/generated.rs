@@ -35,7 +35,7 @@ impl FleetPolicy {
     /// closures that are on only because of the policy.
     pub(super) fn claim(&self, manifest: Value, spec: Value, switches: Switches) -> Value {
         let (mut manifest, grant) = (
-            release(manifest),
+            disown(manifest),
             Grant { policy: self.name.clone(), uid: self.uid.clone(), switches },
         );
         object_at(&mut manifest, &[]).insert("spec".into(), spec);
@@ -72,7 +72,7 @@ impl FleetPolicy {
 
 /// Disowns a generated spread or Rebalancer: takes the policy's marks off it, so that it is its
 /// team's own.
-pub fn release(mut manifest: Value) -> Value {
+pub fn disown(mut manifest: Value) -> Value {
     let opts_out = manifest["metadata"]["labels"][marks::POLICY] == marks::NO_POLICY;
     if !opts_out {
         object_at(&mut manifest, &["metadata", "labels"]).remove(marks::POLICY);

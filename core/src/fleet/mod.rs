@@ -28,7 +28,7 @@ pub use self::{
     api::*,
     candidate::{Candidate, Outline},
     first_cover::Misfit,
-    generated::{grant_of, is_dependent, is_taken_over, release},
+    generated::{disown, grant_of, is_dependent, is_taken_over},
     policy::{Fleet, FleetPolicy, PolicyVersion, StoredPolicy},
     prerequisite::Prerequisite,
     reasons::{PolicyReason, SkipReason, WriteReason},

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Fleet, FleetPolicy, Outcome, Ruling, grant_of, is_dependent, is_taken_over, release};
+use super::{Fleet, FleetPolicy, Outcome, Ruling, disown, grant_of, is_dependent, is_taken_over};
 use crate::{
     api::GROUP,
     condition::is_unready,
@@ -66,7 +66,7 @@ pub fn rebalancer_changes<'a>(
 
     let taken = own.iter().filter(|one| is_taken_over(one) && !is_frozen(one));
     let mut changes: Vec<_> =
-        taken.map(|one| RebalancerChange::Disown { manifest: release((*one).clone()) }).collect();
+        taken.map(|one| RebalancerChange::Disown { manifest: disown((*one).clone()) }).collect();
     for ruling in rebalanced(rulings) {
         let (target, name) = (&ruling.workload.target, generated_name(&ruling.workload.target));
         if own.iter().any(|one| {

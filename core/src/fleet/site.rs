@@ -128,7 +128,7 @@ impl<'a> Site<'a> {
             !wanted.contains(&spread.id.name) && (spread.is_dependent || is_replaced(spread))
         });
         plan.changes.extend(unwanted.map(|spread| Change::Delete(spread)));
-        let taken = self.spreads.iter().filter(|spread| spread.needs_release());
+        let taken = self.spreads.iter().filter(|spread| spread.needs_disowning());
         plan.changes.extend(taken.map(|spread| Change::Disown(spread)));
         plan.changes.sort_by_key(|change| {
             change.spread().is_none_or(|one| one.status.pending_pods < Some(1))

@@ -11,11 +11,12 @@ use super::{
     Finding, FleetPolicy, PolicyReason, Problem, SpreadPolicyStatus, Tally,
     tally::{Covered, MAX_PROBLEMS},
 };
-use crate::{status::SpreadReason,
+use crate::{
     api::to_i32,
     condition::{Reason, Unreached, Verdict, is_unready},
     objects::{Id, Namespace},
     spread::{Spread, generated_name},
+    status::SpreadReason,
 };
 
 /// This many take some 300 KiB of the 1.5 MiB that an object may have.
@@ -142,7 +143,9 @@ impl<'a> Sum<'a> {
                 match unready {
                     // Either the spread's reconciler has yet to see a new workload, or this tally has
                     // yet to see that the workload is gone.
-                    Some(unready) if SpreadReason::of(unready) == Some(SpreadReason::TargetNotFound) => {
+                    Some(unready)
+                        if SpreadReason::of(unready) == Some(SpreadReason::TargetNotFound) =>
+                    {
                         self.counts.updating += 1
                     }
                     Some(Condition { reason, message, .. }) => {

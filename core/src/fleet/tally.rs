@@ -9,9 +9,10 @@ use super::{
     Fleet, FleetPolicy, Outcome, PolicyVersion, Problem, Ruling, Site, StoredPolicy, WriteFailures,
     WriteReason, rebalancers,
 };
-use crate::{rebalancer::RebalancerReason,
+use crate::{
     condition::{Reason, Verdict},
     objects::{Namespace, Target},
+    rebalancer::RebalancerReason,
     spread::{Spread, generated_name},
 };
 
@@ -176,7 +177,7 @@ enum Severity {
 impl Severity {
     fn of_rebalancer(ready: &Condition) -> Self {
         use RebalancerReason::*;
- match RebalancerReason::of(ready) {
+        match RebalancerReason::of(ready) {
             // The spread's own status reports these two, and with less delay.
             Some(SpreadNotFound | TargetNotFound) => Self::Ignored,
             // These two are the workload's own choice.

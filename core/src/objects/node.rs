@@ -65,7 +65,7 @@ impl Node {
 
     /// Whether the node, if it were empty, would have room for a pod that requests this amount. The
     /// answer is yes for a resource that `allocatable` does not track.
-    pub fn may_hold(&self, resource: &str, amount: f64) -> bool {
+    pub fn has_room_for(&self, resource: &str, amount: f64) -> bool {
         let has = self
             .allocatable
             .iter()

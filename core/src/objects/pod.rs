@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{
-    Companions, Driver, Id, Kind, Labels, Object, Owner, Protection, Release, Replacement, Version,
+    Companions, Detached, Driver, Id, Kind, Labels, Object, Owner, Protection, Replacement,
+    Version,
     companions::Affinity,
     meta::{Condition, Wire, any_time, condition},
     protection::Volume,
@@ -50,9 +51,9 @@ pub struct Pod {
     pub moving: bool,
     /// See [`marks::RETIRING`].
     pub retiring: bool,
-    /// Set if version 0.1.0 detached the pod from its ReplicaSet; see [`marks::RELEASED`]. A
+    /// Set if version 0.1.0 detached the pod from its ReplicaSet; see [`marks::DETACHED`]. A
     /// detached pod counts as having no owner.
-    pub released: Option<Box<Release>>,
+    pub detached: Option<Box<Detached>>,
     /// See [`marks::REPLACES`].
     pub replacement: Option<Box<Replacement>>,
     pub protection: Protection,
@@ -177,15 +178,15 @@ struct ContainerStatus {
 impl From<Wire<Spec, Status>> for Pod {
     fn from(Wire { metadata, spec, status }: Wire<Spec, Status>) -> Self {
         let restarts = status.container_statuses.iter().map(|status| status.restart_count).max();
-        let (released, replacement) = (Release::of(&metadata), Replacement::of(&metadata));
+        let (detached, replacement) = (Detached::of(&metadata), Replacement::of(&metadata));
         let waiting = replacement.as_ref().filter(|mark| mark.is_waiting());
         let owner = waiting.map(Replacement::owner).or_else(|| metadata.owner());
         let volumes = spec.volumes.unwrap_or_default();
         Self {
             id: metadata.id(),
             version: metadata.resource_version,
-            owned: metadata.is_owned() && released.is_none(),
-            owner: owner.filter(|_| released.is_none()).map(Arc::new),
+            owned: metadata.is_owned() && detached.is_none(),
+            owner: owner.filter(|_| detached.is_none()).map(Arc::new),
             driver: metadata.driver().map(Box::new),
             companions: (spec.affinity.filter(|_| spec.node_name.is_empty()))
                 .map(|affinity| affinity.companions(&metadata.namespace))
@@ -204,7 +205,7 @@ impl From<Wire<Spec, Status>> for Pod {
                 .unwrap_or(0),
             moving: metadata.annotation(marks::MOVING) == Some(&metadata.uid),
             retiring: metadata.annotation(marks::RETIRING).is_some(),
-            released: released.map(Box::new),
+            detached: detached.map(Box::new),
             replacement: replacement.map(Box::new),
             protection: Protection::of(&metadata, &volumes, status.start_time),
             has_claim: volumes.iter().any(|volume| volume.persistent_volume_claim.is_some()),

@@ -31,7 +31,7 @@ pub struct Replacement {
     pub is_pinned: bool,
     /// The UID of the Deployment that controls the replacement. `None` once the replacement has joined.
     #[serde(skip)]
-    pub held_by: Option<String>,
+    pub deployment_uid: Option<String>,
 }
 
 impl Replacement {
@@ -39,11 +39,11 @@ impl Replacement {
     pub(super) fn of(pod: &Metadata) -> Option<Self> {
         let mark = serde_json::from_str(pod.annotation(marks::REPLACES)?).unwrap_or_default();
         let deployment = pod.owner().filter(|owner| owner.target.kind == Kind::Deployment);
-        Some(Self { held_by: deployment.map(|owner| owner.uid), ..mark })
+        Some(Self { deployment_uid: deployment.map(|owner| owner.uid), ..mark })
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.held_by.is_some()
+        self.deployment_uid.is_some()
     }
 
     /// The ReplicaSet that it is to join.
@@ -73,7 +73,7 @@ impl Replacement {
 
     /// The patch that makes the replacement join. `None` if it has joined already.
     pub fn join(&self, pod: &Pod) -> Option<Value> {
-        Some(reparent(pod, self.held_by.as_ref()?, &self.replica_set, &self.replica_set_uid))
+        Some(reparent(pod, self.deployment_uid.as_ref()?, &self.replica_set, &self.replica_set_uid))
     }
 
     /// A privilege that a new `pod` has and its `template` lacks, if there is any.

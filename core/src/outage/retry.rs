@@ -23,7 +23,7 @@ const NUDGES_PER_RECOVERY: u8 = 3;
 /// Whether new pods get past admission, and how often that may have changed for the better. The
 /// controller keeps one for all spreads.
 #[derive(Default)]
-pub struct Probe {
+pub struct Recoveries {
     /// False at first, because an outage may have ended while no controller was running.
     is_up: bool,
     switches: BTreeSet<Switch>,
@@ -31,9 +31,9 @@ pub struct Probe {
     recoveries: u64,
 }
 
-impl Probe {
+impl Recoveries {
     /// Notes whether the API server reaches the webhook.
-    pub fn answer(&mut self, is_up: bool) {
+    pub fn note_reachable(&mut self, is_up: bool) {
         if is_up && !self.is_up {
             self.recoveries += 1;
         }
@@ -111,7 +111,7 @@ impl Retry {
     }
 
     /// Whether to nudge the stalled owners now. A yes uses up one of the round's nudges.
-    pub fn nudges(&mut self, probe: &Probe, spread: &Spread) -> bool {
+    pub fn nudges(&mut self, probe: &Recoveries, spread: &Spread) -> bool {
         if !probe.admits_pods_of(spread) {
             return false;
         }
@@ -150,10 +150,10 @@ mod tests {
 
     #[test]
     fn three_nudges_follow_each_recovery_and_each_edit() {
-        let (mut retry, mut probe) = (Retry::default(), Probe::default());
+        let (mut retry, mut probe) = (Retry::default(), Recoveries::default());
         let nudges = [(false, 1), (true, 1), (true, 1), (true, 2), (false, 2), (true, 2)].map(
             |(is_up, generation)| {
-                probe.answer(is_up);
+                probe.note_reachable(is_up);
                 let spread = Spread { generation, ..spread("-") };
                 (0..9).filter(|_| retry.nudges(&probe, &spread)).count()
             },
@@ -165,7 +165,7 @@ mod tests {
     fn in_an_outage_owners_are_nudged_after_whatever_frees_their_pods() {
         let play = |is_fixed, is_paused| {
             let (mut retry, mut probe, mut spread) =
-                (Retry::default(), Probe::default(), spread("-"));
+                (Retry::default(), Recoveries::default(), spread("-"));
             let layout = Arc::get_mut(spread.layout.as_mut().unwrap()).unwrap();
             (layout.is_fixed, layout.is_paused) = (is_fixed, is_paused);
             let mut count = |probe: &Probe| (0..9).filter(|_| retry.nudges(probe, &spread)).count();

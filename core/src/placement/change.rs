@@ -60,15 +60,15 @@ impl PodChange {
     pub fn keeping_owner(self, pod: &Pod, selector: &Selector) -> Option<Self> {
         match self {
             Self::Mark { cost, subset: Some(name) }
-                if !ownership::bears(&pod.labels, marks::SUBSET, &name, selector) =>
+                if !ownership::keeps_owner(&pod.labels, marks::SUBSET, &name, selector) =>
             {
                 cost.is_some().then_some(Self::Mark { cost, subset: None })
             }
             Self::Adopt(mut patch) => {
                 object_at(&mut patch, &["metadata", "labels"]).retain(|key, value| {
-                    value
-                        .as_str()
-                        .is_none_or(|value| ownership::bears(&pod.labels, key, value, selector))
+                    value.as_str().is_none_or(|value| {
+                        ownership::keeps_owner(&pod.labels, key, value, selector)
+                    })
                 });
                 Some(Self::Adopt(patch))
             }

@@ -24,7 +24,7 @@ const SLOTLESS_BASE: i32 = 750_000;
 pub const LOWEST: i32 = -i32::MAX;
 
 /// The cost of an old pod that is kept last in a rollout. It is above every other cost.
-pub const HELD_BACK: i32 = RANK_BASE;
+pub const KEPT_LAST: i32 = RANK_BASE;
 
 /// The cost of an old pod that a rollout should remove next, to make room for a new pod. It is
 /// below every rank.
@@ -44,7 +44,7 @@ pub fn own<'a>(annotation: impl Fn(&str) -> Option<&'a str>) -> Option<i32> {
     // recognised by their values.
     let looks_like_ours = |cost: i32| {
         (cost % STEP == 0 && cost != 0 && cost.unsigned_abs() < 1000)
-            || (RANK_BASE / 2..=HELD_BACK).contains(&cost)
+            || (RANK_BASE / 2..=KEPT_LAST).contains(&cost)
             || cost == GIVES_WAY
     };
     let is_ours = match number(marks::RANK) {
@@ -68,7 +68,7 @@ pub fn annotations(cost: i32, own: Option<i32>) -> [(String, Value); 3] {
 /// Redistributes the costs of one subset's pods, so that the pods are deleted in the order of the
 /// costs that their workload gave them. Pods whose own costs are equal keep their order in `pods`,
 /// which starts with the first pod to be deleted.
-pub fn deal(pods: &mut [(&Pod, i32)]) {
+pub fn redistribute(pods: &mut [(&Pod, i32)]) {
     let own = |pod: &Pod| pod.own_cost.unwrap_or(0);
     let mut costs: Vec<_> = pods.iter().map(|(_, cost)| *cost).collect();
     costs.sort_unstable();
@@ -211,7 +211,7 @@ mod tests {
             [Some(900), None, Some(-3), None].map(|own_cost| Pod { own_cost, ..pod("p", "a") });
         let dealt = |costs: [i32; 4]| {
             let mut all = Vec::from_iter(pods.iter().zip(costs));
-            deal(&mut all);
+            redistribute(&mut all);
             Vec::from_iter(all.iter().map(|(pod, cost)| (pod.own_cost.unwrap_or(0), *cost)))
         };
         assert_eq!(dealt([200; 4]), [(-3, 200), (0, 201), (0, 201), (900, 202)]);

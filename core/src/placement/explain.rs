@@ -24,7 +24,8 @@ pub(crate) fn explain(
     let is_full = |subset: usize| cap(subset).is_some_and(|cap| filled[subset] >= cap);
     // If a subset is both full and barred, say that it is full. The exception is a pod that a
     // volume pins, because the volume would have overruled the cap.
-    let is_barred = |subset| !barriers.allows(subset) && (barriers.is_tied() || !is_full(subset));
+    let is_barred =
+        |subset| !barriers.allows(subset) && (barriers.is_pinned_by_volume() || !is_full(subset));
     let obstacle = |subset: usize| match (openings.closed_since(subset), cap(subset)) {
         _ if is_barred(subset) => barriers.reason(subset).map(String::from),
         _ if layout.subsets[subset].is_closed() => Some(format!("{} is closed", name(subset))),

@@ -7,6 +7,7 @@
 pub mod adopt;
 pub mod balance;
 mod change;
+pub mod clone_set;
 pub mod cost;
 pub(crate) mod explain;
 pub mod fit;
@@ -17,7 +18,6 @@ pub mod membership;
 pub mod openings;
 pub mod ordinal;
 pub mod ownership;
-pub mod surge;
 pub mod survey;
 
 pub use self::{

@@ -37,7 +37,7 @@ pub fn keep(before: &Labels, pod: &mut Value, selector: &Selector) -> Vec<String
 }
 
 /// Whether a pod with `labels` would stay with its owner if it also got the label `key=value`.
-pub fn bears(labels: &Labels, key: &str, value: &str, selector: &Selector) -> bool {
+pub fn keeps_owner(labels: &Labels, key: &str, value: &str, selector: &Selector) -> bool {
     let mut pod = json!({"metadata": {"labels": labels}});
     object_at(&mut pod, &["metadata", "labels"]).insert(key.into(), json!(value));
     keep(labels, &mut pod, selector).is_empty()

@@ -154,7 +154,7 @@ impl<'pod> Revision<'pod> {
     }
 
     /// Whether the revision has all the pods that it wants, and all of them are scheduled.
-    pub(crate) fn has_landed(&self) -> bool {
+    pub(crate) fn is_fully_scheduled(&self) -> bool {
         self.pods().count() as u64 >= self.size && self.pods().all(|pod| pod.node.is_some())
     }
 

@@ -19,7 +19,7 @@ const CLAIM_LIFETIME: Duration = Duration::from_secs(20);
 
 /// Whether a pod has a mark that must not outlast its move.
 pub fn is_marked(pod: &Pod) -> bool {
-    pod.replacement.is_some() || pod.released.is_some() || (pod.retiring && pod.matched.is_some())
+    pod.replacement.is_some() || pod.detached.is_some() || (pod.retiring && pod.matched.is_some())
 }
 
 /// For each marked pod, when a Rebalancer last showed that it looks after the pod.
@@ -85,7 +85,8 @@ mod tests {
     };
 
     fn replacement(name: &str, deployment: Option<&str>) -> Pod {
-        let mark = Replacement { held_by: deployment.map(String::from), ..Replacement::default() };
+        let mark =
+            Replacement { deployment_uid: deployment.map(String::from), ..Replacement::default() };
         Pod { replacement: Some(Box::new(mark)), ready_since: Some(at(0)), ..pod(name, "a") }
     }
 

@@ -15,7 +15,7 @@ use crate::{
 
 /// The scheduler tries a pending pod again within 10 s of a change, and does not say that it has. After
 /// this time, its last verdict can be taken to cover the change.
-pub(crate) const RENEWAL: SignedDuration = SignedDuration::from_secs(11);
+pub(crate) const SCHEDULER_RETRY: SignedDuration = SignedDuration::from_secs(11);
 
 pub(super) struct Failure<'a, 'pod> {
     pub subset: usize,
@@ -117,8 +117,9 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
         let may_unplace =
             layout.strategy.on_failure == OnFailure::MoveOrUnplace && !barriers.needs_subset();
         let reaches = |i: usize| i != self.subset && barriers.allows(i) && self.openings.is_open(i);
-        let can_leave =
-            !barriers.is_tied() || may_unplace || (0..layout.subsets.len()).any(reaches);
+        let can_leave = !barriers.is_pinned_by_volume()
+            || may_unplace
+            || (0..layout.subsets.len()).any(reaches);
         let is_usual = rule::has_rules_of(layout, self.subset, pod)
             && pod.replaces().is_none_or(|mark| !mark.is_pinned);
         is_usual && barriers.allows(self.subset) && can_leave
@@ -143,7 +144,7 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
         let changed = self.memory.room(self.facts, self.subset).and_then(|room| room.changed);
         let stale_for =
             changed.map(|changed| changed.duration_since(since)).filter(|age| *age > -GRACE);
-        let renewed = stale_for.map_or(wait, |age| age.min(wait) + RENEWAL);
+        let renewed = stale_for.map_or(wait, |age| age.min(wait) + SCHEDULER_RETRY);
         self.facts.alarm.has_passed(since, wait.max(renewed))
     }
 }
@@ -166,7 +167,7 @@ pub(super) fn note_overflow(
     for revision in facts.revisions {
         let entries = status.versioned_subset_statuses.get_mut(&revision.name);
         let Some(last) = entries.and_then(|entries| entries.last_mut()) else { continue };
-        if revision.has_landed() || !is_any_closed {
+        if revision.is_fully_scheduled() || !is_any_closed {
             last.set(SubsetCondition::OVERFLOW, None);
         } else if let Some(pod) = revision.unplaced.iter().find(has_failed) {
             let why = Verdict::no(

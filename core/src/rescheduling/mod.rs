@@ -24,7 +24,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use jiff::SignedDuration;
 
-pub(crate) use self::failure::RENEWAL;
+pub(crate) use self::failure::SCHEDULER_RETRY;
 use self::{breaker::Breaker, pace::Pace, room::Room};
 pub use self::{
     pace::Budget,
@@ -190,7 +190,7 @@ impl<'a> Facts<'a, '_> {
     /// Whether a subset, or the whole cluster for `None`, has a node that would take a pod of the
     /// target.
     fn has_node(&self, place: Option<usize>) -> bool {
-        self.nodes.all().any(|node| self.template.may_hold(place, node))
+        self.nodes.all().any(|node| self.template.would_take(place, node))
     }
 }
 

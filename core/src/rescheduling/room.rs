@@ -39,7 +39,7 @@ struct Seen {
 impl Room {
     pub fn observe(&mut self, facts: &Facts<'_, '_>, subset: usize, is_template_new: bool) {
         let Facts { spread, layout, template, .. } = *facts;
-        let nodes = facts.nodes.all().filter(|node| template.may_hold(Some(subset), node));
+        let nodes = facts.nodes.all().filter(|node| template.would_take(Some(subset), node));
         let occupants = facts.view.pods().filter(|pod| {
             pod.phase != Phase::Finished && layout.subset_of(&spread.id.name, pod) == Some(subset)
         });

@@ -12,8 +12,8 @@ use crate::{
     objects::{Pod, Workload},
     placement::{
         Barriers, Openings, Revision,
+        clone_set::{Predecessors, template_revision},
         ordinal::{self, Ordinals},
-        surge::{Predecessors, template_revision},
     },
     spread::{Layout, Spread},
 };
@@ -189,7 +189,7 @@ impl<'a, 'pod> Admission<'a, 'pod> {
             None if place.is_none() => (pod.kept_off_by.as_ref().and(pod.subset_hash) != kept_off)
                 .then_some(Cause::KeptOff),
             _ if place == own => None,
-            Some(own) if !barriers.allows(own) && barriers.is_tied() => {
+            Some(own) if !barriers.allows(own) && barriers.is_pinned_by_volume() => {
                 Some(Cause::VolumesOutOfReach)
             }
             Some(own) if !barriers.allows(own) => Some(Cause::Contradiction),

@@ -10,6 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Cause, Facts, Remake};
 use crate::{
+    messages,
     objects::{Phase, Pod},
     spread::Layout,
 };
@@ -101,7 +102,7 @@ impl Waits {
         self.displaced.retain(|name, displaced| {
             facts.revisions.iter().filter(|one| one.name == *name).any(|revision| {
                 revision.pods().any(|pod| pod.node.is_none())
-                    || !(revision.has_landed()
+                    || !(revision.is_fully_scheduled()
                         || alarm.has_passed(displaced.last_deletion, REPLACED))
             })
         });
@@ -191,9 +192,6 @@ fn lacks_room(pod: &Pod) -> bool {
     let Some(words) = pod.unschedulable.as_deref().filter(|_| pod.is_unschedulable()) else {
         return false;
     };
-    // If the fault is the pod's own, such as a missing claim, the scheduler's message has no count of
-    // nodes after the colon.
-    let cause = words.split_once(" nodes are available: ").map(|(_, cause)| cause);
-    let is_about_nodes = cause.is_none_or(|cause| cause.starts_with(|c: char| c.is_ascii_digit()));
-    is_about_nodes && !words.contains("ReadWriteOncePod") && !pod.nominated
+    let is_about_nodes = !messages::scheduler_blames_the_pod(words);
+    is_about_nodes && !messages::scheduler_blames_a_claim_in_use(words) && !pod.nominated
 }

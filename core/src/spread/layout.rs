@@ -13,6 +13,7 @@ use serde_json::{json, value::RawValue};
 use super::{Cap, Limits, Origin, Sequence, Strategy};
 use crate::{
     api::{BalanceAcross, StrategyType, Subset, TargetRef, WorkloadSpreadSpec, marks},
+    messages,
     objects::{Kind, Labels, Pod, Target, Workload},
 };
 
@@ -89,7 +90,7 @@ impl WorkloadSpreadSpec {
             let field = format!("spec.{}", error.path());
             let message = error.inner().to_string();
             // The position is within JSON that the user never saw.
-            let message = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+            let message = messages::without_json_position(&message);
             Violations::of(field.trim_end_matches('.'), message)
         })
     }

@@ -69,7 +69,7 @@ impl Spread {
 
     /// Whether a team has taken this spread over while a SpreadPolicy still owns it. The policy
     /// must disown the spread, or deleting the policy would delete it.
-    pub fn needs_release(&self) -> bool {
+    pub fn needs_disowning(&self) -> bool {
         self.is_dependent && !self.deleting && self.layout.is_ok() && self.origin().is_none()
     }
 

@@ -223,8 +223,9 @@ pub fn pinned_by_volumes<'a>(
         .map(|(subset, _)| subset)
         .collect();
     let is_pinned = |pod: &&&Pod| {
-        let is_tied = |to: &Barriers| to.is_tied() && !lacking.iter().any(|&i| to.allows(i));
-        !lacking.is_empty() && barriers(pod).is_some_and(is_tied)
+        let is_pinned_by_volume =
+            |to: &Barriers| to.is_pinned_by_volume() && !lacking.iter().any(|&i| to.allows(i));
+        !lacking.is_empty() && barriers(pod).is_some_and(is_pinned_by_volume)
     };
     // The pods that are free to go leave an overfull subset first.
     let surplus = placed

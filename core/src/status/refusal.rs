@@ -6,13 +6,13 @@
 use std::collections::HashMap;
 
 use jiff::Timestamp;
-use regex_lite::Regex;
 use serde_json::Value;
 
 use super::SpreadReason;
 use crate::{
     condition::Verdict,
     json::items,
+    messages,
     objects::{Pod, Target, Workload},
     placement::TargetView,
 };
@@ -74,15 +74,8 @@ pub fn awaits_a_pod<'a>(owner: &Workload, pods: impl Iterator<Item = &'a Pod>) -
 /// The message without the parts that differ from one attempt to the next, so that the status need not
 /// be written for each attempt.
 fn steady(message: &str, owner: &str) -> String {
-    let message = message.trim_start_matches("(combined from similar events): ");
-    let message = message.trim_start_matches("Error creating: ");
-    // A generated name is cut to 58 characters before its five random ones.
-    let stem = format!("{owner}-");
-    let stem = &stem[..stem.floor_char_boundary(58)];
-    match Regex::new(&format!(r#""{}(\d+-)?[a-z0-9]{{5}}""#, regex_lite::escape(stem))) {
-        Ok(generated) => generated.replace_all(message, format!("\"{stem}*\"")).into_owned(),
-        Err(_) => message.into(),
-    }
+    let message = messages::refusal_in_event(message);
+    messages::without_generated_name(message, owner)
 }
 
 #[cfg(test)]

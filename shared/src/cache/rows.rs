@@ -58,7 +58,7 @@ impl Row for Pod {
 
     fn is_relevant(&self) -> bool {
         self.owner.is_some()
-            || self.released.is_some()
+            || self.detached.is_some()
             || self.driver.is_some()
             || is_follower(self)
     }
@@ -67,7 +67,7 @@ impl Row for Pod {
     fn matters_anywhere(&self) -> bool {
         (self.ruled_by().is_some() && self.is_unschedulable())
             || self.replacement.is_some()
-            || self.released.is_some()
+            || self.detached.is_some()
             || is_follower(self)
     }
 

@@ -152,7 +152,7 @@ async fn run_controller(port: Port) {
         let controller = Controller::new(client, pods, settings.clone(), &mut Default::default());
         tokio::select! {
             biased;
-            () = lease.hold() => world.lock().log(format!("{holder} lost the Lease")),
+            () = lease.keep() => world.lock().log(format!("{holder} lost the Lease")),
             () = controller.run() => unreachable!("watches never end"),
         }
     }

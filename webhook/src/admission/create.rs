@@ -266,7 +266,7 @@ impl Admission {
             || cache.former_targets(namespace).iter().any(|target| label::resembles(pod, target));
         let gets_label = needs_label
             && !pod.labels.contains_key(marks::CHECKED)
-            && ownership::bears(&pod.labels, marks::CHECKED, "true", &self.selector_of(pod));
+            && ownership::keeps_owner(&pod.labels, marks::CHECKED, "true", &self.selector_of(pod));
         Admitted::Unrelated(gets_label.then(|| add_checked_label(pod)))
     }
 

@@ -11,7 +11,7 @@ use spread_core::{
     objects::{Id, Pod},
     rebalancer::{
         Rebalancer,
-        evacuation::{self, Hold},
+        evacuation::{self, Deferral},
     },
     timers::{LEASE_POLL, LEASE_RENEWAL},
 };
@@ -38,7 +38,7 @@ impl Admission {
         let all = Query::all::<Rebalancer>(namespace);
         let of_spread = all.clone().with_fields(format!("spec.workloadSpread={}", spread.id.name));
         for rebalancer in cluster.list::<Rebalancer>(&of_spread).await? {
-            let Hold { note, refusal } = evacuation::hold(&rebalancer, pod, cluster.now());
+            let Deferral { note, refusal } = evacuation::defer(&rebalancer, pod, cluster.now());
             if (note.is_some() || refusal.is_some()) && self.has_leader(lease).await? {
                 if let Some(note) = note {
                     let query = all.named(&rebalancer.name_any());

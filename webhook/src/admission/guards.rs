@@ -77,6 +77,6 @@ impl Admission {
 pub(super) fn disown(request: &Request<'_>) -> Outcome {
     request.expect_kind(&["WorkloadSpread", "Rebalancer"])?;
     let object: Value = request.object()?;
-    let disowned = fleet::is_taken_over(&object).then(|| fleet::release(object.clone()));
+    let disowned = fleet::is_taken_over(&object).then(|| fleet::disown(object.clone()));
     Ok(Admitted::Unrelated(disowned.map(|disowned| json_patch::diff(&object, &disowned))))
 }

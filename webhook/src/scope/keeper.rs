@@ -7,7 +7,7 @@ use serde_json::Value;
 use spread_core::{
     json::{containers, items},
     objects::{Object, Version},
-    scope::{CONDITION, Entry, PERMISSION, Reach, Scope},
+    scope::{Entry, PERMISSION, Reach, Scope},
     timers::SCOPE_SWEEP,
 };
 use spread_shared::{
@@ -166,7 +166,7 @@ impl Keeper {
     }
 
     fn note(&mut self, configuration: &Value) {
-        let scope = Entry::Create.condition(configuration, CONDITION).and_then(Scope::parse);
+        let scope = Entry::Create.scope(configuration);
         let is_narrowed = scope.as_ref().is_some_and(|scope| !scope.is_open);
         if is_narrowed != self.is_narrowed {
             tracing::info!(is_narrowed, "the webhook's scope has changed");

@@ -147,7 +147,7 @@ fn a_rebalancer_that_fails_fails_its_policy_and_one_that_the_workload_forbids_is
     let spread = stored(&merged(generated.clone(), &json!({"status": {"observedGeneration": 0}})));
     let rulings = [Ruling { policy, workload, outcome: Outcome::Covered }];
     let ours = generated["metadata"].clone();
-    let teams = release(generated)["metadata"].take();
+    let teams = disown(generated)["metadata"].take();
     let site = Site {
         labels: &Labels::new(),
         unseen: None,

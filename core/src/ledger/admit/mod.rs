@@ -31,11 +31,12 @@ use crate::{
     ledger,
     objects::{Kind, Replacement, Workload},
     placement::{
-        Barriers, Need, Openings, Placement, cost,
+        Barriers, Need, Openings, Placement,
+        clone_set::Predecessors,
+        cost,
         explain::explain,
         openings,
         ordinal::{self, Ordinals},
-        surge::Predecessors,
     },
     spread::{Cap, Layout, Spread},
     timers::USUAL_CREATE,
@@ -71,7 +72,7 @@ pub struct Batch<'a> {
     /// Whether `owner` is the target, standing in for several owners that share this revision.
     pub indirect: bool,
     pub creates: &'a [Create<'a>],
-    /// A CloneSet's [`template_revision`](crate::placement::surge::template_revision), which all the pods share.
+    /// A CloneSet's [`template_revision`](crate::placement::clone_set::template_revision), which all the pods share.
     pub template: Option<&'a str>,
     /// Whether the pods were listed a moment ago, so that a mere hint does not justify another list.
     pub has_just_listed: bool,

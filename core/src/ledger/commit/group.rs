@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{Admission, Failure, FoundWorkload, Request, Response, Step, batch::Pending};
 use crate::{
     objects::{Owner, Target, UNVERSIONED, Workload},
-    placement::surge,
+    placement::clone_set,
     spread::Layout,
 };
 
@@ -32,7 +32,7 @@ impl Group {
             let pod = &admission.new.pod;
             let Some(owner) = &pod.owner else { continue };
             let revision = layout.map_or(pod.revision(), |layout| layout.revision_of(pod));
-            let template_revision = surge::template_revision(pod);
+            let template_revision = clone_set::template_revision(pod);
             let stand_in = layout.map(|layout| &layout.target).filter(|target| {
                 target.kind.is_custom() && **target != owner.target && revision == UNVERSIONED
             });

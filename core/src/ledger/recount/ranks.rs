@@ -105,7 +105,7 @@ impl<'a> Ranker<'_, 'a> {
         let mut groups = grouped(refine(start));
         for pods in &mut groups {
             pods.sort_by_key(|(pod, cost)| (*cost, Reverse(pod.created), &pod.uid));
-            cost::deal(pods);
+            cost::redistribute(pods);
         }
         groups.into_iter().flatten().filter(|(pod, cost)| pod.cost != Some(*cost)).collect()
     }

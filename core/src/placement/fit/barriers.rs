@@ -24,7 +24,7 @@ pub struct UnplacedPod {
 pub struct Barriers {
     reasons: Vec<Option<String>>,
     /// Whether a volume pins the pod: it bars some subset, or the pod needs a subset to reach it.
-    is_tied: bool,
+    is_pinned_by_volume: bool,
     /// Whether only a subset's tolerations let the pod reach its volumes.
     needs_subset: bool,
 }
@@ -140,7 +140,7 @@ impl UnplacedPod {
         // Waiting for a subset that has no usable node is worthwhile only if the pod cannot run
         // anywhere now.
         let must_wait = !can_run_unplaced && pinned.iter().all(|(_, fit, _)| *fit != Fit::Fits);
-        let (mut is_tied, mut needs_subset) = (false, false);
+        let (mut is_pinned_by_volume, mut needs_subset) = (false, false);
         for (i, fit, needs) in pinned {
             // An autoscaler adds no node for a pod that would not tolerate it.
             let subset_adds_tolerations = !can_run_unplaced && needs.tolerates_more_than(&unplaced);
@@ -156,10 +156,10 @@ impl UnplacedPod {
             if !reaches && let Some(claim) = needs.pinning_claim() {
                 let name = &layout.subsets[i].name;
                 reasons[i] = Some(format!("{name} cannot reach the volume of claim {claim}"));
-                is_tied = true;
+                is_pinned_by_volume = true;
             }
         }
-        Barriers { reasons, is_tied: is_tied || needs_subset, needs_subset }
+        Barriers { reasons, is_pinned_by_volume: is_pinned_by_volume || needs_subset, needs_subset }
     }
 }
 
@@ -204,7 +204,7 @@ impl Barriers {
 
     /// Whether a volume pins the pod: it keeps the pod out of some subset, or makes the pod need a
     /// subset.
-    pub fn is_tied(&self) -> bool {
-        self.is_tied
+    pub fn is_pinned_by_volume(&self) -> bool {
+        self.is_pinned_by_volume
     }
 }

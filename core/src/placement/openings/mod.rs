@@ -250,7 +250,7 @@ impl<'a> Openings<'a> {
         size: u64,
         barriers: &Barriers,
     ) -> Option<usize> {
-        if barriers.is_tied() {
+        if barriers.is_pinned_by_volume() {
             return self.by_volumes(held, size, barriers);
         }
         // A count on the last subset says that further pods start unplaced, unless fallbacks say where they go.

@@ -12,7 +12,7 @@ const REFRESH: SignedDuration = SignedDuration::from_secs(10);
 
 /// What the webhook does about an eviction.
 #[derive(Debug, Default, PartialEq)]
-pub struct Hold {
+pub struct Deferral {
     /// A merge patch of the Rebalancer's status, which must be written before the eviction is refused.
     pub note: Option<Value>,
     /// Why the eviction is refused, if it is.
@@ -26,23 +26,23 @@ pub fn is_candidate(pod: &Pod) -> bool {
 
 /// Decides whether to defer the eviction of a [candidate](is_candidate). The caller must check that a
 /// controller is running.
-pub fn hold(rebalancer: &Rebalancer, pod: &Pod, now: Timestamp) -> Hold {
+pub fn defer(rebalancer: &Rebalancer, pod: &Pod, now: Timestamp) -> Deferral {
     let Rebalancer { metadata, spec, status } = rebalancer;
     let Some((evacuate, status)) = spec.evacuate.as_ref().zip(status.as_ref()) else {
-        return Hold::default();
+        return Deferral::default();
     };
     let known = status.evacuations.get(&pod.id.name);
     let is_ours = status.drains().any(|drain| drain.uid == pod.uid) && !status.is_surging(&pod.uid);
     let is_stopped = spec.paused || metadata.deletion_timestamp.is_some() || !status.evacuates;
     if is_stopped || is_ours || (known.is_none() && status.evacuations.len() >= MAX_EVACUATIONS) {
-        return Hold::default();
+        return Deferral::default();
     }
     let started_at = known.map_or_else(|| stored_time(now), |known| known.started_at.clone());
     let is_noted = |Time(at): &Time| now.duration_since(*at) < REFRESH;
     let note = json!({"uid": pod.uid, "startedAt": started_at, "askedAt": stored_time(now)});
     let left = evacuate.timeout() - now.duration_since(started_at.0);
     let is_deferred = left.is_positive() && known.is_none_or(|known| known.let_go.is_none());
-    Hold {
+    Deferral {
         note: (!known.and_then(|known| known.asked_at.as_ref()).is_some_and(is_noted))
             .then(|| json!({"status": {"evacuations": {&pod.id.name: note}}})),
         refusal: is_deferred.then(|| {

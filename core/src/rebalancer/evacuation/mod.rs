@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-pub use self::admission::{Hold, hold, is_candidate};
+pub use self::admission::{Deferral, defer, is_candidate};
 use super::{
     Evacuate, Evacuation, MAX_CONCURRENT_MOVES, RebalancerStatus, SpreadSnapshot, SurgeMove,
     SurgePhase, progress::backoff, surge::forbidden,

@@ -73,7 +73,7 @@ fn no_pod_moves_while_another_is_out_or_if_it_has_a_volume() {
     assert_eq!(reason("b", |pod| Pod { has_claim: true, ..pod }), "PodsLeftAlone");
     assert_eq!(reason("b", |pod| pod), "PodsLeftAlone");
     let leftover = |pod| {
-        let mark = Replacement { held_by: Some("web".into()), ..Replacement::default() };
+        let mark = Replacement { deployment_uid: Some("web".into()), ..Replacement::default() };
         Pod { replacement: Some(Box::new(mark)), ..pod }
     };
     assert_eq!(reason("bb", leftover), "WorkloadChanging");

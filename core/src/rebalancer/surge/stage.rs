@@ -7,7 +7,7 @@ use crate::{
     objects::{Node, Pod},
     placement::{Barriers, Openings, Revision},
     rebalancer::{Evacuation, SpreadSnapshot, SurgeMove},
-    rescheduling::RENEWAL,
+    rescheduling::SCHEDULER_RETRY,
 };
 
 /// Times on pods are in whole seconds, and a Service takes a moment to learn of a ready pod.
@@ -82,7 +82,9 @@ impl<'a, 'pod> Facts<'a, 'pod> {
         let strategy = self.snapshot.map(|(snapshot, _)| snapshot.layout.strategy);
         let for_a_node = strategy
             .filter(|strategy| strategy.always_moves() && !one.evacuates)
-            .map_or(self.node_wait / 2, |strategy| (strategy.wait + RENEWAL).min(self.node_wait))
+            .map_or(self.node_wait / 2, |strategy| {
+                (strategy.wait + SCHEDULER_RETRY).min(self.node_wait)
+            })
             + MARGIN;
         let is_overdue = waited > for_a_node + self.node_wait + self.min_ready();
         match stage {
@@ -165,8 +167,8 @@ impl<'a, 'pod> Facts<'a, 'pod> {
         let place = openings.choose(&held, &Barriers::default());
         let is_further = |node: &Node| {
             node.is_in_service(self.notices)
-                && template.may_hold(place, node)
-                && !template.may_hold(Some(own), node)
+                && template.has_room_for(place, node)
+                && !template.has_room_for(Some(own), node)
         };
         let has_other_pod = self.members().any(|pod| pod.is_ready() && pod.uid != old.uid);
         Some(

@@ -50,7 +50,7 @@ impl Case {
         let one = self.status.surging().next().unwrap();
         let mark = Replacement {
             pod: one.pod.clone(),
-            held_by: Some("web".into()),
+            deployment_uid: Some("web".into()),
             ..Replacement::default()
         };
         let new = Pod {

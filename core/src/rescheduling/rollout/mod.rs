@@ -26,8 +26,8 @@ use crate::{
     objects::Pod,
     placement::{
         Barriers, Fit, Openings, Revision,
+        clone_set::template_revision,
         openings::{Rerouting, outside},
-        surge::template_revision,
     },
     spread::Layout,
 };

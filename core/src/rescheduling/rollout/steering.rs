@@ -16,7 +16,7 @@ impl<'pod> Rollout<'_, 'pod> {
     ) -> Vec<(&'pod Pod, i32)> {
         let destination = self.first_destination(handled, held, openings);
         let spare = self.spare_subset(openings, handled, destination);
-        let last = spare.iter().flat_map(|&i| self.keep_last(i)).map(|pod| (pod, cost::HELD_BACK));
+        let last = spare.iter().flat_map(|&i| self.keep_last(i)).map(|pod| (pod, cost::KEPT_LAST));
         let first = self.give_way(openings, spare).into_iter().map(|pod| (pod, cost::GIVES_WAY));
         last.chain(first).collect()
     }
@@ -92,7 +92,7 @@ impl<'pod> Rollout<'_, 'pod> {
         if already == 0 && pods.len() >= count + rounds * next_round {
             return Vec::new();
         }
-        pods.sort_by_key(|pod| (!pod.is_ready(), pod.cost != Some(cost::HELD_BACK), pod.cost));
+        pods.sort_by_key(|pod| (!pod.is_ready(), pod.cost != Some(cost::KEPT_LAST), pod.cost));
         pods.truncate(count);
         pods
     }
@@ -139,7 +139,7 @@ impl<'pod> Rollout<'_, 'pod> {
     }
 
     fn kept_last(&self, subset: usize) -> usize {
-        self.others[subset].iter().filter(|pod| pod.cost == Some(cost::HELD_BACK)).count()
+        self.others[subset].iter().filter(|pod| pod.cost == Some(cost::KEPT_LAST)).count()
     }
 
     /// Whether only a few old pods are left, and the one that goes last is in a subset without known

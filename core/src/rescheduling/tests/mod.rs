@@ -277,7 +277,7 @@ fn revision(name: &str) -> Arc<Labels> {
 #[test]
 fn a_blocked_rollout_keeps_an_old_pod_last_only_once_the_spare_room_depends_on_it() {
     assert_eq!(rolling(8).steered, []);
-    assert_eq!(rolling(1).steered, [("old-2".into(), cost::HELD_BACK)]);
+    assert_eq!(rolling(1).steered, [("old-2".into(), cost::KEPT_LAST)]);
 }
 
 #[test]
