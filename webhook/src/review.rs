@@ -103,7 +103,7 @@ impl<'a> Request<'a> {
     /// that only tests whether the API server can call us.
     pub fn answer_probe(&self) -> Option<Outcome> {
         (self.dry_run && self.kind.kind == "Lease").then(|| match self.name.as_str() {
-            marks::PROBE_TO_REFUSE => Err(Refusal::held("as the probe asked".into())),
+            marks::PROBE_TO_REFUSE => Err(Refusal::forbidden("as the probe asked".into())),
             _ => Ok(Admitted::Unrelated(None)),
         })
     }
@@ -165,7 +165,7 @@ impl Refusal {
     }
 
     /// The request is well formed, but is not allowed as things stand.
-    pub fn held(message: String) -> Self {
+    pub fn forbidden(message: String) -> Self {
         Self { code: 403, message }
     }
 

@@ -75,7 +75,7 @@ impl<'a> Zones<'a> {
             let present = |subset| {
                 nodes
                     .all()
-                    .filter(|node| template.has_room_for(Some(subset), node))
+                    .filter(|node| template.would_take(Some(subset), node))
                     .filter_map(domain)
                     .collect()
             };

@@ -48,7 +48,7 @@ impl Admission {
             // A surge's replacement may exist only once we have compared it with its ReplicaSet's template.
             Admitted::Unchecked(why) if is_replacement => Err(Refusal::unavailable(why)),
             Admitted::Unrelated(_) if is_replacement => {
-                Err(Refusal::held("no WorkloadSpread places the pod that this one replaces".into()))
+                Err(Refusal::forbidden("no WorkloadSpread places the pod that this one replaces".into()))
             }
             admitted => Ok(admitted),
         }
@@ -168,7 +168,7 @@ impl Admission {
         if let Some(template) = template.as_ref().filter(|_| pod.replaces().is_some())
             && let Some(excess) = Replacement::excess(&before, template)
         {
-            return Err(Refusal::held(format!(
+            return Err(Refusal::forbidden(format!(
                 "a replacement must be as its ReplicaSet's template, and this one has {excess}"
             )));
         }
@@ -246,7 +246,7 @@ impl Admission {
     fn untargeted(&self, namespace: &str, pod: &Pod) -> Outcome {
         if label::awaits_spread(pod) && pod.is_active() {
             let label = marks::AWAIT_SPREAD;
-            return Err(Refusal::held(format!(
+            return Err(Refusal::forbidden(format!(
                 "this pod awaits a WorkloadSpread, and none in namespace {namespace} targets its \
                  workload; apply one, or remove the label {label} from the pod's template"
             )));

@@ -39,7 +39,7 @@ impl Admission {
             items(&metadata["ownerReferences"]).find(|owner| owner["kind"] == "StatefulGrid");
         match grid.and_then(|grid| grid["name"].as_str()) {
             Some(grid) if metadata["labels"][marks::GUARDED] == "true" => {
-                Err(Refusal::held(format!(
+                Err(Refusal::forbidden(format!(
                     "StatefulGrid {grid} sets the size of {name}, so that no data is lost; change replicas \
                  in the grid, and remove any autoscaler of this StatefulSet"
                 )))
@@ -63,7 +63,7 @@ impl Admission {
                 }
             };
         let (name, annotation) = (&request.name, marks::ALLOW_DELETION);
-        Err(Refusal::held(format!(
+        Err(Refusal::forbidden(format!(
             "{why}. Leave this CRD in place to keep them. If they are to go, run: kubectl annotate crd \
              {name} {annotation}=true"
         )))

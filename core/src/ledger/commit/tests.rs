@@ -199,7 +199,8 @@ fn a_write_that_landed_although_it_failed_is_not_counted_twice() {
     world.run_until_write();
     world.carry_out();
     world.respond(Response::Failed(Failure::Transient));
-    assert_eq!(world.run(), "pause spread write answer");
+    // The wall clock stands still here, so the record is the same as before and needs no new write.
+    assert_eq!(world.run(), "pause spread answer");
     assert_eq!(world.answers, [("x".into(), Ok(Some(0)))]);
     assert_eq!((world.records(0).len(), world.records(1).len()), (1, 0));
 }

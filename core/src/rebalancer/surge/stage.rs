@@ -167,8 +167,8 @@ impl<'a, 'pod> Facts<'a, 'pod> {
         let place = openings.choose(&held, &Barriers::default());
         let is_further = |node: &Node| {
             node.is_in_service(self.notices)
-                && template.has_room_for(place, node)
-                && !template.has_room_for(Some(own), node)
+                && template.would_take(place, node)
+                && !template.would_take(Some(own), node)
         };
         let has_other_pod = self.members().any(|pod| pod.is_ready() && pod.uid != old.uid);
         Some(

@@ -37,7 +37,7 @@ impl Case {
     fn evict(&mut self, pod: usize, second: i64) -> bool {
         let mut object = json!({"metadata": {}, "spec": {"evacuate": {}}, "status": self.status});
         let hold =
-            evacuation::hold(&from_value(object.clone()).unwrap(), &self.pods[pod], at(second));
+            evacuation::defer(&from_value(object.clone()).unwrap(), &self.pods[pod], at(second));
         if let Some(note) = &hold.note {
             crate::merge::apply(&mut object, note).unwrap();
         }
