@@ -1,4 +1,4 @@
-.PHONY: demo test test-fast test-nodes test-upgrade sandbox nodes bench packages lint deny generate fixtures build binaries release
+.PHONY: demo test test-fast test-slow test-nodes test-upgrade sandbox nodes bench packages lint deny generate fixtures build binaries release
 
 ROOT := $(or $(CARGO_TARGET_DIR),target)
 TARGET := $(ROOT)$(addprefix /,$(CARGO_BUILD_TARGET))
@@ -15,8 +15,11 @@ sandbox: build ## Run that control plane until Ctrl-C, and print its kubeconfig
 	$(TARGET)/debug/sandbox up
 
 # The end-to-end tests mostly wait, so more of them run at once than a small machine has cores.
-test: ## Every test
-	cargo test --workspace --locked -- --test-threads=4
+test: ## Every test but the slow ones
+	cargo test --workspace --locked -- --test-threads=8
+
+test-slow: ## The tests that wait out a real timer, restart a control plane or make a large load
+	cargo test --workspace --locked --tests -- --ignored --test-threads=6
 
 # The pattern names every test program but those that begin with e2e.
 test-fast: ## Every test that needs no cluster, on fewer random cases

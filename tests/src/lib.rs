@@ -51,8 +51,8 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Result<T, String>) -
                 panic!("gave up waiting for {what}; saw: {saw}")
             }
             Err(_) => std::thread::sleep(
-                (started.elapsed() / 10)
-                    .clamp(Duration::from_millis(10), Duration::from_millis(250)),
+                (started.elapsed() / 4)
+                    .clamp(Duration::from_millis(25), Duration::from_millis(250)),
             ),
         }
     }

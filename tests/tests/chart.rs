@@ -346,3 +346,21 @@ fn argo_cds_health_check_lets_a_wave_pass_before_its_target_and_fails_on_a_fault
     assert_eq!(health("False", "WebhookUnreachable", 2), "Degraded");
     assert_eq!(health("True", "Ready", 1), "Progressing");
 }
+
+/// The end-to-end tests set these flags themselves, which spares them an install.
+#[test]
+fn the_limits_and_the_leave_to_call_loopback_reach_their_flags() {
+    let count = |values: &[&str], flag: &str| {
+        let kinds = ["rebalancer.enabled=true,statefulGrid.enabled=true"];
+        json!(render(&[&kinds, values].concat())).to_string().matches(&format!("{flag:?}")).count()
+    };
+    assert_eq!(count(&[], "--allow-loopback-hooks"), 0);
+    for (value, flag, processes) in [
+        ("hooks.allowLoopback=true", "--allow-loopback-hooks", 2),
+        ("controller.nodeWaitSeconds=3", "--node-wait=3", 2),
+        ("rebalancer.maxMoves=1", "--max-moves=1", 1),
+        ("holdSeconds=1", "--max-hold=1", 1),
+    ] {
+        assert_eq!(count(&[value], flag), processes, "{value}");
+    }
+}

@@ -13,6 +13,7 @@ use spread_tests::{
 static CORES: Mutex<()> = Mutex::new(());
 
 #[test]
+#[ignore = "slow: drains 50 Deployments"]
 fn fifty_deployments_of_the_example_policy_leave_a_node_without_a_dip() {
     let _alone = CORES.lock();
     let sandbox = Sandbox::start(Options::extended());
@@ -40,6 +41,7 @@ fn fifty_deployments_of_the_example_policy_leave_a_node_without_a_dip() {
 /// Each status write of a spread this large takes the API server seconds. Beside other tests it takes
 /// longer than an admission may, and no pod is ever placed.
 #[test]
+#[ignore = "slow: writes spreads of the largest size"]
 fn patches_at_the_limit_cost_neither_the_lease_nor_another_spread() {
     let _alone = CORES.lock();
     let sandbox = Sandbox::start(Options::default());

@@ -123,6 +123,11 @@ impl<'a> Namespace<'a> {
 
     #[track_caller]
     pub fn scale(&self, kind: &str, replicas: u64) {
+        if let Some(sandbox) = self.sandbox.filter(|sandbox| sandbox.is_shared)
+            && self.get(kind, "web")["spec"]["replicas"].as_u64() > Some(replicas)
+        {
+            sandbox.await_pods_seen();
+        }
         self.patch(kind, json!({"spec": {"replicas": replicas}}));
     }
 
@@ -226,7 +231,8 @@ impl<'a> Namespace<'a> {
 
 impl Drop for Namespace<'_> {
     fn drop(&mut self) {
-        if let Some(sandbox) = self.sandbox.filter(|_| std::thread::panicking()) {
+        let Some(sandbox) = self.sandbox else { return };
+        if std::thread::panicking() {
             let shown = [
                 self.kubectl(&["get", "pods", "-o", "wide", "--show-labels"]),
                 self.kubectl(&[
@@ -241,6 +247,8 @@ impl Drop for Namespace<'_> {
             ];
             shown.into_iter().flatten().for_each(|text| eprintln!("{text}"));
             eprintln!("{}", sandbox.product.logs());
+        } else if sandbox.is_shared {
+            sandbox.clear_namespace(&self.name);
         }
     }
 }

@@ -40,7 +40,7 @@ impl Api {
     }
 
     pub fn list(&self, path: &str) -> Vec<Value> {
-        serde_json::from_value(self.get(path).unwrap()["items"].take()).unwrap()
+        std::mem::take(self.get(path).unwrap()["items"].as_array_mut().unwrap())
     }
 
     pub fn create(&self, path: &str, object: &Value) -> Result<Value, Refusal> {
@@ -57,7 +57,8 @@ impl Api {
     }
 
     fn json(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value, Refusal> {
-        Ok(serde_json::from_str(&RUNTIME.block_on(self.send(method, path, body))?).unwrap())
+        // Unlike `from_str`, this is compiled with serde_json, and so optimised.
+        Ok(RUNTIME.block_on(self.send(method, path, body))?.parse().unwrap())
     }
 
     pub async fn send(

@@ -151,6 +151,11 @@ impl ControlPlane {
     fn run(&self, group: &Group, program: &str, args: &str) {
         let mut command = Command::new(tools().join(program));
         command.args(args.split_whitespace()).current_dir(&self.folder).env_clear();
+        // Rarer garbage collection saves a quarter of the CPU. The benchmark, which is a release build,
+        // measures a control plane as it comes.
+        if cfg!(debug_assertions) {
+            command.env("GOGC", "400").env("GOMEMLIMIT", "1GiB");
+        }
         self.processes
             .lock()
             .insert(program.into(), (group.spawn(program, &mut command), args.into()));

@@ -5,6 +5,7 @@ mod api;
 mod control_plane;
 mod forwarder;
 mod kubelet;
+mod leftovers;
 mod link;
 mod pod;
 mod process;
@@ -21,7 +22,11 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spread_webhook::tls::{Identity, Pair};
 
-use crate::{RUNTIME, repository};
+use crate::{
+    RUNTIME, eventually_eq,
+    manifests::{named_workload, with},
+    repository,
+};
 
 pub use api::{Api, Refusal};
 
@@ -127,16 +132,37 @@ impl Cluster {
             control_plane,
             _kubelet: kubelet,
         };
+        cluster.add_usual_nodes();
+        cluster
+    }
+
+    /// `node-a`, `node-b` and `node-c`, each in its zone.
+    pub fn add_usual_nodes(&self) {
         for (zone, pool) in [("a", "on-demand"), ("b", "spot"), ("c", "spot")] {
             let labels =
                 json!({"topology.kubernetes.io/zone": format!("zone-{zone}"), "pool": pool});
-            cluster.add_node(&format!("node-{zone}"), labels, json!([]));
+            self.add_node(&format!("node-{zone}"), labels, json!([]));
         }
-        cluster
     }
 
     pub fn add_node(&self, name: &str, labels: Value, taints: Value) {
         self.api.create("/api/v1/nodes", &kubelet::node(name, labels, taints)).unwrap();
+    }
+
+    /// Waits until the controller manager has seen every write to a pod so far. Beside another test's
+    /// burst its watch is late, and a scale-in would go by old costs and old readiness.
+    ///
+    /// All of its controllers share one watch of pods, so it is enough that it has seen a new pod.
+    pub(crate) fn await_pods_seen(&self) {
+        let (sets, name) = (
+            "/apis/apps/v1/namespaces/kube-public/replicasets",
+            format!("marker-{}", fastrand::u64(..)),
+        );
+        let unscheduled = json!({"spec": {"template": {"spec": {"schedulerName": "none"}}}});
+        self.api.create(sets, &with(named_workload(&name, "ReplicaSet", 1), unscheduled)).unwrap();
+        eventually_eq("the marker's pods", json!(1), || {
+            self.api.get(&format!("{sets}/{name}")).unwrap()["status"]["replicas"].take()
+        });
     }
 
     /// Serves HTTPS on a loopback address, with the API server's own certificate.
@@ -196,6 +222,8 @@ impl Cluster {
         let mut command = Command::new(program);
         let folder = self.processes.folder();
         command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", folder.join("kube-cache"));
+        // These programs end before their garbage matters.
+        command.env("GOGC", "800");
         command
     }
 
@@ -212,6 +240,8 @@ impl Cluster {
 /// A [`Cluster`] with the chart installed and both of our processes running.
 pub struct Sandbox {
     pub product: Product,
+    /// Whether each test's namespace is cleared when the test has passed.
+    pub(crate) is_shared: bool,
     cluster: Cluster,
 }
 
@@ -221,9 +251,14 @@ impl Sandbox {
         Self::on(Cluster::start(options.scheduler), values.collect())
     }
 
+    /// One for many tests at once. What each leaves is removed with its [`crate::Namespace`].
+    pub fn shared(options: Options) -> Self {
+        Self { is_shared: true, ..Self::start(options) }
+    }
+
     /// Installs the chart with these further flags.
     pub fn on(cluster: Cluster, flags: Vec<String>) -> Self {
-        Self { product: Product::install(&cluster, flags), cluster }
+        Self { product: Product::install(&cluster, flags), is_shared: false, cluster }
     }
 
     /// Uninstalls the chart, and ends its processes.

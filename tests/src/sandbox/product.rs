@@ -114,6 +114,14 @@ impl Product {
         });
     }
 
+    /// Edits the container of one of our Deployments, for the processes that start afterwards.
+    pub fn edit_container(cluster: &Cluster, component: &str, edit: impl FnOnce(&mut Value)) {
+        let path = deployment(component);
+        let mut template = cluster.api.get(&path).unwrap()["spec"]["template"].take();
+        edit(&mut template["spec"]["containers"][0]);
+        cluster.api.patch(&path, &json!({"spec": {"template": template}})).unwrap();
+    }
+
     pub fn webhooks(&self) -> Vec<Arc<Pod>> {
         self.webhooks.lock().clone()
     }

@@ -11,13 +11,19 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
-use super::{Cluster, free_port};
+use super::{Api, Cluster, free_port};
 use crate::manifests::with;
 
 /// The API server's own certificate is also good for this name.
 pub const HOST: &str = "stub.default.svc";
 
+const SERVICES: &str = "/api/v1/namespaces/default/services";
+const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
+
+/// A cluster has one at a time. It is uninstalled when this is dropped.
 pub struct Stub {
+    api: Api,
+    name: String,
     _server: JoinSet<()>,
 }
 
@@ -68,7 +74,7 @@ impl Stub {
 
         let port = free_port();
         let service = json!({"metadata": {"name": "stub"}, "spec": {"ports": [{"port": port}]}});
-        let service = cluster.api.create("/api/v1/namespaces/default/services", &service).unwrap();
+        let service = cluster.api.create(SERVICES, &service).unwrap();
         let address = format!("{}:{port}", service["spec"]["clusterIP"].as_str().unwrap());
         let server = cluster.serve(&address, Router::new().route("/", post(answer)));
 
@@ -80,13 +86,15 @@ impl Stub {
             "clientConfig": {"service": {"namespace": "default", "name": "stub", "port": port}, "caBundle": ca},
         });
         let configuration = json!({"metadata": {"name": name}, "webhooks": [with(webhook, scope)]});
-        cluster
-            .api
-            .create(
-                "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations",
-                &configuration,
-            )
-            .unwrap();
-        Self { _server: server }
+        cluster.api.create(CONFIGURATIONS, &configuration).unwrap();
+        Self { api: cluster.api.clone(), name: name.into(), _server: server }
+    }
+}
+
+impl Drop for Stub {
+    fn drop(&mut self) {
+        // The cluster may have ended first.
+        let _ = self.api.delete(&format!("{CONFIGURATIONS}/{}", self.name));
+        let _ = self.api.delete(&format!("{SERVICES}/stub"));
     }
 }

@@ -104,6 +104,7 @@ fn moving_a_jobs_pods_uses_none_of_its_backoff_limit() {
 }
 
 #[test]
+#[ignore = "slow: waits 30 s for the Job controller's backoff"]
 fn moving_a_jobs_pod_keeps_the_failures_of_its_index() {
     let ns = without_nodes(&SANDBOX, "Job", "0 -", 3600);
     let spec = json!({"completionMode": "Indexed", "backoffLimitPerIndex": 1});

@@ -109,6 +109,7 @@ fn change_among_all_sources(major: u8) {
 }
 
 #[test]
+#[ignore = "slow: the second Helm"]
 fn every_change_of_source_works_without_an_outage_on_helm_3() {
     change_among_all_sources(3);
 }

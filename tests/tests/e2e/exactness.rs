@@ -10,12 +10,13 @@ use spread_tests::{
 };
 
 static ONE_REPLICA: LazyLock<Sandbox> =
-    LazyLock::new(|| Sandbox::start(Options::default().set("webhook.replicas=1")));
+    LazyLock::new(|| Sandbox::shared(Options::default().set("webhook.replicas=1")));
 
 macro_rules! with_one_replica_and_two {
     ($($scenario:ident),* $(,)?) => {$(
         mod $scenario {
             #[test]
+            #[ignore = "slow: the same again, on a further control plane"]
             fn one_replica() {
                 super::$scenario(&super::ONE_REPLICA);
             }
@@ -57,6 +58,18 @@ fn thirds_scale_down_and_up(sandbox: &Sandbox) {
 }
 
 fn a_refused_eviction_frees_no_slot(sandbox: &Sandbox) {
+    grown_after_refused_evictions(sandbox);
+}
+
+#[test]
+#[ignore = "slow: waits 15 s for the records to expire"]
+fn the_record_of_a_refused_eviction_expires() {
+    let ns = grown_after_refused_evictions(&crate::SANDBOX);
+    ns.expect_event("DeletePodFailed", "Still active");
+    ns.expect_counted("2/4");
+}
+
+fn grown_after_refused_evictions(sandbox: &Sandbox) -> Namespace<'_> {
     let ns = Namespace::spreading(sandbox, "Deployment", "2 -", 3, "2/1");
     ns.expect_counted("2/1");
     let budget = json!({"maxUnavailable": 0, "selector": {"matchLabels": {"app": "web"}}});
@@ -82,8 +95,7 @@ fn a_refused_eviction_frees_no_slot(sandbox: &Sandbox) {
 
     ns.scale("Deployment", 6);
     ns.expect_shape("2/4");
-    ns.expect_event("DeletePodFailed", "Still active");
-    ns.expect_counted("2/4");
+    ns
 }
 
 fn creates_refused_by_a_quota_hold_no_slot(sandbox: &Sandbox) {

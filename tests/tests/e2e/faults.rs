@@ -15,6 +15,7 @@ fn start(options: Options) -> Sandbox {
 }
 
 #[test]
+#[ignore = "slow: waits twice for the Lease to run out"]
 fn processes_are_killed_and_frozen() {
     let sandbox = start(Options::default().set("webhook.timeoutSeconds=4"));
     let product = &sandbox.product;
@@ -59,6 +60,7 @@ fn processes_are_killed_and_frozen() {
 }
 
 #[test]
+#[ignore = "slow: restarts the API server"]
 fn the_api_server_restarts_and_throttles_us() {
     let sandbox = start(Options::default());
     let product = &sandbox.product;
@@ -99,6 +101,7 @@ fn the_api_server_restarts_and_throttles_us() {
 }
 
 #[test]
+#[ignore = "slow: waits a minute for a certificate to age"]
 fn certificates_rotate_and_replicas_roll_without_a_failed_call() {
     let sandbox = start(
         Options::default().set("tls.lifetimeSeconds=75").set("webhook.shutdownDelaySeconds=2"),

@@ -6,10 +6,11 @@ use spread_core::objects::AllowList;
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{api_version, spread, with, workload},
-    sandbox::{Options, Product},
+    sandbox::Product,
 };
 
 use crate::SANDBOX;
+use crate::exclusive::exclusive;
 
 pub fn install_crd(sandbox: &Sandbox, api_version: &str, kind: &str, subresources: Value) {
     let ((group, version), plural) =
@@ -162,7 +163,7 @@ fn each_revision_of_a_rollout_has_the_shape_and_keeps_it_on_scale_in() {
 
 #[test]
 fn custom_kinds_follow_the_allow_list_without_a_restart() {
-    let sandbox = Sandbox::start(Options::default());
+    let sandbox = exclusive();
     let scale = json!({"specReplicasPath": ".spec.workers", "statusReplicasPath": ".status.workers", "labelSelectorPath": ".status.selector"});
     for (kind, subresources) in
         [("Fleet", json!({})), ("Shard", json!({})), ("Pool", json!({"scale": scale}))]

@@ -109,6 +109,7 @@ fn follow_the_docs(major: u8) {
 }
 
 #[test]
+#[ignore = "slow: the second Helm"]
 fn the_steps_of_the_docs_keep_every_spread_on_helm_3() {
     follow_the_docs(3);
 }
@@ -224,6 +225,7 @@ fn what_kruise_left_is_taken_over_beside_a_malformed_spread() {
 
 /// On a CRD as Kruise has it since it stores v1beta1.
 #[test]
+#[ignore = "slow: begins with another CRD, and so takes a control plane"]
 fn a_crd_that_stores_beta_through_a_conversion_webhook_is_taken_over() {
     let cluster = Cluster::start(true);
     let mut crd = json!(spread_core::api::crd());

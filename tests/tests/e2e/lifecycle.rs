@@ -7,6 +7,8 @@ use spread_tests::{
     sandbox::{Options, Product, output},
 };
 
+use crate::exclusive::exclusive;
+
 pub const CRD: &str =
     "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/workloadspreads.apps.kruise.io";
 const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/00-workload-spread-webhook";
@@ -16,11 +18,19 @@ pub const VALIDATING: &str =
 #[test]
 fn a_release_is_upgraded_rolled_back_and_uninstalled() {
     let sandbox = Sandbox::start(
-        Options::default().set("networkPolicy.enabled=true,monitoring.dashboard=true"),
+        Options::default()
+            .set("networkPolicy.enabled=true,monitoring.dashboard=true")
+            .set("skipNamespaces.names={legacy}"),
     );
     let api = &sandbox.api;
     output(sandbox.tool("helm").args(["lint", "--strict", &Product::chart()])).unwrap();
     let ns = Namespace::spreading(&sandbox, "Deployment", "2 -", 3, "2/1");
+
+    api.create("/api/v1/namespaces", &json!({"metadata": {"name": "legacy"}})).unwrap();
+    let skipped = Namespace::existing(&sandbox, "legacy");
+    skipped.create(&spread("Deployment", "1 -"));
+    skipped.create(&workload("Deployment", 1));
+    skipped.expect_condition("WorkloadSpread", "Ready", "NamespaceSkipped", "legacy");
 
     let restricted =
         Namespace::labelled(api, json!({"pod-security.kubernetes.io/enforce": "restricted"}));
@@ -78,7 +88,7 @@ fn a_release_is_upgraded_rolled_back_and_uninstalled() {
 
 #[test]
 fn helm_test_passes_only_while_all_works_and_names_what_does_not() {
-    let sandbox = Sandbox::start(Options::default().set("skipNamespaces.names={legacy}"));
+    let sandbox = exclusive();
     let (api, product) = (&sandbox.api, &sandbox.product);
     let expect_failure = |cause: &str| {
         eventually(cause, || match Product::check(&sandbox, 0) {
@@ -87,12 +97,6 @@ fn helm_test_passes_only_while_all_works_and_names_what_does_not() {
         })
     };
     assert!(Product::check(&sandbox, 60).unwrap().contains("spreads can be applied"));
-
-    api.create("/api/v1/namespaces", &json!({"metadata": {"name": "legacy"}})).unwrap();
-    let skipped = Namespace::existing(&sandbox, "legacy");
-    skipped.create(&spread("Deployment", "1 -"));
-    skipped.create(&workload("Deployment", 1));
-    skipped.expect_condition("WorkloadSpread", "Ready", "NamespaceSkipped", "legacy");
 
     // Its name stays on the Lease.
     product.controllers()[0].process.kill();
@@ -122,7 +126,7 @@ fn kubectl_takes_our_crds_in_a_list_and_a_null_for_an_enum() {
 
 #[test]
 fn the_plugin_says_when_no_controller_keeps_the_status() {
-    let sandbox = Sandbox::start(Options::default());
+    let sandbox = exclusive();
     let ns = Namespace::spreading(&sandbox, "Deployment", "1 -", 3, "1/2");
     ns.expect_counted("1/2");
     let is_behind = || ns.kubectl(&["spread", "status"]).unwrap().contains("check the controller");
@@ -135,17 +139,18 @@ fn the_plugin_says_when_no_controller_keeps_the_status() {
 
 #[test]
 fn a_crd_that_has_objects_is_deleted_only_once_it_is_annotated() {
-    let sandbox = Sandbox::start(Options::default());
+    let sandbox = exclusive();
     let ns = Namespace::new(&sandbox);
+    let delete = || sandbox.api.delete(&format!("{CRD}?dryRun=All")).map_err(|why| why.message);
     ns.create(&spread("Deployment", "-"));
-    let refusal = sandbox.api.delete(CRD).unwrap_err().message;
+    let refusal = delete().unwrap_err();
     assert!(refusal.contains("would delete every WorkloadSpread"), "{refusal}");
-    ns.kubectl(&["delete", "crd", "spreadpolicies.workloadspread.io"]).unwrap();
+    ns.kubectl(&["delete", "crd", "spreadpolicies.workloadspread.io", "--dry-run=server"]).unwrap();
 
     sandbox.product.kill_webhooks();
-    assert!(
-        sandbox.api.delete(CRD).unwrap_err().message.contains("keep-objects.workloadspread.io")
-    );
+    assert!(delete().unwrap_err().contains("keep-objects.workloadspread.io"));
     sandbox.shell(refusal.split_once("run: ").unwrap().1).unwrap();
-    sandbox.api.delete(CRD).unwrap();
+    delete().unwrap();
+    let unmarked = json!({"metadata": {"annotations": {"workloadspread.io/allow-deletion": null}}});
+    sandbox.api.patch(CRD, &unmarked).unwrap();
 }

@@ -9,6 +9,7 @@ mod certificates;
 mod connect;
 mod edits;
 mod exactness;
+mod exclusive;
 mod extensions;
 mod faults;
 mod fit;
@@ -32,7 +33,7 @@ use serde_json::json;
 use spread_tests::{Namespace, Sandbox, sandbox::Options};
 
 /// The chart as it comes, with two webhook replicas. Tests that share it leave it running.
-static SANDBOX: LazyLock<Sandbox> = LazyLock::new(|| Sandbox::start(Options::default()));
+static SANDBOX: LazyLock<Sandbox> = LazyLock::new(|| Sandbox::shared(Options::default()));
 
 /// Adds a node labelled `reserved: NAMESPACE`. Tainted, so that no other test's pods land on it.
 fn reserve_node(ns: &Namespace<'_>) {

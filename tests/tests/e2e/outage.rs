@@ -2,14 +2,14 @@
 
 use std::{
     sync::{
-        Arc, LazyLock,
+        Arc,
         atomic::{AtomicU32, Ordering},
         mpsc,
     },
     time::{Duration, Instant},
 };
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use serde_json::json;
 use spread_core::api::marks;
 use spread_tests::{
@@ -20,19 +20,15 @@ use spread_tests::{
     variable,
 };
 
+use crate::exclusive::{Exclusive, exclusive};
 use crate::{
     awaiting::{awaiting, back_off},
     stress::try_pod_of,
 };
 
-/// A sandbox for one test at a time, with everything running.
-fn exclusive() -> MutexGuard<'static, Sandbox> {
-    static SANDBOX: LazyLock<Mutex<Sandbox>> =
-        LazyLock::new(|| Mutex::new(Sandbox::start(Options::default().holding())));
-    let sandbox = SANDBOX.lock();
-    // The test before may have failed with the webhook down.
-    sandbox.product.start_webhooks(&sandbox);
-    sandbox.product.start_controller(&sandbox);
+/// An exclusive sandbox whose API server holds pods while the webhook is down.
+pub fn holding() -> Exclusive {
+    let sandbox = exclusive();
     await_policy(&sandbox);
     sandbox
 }
@@ -66,7 +62,7 @@ fn refused_creates(sandbox: &Sandbox) -> f64 {
 
 #[test]
 fn the_shape_survives_a_webhook_that_is_killed_twice_in_a_burst() {
-    let sandbox = exclusive();
+    let sandbox = holding();
     // A second webhook holds the 20th and the 70th create until ours is dead, so that both kills
     // come in the middle of a round.
     let (reached, await_reached) = mpsc::channel();
@@ -104,7 +100,7 @@ fn the_shape_survives_a_webhook_that_is_killed_twice_in_a_burst() {
 
 #[test]
 fn an_outage_holds_spread_pods_and_no_others() {
-    let sandbox = exclusive();
+    let sandbox = holding();
     let ns = Namespace::spreading(&sandbox, "Deployment", "2 -", 1, "1/0");
     let others = ["StatefulSet", "Job"].map(|kind| {
         let ns = Namespace::new(&sandbox);
@@ -152,7 +148,7 @@ fn an_outage_holds_spread_pods_and_no_others() {
 
 #[test]
 fn owners_that_have_backed_off_for_long_are_made_to_retry() {
-    let sandbox = exclusive();
+    let sandbox = holding();
     for kind in ["Deployment", "StatefulSet"] {
         let ns = Namespace::spreading(&sandbox, kind, "2 -", 0, "0/0");
         sandbox.product.kill_webhooks();
@@ -277,7 +273,7 @@ fn however_the_webhook_is_lost_only_fixed_pods_are_held_for_long_and_critical_on
 /// workload also has a pod that waits for a node.
 #[test]
 fn a_policy_is_not_ready_in_an_outage_and_its_pause_frees_every_held_pod() {
-    let (sandbox, count) = (exclusive(), variable("PAUSED_SPREADS").unwrap_or(5) as usize);
+    let (sandbox, count) = (holding(), variable("PAUSED_SPREADS").unwrap_or(5) as usize);
     let (ns, pending) = (Namespace::new(&sandbox), variable("PAUSED_HUNG").unwrap_or(0).min(1));
     let (api, path) = (ns.api, format!("{POLICIES}/{}", ns.name));
     let mut nowhere = subsets("1 -");
@@ -318,7 +314,7 @@ fn a_policy_is_not_ready_in_an_outage_and_its_pause_frees_every_held_pod() {
 
 #[test]
 fn the_shape_holds_without_the_controller() {
-    let sandbox = exclusive();
+    let sandbox = holding();
     let ns = Namespace::spreading(&sandbox, "Deployment", "33% 33% 34%", 3, "1/1/1");
     sandbox.product.stop_controller();
     for (replicas, shape) in [(12, "4/4/4"), (6, "2/2/2"), (9, "3/3/3")] {

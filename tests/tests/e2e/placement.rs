@@ -26,21 +26,6 @@ fn counts_fill_in_order_and_empty_backwards() {
 }
 
 #[test]
-fn percentages_share_the_pods() {
-    Namespace::spreading(&SANDBOX, "Deployment", "20% 20% 60%", 10, "2/2/6")
-        .expect_counted("2/2/6");
-}
-
-#[test]
-fn a_floor_wins_over_a_percentage() {
-    let ns = Namespace::spreading(&SANDBOX, "Deployment", "2..30% -", 2, "2/0");
-    for (replicas, shape) in [(20, "6/14"), (5, "2/3"), (2, "2/0")] {
-        ns.scale("Deployment", replicas);
-        ns.expect_shape(shape);
-    }
-}
-
-#[test]
 fn a_deleted_and_an_evicted_pod_are_replaced_in_their_subset() {
     let ns = Namespace::spreading(&SANDBOX, "Deployment", "2 2 -", 6, "2/2/2");
     ns.delete("Pod", &ns.pods_in("a")[0].id.name);

@@ -5,13 +5,13 @@ use std::fs;
 use serde_json::{Value, json};
 use spread_core::api::marks;
 use spread_tests::{
-    Namespace, Sandbox, eventually, eventually_eq,
+    Namespace, eventually, eventually_eq,
     manifests::{named_workload, subsets, with},
     repository,
-    sandbox::Options,
 };
 
 use crate::SANDBOX;
+use crate::exclusive::exclusive;
 
 fn spread(ns: &Namespace<'_>, args: &str) -> Result<String, String> {
     ns.kubectl(&["spread"].into_iter().chain(args.split(' ')).collect::<Vec<_>>())
@@ -23,7 +23,7 @@ fn report(ns: &Namespace<'_>, args: &str) -> Value {
 
 #[test]
 fn plan_agrees_with_the_cluster_for_every_example() {
-    let sandbox = Sandbox::start(Options::default());
+    let sandbox = exclusive();
     let taint = json!([{"key": "virtual-kubelet.io/provider", "effect": "NoSchedule"}]);
     sandbox.add_node("virtual", json!({"type": "virtual-kubelet"}), taint);
     let ns = Namespace::new(&sandbox);

@@ -12,6 +12,7 @@ use spread_tests::{
 };
 
 use crate::SANDBOX;
+use crate::exclusive::exclusive;
 
 const GROUP: &str = "/apis/admissionregistration.k8s.io/v1";
 const MUTATING: &str = "mutatingwebhookconfigurations/00-workload-spread-webhook";
@@ -43,6 +44,7 @@ fn calls(ns: &Namespace<'_>) -> f64 {
 }
 
 #[test]
+#[ignore = "slow: waits for two sweeps, 47 s apart"]
 fn a_namespace_is_covered_from_its_first_spread_on_and_until_after_its_last() {
     let sandbox = Sandbox::start(Options::default().set("strict=false"));
     let (left, outsider) = (Namespace::new(&sandbox), Namespace::new(&sandbox));
@@ -104,6 +106,7 @@ fn survives_helm(major: u8) {
 }
 
 #[test]
+#[ignore = "slow: the second Helm"]
 fn the_scope_survives_an_upgrade_and_follows_the_value_on_helm_3() {
     survives_helm(3);
 }
@@ -115,7 +118,8 @@ fn the_scope_survives_an_upgrade_and_follows_the_value_on_helm_4() {
 
 #[test]
 fn a_webhook_that_may_not_widen_its_scope_refuses_the_spread_and_a_gap_is_not_ready() {
-    let sandbox = Sandbox::start(Options::default().set("holdSeconds=1"));
+    let sandbox = exclusive();
+    sandbox.set_flag("--max-hold=1");
     let (ns, outsider) =
         (Namespace::spreading(&sandbox, "Deployment", "1 -", 1, "1/0"), Namespace::new(&sandbox));
     eventually_eq("the scope", [false; 2], || covers(&outsider));
@@ -150,7 +154,7 @@ fn a_webhook_that_may_not_widen_its_scope_refuses_the_spread_and_a_gap_is_not_re
 
 #[test]
 fn held_pods_are_retried_when_a_deleted_configuration_is_restored() {
-    let sandbox = Sandbox::start(Options::default().holding());
+    let sandbox = exclusive();
     let ns = Namespace::spreading(&sandbox, "Deployment", "1 -", 1, "1/0");
     let mutating = format!("{GROUP}/{MUTATING}");
     let saved =

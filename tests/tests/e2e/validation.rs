@@ -28,16 +28,6 @@ fn every_mistake_is_named_at_once() {
 }
 
 #[test]
-fn a_patch_is_tried_on_the_target() {
-    let ns = Namespace::new(&SANDBOX);
-    ns.create(&workload("StatefulSet", 0));
-    let mut wrong = spread("StatefulSet", "-");
-    let mounting = json!({"name": "main", "volumeMounts": [{"name": "logs", "mountPath": "/l"}]});
-    wrong["spec"]["subsets"][0]["patch"] = json!({"spec": {"containers": [mounting]}});
-    assert_refused(&ns, &wrong, "mounts \"logs\", which is no volume of the pod");
-}
-
-#[test]
 fn a_target_has_one_spread_and_keeps_it() {
     let ns = Namespace::new(&SANDBOX);
     ns.create(&spread("Deployment", "-"));

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 use spread_tests::{
-    Namespace, Sandbox, eventually_eq,
+    Namespace, eventually_eq,
     manifests::{named_workload, with, workload},
-    sandbox::Options,
     servers::{Servers, reply},
 };
 
@@ -14,6 +13,7 @@ use super::{
     EXTENDED,
     config_sync::{KIND, change, config_map, expect_counts, restart, sync},
 };
+use crate::exclusive::exclusive;
 
 #[track_caller]
 fn expect_copy(ns: &Namespace<'_>, expected: Value) {
@@ -138,7 +138,7 @@ fn a_change_that_reaches_no_pod_is_neither_synced_nor_progress() {
 
 #[test]
 fn a_reply_that_takes_long_to_search_holds_up_no_reconcile() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let ns = Namespace::new(&sandbox);
     ns.create(&workload("Deployment", 1));
     let servers = Servers::start(&ns, 8080, |_| reply(200, "a".repeat(1_000_000)));

@@ -6,13 +6,13 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spread_core::api::marks;
 use spread_tests::{
-    Namespace, Sandbox, eventually_eq,
+    Namespace, eventually_eq,
     manifests::{object, with, workload},
-    sandbox::Options,
     servers::{Servers, reply},
 };
 
 use super::{EXTENDED, assert_settled};
+use crate::exclusive::exclusive;
 
 pub const KIND: &str = "ConfigSync";
 
@@ -54,7 +54,7 @@ pub fn restart(ns: &Namespace<'_>, pod: &str) {
 
 #[test]
 fn every_pod_ends_with_the_whole_configuration_whatever_it_missed() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let ns = Namespace::new(&sandbox);
     ns.create(&workload("StatefulSet", 3));
     ns.await_ready("web", 3);

@@ -9,7 +9,7 @@ use spread_tests::{
     availability::Availability,
     eventually, eventually_eq,
     manifests::{object, spread, term, with, workload},
-    sandbox::{Options, UNREADY},
+    sandbox::UNREADY,
     servers::Servers,
 };
 
@@ -18,6 +18,7 @@ use super::{
     rebalancer::budget,
     surge::{await_replacement, surging},
 };
+use crate::exclusive::exclusive;
 
 const KIND: &str = "Rebalancer";
 
@@ -55,7 +56,7 @@ fn taint(ns: &Namespace<'_>, node: &str, taint: &str) {
 
 #[test]
 fn a_single_replica_under_a_budget_is_drained_into_its_own_full_subset() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let (ns, node) = evacuating(&sandbox, 1, json!({}));
     ns.create(&budget(1));
     let _ = (
@@ -170,7 +171,7 @@ fn a_replacement_that_is_still_starting_takes_over_from_a_pod_that_is_lost() {
 
 #[test]
 fn an_eviction_passes_whenever_no_replacement_can_come() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let (ns, _) = evacuating(&sandbox, 1, json!({"timeoutSeconds": 3600}));
     let serving = || ns.await_ready("web", 1).remove(0).id.name.clone();
     let passes = || drop(ns.evict(&serving()).unwrap());

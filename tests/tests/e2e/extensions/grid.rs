@@ -3,12 +3,13 @@
 use serde_json::{Value, json};
 use spread_core::{api::marks, grid::set_name};
 use spread_tests::{
-    Namespace, Sandbox, eventually, eventually_eq,
+    Namespace, eventually, eventually_eq,
     manifests::{example, named_workload, object, with, workload},
-    sandbox::{Options, UNREADY},
+    sandbox::UNREADY,
 };
 
 use super::{EXTENDED, assert_settled, front_end, service};
+use crate::exclusive::exclusive;
 
 pub const KIND: &str = "StatefulGrid";
 
@@ -158,7 +159,7 @@ fn nothing_is_created_before_its_dependencies_and_a_missing_secret_is_named() {
 
 #[test]
 fn changes_reach_every_unit_edits_are_repaired_and_a_settled_grid_is_quiet() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let ns = Namespace::new(&sandbox);
     let foreign = ns.create(&named_workload("web-c", "StatefulSet", 0));
     ns.create(&grid(json!({"units": units(&["a", "b", "c"]), "maxUpdatingUnits": "100%"})));

@@ -1,16 +1,17 @@
 //! What a grid deletes, and what it never does.
 
 use serde_json::{Value, json};
-use spread_tests::{Namespace, Sandbox, eventually_eq, manifests::with, sandbox::Options};
+use spread_tests::{Namespace, eventually_eq, manifests::with};
 
 use super::{
     EXTENDED,
     grid::{KIND, add_site, expect_units, grid, names, units},
 };
+use crate::exclusive::exclusive;
 
 #[test]
 fn a_vanished_label_a_restart_and_an_emptied_list_delete_nothing() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let (sites, groups) = (Namespace::new(&sandbox), Namespace::new(&sandbox));
     let relabel = |node: &str, value: Value| {
         sandbox

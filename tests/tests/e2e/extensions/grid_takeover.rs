@@ -132,11 +132,13 @@ fn made_again_from_its_file_it_undoes_the_drain_of_a_member_that_comes_back() {
 }
 
 #[test]
-fn the_guard_on_scaling_outlasts_a_toggle_of_the_kind() {
+#[ignore = "slow: removes a kind, and so takes a control plane"]
+fn clean_releases_a_kind_that_was_disabled_in_mid_drain_and_the_guard_returns_with_the_kind() {
     let sandbox = Sandbox::start(Options::extended());
     let toggle = |is_on: bool| {
         let value = format!("--set=statefulGrid.enabled={is_on}");
         Product::helm(&sandbox, "upgrade", &[&Product::chart(), "--reuse-values", &value]);
+        sandbox.product.start_controller(&sandbox);
     };
     let expect_guard = || {
         let ns = Namespace::new(&sandbox);
@@ -151,10 +153,19 @@ fn the_guard_on_scaling_outlasts_a_toggle_of_the_kind() {
                 other => Err(format!("{other:?}")),
             }
         });
+        ns
     };
-    expect_guard();
+    let ns = expect_guard();
+    // Nothing answers the hook, so the drain stays open.
+    ns.patch(KIND, json!({"spec": {"template": {"replicas": 1}}}));
+    ns.expect(KIND, "/status/units/0/drain/phase", json!("Draining"));
+
     toggle(false);
+    ns.delete(KIND, "web");
+    let printed = ns.kubectl(&["spread", "clean"]).unwrap();
+    assert!(printed.contains(&format!("StatefulGrid {}/web released", ns.name)), "{printed}");
+    assert!(ns.list(KIND).is_empty());
+
     toggle(true);
-    sandbox.product.start_controller(&sandbox);
     expect_guard();
 }

@@ -1,15 +1,13 @@
 //! Updating unit by unit, and what a grid adds to its objects' metadata.
 
 use serde_json::{Value, json};
-use spread_tests::{
-    Namespace, Sandbox, eventually_eq,
-    sandbox::{Options, UNREADY},
-};
+use spread_tests::{Namespace, eventually_eq, sandbox::UNREADY};
 
 use super::{
     EXTENDED, assert_settled,
     grid::{KIND, expect_units, grid, units},
 };
+use crate::exclusive::exclusive;
 
 fn label_pods(ns: &Namespace<'_>, labels: Value) {
     ns.patch(KIND, json!({"spec": {"template": {"template": {"metadata": {"labels": labels}}}}}));
@@ -17,7 +15,7 @@ fn label_pods(ns: &Namespace<'_>, labels: Value) {
 
 #[test]
 fn a_bad_template_stops_at_one_unit_also_across_a_restart_and_the_next_goes_through() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let ns = Namespace::new(&sandbox);
     ns.create(&grid(json!({"units": units(&["a", "b", "c"]), "maxUpdatingUnits": 1, "template": {"replicas": 1}})));
     expect_units(&ns, "a Ready 1/1; b Ready 1/1; c Ready 1/1; 3 3 3");

@@ -12,6 +12,7 @@ use spread_tests::{
 };
 
 use super::EXTENDED;
+use crate::exclusive::exclusive;
 
 const KIND: &str = "Rebalancer";
 const STATES: [&str; 5] =
@@ -161,7 +162,7 @@ fn a_source_that_something_else_scales_is_refused() {
 
 #[test]
 fn a_withdrawn_handover_gives_the_pod_its_cost_back() {
-    let sandbox = spread_tests::Sandbox::start(spread_tests::sandbox::Options::extended());
+    let sandbox = exclusive();
     let ns = Namespace::spreading(&sandbox, "Deployment", "50% 50%", 2, "1/1");
     ns.create(&named_workload("green", "Deployment", 1));
     // Without this right it stops just short of removing the pod.

@@ -6,14 +6,15 @@ use axum::{Router, routing::get};
 use serde_json::{Value, json};
 use spread_core::api::marks;
 use spread_tests::{
-    Namespace, RUNTIME, Sandbox, eventually_eq,
+    Namespace, RUNTIME, eventually_eq,
     manifests::{named_workload, object, with, workload},
-    sandbox::Options,
+    sandbox::Product,
     servers::{Servers, reply},
 };
 use spread_webhook::tls::{Identity, Pair};
 
 use super::{EXTENDED, out_of_shape, rebalancer, service};
+use crate::exclusive::exclusive;
 
 const KIND: &str = "Rebalancer";
 
@@ -120,7 +121,12 @@ fn only_a_pod_of_the_namespace_with_a_network_of_its_own_is_called() {
 
 #[test]
 fn loopback_is_refused_by_default_and_proxy_variables_are_ignored() {
-    let sandbox = Sandbox::start(Options::default().set("rebalancer.enabled=true"));
+    let sandbox = exclusive();
+    let allow = json!("--allow-loopback-hooks");
+    Product::edit_container(&sandbox, "controller", |container| {
+        container["args"].as_array_mut().unwrap().retain(|arg| *arg != allow);
+    });
+    sandbox.product.start_controller(&sandbox);
     let ns = out_of_shape(&sandbox, 2, 1);
     let (servers, proxies) = (
         Servers::start(&ns, 8080, |_| reply(200, "")),
@@ -142,18 +148,14 @@ fn loopback_is_refused_by_default_and_proxy_variables_are_ignored() {
         0.0
     );
 
-    let path = "/apis/apps/v1/namespaces/workload-spread/deployments/workload-spread-controller";
-    let mut containers =
-        sandbox.api.get(path).unwrap()["spec"]["template"]["spec"]["containers"].take();
-    containers[0]["args"].as_array_mut().unwrap().push(json!("--allow-loopback-hooks"));
     let proxy = format!("http://{}:3128", ns.await_ready("web", 2)[0].ip.unwrap());
-    containers[0]["env"].as_array_mut().unwrap().extend(
-        ["HTTP_PROXY", "http_proxy", "ALL_PROXY"].map(|name| json!({"name": name, "value": proxy})),
-    );
-    sandbox
-        .api
-        .patch(path, &json!({"spec": {"template": {"spec": {"containers": containers}}}}))
-        .unwrap();
+    Product::edit_container(&sandbox, "controller", |container| {
+        container["args"].as_array_mut().unwrap().push(allow);
+        container["env"].as_array_mut().unwrap().extend(
+            ["HTTP_PROXY", "http_proxy", "ALL_PROXY"]
+                .map(|name| json!({"name": name, "value": proxy})),
+        );
+    });
     sandbox.product.start_controller(&sandbox);
     ns.expect_shape("1/1");
     assert_eq!([servers.calls("").len(), proxies.calls("").len()], [1, 0]);
@@ -196,6 +198,7 @@ fn tls_trusts_only_the_named_authority_and_name() {
 }
 
 #[test]
+#[ignore = "slow: waits 10 s for a call to time out"]
 fn no_more_than_a_bounded_number_of_calls_hang_at_once() {
     let ns = Namespace::new(&EXTENDED);
     ns.create(&workload("StatefulSet", 1));

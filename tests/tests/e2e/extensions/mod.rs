@@ -36,9 +36,9 @@ use spread_tests::{
     sandbox::{Options, installed, output},
 };
 
-/// Tests leave moves unfinished in it, which must not use up the budget.
+/// The moves of the tests that run at once must not use up the budget.
 static EXTENDED: LazyLock<Sandbox> = LazyLock::new(|| {
-    Sandbox::start(Options::extended().set("hooks.allowExec=true,rebalancer.maxMoves=1000"))
+    Sandbox::shared(Options::extended().set("hooks.allowExec=true,rebalancer.maxMoves=1000"))
 });
 
 /// A namespace whose pods are all in subset `b`, of a spread that wants `wanted` of them in `a`.
@@ -95,7 +95,7 @@ fn http_get(url: &str) -> Result<String, String> {
 }
 
 /// Has the controller go over the object named `web` three more times, and asserts that it wrote
-/// nothing. The sandbox must be the test's own.
+/// nothing. The sandbox must be an exclusive one.
 #[track_caller]
 fn assert_settled(ns: &Namespace<'_>, kind: &str) {
     let product = &ns.sandbox().product;

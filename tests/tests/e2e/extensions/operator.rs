@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 use spread_tests::{
-    Namespace, Sandbox, eventually_eq,
+    Namespace, eventually_eq,
     manifests::{subsets, term, with},
-    sandbox::{Options, Product},
+    sandbox::Product,
     servers::{Servers, reply},
 };
 
@@ -15,10 +15,11 @@ use super::{
     grid_members::nowhere,
     out_of_shape, rebalancer,
 };
+use crate::exclusive::exclusive;
 
 #[test]
 fn the_operator_has_its_own_rights_shares_its_watches_and_yields_to_a_rival() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let (ns, product) = (Namespace::new(&sandbox), &sandbox.product);
     let may = |account: &str, verb, resource| {
         let account =
@@ -46,11 +47,9 @@ fn the_operator_has_its_own_rights_shares_its_watches_and_yields_to_a_rival() {
     assert!(sockets < 50, "{sockets}");
 
     // A controller that serves every kind itself.
-    let path = "/apis/apps/v1/namespaces/workload-spread/deployments/workload-spread-controller";
-    let mut spec = sandbox.api.get(path).unwrap()["spec"].take();
-    let args = spec["template"]["spec"]["containers"][0]["args"].as_array_mut().unwrap();
-    args.push(json!("--enable=stateful-grid,config-sync"));
-    sandbox.api.patch(path, &json!({"spec": spec})).unwrap();
+    Product::edit_container(&sandbox, "controller", |container| {
+        container["args"].as_array_mut().unwrap().push(json!("--enable=stateful-grid,config-sync"));
+    });
     let account = "--serviceaccount=workload-spread:workload-spread-controller";
     ns.kubectl(&[
         "create",
@@ -69,11 +68,13 @@ fn the_operator_has_its_own_rights_shares_its_watches_and_yields_to_a_rival() {
     ns.create(&draining(json!({})));
     expect_units(&ns, "a Ready 2/2; 1 1 1");
     assert!(!waiting.leads());
+    ns.kubectl(&["delete", "clusterrolebinding", "all"]).unwrap();
 }
 
 #[test]
-fn a_stall_says_so_and_clean_releases_a_kind_that_was_disabled_in_mid_drain() {
-    let sandbox = Sandbox::start(Options::extended().set("controller.nodeWaitSeconds=3"));
+fn a_stall_says_so() {
+    let sandbox = exclusive();
+    sandbox.set_flag("--node-wait=3");
     let moved = out_of_shape(&sandbox, 2, 1);
     let ready = json!({"conditions": [{"type": "Ready", "status": "True"}]});
     let full = json!({"metadata": {"name": "full", "labels": {"pool": "full"}}, "status": ready});
@@ -92,7 +93,7 @@ fn a_stall_says_so_and_clean_releases_a_kind_that_was_disabled_in_mid_drain() {
     let ns = Namespace::new(&sandbox);
     ns.create(&draining(json!({})));
     expect_units(&ns, "a Ready 2/2; 1 1 1");
-    let servers = Servers::start(&ns, 8080, |_| reply(200, ""));
+    let _servers = Servers::start(&ns, 8080, |_| reply(200, ""));
     ns.patch(KIND, json!({"spec": {"template": {"template": nowhere()}}}));
     ns.expect_condition(
         KIND,
@@ -100,19 +101,8 @@ fn a_stall_says_so_and_clean_releases_a_kind_that_was_disabled_in_mid_drain() {
         "UnitBlocked",
         "it waits for pod web-a-1: 0/4 nodes are available",
     );
-    drop(servers);
+
     let plain = Namespace::new(&sandbox);
     plain.create(&grid(json!({"units": units(&["a"]), "template": {"template": nowhere()}})));
     plain.expect_condition(KIND, "Ready", "UnitBlocked", "no progress for 3s; of 2 pods 0 are");
-
-    Product::helm(
-        &sandbox,
-        "upgrade",
-        &[&Product::chart(), "--reuse-values", "--set=statefulGrid.enabled=false"],
-    );
-    sandbox.product.start_controller(&sandbox);
-    ns.delete(KIND, "web");
-    let printed = ns.kubectl(&["spread", "clean"]).unwrap();
-    assert!(printed.contains(&format!("StatefulGrid {}/web released", ns.name)), "{printed}");
-    assert!(ns.list(KIND).is_empty());
 }

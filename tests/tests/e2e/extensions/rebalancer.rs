@@ -5,13 +5,14 @@ use std::{fs, net::TcpStream, sync::Arc};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use spread_tests::{
-    Namespace, Sandbox, eventually, eventually_eq,
+    Namespace, eventually, eventually_eq,
     manifests::{example, object, spread, subsets, term, with, workload},
-    sandbox::{Options, Stub, UNREADY},
+    sandbox::{Stub, UNREADY},
     servers::{Servers, reply},
 };
 
 use super::{EXTENDED, assert_settled, front_end, http_get, installed, out_of_shape, rebalancer};
+use crate::exclusive::exclusive;
 use crate::{
     adaptive::{expect_probe_allowed, without_nodes},
     reserve_node,
@@ -28,7 +29,7 @@ pub fn budget(min_available: u32) -> Value {
 
 #[test]
 fn pods_return_one_at_a_time_within_their_budget_and_then_stay() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let ns = without_nodes(&sandbox, "Deployment", "2 -", 3600);
     ns.create(&workload("Deployment", 3));
     ns.expect_shape("0/3");
@@ -67,6 +68,7 @@ fn pods_return_one_at_a_time_within_their_budget_and_then_stay() {
 }
 
 #[test]
+#[ignore = "slow: waits for two moves to fail"]
 fn a_destination_that_stays_full_costs_few_evictions() {
     let ns = without_nodes(&EXTENDED, "Deployment", "1 -", 1);
     ns.create(&workload("Deployment", 2));
@@ -215,7 +217,7 @@ fn haproxy_keeps_a_pod_until_its_connection_ends() {
 
 #[test]
 fn a_controller_that_is_killed_in_any_phase_resumes() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let (ns, product) = (out_of_shape(&sandbox, 3, 2), &sandbox.product);
     let mut slow_to_start = subsets("2 -");
     slow_to_start[0]["patch"] = json!({"metadata": {"labels": {UNREADY: "true"}}});
@@ -361,15 +363,18 @@ fn a_toleration_that_another_webhook_adds_lets_pods_return() {
 
 #[test]
 fn an_eviction_that_another_webhook_defers_is_not_repeated_at_once() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let ns = out_of_shape(&sandbox, 2, 1);
     let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods/eviction"], "operations": ["CREATE"]}]);
     let defer = json!([{"op": "add", "path": "/deleteOptions", "value": {"dryRun": ["All"]}}]);
-    let _stub = Stub::install(&sandbox, json!({"rules": rules}), Some(defer), |_| {});
+    let scope = json!({"rules": rules, "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": ns.name}}});
+    let is_called = Arc::new(Mutex::new(false));
+    let called = is_called.clone();
+    let _stub = Stub::install(&sandbox, scope, Some(defer), move |_| *called.lock() = true);
     let eviction = format!("{}/eviction?dryRun=All", ns.path("Pod", &ns.pods()[0].id.name));
     eventually_eq("the other webhook is called", true, || {
         ns.api.create(&eviction, &json!({"metadata": {"name": ns.pods()[0].id.name}})).unwrap();
-        sandbox.api.metric("apiserver_admission_webhook_request_total", &["stub."]) > 0.0
+        *is_called.lock()
     });
     ns.create(&rebalancer(Value::Null));
     ns.expect_condition(

@@ -10,12 +10,13 @@ use spread_tests::{
     availability::Availability,
     eventually, eventually_eq,
     manifests::{object, subsets, with, workload},
-    sandbox::{Options, UNREADY},
+    sandbox::UNREADY,
     servers::{Servers, reply},
 };
 
 use super::{EXTENDED, autoscaler::Autoscaler, out_of_shape, rebalancer, rebalancer::budget};
 use crate::adaptive::without_nodes;
+use crate::exclusive::exclusive;
 
 const KIND: &str = "Rebalancer";
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
@@ -78,8 +79,9 @@ fn under_adaptive_an_eviction_asks_for_an_empty_pool_too() {
 }
 
 #[test]
+#[ignore = "slow: moves 200 pods"]
 fn two_hundred_pods_come_home_in_waves_and_the_ready_ones_never_drop() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let ns = fallen_back(&sandbox, 200);
     // The autoscaler must be able to answer in time on a busy machine.
     let adaptive = json!({"rescheduleCriticalSeconds": 60});
@@ -106,6 +108,7 @@ fn two_hundred_pods_come_home_in_waves_and_the_ready_ones_never_drop() {
 }
 
 #[test]
+#[ignore = "slow: waits for two moves to fail"]
 fn a_destination_that_stays_full_costs_no_running_pod_and_few_attempts() {
     let ns = fallen_back(&EXTENDED, 3);
     let (running, _autoscaler) = (ns.uids(), Autoscaler::start(&ns, 0, 1));

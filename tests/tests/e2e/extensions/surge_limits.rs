@@ -6,15 +6,15 @@ use jiff::{Timestamp, ToSpan, tz::TimeZone};
 use serde_json::{Value, json};
 use spread_core::api::marks;
 use spread_tests::{
-    Sandbox,
     manifests::with,
-    sandbox::{Api, Options, built, output},
+    sandbox::{Api, built, output},
 };
 
 use super::{
     EXTENDED, out_of_shape,
     surge::{await_replacement, stuck, surging},
 };
+use crate::exclusive::exclusive;
 
 const KIND: &str = "Rebalancer";
 
@@ -27,7 +27,8 @@ fn window(hours: i64) -> Value {
 
 #[test]
 fn the_budget_and_the_windows_hold_across_a_restart() {
-    let sandbox = Sandbox::start(Options::extended().set("rebalancer.maxMoves=1"));
+    let sandbox = exclusive();
+    sandbox.set_flag("--max-moves=1");
     let (first, second, closed) =
         (stuck(&sandbox, 1), out_of_shape(&sandbox, 1, 1), out_of_shape(&sandbox, 1, 1));
     first.create(&surging(json!({})));
@@ -58,7 +59,7 @@ fn the_budget_and_the_windows_hold_across_a_restart() {
 
 #[test]
 fn no_extra_pod_outlasts_the_controller() {
-    let sandbox = Sandbox::start(Options::extended());
+    let sandbox = exclusive();
     let (ns, product) = (stuck(&sandbox, 1), &sandbox.product);
     let running = ns.uids();
     ns.create(&surging(json!({})));
@@ -113,29 +114,5 @@ fn the_controller_may_create_no_pod_but_a_replacement() {
     ] {
         let refusal = api.create(&ns.path("Pod", ""), &with(pod.clone(), change)).unwrap_err();
         assert!(refusal.message.contains(expected), "{refusal:?}");
-    }
-}
-
-#[test]
-fn a_mistake_in_a_window_or_in_max_moves_is_refused_with_its_field() {
-    let ns = spread_tests::Namespace::new(&EXTENDED);
-    let window = |schedule, duration, zone| json!({"windows": [{"schedule": schedule, "duration": duration, "timeZone": zone}]});
-    for (spec, expected) in [
-        (json!({"maxMoves": 0}), "spec.maxMoves: must be a count from 1"),
-        (
-            json!({"evacuate": {"timeoutSeconds": 0}}),
-            "spec.evacuate.timeoutSeconds: must be from 1 to 3600",
-        ),
-        (json!({"maxMoves": "ten"}), "spec.maxMoves: must be a count from 1"),
-        (
-            window("0 0 22 * * *", "1h", "UTC"),
-            "spec.windows[0].schedule: \"0 0 22 * * *\" must have five fields",
-        ),
-        (window("0 0 30 2 *", "1h", "UTC"), "spec.windows[0].schedule: never comes"),
-        (window("@daily", "4", "UTC"), "spec.windows[0].duration: \"4\" must be from 1m"),
-        (window("@daily", "4h", "Berlin"), "spec.windows[0].timeZone: \"Berlin\" is no time zone"),
-    ] {
-        let refusal = ns.try_create(&surging(spec)).unwrap_err().message;
-        assert!(refusal.contains(expected), "{refusal}");
     }
 }

@@ -4,10 +4,11 @@ use serde_json::{Value, json};
 use spread_tests::{
     Namespace, eventually, eventually_eq,
     manifests::{spread, term, with, workload},
-    sandbox::{Product, UNREADY},
+    sandbox::UNREADY,
 };
 
-use super::{exclusive, spread_with, workload_with};
+use super::{spread_with, workload_with};
+use crate::exclusive::exclusive;
 use crate::{SANDBOX, adaptive};
 
 const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/00-workload-spread-webhook";
@@ -57,7 +58,6 @@ fn ready_is_false_while_the_api_server_cannot_call_the_webhook() {
     }
     sandbox.api.patch(MUTATING, &json!({"webhooks": webhooks})).unwrap();
     expect(&ns, "Ready", "Placing", "");
-    Product::await_calls(&sandbox);
 }
 
 #[test]
@@ -83,6 +83,7 @@ fn a_zone_that_is_not_ready_is_reported() {
 #[test]
 fn a_wait_for_a_first_node_fails_only_after_an_autoscalers_time() {
     let sandbox = exclusive();
+    sandbox.set_flag("--node-wait=3");
     let ns = Namespace::new(&sandbox);
     ns.create(&spread_with(
         "Deployment",
@@ -90,11 +91,11 @@ fn a_wait_for_a_first_node_fails_only_after_an_autoscalers_time() {
         json!({"requiredNodeSelectorTerm": term("pool", "new")}),
     ));
     let deployment = ns.create(&workload("Deployment", 1));
-    expect(&ns, "Ready", "NoMatchingNode", "has waited 8s for a node. No node matches subset b");
+    expect(&ns, "Ready", "NoMatchingNode", "has waited 3s for a node. No node matches subset b");
     let created: jiff::Timestamp =
         deployment["metadata"]["creationTimestamp"].as_str().unwrap().parse().unwrap();
     let failed = ns.status().conditions.remove(0).last_transition_time.0;
-    assert!(failed.duration_since(created).as_secs() >= 8, "Ready was true until then");
+    assert!(failed.duration_since(created).as_secs() >= 3, "Ready was true until then");
 
     sandbox.add_node(
         "new",
@@ -110,6 +111,7 @@ fn a_wait_for_a_first_node_fails_only_after_an_autoscalers_time() {
 #[test]
 fn an_unplaced_pod_that_finds_no_node_is_a_failure_too() {
     let sandbox = exclusive();
+    sandbox.set_flag("--node-wait=1");
     let ns = Namespace::new(&sandbox);
     ns.create(&with(
         spread("Deployment", "-"),

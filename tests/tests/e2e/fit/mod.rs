@@ -8,23 +8,11 @@ mod renewal;
 mod volumes;
 mod warnings;
 
-use std::sync::LazyLock;
-
-use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value, json};
 use spread_tests::{
-    Namespace, Sandbox, eventually_eq,
+    Namespace, eventually_eq,
     manifests::{spread, with, workload},
-    sandbox::Options,
 };
-
-/// A sandbox for one test at a time, which may count requests, change nodes or stop our processes.
-fn exclusive() -> MutexGuard<'static, Sandbox> {
-    static SANDBOX: LazyLock<Mutex<Sandbox>> = LazyLock::new(|| {
-        Mutex::new(Sandbox::start(Options::default().set("controller.nodeWaitSeconds=8")))
-    });
-    SANDBOX.lock()
-}
 
 /// A workload whose pods have these further fields in their spec.
 fn workload_with(kind: &str, size: u64, spec: Value) -> Value {

@@ -5,13 +5,15 @@ use spread_core::api::marks;
 use spread_tests::{
     Namespace, eventually, eventually_eq,
     manifests::{ZONE, example, spread, subsets, term, with, workload},
+    sandbox::sum_metric,
 };
 
 use super::{
-    add_disk, add_volume, assert_says, await_bound, claim_spec, exclusive, expect_unschedulable,
-    spread_with, workload_with,
+    add_disk, add_volume, assert_says, await_bound, claim_spec, expect_unschedulable, spread_with,
+    workload_with,
 };
 use crate::SANDBOX;
+use crate::exclusive::exclusive;
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
 
@@ -182,12 +184,15 @@ fn a_pod_without_volumes_costs_no_further_request() {
         namespaces[1].1.status().settled_ordinals.ok_or(String::new())
     });
     let requests = || {
+        let metrics = sandbox.api.text("/metrics").unwrap();
         ["persistentvolumeclaims", "persistentvolumes", "nodes", "limitranges"].map(|resource| {
             let resource = format!(",resource=\"{resource}\"");
             ["GET", "LIST"].map(|verb| {
-                sandbox
-                    .api
-                    .metric("apiserver_request_total", &[&resource, &format!("verb=\"{verb}\"")])
+                sum_metric(
+                    &metrics,
+                    "apiserver_request_total",
+                    &[&resource, &format!("verb=\"{verb}\"")],
+                )
             })
         })
     };

@@ -62,6 +62,7 @@ fn allows_even_zones(pods: &[Pod], wanted: [usize; 2]) -> bool {
 }
 
 #[test]
+#[ignore = "slow: makes 90 pods four times"]
 fn the_subsets_stay_exact_and_the_zones_even_on_the_way_down() {
     let team = Team::new(&SANDBOX);
     let (costs, _watch) = follow_costs(&team);

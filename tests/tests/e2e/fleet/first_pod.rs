@@ -3,16 +3,16 @@
 use serde_json::{Value, json};
 use spread_core::api::marks;
 use spread_tests::{
-    Namespace, Sandbox, eventually, eventually_eq,
+    Namespace, eventually, eventually_eq,
     manifests::{with, workload},
-    sandbox::Options,
 };
 
 use super::{Team, cron_job::cron_job};
+use crate::exclusive::exclusive;
 
 #[test]
 fn the_webhook_alone_places_a_first_pod_and_without_it_pods_are_held_until_a_pause() {
-    let sandbox = Sandbox::start(Options::default().holding());
+    let sandbox = exclusive();
     let team = Team::new(&sandbox);
     let outsider = Namespace::new(&sandbox);
     sandbox.product.stop_controller();

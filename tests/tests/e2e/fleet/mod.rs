@@ -8,7 +8,7 @@ mod policies;
 mod preview;
 mod switches;
 
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use spread_core::{
@@ -18,13 +18,12 @@ use spread_core::{
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{ZONE, example, term, with, workload},
-    sandbox::Options,
 };
+
+use crate::SANDBOX;
 
 const POLICIES: &str = "/apis/workloadspread.io/v1alpha1/spreadpolicies";
 const ZONES: [&str; 3] = ["a", "b", "c"];
-
-static SANDBOX: LazyLock<Sandbox> = LazyLock::new(|| Sandbox::start(Options::default()));
 
 /// A namespace with two pools in three zones. The nodes are tainted, so that no other test's pods land on them.
 struct Team<'a>(Namespace<'a>);

@@ -3,16 +3,16 @@
 use serde_json::{Value, json};
 use spread_core::api::marks;
 use spread_tests::{
-    Sandbox, eventually_eq,
+    eventually_eq,
     manifests::{named_spread, object, with},
-    sandbox::Options,
 };
 
 use super::{POLICIES, SANDBOX, Team};
+use crate::exclusive::exclusive;
 
 #[test]
 fn deleting_a_policy_spares_what_a_team_made_its_own_also_without_a_controller() {
-    let sandbox = Sandbox::start(Options::default().set("rebalancer.enabled=true"));
+    let sandbox = exclusive();
     let team = Team::new(&sandbox);
     let opts_out = json!({"metadata": {"labels": {marks::POLICY: "none"}}});
     let own = with(named_spread("ours", "Deployment", "-"), opts_out.clone());

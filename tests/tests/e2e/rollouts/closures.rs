@@ -96,6 +96,7 @@ fn a_missing_claim_closes_no_subset() {
 }
 
 #[test]
+#[ignore = "slow: waits 35 s for a record to expire"]
 fn a_pod_whose_annotations_were_erased_is_known_by_its_label() {
     let pools = Pools::new(&[1, 2]);
     let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}]);

@@ -65,6 +65,7 @@ fn percentages_end_in_shape_wherever_the_spare_node_is() {
 }
 
 #[test]
+#[ignore = "slow: three rollouts of pods that take 4 s"]
 fn pods_that_start_or_stop_for_longer_than_the_patience_close_nothing() {
     for slow in [START_SECONDS, STOP_SECONDS] {
         let spec = with(rolling(2, 0), labelled(json!({slow: "4"})));
@@ -75,6 +76,7 @@ fn pods_that_start_or_stop_for_longer_than_the_patience_close_nothing() {
 }
 
 #[test]
+#[ignore = "slow: four rollouts, pod by pod"]
 fn a_pool_that_the_pods_fill_loses_no_more_than_the_surge() {
     for (limits, patience) in [("- -", Some(2)), ("8 -", None)] {
         let pools = Pools::new(&[8, 9]);
@@ -176,6 +178,7 @@ fn a_scale_in_amid_a_blocked_rollout_keeps_the_base() {
 }
 
 #[test]
+#[ignore = "slow: eleven pods in turn take 3 s to start"]
 fn a_scale_in_that_leaves_nothing_of_the_old_revision_keeps_the_base() {
     let pools = Pools::new(&[2, 11]);
     pools.deploy(&pools.spread("Deployment", "2 -", None), 12, rolling(1, 0));

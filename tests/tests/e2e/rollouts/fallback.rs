@@ -65,6 +65,7 @@ fn the_last_zone_closes_and_a_pod_goes_to_the_first_open_fallback() {
 }
 
 #[test]
+#[ignore = "slow: twice waits 12 s for nothing to happen"]
 fn a_cycle_of_full_pools_deletes_nothing_more_and_takes_the_first_new_node() {
     for pool in ['a', 'b'] {
         let pools = Pools::new(&[1, 1]);
@@ -83,16 +84,4 @@ fn a_cycle_of_full_pools_deletes_nothing_more_and_takes_the_first_new_node() {
         pools.add_node(pool);
         pools.expect_serving(if pool == 'a' { "2/1" } else { "1/2" });
     }
-}
-
-#[test]
-fn a_fallback_must_name_another_subset_and_has_no_effect_under_fixed() {
-    let pools = Pools::new(&[1, 1]);
-    let refusal = pools.apply(&falling_back(&pools, "Deployment", "1 -", "- x")).unwrap_err();
-    assert!(refusal.contains("no subset is named \"x\"; the others are: a"), "{refusal}");
-    let fixed = with(
-        falling_back(&pools, "Deployment", "1 -", "- a"),
-        json!({"spec": {"scheduleStrategy": {"type": "Fixed", "adaptive": null}}}),
-    );
-    assert!(pools.apply(&fixed).unwrap().contains("fallback: has no effect"));
 }

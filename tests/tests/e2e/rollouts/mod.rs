@@ -21,7 +21,7 @@ use crate::kinds::install_crd;
 
 /// Under `Fixed`, a pod leaves the shape after half of `nodeWaitSeconds`.
 static SANDBOX: LazyLock<Sandbox> = LazyLock::new(|| {
-    let sandbox = Sandbox::start(Options::default().set("controller.nodeWaitSeconds=20"));
+    let sandbox = Sandbox::shared(Options::default().set("controller.nodeWaitSeconds=20"));
     install_crd(&sandbox, api_version("Rollout"), "Rollout", json!({}));
     install_crd(&sandbox, api_version("CloneSet"), "CloneSet", json!({"status": {}}));
     sandbox

@@ -15,6 +15,7 @@ use super::{reviews, try_pod_of};
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
 
 #[test]
+#[ignore = "slow: restarts the API server"]
 fn pods_are_held_from_the_api_servers_start_until_their_spread_or_the_binding_is_deleted() {
     let sandbox = Sandbox::start(Options::default());
     let (api, ns) = (&sandbox.api, Namespace::new(&sandbox));
@@ -59,6 +60,7 @@ fn pods_are_held_from_the_api_servers_start_until_their_spread_or_the_binding_is
 }
 
 #[test]
+#[ignore = "slow: deletes the CRD, and so takes a control plane"]
 fn a_role_that_outlives_the_crd_holds_no_pod() {
     let sandbox = Sandbox::start(Options::default());
     let (api, ns) = (&sandbox.api, Namespace::new(&sandbox));
@@ -82,6 +84,7 @@ fn a_role_that_outlives_the_crd_holds_no_pod() {
 
 /// `OPERATOR_PODS=500` runs it at full size, with all of the API server's seats.
 #[test]
+#[ignore = "slow: saturates an API server"]
 fn an_operators_creates_do_not_take_the_seats_that_the_webhook_needs() {
     let sandbox = Sandbox::start(Options { scheduler: false, ..Options::default() });
     let (api, ns) = (&sandbox.api, Namespace::new(&sandbox));

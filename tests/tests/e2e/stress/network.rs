@@ -19,6 +19,7 @@ fn linked(replicas: u32) -> Sandbox {
 }
 
 #[test]
+#[ignore = "slow: replaces 240 pods at a set rate"]
 fn pods_are_replaced_under_steady_deletions_however_far_the_api_server_is() {
     const DELETIONS: usize = 120;
     let sandbox = linked(3);
@@ -70,6 +71,7 @@ fn beside_a_spread(sandbox: &Sandbox) -> Namespace<'_> {
 }
 
 #[test]
+#[ignore = "slow: waits for a silent watch to time out"]
 fn a_silent_watch_is_noticed_and_meanwhile_no_pod_is_marked_as_checked() {
     let sandbox = linked(1);
     let (ns, webhook) = (beside_a_spread(&sandbox), sandbox.product.webhooks().remove(0));
@@ -103,6 +105,7 @@ fn a_silent_watch_is_noticed_and_meanwhile_no_pod_is_marked_as_checked() {
 }
 
 #[test]
+#[ignore = "slow: waits for silent connections to time out"]
 fn both_processes_outlive_connections_that_all_fall_silent() {
     let sandbox = linked(1);
     let ns = Namespace::spreading(&sandbox, "Deployment", "20 -", 30, "20/10");
@@ -114,6 +117,7 @@ fn both_processes_outlive_connections_that_all_fall_silent() {
 }
 
 #[test]
+#[ignore = "slow: restarts the control plane"]
 fn a_restored_etcd_brings_back_a_spread_and_its_pods_are_placed() {
     let sandbox = linked(1);
     let ns = beside_a_spread(&sandbox);

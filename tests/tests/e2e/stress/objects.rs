@@ -1,14 +1,15 @@
 //! Objects that the API server accepts, however odd.
 
 use serde_json::json;
-use spread_tests::{Namespace, Sandbox, sandbox::Options};
+use spread_tests::Namespace;
 
 use super::reviews;
+use crate::exclusive::exclusive;
 
 #[test]
 fn no_time_in_any_object_stops_the_controller_or_refuses_a_pod() {
     const END: &str = "9999-12-31T23:59:59Z";
-    let sandbox = Sandbox::start(Options::default());
+    let sandbox = exclusive();
     let ns = Namespace::spreading(&sandbox, "Deployment", "2 -", 3, "2/1");
     sandbox.product.stop_controller();
     let ready =

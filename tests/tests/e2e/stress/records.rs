@@ -12,11 +12,12 @@ use serde_json::{Value, json};
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{object, spread, with, workload},
-    sandbox::{Options, Stub},
+    sandbox::Stub,
 };
 
 use super::{events, try_pod_of};
 use crate::SANDBOX;
+use crate::exclusive::exclusive;
 
 /// A Deployment whose ReplicaSet reports that a quota refuses all but one of its pods.
 fn over_quota<'a>(sandbox: &'a Sandbox, limits: &str, deployment: &Value) -> Namespace<'a> {
@@ -37,8 +38,9 @@ fn lift_quota(ns: &Namespace<'_>) {
 }
 
 #[test]
+#[ignore = "slow: each round of creates takes 7 s"]
 fn no_cap_is_exceeded_when_a_failing_owner_recovers_beside_a_slow_webhook() {
-    let sandbox = Sandbox::start(Options::default());
+    let sandbox = exclusive();
     let ns = over_quota(&sandbox, "3 4 -", &workload("Deployment", 8));
     let is_called = Arc::new(AtomicBool::new(false));
     let called = is_called.clone();
@@ -49,7 +51,8 @@ fn no_cap_is_exceeded_when_a_failing_owner_recovers_beside_a_slow_webhook() {
         }
     };
     let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}]);
-    let _slow = Stub::install_as("slow", &sandbox, json!({"rules": rules}), None, linger);
+    let scope = json!({"rules": rules, "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": ns.name}}});
+    let _slow = Stub::install_as("slow", &sandbox, scope, None, linger);
     eventually_eq("the slow webhook is called", true, || {
         drop(try_pod_of(&ns, "other"));
         is_called.load(Ordering::Relaxed)
@@ -85,7 +88,7 @@ fn recovery_from_a_quota_waits_for_no_record_to_expire() {
 
 #[test]
 fn without_the_controller_the_status_stays_within_the_workloads_size() {
-    let sandbox = Sandbox::start(Options::default());
+    let sandbox = exclusive();
     let ns = Namespace::spreading(&sandbox, "Deployment", "50% 50%", 20, "10/10");
     ns.expect_counted("10/10");
     sandbox.product.stop_controller();
