@@ -16,10 +16,10 @@ sandbox: build ## Run that control plane until Ctrl-C, and print its kubeconfig
 
 # The end-to-end tests mostly wait, so more of them run at once than a small machine has cores.
 test: ## Every test but the slow ones
-	cargo test --workspace --locked -- --test-threads=8
+	cargo test --workspace --locked -- --test-threads=6
 
 test-slow: ## The tests that wait out a real timer, restart a control plane or make a large load
-	cargo test --workspace --locked --tests -- --ignored --test-threads=6
+	cargo test --workspace --locked --tests -- --ignored --test-threads=4
 
 # The pattern names every test program but those that begin with e2e.
 test-fast: ## Every test that needs no cluster, on fewer random cases

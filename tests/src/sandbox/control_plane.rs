@@ -155,6 +155,10 @@ impl ControlPlane {
         // measures a control plane as it comes.
         if cfg!(debug_assertions) {
             command.env("GOGC", "400").env("GOMEMLIMIT", "1GiB");
+            // On one thread a small program spends nothing on waking the others.
+            if program != "kube-apiserver" {
+                command.env("GOMAXPROCS", "1");
+            }
         }
         self.processes
             .lock()

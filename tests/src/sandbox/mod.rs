@@ -222,8 +222,8 @@ impl Cluster {
         let mut command = Command::new(program);
         let folder = self.processes.folder();
         command.env("KUBECONFIG", &self.kubeconfig).env("KUBECACHEDIR", folder.join("kube-cache"));
-        // These programs end before their garbage matters.
-        command.env("GOGC", "800");
+        // These programs end before their garbage matters, and have no use for a second thread.
+        command.env("GOGC", "400").env("GOMAXPROCS", "1");
         command
     }
 

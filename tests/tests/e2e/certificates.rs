@@ -115,6 +115,7 @@ fn every_change_of_source_works_without_an_outage_on_helm_3() {
 }
 
 #[test]
+#[ignore = "slow: seven upgrades, each with a rollout"]
 fn every_change_of_source_works_without_an_outage_on_helm_4() {
     change_among_all_sources(4);
 }

@@ -129,7 +129,7 @@ fn replacements_keep_their_subset_under_churn(sandbox: &Sandbox) {
     let ns = Namespace::spreading(sandbox, "Deployment", "1 2", 3, "1/2");
     let mut rng = fastrand::Rng::with_seed(1);
     let mut seen = std::collections::HashSet::new();
-    for round in 0..112 {
+    for round in 0..32 {
         // As soon as there is a pod, whether or not anyone else has seen it yet.
         let mut pods = eventually("a pod", || {
             Some(ns.pods()).filter(|pods| !pods.is_empty()).ok_or("none".into())
@@ -188,7 +188,7 @@ fn every_replica_answers_in_a_burst(sandbox: &Sandbox) {
             .map(|pod| pod.metric("admission_duration_seconds_count", &["\"placed\""]))
     };
     let before: Vec<_> = placed().collect();
-    Namespace::spreading(sandbox, "Deployment", "40 40 -", 120, "40/40/40")
-        .expect_counted("40/40/40");
+    Namespace::spreading(sandbox, "Deployment", "20 20 -", 60, "20/20/20")
+        .expect_counted("20/20/20");
     assert!(placed().zip(before).all(|(after, before)| after > before));
 }

@@ -25,7 +25,7 @@ const RESTORED: [(&str, &str); 6] = [
 
 /// The sandboxes that no test has at present. `None` is one that is yet to be started.
 static IDLE: LazyLock<Mutex<Vec<Option<Reusable>>>> =
-    LazyLock::new(|| Mutex::new(vec![None, None, None]));
+    LazyLock::new(|| Mutex::new(vec![None, None]));
 static RETURNED: Condvar = Condvar::new();
 
 /// A sandbox for this test alone, with every kind enabled, new processes and no workload.
@@ -74,6 +74,11 @@ impl Drop for Exclusive {
     /// A test that has failed may have left anything behind, so its sandbox is not used again.
     fn drop(&mut self) {
         let kept = self.0.take().filter(|_| !std::thread::panicking());
+        if let Some(Reusable { sandbox, .. }) = &kept {
+            // Even idle, they keep the API server busy.
+            sandbox.product.kill_controller(sandbox);
+            sandbox.product.kill_webhooks();
+        }
         IDLE.lock().push(kept);
         RETURNED.notify_one();
     }
@@ -97,8 +102,6 @@ impl Reusable {
 
     fn reset(&self) {
         let (sandbox, product) = (&self.sandbox, &self.sandbox.product);
-        product.kill_controller(sandbox);
-        product.kill_webhooks();
         sandbox.clear();
         for ((collection, name), object) in RESTORED.into_iter().zip(&self.installed) {
             let body = with(object.clone(), json!({"metadata": null}));

@@ -115,6 +115,7 @@ fn the_steps_of_the_docs_keep_every_spread_on_helm_3() {
 }
 
 #[test]
+#[ignore = "slow: a dozen runs of Helm"]
 fn the_steps_of_the_docs_keep_every_spread_on_helm_4() {
     follow_the_docs(4);
 }

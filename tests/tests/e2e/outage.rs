@@ -61,6 +61,7 @@ fn refused_creates(sandbox: &Sandbox) -> f64 {
 }
 
 #[test]
+#[ignore = "slow: makes 120 pods amid two outages"]
 fn the_shape_survives_a_webhook_that_is_killed_twice_in_a_burst() {
     let sandbox = holding();
     // A second webhook holds the 20th and the 70th create until ours is dead, so that both kills
@@ -147,6 +148,7 @@ fn an_outage_holds_spread_pods_and_no_others() {
 }
 
 #[test]
+#[ignore = "slow: has 40 creates refused, one by one"]
 fn owners_that_have_backed_off_for_long_are_made_to_retry() {
     let sandbox = holding();
     for kind in ["Deployment", "StatefulSet"] {
@@ -328,6 +330,7 @@ fn the_shape_holds_without_the_controller() {
 }
 
 #[test]
+#[ignore = "slow: installs in another way, and so takes a control plane"]
 fn without_strict_pods_start_unplaced_and_are_adopted_or_reported() {
     let sandbox = Sandbox::start(Options::default().set("strict=false"));
     let namespaces = ["zone-b", "zone-c"].map(|zone| {

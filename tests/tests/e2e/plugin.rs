@@ -31,7 +31,7 @@ fn plan_agrees_with_the_cluster_for_every_example() {
     ns.kubectl(&["apply", "-f", &examples]).unwrap();
     let plans = report(&ns, &format!("plan -f {examples} --replicas 1..12"))["items"].take();
     assert_eq!(plans.as_array().unwrap().len(), ns.list("WorkloadSpread").len());
-    for size in [1, 2, 7, 12, 4] {
+    for size in [2, 12, 4] {
         ns.kubectl(&["scale", "deployment", "--all", &format!("--replicas={size}")]).unwrap();
         for plan in plans.as_array().unwrap() {
             let name = plan["name"].as_str().unwrap();

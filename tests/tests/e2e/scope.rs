@@ -112,6 +112,7 @@ fn the_scope_survives_an_upgrade_and_follows_the_value_on_helm_3() {
 }
 
 #[test]
+#[ignore = "slow: an install, two upgrades and a rollback"]
 fn the_scope_survives_an_upgrade_and_follows_the_value_on_helm_4() {
     survives_helm(4);
 }

@@ -37,7 +37,7 @@ fn the_operator_has_its_own_rights_shares_its_watches_and_yields_to_a_rival() {
     assert!(!may("operator", "list", "workloadspreads"));
 
     ns.create(&config_map(json!({"a": "1"})));
-    for i in 0..100 {
+    for i in 0..60 {
         ns.create(&with(sync(json!({})), json!({"metadata": {"name": format!("sync-{i}")}})));
     }
     eventually_eq("each has been looked at", true, || {

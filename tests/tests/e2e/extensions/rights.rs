@@ -20,7 +20,7 @@ struct Tenant<'a> {
 impl Tenant<'_> {
     fn new() -> Self {
         let ns = Namespace::new(&EXTENDED);
-        ns.kubectl(&["create", "serviceaccount", &ns.name]).unwrap();
+        ns.create(&json!({"kind": "ServiceAccount", "metadata": {"name": ns.name}}));
         let tenant = Self { api: Api::connect(&EXTENDED.kubeconfig_of(&ns.name, &ns.name)), ns };
         tenant.grant("role", "*", "workloadspreads,rebalancers,statefulgrids,configsyncs");
         tenant.grant("clusterrole", "*", "spreadpolicies");
@@ -30,13 +30,33 @@ impl Tenant<'_> {
     fn grant(&self, role: &str, verb: &str, resource: &str) {
         let name = &self.ns.name;
         let unique = format!("{name}-{}", fastrand::u32(..));
-        for line in [
-            format!("create {role} {unique} --verb {verb} --resource {resource}"),
-            format!(
-                "create {role}binding {unique} --{role} {unique} --serviceaccount {name}:{name}"
+        let group = |resource: &str| match resource.split('/').next().unwrap() {
+            "workloadspreads" => "apps.kruise.io",
+            "rebalancers" | "statefulgrids" | "configsyncs" | "spreadpolicies" => {
+                "workloadspread.io"
+            }
+            "deployments" | "statefulsets" | "daemonsets" => "apps",
+            "cronjobs" => "batch",
+            _ => "",
+        };
+        let rule =
+            |one: &str| json!({"verbs": [verb], "apiGroups": [group(one)], "resources": [one]});
+        let rules = Value::from_iter(resource.split(',').map(rule));
+        let rbac = "/apis/rbac.authorization.k8s.io/v1";
+        let (kind, root) = match role {
+            "role" => ("Role", format!("{rbac}/namespaces/{name}")),
+            _ => ("ClusterRole", rbac.to_owned()),
+        };
+        let subjects = json!([{"kind": "ServiceAccount", "namespace": name, "name": name}]);
+        for (plural, body) in [
+            (format!("{role}s"), json!({"rules": rules})),
+            (
+                format!("{role}bindings"),
+                json!({"roleRef": {"kind": kind, "name": unique}, "subjects": subjects}),
             ),
         ] {
-            self.ns.kubectl(&Vec::from_iter(line.split(' '))).unwrap();
+            let object = with(body, json!({"metadata": {"name": unique}}));
+            self.ns.api.create(&format!("{root}/{plural}"), &object).unwrap();
         }
     }
 

@@ -210,8 +210,13 @@ fn policy(ns: &Namespace<'_>, limits: &str) -> Value {
 #[test]
 fn a_policy_is_not_ready_while_one_of_its_rebalancers_fails() {
     let ns = Namespace::new(&EXTENDED);
-    let reasons = "-o=jsonpath={.status.conditions[0].reason} {.status.problems[*].reason}";
-    let reasons = || ns.kubectl(&["get", "spreadpolicy", &ns.name, reasons]).unwrap();
+    let reasons = || {
+        let path = format!("/apis/workloadspread.io/v1alpha1/spreadpolicies/{}", ns.name);
+        let status = ns.api.get(&path).unwrap()["status"].take();
+        let problems = status["problems"].as_array().into_iter().flatten();
+        let all = [&status["conditions"][0]].into_iter().chain(problems);
+        Vec::from_iter(all.filter_map(|one| one["reason"].as_str())).join(" ")
+    };
     ns.apply(&policy(&ns, "0 -")).unwrap();
     ns.create(&with(
         workload("Deployment", 1),
@@ -226,7 +231,7 @@ fn a_policy_is_not_ready_while_one_of_its_rebalancers_fails() {
     ns.patch("Deployment", json!({"spec": {"strategy": {"type": "RollingUpdate"}}}));
     eventually_eq("the policy", "RebalancersNotReady HookFailed", reasons);
     let _servers = Servers::start(&ns, 8080, |_| reply(200, ""));
-    eventually_eq("the policy", "Enforcing", || reasons().trim().to_owned());
+    eventually_eq("the policy", "Enforcing", reasons);
 }
 
 #[test]

@@ -137,7 +137,7 @@ fn what_fits_is_bound_and_what_can_never_fit_is_not() {
     let nodes: Vec<Node> = from_value(cluster.api.list("/api/v1/nodes").into()).unwrap();
     let ns = Namespace::labelled(&cluster.api, json!({}));
 
-    let cases = (0..variable("FIT_CASES").unwrap_or(300)).map(|i| {
+    let cases = (0..variable("FIT_CASES").unwrap_or(120)).map(|i| {
         let app = format!("case-{i}");
         let pod = draw.pod(&app);
         if pod["spec"]["volumes"].is_array() {

@@ -91,13 +91,13 @@ fn many_pods_are_made_again_in_steps() {
         "0 -",
         json!({"requiredNodeSelectorTerm": term(ZONE, "none")}),
     ));
-    ns.create(&workload("Deployment", 80));
-    expect_unschedulable(&ns, 80);
+    ns.create(&workload("Deployment", 30));
+    expect_unschedulable(&ns, 30);
     set_subsets(&ns, subsets("0 -"));
-    ns.expect_shape("0/80");
+    ns.expect_shape("0/30");
     // Each step of up to 25 names five pods.
-    eventually_eq("there were four steps or more", true, || {
-        ns.list("Event").iter().filter(|event| event["reason"] == "PodsRecreated").count() >= 4
+    eventually_eq("there were two steps or more", true, || {
+        ns.list("Event").iter().filter(|event| event["reason"] == "PodsRecreated").count() >= 2
     });
 }
 

@@ -116,6 +116,7 @@ fn the_subsets_stay_exact_and_the_zones_even_on_the_way_down() {
 }
 
 #[test]
+#[ignore = "slow: eight resizes on twelve nodes"]
 fn the_revision_each_subset_and_the_nodes_are_all_even() {
     let team = Team::new(&SANDBOX);
     for (pool, zone) in

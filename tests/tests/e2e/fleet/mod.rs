@@ -8,7 +8,7 @@ mod policies;
 mod preview;
 mod switches;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, process::Command};
 
 use serde_json::{Value, json};
 use spread_core::{
@@ -18,6 +18,7 @@ use spread_core::{
 use spread_tests::{
     Namespace, Sandbox, eventually, eventually_eq,
     manifests::{ZONE, example, term, with, workload},
+    sandbox::{built, output},
 };
 
 use crate::SANDBOX;
@@ -164,6 +165,11 @@ impl<'a> Team<'a> {
     }
 
     fn plugin(&self, args: &str) -> Result<String, String> {
-        self.kubectl(&Vec::from_iter(["spread"].into_iter().chain(args.split(' '))))
+        output(
+            Command::new(built("kubectl-spread"))
+                .env("KUBECONFIG", &self.sandbox().kubeconfig)
+                .args(args.split(' '))
+                .args(["--namespace", &self.name]),
+        )
     }
 }

@@ -64,6 +64,7 @@ fn a_canary_gets_past_a_full_pool_step_by_step() {
 }
 
 #[test]
+#[ignore = "slow: waits for an autoscaler under Fixed"]
 fn a_preview_starts_beside_a_full_pool_and_its_abort_leaves_the_stable_pods_alone() {
     for patience in [None, Some(2)] {
         let rollout = Rollout::stable(&[2, 6], "2 -", patience, 4);

@@ -71,6 +71,7 @@ impl CloneSet {
 }
 
 #[test]
+#[ignore = "slow: six updates"]
 fn an_update_with_surge_ends_in_shape_in_place_too() {
     for (limits, size, shape) in [("4 -", 4, "4/0"), ("3 3", 6, "3/3"), ("50% 50%", 4, "2/2")] {
         for is_in_place in [false, true] {

@@ -44,6 +44,7 @@ fn a_floor_in_a_full_pool_survives_under_adaptive() {
 }
 
 #[test]
+#[ignore = "slow: four rollouts"]
 fn other_strategies_end_in_shape() {
     keeps_its_shape(&[2, 2], ("2 -", None), 4, rolling(0, 1), 3);
     keeps_its_shape(&[4, 4], ("4 -", Some(2)), 8, json!({}), 6);
@@ -58,6 +59,7 @@ fn other_strategies_end_in_shape() {
 }
 
 #[test]
+#[ignore = "slow: three rollouts, pod by pod"]
 fn percentages_end_in_shape_wherever_the_spare_node_is() {
     for nodes in [[3, 2, 2], [2, 3, 2], [2, 2, 3]] {
         keeps_its_shape(&nodes, ("34% 33% 33%", None), 6, rolling(1, 0), 6);
@@ -115,6 +117,7 @@ fn a_rollback_half_way_ends_in_shape() {
 }
 
 #[test]
+#[ignore = "slow: six pods in turn take 2 s to start"]
 fn a_rollout_after_a_cap_was_lowered_ends_in_the_new_shape() {
     let pools = Pools::new(&[4, 3]);
     let spec = with(rolling(1, 0), labelled(json!({START_SECONDS: "2"})));

@@ -87,6 +87,7 @@ fn recovery_from_a_quota_waits_for_no_record_to_expire() {
 }
 
 #[test]
+#[ignore = "slow: replaces 200 pods"]
 fn without_the_controller_the_status_stays_within_the_workloads_size() {
     let sandbox = exclusive();
     let ns = Namespace::spreading(&sandbox, "Deployment", "50% 50%", 20, "10/10");
