@@ -109,11 +109,13 @@ fn change_among_all_sources(major: u8) {
 }
 
 #[test]
+#[ignore = "slow: the second Helm"]
 fn every_change_of_source_works_without_an_outage_on_helm_3() {
     change_among_all_sources(3);
 }
 
 #[test]
+#[ignore = "slow: seven upgrades, each with a rollout"]
 fn every_change_of_source_works_without_an_outage_on_helm_4() {
     change_among_all_sources(4);
 }

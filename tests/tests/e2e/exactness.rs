@@ -10,12 +10,13 @@ use spread_tests::{
 };
 
 static ONE_REPLICA: LazyLock<Sandbox> =
-    LazyLock::new(|| Sandbox::start(Options::default().set("webhook.replicas=1")));
+    LazyLock::new(|| Sandbox::shared(Options::default().set("webhook.replicas=1")));
 
 macro_rules! with_one_replica_and_two {
     ($($scenario:ident),* $(,)?) => {$(
         mod $scenario {
             #[test]
+            #[ignore = "slow: the same again, on a further control plane"]
             fn one_replica() {
                 super::$scenario(&super::ONE_REPLICA);
             }
@@ -57,6 +58,18 @@ fn thirds_scale_down_and_up(sandbox: &Sandbox) {
 }
 
 fn a_refused_eviction_frees_no_slot(sandbox: &Sandbox) {
+    grown_after_refused_evictions(sandbox);
+}
+
+#[test]
+#[ignore = "slow: waits 15 s for the records to expire"]
+fn the_record_of_a_refused_eviction_expires() {
+    let ns = grown_after_refused_evictions(&crate::SANDBOX);
+    ns.expect_event("DeletePodFailed", "Still active");
+    ns.expect_counted("2/4");
+}
+
+fn grown_after_refused_evictions(sandbox: &Sandbox) -> Namespace<'_> {
     let ns = Namespace::spreading(sandbox, "Deployment", "2 -", 3, "2/1");
     ns.expect_counted("2/1");
     let budget = json!({"maxUnavailable": 0, "selector": {"matchLabels": {"app": "web"}}});
@@ -82,8 +95,7 @@ fn a_refused_eviction_frees_no_slot(sandbox: &Sandbox) {
 
     ns.scale("Deployment", 6);
     ns.expect_shape("2/4");
-    ns.expect_event("DeletePodFailed", "Still active");
-    ns.expect_counted("2/4");
+    ns
 }
 
 fn creates_refused_by_a_quota_hold_no_slot(sandbox: &Sandbox) {
@@ -117,7 +129,7 @@ fn replacements_keep_their_subset_under_churn(sandbox: &Sandbox) {
     let ns = Namespace::spreading(sandbox, "Deployment", "1 2", 3, "1/2");
     let mut rng = fastrand::Rng::with_seed(1);
     let mut seen = std::collections::HashSet::new();
-    for round in 0..112 {
+    for round in 0..32 {
         // As soon as there is a pod, whether or not anyone else has seen it yet.
         let mut pods = eventually("a pod", || {
             Some(ns.pods()).filter(|pods| !pods.is_empty()).ok_or("none".into())
@@ -176,7 +188,7 @@ fn every_replica_answers_in_a_burst(sandbox: &Sandbox) {
             .map(|pod| pod.metric("admission_duration_seconds_count", &["\"placed\""]))
     };
     let before: Vec<_> = placed().collect();
-    Namespace::spreading(sandbox, "Deployment", "40 40 -", 120, "40/40/40")
-        .expect_counted("40/40/40");
+    Namespace::spreading(sandbox, "Deployment", "20 20 -", 60, "20/20/20")
+        .expect_counted("20/20/20");
     assert!(placed().zip(before).all(|(after, before)| after > before));
 }

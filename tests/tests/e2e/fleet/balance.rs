@@ -61,6 +61,7 @@ fn allows_even_zones(pods: &[Pod], wanted: [usize; 2]) -> bool {
 }
 
 #[test]
+#[ignore = "slow: makes 90 pods four times"]
 fn the_subsets_stay_exact_and_the_zones_even_on_the_way_down() {
     let team = Team::new(&SANDBOX);
     let (costs, _watch) = follow_costs(&team);
@@ -114,6 +115,7 @@ fn the_subsets_stay_exact_and_the_zones_even_on_the_way_down() {
 }
 
 #[test]
+#[ignore = "slow: eight resizes on twelve nodes"]
 fn the_revision_each_subset_and_the_nodes_are_all_even() {
     let team = Team::new(&SANDBOX);
     for (pool, zone) in

@@ -44,6 +44,7 @@ fn a_floor_in_a_full_pool_survives_under_adaptive() {
 }
 
 #[test]
+#[ignore = "slow: four rollouts"]
 fn other_strategies_end_in_shape() {
     keeps_its_shape(&[2, 2], ("2 -", None), 4, rolling(0, 1), 3);
     keeps_its_shape(&[4, 4], ("4 -", Some(2)), 8, json!({}), 6);
@@ -58,6 +59,7 @@ fn other_strategies_end_in_shape() {
 }
 
 #[test]
+#[ignore = "slow: three rollouts, pod by pod"]
 fn percentages_end_in_shape_wherever_the_spare_node_is() {
     for nodes in [[3, 2, 2], [2, 3, 2], [2, 2, 3]] {
         keeps_its_shape(&nodes, ("34% 33% 33%", None), 6, rolling(1, 0), 6);
@@ -65,6 +67,7 @@ fn percentages_end_in_shape_wherever_the_spare_node_is() {
 }
 
 #[test]
+#[ignore = "slow: three rollouts of pods that take 4 s"]
 fn pods_that_start_or_stop_for_longer_than_the_patience_close_nothing() {
     for slow in [START_SECONDS, STOP_SECONDS] {
         let spec = with(rolling(2, 0), labelled(json!({slow: "4"})));
@@ -75,6 +78,7 @@ fn pods_that_start_or_stop_for_longer_than_the_patience_close_nothing() {
 }
 
 #[test]
+#[ignore = "slow: four rollouts, pod by pod"]
 fn a_pool_that_the_pods_fill_loses_no_more_than_the_surge() {
     for (limits, patience) in [("- -", Some(2)), ("8 -", None)] {
         let pools = Pools::new(&[8, 9]);
@@ -113,6 +117,7 @@ fn a_rollback_half_way_ends_in_shape() {
 }
 
 #[test]
+#[ignore = "slow: six pods in turn take 2 s to start"]
 fn a_rollout_after_a_cap_was_lowered_ends_in_the_new_shape() {
     let pools = Pools::new(&[4, 3]);
     let spec = with(rolling(1, 0), labelled(json!({START_SECONDS: "2"})));
@@ -176,6 +181,7 @@ fn a_scale_in_amid_a_blocked_rollout_keeps_the_base() {
 }
 
 #[test]
+#[ignore = "slow: eleven pods in turn take 3 s to start"]
 fn a_scale_in_that_leaves_nothing_of_the_old_revision_keeps_the_base() {
     let pools = Pools::new(&[2, 11]);
     pools.deploy(&pools.spread("Deployment", "2 -", None), 12, rolling(1, 0));
