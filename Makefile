@@ -20,10 +20,11 @@ test: ## Every test but the slow ones
 
 test-slow: ## The tests that wait out a real timer, restart a control plane or make a large load
 	cargo test --workspace --locked --tests -- --ignored --test-threads=4
+	SIM_SEEDS=250 cargo test --workspace --locked --test simulation
 
 # The pattern names every test program but those that begin with e2e.
 test-fast: ## Every test that needs no cluster, on fewer random cases
-	SIM_SEEDS=25 MERGE_CASES=20 PROPTEST_CASES=100 \
+	SIM_SEEDS=10 MERGE_CASES=20 PROPTEST_CASES=100 \
 		cargo test --workspace --locked --lib --bins --test '[!e]*' -- --test-threads=4
 
 test-nodes: build release ## Install the release on three real nodes; needs root and cgroup v1
@@ -51,8 +52,8 @@ lint:
 deny: ## Check the licences and sources of our dependencies
 	cargo deny --locked check bans licenses sources
 
-generate: ## Write the chart's CRD and the fixtures' answers from the code
-	GENERATE=1 cargo test --workspace --test chart --test offline -- generate expected_answer
+generate: ## Write the chart's CRDs, the list of reasons and the fixtures' answers from the code
+	GENERATE=1 cargo test --workspace --test chart --test offline --test reasons -- generate expected_answer
 
 fixtures: build ## Capture the fixtures from the API server again
 	$(TARGET)/debug/sandbox fixtures

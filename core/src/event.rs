@@ -34,14 +34,14 @@ impl Event {
         Self::warning(verdict.reason.name(), verdict.message.clone())
     }
 
-    pub fn creates_expired(count: usize) -> Self {
+    pub(crate) fn creates_expired(count: usize) -> Self {
         let message = format!(
             "{count} admitted pod(s) never appeared; the workload's own events say what refused them"
         );
         Self::warning("CreatePodFailed", message)
     }
 
-    pub fn deletes_expired(names: &[String]) -> Self {
+    pub(crate) fn deletes_expired(names: &[String]) -> Self {
         let names = name_list(names.iter().map(String::as_str));
         let message = format!("Still active after a deletion or eviction was admitted: {names}");
         Self::warning("DeletePodFailed", message)

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 /// The lists of a pod's spec that hold containers.
-pub const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
+pub(crate) const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 
 pub fn items(list: &Value) -> impl Iterator<Item = &Value> + Clone {
     list.as_array().into_iter().flatten()
@@ -22,7 +22,7 @@ pub fn containers(pod: &Value) -> impl Iterator<Item = &Value> + Clone {
     CONTAINER_LISTS.into_iter().flat_map(|list| items(&pod["spec"][list]))
 }
 
-pub fn containers_mut(pod: &mut Value) -> impl Iterator<Item = &mut Value> {
+pub(crate) fn containers_mut(pod: &mut Value) -> impl Iterator<Item = &mut Value> {
     let fields = pod.get_mut("spec").and_then(Value::as_object_mut).into_iter().flatten();
     let lists = fields.filter(|(list, _)| CONTAINER_LISTS.contains(&list.as_str()));
     lists.filter_map(|(_, list)| list.as_array_mut()).flatten()

@@ -65,7 +65,7 @@ pub fn without_generated_name(refusal: &str, owner: &str) -> String {
 
 /// An error of serde_json without the line and column that it ends with. The library has no other
 /// way to print the cause alone.
-pub fn without_json_position(message: &str) -> &str {
+pub(crate) fn without_json_position(message: &str) -> &str {
     message.rsplit_once(" at line ").map_or(message, |(cause, _)| cause)
 }
 

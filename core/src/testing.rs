@@ -147,7 +147,7 @@ pub fn survey<'a>(layout: &Layout, wants: u64, pods: &'a [Pod]) -> Survey<'a> {
 
 /// The barriers of a pod whose volume can be reached from the subsets in `reachable`, and from no
 /// other subset.
-pub fn tied_to(limits: &str, reachable: &str) -> Barriers {
+pub(crate) fn tied_to(limits: &str, reachable: &str) -> Barriers {
     let mut zoned = subsets(limits);
     for subset in zoned.as_array_mut().unwrap() {
         subset["requiredNodeSelectorTerm"] = term("zone", subset["name"].as_str().unwrap());
@@ -161,7 +161,7 @@ pub fn tied_to(limits: &str, reachable: &str) -> Barriers {
 
 /// An adaptive layout. `fallbacks` has a word for each subset, whose letters name that subset's
 /// fallbacks, as in `"bc - a"`.
-pub fn with_fallbacks(limits: &str, fallbacks: &str) -> Layout {
+pub(crate) fn with_fallbacks(limits: &str, fallbacks: &str) -> Layout {
     let mut spec = spec(subsets(limits));
     spec["scheduleStrategy"] =
         json!({"type": "Adaptive", "adaptive": {"rescheduleCriticalSeconds": 30}});
@@ -189,7 +189,7 @@ impl FakeClock {
     }
 
     /// In how many seconds the next reconcile was asked for, since this was last called.
-    pub fn requeued(&self) -> Option<u64> {
+    pub(crate) fn requeued(&self) -> Option<u64> {
         Some((self.requeued.take()? - self.now.get()).as_secs())
     }
 }

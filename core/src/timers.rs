@@ -19,7 +19,7 @@ const fn millis(milliseconds: u64) -> Duration {
 pub const LONGEST_CREATE: Duration = secs(34);
 /// A record that has lacked its pod for this long never gets one. The extra second lets etcd finish a
 /// write that it had begun.
-pub const RECORD_LIFETIME: Duration = LONGEST_CREATE.saturating_add(secs(1));
+pub(crate) const RECORD_LIFETIME: Duration = LONGEST_CREATE.saturating_add(secs(1));
 
 /// The API server is asked to end each watch after this long. That end shows that the server is still
 /// there.
@@ -63,24 +63,24 @@ pub const BEST_EFFORT_TIMEOUT: Duration = secs(2);
 /// The shortest and the longest gap that completes a batch. An owner's concurrent creates trickle in as
 /// the API server gets to them, and the more there are, the wider their gaps. A lone pod waits for no
 /// gap.
-pub const BATCH_GAPS: (Duration, Duration) = (millis(2), millis(10));
+pub(crate) const BATCH_GAPS: (Duration, Duration) = (millis(2), millis(10));
 /// The longest that a batch gathers, however steadily admissions come.
-pub const BATCH_LINGER: Duration = millis(300);
+pub(crate) const BATCH_LINGER: Duration = millis(300);
 /// The first and the longest pause before a batch is tried again.
 pub const BATCH_PAUSES: (Duration, Duration) = (millis(10), millis(320));
 /// How long the controller gets to bring the ledger up to date, where a list would be costly or
 /// would miss pods that await adoption.
-pub const AWAIT_RECOUNT: Duration = RECOUNT_PAUSES.0.saturating_add(millis(100));
+pub(crate) const AWAIT_RECOUNT: Duration = RECOUNT_PAUSES.0.saturating_add(millis(100));
 /// Most records have their pod within this time. An admission that waits for such a pod then gives up
 /// waiting.
-pub const USUAL_CREATE: Duration = secs(1);
+pub(crate) const USUAL_CREATE: Duration = secs(1);
 /// The first and the longest time for which the status must have been left alone before deletions get a
 /// write of their own. If they were written sooner, they could keep winning the race against the
 /// creates.
-pub const DELETION_QUIET: (Duration, Duration) = (millis(250), secs(4));
+pub(crate) const DELETION_QUIET: (Duration, Duration) = (millis(250), secs(4));
 /// A running controller replaces a record by a count within this time. The webhook trims the records
 /// that stay longer.
-pub const TRIM: Duration = secs(5);
+pub(crate) const TRIM: Duration = secs(5);
 
 // The controller's pace
 
@@ -88,7 +88,7 @@ pub const TRIM: Duration = secs(5);
 /// write, so it grows with the time that a write takes.
 pub const RECOUNT_PAUSES: (Duration, Duration) = (millis(400), secs(2));
 /// A pod that is still active this long after its deletion was admitted is not going.
-pub const DELETION_LIFETIME: Duration = secs(15);
+pub(crate) const DELETION_LIFETIME: Duration = secs(15);
 
 /// How long a pod may wait for a node by default. Autoscalers take two to five minutes for a node, and
 /// a Deployment's default deadline is ten.

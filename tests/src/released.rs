@@ -127,7 +127,7 @@ pub fn import(ns: &Namespace<'_>, objects: &[Value]) {
     for mut object in objects.iter().map(|old| renewed(old, &names)) {
         let metadata = &object["metadata"];
         // A released pod names objects that were made after it, and no controller adopts it.
-        if metadata["annotations"][marks::RELEASED].is_string() {
+        if metadata["annotations"][marks::DETACHED].is_string() {
             let links = json!({"annotations": metadata["annotations"], "ownerReferences": metadata["ownerReferences"]});
             ns.api.patch(&address(&object), &json!({"metadata": links})).unwrap();
         }

@@ -7,7 +7,6 @@ use axum::{
     http::{HeaderMap, Method, StatusCode, Uri},
 };
 use futures::StreamExt;
-use kube::runtime::watcher;
 use parking_lot::Mutex;
 use serde_json::Value;
 use spread_core::objects::Endpoint;

@@ -155,6 +155,7 @@ fn the_review_handler() {
             .start_paused(true)
             .build()
             .unwrap();
+        let _entered = runtime.enter();
         let service = TowerToHyperService::new(
             spread_webhook::offline_router(&repository("tests/fixtures/manifests")).unwrap(),
         );

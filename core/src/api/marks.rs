@@ -53,7 +53,7 @@ pub const OWN_COST: &str = "workloadspread.io/own-cost";
 /// Pod annotation, holding the pod's UID: its Job no longer tracks the pod, which we will delete.
 pub const MOVING: &str = "workloadspread.io/moving";
 /// Pod annotation, written by the Job controller: how often the pod's index had failed before it.
-pub const INDEX_FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";
+pub(crate) const INDEX_FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";
 /// Pod annotation, holding the pod's former cost: a Rebalancer has given the pod the lowest cost.
 pub const RETIRING: &str = "workloadspread.io/retiring";
 /// Pod annotation: a [`Replacement`](crate::objects::Replacement), on a pod that a surge has started.
@@ -68,9 +68,9 @@ pub const CHECKED: &str = "workloadspread.io/checked";
 /// Pod label, written by users: with `true`, the pod is refused until a spread targets its workload.
 pub const AWAIT_SPREAD: &str = "workloadspread.io/await-spread";
 /// Role annotation: a line `GROUP/KIND/NAME=SPREAD` for each target in the Role's namespace.
-pub const TARGETS: &str = "workloadspread.io/targets";
+pub(crate) const TARGETS: &str = "workloadspread.io/targets";
 /// Role annotation: a line with the name of each spread there that has `type: Fixed` written.
-pub const FIXED: &str = "workloadspread.io/fixed";
+pub(crate) const FIXED: &str = "workloadspread.io/fixed";
 /// Workload annotation: we change it to make the workload's controller retry refused pods at once.
 pub const RETRY: &str = "workloadspread.io/retry";
 /// Lease label: this dry run only asks whether the API server can call the webhook.
@@ -83,13 +83,13 @@ pub const PROBE_TO_REFUSE: &str = "probe-to-refuse";
 /// Label on a generated WorkloadSpread: its SpreadPolicy. On a workload or namespace, [`NO_POLICY`].
 pub const POLICY: &str = "workloadspread.io/policy";
 /// The value of [`POLICY`] by which a workload or a namespace opts out of every policy.
-pub const NO_POLICY: &str = "none";
+pub(crate) const NO_POLICY: &str = "none";
 /// Annotation of a generated WorkloadSpread: what its SpreadPolicy last gave it, as JSON.
 pub const GENERATED: &str = "workloadspread.io/generated";
 /// Annotation of a spread or a policy: which switches the plugin set for many objects at once, as JSON.
 pub const SWITCHED: &str = "workloadspread.io/switched-with";
 /// WorkloadSpread annotation: `true` keeps a subset's metadata patch off adopted pods.
-pub const IGNORE_PATCH_METADATA: &str =
+pub(crate) const IGNORE_PATCH_METADATA: &str =
     "workloadspread.kruise.io/ignore-patch-existing-pods-metadata";
 /// Annotation of one of our CRDs: `true` lets it be deleted together with its objects.
 pub const ALLOW_DELETION: &str = "workloadspread.io/allow-deletion";
@@ -114,20 +114,20 @@ pub const UNIT: &str = "workloadspread.io/unit";
 pub const GUARDED: &str = "workloadspread.io/guarded";
 /// Annotation of a unit's StatefulSet: the pods that were drained before they were removed. A grid
 /// that has lost its status learns them from here.
-pub const DRAINED: &str = "workloadspread.io/drained-pods";
+pub(crate) const DRAINED: &str = "workloadspread.io/drained-pods";
 
 // ConfigSyncs
 
 /// Followed by a ConfigSync's name, this is the key of two marks on a pod: a label with the pod's
 /// version of the configuration, and an annotation with its history.
-pub const CONFIG_PREFIX: &str = "config.workloadspread.io/";
+pub(crate) const CONFIG_PREFIX: &str = "config.workloadspread.io/";
 /// Followed by a ConfigSync's name, this is an annotation of a pod template: when the ConfigSync last
 /// asked for a restart.
-pub const RESTART_PREFIX: &str = "restart.workloadspread.io/";
+pub(crate) const RESTART_PREFIX: &str = "restart.workloadspread.io/";
 /// A ConfigSync's name followed by this is the name of the ConfigMap that holds its proven version.
-pub const PROVEN_SUFFIX: &str = "-proven";
+pub(crate) const PROVEN_SUFFIX: &str = "-proven";
 /// Label on the ConfigMap with a proven version: pods have run well with its contents.
-pub const PROVEN: &str = "workloadspread.io/proven";
+pub(crate) const PROVEN: &str = "workloadspread.io/proven";
 /// Label on that ConfigMap and on ControllerRevisions: the ConfigSync that they belong to.
 pub const CONFIG_SYNC: &str = "workloadspread.io/config-sync";
 
@@ -147,13 +147,13 @@ impl Matched {
         serde_json::from_str(annotation).ok().filter(|matched: &Self| !matched.subset.is_empty())
     }
 
-    pub fn to_annotation(&self) -> String {
+    pub(crate) fn to_annotation(&self) -> String {
         // A struct of strings always serialises.
         serde_json::to_string(self).unwrap_or_default()
     }
 }
 
-pub fn is_label_value(value: &str) -> bool {
+pub(crate) fn is_label_value(value: &str) -> bool {
     let edge = |c: char| c.is_ascii_alphanumeric();
     let is_inner = |c: char| edge(c) || matches!(c, '-' | '_' | '.');
     let is_bounded = value.len() <= 63 && value.starts_with(edge) && value.ends_with(edge);
@@ -167,7 +167,7 @@ pub fn is_domain(domain: &str) -> bool {
     domain.len() <= 253 && domain.split('.').all(is_bounded) && domain.chars().all(is_inner)
 }
 
-pub fn is_label_key(key: &str) -> bool {
+pub(crate) fn is_label_key(key: &str) -> bool {
     let (domain, name) = key.split_once('/').map_or((None, key), |(d, name)| (Some(d), name));
     domain.is_none_or(is_domain) && !name.is_empty() && is_label_value(name)
 }

@@ -69,7 +69,7 @@ pub struct BalanceAcross {
 }
 
 impl BalanceAcross {
-    pub fn is_hard(&self) -> bool {
+    pub(crate) fn is_hard(&self) -> bool {
         self.when_unsatisfiable == Some(WhenUnsatisfiable::DoNotSchedule)
     }
 }
@@ -161,7 +161,7 @@ impl Subset {
 
     /// Whether the subset's tolerations or patch may let a pod run on a node that an unplaced pod
     /// could not use.
-    pub fn widens(&self) -> bool {
+    pub(crate) fn widens(&self) -> bool {
         !self.tolerations().is_empty()
             || self.patch.as_ref().is_some_and(|patch| patch.get("spec").is_some())
     }

@@ -55,7 +55,7 @@ impl WorkloadSpreadStatus {
     }
 
     /// Drops these records, and the revisions that are left with nothing.
-    pub fn drop_records(&mut self, dead: &HashSet<String>) {
+    pub(crate) fn drop_records(&mut self, dead: &HashSet<String>) {
         if dead.is_empty() {
             return;
         }
@@ -115,7 +115,7 @@ impl SubsetStatus {
         self.counted() + self.creating_pods.len() as u64
     }
 
-    pub fn schedulable(&self) -> Option<&SubsetCondition> {
+    pub(crate) fn schedulable(&self) -> Option<&SubsetCondition> {
         self.condition(SubsetCondition::SCHEDULABLE)
     }
 
@@ -124,7 +124,7 @@ impl SubsetStatus {
     }
 
     /// Whether any of its conditions changes where admission sends pods.
-    pub fn is_avoided(&self) -> bool {
+    pub(crate) fn is_avoided(&self) -> bool {
         let is_usual =
             |one: &SubsetCondition| one.type_ == SubsetCondition::SCHEDULABLE && one.holds();
         !self.conditions.iter().all(is_usual)
@@ -182,12 +182,12 @@ impl SubsetCondition {
     pub const SCHEDULABLE: &str = "Schedulable";
     /// Set beside a closure in `subsetStatuses` that binds only the revisions whose own entry has the
     /// closure too.
-    pub const HAS_NODES: &str = "HasNodes";
+    pub(crate) const HAS_NODES: &str = "HasNodes";
     /// Set on a revision's entry while the pods of another revision leave it no room in the subset.
-    pub const BLOCKED: &str = "Blocked";
+    pub(crate) const BLOCKED: &str = "Blocked";
     /// Set beside `Blocked`. Its reason holds two numbers, which say how far the revision's pods may go
     /// around the blocked subsets.
-    pub const REROUTING: &str = "Rerouting";
+    pub(crate) const REROUTING: &str = "Rerouting";
     /// Set beside a closure. It is true while one pod may try the subset, and false once that pod is on
     /// its way.
     pub const PROBE: &str = "Probe";
@@ -195,7 +195,7 @@ impl SubsetCondition {
     /// closed.
     pub const NODES_MATCHED: &str = "NodesMatched";
     /// False on a revision's last entry if the revision's unplaced pods find no node either.
-    pub const OVERFLOW: &str = "Overflow";
+    pub(crate) const OVERFLOW: &str = "Overflow";
 
     pub fn new<R: Reason>(verdict: Verdict<R>, since: Timestamp) -> Self {
         Self {
@@ -220,7 +220,7 @@ impl SubsetCondition {
         Self::new(verdict, since)
     }
 
-    pub fn has_reason<R: Reason>(&self, reason: R) -> bool {
+    pub(crate) fn has_reason<R: Reason>(&self, reason: R) -> bool {
         self.type_ == R::CONDITION && self.reason == reason.name()
     }
 
@@ -289,7 +289,7 @@ reasons! {
 }
 
 /// A time as a status keeps it: in whole seconds.
-pub fn stored_time(time: Timestamp) -> Time {
+pub(crate) fn stored_time(time: Timestamp) -> Time {
     Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
 }
 

@@ -124,7 +124,7 @@ impl Config {
     }
 
     /// The parameters that are gone, and that no step has unset since the pod's containers started.
-    pub fn lingering_keys(&self, pod: &Endpoint) -> BTreeSet<String> {
+    pub(crate) fn lingering_keys(&self, pod: &Endpoint) -> BTreeSet<String> {
         let History { mut lingering, restarts, .. } = self.history(pod);
         lingering.retain(|key| restarts == pod.all_restarts && !self.has(key));
         lingering

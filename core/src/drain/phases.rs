@@ -101,7 +101,7 @@ impl Drain {
     }
 
     /// Whether the pod is being emptied, or is empty and still there.
-    pub fn is_under_way(&self) -> bool {
+    pub(crate) fn is_under_way(&self) -> bool {
         !matches!(self.phase, DrainPhase::AwaitingReplacement | DrainPhase::Undoing)
     }
 

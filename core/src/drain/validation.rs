@@ -8,7 +8,7 @@ pub fn check(drain: &DrainHook, found: &mut Findings) {
     }
 }
 
-pub fn check_new(
+pub(crate) fn check_new(
     field: &str,
     drain: Option<&DrainHook>,
     stored: Option<&DrainHook>,

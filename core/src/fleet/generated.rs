@@ -54,12 +54,12 @@ impl FleetPolicy {
     }
 
     /// Whether a spread is generated and has this template, pause and closures aside.
-    pub fn has_given(&self, spread: &Spread) -> bool {
+    pub(crate) fn has_given(&self, spread: &Spread) -> bool {
         spread.origin().is_some_and(|origin| origin.spec_hash == self.origin.spec_hash)
     }
 
     /// Whether [`manifest`](Self::manifest) would change nothing in a spread.
-    pub fn is_kept_by(&self, spread: &Spread) -> bool {
+    pub(crate) fn is_kept_by(&self, spread: &Spread) -> bool {
         spread.origin().is_some_and(|origin| {
             let (Grant { policy, uid, switches }, by_hand) = (&origin.grant, origin.set_by_hand());
             self.has_given(spread)

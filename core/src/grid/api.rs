@@ -79,7 +79,7 @@ pub struct ChildMetadata {
 }
 
 impl StatefulGridSpec {
-    pub fn drains_on(&self, cause: DrainCause) -> bool {
+    pub(crate) fn drains_on(&self, cause: DrainCause) -> bool {
         self.drain.is_some() && self.drain_on.as_ref().is_none_or(|causes| causes.contains(&cause))
     }
 }

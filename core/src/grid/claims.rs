@@ -53,7 +53,7 @@ pub(super) fn names(spec: &Value) -> impl Iterator<Item = &str> {
 
 /// Whether the `wanted` spec has other claim sizes than the `live` spec. Fails if it has another
 /// storage class.
-pub fn are_resized(wanted: &Value, live: &Value) -> Result<bool, String> {
+pub(crate) fn are_resized(wanted: &Value, live: &Value) -> Result<bool, String> {
     let class = |template: &Value| {
         let class = template["spec"]["storageClassName"].as_str();
         class.map_or("the default".into(), |class| format!("{class:?}"))

@@ -91,7 +91,7 @@ impl Inventory {
         self.object(unit.unit, ChildKind::StatefulSet, &unit.name())
     }
 
-    pub fn has_disk(&self, unit: Blueprint<'_>, index: u64) -> bool {
+    pub(crate) fn has_disk(&self, unit: Blueprint<'_>, index: u64) -> bool {
         let pod = unit.pod_name(index);
         let templates =
             unit.grid.spec.template["volumeClaimTemplates"].as_array().into_iter().flatten();
@@ -102,7 +102,7 @@ impl Inventory {
     /// The pods that may remember a drain which the status does not list, as when the grid was made
     /// again from its file. They are the pods that a StatefulSet's annotation names when the grid first
     /// sees that StatefulSet, and the pods that are about to start on a claim from before.
-    pub fn unrecorded_drained_pods(
+    pub(crate) fn unrecorded_drained_pods(
         &self,
         spec: &StatefulGridSpec,
         status: &StatefulGridStatus,

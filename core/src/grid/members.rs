@@ -132,13 +132,13 @@ impl<'a> UnitMembers<'a> {
     }
 
     /// An old pod that is down, and that the StatefulSet's rolling update would wait for without end.
-    pub fn update_blocker(&self) -> Option<&'a Endpoint> {
+    pub(crate) fn update_blocker(&self) -> Option<&'a Endpoint> {
         self.blockers().filter(|pod| !self.may_recover(pod)).min_by_key(|pod| pod.ordinal())
     }
 
     /// Whether some old pod is down, and becomes the [`update_blocker`](Self::update_blocker) unless it
     /// recovers.
-    pub fn is_waiting_for_recovery(&self) -> bool {
+    pub(crate) fn is_waiting_for_recovery(&self) -> bool {
         self.blockers().next().is_some()
     }
 

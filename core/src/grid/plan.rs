@@ -233,7 +233,7 @@ impl<'a> UnitPlan<'a> {
     }
 
     /// The unit's pods, with the `stand_in` in place of any pod of its name.
-    pub fn pods_with<'b>(&self, stand_in: Option<&'b Endpoint>) -> Vec<&'b Endpoint>
+    pub(crate) fn pods_with<'b>(&self, stand_in: Option<&'b Endpoint>) -> Vec<&'b Endpoint>
     where
         'a: 'b,
     {

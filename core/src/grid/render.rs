@@ -50,17 +50,17 @@ impl Blueprint<'_> {
         overridden.or(self.grid.spec.template["replicas"].as_u64()).unwrap_or(1)
     }
 
-    pub fn first_ordinal(&self) -> u64 {
+    pub(crate) fn first_ordinal(&self) -> u64 {
         self.grid.spec.template["ordinals"]["start"].as_u64().unwrap_or(0)
     }
 
     /// The pod name of the member with this index, counted from the first ordinal.
-    pub fn pod_name(&self, index: u64) -> String {
+    pub(crate) fn pod_name(&self, index: u64) -> String {
         format!("{}-{}", self.name(), self.first_ordinal() + index)
     }
 
     /// Annotates a StatefulSet's manifest with those of the grid's `drained` pods that belong to it.
-    pub fn note_drained(&self, set: &mut Value, drained: &[String]) {
+    pub(crate) fn note_drained(&self, set: &mut Value, drained: &[String]) {
         let name = self.name();
         let own =
             drained.iter().filter(|pod| pod.rsplit_once('-').is_some_and(|(set, _)| set == name));

@@ -105,7 +105,7 @@ pub fn conclude(grid: &GridSnapshot<'_>, units: Vec<UnitOutcome>) -> Conclusion 
 
 impl UnitStatus {
     /// Whether a drain, or the replacement of the unit's StatefulSet, is under way.
-    pub fn has_unfinished_work(&self) -> bool {
+    pub(crate) fn has_unfinished_work(&self) -> bool {
         self.drain.is_some() || self.replacement.is_some()
     }
 }

@@ -35,7 +35,7 @@ impl Fixture {
     }
 
     /// Adds a StatefulSet of this size, and its pods, which are all ready.
-    pub fn add_unit(&mut self, unit: &str, size: u64) -> &mut Child {
+    pub(crate) fn add_unit(&mut self, unit: &str, size: u64) -> &mut Child {
         let name = format!("db-{unit}");
         let member = |ordinal| {
             let named = pod(&format!("{name}-{ordinal}"), "");

@@ -21,7 +21,7 @@ pub struct UnitRollout<'a> {
 impl UnitRollout<'_> {
     /// A turn counts only once it is in the stored status. Otherwise a controller that restarts could
     /// forget a unit that is stuck in its update, and go on to the next.
-    pub fn awaits_turn(&self) -> bool {
+    pub(crate) fn awaits_turn(&self) -> bool {
         self.is_stale && !self.has_turn() && !self.is_empty()
     }
 
@@ -52,7 +52,7 @@ impl UnitRollout<'_> {
 /// The units that have a turn now. A unit keeps its turn until it is available with the current
 /// template, so it is also the first to get a revert. A unit that is already down might never finish
 /// its turn, so it gets one last.
-pub fn turns<'a>(spec: &StatefulGridSpec, units: &[UnitRollout<'a>]) -> BTreeSet<&'a str> {
+pub(crate) fn turns<'a>(spec: &StatefulGridSpec, units: &[UnitRollout<'a>]) -> BTreeSet<&'a str> {
     let most = spec.max_updating_units.as_ref().and_then(|most| scaled(most, units.len() as u64));
     let mut most = most.map_or(units.len().div_ceil(DEFAULT_SHARE), |most| most as usize);
     // If every unit has one pod, a drained pod's work can only go to another unit. So at least one unit

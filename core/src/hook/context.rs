@@ -61,7 +61,7 @@ pub fn uses_peers(steps: &[Step]) -> bool {
 
 /// Whether the steps tell a pod of a parameter that was removed. They do not if they only send each
 /// changed parameter.
-pub fn passes_on_removals(steps: &[Step]) -> bool {
+pub(crate) fn passes_on_removals(steps: &[Step]) -> bool {
     let has = |each| steps.iter().any(|step| step.for_each == Some(each));
     let text = json!(steps).to_string();
     !has(ForEach::Changed)
@@ -72,7 +72,7 @@ pub fn passes_on_removals(steps: &[Step]) -> bool {
 }
 
 /// Whether any step sends a ConfigSync's whole file.
-pub fn uses_file(steps: &[Step]) -> bool {
+pub(crate) fn uses_file(steps: &[Step]) -> bool {
     json!(steps).to_string().contains("${file}")
 }
 

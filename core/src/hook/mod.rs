@@ -10,13 +10,12 @@ mod request;
 mod template;
 pub(crate) mod validation;
 
+pub(crate) use self::context::{passes_on_removals, uses_file};
 pub use self::{
     address::address,
     api::*,
     command::Command,
-    context::{
-        Captures, HookContext, Round, passes_on_removals, uses_file, uses_peers, uses_secret,
-    },
+    context::{Captures, HookContext, Round, uses_peers, uses_secret},
     expectation::{Expectation, Judgement},
     request::Request,
     template::Variables,

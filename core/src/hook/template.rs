@@ -23,7 +23,7 @@ pub enum Syntax {
 
 impl Syntax {
     /// A body that is one variable and nothing else is a whole document, and is sent as it is.
-    pub fn of_body(content_type: &str, body: &str) -> Self {
+    pub(crate) fn of_body(content_type: &str, body: &str) -> Self {
         let media_type =
             content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
         match media_type.as_str() {
@@ -38,13 +38,13 @@ impl Syntax {
     }
 
     /// An argument with a space or a quote in it is taken for a statement or a script.
-    pub fn of_argument(argument: &str) -> Self {
+    pub(crate) fn of_argument(argument: &str) -> Self {
         let is_statement =
             argument.contains(|one: char| one.is_whitespace() || "'\"".contains(one));
         if is_statement { Self::of_stdin(argument) } else { Self::Text }
     }
 
-    pub fn of_stdin(text: &str) -> Self {
+    pub(crate) fn of_stdin(text: &str) -> Self {
         if is_whole(text) { Self::Text } else { Self::Unescapable }
     }
 }
@@ -93,7 +93,7 @@ pub fn render(template: &str, syntax: Syntax, variables: Variables<'_>) -> Resul
 }
 
 /// Whether a variable is made of Kubernetes' names and addresses, and so cannot hold arbitrary text.
-pub fn is_kubernetes_name(variable: &str) -> bool {
+pub(crate) fn is_kubernetes_name(variable: &str) -> bool {
     variable.starts_with("pod.") || ["member", "peers", "unit", "version"].contains(&variable)
 }
 

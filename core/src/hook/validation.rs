@@ -184,7 +184,7 @@ fn has_free_text(text: &str) -> bool {
 /// Refuses each step that puts a value among text that we cannot escape it for, unless the `stored`
 /// hook already has that step. A stored step fails only when it is run with a value that is not a plain
 /// word.
-pub fn check_new(field: &str, steps: &[Step], stored: &[Step], wrong: &mut Violations) {
+pub(crate) fn check_new(field: &str, steps: &[Step], stored: &[Step], wrong: &mut Violations) {
     for (i, step) in steps.iter().enumerate().filter(|(_, step)| !stored.contains(step)) {
         for Flaw { field: part, why } in unescaped(step) {
             wrong.add(format!("{field}[{i}].{part}"), why);

@@ -18,7 +18,7 @@ use crate::{
 ///
 /// A new name in the place of one that left the spec is taken for a rename and inherits its
 /// counts and records. If that guess is wrong the subset merely looks fuller until the recount.
-pub fn align(layout: &Layout, mut old: Vec<SubsetStatus>) -> Vec<SubsetStatus> {
+pub(crate) fn align(layout: &Layout, mut old: Vec<SubsetStatus>) -> Vec<SubsetStatus> {
     let mut aligned = Vec::with_capacity(layout.subsets.len());
     let names: Vec<_> = old.iter().map(|entry| entry.name.clone()).collect();
     for (i, subset) in layout.subsets.iter().enumerate() {
@@ -35,7 +35,7 @@ pub fn align(layout: &Layout, mut old: Vec<SubsetStatus>) -> Vec<SubsetStatus> {
 }
 
 /// Sets `missingReplicas`, which we write and never read, for a workload of `size` pods.
-pub fn set_missing(layout: &Layout, entries: &mut [SubsetStatus], size: u64) {
+pub(crate) fn set_missing(layout: &Layout, entries: &mut [SubsetStatus], size: u64) {
     for (i, entry) in entries.iter_mut().enumerate() {
         let room = layout.sequence.cap(i, size).map(|cap| cap.saturating_sub(entry.occupancy()));
         entry.missing_replicas = room.map_or(-1, to_i32);

@@ -49,7 +49,7 @@ pub fn merge(
 }
 
 /// Merges under a `$setElementOrder` directive. Either list may be absent.
-pub fn merge_in_order(
+pub(crate) fn merge_in_order(
     live: Option<&[Value]>,
     patch: Option<&[Value]>,
     order: &[Value],

@@ -34,7 +34,8 @@ impl Kind {
     pub const BUILT_IN: [Self; 4] =
         [Self::Deployment, Self::ReplicaSet, Self::StatefulSet, Self::Job];
     /// The kinds that need their CRD, and no entry in the allow-list.
-    pub const WELL_KNOWN: [Self; 3] = [Self::CloneSet, Self::AdvancedStatefulSet, Self::Rollout];
+    pub(crate) const WELL_KNOWN: [Self; 3] =
+        [Self::CloneSet, Self::AdvancedStatefulSet, Self::Rollout];
 
     /// All the kinds that need no entry in the allow-list.
     pub fn known() -> impl Iterator<Item = Self> {
@@ -99,7 +100,7 @@ impl Kind {
     }
 
     /// Whether it makes its pods through one ReplicaSet per revision.
-    pub fn has_replica_sets(&self) -> bool {
+    pub(crate) fn has_replica_sets(&self) -> bool {
         matches!(self, Self::Deployment | Self::Rollout)
     }
 

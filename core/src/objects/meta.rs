@@ -115,7 +115,7 @@ impl Metadata {
         self.controller().is_some()
     }
 
-    pub fn has_owner_of_kind(&self, kind: &str) -> bool {
+    pub(crate) fn has_owner_of_kind(&self, kind: &str) -> bool {
         self.owner_references.iter().flatten().any(|owner| owner.kind == kind)
     }
 

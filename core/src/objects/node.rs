@@ -58,14 +58,14 @@ impl Node {
     }
 
     /// Whether a pod on it can be expected to stay.
-    pub fn is_in_service(&self, notices: &[String]) -> bool {
+    pub(crate) fn is_in_service(&self, notices: &[String]) -> bool {
         let is_leaving = self.taints.iter().any(|taint| REMOVAL_TAINTS.contains(&&*taint.key));
         self.usable && !is_leaving && !self.has_notice(notices)
     }
 
     /// Whether the node, if it were empty, would have room for a pod that requests this amount. The
     /// answer is yes for a resource that `allocatable` does not track.
-    pub fn has_room_for(&self, resource: &str, amount: f64) -> bool {
+    pub(crate) fn has_room_for(&self, resource: &str, amount: f64) -> bool {
         let has = self
             .allocatable
             .iter()
@@ -75,7 +75,7 @@ impl Node {
     }
 
     /// Whether the node meets every requirement. As in Kubernetes, an empty term matches nothing.
-    pub fn satisfies(&self, term: &NodeSelectorTerm) -> bool {
+    pub(crate) fn satisfies(&self, term: &NodeSelectorTerm) -> bool {
         let labels = term.match_expressions.iter().flatten();
         let fields = term.match_fields.iter().flatten();
         let mut results = labels
@@ -86,7 +86,7 @@ impl Node {
     }
 
     /// Whether these tolerations cover every taint that has one of these effects.
-    pub fn is_tolerated(&self, effects: &[&str], tolerations: &[&[Toleration]]) -> bool {
+    pub(crate) fn is_tolerated(&self, effects: &[&str], tolerations: &[&[Toleration]]) -> bool {
         let mut taints = self.taints.iter().filter(|taint| effects.contains(&&*taint.effect));
         taints.all(|taint| tolerations.iter().copied().flatten().any(|t| tolerates(t, taint)))
     }

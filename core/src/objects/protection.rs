@@ -60,7 +60,7 @@ impl Protection {
     }
 
     /// Whether the pod asks not to be evicted at this time.
-    pub fn applies_at(self, now: Timestamp) -> bool {
+    pub(crate) fn applies_at(self, now: Timestamp) -> bool {
         self.until.is_some_and(|until| now < until)
     }
 }

@@ -60,7 +60,7 @@ impl Workload {
     }
 
     /// How many of a StatefulSet's pods come before the one with this ordinal.
-    pub fn index_of(&self, ordinal: u64) -> Option<u64> {
+    pub(crate) fn index_of(&self, ordinal: u64) -> Option<u64> {
         let (mut index, mut counted_to) =
             (ordinal.checked_sub(self.first_ordinal)?, self.first_ordinal);
         for range in self.reserved.iter().filter(|range| *range.start() <= ordinal) {

@@ -168,7 +168,8 @@ mod tests {
                 (Retry::default(), Recoveries::default(), spread("-"));
             let layout = Arc::get_mut(spread.layout.as_mut().unwrap()).unwrap();
             (layout.is_fixed, layout.is_paused) = (is_fixed, is_paused);
-            let mut count = |probe: &Recoveries| (0..9).filter(|_| retry.nudges(probe, &spread)).count();
+            let mut count =
+                |probe: &Recoveries| (0..9).filter(|_| retry.nudges(probe, &spread)).count();
             let at_first = count(&probe);
             probe.note_role();
             let after_role = count(&probe);

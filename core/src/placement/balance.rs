@@ -99,7 +99,7 @@ pub fn constrain(pod: &mut Value, balance: &BalanceAcross, selector: &Selector, 
 
 /// Whether a pod or a template already has a constraint with the key and the `whenUnsatisfiable`
 /// that we would use.
-pub fn has_own(pod: &Value, balance: &BalanceAcross) -> bool {
+pub(crate) fn has_own(pod: &Value, balance: &BalanceAcross) -> bool {
     has_constraint(
         pod,
         &balance.topology_key,

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// The revision of the template that a CloneSet's pod was made from, or has been updated to.
-pub fn template_revision(pod: &Pod) -> Option<&str> {
+pub(crate) fn template_revision(pod: &Pod) -> Option<&str> {
     let revision = pod.labels.get("controller-revision-hash");
     if pod.owner_kind() == Some(&Kind::CloneSet) { revision.map(String::as_str) } else { None }
 }

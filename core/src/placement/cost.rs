@@ -24,11 +24,11 @@ const SLOTLESS_BASE: i32 = 750_000;
 pub const LOWEST: i32 = -i32::MAX;
 
 /// The cost of an old pod that is kept last in a rollout. It is above every other cost.
-pub const KEPT_LAST: i32 = RANK_BASE;
+pub(crate) const KEPT_LAST: i32 = RANK_BASE;
 
 /// The cost of an old pod that a rollout should remove next, to make room for a new pod. It is
 /// below every rank.
-pub const GIVES_WAY: i32 = -RANK_BASE;
+pub(crate) const GIVES_WAY: i32 = -RANK_BASE;
 
 /// Whether owners of this kind read deletion costs.
 pub fn applies_to(owner: &Kind) -> bool {
@@ -68,7 +68,7 @@ pub fn annotations(cost: i32, own: Option<i32>) -> [(String, Value); 3] {
 /// Redistributes the costs of one subset's pods, so that the pods are deleted in the order of the
 /// costs that their workload gave them. Pods whose own costs are equal keep their order in `pods`,
 /// which starts with the first pod to be deleted.
-pub fn redistribute(pods: &mut [(&Pod, i32)]) {
+pub(crate) fn redistribute(pods: &mut [(&Pod, i32)]) {
     let own = |pod: &Pod| pod.own_cost.unwrap_or(0);
     let mut costs: Vec<_> = pods.iter().map(|(_, cost)| *cost).collect();
     costs.sort_unstable();
@@ -104,11 +104,11 @@ pub fn of_slot(layout: &Layout, subset: usize, nth: u64) -> i32 {
     }
 }
 
-pub fn of_surplus(subset: usize) -> i32 {
+pub(crate) fn of_surplus(subset: usize) -> i32 {
     -STEP * (to_i32(subset as u64) + 1)
 }
 
-pub fn of_unplaced(layout: &Layout) -> i32 {
+pub(crate) fn of_unplaced(layout: &Layout) -> i32 {
     -STEP * (to_i32(layout.subsets.len() as u64) + 1)
 }
 

@@ -14,7 +14,7 @@ use crate::{
 
 /// The labels that owners add to each pod, beyond the template's labels, to identify the pod's
 /// revision.
-pub const REVISION_LABELS: [&str; 3] =
+pub(crate) const REVISION_LABELS: [&str; 3] =
     ["pod-template-hash", "rollouts-pod-template-hash", "controller-revision-hash"];
 
 /// Reverts the label changes that would separate a pod from its owner, and returns the keys of

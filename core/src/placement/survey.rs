@@ -163,7 +163,7 @@ impl<'pod> Revision<'pod> {
     }
 
     /// The subsets that have fewer members than they should.
-    pub fn lacking(&self) -> impl Iterator<Item = usize> {
+    pub(crate) fn lacking(&self) -> impl Iterator<Item = usize> {
         (0..self.members.len()).filter(|&i| (self.members[i].len() as u64) < self.wanted[i])
     }
 

@@ -16,7 +16,7 @@ impl RebalancerStatus {
     ///
     /// If the autoscaler might count even a single extra pod, one move is tried. If the workload's size
     /// then grows, no more moves follow.
-    pub fn headroom(
+    pub(crate) fn headroom(
         &mut self,
         autoscalers: &[Value],
         target: &Target,

@@ -24,7 +24,7 @@ pub(super) const MAX_CONCURRENT_MOVES: u64 = 100;
 /// The setback of a surge whose hook never passed. Only the hook's author can mend that, so the
 /// Rebalancer is not `Ready` during the backoff. The status has no field for the kind of a setback, so
 /// `lastSetback` is compared with this text, which must not change.
-pub const DRAIN_TIMED_OUT: &str = "its drain hook timed out";
+pub(crate) const DRAIN_TIMED_OUT: &str = "its drain hook timed out";
 
 /// How a move has ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,7 +36,7 @@ pub enum Ending<'a> {
 }
 
 impl RebalancerStatus {
-    pub fn is_completed(&self) -> bool {
+    pub(crate) fn is_completed(&self) -> bool {
         self.phase == Some(RebalancerPhase::Completed)
     }
 
@@ -44,7 +44,7 @@ impl RebalancerStatus {
         self.drain.iter().chain(&self.more_drains)
     }
 
-    pub fn take_drains(&mut self) -> Vec<Drain> {
+    pub(crate) fn take_drains(&mut self) -> Vec<Drain> {
         self.drain.take().into_iter().chain(std::mem::take(&mut self.more_drains)).collect()
     }
 
@@ -100,7 +100,7 @@ impl RebalancerStatus {
     }
 
     /// Whether a surge moves the pod with this UID.
-    pub fn is_surging(&self, uid: &str) -> bool {
+    pub(crate) fn is_surging(&self, uid: &str) -> bool {
         self.surging().any(|one| one.uid == uid)
     }
 
@@ -114,7 +114,7 @@ impl RebalancerStatus {
 
     /// Forgets the streak and the setbacks. Once the workload is in shape, later moves have nothing to
     /// do with the moves so far.
-    pub fn start_afresh(&mut self) {
+    pub(crate) fn start_afresh(&mut self) {
         (self.setbacks, self.not_before, self.streak, self.ready_before) = (None, None, None, None);
         (self.last_setback, self.autoscaled_size) = (None, None);
     }

@@ -18,7 +18,7 @@ impl RebalancerSpec {
     }
 
     /// Whether this handover leads to a workload that the other retires.
-    pub fn feeds(&self, other: &Self) -> bool {
+    pub(crate) fn feeds(&self, other: &Self) -> bool {
         let both = self.handover.as_ref().zip(other.handover.as_ref());
         both.is_some_and(|(first, second)| first.to == second.from)
     }

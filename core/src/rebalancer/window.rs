@@ -58,7 +58,7 @@ impl Window {
 }
 
 /// When the next window opens. `None` if a window is open now, or if there are no windows.
-pub fn next_opening(windows: &[Window], now: Timestamp) -> Option<Timestamp> {
+pub(crate) fn next_opening(windows: &[Window], now: Timestamp) -> Option<Timestamp> {
     let opening = |window: &Window| {
         let (openings, duration) = window.parse().ok()?;
         Some(openings.find_next(now.checked_sub(duration).ok()?).ok()?.timestamp())

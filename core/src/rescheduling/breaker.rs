@@ -72,7 +72,7 @@ impl Breaker {
     }
 
     /// Closes the subset, or closes it anew after a failed probe. Returns whether it did either.
-    pub fn trip(&mut self, facts: &Facts<'_, '_>, failure: &Failure<'_, '_>) -> bool {
+    pub(crate) fn trip(&mut self, facts: &Facts<'_, '_>, failure: &Failure<'_, '_>) -> bool {
         let closure = Closure {
             condition: SubsetCondition::new(failure.why.clone(), facts.alarm.now),
             probe: Probe::NotYet,
@@ -88,7 +88,7 @@ impl Breaker {
         true
     }
 
-    pub fn withdraw_probe(&mut self) {
+    pub(crate) fn withdraw_probe(&mut self) {
         for closure in self.closures.values_mut().filter(|one| one.probe == Probe::Allowed) {
             closure.probe = Probe::NotYet;
         }
@@ -97,7 +97,7 @@ impl Breaker {
     /// Allows a probe when one is due, and reopens the subset once a pod has got a node there.
     ///
     /// `stranded` are the pods whose wait is over and that have no other subset to go to.
-    pub fn recover(
+    pub(crate) fn recover(
         &mut self,
         facts: &Facts<'_, '_>,
         waits: &Waits,

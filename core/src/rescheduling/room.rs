@@ -69,7 +69,7 @@ impl Room {
 
     /// Starts afresh after a closure. If the subset closed early, its autoscaler has not had a whole
     /// wait to add a node, so a probe is worth a try at once.
-    pub fn note_closure(&mut self, is_early: bool) {
+    pub(crate) fn note_closure(&mut self, is_early: bool) {
         (self.has_news, self.is_proven, self.probe_missing_since) = (is_early, false, None);
     }
 }

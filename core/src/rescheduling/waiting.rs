@@ -135,7 +135,7 @@ impl Waits {
 
     /// Like `since`, but it includes the waits of the pods that we deleted before this pod, if no pod
     /// has got a node since.
-    pub fn stalled_since(&self, layout: &Layout, pod: &Pod) -> Option<Timestamp> {
+    pub(crate) fn stalled_since(&self, layout: &Layout, pod: &Pod) -> Option<Timestamp> {
         let displaced = self.displaced.get(layout.revision_of(pod));
         let (own, earlier) = (self.since(pod)?, displaced.and_then(|one| one.stalled_since));
         Some(earlier.map_or(own, |earlier| earlier.min(own)))

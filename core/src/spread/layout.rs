@@ -162,7 +162,7 @@ impl Layout {
     }
 
     /// The revision that the ledger counts this owner's pods under.
-    pub fn revision_made_by<'a>(&self, owner: &'a Workload) -> &'a str {
+    pub(crate) fn revision_made_by<'a>(&self, owner: &'a Workload) -> &'a str {
         if self.target.kind.is_cron_job() { &owner.id.name } else { &owner.revision }
     }
 
@@ -179,7 +179,7 @@ impl Layout {
     }
 
     /// Whether the target may have pods that the filter leaves out.
-    pub fn is_filtered(&self) -> bool {
+    pub(crate) fn is_filtered(&self) -> bool {
         !self.selector.selects_all()
     }
 
@@ -211,13 +211,13 @@ impl Layout {
     }
 
     /// The required terms of the subsets that are closed by hand.
-    pub fn closed_terms(&self) -> impl Iterator<Item = &NodeSelectorTerm> {
+    pub(crate) fn closed_terms(&self) -> impl Iterator<Item = &NodeSelectorTerm> {
         self.subsets.iter().filter(|subset| subset.is_closed()).filter_map(Subset::required)
     }
 
     /// A hash of the rules that keep an unplaced pod off the nodes of [`Self::closed_terms`].
     /// `None` if there are no such terms.
-    pub fn keep_off_hash(&self) -> Option<u64> {
+    pub(crate) fn keep_off_hash(&self) -> Option<u64> {
         let terms: Vec<_> = self.closed_terms().collect();
         (!terms.is_empty()).then(|| stable_hash(&json!(terms).to_string()))
     }

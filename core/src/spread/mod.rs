@@ -15,9 +15,10 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+pub(crate) use self::origin::{generated_name, names_a_policy, short_name};
 pub use self::{
     layout::{Layout, Violation, Violations, stable_hash},
-    origin::{Grant, Origin, Switches, generated_name, names_a_policy, short_name},
+    origin::{Grant, Origin, Switches},
     sequence::{Cap, Limits, Sequence},
     strategy::{OnFailure, Strategy},
 };
@@ -69,7 +70,7 @@ impl Spread {
 
     /// Whether a team has taken this spread over while a SpreadPolicy still owns it. The policy
     /// must disown the spread, or deleting the policy would delete it.
-    pub fn needs_disowning(&self) -> bool {
+    pub(crate) fn needs_disowning(&self) -> bool {
         self.is_dependent && !self.deleting && self.layout.is_ok() && self.origin().is_none()
     }
 

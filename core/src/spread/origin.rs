@@ -105,7 +105,7 @@ impl Switches {
 }
 
 /// Whether the label [`marks::POLICY`] names the policy of an object, as opposed to opting out of all.
-pub fn names_a_policy(label: &str, grant: Option<&Grant>) -> bool {
+pub(crate) fn names_a_policy(label: &str, grant: Option<&Grant>) -> bool {
     !label.eq_ignore_ascii_case(marks::NO_POLICY)
         || grant.is_some_and(|grant| grant.policy == label)
 }
@@ -114,13 +114,13 @@ pub fn names_a_policy(label: &str, grant: Option<&Grant>) -> bool {
 ///
 /// The name does not mention the policy. When another policy takes the workload over, the spread
 /// and the marks on its pods therefore stay valid. The name must stay the same in every release.
-pub fn generated_name(target: &Target) -> String {
+pub(crate) fn generated_name(target: &Target) -> String {
     let kind = target.kind.name().to_lowercase();
     with_suffix(&target.name, &format!("-{kind}-{:08x}", short_hash(&target.to_string())))
 }
 
 /// An object's name, shortened with a hash if it is too long to be a label value.
-pub fn short_name(name: &str) -> String {
+pub(crate) fn short_name(name: &str) -> String {
     match name.len() {
         ..=LONGEST_NAME => name.into(),
         _ => with_suffix(name, &format!("-{:08x}", short_hash(name))),

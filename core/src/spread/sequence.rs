@@ -171,7 +171,7 @@ impl Sequence {
 
     /// Whether every subset has a percentage. If so, the open subsets divide a closed subset's
     /// share among them.
-    pub fn shares_closed_parts(&self) -> bool {
+    pub(crate) fn shares_closed_parts(&self) -> bool {
         self.limits.iter().all(|limits| matches!(limits.cap, Cap::Percent(_)))
     }
 }

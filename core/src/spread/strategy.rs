@@ -66,12 +66,12 @@ impl Strategy {
     }
 
     /// Whether no subset ever closes by itself.
-    pub fn always_waits(self) -> bool {
+    pub(crate) fn always_waits(self) -> bool {
         self.on_failure == OnFailure::Wait
     }
 
     /// Whether a subset that fails a pod closes, however many of the workload's pods are available.
-    pub fn always_moves(self) -> bool {
+    pub(crate) fn always_moves(self) -> bool {
         matches!(self.on_failure, OnFailure::Move | OnFailure::MoveOrUnplace)
     }
 

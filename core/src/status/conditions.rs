@@ -40,7 +40,7 @@ pub fn ready(
 
 /// `Ready` and `Balanced`, with a note if the spread is paused or a subset is closed by hand. Neither
 /// makes `Ready` false, because someone asked for it. A pause does make `Balanced` false.
-pub fn with_switches(
+pub(crate) fn with_switches(
     layout: &Layout,
     ready: Verdict<SpreadReason>,
     balanced: Verdict<BalanceReason>,
@@ -63,7 +63,7 @@ pub fn with_switches(
 }
 
 /// Whether a node would take a pod of every subset, or else the gravest reason why not.
-pub fn nodes_matched(layout: &Layout, fits: &[Fit]) -> Verdict<NodesReason> {
+pub(crate) fn nodes_matched(layout: &Layout, fits: &[Fit]) -> Verdict<NodesReason> {
     let mut unfit: Vec<_> = (0..fits.len()).filter_map(|i| unfit(layout, i, &fits[i])).collect();
     unfit.sort_by_key(|why| why.reason != NodesReason::SubsetCannotFit);
     let messages: Vec<_> = unfit.iter().map(|why| why.message.as_str()).collect();
@@ -74,7 +74,7 @@ pub fn nodes_matched(layout: &Layout, fits: &[Fit]) -> Verdict<NodesReason> {
 }
 
 /// Why a subset has no node for a pod, if it has none.
-pub fn unfit(layout: &Layout, subset: usize, fit: &Fit) -> Option<Verdict<NodesReason>> {
+pub(crate) fn unfit(layout: &Layout, subset: usize, fit: &Fit) -> Option<Verdict<NodesReason>> {
     let name = &layout.subsets[subset].name;
     Some(match fit {
         Fit::Fits => return None,
@@ -193,7 +193,10 @@ pub fn balanced(
 }
 
 /// The `Balanced` condition, given how many pods have a deletion cost that is out of date.
-pub fn with_ranks(balanced: Verdict<BalanceReason>, outdated: usize) -> Verdict<BalanceReason> {
+pub(crate) fn with_ranks(
+    balanced: Verdict<BalanceReason>,
+    outdated: usize,
+) -> Verdict<BalanceReason> {
     if outdated == 0 || !(balanced.holds || balanced.reason == BalanceReason::ShapeDrifted) {
         return balanced;
     }
@@ -212,7 +215,7 @@ pub fn fallen_back(layout: &Layout, revision: &Revision<'_>) -> Vec<(usize, usiz
 
 /// How many pods their volumes pin: a restart would bring them into shape, if their volumes could
 /// follow.
-pub fn pinned_by_volumes<'a>(
+pub(crate) fn pinned_by_volumes<'a>(
     revision: &Revision<'_>,
     barriers: impl Fn(&Pod) -> Option<&'a Barriers>,
 ) -> u64 {

@@ -41,7 +41,7 @@ pub fn balanced(survey: &Survey<'_>) -> Verdict<BalanceReason> {
 }
 
 /// Fills in what `kubectl get` shows.
-pub fn summarise(status: &mut WorkloadSpreadStatus, layout: &Layout, survey: &Survey<'_>) {
+pub(crate) fn summarise(status: &mut WorkloadSpreadStatus, layout: &Layout, survey: &Survey<'_>) {
     status.shape = Some(survey.shape(layout));
     status.target_replicas = Some(to_i32(survey.size));
     status.pending_pods = Some(to_i32(survey.pending().count() as u64));

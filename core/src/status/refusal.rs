@@ -65,7 +65,7 @@ fn words(
 
 /// Whether an owner that makes its pods in order is waiting for one of them to be ready. Such an owner
 /// is not trying to create any.
-pub fn awaits_a_pod<'a>(owner: &Workload, pods: impl Iterator<Item = &'a Pod>) -> bool {
+pub(crate) fn awaits_a_pod<'a>(owner: &Workload, pods: impl Iterator<Item = &'a Pod>) -> bool {
     let readiness = |pod: &Pod| Some((owner.index_of(pod.ordinal()?)?, pod.is_ready()));
     let pods: HashMap<_, _> = pods.filter_map(readiness).collect();
     owner.ordered && (0..).map_while(|index| pods.get(&index)).any(|is_ready| !is_ready)

@@ -97,7 +97,7 @@ pub fn conflict(layout: &Layout, pod: &UnplacedPod, size: u64) -> Option<String>
     })
 }
 
-pub fn warn_of_balance(layout: &Layout, context: Context<'_>, found: &mut Violations) {
+pub(crate) fn warn_of_balance(layout: &Layout, context: Context<'_>, found: &mut Violations) {
     let Some(across) = &layout.balance else { return };
     let (key, field) = (&across.topology_key, "spec.balanceAcross");
     let template = context.workload.and_then(template_of).unwrap_or(&Value::Null);

@@ -21,22 +21,21 @@ pub use self::{
     advice::{edit_warnings, warnings},
     arrival::arrival_warnings,
     extension::{Extension, Findings},
-    patch::{
-        check_pod_patch, check_quantities, template_of, warnings as pod_patch_warnings,
-        with_text_quantities,
-    },
-    scheduling::check_label_selector,
+    patch::{template_of, warnings as pod_patch_warnings},
     schema::conform,
     surprises::{dropped_nulls, fragile_nulls},
     target::check_target,
-    unknown::{typed, unknown_fields},
+    unknown::typed,
 };
 pub(crate) use self::{
     extension::{check_count, check_limit, check_name},
     fitness::conflict,
+    patch::{check_pod_patch, check_quantities, with_text_quantities},
     refusals::{check_patches, refusals},
+    scheduling::check_label_selector,
     surprises::LAST_APPLIED,
     target::check_selector,
+    unknown::unknown_fields,
 };
 use crate::{
     api::{StrategyType, Subset, WorkloadSpreadSpec},

@@ -31,7 +31,7 @@ const HASH_LABELS: [&str; 2] = ["pod-template-hash", "rollouts-pod-template-hash
 
 /// Tries the patch on the workload's template. If the template is not known, only the types of the
 /// patch's fields are checked.
-pub fn check_pod_patch(patch: &Value, workload: Option<&Value>) -> Result<(), String> {
+pub(crate) fn check_pod_patch(patch: &Value, workload: Option<&Value>) -> Result<(), String> {
     if patch.to_string().len() > MAX_KIB << 10 {
         return Err(format!(
             "is larger than {MAX_KIB} KiB; put what the subsets share in the template"
@@ -166,7 +166,7 @@ fn patched(mut template: Value, patch: &Value) -> Result<PodTemplateSpec, String
 
 /// Checks that every quantity parses. The pod type of k8s-openapi accepts any text as a quantity,
 /// but the API server does not.
-pub fn check_quantities(value: &Value, path: &str, is_quantity: bool) -> Result<(), String> {
+pub(crate) fn check_quantities(value: &Value, path: &str, is_quantity: bool) -> Result<(), String> {
     match value {
         Value::String(text) if is_quantity && quantity::parse(text.trim()).is_none() => {
             let path = path.trim_start_matches('.');
@@ -187,7 +187,7 @@ pub fn check_quantities(value: &Value, path: &str, is_quantity: bool) -> Result<
 
 /// Turns numeric quantities into strings. Kubernetes reads `cpu: 1` as the quantity `"1"`, but the
 /// pod type of k8s-openapi accepts only the string.
-pub fn with_text_quantities(mut value: Value) -> Value {
+pub(crate) fn with_text_quantities(mut value: Value) -> Value {
     fn visit(value: &mut Value, quantity: bool) {
         match value {
             Value::Number(number) if quantity => *value = json!(number.to_string()),

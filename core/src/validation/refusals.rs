@@ -25,7 +25,7 @@ pub fn refusals(subsets: &[Subset], context: Context<'_>) -> Violations {
 }
 
 /// The patches that cannot be merged into this workload's pods, or that take those from their owner.
-pub fn check_patches(subsets: &[Subset], workload: Option<&Value>) -> Violations {
+pub(crate) fn check_patches(subsets: &[Subset], workload: Option<&Value>) -> Violations {
     by_subset(subsets, |subset| Vec::from_iter(patch_error(subset, workload)))
 }
 

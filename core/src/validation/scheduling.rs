@@ -14,7 +14,7 @@ use crate::{
     spread::Violations,
 };
 
-pub fn check_subset(subset: &Subset, field: &str, wrong: &mut Violations) {
+pub(crate) fn check_subset(subset: &Subset, field: &str, wrong: &mut Violations) {
     let required = [
         ("requiredNodeSelectorTerm", &subset.required_node_selector_term),
         ("requiredNodeSelector", &subset.required_node_selector),
@@ -41,7 +41,7 @@ pub fn check_subset(subset: &Subset, field: &str, wrong: &mut Violations) {
     }
 }
 
-pub fn check_label_selector(selector: &LabelSelector, field: &str, wrong: &mut Violations) {
+pub(crate) fn check_label_selector(selector: &LabelSelector, field: &str, wrong: &mut Violations) {
     let labels = selector.match_labels.iter().flatten();
     let labels = labels.map(|(key, value)| (key, std::slice::from_ref(value)));
     let expressions = selector.match_expressions.iter().flatten();

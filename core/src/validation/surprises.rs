@@ -12,7 +12,7 @@ use crate::{
     placement::inject,
 };
 
-pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+pub(crate) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 const REQUIRED_TERMS: &str =
     "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
 const PREFERRED_TERMS: &str =
@@ -32,7 +32,7 @@ const MAPS: [&str; 9] = [
 
 /// Reports the settings of a subset or of its patch that would have no effect on a pod of this
 /// template.
-pub fn without_effect(subset: &Subset, patch: &Value, template: &Value) -> Vec<String> {
+pub(crate) fn without_effect(subset: &Subset, patch: &Value, template: &Value) -> Vec<String> {
     let mut found = overridden(subset, patch);
     if patch["metadata"]["annotations"][marks::DELETION_COST].is_string() {
         found

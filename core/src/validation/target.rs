@@ -54,7 +54,7 @@ pub fn check_target(
 
 /// Explains the problem if a workload's selector rules out the label that marks a pod as checked. The
 /// admission policy holds every pod that lacks that label.
-pub fn check_selector(workload: &Value) -> Option<String> {
+pub(crate) fn check_selector(workload: &Value) -> Option<String> {
     let mut labels = Labels::deserialize(&template_of(workload)?["metadata"]["labels"]).ok()?;
     let Workload { selector, .. } = Workload::deserialize(workload).ok()?;
     let selects_template = selector.matches(&labels);

@@ -13,7 +13,7 @@ pub fn typed<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
 
 /// The paths of the fields in `value` that the type `T` does not have. Empty if `value` cannot be
 /// read as a `T` at all.
-pub fn unknown_fields<T: Serialize + DeserializeOwned>(value: &Value) -> Vec<String> {
+pub(crate) fn unknown_fields<T: Serialize + DeserializeOwned>(value: &Value) -> Vec<String> {
     let mut unknown = Vec::new();
     if let Ok(known) = typed::<T>(value)
         .and_then(|known| serde_json::to_value(known).map_err(|error| error.to_string()))

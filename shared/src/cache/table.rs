@@ -32,11 +32,11 @@ struct Entry<T> {
 }
 
 impl Seen {
-    pub fn in_list(list: u32) -> Self {
+    pub(crate) fn in_list(list: u32) -> Self {
         Self { list, is_listed: true }
     }
 
-    pub fn beside_list(list: u32) -> Self {
+    pub(crate) fn beside_list(list: u32) -> Self {
         Self { list, is_listed: false }
     }
 }
@@ -80,7 +80,7 @@ impl<T: Row> Table<T> {
     }
 
     /// Removes an object, unless a later version of it is known.
-    pub fn remove_as_of(&mut self, object: &T) -> Option<Diff<T>> {
+    pub(crate) fn remove_as_of(&mut self, object: &T) -> Option<Diff<T>> {
         self.get(object.id()).filter(|known| known.version() <= object.version())?;
         Some(Diff { old: self.remove(object.id()), new: None })
     }
@@ -92,7 +92,7 @@ impl<T: Row> Table<T> {
         stale.iter().map(|object| Diff { old: self.remove(object.id()), new: None }).collect()
     }
 
-    pub fn retain_in(&mut self, namespace: &str, keep: impl Fn(&T) -> bool) {
+    pub(crate) fn retain_in(&mut self, namespace: &str, keep: impl Fn(&T) -> bool) {
         let unwanted: Vec<_> =
             self.all_in(namespace).filter(|object| !keep(object)).cloned().collect();
         for object in unwanted {

@@ -19,7 +19,7 @@ pub struct Node {
 }
 
 /// The documents that are not empty.
-pub fn documents(text: &str) -> Result<Vec<Node>, Box<serde_saphyr::Error>> {
+pub(crate) fn documents(text: &str) -> Result<Vec<Node>, Box<serde_saphyr::Error>> {
     // JSON objects may follow one another, as `jq` prints them, which YAML does not allow.
     if let Ok(documents) = serde_json::Deserializer::from_str(text).into_iter().collect() {
         return Ok(documents);
@@ -47,7 +47,7 @@ pub fn documents(text: &str) -> Result<Vec<Node>, Box<serde_saphyr::Error>> {
 }
 
 /// If the text was refused for exceeding a limit, describes that limit.
-pub fn passed_limit(error: &serde_saphyr::Error) -> Option<String> {
+pub(crate) fn passed_limit(error: &serde_saphyr::Error) -> Option<String> {
     let breach = match error.without_snippet() {
         serde_saphyr::Error::Budget { breach, .. } => breach,
         serde_saphyr::Error::AliasError { error, .. } => return passed_limit(error),

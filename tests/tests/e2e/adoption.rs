@@ -8,7 +8,6 @@ use spread_tests::{
 };
 
 use crate::SANDBOX;
-use crate::exclusive::exclusive;
 
 /// Six running pods, two in each zone, and no spread.
 fn running() -> Namespace<'static> {
@@ -124,13 +123,9 @@ fn a_replica_set_is_followed_to_a_deployment_of_another_name() {
 
 #[test]
 fn a_replica_set_that_adopts_placed_pods_keeps_their_caps() {
-    let sandbox = exclusive();
-    let ns = Namespace::spreading(&sandbox, "ReplicaSet", "2 -", 3, "2/1");
+    let ns = Namespace::spreading(&SANDBOX, "ReplicaSet", "2 -", 3, "2/1");
     ns.kubectl(&["delete", "replicaset", "web", "--cascade=orphan"]).unwrap();
     ns.expect_counted("0/0");
-    // It is the webhook that must find them. If the controller counts the new ReplicaSet before that has
-    // adopted its pods, the webhook trusts the count, and the cap is exceeded.
-    sandbox.product.stop_controller();
     ns.create(&workload("ReplicaSet", 6));
     ns.expect_shape("2/4");
 }

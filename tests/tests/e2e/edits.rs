@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use spread_tests::{
     Namespace, eventually,
-    manifests::{spread, subsets, workload},
+    manifests::{spread, subsets, with, workload},
 };
 
 use crate::SANDBOX;
@@ -91,4 +91,13 @@ fn the_pods_of_a_subset_removed_in_mid_burst_go_first() {
     ns.expect_shape(&format!("25/{} and {strays} elsewhere", 35 - strays));
     ns.scale("Deployment", 60 - strays as u64);
     ns.expect_shape(&format!("25/{}", 35 - strays));
+}
+
+#[test]
+fn a_spread_that_is_made_again_for_a_successor_with_the_same_selector_settles() {
+    let ns = Namespace::spreading(&SANDBOX, "Deployment", "1 -", 2, "1/1");
+    ns.delete("WorkloadSpread", "web");
+    ns.create(&with(workload("Deployment", 0), json!({"metadata": {"name": "next"}})));
+    ns.create(&with(spread("Deployment", "1 -"), json!({"spec": {"targetRef": {"name": "next"}}})));
+    ns.expect("WorkloadSpread", "/status/observedGeneration", json!(1));
 }

@@ -9,8 +9,7 @@ use spread_tests::{
     sandbox::Product,
 };
 
-use crate::SANDBOX;
-use crate::exclusive::exclusive;
+use crate::{SANDBOX, exclusive::exclusive};
 
 pub fn install_crd(sandbox: &Sandbox, api_version: &str, kind: &str, subresources: Value) {
     let ((group, version), plural) =

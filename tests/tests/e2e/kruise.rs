@@ -146,7 +146,8 @@ fn what_kruise_left_is_taken_over_beside_a_malformed_spread() {
     let (api, product) = (&sandbox.api, &sandbox.product);
     product.stop_controller();
     api.delete(VALIDATING).unwrap();
-    api.patch(CRD, &without_our_additions(api.get(CRD).unwrap())).unwrap();
+    let ours = api.get(CRD).unwrap();
+    api.patch(CRD, &without_our_additions(ours.clone())).unwrap();
     let ns = Namespace::new(&sandbox);
     eventually("the CRD to prune, and a malformed spread to be stored", || {
         let mut malformed = named_spread("malformed", "Deployment", "1..-");
@@ -222,6 +223,10 @@ fn what_kruise_left_is_taken_over_beside_a_malformed_spread() {
             .map(|name| controller.metric(name, &[&ns.name, "subset=\"a\""])),
         [4.0, 0.0]
     );
+
+    // Once our CRD is back, so are the conditions, without a restart or a change to the spread.
+    api.patch(CRD, &json!({"spec": {"versions": ours["spec"]["versions"]}})).unwrap();
+    ns.expect_condition("WorkloadSpread", "Ready", "Placing", "");
 }
 
 /// On a CRD as Kruise has it since it stores v1beta1.

@@ -17,6 +17,7 @@ mod fleet;
 mod kinds;
 mod kruise;
 mod lifecycle;
+mod messages;
 mod outage;
 mod placement;
 mod plugin;

@@ -20,9 +20,9 @@ use spread_tests::{
     variable,
 };
 
-use crate::exclusive::{Exclusive, exclusive};
 use crate::{
     awaiting::{awaiting, back_off},
+    exclusive::{Exclusive, exclusive},
     stress::try_pod_of,
 };
 

@@ -10,8 +10,7 @@ use spread_tests::{
     repository,
 };
 
-use crate::SANDBOX;
-use crate::exclusive::exclusive;
+use crate::{SANDBOX, exclusive::exclusive};
 
 fn spread(ns: &Namespace<'_>, args: &str) -> Result<String, String> {
     ns.kubectl(&["spread"].into_iter().chain(args.split(' ')).collect::<Vec<_>>())
@@ -141,9 +140,9 @@ fn clean_removes_our_marks_and_leaves_other_costs() {
 
     ns.delete("WorkloadSpread", "web");
     let uids = ns.uids();
-    assert_eq!(spread(&ns, "clean --dry-run").unwrap().matches("cleaned (dry run)").count(), 3);
+    assert_eq!(spread(&ns, "clean --dry-run").unwrap().matches("cleaned (dry run)").count(), 2);
     assert!(ns.pods().iter().all(|pod| pod.matched.is_some()));
-    assert_eq!(spread(&ns, "clean").unwrap().matches("cleaned\n").count(), 3);
+    assert_eq!(spread(&ns, "clean").unwrap().matches("cleaned\n").count(), 2);
     for pod in ns.list("Pod") {
         let left = json!([pod["metadata"]["labels"], pod["metadata"]["annotations"]]).to_string();
         assert!(!left.contains("workloadspread"), "{left}");

@@ -34,7 +34,7 @@ fn restore(release: &str, first: usize, namespaces: &[Namespace<'_>]) {
         let count = own.iter().filter(|object| object["kind"] == "Pod").count();
         eventually_eq("the pods, and those with an owner", [count; 2], || {
             let pods = ns.pods();
-            [pods.len(), pods.iter().filter(|pod| pod.owned || pod.released.is_some()).count()]
+            [pods.len(), pods.iter().filter(|pod| pod.owned || pod.detached.is_some()).count()]
         });
     }
 }

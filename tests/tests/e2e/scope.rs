@@ -11,8 +11,7 @@ use spread_tests::{
     sandbox::{Cluster, Options, Product, helm},
 };
 
-use crate::SANDBOX;
-use crate::exclusive::exclusive;
+use crate::{SANDBOX, exclusive::exclusive};
 
 const GROUP: &str = "/apis/admissionregistration.k8s.io/v1";
 const MUTATING: &str = "mutatingwebhookconfigurations/00-workload-spread-webhook";
@@ -171,12 +170,15 @@ fn held_pods_are_retried_when_a_deleted_configuration_is_restored() {
 }
 
 #[test]
-fn a_pod_without_an_owner_is_spared_the_policy_only_beside_many_spreads() {
+fn a_pod_that_is_not_ours_is_labelled_only_beside_many_spreads() {
     let ns = Namespace::new(&SANDBOX);
-    let is_checked = || ns.create(&bare_pod())["metadata"]["labels"][marks::CHECKED].is_string();
+    let is_checked = || {
+        let pods = [ns.create(&bare_pod()), crate::stress::try_pod_of(&ns, "unrelated").unwrap()];
+        pods.map(|pod| pod["metadata"]["labels"][marks::CHECKED].is_string())
+    };
     let add = |i| drop(ns.create(&named_spread(&format!("app-{i}"), "Deployment", "-")));
     (0..8).for_each(add);
-    assert!(!is_checked());
+    assert_eq!(is_checked(), [false; 2]);
     add(8);
-    eventually_eq("the label", true, is_checked);
+    eventually_eq("the labels", [true; 2], is_checked);
 }

@@ -47,9 +47,9 @@ impl Admission {
         match self.admit_pod(request, pod, deadline).await? {
             // A surge's replacement may exist only once we have compared it with its ReplicaSet's template.
             Admitted::Unchecked(why) if is_replacement => Err(Refusal::unavailable(why)),
-            Admitted::Unrelated(_) if is_replacement => {
-                Err(Refusal::forbidden("no WorkloadSpread places the pod that this one replaces".into()))
-            }
+            Admitted::Unrelated(_) if is_replacement => Err(Refusal::forbidden(
+                "no WorkloadSpread places the pod that this one replaces".into(),
+            )),
             admitted => Ok(admitted),
         }
     }

@@ -292,7 +292,11 @@ impl Batch<'_> {
         // by hand may even be adopting orphans, which its status does not show yet.
         let may_have_pods = self.owner.counted > 0 || self.owner.owner.is_none();
         let uncounted = !self.spread.is_counted() || (!is_known_revision && may_have_pods);
-        uncounted || total + self.real_creates() > self.owner.wants
+        // Until such a ReplicaSet has reported its pods, the controller may have counted it without the
+        // orphans that it adopts.
+        let may_be_adopting =
+            *self.kind == Kind::ReplicaSet && self.owner.owner.is_none() && self.owner.counted == 0;
+        uncounted || may_be_adopting || total + self.real_creates() > self.owner.wants
     }
 
     /// Whether a slot may have come free, or pods that are in no subset may hide an overcount.

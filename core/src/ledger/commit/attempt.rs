@@ -61,7 +61,7 @@ pub struct Outcome {
 type Next = Step<Attempt, Outcome>;
 
 impl Outcome {
-    pub fn for_all(pending: &Pending, answer: Option<Answer>) -> Self {
+    pub(crate) fn for_all(pending: &Pending, answer: Option<Answer>) -> Self {
         Self { answers: vec![answer; pending.admissions.len()], needs: Vec::new() }
     }
 }

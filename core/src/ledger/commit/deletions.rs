@@ -71,7 +71,7 @@ impl Deletions {
 
     /// Whether the deletions get a write of their own now. When a quiet period ends, a longer one
     /// begins, in case the write fails or is not made.
-    pub fn take_due(&mut self, spread: Option<&Spread>, now: Instant) -> bool {
+    pub(crate) fn take_due(&mut self, spread: Option<&Spread>, now: Instant) -> bool {
         let Some(due) = self.due.take_if(|due| due.at <= now) else { return false };
         let Some(spread) = spread.filter(|_| !self.pending.is_empty()) else {
             self.clear();

@@ -40,7 +40,7 @@ impl Records {
         }
     }
 
-    pub fn ages(&self, now: Instant) -> HashMap<String, Duration> {
+    pub(crate) fn ages(&self, now: Instant) -> HashMap<String, Duration> {
         self.known.iter().map(|(key, record)| (key.clone(), now - record.first_seen)).collect()
     }
 
@@ -53,7 +53,7 @@ impl Records {
     }
 
     /// Whether many records have stayed longer than a running controller would have left them.
-    pub fn are_worth_a_list(&self, now: Instant) -> bool {
+    pub(crate) fn are_worth_a_list(&self, now: Instant) -> bool {
         let is_doubtful = |record: &&Record| !record.had_pod && now - record.first_seen >= TRIM;
         self.known.values().filter(is_doubtful).count() >= WORTH_A_LIST
     }
@@ -62,7 +62,7 @@ impl Records {
     ///
     /// No pod can come for a deleting record, in a revision that has ended, after the record's pod
     /// has been seen, or after a record lifetime.
-    pub fn find_dead(
+    pub(crate) fn find_dead(
         &mut self,
         status: &WorkloadSpreadStatus,
         ended_revisions: &BTreeSet<String>,

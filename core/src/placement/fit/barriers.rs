@@ -198,13 +198,13 @@ impl Barriers {
     }
 
     /// Whether the pod can reach its volumes in some subset, but could not if it were unplaced.
-    pub fn needs_subset(&self) -> bool {
+    pub(crate) fn needs_subset(&self) -> bool {
         self.needs_subset
     }
 
     /// Whether a volume pins the pod: it keeps the pod out of some subset, or makes the pod need a
     /// subset.
-    pub fn is_pinned_by_volume(&self) -> bool {
+    pub(crate) fn is_pinned_by_volume(&self) -> bool {
         self.is_pinned_by_volume
     }
 }

@@ -36,7 +36,7 @@ pub enum Source {
 }
 
 impl Clause {
-    pub fn is_met_by(&self, node: &Node) -> bool {
+    pub(crate) fn is_met_by(&self, node: &Node) -> bool {
         self.terms.iter().any(|term| node.satisfies(term))
     }
 
@@ -47,7 +47,7 @@ impl Clause {
 
 /// Finds a single clause, or else a pair, for which `is_wrong` is true, and otherwise returns all
 /// the clauses. `None` if `is_wrong` is false for all the clauses together.
-pub fn smallest_failing(
+pub(crate) fn smallest_failing(
     clauses: &[Clause],
     is_wrong: impl Fn(&[&Clause]) -> bool,
 ) -> Option<Vec<&Clause>> {
@@ -63,13 +63,16 @@ pub fn smallest_failing(
 }
 
 /// Whether some node, existing or not, could meet all these clauses.
-pub fn are_compatible(clauses: &[&Clause]) -> bool {
+pub(crate) fn are_compatible(clauses: &[&Clause]) -> bool {
     alternatives(clauses).is_none_or(|ways| !ways.is_empty())
 }
 
 /// The values of the label `key` that a node which meets these clauses can have. `None` if the
 /// clauses do not limit the label to a list, or are too many to search.
-pub fn possible_values<'a>(clauses: &[&'a Clause], key: &str) -> Option<BTreeSet<&'a String>> {
+pub(crate) fn possible_values<'a>(
+    clauses: &[&'a Clause],
+    key: &str,
+) -> Option<BTreeSet<&'a String>> {
     let mut values = BTreeSet::new();
     for way in alternatives(clauses)? {
         values.extend(listed_values(&about(&way, key))?);
@@ -127,7 +130,9 @@ fn listed_values<'a>(all: &[&'a NodeSelectorRequirement]) -> Option<Vec<&'a Stri
     Some(listing.values.iter().flatten().filter(meets_all).collect())
 }
 
-pub fn requirements(term: &NodeSelectorTerm) -> impl Iterator<Item = &NodeSelectorRequirement> {
+pub(crate) fn requirements(
+    term: &NodeSelectorTerm,
+) -> impl Iterator<Item = &NodeSelectorRequirement> {
     term.match_expressions.iter().chain(&term.match_fields).flatten()
 }
 

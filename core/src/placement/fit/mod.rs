@@ -109,7 +109,7 @@ impl Needs {
     }
 
     /// Why no node could ever take the pod, whatever nodes there are.
-    pub fn contradiction(&self) -> Option<String> {
+    pub(crate) fn contradiction(&self) -> Option<String> {
         // A pod with a `nodeName` bypasses the scheduler, so it cannot wait for a node of its
         // subset. If the named node does not meet the subset's rules, the kubelet fails the pod,
         // and then each of its replacements.

@@ -54,7 +54,7 @@ impl Requests {
     }
 
     /// The first resource of which the node would have too little, even if it were empty.
-    pub fn lacking_on(&self, node: &Node) -> Option<&str> {
+    pub(crate) fn lacking_on(&self, node: &Node) -> Option<&str> {
         let lacking = self.0.iter().find(|(name, amount)| !node.has_room_for(name, **amount));
         lacking.map(|(name, _)| name.as_str())
     }

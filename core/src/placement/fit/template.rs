@@ -67,7 +67,7 @@ impl TemplateFit {
 
     /// Whether the node, if it were empty, would admit and have room for a pod of the subset
     /// `place`. `None` stands for an unplaced pod.
-    pub fn would_take(&self, place: Option<usize>, node: &Node) -> bool {
+    pub(crate) fn would_take(&self, place: Option<usize>, node: &Node) -> bool {
         let (needs, requests) = match place {
             Some(subset) => (&self.needs[subset], &self.requests[subset]),
             None => (&self.unplaced_needs, &self.unplaced_requests),

@@ -105,7 +105,7 @@ impl<'a> Openings<'a> {
         openings
     }
 
-    pub fn allows_a_probe(&self) -> bool {
+    pub(crate) fn allows_a_probe(&self) -> bool {
         self.probes.contains(&true)
     }
 

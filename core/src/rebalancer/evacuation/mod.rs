@@ -189,13 +189,13 @@ impl RebalancerStatus {
     }
 
     /// Whether any pod is wanted off its node. No move for the shape starts then.
-    pub fn is_evacuating(&self, pods: &[&Pod], demand: Demand<'_>) -> bool {
+    pub(crate) fn is_evacuating(&self, pods: &[&Pod], demand: Demand<'_>) -> bool {
         pods.iter()
             .any(|pod| self.evacuations.get(&pod.id.name).is_some_and(|one| demand.wants(one, pod)))
     }
 
     /// Notes that an evacuation's move has ended while its pod stays.
-    pub fn retry_evacuation(&mut self, one: &SurgeMove, now: Timestamp) {
+    pub(crate) fn retry_evacuation(&mut self, one: &SurgeMove, now: Timestamp) {
         let Some(evacuation) = self.evacuations.get_mut(&one.pod) else { return };
         // If the move did not fail, the reason for no longer deferring the eviction has ended with the
         // move.

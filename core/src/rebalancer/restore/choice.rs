@@ -60,7 +60,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
     /// How many pods may be missing or unready while the workload still counts as calm. A large
     /// workload is never quite still. A surge takes no pod away, so under it even a small workload may
     /// lack one.
-    pub fn tolerance(&self, terms: Terms<'_>) -> u64 {
+    pub(crate) fn tolerance(&self, terms: Terms<'_>) -> u64 {
         (self.survey.size / 10).max(u64::from(terms.is_surge && self.survey.size > 1))
     }
 
@@ -101,7 +101,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
 
     /// Why the `leaving` pods are not yet replaced, if they are not. `ready_before` is how many pods
     /// were ready when their evictions began.
-    pub fn unreplaced(&self, leaving: &[&str], ready_before: Option<i32>) -> Option<Ready> {
+    pub(crate) fn unreplaced(&self, leaving: &[&str], ready_before: Option<i32>) -> Option<Ready> {
         let serves =
             |pod: &&&Pod| pod.is_ready() || (pod.is_active() && leaving.contains(&&*pod.uid));
         let needed =
@@ -200,7 +200,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
     }
 
     /// Whether the replacement of this pod must wait for an autoscaler in that subset.
-    pub fn needs_node(&self, pod: &Pod, to: usize) -> bool {
+    pub(crate) fn needs_node(&self, pod: &Pod, to: usize) -> bool {
         !self.has_node[to] || self.zones.outlook(pod, to) == Outlook::NeedsNode
     }
 

@@ -44,7 +44,7 @@ impl Creates {
         self.0.get(name).is_none_or(|attempts| clock.has_reached(attempts.next))
     }
 
-    pub fn retain_moves_of(&mut self, status: &RebalancerStatus) {
+    pub(crate) fn retain_moves_of(&mut self, status: &RebalancerStatus) {
         self.0.retain(|name, _| status.surging().any(|one| one.replacement.as_ref() == Some(name)));
     }
 }

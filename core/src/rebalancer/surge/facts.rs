@@ -52,7 +52,7 @@ pub enum Swap<'pod> {
 }
 
 impl<'a, 'pod> Facts<'a, 'pod> {
-    pub fn old_pod(&self, of: &SurgeMove) -> Option<&'pod Pod> {
+    pub(crate) fn old_pod(&self, of: &SurgeMove) -> Option<&'pod Pod> {
         self.pods.iter().copied().find(|pod| pod.uid == of.uid)
     }
 

@@ -86,7 +86,7 @@ pub fn forbidden(snapshot: &SpreadSnapshot<'_, '_>) -> Option<Ready> {
 
 impl RebalancerStatus {
     /// Adds a move for the shape.
-    pub fn begin_surge(
+    pub(crate) fn begin_surge(
         &mut self,
         snapshot: &SpreadSnapshot<'_, '_>,
         one: Move<'_>,
@@ -193,7 +193,7 @@ impl RebalancerStatus {
     }
 
     /// Takes back the move of the pod with this UID, for a cause that trying again at once would not cure.
-    pub fn fail_surge(&mut self, uid: &str, why: &str, now: Timestamp) {
+    pub(crate) fn fail_surge(&mut self, uid: &str, why: &str, now: Timestamp) {
         let moves = self.surge.iter_mut().flat_map(|surge| &mut surge.moves);
         for one in moves.filter(|one| one.uid == uid && one.phase != SurgePhase::TakingBack) {
             one.give_up(Some(why), now);
@@ -204,7 +204,7 @@ impl RebalancerStatus {
     }
 
     /// Forgets the move of a pod that was drained and has gone.
-    pub fn finish_surge(&mut self, uid: &str) -> Option<SurgeMove> {
+    pub(crate) fn finish_surge(&mut self, uid: &str) -> Option<SurgeMove> {
         let ended = self.surge.as_mut()?.moves.extract_if(.., |one| one.uid == uid).next();
         self.surge.take_if(|surge| surge.moves.is_empty());
         ended
@@ -219,7 +219,7 @@ impl SurgeMove {
 
     /// Whether the old pod's drain goes on. Even after the move is taken back, a request to join may be
     /// on its way until the replacement is deleted.
-    pub fn wants_drain(&self, drain: &Drain, facts: &Facts<'_, '_>) -> bool {
+    pub(crate) fn wants_drain(&self, drain: &Drain, facts: &Facts<'_, '_>) -> bool {
         let may_yet_join = facts
             .new_pod(self)
             .is_some_and(|new| new.replaces().is_some() || !facts.has_no_surplus());

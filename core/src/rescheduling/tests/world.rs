@@ -77,7 +77,7 @@ impl World {
         change(Arc::make_mut(self.spread.layout.as_mut().unwrap()));
     }
 
-    pub fn under_a_policy(mut self) -> Self {
+    pub(crate) fn under_a_policy(mut self) -> Self {
         self.edit(|layout| {
             layout.strategy = layout.strategy.in_policy();
             layout.origin = Some(Origin::new(Grant::default(), Default::default()));
@@ -86,7 +86,7 @@ impl World {
     }
 
     /// Adds a pod that the scheduler has turned down. The subset `-` is none.
-    pub fn pend(&mut self, name: &str, subset: &str) -> &mut Pod {
+    pub(crate) fn pend(&mut self, name: &str, subset: &str) -> &mut Pod {
         let layout = self.spread.in_force().unwrap();
         let mut pod = unschedulable(name, subset);
         pod.subset_hash = layout.position(subset).and_then(|i| layout.hash(i));

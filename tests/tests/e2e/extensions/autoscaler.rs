@@ -7,7 +7,6 @@ use std::sync::{
 
 use futures::StreamExt;
 use http::Method;
-use kube::runtime::watcher;
 use serde_json::json;
 use spread_core::objects::Pod;
 use spread_shared::cluster::{Client, Event, Query};

@@ -12,9 +12,9 @@ use spread_tests::{
 };
 
 use super::{EXTENDED, assert_settled, front_end, http_get, installed, out_of_shape, rebalancer};
-use crate::exclusive::exclusive;
 use crate::{
     adaptive::{expect_probe_allowed, without_nodes},
+    exclusive::exclusive,
     reserve_node,
 };
 

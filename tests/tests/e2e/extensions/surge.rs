@@ -15,8 +15,7 @@ use spread_tests::{
 };
 
 use super::{EXTENDED, autoscaler::Autoscaler, out_of_shape, rebalancer, rebalancer::budget};
-use crate::adaptive::without_nodes;
-use crate::exclusive::exclusive;
+use crate::{adaptive::without_nodes, exclusive::exclusive};
 
 const KIND: &str = "Rebalancer";
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";

@@ -8,8 +8,7 @@ use spread_tests::{
 };
 
 use super::{spread_with, workload_with};
-use crate::exclusive::exclusive;
-use crate::{SANDBOX, adaptive};
+use crate::{SANDBOX, adaptive, exclusive::exclusive};
 
 const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/00-workload-spread-webhook";
 

@@ -12,8 +12,7 @@ use super::{
     add_disk, add_volume, assert_says, await_bound, claim_spec, expect_unschedulable, spread_with,
     workload_with,
 };
-use crate::SANDBOX;
-use crate::exclusive::exclusive;
+use crate::{SANDBOX, exclusive::exclusive};
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
 

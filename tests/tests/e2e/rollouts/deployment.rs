@@ -145,7 +145,7 @@ fn a_serving_revision_keeps_its_base_beside_a_release_that_never_serves() {
         pools.await_rollout(6);
         assert_eq!(pools.serving(), "3/5");
         eventually_eq("no pod is held back", false, || {
-            pools.pods().iter().any(|pod| pod.cost == Some(cost::HELD_BACK))
+            pools.pods().iter().any(|pod| pod.cost == Some(cost::KEPT_LAST))
         });
     }
 }

@@ -59,10 +59,12 @@ fn pods_are_replaced_under_steady_deletions_however_far_the_api_server_is() {
     assert_eq!(reviews(&sandbox, "/validate-pod", "unchecked"), 0.0);
 }
 
-/// A namespace with a Deployment that the webhook knows to have no spread, beside another's spread.
+/// A namespace with a Deployment that the webhook knows to have no spread, beside others' spreads.
 fn beside_a_spread(sandbox: &Sandbox) -> Namespace<'_> {
     let ns = Namespace::new(sandbox);
     ns.create(&named_spread("other", "Job", "-"));
+    // Only beside more than eight does the webhook label pods that are not ours.
+    (0..8).for_each(|i| drop(ns.create(&named_spread(&format!("other-{i}"), "Job", "-"))));
     ns.create(&workload("Deployment", 1));
     ns.await_ready("web", 1);
     ns.scale("Deployment", 0);

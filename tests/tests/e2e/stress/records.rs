@@ -16,8 +16,7 @@ use spread_tests::{
 };
 
 use super::{events, try_pod_of};
-use crate::SANDBOX;
-use crate::exclusive::exclusive;
+use crate::{SANDBOX, exclusive::exclusive};
 
 /// A Deployment whose ReplicaSet reports that a quota refuses all but one of its pods.
 fn over_quota<'a>(sandbox: &'a Sandbox, limits: &str, deployment: &Value) -> Namespace<'a> {
