@@ -41,16 +41,22 @@ spec:
             description: What to push, to which pods, and how.
             properties:
               canary:
-                description: The pods that take a change first. By default one does, for 60 s.
+                description: >-
+                  The pods that take a change first. By default one pod does, and must stay ready
+                  for 60 s.
                 nullable: true
                 properties:
                   holdSeconds:
-                    description: How long they must stay ready with it before the rest follow. Defaults to 60.
+                    description: >-
+                      How many seconds those pods must stay ready with the change before the other
+                      pods get it. Defaults to 60.
                     format: int32
                     nullable: true
                     type: integer
                   pods:
-                    description: How many. Defaults to 1, and 0 means none.
+                    description: >-
+                      How many pods take a change first. Defaults to 1, and 0 means that there is no
+                      canary.
                     format: int32
                     nullable: true
                     type: integer
@@ -59,33 +65,39 @@ spec:
                 description: The ConfigMap whose keys are the parameters.
                 type: string
               file:
-                description: Take the parameters from the lines of one key instead.
+                description: >-
+                  Takes the parameters from the lines of one key of the ConfigMap, instead of
+                  from all its keys.
                 nullable: true
                 properties:
                   format:
                     description: >-
-                      Equals for lines of name = value, as PostgreSQL has. Space for name value, as
-                      Redis has.
+                      Equals reads lines of "name = value", as PostgreSQL has. Space reads lines of
+                      "name value", as Redis has.
                     enum:
                     - Equals
                     - Space
                     type: string
                   key:
-                    description: The ConfigMap's key, such as redis.conf.
+                    description: The key of the ConfigMap that has the file, such as redis.conf.
                     type: string
                 required:
                 - format
                 - key
                 type: object
               hook:
-                description: Gives a pod its configuration.
+                description: The steps that give a pod its configuration.
                 properties:
                   authSecret:
-                    description: "A Secret with username and password, or token, labelled workloadspread.io/hook-auth: \"true\"."
+                    description: |-
+                      The name of a Secret with the keys username and password, or token, or the keys that steps name.
+                      It must have the label workloadspread.io/hook-auth: "true".
                     nullable: true
                     type: string
                   everyPod:
-                    description: With service, call every ready pod that it selects. All of them must pass.
+                    description: |-
+                      With service, call every running pod that the Service selects, ready or not. The steps must pass
+                      on all of them.
                     type: boolean
                   member:
                     description: >-
@@ -102,24 +114,24 @@ spec:
                     nullable: true
                     type: string
                   steps:
-                    description: >-
-                      Each attempt runs these from the first and stops at a mismatch, so they must be
-                      idempotent.
+                    description: |-
+                      The requests and commands. Each attempt runs them from the first and stops at an unexpected
+                      answer, so every step must be idempotent.
                     items:
                       properties:
                         body:
-                          description: What to send.
+                          description: The request's body.
                           nullable: true
                           type: string
                         capture:
                           additionalProperties:
                             type: string
-                          description: >-
-                            Regular expressions by name. What the one group of each finds in the reply is
-                            ${capture.NAME}.
+                          description: |-
+                            Regular expressions by name, each with one group. Later steps can use the text that the group
+                            finds in the reply as ${capture.NAME}.
                           type: object
                         contentType:
-                          description: Defaults to application/json.
+                          description: The content type of the body. Defaults to application/json.
                           nullable: true
                           type: string
                         exec:
@@ -134,14 +146,14 @@ spec:
                                 type: string
                               type: array
                             container:
-                              description: The container to run it in.
+                              description: The container in which the command runs.
                               type: string
                             stdin:
-                              description: What the program reads.
+                              description: The program's standard input.
                               nullable: true
                               type: string
                             timeoutSeconds:
-                              description: How long it may take, up to 120. Defaults to 10.
+                              description: How many seconds the command may take, up to 120. Defaults to 10.
                               format: int32
                               nullable: true
                               type: integer
@@ -150,14 +162,18 @@ spec:
                           - container
                           type: object
                         expect:
-                          description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
+                          description: |-
+                            The answers that let the step pass. One must match. Defaults to any 2xx status, or to exit code
+                            0.
                           items:
                             properties:
                               done:
-                                description: Ends the hook as passed, without its later steps.
+                                description: |-
+                                  If this is the first alternative that matches, the hook has passed and its later steps do not
+                                  run.
                                 type: boolean
                               exitCode:
-                                description: Of a command. Defaults to 0.
+                                description: The exit code of a command. Defaults to 0.
                                 format: int32
                                 nullable: true
                                 type: integer
@@ -170,16 +186,16 @@ spec:
                                 nullable: true
                                 type: string
                               status:
-                                description: Defaults to any 2xx.
+                                description: The HTTP status of a request's answer. Defaults to any 2xx.
                                 format: int32
                                 nullable: true
                                 type: integer
                             type: object
                           type: array
                         forEach:
-                          description: >-
-                            In a ConfigSync, run once for each parameter that is Changed or Removed, with
-                            ${key} and ${value}.
+                          description: |-
+                            In a ConfigSync, runs the step once for each parameter that is Changed or Removed. The step can
+                            then use ${key} and ${value}.
                           enum:
                           - Changed
                           - Removed
@@ -190,11 +206,11 @@ spec:
                           description: Further request headers.
                           type: object
                         method:
-                          description: Defaults to GET.
+                          description: The HTTP method. Defaults to GET.
                           nullable: true
                           type: string
                         path:
-                          description: The path, and any query. Give this or exec.
+                          description: The request's path, with any query. A step needs either path or exec.
                           type: string
                       type: object
                     type: array
@@ -203,14 +219,16 @@ spec:
                     nullable: true
                     properties:
                       caConfigMap:
-                        description: A ConfigMap whose ca.crt holds the certificates to trust.
+                        description: The name of a ConfigMap whose ca.crt holds the certificates to trust.
                         type: string
                       clientSecret:
-                        description: "A Secret with the tls.crt and tls.key to present, labelled workloadspread.io/hook-auth: \"true\"."
+                        description: |-
+                          The name of a Secret with the tls.crt and tls.key to present. It must have the label
+                          workloadspread.io/hook-auth: "true".
                         nullable: true
                         type: string
                       serverName:
-                        description: The name in the pod's certificate. Defaults to its IP address.
+                        description: The name in the pod's certificate. Defaults to the pod's IP address.
                         nullable: true
                         type: string
                     required:
@@ -220,7 +238,9 @@ spec:
                 - steps
                 type: object
               onRestartKeys:
-                description: "What a change of one leads to: Report, the default, or a Rollout of the pods' owners."
+                description: >-
+                  What happens when a restart key changes. Report, the default, only sets the
+                  condition RestartRequired. Rollout also has the pods' owners replace them.
                 enum:
                 - Report
                 - Rollout
@@ -283,7 +303,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: Ready and RestartRequired.
+                description: The conditions Ready and RestartRequired.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -331,20 +351,20 @@ spec:
                   type: object
                 type: array
               configMapVersion:
-                description: The ConfigMap's resourceVersion when it got those parameters.
+                description: The ConfigMap's resourceVersion when a pushed parameter last changed.
                 nullable: true
                 type: string
               failed:
                 default: 0
-                description: Those whose last call failed.
+                description: How many of the matched pods failed their last call.
                 format: int32
                 type: integer
               failures:
-                description: The first ten of them.
+                description: The first ten pods whose last call failed.
                 items:
                   properties:
                     httpStatus:
-                      description: What the pod answered, if it did.
+                      description: The HTTP status that the pod answered with, if it answered.
                       format: int32
                       nullable: true
                       type: integer
@@ -365,17 +385,19 @@ spec:
                   type: object
                 type: array
               halted:
-                description: The one that was halted because pods turned unready, until they are well.
+                description: >-
+                  The version, followed by a hash of its hook, that was halted because pods
+                  turned unready. It is cleared once those pods are ready again.
                 nullable: true
                 type: string
               matched:
                 default: 0
-                description: Selected pods that are neither terminating nor finished.
+                description: How many selected pods are neither terminating nor finished.
                 format: int32
                 type: integer
               notReady:
                 default: 0
-                description: Those that lack it and are not ready.
+                description: How many of the matched pods lack the version and are not ready.
                 format: int32
                 type: integer
               observedGeneration:
@@ -385,26 +407,28 @@ spec:
                 type: integer
               proven:
                 description: >-
-                  The last version, with its hook, that pods took and stayed ready with. It goes
-                  to all at once.
+                  The last version that pods took and stayed ready with, followed by a hash of
+                  its hook. Pods that lack this version get it at once, without waves.
                 nullable: true
                 type: string
               removedKeys:
                 description: >-
-                  The last hundred parameters that were removed. A new pod may have them from its
-                  disk.
+                  The last hundred parameters that were removed. A new pod may still have them on
+                  its disk, so it is told to unset them.
                 items:
                   type: string
                 type: array
               reselectedAt:
                 description: >-
-                  When the selector changed, until the pods that it added have proven the version
-                  anew.
+                  When the selector last changed. It is cleared once the pods that the new
+                  selector added have proven the version.
                 format: date-time
                 nullable: true
                 type: string
               resumeAt:
-                description: When that one goes on, unless a pod turns unready again.
+                description: >-
+                  When the halted version goes on to more pods, unless a pod turns unready again
+                  before then.
                 format: date-time
                 nullable: true
                 type: string
@@ -414,7 +438,7 @@ spec:
                 type: string
               updated:
                 default: 0
-                description: Those that have the version.
+                description: How many of the matched pods have the version.
                 format: int32
                 type: integer
               version:

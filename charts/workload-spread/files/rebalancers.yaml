@@ -41,15 +41,19 @@ spec:
             description: Which pods to move, and how carefully.
             properties:
               drain:
-                description: Empties each pod first.
+                description: A hook that empties each pod before the pod is removed.
                 nullable: true
                 properties:
                   authSecret:
-                    description: "A Secret with username and password, or token, labelled workloadspread.io/hook-auth: \"true\"."
+                    description: |-
+                      The name of a Secret with the keys username and password, or token, or the keys that steps name.
+                      It must have the label workloadspread.io/hook-auth: "true".
                     nullable: true
                     type: string
                   everyPod:
-                    description: With service, call every ready pod that it selects. All of them must pass.
+                    description: |-
+                      With service, call every running pod that the Service selects, ready or not. The steps must pass
+                      on all of them.
                     type: boolean
                   member:
                     description: >-
@@ -58,7 +62,9 @@ spec:
                     nullable: true
                     type: string
                   onTimeout:
-                    description: Block, the default, keeps trying. Proceed removes the pod undrained.
+                    description: |-
+                      What happens after timeoutSeconds. Block, the default, keeps the pod and keeps trying. Proceed
+                      removes the pod without a drain.
                     enum:
                     - Block
                     - Proceed
@@ -72,24 +78,24 @@ spec:
                     nullable: true
                     type: string
                   steps:
-                    description: >-
-                      Each attempt runs these from the first and stops at a mismatch, so they must be
-                      idempotent.
+                    description: |-
+                      The requests and commands. Each attempt runs them from the first and stops at an unexpected
+                      answer, so every step must be idempotent.
                     items:
                       properties:
                         body:
-                          description: What to send.
+                          description: The request's body.
                           nullable: true
                           type: string
                         capture:
                           additionalProperties:
                             type: string
-                          description: >-
-                            Regular expressions by name. What the one group of each finds in the reply is
-                            ${capture.NAME}.
+                          description: |-
+                            Regular expressions by name, each with one group. Later steps can use the text that the group
+                            finds in the reply as ${capture.NAME}.
                           type: object
                         contentType:
-                          description: Defaults to application/json.
+                          description: The content type of the body. Defaults to application/json.
                           nullable: true
                           type: string
                         exec:
@@ -104,14 +110,14 @@ spec:
                                 type: string
                               type: array
                             container:
-                              description: The container to run it in.
+                              description: The container in which the command runs.
                               type: string
                             stdin:
-                              description: What the program reads.
+                              description: The program's standard input.
                               nullable: true
                               type: string
                             timeoutSeconds:
-                              description: How long it may take, up to 120. Defaults to 10.
+                              description: How many seconds the command may take, up to 120. Defaults to 10.
                               format: int32
                               nullable: true
                               type: integer
@@ -120,14 +126,18 @@ spec:
                           - container
                           type: object
                         expect:
-                          description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
+                          description: |-
+                            The answers that let the step pass. One must match. Defaults to any 2xx status, or to exit code
+                            0.
                           items:
                             properties:
                               done:
-                                description: Ends the hook as passed, without its later steps.
+                                description: |-
+                                  If this is the first alternative that matches, the hook has passed and its later steps do not
+                                  run.
                                 type: boolean
                               exitCode:
-                                description: Of a command. Defaults to 0.
+                                description: The exit code of a command. Defaults to 0.
                                 format: int32
                                 nullable: true
                                 type: integer
@@ -140,16 +150,16 @@ spec:
                                 nullable: true
                                 type: string
                               status:
-                                description: Defaults to any 2xx.
+                                description: The HTTP status of a request's answer. Defaults to any 2xx.
                                 format: int32
                                 nullable: true
                                 type: integer
                             type: object
                           type: array
                         forEach:
-                          description: >-
-                            In a ConfigSync, run once for each parameter that is Changed or Removed, with
-                            ${key} and ${value}.
+                          description: |-
+                            In a ConfigSync, runs the step once for each parameter that is Changed or Removed. The step can
+                            then use ${key} and ${value}.
                           enum:
                           - Changed
                           - Removed
@@ -160,16 +170,16 @@ spec:
                           description: Further request headers.
                           type: object
                         method:
-                          description: Defaults to GET.
+                          description: The HTTP method. Defaults to GET.
                           nullable: true
                           type: string
                         path:
-                          description: The path, and any query. Give this or exec.
+                          description: The request's path, with any query. A step needs either path or exec.
                           type: string
                       type: object
                     type: array
                   timeoutSeconds:
-                    description: When onTimeout applies. Defaults to 900.
+                    description: How many seconds a drain may take before onTimeout applies. Defaults to 900.
                     format: int32
                     nullable: true
                     type: integer
@@ -178,36 +188,40 @@ spec:
                     nullable: true
                     properties:
                       caConfigMap:
-                        description: A ConfigMap whose ca.crt holds the certificates to trust.
+                        description: The name of a ConfigMap whose ca.crt holds the certificates to trust.
                         type: string
                       clientSecret:
-                        description: "A Secret with the tls.crt and tls.key to present, labelled workloadspread.io/hook-auth: \"true\"."
+                        description: |-
+                          The name of a Secret with the tls.crt and tls.key to present. It must have the label
+                          workloadspread.io/hook-auth: "true".
                         nullable: true
                         type: string
                       serverName:
-                        description: The name in the pod's certificate. Defaults to its IP address.
+                        description: The name in the pod's certificate. Defaults to the pod's IP address.
                         nullable: true
                         type: string
                     required:
                     - caConfigMap
                     type: object
                   undo:
-                    description: Run when a drain is withdrawn, and on a replacement of the same name.
+                    description: |-
+                      Steps that take a drain back. They run when a drained pod stays after all, and for a replacement
+                      that has the drained pod's name.
                     items:
                       properties:
                         body:
-                          description: What to send.
+                          description: The request's body.
                           nullable: true
                           type: string
                         capture:
                           additionalProperties:
                             type: string
-                          description: >-
-                            Regular expressions by name. What the one group of each finds in the reply is
-                            ${capture.NAME}.
+                          description: |-
+                            Regular expressions by name, each with one group. Later steps can use the text that the group
+                            finds in the reply as ${capture.NAME}.
                           type: object
                         contentType:
-                          description: Defaults to application/json.
+                          description: The content type of the body. Defaults to application/json.
                           nullable: true
                           type: string
                         exec:
@@ -222,14 +236,14 @@ spec:
                                 type: string
                               type: array
                             container:
-                              description: The container to run it in.
+                              description: The container in which the command runs.
                               type: string
                             stdin:
-                              description: What the program reads.
+                              description: The program's standard input.
                               nullable: true
                               type: string
                             timeoutSeconds:
-                              description: How long it may take, up to 120. Defaults to 10.
+                              description: How many seconds the command may take, up to 120. Defaults to 10.
                               format: int32
                               nullable: true
                               type: integer
@@ -238,14 +252,18 @@ spec:
                           - container
                           type: object
                         expect:
-                          description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
+                          description: |-
+                            The answers that let the step pass. One must match. Defaults to any 2xx status, or to exit code
+                            0.
                           items:
                             properties:
                               done:
-                                description: Ends the hook as passed, without its later steps.
+                                description: |-
+                                  If this is the first alternative that matches, the hook has passed and its later steps do not
+                                  run.
                                 type: boolean
                               exitCode:
-                                description: Of a command. Defaults to 0.
+                                description: The exit code of a command. Defaults to 0.
                                 format: int32
                                 nullable: true
                                 type: integer
@@ -258,16 +276,16 @@ spec:
                                 nullable: true
                                 type: string
                               status:
-                                description: Defaults to any 2xx.
+                                description: The HTTP status of a request's answer. Defaults to any 2xx.
                                 format: int32
                                 nullable: true
                                 type: integer
                             type: object
                           type: array
                         forEach:
-                          description: >-
-                            In a ConfigSync, run once for each parameter that is Changed or Removed, with
-                            ${key} and ${value}.
+                          description: |-
+                            In a ConfigSync, runs the step once for each parameter that is Changed or Removed. The step can
+                            then use ${key} and ${value}.
                           enum:
                           - Changed
                           - Removed
@@ -278,11 +296,11 @@ spec:
                           description: Further request headers.
                           type: object
                         method:
-                          description: Defaults to GET.
+                          description: The HTTP method. Defaults to GET.
                           nullable: true
                           type: string
                         path:
-                          description: The path, and any query. Give this or exec.
+                          description: The request's path, with any query. A step needs either path or exec.
                           type: string
                       type: object
                     type: array
@@ -290,11 +308,15 @@ spec:
                 - steps
                 type: object
               evacuate:
-                description: Starts a replacement before a pod is evicted, or its node stops.
+                description: >-
+                  If set, a pod's replacement is started before the pod is evicted, or before its
+                  node stops.
                 nullable: true
                 properties:
                   timeoutSeconds:
-                    description: The longest that an eviction is held. Defaults to 90.
+                    description: >-
+                      The longest time that an eviction is deferred while the replacement starts.
+                      Defaults to 90.
                     format: int32
                     nullable: true
                     type: integer
@@ -314,14 +336,16 @@ spec:
                         - StatefulSet
                         type: string
                       name:
-                        description: Its name, in the same namespace.
+                        description: The workload's name. It must be in the Rebalancer's namespace.
                         type: string
                     required:
                     - kind
                     - name
                     type: object
                   to:
-                    description: The workload that must be available meanwhile.
+                    description: >-
+                      The workload that takes over. It must be fully available while pods of from are
+                      removed.
                     properties:
                       kind:
                         description: Deployment, ReplicaSet or StatefulSet.
@@ -331,7 +355,7 @@ spec:
                         - StatefulSet
                         type: string
                       name:
-                        description: Its name, in the same namespace.
+                        description: The workload's name. It must be in the Rebalancer's namespace.
                         type: string
                     required:
                     - kind
@@ -346,17 +370,23 @@ spec:
                 nullable: true
                 x-kubernetes-int-or-string: true
               minReadySeconds:
-                description: The calm before the first move, and the pause between moves. Defaults to 30.
+                description: >-
+                  How long the workload must have been unchanged before the first move, and
+                  between moves. Defaults to 30.
                 format: int32
                 nullable: true
                 type: integer
               moveLocalData:
-                description: Also moves pods whose emptyDir, hostPath or ephemeral volume would stay behind.
+                description: >-
+                  If true, pods are also moved although their data in an emptyDir, hostPath or
+                  ephemeral volume would stay behind.
                 nullable: true
                 type: boolean
               paused:
                 default: false
-                description: Starts no move, and withdraws one that has not removed its pod.
+                description: >-
+                  If true, no move starts, and a move that has not yet removed its pod is
+                  withdrawn.
                 type: boolean
               strategy:
                 description: >-
@@ -367,14 +397,14 @@ spec:
                 - Surge
                 type: string
               windows:
-                description: When moves may start. Absent means at any time.
+                description: The times at which moves may start. If absent, they may start at any time.
                 items:
                   properties:
                     duration:
-                      description: How long it stays open, as in 4h or 90m.
+                      description: How long the window stays open, as in 4h or 90m.
                       type: string
                     schedule:
-                      description: When it opens, in the five fields of cron, as in "0 22 * * 1-5".
+                      description: When the window opens, in the five fields of cron, as in "0 22 * * 1-5".
                       type: string
                     timeZone:
                       description: An IANA name, such as Europe/Berlin. Defaults to UTC.
@@ -387,7 +417,7 @@ spec:
                 nullable: true
                 type: array
               workloadSpread:
-                description: The WorkloadSpread whose shape to restore. Give this or handover.
+                description: The WorkloadSpread whose shape to restore. Set either this field or handover.
                 nullable: true
                 type: string
             type: object
@@ -397,8 +427,8 @@ spec:
             properties:
               autoscaledSize:
                 description: >-
-                  The workload's size when a surge began whose extra pod its
-                  HorizontalPodAutoscaler might count.
+                  The workload's size when the last surge began, if its HorizontalPodAutoscaler
+                  might count that surge's extra pod.
                 format: int32
                 nullable: true
                 type: integer
@@ -455,7 +485,7 @@ spec:
                 nullable: true
                 properties:
                   cause:
-                    description: Why the pod of a StatefulSet goes.
+                    description: "Why the pod is removed, if it belongs to a StatefulSet: ScaleDown or Update."
                     enum:
                     - ScaleDown
                     - Update
@@ -481,19 +511,19 @@ spec:
                     description: The pod's name.
                     type: string
                   replicas:
-                    description: In a handover, the size that is lowered by one.
+                    description: In a handover, the size of the workload before it is lowered by one.
                     format: int32
                     nullable: true
                     type: integer
                   restarts:
-                    description: >-
-                      The restarts of the pod's containers when it was drained. A further one voids
-                      the drain.
+                    description: |-
+                      How often the pod's containers had restarted when it was drained. After a further restart, the
+                      pod is drained again.
                     format: int32
                     nullable: true
                     type: integer
                   startedAt:
-                    description: When the drain began, or its undoing.
+                    description: When the drain began, or when it entered AwaitingReplacement or Undoing.
                     format: date-time
                     type: string
                   to:
@@ -513,27 +543,29 @@ spec:
                 - uid
                 type: object
               drainedPods:
-                description: >-
-                  A StatefulSet's pods that went drained. If one of the same name starts, undo is
+                description: |-
+                  The names of a StatefulSet's pods that were drained and removed. If a pod of the same name starts, the hook's undo is
                   run on it.
                 items:
                   type: string
                 type: array
               evacuated:
-                description: Pods that have been evacuated without a gap.
+                description: How many pods have been evacuated without a gap in service.
                 format: int32
                 nullable: true
                 type: integer
               evacuates:
-                description: Whether an eviction would be held now.
+                description: >-
+                  Whether the eviction of a pod would be deferred now, so that a replacement can
+                  start first.
                 type: boolean
               evacuations:
                 additionalProperties:
                   properties:
                     askedAt:
                       description: >-
-                        About when someone last tried to evict the pod. Absent if only its node has
-                        given notice.
+                        Roughly when someone last tried to evict the pod. It is absent if nobody has,
+                        and the pod's node has given notice.
                       format: date-time
                       nullable: true
                       type: string
@@ -543,18 +575,24 @@ spec:
                       nullable: true
                       type: integer
                     avoids:
-                      description: The subsets in which one, or that of another pod, found no node.
+                      description: >-
+                        The subsets in which a replacement, for this pod or another, found no node.
+                        Further replacements avoid them.
                       items:
                         type: string
                       type: array
                     isCovered:
-                      description: Whether its replacement was ready while it still was, and has stayed so.
+                      description: >-
+                        Whether the replacement became ready while the pod was still ready, and has
+                        stayed ready since.
                       type: boolean
                     isDrained:
-                      description: Whether its node has been cordoned, or was being removed.
+                      description: Whether the pod's node has been seen cordoned, or being removed.
                       type: boolean
                     letGo:
-                      description: Why its eviction is no longer held, although the timeout has not run out.
+                      description: >-
+                        Why the pod's eviction is no longer deferred, although the timeout has not run
+                        out.
                       nullable: true
                       type: string
                     notBefore:
@@ -574,11 +612,11 @@ spec:
                   - uid
                   type: object
                 description: >-
-                  By name, the pods that are wanted off their node. The webhook adds those that
-                  someone evicts.
+                  The pods that must leave their node, by name. The webhook adds each pod that
+                  someone tries to evict.
                 type: object
               gaps:
-                description: Pods that went before their replacement was ready.
+                description: How many pods went before their replacement was ready.
                 format: int32
                 nullable: true
                 type: integer
@@ -587,18 +625,18 @@ spec:
                 nullable: true
                 type: string
               lastSetback:
-                description: Why the last of them did not.
+                description: Why the last such move did no good.
                 nullable: true
                 type: string
               moreDrains:
-                description: The others.
+                description: The other pods that are being drained or removed, if there are several.
                 items:
-                  description: >-
-                    The one pod that is on its way out. It is written before the first call, so a
-                    restart resumes.
+                  description: |-
+                    The drain of one pod. It is stored before the hook is first called, so a controller that restarts
+                    resumes it.
                   properties:
                     cause:
-                      description: Why the pod of a StatefulSet goes.
+                      description: "Why the pod is removed, if it belongs to a StatefulSet: ScaleDown or Update."
                       enum:
                       - ScaleDown
                       - Update
@@ -624,19 +662,19 @@ spec:
                       description: The pod's name.
                       type: string
                     replicas:
-                      description: In a handover, the size that is lowered by one.
+                      description: In a handover, the size of the workload before it is lowered by one.
                       format: int32
                       nullable: true
                       type: integer
                     restarts:
-                      description: >-
-                        The restarts of the pod's containers when it was drained. A further one voids
-                        the drain.
+                      description: |-
+                        How often the pod's containers had restarted when it was drained. After a further restart, the
+                        pod is drained again.
                       format: int32
                       nullable: true
                       type: integer
                     startedAt:
-                      description: When the drain began, or its undoing.
+                      description: When the drain began, or when it entered AwaitingReplacement or Undoing.
                       format: date-time
                       type: string
                     to:
@@ -658,11 +696,11 @@ spec:
                 type: array
               moved:
                 default: 0
-                description: Pods that have been moved.
+                description: How many pods have been moved.
                 format: int32
                 type: integer
               notBefore:
-                description: After a setback, when the next move may start.
+                description: When the next move may start, after a move that did no good.
                 format: date-time
                 nullable: true
                 type: string
@@ -688,44 +726,48 @@ spec:
                 type: integer
               remaining:
                 default: 0
-                description: Pods yet to be moved, the present ones included.
+                description: How many pods have yet to be moved, including those that are moving now.
                 format: int32
                 type: integer
               setbacks:
-                description: Moves in a row that did no good.
+                description: How many moves in a row did no good.
                 format: int32
                 nullable: true
                 type: integer
               streak:
-                description: Moves in a row that did good. One more than that may start at once.
+                description: >-
+                  How many moves in a row did good. The next wave may have one more move than
+                  this.
                 format: int32
                 nullable: true
                 type: integer
               surge:
-                description: The present moves that start the replacement first.
+                description: The moves under way that start the replacement first.
                 nullable: true
                 properties:
                   moves:
                     default: []
-                    description: Those that have not ended.
+                    description: The moves that have not ended.
                     items:
                       properties:
                         evacuates:
-                          description: Whether it is an evacuation, and no move for the shape.
+                          description: Whether the move is an evacuation, as opposed to a move that restores the shape.
                           type: boolean
                         failure:
-                          description: Why, if that is a setback.
+                          description: Why the move was given up, if that counts as a failure.
                           nullable: true
                           type: string
                         from:
-                          description: The subset that it leaves.
+                          description: The subset that the old pod leaves.
                           nullable: true
                           type: string
                         isCreated:
                           description: Whether the new pod has been seen.
                           type: boolean
                         phase:
-                          description: Waiting and then Leaving, or TakingBack.
+                          description: |-
+                            Waiting until the replacement is available, and then Leaving while the old pod is drained and removed. TakingBack if
+                            the move was given up.
                           enum:
                           - Waiting
                           - Leaving
@@ -739,20 +781,22 @@ spec:
                           nullable: true
                           type: string
                         startedAt:
-                          description: When it began. One of version 0.1.0 has no such time, and is taken back.
+                          description: >-
+                            When the move began. A move that release 0.1.0 began has no such time, and is
+                            taken back.
                           format: date-time
                           nullable: true
                           type: string
                         takenBackAt:
-                          description: When it was given up.
+                          description: When the move was given up.
                           format: date-time
                           nullable: true
                           type: string
                         to:
-                          description: The subset that takes over, if that is known.
+                          description: The subset of the replacement, or empty if that is not yet known.
                           type: string
                         uid:
-                          description: Its UID.
+                          description: The old pod's UID.
                           type: string
                       required:
                       - phase
@@ -762,18 +806,20 @@ spec:
                       type: object
                     type: array
                   newestPod:
-                    description: When the last began.
+                    description: When the latest move began.
                     format: date-time
                     type: string
                   replicaSet:
-                    description: The one that the replacements join.
+                    description: The ReplicaSet that the replacements join.
                     type: string
                   spreadGeneration:
-                    description: An edit of the spread takes back the moves for its shape.
+                    description: >-
+                      The spread's generation when the first move began. If the spread is edited, all
+                      moves but evacuations are taken back.
                     format: int64
                     type: integer
                   startedAt:
-                    description: When the first began.
+                    description: When the first move began.
                     format: date-time
                     type: string
                 required:

@@ -45,14 +45,16 @@ spec:
             properties:
               mode:
                 description: >-
-                  Enforce, the default, keeps the spreads. Audit keeps none, and reports what
-                  Enforce would do.
+                  Enforce, the default, keeps a spread for each workload. Audit keeps no spreads,
+                  and reports what Enforce would do.
                 enum:
                 - Enforce
                 - Audit
                 type: string
               namespaceSelector:
-                description: Absent or empty means every namespace that admission sees.
+                description: >-
+                  Selects namespaces by their labels. Absent or empty means every namespace that
+                  admission sees.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -96,30 +98,36 @@ spec:
                     type: object
                 type: object
               paused:
-                description: While true, each of its spreads is paused.
+                description: While true, each of the policy's spreads is paused.
                 nullable: true
                 type: boolean
               priority:
                 description: >-
-                  Of the policies that select a workload the highest wins, and then the first by
-                  name. Defaults to 0.
+                  If several policies select a workload, the policy with the highest priority
+                  wins, and among equals the first by name. Defaults to 0.
                 format: int32
                 nullable: true
                 type: integer
               rebalance:
-                description: Gives each Deployment a Rebalancer. It needs the chart's rebalancer.enabled.
+                description: >-
+                  Gives each covered Deployment a Rebalancer with this spec. It needs the chart's
+                  rebalancer.enabled.
                 nullable: true
                 properties:
                   drain:
-                    description: Empties each pod first.
+                    description: A hook that empties each pod before the pod is removed.
                     nullable: true
                     properties:
                       authSecret:
-                        description: "A Secret with username and password, or token, labelled workloadspread.io/hook-auth: \"true\"."
+                        description: |-
+                          The name of a Secret with the keys username and password, or token, or the keys that steps name.
+                          It must have the label workloadspread.io/hook-auth: "true".
                         nullable: true
                         type: string
                       everyPod:
-                        description: With service, call every ready pod that it selects. All of them must pass.
+                        description: |-
+                          With service, call every running pod that the Service selects, ready or not. The steps must pass
+                          on all of them.
                         type: boolean
                       member:
                         description: >-
@@ -128,7 +136,9 @@ spec:
                         nullable: true
                         type: string
                       onTimeout:
-                        description: Block, the default, keeps trying. Proceed removes the pod undrained.
+                        description: |-
+                          What happens after timeoutSeconds. Block, the default, keeps the pod and keeps trying. Proceed
+                          removes the pod without a drain.
                         enum:
                         - Block
                         - Proceed
@@ -142,24 +152,24 @@ spec:
                         nullable: true
                         type: string
                       steps:
-                        description: >-
-                          Each attempt runs these from the first and stops at a mismatch, so they must be
-                          idempotent.
+                        description: |-
+                          The requests and commands. Each attempt runs them from the first and stops at an unexpected
+                          answer, so every step must be idempotent.
                         items:
                           properties:
                             body:
-                              description: What to send.
+                              description: The request's body.
                               nullable: true
                               type: string
                             capture:
                               additionalProperties:
                                 type: string
-                              description: >-
-                                Regular expressions by name. What the one group of each finds in the reply is
-                                ${capture.NAME}.
+                              description: |-
+                                Regular expressions by name, each with one group. Later steps can use the text that the group
+                                finds in the reply as ${capture.NAME}.
                               type: object
                             contentType:
-                              description: Defaults to application/json.
+                              description: The content type of the body. Defaults to application/json.
                               nullable: true
                               type: string
                             exec:
@@ -174,14 +184,14 @@ spec:
                                     type: string
                                   type: array
                                 container:
-                                  description: The container to run it in.
+                                  description: The container in which the command runs.
                                   type: string
                                 stdin:
-                                  description: What the program reads.
+                                  description: The program's standard input.
                                   nullable: true
                                   type: string
                                 timeoutSeconds:
-                                  description: How long it may take, up to 120. Defaults to 10.
+                                  description: How many seconds the command may take, up to 120. Defaults to 10.
                                   format: int32
                                   nullable: true
                                   type: integer
@@ -190,14 +200,18 @@ spec:
                               - container
                               type: object
                             expect:
-                              description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
+                              description: |-
+                                The answers that let the step pass. One must match. Defaults to any 2xx status, or to exit code
+                                0.
                               items:
                                 properties:
                                   done:
-                                    description: Ends the hook as passed, without its later steps.
+                                    description: |-
+                                      If this is the first alternative that matches, the hook has passed and its later steps do not
+                                      run.
                                     type: boolean
                                   exitCode:
-                                    description: Of a command. Defaults to 0.
+                                    description: The exit code of a command. Defaults to 0.
                                     format: int32
                                     nullable: true
                                     type: integer
@@ -210,16 +224,16 @@ spec:
                                     nullable: true
                                     type: string
                                   status:
-                                    description: Defaults to any 2xx.
+                                    description: The HTTP status of a request's answer. Defaults to any 2xx.
                                     format: int32
                                     nullable: true
                                     type: integer
                                 type: object
                               type: array
                             forEach:
-                              description: >-
-                                In a ConfigSync, run once for each parameter that is Changed or Removed, with
-                                ${key} and ${value}.
+                              description: |-
+                                In a ConfigSync, runs the step once for each parameter that is Changed or Removed. The step can
+                                then use ${key} and ${value}.
                               enum:
                               - Changed
                               - Removed
@@ -230,16 +244,16 @@ spec:
                               description: Further request headers.
                               type: object
                             method:
-                              description: Defaults to GET.
+                              description: The HTTP method. Defaults to GET.
                               nullable: true
                               type: string
                             path:
-                              description: The path, and any query. Give this or exec.
+                              description: The request's path, with any query. A step needs either path or exec.
                               type: string
                           type: object
                         type: array
                       timeoutSeconds:
-                        description: When onTimeout applies. Defaults to 900.
+                        description: How many seconds a drain may take before onTimeout applies. Defaults to 900.
                         format: int32
                         nullable: true
                         type: integer
@@ -248,36 +262,40 @@ spec:
                         nullable: true
                         properties:
                           caConfigMap:
-                            description: A ConfigMap whose ca.crt holds the certificates to trust.
+                            description: The name of a ConfigMap whose ca.crt holds the certificates to trust.
                             type: string
                           clientSecret:
-                            description: "A Secret with the tls.crt and tls.key to present, labelled workloadspread.io/hook-auth: \"true\"."
+                            description: |-
+                              The name of a Secret with the tls.crt and tls.key to present. It must have the label
+                              workloadspread.io/hook-auth: "true".
                             nullable: true
                             type: string
                           serverName:
-                            description: The name in the pod's certificate. Defaults to its IP address.
+                            description: The name in the pod's certificate. Defaults to the pod's IP address.
                             nullable: true
                             type: string
                         required:
                         - caConfigMap
                         type: object
                       undo:
-                        description: Run when a drain is withdrawn, and on a replacement of the same name.
+                        description: |-
+                          Steps that take a drain back. They run when a drained pod stays after all, and for a replacement
+                          that has the drained pod's name.
                         items:
                           properties:
                             body:
-                              description: What to send.
+                              description: The request's body.
                               nullable: true
                               type: string
                             capture:
                               additionalProperties:
                                 type: string
-                              description: >-
-                                Regular expressions by name. What the one group of each finds in the reply is
-                                ${capture.NAME}.
+                              description: |-
+                                Regular expressions by name, each with one group. Later steps can use the text that the group
+                                finds in the reply as ${capture.NAME}.
                               type: object
                             contentType:
-                              description: Defaults to application/json.
+                              description: The content type of the body. Defaults to application/json.
                               nullable: true
                               type: string
                             exec:
@@ -292,14 +310,14 @@ spec:
                                     type: string
                                   type: array
                                 container:
-                                  description: The container to run it in.
+                                  description: The container in which the command runs.
                                   type: string
                                 stdin:
-                                  description: What the program reads.
+                                  description: The program's standard input.
                                   nullable: true
                                   type: string
                                 timeoutSeconds:
-                                  description: How long it may take, up to 120. Defaults to 10.
+                                  description: How many seconds the command may take, up to 120. Defaults to 10.
                                   format: int32
                                   nullable: true
                                   type: integer
@@ -308,14 +326,18 @@ spec:
                               - container
                               type: object
                             expect:
-                              description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
+                              description: |-
+                                The answers that let the step pass. One must match. Defaults to any 2xx status, or to exit code
+                                0.
                               items:
                                 properties:
                                   done:
-                                    description: Ends the hook as passed, without its later steps.
+                                    description: |-
+                                      If this is the first alternative that matches, the hook has passed and its later steps do not
+                                      run.
                                     type: boolean
                                   exitCode:
-                                    description: Of a command. Defaults to 0.
+                                    description: The exit code of a command. Defaults to 0.
                                     format: int32
                                     nullable: true
                                     type: integer
@@ -328,16 +350,16 @@ spec:
                                     nullable: true
                                     type: string
                                   status:
-                                    description: Defaults to any 2xx.
+                                    description: The HTTP status of a request's answer. Defaults to any 2xx.
                                     format: int32
                                     nullable: true
                                     type: integer
                                 type: object
                               type: array
                             forEach:
-                              description: >-
-                                In a ConfigSync, run once for each parameter that is Changed or Removed, with
-                                ${key} and ${value}.
+                              description: |-
+                                In a ConfigSync, runs the step once for each parameter that is Changed or Removed. The step can
+                                then use ${key} and ${value}.
                               enum:
                               - Changed
                               - Removed
@@ -348,11 +370,11 @@ spec:
                               description: Further request headers.
                               type: object
                             method:
-                              description: Defaults to GET.
+                              description: The HTTP method. Defaults to GET.
                               nullable: true
                               type: string
                             path:
-                              description: The path, and any query. Give this or exec.
+                              description: The request's path, with any query. A step needs either path or exec.
                               type: string
                           type: object
                         type: array
@@ -364,7 +386,9 @@ spec:
                     nullable: true
                     properties:
                       timeoutSeconds:
-                        description: The longest that an eviction is held. Defaults to 90.
+                        description: >-
+                          The longest time that an eviction is deferred while the replacement starts.
+                          Defaults to 90.
                         format: int32
                         nullable: true
                         type: integer
@@ -374,7 +398,9 @@ spec:
                     nullable: true
                     x-kubernetes-int-or-string: true
                   minReadySeconds:
-                    description: The calm before the first move, and the pause between moves. Defaults to 30.
+                    description: >-
+                      How many seconds a workload must have been stable before the first move, and
+                      the pause between moves. Defaults to 30.
                     format: int32
                     nullable: true
                     type: integer
@@ -383,7 +409,9 @@ spec:
                     nullable: true
                     type: boolean
                   paused:
-                    description: Starts no move, and withdraws those that have not removed their pod.
+                    description: >-
+                      While true, no move starts, and the moves that have not yet removed their pod
+                      are withdrawn.
                     nullable: true
                     type: boolean
                   strategy:
@@ -399,10 +427,10 @@ spec:
                     items:
                       properties:
                         duration:
-                          description: How long it stays open, as in 4h or 90m.
+                          description: How long the window stays open, as in 4h or 90m.
                           type: string
                         schedule:
-                          description: When it opens, in the five fields of cron, as in "0 22 * * 1-5".
+                          description: When the window opens, in the five fields of cron, as in "0 22 * * 1-5".
                           type: string
                         timeZone:
                           description: An IANA name, such as Europe/Berlin. Defaults to UTC.
@@ -423,7 +451,9 @@ spec:
                     nullable: true
                     properties:
                       maxSkew:
-                        description: As in a topology spread constraint. Defaults to 1.
+                        description: |-
+                          The largest allowed difference between the pod counts of two domains, as in a topology
+                          spread constraint. Defaults to 1.
                         format: int32
                         nullable: true
                         type: integer
@@ -433,9 +463,10 @@ spec:
                           topology.kubernetes.io/zone.
                         type: string
                       whenUnsatisfiable:
-                        description: >-
-                          ScheduleAnyway, the default, strands no pod when a domain is lost.
-                          DoNotSchedule does.
+                        description: |-
+                          What the scheduler does with a pod that would exceed maxSkew. With ScheduleAnyway, the
+                          default, the pod is scheduled regardless. With DoNotSchedule the pod waits, so the loss of a
+                          domain can leave pods pending.
                         enum:
                         - ScheduleAnyway
                         - DoNotSchedule
@@ -444,7 +475,7 @@ spec:
                     - topologyKey
                     type: object
                   paused:
-                    description: The same as the policy's own.
+                    description: Has the same effect as the policy's spec.paused.
                     nullable: true
                     type: boolean
                   scheduleStrategy:
@@ -456,27 +487,30 @@ spec:
                         nullable: true
                         properties:
                           disableSimulationSchedule:
-                            description: Accepted for compatibility, without effect.
+                            description: Has no effect. It is accepted so that manifests written for Kruise still apply.
                             nullable: true
                             type: boolean
                           rescheduleCriticalSeconds:
-                            description: >-
-                              How long a pod may be unschedulable before its subset closes. Defaults to 180;
-                              0 means for ever.
+                            description: |-
+                              How many seconds a pod may be unschedulable before its subset closes. Defaults to 180. With
+                              0, pods wait without limit.
                             format: int32
                             nullable: true
                             type: integer
                           unschedulableSeconds:
-                            description: How long a subset stays closed before one pod may try it again. Defaults to 300.
+                            description: |-
+                              How many seconds a subset stays closed before one pod is sent there to try it again.
+                              Defaults to 300.
                             format: int32
                             nullable: true
                             type: integer
                         type: object
                       type:
                         description: |-
-                          Adaptive moves on the pods that a subset does not take, and Fixed lets them wait. If it is
-                          absent they move when a subset names a fallback, under a SpreadPolicy, and while the workload
-                          has no available pod.
+                          With Adaptive, a pod that cannot be scheduled in its subset is created again in another
+                          subset. With Fixed, the pod waits. If the type is absent, pods move in three cases and
+                          otherwise wait: a subset names a fallback, a SpreadPolicy manages the spread, or the
+                          workload has no available pod.
                         enum:
                         - Adaptive
                         - Fixed
@@ -488,30 +522,34 @@ spec:
                     items:
                       properties:
                         closed:
-                          description: >-
-                            While true, its new and pending pods go where they would if Adaptive had closed
-                            it.
+                          description: |-
+                            Closes the subset by hand. While this is true, the subset's new and pending pods go to its
+                            fallback or to other subsets, as they do when the Adaptive strategy closes a subset.
                           nullable: true
                           type: boolean
                         fallback:
                           description: |-
-                            While this subset is closed its pods go to the first of these that is open, beyond that
-                            one's cap if need be.
+                            The names of other subsets, in order. While this subset is closed, its pods go to the first
+                            of the named subsets that is open, even if that exceeds the named subset's maxReplicas.
                           items:
                             type: string
                           nullable: true
                           type: array
                         maxReplicas:
-                          description: "The most pods per revision: a count, or a percentage such as \"30%\". Absent means no cap."
+                          description: |-
+                            The most pods that this subset gets from each revision of the workload: a count, or a
+                            percentage such as "30%". Without it, the subset has no cap.
                           nullable: true
                           x-kubernetes-int-or-string: true
                         minReplicas:
-                          description: Pods that this subset gets before any cap is filled. Wins over a percentage cap.
+                          description: |-
+                            The number of pods that this subset gets before subsets are filled up to their maxReplicas.
+                            If maxReplicas is a percentage that gives fewer pods, minReplicas wins.
                           format: int32
                           nullable: true
                           type: integer
                         name:
-                          description: Identifies the subset, in the status and on its pods.
+                          description: The subset's name, which appears in the status and on the subset's pods.
                           type: string
                         patch:
                           description: A strategic merge patch for this subset's pods.
@@ -601,7 +639,7 @@ spec:
                           nullable: true
                           type: array
                         preferredNodeSelectorTerms:
-                          description: The nodes that this subset's pods should run on.
+                          description: The nodes that the scheduler should prefer for this subset's pods.
                           items:
                             description: >-
                               An empty preferred scheduling term matches all objects with implicit weight 0
@@ -864,14 +902,17 @@ spec:
                     properties:
                       replicasPathList:
                         description: |-
-                          Paths into the workload, such as spec.workers.replicas, that add up to the number of pods
-                          that the selector matches. The status reports by it; placement does not depend on it.
+                          Paths to replica counts in the workload, such as spec.workers.replicas. Their sum should be
+                          the number of pods that the selector matches. The status reports against that sum; placement
+                          does not depend on it.
                         items:
                           type: string
                         nullable: true
                         type: array
                       selector:
-                        description: Only pods with matching labels are placed. Absent means all pods.
+                        description: |-
+                          The spread places only the pods whose labels match this selector. Without a selector, it
+                          places all of the workload's pods.
                         nullable: true
                         properties:
                           matchExpressions:
@@ -919,11 +960,13 @@ spec:
                 - subsets
                 type: object
               workloads:
-                description: Absent means every Deployment.
+                description: Selects workloads in those namespaces. Absent means every Deployment.
                 nullable: true
                 properties:
                   kinds:
-                    description: Defaults to Deployment. Job means those that no CronJob owns.
+                    description: >-
+                      The kinds of workload to select. Defaults to Deployment. Job means the Jobs
+                      that no CronJob owns.
                     items:
                       enum:
                       - Deployment
@@ -934,7 +977,9 @@ spec:
                     nullable: true
                     type: array
                   selector:
-                    description: By the workload's own labels, not its pods'. Absent or empty means all.
+                    description: >-
+                      Selects workloads by their own labels, not by their pods' labels. Absent or
+                      empty means all workloads.
                     nullable: true
                     properties:
                       matchExpressions:
@@ -982,11 +1027,13 @@ spec:
             - template
             type: object
           status:
-            description: What has become of the workloads that it selects. Under Audit, what would.
+            description: >-
+              What has become of the workloads that the policy selects. Under Audit, what
+              would become of them.
             nullable: true
             properties:
               conditions:
-                description: Ready.
+                description: The condition Ready.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1035,12 +1082,12 @@ spec:
                 type: array
               covered:
                 default: 0
-                description: Those whose spread is up to date.
+                description: How many workloads have a spread that is up to date.
                 format: int32
                 type: integer
               notReady:
                 default: 0
-                description: Those among the covered whose spread is not Ready.
+                description: How many of the covered workloads have a spread that is not Ready.
                 format: int32
                 type: integer
               observedGeneration:
@@ -1050,17 +1097,17 @@ spec:
                 type: integer
               optedOut:
                 default: 0
-                description: "Those that have, or whose namespace has, the label workloadspread.io/policy: none."
+                description: "How many workloads have the label workloadspread.io/policy: none, or are in a namespace that has it."
                 format: int32
                 type: integer
               outranked:
                 default: 0
-                description: Those that another policy wins.
+                description: How many workloads another policy wins.
                 format: int32
                 type: integer
               ownSpreads:
                 default: 0
-                description: Those that have a spread of their own.
+                description: How many workloads have a spread of their own.
                 format: int32
                 type: integer
               problems:
@@ -1070,19 +1117,19 @@ spec:
                 items:
                   properties:
                     kind:
-                      description: Its kind.
+                      description: The workload's kind.
                       type: string
                     message:
                       description: The cause, and the fix.
                       type: string
                     name:
-                      description: Its name.
+                      description: The workload's name.
                       type: string
                     namespace:
                       description: The workload's namespace.
                       type: string
                     reason:
-                      description: Such as SubsetCannotFit.
+                      description: The problem in one word, such as SubsetCannotFit.
                       type: string
                   required:
                   - kind
@@ -1094,25 +1141,27 @@ spec:
                 type: array
               skipped:
                 default: 0
-                description: Those that a spread might keep from running.
+                description: >-
+                  How many workloads get no spread, because the spread might keep their pods from
+                  running.
                 format: int32
                 type: integer
               skippedForNodes:
                 description: >-
-                  Under Fixed, a hash for each workload that was skipped because no node of a
-                  subset could hold its pod. It stays skipped until the template or its own scheduling
-                  rules change.
+                  Under Fixed, a hash for each workload that was skipped because its pod could
+                  run on no node of a subset. The workload stays skipped until the policy's template
+                  or the workload's own scheduling rules change.
                 items:
                   type: string
                 type: array
               updating:
                 default: 0
-                description: Those whose spread has yet to be written or counted.
+                description: How many workloads have a spread that has yet to be written or counted.
                 format: int32
                 type: integer
               workloads:
                 default: 0
-                description: All that it selects.
+                description: How many workloads the policy selects.
                 format: int32
                 type: integer
             type: object

@@ -37,7 +37,7 @@ spec:
           group.
         properties:
           spec:
-            description: The units, and what each is made of.
+            description: The grid's units, and what each unit is made of.
             properties:
               dependsOn:
                 description: Services that must select a ready pod before a unit is created.
@@ -45,15 +45,19 @@ spec:
                   type: string
                 type: array
               drain:
-                description: Empties a pod before it is removed.
+                description: A hook that empties a pod before the pod is removed.
                 nullable: true
                 properties:
                   authSecret:
-                    description: "A Secret with username and password, or token, labelled workloadspread.io/hook-auth: \"true\"."
+                    description: |-
+                      The name of a Secret with the keys username and password, or token, or the keys that steps name.
+                      It must have the label workloadspread.io/hook-auth: "true".
                     nullable: true
                     type: string
                   everyPod:
-                    description: With service, call every ready pod that it selects. All of them must pass.
+                    description: |-
+                      With service, call every running pod that the Service selects, ready or not. The steps must pass
+                      on all of them.
                     type: boolean
                   member:
                     description: >-
@@ -62,7 +66,9 @@ spec:
                     nullable: true
                     type: string
                   onTimeout:
-                    description: Block, the default, keeps trying. Proceed removes the pod undrained.
+                    description: |-
+                      What happens after timeoutSeconds. Block, the default, keeps the pod and keeps trying. Proceed
+                      removes the pod without a drain.
                     enum:
                     - Block
                     - Proceed
@@ -76,24 +82,24 @@ spec:
                     nullable: true
                     type: string
                   steps:
-                    description: >-
-                      Each attempt runs these from the first and stops at a mismatch, so they must be
-                      idempotent.
+                    description: |-
+                      The requests and commands. Each attempt runs them from the first and stops at an unexpected
+                      answer, so every step must be idempotent.
                     items:
                       properties:
                         body:
-                          description: What to send.
+                          description: The request's body.
                           nullable: true
                           type: string
                         capture:
                           additionalProperties:
                             type: string
-                          description: >-
-                            Regular expressions by name. What the one group of each finds in the reply is
-                            ${capture.NAME}.
+                          description: |-
+                            Regular expressions by name, each with one group. Later steps can use the text that the group
+                            finds in the reply as ${capture.NAME}.
                           type: object
                         contentType:
-                          description: Defaults to application/json.
+                          description: The content type of the body. Defaults to application/json.
                           nullable: true
                           type: string
                         exec:
@@ -108,14 +114,14 @@ spec:
                                 type: string
                               type: array
                             container:
-                              description: The container to run it in.
+                              description: The container in which the command runs.
                               type: string
                             stdin:
-                              description: What the program reads.
+                              description: The program's standard input.
                               nullable: true
                               type: string
                             timeoutSeconds:
-                              description: How long it may take, up to 120. Defaults to 10.
+                              description: How many seconds the command may take, up to 120. Defaults to 10.
                               format: int32
                               nullable: true
                               type: integer
@@ -124,14 +130,18 @@ spec:
                           - container
                           type: object
                         expect:
-                          description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
+                          description: |-
+                            The answers that let the step pass. One must match. Defaults to any 2xx status, or to exit code
+                            0.
                           items:
                             properties:
                               done:
-                                description: Ends the hook as passed, without its later steps.
+                                description: |-
+                                  If this is the first alternative that matches, the hook has passed and its later steps do not
+                                  run.
                                 type: boolean
                               exitCode:
-                                description: Of a command. Defaults to 0.
+                                description: The exit code of a command. Defaults to 0.
                                 format: int32
                                 nullable: true
                                 type: integer
@@ -144,16 +154,16 @@ spec:
                                 nullable: true
                                 type: string
                               status:
-                                description: Defaults to any 2xx.
+                                description: The HTTP status of a request's answer. Defaults to any 2xx.
                                 format: int32
                                 nullable: true
                                 type: integer
                             type: object
                           type: array
                         forEach:
-                          description: >-
-                            In a ConfigSync, run once for each parameter that is Changed or Removed, with
-                            ${key} and ${value}.
+                          description: |-
+                            In a ConfigSync, runs the step once for each parameter that is Changed or Removed. The step can
+                            then use ${key} and ${value}.
                           enum:
                           - Changed
                           - Removed
@@ -164,16 +174,16 @@ spec:
                           description: Further request headers.
                           type: object
                         method:
-                          description: Defaults to GET.
+                          description: The HTTP method. Defaults to GET.
                           nullable: true
                           type: string
                         path:
-                          description: The path, and any query. Give this or exec.
+                          description: The request's path, with any query. A step needs either path or exec.
                           type: string
                       type: object
                     type: array
                   timeoutSeconds:
-                    description: When onTimeout applies. Defaults to 900.
+                    description: How many seconds a drain may take before onTimeout applies. Defaults to 900.
                     format: int32
                     nullable: true
                     type: integer
@@ -182,36 +192,40 @@ spec:
                     nullable: true
                     properties:
                       caConfigMap:
-                        description: A ConfigMap whose ca.crt holds the certificates to trust.
+                        description: The name of a ConfigMap whose ca.crt holds the certificates to trust.
                         type: string
                       clientSecret:
-                        description: "A Secret with the tls.crt and tls.key to present, labelled workloadspread.io/hook-auth: \"true\"."
+                        description: |-
+                          The name of a Secret with the tls.crt and tls.key to present. It must have the label
+                          workloadspread.io/hook-auth: "true".
                         nullable: true
                         type: string
                       serverName:
-                        description: The name in the pod's certificate. Defaults to its IP address.
+                        description: The name in the pod's certificate. Defaults to the pod's IP address.
                         nullable: true
                         type: string
                     required:
                     - caConfigMap
                     type: object
                   undo:
-                    description: Run when a drain is withdrawn, and on a replacement of the same name.
+                    description: |-
+                      Steps that take a drain back. They run when a drained pod stays after all, and for a replacement
+                      that has the drained pod's name.
                     items:
                       properties:
                         body:
-                          description: What to send.
+                          description: The request's body.
                           nullable: true
                           type: string
                         capture:
                           additionalProperties:
                             type: string
-                          description: >-
-                            Regular expressions by name. What the one group of each finds in the reply is
-                            ${capture.NAME}.
+                          description: |-
+                            Regular expressions by name, each with one group. Later steps can use the text that the group
+                            finds in the reply as ${capture.NAME}.
                           type: object
                         contentType:
-                          description: Defaults to application/json.
+                          description: The content type of the body. Defaults to application/json.
                           nullable: true
                           type: string
                         exec:
@@ -226,14 +240,14 @@ spec:
                                 type: string
                               type: array
                             container:
-                              description: The container to run it in.
+                              description: The container in which the command runs.
                               type: string
                             stdin:
-                              description: What the program reads.
+                              description: The program's standard input.
                               nullable: true
                               type: string
                             timeoutSeconds:
-                              description: How long it may take, up to 120. Defaults to 10.
+                              description: How many seconds the command may take, up to 120. Defaults to 10.
                               format: int32
                               nullable: true
                               type: integer
@@ -242,14 +256,18 @@ spec:
                           - container
                           type: object
                         expect:
-                          description: Any one of these lets the step pass. Defaults to any 2xx, or to exit code 0.
+                          description: |-
+                            The answers that let the step pass. One must match. Defaults to any 2xx status, or to exit code
+                            0.
                           items:
                             properties:
                               done:
-                                description: Ends the hook as passed, without its later steps.
+                                description: |-
+                                  If this is the first alternative that matches, the hook has passed and its later steps do not
+                                  run.
                                 type: boolean
                               exitCode:
-                                description: Of a command. Defaults to 0.
+                                description: The exit code of a command. Defaults to 0.
                                 format: int32
                                 nullable: true
                                 type: integer
@@ -262,16 +280,16 @@ spec:
                                 nullable: true
                                 type: string
                               status:
-                                description: Defaults to any 2xx.
+                                description: The HTTP status of a request's answer. Defaults to any 2xx.
                                 format: int32
                                 nullable: true
                                 type: integer
                             type: object
                           type: array
                         forEach:
-                          description: >-
-                            In a ConfigSync, run once for each parameter that is Changed or Removed, with
-                            ${key} and ${value}.
+                          description: |-
+                            In a ConfigSync, runs the step once for each parameter that is Changed or Removed. The step can
+                            then use ${key} and ${value}.
                           enum:
                           - Changed
                           - Removed
@@ -282,11 +300,11 @@ spec:
                           description: Further request headers.
                           type: object
                         method:
-                          description: Defaults to GET.
+                          description: The HTTP method. Defaults to GET.
                           nullable: true
                           type: string
                         path:
-                          description: The path, and any query. Give this or exec.
+                          description: The request's path, with any query. A step needs either path or exec.
                           type: string
                       type: object
                     type: array
@@ -294,7 +312,7 @@ spec:
                 - steps
                 type: object
               drainOn:
-                description: When to drain. Defaults to both ScaleDown and Update.
+                description: When to run the drain hook. Defaults to both ScaleDown and Update.
                 items:
                   enum:
                   - ScaleDown
@@ -303,7 +321,7 @@ spec:
                 nullable: true
                 type: array
               headlessServiceMetadata:
-                description: For each headless Service.
+                description: Labels and annotations for each headless Service.
                 nullable: true
                 properties:
                   annotations:
@@ -322,23 +340,25 @@ spec:
                 nullable: true
                 x-kubernetes-int-or-string: true
               nodeLabel:
-                description: >-
-                  One unit for each value of this node label, pinned to those nodes. Cannot be
-                  changed.
+                description: |-
+                  The grid has one unit for each value of this node label, and that unit's pods run only on the
+                  nodes with its value. Cannot be changed.
                 nullable: true
                 type: string
               removeVanishedAfterSeconds:
-                description: Removes a unit whose nodes have been gone this long. Absent means never.
+                description: |-
+                  Removes a unit once no node has had its nodeLabel value for this many seconds. If absent, such a
+                  unit is never removed.
                 format: int32
                 nullable: true
                 type: integer
               service:
-                description: >-
-                  A Service spec without selector, for a client Service per unit beside the
-                  headless one.
+                description: |-
+                  A Service spec without selector. If set, each unit gets a client Service as well as its headless
+                  Service.
                 x-kubernetes-preserve-unknown-fields: true
               serviceMetadata:
-                description: For each client Service.
+                description: Labels and annotations for each client Service.
                 nullable: true
                 properties:
                   annotations:
@@ -353,7 +373,7 @@ spec:
                     type: object
                 type: object
               statefulSetMetadata:
-                description: For each StatefulSet.
+                description: Labels and annotations for each StatefulSet.
                 nullable: true
                 properties:
                   annotations:
@@ -371,33 +391,41 @@ spec:
                 description: A StatefulSet spec without selector and serviceName.
                 x-kubernetes-preserve-unknown-fields: true
               units:
-                description: Named units. They override discovered ones.
+                description: >-
+                  Units by name. An entry with the name of a unit that nodeLabel discovers
+                  overrides that unit.
                 items:
                   properties:
                     name:
-                      description: A label value. With nodeLabel, the value that the unit is pinned to.
+                      description: |-
+                        The unit's name, which must be a valid label value. With nodeLabel, the unit's pods run only on
+                        the nodes that have this value.
                       type: string
                     patch:
                       description: A strategic merge patch for this unit's pods.
                       x-kubernetes-preserve-unknown-fields: true
                     replicas:
-                      description: Overrides the template's.
+                      description: The number of pods in this unit. Defaults to the template's replicas.
                       format: int32
                       nullable: true
                       type: integer
                     volumeClaimTemplates:
-                      description: Overrides the class or the size of the template's claims.
+                      description: >-
+                        Overrides the storage class or the size of the template's volumeClaimTemplates
+                        for this unit.
                       items:
                         properties:
                           name:
-                            description: One of the template's volumeClaimTemplates.
+                            description: The name of one of the template's volumeClaimTemplates.
                             type: string
                           size:
-                            description: Such as 20Gi. It can grow.
+                            description: >-
+                              The size of this unit's claims, such as 20Gi. Raising it grows the claims that
+                              exist.
                             nullable: true
                             type: string
                           storageClassName:
-                            description: Cannot change once the unit exists.
+                            description: The StorageClass of this unit's claims. Cannot be changed once the unit exists.
                             nullable: true
                             type: string
                         required:
@@ -417,11 +445,11 @@ spec:
             properties:
               availableUnits:
                 default: 0
-                description: Units that have a ready pod, or are Ready.
+                description: The number of units that have a ready pod, or whose phase is Ready.
                 format: int32
                 type: integer
               conditions:
-                description: Ready.
+                description: The Ready condition.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -469,35 +497,37 @@ spec:
                   type: object
                 type: array
               drainedPods:
-                description: Pods that went drained. If one of the same name starts, undo is run on it.
+                description: |-
+                  The names of pods that were drained and then removed. If a pod with one of these names starts,
+                  the hook's undo is run for it.
                 items:
                   type: string
                 type: array
               observedGeneration:
-                description: The generation that this status is about.
+                description: The generation of the spec that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               readyUnits:
                 default: 0
-                description: Units whose phase is Ready.
+                description: The number of units whose phase is Ready.
                 format: int32
                 type: integer
               unitCount:
                 default: 0
-                description: All units, those being removed included.
+                description: The number of units, including those that are being removed.
                 format: int32
                 type: integer
               units:
-                description: By name.
+                description: The state of each unit, sorted by name.
                 items:
                   properties:
                     drain:
-                      description: The pod that is on its way out.
+                      description: The drain that is under way in this unit.
                       nullable: true
                       properties:
                         cause:
-                          description: Why the pod of a StatefulSet goes.
+                          description: "Why the pod is removed, if it belongs to a StatefulSet: ScaleDown or Update."
                           enum:
                           - ScaleDown
                           - Update
@@ -523,19 +553,19 @@ spec:
                           description: The pod's name.
                           type: string
                         replicas:
-                          description: In a handover, the size that is lowered by one.
+                          description: In a handover, the size of the workload before it is lowered by one.
                           format: int32
                           nullable: true
                           type: integer
                         restarts:
-                          description: >-
-                            The restarts of the pod's containers when it was drained. A further one voids
-                            the drain.
+                          description: |-
+                            How often the pod's containers had restarted when it was drained. After a further restart, the
+                            pod is drained again.
                           format: int32
                           nullable: true
                           type: integer
                         startedAt:
-                          description: When the drain began, or its undoing.
+                          description: When the drain began, or when it entered AwaitingReplacement or Undoing.
                           format: date-time
                           type: string
                         to:
@@ -555,31 +585,33 @@ spec:
                       - uid
                       type: object
                     growingClaims:
-                      description: The claims of its pods that are smaller than they were asked to be.
+                      description: The claims of the unit's pods whose capacity is still below the declared size.
                       items:
                         type: string
                       type: array
                     hasTurn:
-                      description: Whether it is one of the maxUpdatingUnits.
+                      description: >-
+                        Whether the unit is among the maxUpdatingUnits that may take a new pod template
+                        now.
                       type: boolean
                     members:
-                      description: >-
-                        With a hook, the size that its StatefulSet was last given, and gets again if it
-                        is deleted.
+                      description: |-
+                        The size that the unit's StatefulSet was last given. If the StatefulSet is deleted, it is made
+                        again at this size. Set only if scale-downs are drained.
                       format: int32
                       nullable: true
                       type: integer
                     message:
-                      description: What it waits for, or what is wrong.
+                      description: What the unit waits for, or what is wrong with it.
                       nullable: true
                       type: string
                     name:
-                      description: The unit.
+                      description: The unit's name.
                       type: string
                     neverStarted:
-                      description: >-
-                        The ordinals, counted from the first, of which no pod has ever run. They need
-                        no drain.
+                      description: |-
+                        The ordinals for which no pod has ever run, counted from the StatefulSet's first ordinal. They
+                        are removed without a drain.
                       items:
                         format: int32
                         type: integer
@@ -596,41 +628,47 @@ spec:
                       - Failed
                       type: string
                     readyReplicas:
-                      description: Those that are ready.
+                      description: The number of the unit's pods that are ready.
                       format: int32
                       type: integer
                     replacement:
-                      description: While its StatefulSet is made again with larger claims, what that keeps.
+                      description: |-
+                        Set while the unit's StatefulSet is deleted and made again with another claim size. It holds
+                        what the new StatefulSet must keep.
                       nullable: true
                       properties:
                         annotations:
                           additionalProperties:
                             type: string
-                          description: Those that others have added to its pod template, as a rollout restart does.
+                          description: |-
+                            The annotations that others have added to the StatefulSet's pod template, as kubectl rollout
+                            restart does.
                           type: object
                         replicas:
-                          description: Its size.
+                          description: The StatefulSet's number of replicas.
                           format: int32
                           type: integer
                       required:
                       - replicas
                       type: object
                     replicas:
-                      description: The pods that it should have.
+                      description: The number of pods that the unit should have.
                       format: int32
                       type: integer
                     service:
-                      description: Its client Service, or else its headless one.
+                      description: >-
+                        The name of the unit's client Service, or of its headless Service if it has no
+                        other.
                       type: string
                     statefulSet:
-                      description: Its StatefulSet.
+                      description: The name of the unit's StatefulSet.
                       type: string
                     updatedReplicas:
-                      description: Those that have the present template.
+                      description: The number of the unit's pods that have the current template.
                       format: int32
                       type: integer
                     vanishedSince:
-                      description: Since when no node has had its label.
+                      description: The time since which no node has had the unit's nodeLabel value.
                       format: date-time
                       nullable: true
                       type: string

@@ -55,11 +55,15 @@ spec:
             description: How the pods of one workload are shared among subsets of nodes.
             properties:
               balanceAcross:
-                description: Keeps the pods of all subsets even over zones or other domains, on scale-in too.
+                description: |-
+                  Spreads the workload's pods evenly over zones or other topology domains, across all subsets.
+                  The pods also stay even when the workload scales in.
                 nullable: true
                 properties:
                   maxSkew:
-                    description: As in a topology spread constraint. Defaults to 1.
+                    description: |-
+                      The largest allowed difference between the pod counts of two domains, as in a topology
+                      spread constraint. Defaults to 1.
                     format: int32
                     nullable: true
                     type: integer
@@ -69,9 +73,10 @@ spec:
                       topology.kubernetes.io/zone.
                     type: string
                   whenUnsatisfiable:
-                    description: >-
-                      ScheduleAnyway, the default, strands no pod when a domain is lost.
-                      DoNotSchedule does.
+                    description: |-
+                      What the scheduler does with a pod that would exceed maxSkew. With ScheduleAnyway, the
+                      default, the pod is scheduled regardless. With DoNotSchedule the pod waits, so the loss of a
+                      domain can leave pods pending.
                     enum:
                     - ScheduleAnyway
                     - DoNotSchedule
@@ -80,9 +85,9 @@ spec:
                 - topologyKey
                 type: object
               paused:
-                description: >-
-                  While true, new pods start unplaced, pending ones are made again, and running
-                  ones are left alone.
+                description: |-
+                  Pauses the spread. While this is true, new pods start without a subset, pending pods are
+                  deleted so that their owner creates them again, and running pods are left alone.
                 nullable: true
                 type: boolean
               scheduleStrategy:
@@ -94,27 +99,30 @@ spec:
                     nullable: true
                     properties:
                       disableSimulationSchedule:
-                        description: Accepted for compatibility, without effect.
+                        description: Has no effect. It is accepted so that manifests written for Kruise still apply.
                         nullable: true
                         type: boolean
                       rescheduleCriticalSeconds:
-                        description: >-
-                          How long a pod may be unschedulable before its subset closes. Defaults to 180;
-                          0 means for ever.
+                        description: |-
+                          How many seconds a pod may be unschedulable before its subset closes. Defaults to 180. With
+                          0, pods wait without limit.
                         format: int32
                         nullable: true
                         type: integer
                       unschedulableSeconds:
-                        description: How long a subset stays closed before one pod may try it again. Defaults to 300.
+                        description: |-
+                          How many seconds a subset stays closed before one pod is sent there to try it again.
+                          Defaults to 300.
                         format: int32
                         nullable: true
                         type: integer
                     type: object
                   type:
                     description: |-
-                      Adaptive moves on the pods that a subset does not take, and Fixed lets them wait. If it is
-                      absent they move when a subset names a fallback, under a SpreadPolicy, and while the workload
-                      has no available pod.
+                      With Adaptive, a pod that cannot be scheduled in its subset is created again in another
+                      subset. With Fixed, the pod waits. If the type is absent, pods move in three cases and
+                      otherwise wait: a subset names a fallback, a SpreadPolicy manages the spread, or the
+                      workload has no available pod.
                     enum:
                     - Adaptive
                     - Fixed
@@ -122,34 +130,38 @@ spec:
                     type: string
                 type: object
               subsets:
-                description: Where pods go. Earlier subsets fill first.
+                description: The groups of nodes that pods are sent to. Earlier subsets fill first.
                 items:
                   properties:
                     closed:
-                      description: >-
-                        While true, its new and pending pods go where they would if Adaptive had closed
-                        it.
+                      description: |-
+                        Closes the subset by hand. While this is true, the subset's new and pending pods go to its
+                        fallback or to other subsets, as they do when the Adaptive strategy closes a subset.
                       nullable: true
                       type: boolean
                     fallback:
                       description: |-
-                        While this subset is closed its pods go to the first of these that is open, beyond that
-                        one's cap if need be.
+                        The names of other subsets, in order. While this subset is closed, its pods go to the first
+                        of the named subsets that is open, even if that exceeds the named subset's maxReplicas.
                       items:
                         type: string
                       nullable: true
                       type: array
                     maxReplicas:
-                      description: "The most pods per revision: a count, or a percentage such as \"30%\". Absent means no cap."
+                      description: |-
+                        The most pods that this subset gets from each revision of the workload: a count, or a
+                        percentage such as "30%". Without it, the subset has no cap.
                       nullable: true
                       x-kubernetes-int-or-string: true
                     minReplicas:
-                      description: Pods that this subset gets before any cap is filled. Wins over a percentage cap.
+                      description: |-
+                        The number of pods that this subset gets before subsets are filled up to their maxReplicas.
+                        If maxReplicas is a percentage that gives fewer pods, minReplicas wins.
                       format: int32
                       nullable: true
                       type: integer
                     name:
-                      description: Identifies the subset, in the status and on its pods.
+                      description: The subset's name, which appears in the status and on the subset's pods.
                       type: string
                     patch:
                       description: A strategic merge patch for this subset's pods.
@@ -239,7 +251,7 @@ spec:
                       nullable: true
                       type: array
                     preferredNodeSelectorTerms:
-                      description: The nodes that this subset's pods should run on.
+                      description: The nodes that the scheduler should prefer for this subset's pods.
                       items:
                         description: >-
                           An empty preferred scheduling term matches all objects with implicit weight 0
@@ -497,19 +509,24 @@ spec:
                   type: object
                 type: array
               targetFilter:
-                description: Narrows the pods that are placed.
+                description: |-
+                  Limits the spread to some of the workload's pods. Without a filter, the spread places all of
+                  them.
                 nullable: true
                 properties:
                   replicasPathList:
                     description: |-
-                      Paths into the workload, such as spec.workers.replicas, that add up to the number of pods
-                      that the selector matches. The status reports by it; placement does not depend on it.
+                      Paths to replica counts in the workload, such as spec.workers.replicas. Their sum should be
+                      the number of pods that the selector matches. The status reports against that sum; placement
+                      does not depend on it.
                     items:
                       type: string
                     nullable: true
                     type: array
                   selector:
-                    description: Only pods with matching labels are placed. Absent means all pods.
+                    description: |-
+                      The spread places only the pods whose labels match this selector. Without a selector, it
+                      places all of the workload's pods.
                     nullable: true
                     properties:
                       matchExpressions:
@@ -554,10 +571,14 @@ spec:
                     type: object
                 type: object
               targetRef:
-                description: The workload whose pods are placed, in the same namespace.
+                description: >-
+                  The workload whose pods this spread places. The workload must be in the
+                  spread's namespace.
                 properties:
                   apiVersion:
-                    description: API version of the workload. Only its group is compared.
+                    description: |-
+                      API version of the workload, such as apps/v1. Only the group is used to find the workload;
+                      the version is ignored.
                     type: string
                   kind:
                     description: Kind of the workload.
@@ -575,11 +596,15 @@ spec:
             - targetRef
             type: object
           status:
-            description: "The pods of each subset: those seen, and those on their way in or out."
+            description: |-
+              How many pods each subset has, which pods are being created or deleted, and whether the spread
+              works.
             nullable: true
             properties:
               conditions:
-                description: Ready, Balanced and NodesMatched.
+                description: |-
+                  Ready says whether new pods are placed, Balanced whether the pods run where the spec declares,
+                  and NodesMatched whether every subset has a node for them.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -631,7 +656,7 @@ spec:
                 nullable: true
                 type: string
               fallenBackPods:
-                description: Pods that are in a subset because it is the fallback of another.
+                description: How many pods are in a subset only because it is the fallback of another subset.
                 format: int32
                 nullable: true
                 type: integer
@@ -641,14 +666,14 @@ spec:
                 nullable: true
                 type: integer
               pendingPods:
-                description: Pods that have not started.
+                description: How many pods have not started.
                 format: int32
                 nullable: true
                 type: integer
               settledOrdinals:
-                description: >-
-                  A StatefulSet's ordinals, while each of its pods is in the subset that its
-                  ordinal has.
+                description: |-
+                  The ordinals of a StatefulSet, set while each of its pods is in the subset that its ordinal
+                  belongs to. The webhook then places a pod without listing the others.
                 nullable: true
                 type: string
               shape:
@@ -672,17 +697,19 @@ spec:
                             type: string
                           message:
                             default: ""
-                            description: Why the scheduler found no node, or where pods go instead.
+                            description: >-
+                              Details for people, such as why the scheduler found no node, or where pods go
+                              instead.
                             type: string
                           reason:
                             default: ""
-                            description: Such as Sufficient or PodUnschedulable.
+                            description: Why the condition has this status, such as Sufficient or PodUnschedulable.
                             type: string
                           status:
                             description: True or False.
                             type: string
                           type:
-                            description: Schedulable, Probe, HasNodes, NodesMatched, Overflow or Blocked.
+                            description: Schedulable, Probe, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
                             type: string
                         required:
                         - status
@@ -694,24 +721,28 @@ spec:
                         description: MicroTime is version of Time with microsecond level precision.
                         format: date-time
                         type: string
-                      description: Pods that were admitted and have not been seen yet.
+                      description: |-
+                        The pods that the webhook has admitted and the controller has not counted yet, each with the
+                        time of its admission.
                       type: object
                     deletingPods:
                       additionalProperties:
                         description: MicroTime is version of Time with microsecond level precision.
                         format: date-time
                         type: string
-                      description: Pods whose deletion was admitted and that are still active.
+                      description: |-
+                        The pods whose deletion was admitted and that are still active, each with the time of that
+                        admission.
                       type: object
                     missingReplicas:
-                      description: Room under the cap; -1 without a cap.
+                      description: How many more pods maxReplicas allows, or -1 if the subset has no maxReplicas.
                       format: int32
                       type: integer
                     name:
-                      description: The subset.
+                      description: The name of the subset.
                       type: string
                     replicas:
-                      description: Active pods.
+                      description: How many of the subset's pods are neither terminating nor finished.
                       format: int32
                       type: integer
                   required:
@@ -721,12 +752,12 @@ spec:
                   type: object
                 type: array
               targetReplicas:
-                description: The number of pods that the shape is for.
+                description: The target's size, which the numbers in shape are for.
                 format: int32
                 nullable: true
                 type: integer
               unplacedPods:
-                description: Pods that are in no subset.
+                description: How many pods are in no subset.
                 format: int32
                 nullable: true
                 type: integer
@@ -747,17 +778,19 @@ spec:
                               type: string
                             message:
                               default: ""
-                              description: Why the scheduler found no node, or where pods go instead.
+                              description: >-
+                                Details for people, such as why the scheduler found no node, or where pods go
+                                instead.
                               type: string
                             reason:
                               default: ""
-                              description: Such as Sufficient or PodUnschedulable.
+                              description: Why the condition has this status, such as Sufficient or PodUnschedulable.
                               type: string
                             status:
                               description: True or False.
                               type: string
                             type:
-                              description: Schedulable, Probe, HasNodes, NodesMatched, Overflow or Blocked.
+                              description: Schedulable, Probe, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
                               type: string
                           required:
                           - status
@@ -769,24 +802,28 @@ spec:
                           description: MicroTime is version of Time with microsecond level precision.
                           format: date-time
                           type: string
-                        description: Pods that were admitted and have not been seen yet.
+                        description: |-
+                          The pods that the webhook has admitted and the controller has not counted yet, each with the
+                          time of its admission.
                         type: object
                       deletingPods:
                         additionalProperties:
                           description: MicroTime is version of Time with microsecond level precision.
                           format: date-time
                           type: string
-                        description: Pods whose deletion was admitted and that are still active.
+                        description: |-
+                          The pods whose deletion was admitted and that are still active, each with the time of that
+                          admission.
                         type: object
                       missingReplicas:
-                        description: Room under the cap; -1 without a cap.
+                        description: How many more pods maxReplicas allows, or -1 if the subset has no maxReplicas.
                         format: int32
                         type: integer
                       name:
-                        description: The subset.
+                        description: The name of the subset.
                         type: string
                       replicas:
-                        description: Active pods.
+                        description: How many of the subset's pods are neither terminating nor finished.
                         format: int32
                         type: integer
                     required:
@@ -795,10 +832,14 @@ spec:
                     - replicas
                     type: object
                   type: array
-                description: The ledger that admission and the controller share, by pod revision.
+                description: |-
+                  The pods of each revision, by subset. The webhook and the controller both write this ledger, and
+                  the webhook places new pods by it.
                 type: object
               volumeHeldPods:
-                description: Pods that are out of shape, and whose volumes reach no subset that lacks pods.
+                description: |-
+                  How many pods are out of shape and cannot move, because no subset that lacks pods can reach
+                  their volumes.
                 format: int32
                 nullable: true
                 type: integer
@@ -851,11 +892,15 @@ spec:
             description: How the pods of one workload are shared among subsets of nodes.
             properties:
               balanceAcross:
-                description: Keeps the pods of all subsets even over zones or other domains, on scale-in too.
+                description: |-
+                  Spreads the workload's pods evenly over zones or other topology domains, across all subsets.
+                  The pods also stay even when the workload scales in.
                 nullable: true
                 properties:
                   maxSkew:
-                    description: As in a topology spread constraint. Defaults to 1.
+                    description: |-
+                      The largest allowed difference between the pod counts of two domains, as in a topology
+                      spread constraint. Defaults to 1.
                     format: int32
                     nullable: true
                     type: integer
@@ -865,9 +910,10 @@ spec:
                       topology.kubernetes.io/zone.
                     type: string
                   whenUnsatisfiable:
-                    description: >-
-                      ScheduleAnyway, the default, strands no pod when a domain is lost.
-                      DoNotSchedule does.
+                    description: |-
+                      What the scheduler does with a pod that would exceed maxSkew. With ScheduleAnyway, the
+                      default, the pod is scheduled regardless. With DoNotSchedule the pod waits, so the loss of a
+                      domain can leave pods pending.
                     enum:
                     - ScheduleAnyway
                     - DoNotSchedule
@@ -876,9 +922,9 @@ spec:
                 - topologyKey
                 type: object
               paused:
-                description: >-
-                  While true, new pods start unplaced, pending ones are made again, and running
-                  ones are left alone.
+                description: |-
+                  Pauses the spread. While this is true, new pods start without a subset, pending pods are
+                  deleted so that their owner creates them again, and running pods are left alone.
                 nullable: true
                 type: boolean
               scheduleStrategy:
@@ -890,27 +936,30 @@ spec:
                     nullable: true
                     properties:
                       disableSimulationSchedule:
-                        description: Accepted for compatibility, without effect.
+                        description: Has no effect. It is accepted so that manifests written for Kruise still apply.
                         nullable: true
                         type: boolean
                       rescheduleCriticalSeconds:
-                        description: >-
-                          How long a pod may be unschedulable before its subset closes. Defaults to 180;
-                          0 means for ever.
+                        description: |-
+                          How many seconds a pod may be unschedulable before its subset closes. Defaults to 180. With
+                          0, pods wait without limit.
                         format: int32
                         nullable: true
                         type: integer
                       unschedulableSeconds:
-                        description: How long a subset stays closed before one pod may try it again. Defaults to 300.
+                        description: |-
+                          How many seconds a subset stays closed before one pod is sent there to try it again.
+                          Defaults to 300.
                         format: int32
                         nullable: true
                         type: integer
                     type: object
                   type:
                     description: |-
-                      Adaptive moves on the pods that a subset does not take, and Fixed lets them wait. If it is
-                      absent they move when a subset names a fallback, under a SpreadPolicy, and while the workload
-                      has no available pod.
+                      With Adaptive, a pod that cannot be scheduled in its subset is created again in another
+                      subset. With Fixed, the pod waits. If the type is absent, pods move in three cases and
+                      otherwise wait: a subset names a fallback, a SpreadPolicy manages the spread, or the
+                      workload has no available pod.
                     enum:
                     - Adaptive
                     - Fixed
@@ -918,34 +967,38 @@ spec:
                     type: string
                 type: object
               subsets:
-                description: Where pods go. Earlier subsets fill first.
+                description: The groups of nodes that pods are sent to. Earlier subsets fill first.
                 items:
                   properties:
                     closed:
-                      description: >-
-                        While true, its new and pending pods go where they would if Adaptive had closed
-                        it.
+                      description: |-
+                        Closes the subset by hand. While this is true, the subset's new and pending pods go to its
+                        fallback or to other subsets, as they do when the Adaptive strategy closes a subset.
                       nullable: true
                       type: boolean
                     fallback:
                       description: |-
-                        While this subset is closed its pods go to the first of these that is open, beyond that
-                        one's cap if need be.
+                        The names of other subsets, in order. While this subset is closed, its pods go to the first
+                        of the named subsets that is open, even if that exceeds the named subset's maxReplicas.
                       items:
                         type: string
                       nullable: true
                       type: array
                     maxReplicas:
-                      description: "The most pods per revision: a count, or a percentage such as \"30%\". Absent means no cap."
+                      description: |-
+                        The most pods that this subset gets from each revision of the workload: a count, or a
+                        percentage such as "30%". Without it, the subset has no cap.
                       nullable: true
                       x-kubernetes-int-or-string: true
                     minReplicas:
-                      description: Pods that this subset gets before any cap is filled. Wins over a percentage cap.
+                      description: |-
+                        The number of pods that this subset gets before subsets are filled up to their maxReplicas.
+                        If maxReplicas is a percentage that gives fewer pods, minReplicas wins.
                       format: int32
                       nullable: true
                       type: integer
                     name:
-                      description: Identifies the subset, in the status and on its pods.
+                      description: The subset's name, which appears in the status and on the subset's pods.
                       type: string
                     patch:
                       description: A strategic merge patch for this subset's pods.
@@ -1035,7 +1088,7 @@ spec:
                       nullable: true
                       type: array
                     preferredNodeSelectorTerms:
-                      description: The nodes that this subset's pods should run on.
+                      description: The nodes that the scheduler should prefer for this subset's pods.
                       items:
                         description: >-
                           An empty preferred scheduling term matches all objects with implicit weight 0
@@ -1293,19 +1346,24 @@ spec:
                   type: object
                 type: array
               targetFilter:
-                description: Narrows the pods that are placed.
+                description: |-
+                  Limits the spread to some of the workload's pods. Without a filter, the spread places all of
+                  them.
                 nullable: true
                 properties:
                   replicasPathList:
                     description: |-
-                      Paths into the workload, such as spec.workers.replicas, that add up to the number of pods
-                      that the selector matches. The status reports by it; placement does not depend on it.
+                      Paths to replica counts in the workload, such as spec.workers.replicas. Their sum should be
+                      the number of pods that the selector matches. The status reports against that sum; placement
+                      does not depend on it.
                     items:
                       type: string
                     nullable: true
                     type: array
                   selector:
-                    description: Only pods with matching labels are placed. Absent means all pods.
+                    description: |-
+                      The spread places only the pods whose labels match this selector. Without a selector, it
+                      places all of the workload's pods.
                     nullable: true
                     properties:
                       matchExpressions:
@@ -1350,10 +1408,14 @@ spec:
                     type: object
                 type: object
               targetRef:
-                description: The workload whose pods are placed, in the same namespace.
+                description: >-
+                  The workload whose pods this spread places. The workload must be in the
+                  spread's namespace.
                 properties:
                   apiVersion:
-                    description: API version of the workload. Only its group is compared.
+                    description: |-
+                      API version of the workload, such as apps/v1. Only the group is used to find the workload;
+                      the version is ignored.
                     type: string
                   kind:
                     description: Kind of the workload.
@@ -1371,11 +1433,15 @@ spec:
             - targetRef
             type: object
           status:
-            description: "The pods of each subset: those seen, and those on their way in or out."
+            description: |-
+              How many pods each subset has, which pods are being created or deleted, and whether the spread
+              works.
             nullable: true
             properties:
               conditions:
-                description: Ready, Balanced and NodesMatched.
+                description: |-
+                  Ready says whether new pods are placed, Balanced whether the pods run where the spec declares,
+                  and NodesMatched whether every subset has a node for them.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1427,7 +1493,7 @@ spec:
                 nullable: true
                 type: string
               fallenBackPods:
-                description: Pods that are in a subset because it is the fallback of another.
+                description: How many pods are in a subset only because it is the fallback of another subset.
                 format: int32
                 nullable: true
                 type: integer
@@ -1437,14 +1503,14 @@ spec:
                 nullable: true
                 type: integer
               pendingPods:
-                description: Pods that have not started.
+                description: How many pods have not started.
                 format: int32
                 nullable: true
                 type: integer
               settledOrdinals:
-                description: >-
-                  A StatefulSet's ordinals, while each of its pods is in the subset that its
-                  ordinal has.
+                description: |-
+                  The ordinals of a StatefulSet, set while each of its pods is in the subset that its ordinal
+                  belongs to. The webhook then places a pod without listing the others.
                 nullable: true
                 type: string
               shape:
@@ -1468,17 +1534,19 @@ spec:
                             type: string
                           message:
                             default: ""
-                            description: Why the scheduler found no node, or where pods go instead.
+                            description: >-
+                              Details for people, such as why the scheduler found no node, or where pods go
+                              instead.
                             type: string
                           reason:
                             default: ""
-                            description: Such as Sufficient or PodUnschedulable.
+                            description: Why the condition has this status, such as Sufficient or PodUnschedulable.
                             type: string
                           status:
                             description: True or False.
                             type: string
                           type:
-                            description: Schedulable, Probe, HasNodes, NodesMatched, Overflow or Blocked.
+                            description: Schedulable, Probe, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
                             type: string
                         required:
                         - status
@@ -1490,24 +1558,28 @@ spec:
                         description: MicroTime is version of Time with microsecond level precision.
                         format: date-time
                         type: string
-                      description: Pods that were admitted and have not been seen yet.
+                      description: |-
+                        The pods that the webhook has admitted and the controller has not counted yet, each with the
+                        time of its admission.
                       type: object
                     deletingPods:
                       additionalProperties:
                         description: MicroTime is version of Time with microsecond level precision.
                         format: date-time
                         type: string
-                      description: Pods whose deletion was admitted and that are still active.
+                      description: |-
+                        The pods whose deletion was admitted and that are still active, each with the time of that
+                        admission.
                       type: object
                     missingReplicas:
-                      description: Room under the cap; -1 without a cap.
+                      description: How many more pods maxReplicas allows, or -1 if the subset has no maxReplicas.
                       format: int32
                       type: integer
                     name:
-                      description: The subset.
+                      description: The name of the subset.
                       type: string
                     replicas:
-                      description: Active pods.
+                      description: How many of the subset's pods are neither terminating nor finished.
                       format: int32
                       type: integer
                   required:
@@ -1517,12 +1589,12 @@ spec:
                   type: object
                 type: array
               targetReplicas:
-                description: The number of pods that the shape is for.
+                description: The target's size, which the numbers in shape are for.
                 format: int32
                 nullable: true
                 type: integer
               unplacedPods:
-                description: Pods that are in no subset.
+                description: How many pods are in no subset.
                 format: int32
                 nullable: true
                 type: integer
@@ -1543,17 +1615,19 @@ spec:
                               type: string
                             message:
                               default: ""
-                              description: Why the scheduler found no node, or where pods go instead.
+                              description: >-
+                                Details for people, such as why the scheduler found no node, or where pods go
+                                instead.
                               type: string
                             reason:
                               default: ""
-                              description: Such as Sufficient or PodUnschedulable.
+                              description: Why the condition has this status, such as Sufficient or PodUnschedulable.
                               type: string
                             status:
                               description: True or False.
                               type: string
                             type:
-                              description: Schedulable, Probe, HasNodes, NodesMatched, Overflow or Blocked.
+                              description: Schedulable, Probe, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
                               type: string
                           required:
                           - status
@@ -1565,24 +1639,28 @@ spec:
                           description: MicroTime is version of Time with microsecond level precision.
                           format: date-time
                           type: string
-                        description: Pods that were admitted and have not been seen yet.
+                        description: |-
+                          The pods that the webhook has admitted and the controller has not counted yet, each with the
+                          time of its admission.
                         type: object
                       deletingPods:
                         additionalProperties:
                           description: MicroTime is version of Time with microsecond level precision.
                           format: date-time
                           type: string
-                        description: Pods whose deletion was admitted and that are still active.
+                        description: |-
+                          The pods whose deletion was admitted and that are still active, each with the time of that
+                          admission.
                         type: object
                       missingReplicas:
-                        description: Room under the cap; -1 without a cap.
+                        description: How many more pods maxReplicas allows, or -1 if the subset has no maxReplicas.
                         format: int32
                         type: integer
                       name:
-                        description: The subset.
+                        description: The name of the subset.
                         type: string
                       replicas:
-                        description: Active pods.
+                        description: How many of the subset's pods are neither terminating nor finished.
                         format: int32
                         type: integer
                     required:
@@ -1591,10 +1669,14 @@ spec:
                     - replicas
                     type: object
                   type: array
-                description: The ledger that admission and the controller share, by pod revision.
+                description: |-
+                  The pods of each revision, by subset. The webhook and the controller both write this ledger, and
+                  the webhook places new pods by it.
                 type: object
               volumeHeldPods:
-                description: Pods that are out of shape, and whose volumes reach no subset that lacks pods.
+                description: |-
+                  How many pods are out of shape and cannot move, because no subset that lacks pods can reach
+                  their volumes.
                 format: int32
                 nullable: true
                 type: integer

@@ -1,7 +1,7 @@
 //! A Deployment gets past its own old pods.
 
 use serde_json::{Value, json};
-use spread_core::{api::marks, placement::cost};
+use spread_core::api::marks;
 use spread_tests::{
     eventually, eventually_eq,
     manifests::with,
@@ -145,7 +145,7 @@ fn a_serving_revision_keeps_its_base_beside_a_release_that_never_serves() {
         pools.await_rollout(6);
         assert_eq!(pools.serving(), "3/5");
         eventually_eq("no pod is held back", false, || {
-            pools.pods().iter().any(|pod| pod.cost == Some(cost::KEPT_LAST))
+            pools.pods().iter().any(|pod| pod.cost == Some(1_000_000))
         });
     }
 }
