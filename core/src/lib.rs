@@ -8,12 +8,11 @@
 //! 1. [`json`], [`timers`], [`clock`], [`merge`], [`messages`], [`api`], [`condition`], [`objects`]
 //! 2. [`spread`], [`placement`], [`rescheduling`], [`event`], [`ledger`], [`status`], [`outage`],
 //!    [`scope`], [`validation`], [`reconcile`]
-//! 3. [`hook`], [`drain`], [`commit`]
+//! 3. [`hook`], [`drain`], [`write_back`]
 //! 4. [`rebalancer`], [`fleet`], [`grid`], [`config_sync`], [`kinds`]
 
 pub mod api;
 pub mod clock;
-pub mod commit;
 pub mod condition;
 pub mod config_sync;
 pub mod drain;
@@ -40,3 +39,4 @@ pub mod status;
 mod testing;
 pub mod timers;
 pub mod validation;
+pub mod write_back;

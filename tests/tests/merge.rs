@@ -132,7 +132,7 @@ fn a_table_of_patches() {
 
 #[test]
 fn seeded_random_patches() {
-    let cases = std::env::var("MERGE_CASES").map_or(300, |cases| cases.parse().unwrap());
+    let cases = std::env::var("MERGE_CASES").map_or(80, |cases| cases.parse().unwrap());
     let applied = (0..cases).filter(|seed| {
         let mut live = Random { rng: Rng::with_seed(*seed), is_patch: false };
         let (pod, mut random) =

@@ -5,14 +5,14 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use spread_core::{
-    condition::READY,
-    config_sync::ConfigSync,
+    condition::{READY, Reason},
+    config_sync::{ConfigSync, RestartReason},
     drain::Drain,
     fleet::{Problem, SpreadPolicy},
     grid::{StatefulGrid, StatefulGridStatus},
     json::items,
     objects::Id,
-    rebalancer::Rebalancer,
+    rebalancer::{Rebalancer, RebalancerReason},
 };
 use spread_shared::cluster::{Client, Error, Query};
 
@@ -79,7 +79,9 @@ impl ExtensionReport {
 
     pub fn has_problem(&self) -> bool {
         let is_ready = |one: &Value| {
-            one["type"] == READY && one["status"] == "True" && one["reason"] != "Paused"
+            one["type"] == READY
+                && one["status"] == "True"
+                && one["reason"] != RebalancerReason::Paused.name()
         };
         !items(&self.status["conditions"]).any(is_ready)
             || items(&self.status["problems"]).next().is_some()
@@ -180,7 +182,7 @@ fn units(f: &mut fmt::Formatter<'_>, id: &str, grid: &StatefulGrid) -> fmt::Resu
 fn versions(f: &mut fmt::Formatter<'_>, id: &str, sync: &ConfigSync) -> fmt::Result {
     let mut status = sync.status.clone().unwrap_or_default();
     // RestartRequired is healthy when it is false, so `heading` must not report it as a problem.
-    let restart = status.conditions.iter().position(|one| one.type_ == "RestartRequired");
+    let restart = status.conditions.iter().position(|one| one.type_ == RestartReason::CONDITION);
     let restart = restart.map(|i| status.conditions.remove(i)).filter(|one| one.status == "True");
     let what = format!("ConfigSync of ConfigMap {}", sync.spec.config_map);
     heading(f, id, &what, &status.conditions)?;

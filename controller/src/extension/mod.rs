@@ -22,10 +22,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
     clock::Clock,
-    commit::{Before, Failure},
     condition::{Reason, Unreconciled, Verdict, is_unready},
     objects::Id,
     validation::{Extension, Findings, extension},
+    write_back::{Before, Failure},
 };
 use spread_shared::{
     backoff::Backoff,

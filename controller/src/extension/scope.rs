@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spread_core::{
     api::marks::DRAINED_WITH,
-    commit::{Action, Before, Commit},
     condition::{AnyVerdict, Unreconciled, Verdict},
     drain::UsedHooks,
     event::Event,
     objects::{Id, Object, Version},
+    write_back::{Action, Before, Commit},
 };
 use spread_shared::cluster::{Client, Query, Result, Write};
 

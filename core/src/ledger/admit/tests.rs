@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{records::REPLACES, *};
 use crate::{
     api::SubsetCondition,
-    objects::Pod,
+    objects::{Owner, Pod, Target},
     testing::{REVISION, at, closed, entry, ledger_of, owner, pod, spread, spread_of},
     timers::{LONGEST_CREATE, RECORD_LIFETIME},
 };
@@ -23,9 +23,10 @@ impl Case {
     fn new(mut spread: Spread, wants: u64) -> Self {
         // No case but one is about a revision that the ledger has never heard of.
         spread.status.versioned_subset_statuses.entry(REVISION.into()).or_default();
+        let target = Target { kind: Kind::Deployment, name: "web".into() };
         Self {
             spread,
-            owner: owner(wants),
+            owner: Workload { owner: Some(Owner { target, uid: "web".into() }), ..owner(wants) },
             pods: None,
             unseen_for: HashMap::new(),
             dry_run: false,
@@ -240,6 +241,14 @@ fn at_an_unknown_size_no_pod_goes_unplaced_for_a_slot_that_is_only_claimed() {
 #[test]
 fn a_revision_that_is_new_to_the_ledger_may_have_pods() {
     let mut case = Case { spread: spread("1 -"), ..Case::new(spread("-"), 9) };
+    case.owner.counted = 1;
+    assert_eq!(case.subsets(&["x"]), Err(Need::PodList));
+    assert_eq!(case.seeing(&[pod("p", "a")]).subsets(&["x"]).unwrap(), "b");
+}
+
+#[test]
+fn a_hand_made_replica_set_may_be_adopting_pods_that_the_controller_has_not_counted() {
+    let mut case = Case { owner: owner(9), ..Case::new(spread("1 -"), 9) };
     assert_eq!(case.subsets(&["x"]), Err(Need::PodList));
     assert_eq!(case.seeing(&[pod("p", "a")]).subsets(&["x"]).unwrap(), "b");
 }
