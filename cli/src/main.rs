@@ -6,6 +6,7 @@ mod cluster;
 mod complete;
 mod connect;
 mod diff;
+mod events;
 mod explain;
 mod files;
 mod fleet;
@@ -13,6 +14,7 @@ mod output;
 mod plan;
 mod preview;
 mod reference;
+mod report;
 mod status;
 mod switch;
 
@@ -47,6 +49,10 @@ enum Command {
     Status(status::Args),
     /// Say why a pod is where it is, or why a workload has the spread that it has
     Explain(explain::Args),
+    /// Show the pods and requests in each subset, what they save, and what holds the rest back
+    Report(report::Args),
+    /// List what was done to spreads and their workloads, oldest first
+    Events(events::Args),
     /// Show the shape at each size, from files and without a cluster
     Plan(plan::Args),
     /// Validate files without a cluster
@@ -92,6 +98,8 @@ async fn run(Args { command, scope, output }: Args) -> anyhow::Result<ExitCode> 
     match command {
         Command::Status(args) => args.run(&scope, printer).await?,
         Command::Explain(args) => args.run(&scope, printer).await?,
+        Command::Report(args) => args.run(&scope, printer).await?,
+        Command::Events(args) => args.run(&scope, printer).await?,
         Command::Plan(args) => args.run(&scope, printer)?,
         Command::Check(args) => return args.run(&scope, printer),
         Command::Diff(args) => args.run(&scope, printer).await?,

@@ -9,7 +9,7 @@
 //! 2. [`spread`], [`placement`], [`rescheduling`], [`event`], [`ledger`], [`status`], [`outage`],
 //!    [`scope`], [`validation`], [`reconcile`]
 //! 3. [`hook`], [`drain`], [`write_back`]
-//! 4. [`rebalancer`], [`fleet`], [`grid`], [`config_sync`], [`kinds`]
+//! 4. [`rebalancer`], [`fleet`], [`report`], [`grid`], [`config_sync`], [`kinds`]
 
 pub mod api;
 pub mod clock;
@@ -31,6 +31,7 @@ pub mod placement;
 mod quantity;
 pub mod rebalancer;
 pub mod reconcile;
+pub mod report;
 pub mod rescheduling;
 pub mod scope;
 pub mod spread;

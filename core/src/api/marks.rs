@@ -37,6 +37,9 @@ pub const AWAITED_CONTAINERS: &str = "workloadspread.io/awaited-containers";
 pub const BALANCED: &str = "workloadspread.io/balanced-with";
 /// Pod annotation: the pod beside which this pod must run, and whose tolerations it was given.
 pub const FOLLOWS: &str = "workloadspread.io/follows";
+/// Pod annotation, written by users: `true` or `false` overrules our judgement of whether the pod may
+/// go to an interruptible subset.
+pub const INTERRUPTIBLE: &str = "workloadspread.io/interruptible";
 
 // The order of a scale-in
 

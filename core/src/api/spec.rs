@@ -50,6 +50,16 @@ pub struct WorkloadSpreadSpec {
     /// Pauses the spread. While this is true, new pods start without a subset, pending pods are
     /// deleted so that their owner creates them again, and running pods are left alone.
     pub paused: Option<bool>,
+    /// The names of the subsets that are closed by hand. Their new and pending pods go to their
+    /// fallback or to other subsets. A name that no subset has is ignored.
+    pub closed_subsets: Option<Vec<String>>,
+}
+
+impl WorkloadSpreadSpec {
+    /// Whether either of the two fields that close a subset by hand closes this one.
+    pub fn closes(&self, subset: &Subset) -> bool {
+        subset.is_closed() || self.closed_subsets.iter().flatten().any(|name| *name == subset.name)
+    }
 }
 
 #[skip_serializing_none]
@@ -131,8 +141,11 @@ pub struct Subset {
     /// The names of other subsets, in order. While this subset is closed, its pods go to the first
     /// of the named subsets that is open, even if that exceeds the named subset's maxReplicas.
     pub fallback: Option<Vec<String>>,
-    /// Closes the subset by hand. While this is true, the subset's new and pending pods go to its
-    /// fallback or to other subsets, as they do when the Adaptive strategy closes a subset.
+    /// Whether the subset's nodes can be taken away, as spot nodes can. A pod that must not be
+    /// interrupted never goes to such a subset, and the other subsets take it beyond their caps.
+    pub interruptible: Option<bool>,
+    /// Closes the subset by hand, as its name in closedSubsets does. A tool that applies the list of
+    /// subsets again resets this field, so prefer closedSubsets during an incident.
     pub closed: Option<bool>,
     /// A strategic merge patch for this subset's pods.
     #[schemars(default, schema_with = "schemaless")]
@@ -157,6 +170,10 @@ impl Subset {
     /// Whether the subset is closed by hand, as opposed to by the circuit breaker.
     pub fn is_closed(&self) -> bool {
         self.closed == Some(true)
+    }
+
+    pub fn is_interruptible(&self) -> bool {
+        self.interruptible == Some(true)
     }
 
     /// Whether the subset's tolerations or patch may let a pod run on a node that an unplaced pod

@@ -45,6 +45,8 @@ pub struct SpreadPolicySpec {
     pub mode: Option<Mode>,
     /// While true, each of the policy's spreads is paused.
     pub paused: Option<bool>,
+    /// The names of the subsets that are closed by hand in each of the policy's spreads.
+    pub closed_subsets: Option<Vec<String>>,
     /// The spec of each spread, without its target.
     pub template: SpreadTemplate,
     /// Gives each covered Deployment a Rebalancer with this spec. It needs the chart's rebalancer.enabled.
@@ -170,6 +172,7 @@ impl SpreadPolicySpec {
             schedule_strategy,
             balance_across,
             paused,
+            closed_subsets: self.closed_subsets.clone(),
         }
     }
 }

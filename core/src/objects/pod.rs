@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::{
     Companions, Detached, Driver, Id, Kind, Labels, Object, Owner, Protection, Replacement,
-    Version,
+    Uninterruptible, Version,
     companions::Affinity,
     meta::{Condition, Wire, any_time, condition},
     protection::Volume,
@@ -57,6 +57,7 @@ pub struct Pod {
     /// See [`marks::REPLACES`].
     pub replacement: Option<Box<Replacement>>,
     pub protection: Protection,
+    pub uninterruptible: Option<Uninterruptible>,
     /// Whether it is bound to a PersistentVolumeClaim.
     pub has_claim: bool,
     pub node: Option<String>,
@@ -155,6 +156,7 @@ impl Object for Pod {
 struct Spec {
     affinity: Option<Affinity>,
     node_name: String,
+    termination_grace_period_seconds: Option<i64>,
     volumes: Option<Vec<Volume>>,
 }
 
@@ -208,6 +210,10 @@ impl From<Wire<Spec, Status>> for Pod {
             detached: detached.map(Box::new),
             replacement: replacement.map(Box::new),
             protection: Protection::of(&metadata, &volumes, status.start_time),
+            uninterruptible: Uninterruptible::of(
+                |key| metadata.annotation(key),
+                spec.termination_grace_period_seconds,
+            ),
             has_claim: volumes.iter().any(|volume| volume.persistent_volume_claim.is_some()),
             node: Some(spec.node_name).filter(|name| !name.is_empty()),
             phase: match status.phase.as_str() {

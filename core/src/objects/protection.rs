@@ -5,8 +5,8 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::Metadata;
 
-const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
-const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+pub(super) const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+pub(super) const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 const SAFE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -63,6 +63,11 @@ impl Protection {
     pub(crate) fn applies_at(self, now: Timestamp) -> bool {
         self.until.is_some_and(|until| now < until)
     }
+}
+
+/// Whether a value of [`DO_NOT_DISRUPT`] protects the pod, for good or for a time.
+pub(super) fn asks_not_to_be_disrupted(value: &str) -> bool {
+    value == "true" || value.parse::<SignedDuration>().is_ok_and(|time| time.is_positive())
 }
 
 impl Volume {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
 use super::{
-    Id, Kind, Object, Owner, Version,
+    Id, Kind, Object, Owner, Uninterruptible, Version,
     meta::{Condition, Metadata, Wire, condition},
 };
 use crate::api::marks::is_label_key;
@@ -46,6 +46,8 @@ pub struct Workload {
     pub reserved: Vec<RangeInclusive<u64>>,
     /// The workload's pod selector. If the selector is not known, this value selects every pod.
     pub selector: Selector,
+    /// Why the pods of its present template must not be interrupted.
+    pub uninterruptible: Option<Uninterruptible>,
 }
 
 impl Workload {
@@ -129,6 +131,7 @@ struct JobTemplate {
 #[serde(default)]
 struct JobSpec {
     parallelism: Option<u32>,
+    template: Template,
 }
 
 #[derive(Default, Deserialize)]
@@ -141,6 +144,20 @@ struct Ordinals {
 #[serde(default)]
 struct Template {
     metadata: Metadata,
+    spec: TemplateSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct TemplateSpec {
+    termination_grace_period_seconds: Option<i64>,
+}
+
+impl Template {
+    fn uninterruptible(&self) -> Option<Uninterruptible> {
+        let grace_seconds = self.spec.termination_grace_period_seconds;
+        Uninterruptible::of(|key| self.metadata.annotation(key), grace_seconds)
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -171,8 +188,9 @@ impl From<Wire<Lenient<Spec>, Lenient<Status>>> for Workload {
         let selector = spec.selector.0.and_then(|selector| Selector::try_from(selector).ok());
         let mut reserved: Vec<_> = spec.reserve_ordinals.0.iter().filter_map(ordinals).collect();
         reserved.sort_by_key(|range| *range.start());
-        let template = spec.template.0;
+        let (template, of_jobs) = (spec.template.0, spec.job_template.0.spec.template);
         Self {
+            uninterruptible: template.uninterruptible().or(of_jobs.uninterruptible()),
             id: metadata.id(),
             version: metadata.resource_version,
             generation: metadata.generation,

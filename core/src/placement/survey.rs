@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::cost;
 use crate::{
-    objects::{Kind, Node, Phase, Pod, UNVERSIONED, Workload},
+    objects::{Kind, Node, Phase, Pod, UNVERSIONED, Uninterruptible, Workload},
     spread::Layout,
 };
 
@@ -42,6 +42,8 @@ pub struct Survey<'pod> {
 pub struct Revision<'pod> {
     pub name: String,
     pub size: u64,
+    /// Why the revision's pods must not be interrupted. Pass it to [`Layout::for_pods`].
+    pub uninterruptible: Option<Uninterruptible>,
     /// For each subset, how many pods it should have.
     pub wanted: Vec<u64>,
     /// For each subset, the pods that it has.
@@ -102,6 +104,15 @@ impl<'pod> Subject<'_, 'pod> {
         Survey { revisions, size, is_scaling }
     }
 
+    /// Why a revision's next pod must not be interrupted: its template says so, or every pod so far
+    /// does, as when a webhook marks them. A mark on one running pod changes no shape.
+    fn uninterruptible(&self, revision: &str, pods: &[&Pod]) -> Option<Uninterruptible> {
+        let makes_it = |owner: &&&Workload| self.layout.revision_made_by(owner) == revision;
+        let owner = self.owners.iter().find(makes_it).copied().or(self.target);
+        let of_all_pods = || pods.iter().map(|pod| pod.uninterruptible).min().flatten();
+        owner.and_then(|owner| owner.uninterruptible).or_else(of_all_pods)
+    }
+
     fn revision<'node>(
         &self,
         name: &str,
@@ -110,7 +121,9 @@ impl<'pod> Subject<'_, 'pod> {
         node: impl Fn(&str) -> Option<&'node Node>,
     ) -> Revision<'pod> {
         let empty = Revision::empty(name, self.layout.subsets.len());
-        let mut revision = Revision { size, wanted: self.layout.sequence.shape(size), ..empty };
+        let uninterruptible = self.uninterruptible(name, &pods);
+        let wanted = self.layout.for_pods(uninterruptible).sequence.shape(size);
+        let mut revision = Revision { size, uninterruptible, wanted, ..empty };
         let subset_of = |pod| self.layout.subset_of(self.spread, pod);
         let replaced: HashMap<_, _> =
             pods.iter().filter_map(|pod| Some((&pod.replaces()?.pod, subset_of(pod)))).collect();
@@ -145,6 +158,7 @@ impl<'pod> Revision<'pod> {
         Self {
             name: name.into(),
             size: 0,
+            uninterruptible: None,
             wanted: vec![0; subsets],
             members: vec![Vec::new(); subsets],
             unplaced: Vec::new(),

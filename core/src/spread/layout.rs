@@ -1,7 +1,7 @@
 //! [`Layout`]: a WorkloadSpread's spec, parsed and checked, with the values that placement derives
 //! from it.
 
-use std::{collections::HashMap, fmt};
+use std::{borrow::Cow, collections::HashMap, fmt, sync::Arc};
 
 use k8s_openapi::{
     api::core::v1::NodeSelectorTerm,
@@ -10,11 +10,11 @@ use k8s_openapi::{
 use kube_core::{Selector, SelectorExt};
 use serde_json::{json, value::RawValue};
 
-use super::{Cap, Limits, Origin, Sequence, Strategy};
+use super::{Cap, Limits, Origin, Sequence, Strategy, uninterruptible};
 use crate::{
     api::{BalanceAcross, StrategyType, Subset, TargetRef, WorkloadSpreadSpec, marks},
     messages,
-    objects::{Kind, Labels, Pod, Target, Workload},
+    objects::{Kind, Labels, Pod, Target, Uninterruptible, Workload},
 };
 
 /// This limit is far above any cluster's number of zones or pools, and low enough to keep a status
@@ -45,6 +45,10 @@ pub struct Layout {
     /// For each subset, the indices of its fallbacks. The whole list is empty if no subset can ever
     /// close.
     fallbacks: Vec<Vec<usize>>,
+    /// The sequence for pods that must not be interrupted, if some subset is interruptible.
+    uninterrupted: Option<Arc<Sequence>>,
+    /// Set in the layout that [`Self::for_pods`] gives for such pods.
+    pub uninterruptible: Option<Uninterruptible>,
 }
 
 /// A field that is wrong, with the cause and the fix.
@@ -107,7 +111,13 @@ impl Layout {
         Self::new(WorkloadSpreadSpec::parse(raw)?)
     }
 
-    pub fn new(spec: WorkloadSpreadSpec) -> Result<Self, Violations> {
+    pub fn new(mut spec: WorkloadSpreadSpec) -> Result<Self, Violations> {
+        // From here on, each subset says itself whether it is closed by hand.
+        for i in 0..spec.subsets.len() {
+            if spec.closes(&spec.subsets[i]) {
+                spec.subsets[i].closed = Some(true);
+            }
+        }
         let mut wrong = Violations::default();
         let strategy = Strategy::of(&spec);
         let target = target(&spec.target_ref, &mut wrong);
@@ -129,7 +139,9 @@ impl Layout {
         match target {
             Some(target) if wrong.is_empty() => {
                 let balance = spec.balance_across;
-                let sequence = Sequence::new(limits).ranked_if(balance.is_some());
+                let sequence = |limits| Sequence::new(limits).ranked_if(balance.is_some());
+                let uninterrupted = uninterruptible::limits(&spec.subsets, &limits).map(sequence);
+                let sequence = sequence(limits);
                 let hashes = spec.subsets.iter().map(|one| hash(one, balance.as_ref())).collect();
                 let may_close =
                     !strategy.always_waits() || spec.subsets.iter().any(Subset::is_closed);
@@ -147,10 +159,28 @@ impl Layout {
                     selector,
                     hashes,
                     relabels,
+                    uninterrupted: uninterrupted.map(Arc::new),
+                    uninterruptible: None,
                 })
             }
             _ => Err(wrong),
         }
+    }
+
+    /// The layout by which some pods are placed and judged.
+    ///
+    /// For pods that must not be interrupted, the interruptible subsets have no slots and are nobody's
+    /// fallback. Every other rule then treats those pods like any others.
+    pub fn for_pods(&self, uninterruptible: Option<Uninterruptible>) -> Cow<'_, Self> {
+        let Some(sequence) = self.uninterrupted.as_deref().filter(|_| uninterruptible.is_some())
+        else {
+            return Cow::Borrowed(self);
+        };
+        let mut layout = Self { sequence: sequence.clone(), uninterruptible, ..self.clone() };
+        for named in &mut layout.fallbacks {
+            named.retain(|&other| !self.subsets[other].is_interruptible());
+        }
+        Cow::Owned(layout)
     }
 
     /// The revision that the ledger counts a pod under. For a CronJob, each Job is a revision.

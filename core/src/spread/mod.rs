@@ -5,6 +5,7 @@ mod origin;
 pub mod replicas_path;
 mod sequence;
 mod strategy;
+mod uninterruptible;
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},

@@ -39,7 +39,7 @@ pub struct Grant {
     pub switches: Switches,
 }
 
-/// The fields that an operator sets during an incident: `paused`, and each subset's `closed`.
+/// The fields that an operator sets during an incident: `paused`, and the closures by hand.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(default)]
 pub struct Switches {
@@ -80,7 +80,7 @@ impl Origin {
 
 impl Switches {
     pub fn of(spec: &WorkloadSpreadSpec) -> Self {
-        let closed = spec.subsets.iter().filter(|subset| subset.is_closed());
+        let closed = spec.subsets.iter().filter(|subset| spec.closes(subset));
         Self {
             paused: spec.paused == Some(true),
             closed: closed.map(|one| one.name.clone()).collect(),
@@ -90,8 +90,10 @@ impl Switches {
     /// Turns these switches on in `spec`, and all other switches off.
     pub(crate) fn set(&self, spec: &mut WorkloadSpreadSpec) {
         spec.paused = self.paused.then_some(true);
+        spec.closed_subsets =
+            (!self.closed.is_empty()).then(|| self.closed.iter().cloned().collect());
         for subset in &mut spec.subsets {
-            subset.closed = self.closed.contains(&subset.name).then_some(true);
+            subset.closed = None;
         }
     }
 

@@ -26,6 +26,7 @@ mod surge_limits;
 mod surge_rules;
 mod typed;
 mod waves;
+mod zones;
 
 use std::{net::IpAddr, process::Command, sync::LazyLock};
 

@@ -3,9 +3,14 @@
 mod balance;
 mod cron_job;
 mod first_pod;
+mod interruptible;
+mod on_call;
+mod overrides;
 mod ownership;
 mod policies;
 mod preview;
+mod report;
+mod shared_breaker;
 mod switches;
 
 use std::{collections::BTreeMap, process::Command};
