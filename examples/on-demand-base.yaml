@@ -12,6 +12,7 @@ spec:
         matchExpressions:
           - {key: pool, operator: In, values: [on-demand]}
     - name: spot
+      interruptible: true
       requiredNodeSelectorTerm:
         matchExpressions:
           - {key: pool, operator: In, values: [spot]}

@@ -19,6 +19,7 @@ spec:
         matchExpressions:
           - {key: pool, operator: In, values: [on-demand]}
     - name: spot
+      interruptible: true
       fallback: [on-demand]
       requiredNodeSelectorTerm:
         matchExpressions:

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use spread_core::{
     api::WorkloadSpreadStatus,
     ledger::admit::{Batch, Create, PodList},
-    objects::{AllowList, Kind, UNVERSIONED, Workload},
+    objects::{AllowList, Kind, UNVERSIONED, Uninterruptible, Workload},
     placement::{Barriers, Placement, UnplacedPod, balance, inject, ownership},
     spread::{Layout, Spread, replicas_path},
     validation,
@@ -102,6 +102,8 @@ impl Args {
             let (id, layout) =
                 (&spread.id, spread.layout.as_ref().map_err(|wrong| manifest.error(wrong))?);
             let target = bundle.workload(&id.namespace, &layout.target);
+            let template = target.and_then(|target| validation::template_of(&target.object));
+            let layout = &*layout.for_pods(template.and_then(Uninterruptible::of_manifest));
             let barriers = &barriers(bundle, &id.namespace, layout, target);
             if let Some(nth) = self.pod {
                 return printer.print(&patched_pod(&spread, layout, target, barriers, nth)?);

@@ -18,6 +18,7 @@ spec:
         requiredNodeSelectorTerm:
           matchExpressions: [{key: pool, operator: In, values: [on-demand]}]
       - name: spot
+        interruptible: true
         fallback: [on-demand]
         requiredNodeSelectorTerm:
           matchExpressions: [{key: pool, operator: In, values: [spot]}]

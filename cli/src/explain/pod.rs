@@ -119,6 +119,13 @@ impl Report {
             Some(subset) => {
                 self.injected =
                     Some(injection(&layout.subsets[subset], is_adopted, spread.patches_adopted));
+                if let Some(why) = pod.uninterruptible
+                    && layout.subsets[subset].is_interruptible()
+                {
+                    self.notes.push(format!(
+                        "its subset is interruptible, but it must not be interrupted, since {why}"
+                    ));
+                }
                 if pod.subset_hash.is_some() && pod.subset_hash != layout.hash(subset) {
                     self.notes.push("its subset was edited since, so it got an earlier version of what is shown".into());
                 }

@@ -79,7 +79,7 @@ impl Adoption {
                         .get(&(scope.layout.revision_of(pod), Some(subset)))
                         .copied()
                         .unwrap_or(0);
-                    scope.layout.sequence.cap(subset, size).is_none_or(|cap| held < cap)
+                    scope.layout.has_room(pod, subset, held, size)
                 };
                 match manifest.map(|manifest| orphan.choose(&manifest?, has_room)) {
                     Ok(Some(subset)) => {

@@ -29,7 +29,7 @@ pub const PLACEMENT: &str = "workloadspread.io/placement";
 pub const ADOPTED: &str = "adopted";
 /// Pod annotation: the key of the pod's creating record, if the pod is in no subset and has a record.
 pub const RECORD: &str = "workloadspread.io/record";
-/// Pod annotation: the spread that keeps this unplaced pod off the nodes of its closed subsets.
+/// Pod annotation: the spread that keeps this unplaced pod off the nodes of closed or interruptible subsets.
 pub const KEPT_OFF: &str = "workloadspread.io/kept-off-by";
 /// Pod annotation: the containers that the subset's patch names and that no webhook has injected.
 pub const AWAITED_CONTAINERS: &str = "workloadspread.io/awaited-containers";

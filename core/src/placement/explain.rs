@@ -18,6 +18,25 @@ pub(crate) fn explain(
     barriers: &Barriers,
     chosen: Option<usize>,
 ) -> String {
+    let choice = choice(layout, filled, openings, barriers, chosen);
+    match layout.uninterruptible {
+        Some(why) => {
+            format!(
+                "{}; it must not be interrupted, since {why}",
+                choice.trim_end_matches([':', ' '])
+            )
+        }
+        None => choice,
+    }
+}
+
+fn choice(
+    layout: &Layout,
+    filled: &[u64],
+    openings: &Openings<'_>,
+    barriers: &Barriers,
+    chosen: Option<usize>,
+) -> String {
     let size = filled.iter().sum::<u64>() + 1;
     let name = |subset: usize| &layout.subsets[subset].name;
     let cap = |subset| layout.sequence.cap(subset, size);
@@ -44,7 +63,8 @@ pub(crate) fn explain(
             .then(|| format!("{} has no room until older pods have gone", name(subset))),
     };
     let is_avoided = |i| !openings.is_open(i) || openings.is_blocked(i) || is_barred(i);
-    let was_passed = |&i: &usize| chosen.is_none_or(|c| i < c) || is_avoided(i);
+    let was_passed =
+        |&i: &usize| (chosen.is_none_or(|c| i < c) || is_avoided(i)) && !layout.bars(i);
     let passed = (0..filled.len()).filter(|&i| chosen != Some(i)).filter(was_passed);
     let mut reasons: Vec<_> = passed.filter_map(obstacle).take(MAX_REASONS + 1).collect();
     reasons.dedup();
@@ -56,6 +76,9 @@ pub(crate) fn explain(
         let lack = if (0..filled.len()).any(is_barred) { "takes it" } else { "has room" };
         return format!("no subset {lack}: {reasons}");
     };
+    if layout.bars(subset) {
+        return format!("only {} reaches its volumes", name(subset));
+    }
     if openings.is_open(subset) && openings.has_tripped(subset) {
         return format!("it is the probe of {}, which is closed", name(subset));
     }
@@ -69,6 +92,7 @@ pub(crate) fn explain(
     match cap(subset) {
         _ if nth <= floor => format!("{name} is below its minimum ({nth}/{floor})"),
         _ if !reasons.is_empty() => reasons,
+        _ if layout.uninterruptible.is_some() => format!("{name} takes it whatever its cap"),
         Some(cap) => format!("{name} has room ({nth}/{cap})"),
         None => format!("{name} has no cap"),
     }

@@ -47,7 +47,7 @@ impl Forecast<'_> {
             };
             let has_room = |subset| {
                 let filled = filled.get(&(revision, Some(subset))).copied().unwrap_or(0);
-                layout.sequence.cap(subset, size).is_none_or(|cap| filled < cap)
+                layout.has_room(pod, subset, filled, size)
             };
             *subset = Orphan { spread, layout, pod, node }.choose(template, has_room);
             *filled.entry((revision, *subset)).or_default() += 1;

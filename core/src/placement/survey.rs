@@ -1,6 +1,9 @@
 //! Comparing a workload's pods with the shape that its spread declares.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, HashMap},
+};
 
 use super::cost;
 use crate::{
@@ -202,6 +205,11 @@ impl<'pod> Revision<'pod> {
 }
 
 impl<'pod> Survey<'pod> {
+    /// The layout by which the newest revision's pods are placed.
+    pub fn newest_layout<'a>(&self, layout: &'a Layout) -> Cow<'a, Layout> {
+        layout.for_pods(self.revisions.first().and_then(|revision| revision.uninterruptible))
+    }
+
     pub fn unplaced(&self) -> impl Iterator<Item = &'pod Pod> {
         self.revisions.iter().flat_map(|revision| &revision.unplaced).copied()
     }

@@ -150,7 +150,7 @@ pub fn step<'pod>(
         let usual = Workload::default();
         let settled = ordinal::settled(
             spread,
-            layout,
+            &survey.newest_layout(layout),
             &status,
             view.target.as_deref().unwrap_or(&usual),
             &pods,
@@ -229,6 +229,7 @@ fn costs<'pod>(
     let mut costs = Vec::new();
     for revision in revisions {
         let entries = &status.versioned_subset_statuses[&revision.name];
+        let layout = &layout.for_pods(revision.uninterruptible);
         let ranker = Ranker { layout, size, view, revision, entries, is_rolling };
         costs.extend(
             ranker.costs(&steered, domains, alarm).into_iter().filter(|(pod, _)| !pod.retiring),

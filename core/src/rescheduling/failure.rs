@@ -54,7 +54,8 @@ pub(super) fn find<'a, 'pod>(
     });
     let mut found: Vec<_> = refused.chain(predicted).collect();
     for revision in facts.revisions {
-        let openings = Openings::of(facts.layout, status, &revision.name).with_probes(|_| false);
+        let layout = facts.layout.for_pods(revision.uninterruptible);
+        let openings = Openings::of(&layout, status, &revision.name).with_probes(|_| false);
         let subsets =
             (0..revision.members.len()).filter(|&i| !blocked.contains(&(&revision.name, i)));
         found.extend(subsets.filter_map(|subset| {

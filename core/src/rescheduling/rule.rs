@@ -43,6 +43,8 @@ pub enum Cause {
     VolumesOutOfReach,
     #[display("its subset can never fit it")]
     Contradiction,
+    #[display("its subset is interruptible, and it must not be interrupted")]
+    Interruptible,
     #[display("another subset lacks it")]
     Vacancy,
     #[display("the nodes that it must keep off have changed")]
@@ -71,18 +73,21 @@ pub(super) fn apply<'pod>(
     for revision in facts.revisions {
         let mut pending: Vec<_> = revision.pods().filter(|pod| pod.is_unschedulable()).collect();
         pending.retain(|pod| is_made_again(facts, pod));
-        if pending.is_empty() {
-            continue;
-        }
-        pending.sort_by_key(|pod| (pod.created, &pod.uid));
-        let mut admission = Admission::new(facts, status, revision);
-        for pod in pending {
-            let is_overdue =
-                waits.since(pod).is_some_and(|since| facts.alarm.has_passed(since, facts.wait()));
-            match admission.review(pod, waits, is_overdue) {
-                Some(cause) => outcome.remakes.push(Remake { pod, cause }),
-                None if is_overdue => outcome.stranded.push(pod),
-                None => {}
+        // Admission judges each pod by itself, and one owner's pods need not be alike.
+        pending.sort_by_key(|pod| (pod.uninterruptible, pod.created, &pod.uid));
+        for alike in pending.chunk_by(|a, b| a.uninterruptible == b.uninterruptible) {
+            let facts =
+                &Facts { layout: &facts.layout.for_pods(alike[0].uninterruptible), ..*facts };
+            let mut admission = Admission::new(facts, status, revision);
+            for &pod in alike {
+                let is_overdue = waits
+                    .since(pod)
+                    .is_some_and(|since| facts.alarm.has_passed(since, facts.wait()));
+                match admission.review(pod, waits, is_overdue) {
+                    Some(cause) => outcome.remakes.push(Remake { pod, cause }),
+                    None if is_overdue => outcome.stranded.push(pod),
+                    None => {}
+                }
             }
         }
     }
@@ -184,7 +189,7 @@ impl<'a, 'pod> Admission<'a, 'pod> {
                 self.openings.take_probe(place);
             }
         }
-        let kept_off = layout.keep_off_hash().filter(|_| openings.keeps_off());
+        let kept_off = layout.keep_off_hash(openings.keeps_off());
         match own {
             None if place.is_none() => (pod.kept_off_by.as_ref().and(pod.subset_hash) != kept_off)
                 .then_some(Cause::KeptOff),
@@ -193,6 +198,7 @@ impl<'a, 'pod> Admission<'a, 'pod> {
                 Some(Cause::VolumesOutOfReach)
             }
             Some(own) if !barriers.allows(own) => Some(Cause::Contradiction),
+            Some(own) if layout.bars(own) => Some(Cause::Interruptible),
             Some(own) if layout.subsets[own].is_closed() => Some(Cause::ClosedByHand),
             Some(own) if openings.has_tripped(own) => Some(Cause::SubsetFailed),
             Some(own) if openings.is_blocked(own) => Some(Cause::SubsetBlocked),

@@ -245,11 +245,29 @@ impl Layout {
         self.subsets.iter().filter(|subset| subset.is_closed()).filter_map(Subset::required)
     }
 
-    /// A hash of the rules that keep an unplaced pod off the nodes of [`Self::closed_terms`].
-    /// `None` if there are no such terms.
-    pub(crate) fn keep_off_hash(&self) -> Option<u64> {
-        let terms: Vec<_> = self.closed_terms().collect();
+    /// Whether the pods of this layout must stay out of the subset, since they must not be interrupted.
+    pub fn bars(&self, subset: usize) -> bool {
+        self.uninterruptible.is_some() && self.subsets[subset].is_interruptible()
+    }
+
+    /// The subsets whose nodes the pods of this layout must keep off. A pause lifts that too.
+    pub(crate) fn barred(&self) -> impl Iterator<Item = &Subset> {
+        let barred = (0..self.subsets.len()).filter(|&i| self.bars(i) && !self.is_paused);
+        barred.map(|i| &self.subsets[i])
+    }
+
+    /// A hash of the rules that keep an unplaced pod off the nodes of [`Self::barred`], and with
+    /// `keeps_off_closed` off those of [`Self::closed_terms`]. `None` if there are no such rules.
+    pub(crate) fn keep_off_hash(&self, keeps_off_closed: bool) -> Option<u64> {
+        let closed = self.closed_terms().filter(|_| keeps_off_closed);
+        let terms: Vec<_> = closed.chain(self.barred().filter_map(Subset::required)).collect();
         (!terms.is_empty()).then(|| stable_hash(&json!(terms).to_string()))
+    }
+
+    /// Whether a subset that has `held` pods like this one is under its cap, at a size of `size` pods.
+    pub fn has_room(&self, pod: &Pod, subset: usize, held: u64, size: u64) -> bool {
+        let uninterrupted = self.uninterrupted.as_deref().filter(|_| pod.uninterruptible.is_some());
+        uninterrupted.unwrap_or(&self.sequence).cap(subset, size).is_none_or(|cap| held < cap)
     }
 
     /// A hash of everything that the subset does to a pod. `None` if the subset changes nothing.

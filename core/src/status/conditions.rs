@@ -210,7 +210,12 @@ pub(crate) fn with_ranks(
 /// The pods that are in a named fallback of their subset, as `(from, to, how many)`.
 pub fn fallen_back(layout: &Layout, revision: &Revision<'_>) -> Vec<(usize, usize, u64)> {
     let held: Vec<_> = revision.members.iter().map(|pods| pods.len() as u64).collect();
-    openings::fallen_back(layout, &held, &revision.wanted, |_| true)
+    openings::fallen_back(
+        &layout.for_pods(revision.uninterruptible),
+        &held,
+        &revision.wanted,
+        |_| true,
+    )
 }
 
 /// How many pods their volumes pin: a restart would bring them into shape, if their volumes could

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use super::{Context, fitness, patch, refusals};
+use super::{Context, fitness, patch, refusals, spot};
 use crate::{
     api::{Subset, WorkloadSpreadSpec},
     condition::name_list,
@@ -34,22 +34,34 @@ pub fn warnings(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
             "has no effect, since no subset ever closes by itself under this scheduleStrategy; remove that",
         );
     }
-    // A subset after an uncapped subset gets no slot. That is intended if pods move between
-    // subsets, because the later subset then serves as a fallback.
-    let uncapped = layout.sequence.limits().iter().position(|limits| limits.cap == Cap::Unlimited);
-    if let Some(first) = uncapped
-        && !layout.strategy.always_moves()
-    {
-        let unreachable =
-            (first + 1..layout.subsets.len()).filter(|&i| layout.sequence.slot(i, 1).is_none());
-        let names = name_list(unreachable.map(|i| layout.subsets[i].name.as_str()));
-        if !names.is_empty() {
-            let message =
-                format!("has no maxReplicas, so no pod will reach {names}; cap it, or put it last");
-            found.add(format!("spec.subsets[{first}]"), message);
-        }
-    }
+    about_unreachable(&layout, &mut found);
+    spot::warn(&spec.subsets, &mut found);
     found
+}
+
+/// Warns that the subsets after an uncapped subset get no slot.
+///
+/// That is intended if pods move between subsets, because a later subset then serves as a fallback.
+/// But whoever gives the uncapped subset a floor most likely meant the later ones to get the rest.
+fn about_unreachable(layout: &Layout, found: &mut Violations) {
+    let limits = layout.sequence.limits();
+    let Some(first) = limits.iter().position(|limits| limits.cap == Cap::Unlimited) else { return };
+    let floor = limits[first].floor;
+    let is_fallback = |i: &usize| {
+        layout.strategy.always_moves() && (floor == 0 || layout.fallbacks(first).contains(i))
+    };
+    let unreachable = (first + 1..limits.len())
+        .filter(|i| layout.sequence.slot(*i, 1).is_none() && !is_fallback(i));
+    let names = name_list(unreachable.map(|i| layout.subsets[i].name.as_str()));
+    let message = match floor {
+        _ if names.is_empty() => return,
+        0 => format!("has no maxReplicas, so no pod will reach {names}; cap it, or put it last"),
+        _ => format!(
+            "has minReplicas but no maxReplicas, so it takes every pod and {names} will stay empty; \
+             for a base of {floor} pod(s), write maxReplicas: {floor}"
+        ),
+    };
+    found.add(format!("spec.subsets[{first}]"), message);
 }
 
 /// Warns of likely mistakes in the patches, and of faults that are not refused because the stored

@@ -47,6 +47,21 @@ fn assert_says(actual: String, expected: &str) {
 }
 
 #[test]
+fn a_floor_without_a_cap_is_warned_of_unless_the_later_subsets_are_its_fallbacks() {
+    let about = |fallback: Value| {
+        let subsets = json!([{"name": "a", "minReplicas": 2, "fallback": fallback}, {"name": "b"}]);
+        let mut spec = spec(subsets);
+        spec["scheduleStrategy"] = json!({"type": "Adaptive"});
+        warnings(&from_value(spec).unwrap(), Context::default()).to_string()
+    };
+    assert_says(
+        about(Value::Null),
+        "b will stay empty; for a base of 2 pod(s), write maxReplicas: 2",
+    );
+    assert_says(about(json!(["b"])), "");
+}
+
+#[test]
 fn a_merge_that_leaves_two_of_one_choice_is_refused_and_its_fix_works() {
     let variable = |variable: Value| main(json!({"env": [variable]}));
     let by_name =

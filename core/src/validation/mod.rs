@@ -9,6 +9,7 @@ mod patch;
 mod refusals;
 mod scheduling;
 mod schema;
+mod spot;
 mod surprises;
 mod target;
 mod unknown;

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Admission, Failure, FoundWorkload, Request, Response, Step, batch::Pending};
 use crate::{
-    objects::{Owner, Target, UNVERSIONED, Workload},
+    objects::{Owner, Target, UNVERSIONED, Uninterruptible, Workload},
     placement::clone_set,
     spread::Layout,
 };
@@ -20,6 +20,8 @@ pub struct Group {
     /// Below a custom target, several owners can share a revision, and none knows the whole size.
     /// The target then stands in for the owner.
     pub stand_in: Option<Target>,
+    /// Pods that must not be interrupted have another layout, and so a group of their own.
+    pub uninterruptible: Option<Uninterruptible>,
     /// The positions of the pods in the batch.
     pub members: Vec<usize>,
 }
@@ -36,12 +38,14 @@ impl Group {
             let stand_in = layout.map(|layout| &layout.target).filter(|target| {
                 target.kind.is_custom() && **target != owner.target && revision == UNVERSIONED
             });
-            let group = groups.entry((&owner.uid, revision, template_revision));
+            let group =
+                groups.entry((&owner.uid, revision, template_revision, pod.uninterruptible));
             let group = group.or_insert_with(|| Self {
                 owner: owner.clone(),
                 revision: revision.into(),
                 template_revision: template_revision.map(String::from),
                 stand_in: stand_in.cloned(),
+                uninterruptible: pod.uninterruptible,
                 members: Vec::new(),
             });
             group.members.push(position);

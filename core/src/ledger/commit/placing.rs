@@ -199,7 +199,7 @@ impl Placer<'_> {
 
     fn decide(&mut self, is_only_pod: bool, list: Option<PodList<'_>>) -> GroupOutcome {
         let (group, Snapshot { spread, layout }) = (self.group, self.base);
-        let target = &group.owner.target;
+        let (target, layout) = (&group.owner.target, &*layout.for_pods(group.uninterruptible));
         let Some(found) = self.pending.owners.get(&group.owner.uid) else {
             return GroupOutcome::Refused(Error::NoOwner(target.clone()));
         };

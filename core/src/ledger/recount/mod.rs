@@ -51,7 +51,8 @@ impl Recount<'_> {
             SubsetStatus { name, replicas: to_i32(pods), conditions, ..Default::default() }
         };
         let mut entries: Vec<_> = previous.into_iter().enumerate().map(count).collect();
-        ledger::set_missing(self.layout, &mut entries, self.size);
+        let newest = self.revisions.first().and_then(|revision| revision.uninterruptible);
+        ledger::set_missing(&self.layout.for_pods(newest), &mut entries, self.size);
         entries
     }
 
@@ -71,7 +72,11 @@ impl Recount<'_> {
                     .retain(|name, _| active.contains(name) && !self.void.contains(name));
             }
         }
-        ledger::set_missing(self.layout, &mut entries, self.size);
+        ledger::set_missing(
+            &self.layout.for_pods(revision.uninterruptible),
+            &mut entries,
+            self.size,
+        );
         entries
     }
 }

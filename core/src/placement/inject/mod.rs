@@ -12,6 +12,7 @@ use crate::{
     api::{Subset, marks},
     json::{object_at, value_at},
     merge,
+    objects::Uninterruptible,
     spread::Layout,
 };
 
@@ -30,6 +31,8 @@ pub fn apply(
     placement: &Placement,
 ) -> Result<(), merge::Error> {
     let own_cost = cost::own(|key| pod["metadata"]["annotations"][key].as_str());
+    let uninterruptible = Uninterruptible::of_manifest(pod);
+    let layout = &*layout.for_pods(uninterruptible);
     late::note(pod, &[]);
     if let Some(subset) = placement.subset.map(|subset| &layout.subsets[subset]) {
         derived::undo(pod, template, subset);
@@ -38,14 +41,25 @@ pub fn apply(
         late::note(pod, &awaited);
         late::finish(pod, subset)?;
     } else if placement.keeps_off {
-        keep_off::apply(pod, layout);
+        keep_off::closed_subsets(pod, layout);
     }
+    // Only its volumes send a pod to a subset that bars it, and they come first.
+    if placement.subset.is_none_or(|subset| !layout.bars(subset)) {
+        keep_off::interruptible_subsets(pod, layout);
+    }
+    // The controller must judge the pod as we did, whatever the subset's patch has changed.
+    let is_misleading = Uninterruptible::of_manifest(pod).is_some() != uninterruptible.is_some()
+        && layout.subsets.iter().any(Subset::is_interruptible);
     let annotations = object_at(pod, &["metadata", "annotations"]);
+    if is_misleading {
+        let value = uninterruptible.is_none().to_string();
+        annotations.insert(marks::INTERRUPTIBLE.into(), json!(value));
+    }
     // A template may have been copied from a placed pod.
     let ours = [marks::MATCHED, marks::SUBSET_HASH, marks::RECORD, marks::KEPT_OFF];
     annotations.retain(|key, _| !ours.contains(&&**key));
-    if placement.keeps_off
-        && let Some(hash) = layout.keep_off_hash()
+    if placement.subset.is_none()
+        && let Some(hash) = layout.keep_off_hash(placement.keeps_off)
     {
         annotations.insert(marks::KEPT_OFF.into(), json!(spread));
         annotations.insert(marks::SUBSET_HASH.into(), json!(format!("{hash:016x}")));
@@ -214,6 +228,14 @@ mod tests {
             json!({"priorityClassName": "low"})
         );
         assert_eq!(injected(subset, pod("low"))["spec"], pod("low")["spec"]);
+    }
+
+    #[test]
+    fn a_patch_does_not_change_whether_a_pod_counts_as_interruptible() {
+        let patch = json!({"spec": {"terminationGracePeriodSeconds": 600}});
+        let pod = injected(json!({"name": "a", "interruptible": true, "patch": patch}), json!({}));
+        assert_eq!(pod["spec"], patch["spec"]);
+        assert_eq!(Uninterruptible::of_manifest(&pod), None);
     }
 
     #[test]

@@ -169,7 +169,8 @@ impl<'a> Openings<'a> {
         let cap = |subset| self.layout.sequence.cap(subset, size);
         let excess = |subset| cap(subset).map_or(0, |cap| (held[subset] + 1).saturating_sub(cap));
         let reaching = (0..held.len()).filter(|&subset| barriers.allows(subset));
-        reaching.min_by_key(|&subset| (!self.is_open(subset), excess(subset)))
+        reaching
+            .min_by_key(|&subset| (self.layout.bars(subset), !self.is_open(subset), excess(subset)))
     }
 
     /// The pod's home, which is the subset of the earliest slot that is not held. While a subset is

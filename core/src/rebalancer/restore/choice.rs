@@ -50,7 +50,11 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
     /// How many pods must move before the workload fills exactly the first slots of the sequence.
     pub fn remaining(&self) -> u64 {
         let lacking = |revision: &Revision<'_>| {
-            let wanted = self.layout.sequence.shape(revision.pods().count() as u64);
+            let wanted = self
+                .layout
+                .for_pods(revision.uninterruptible)
+                .sequence
+                .shape(revision.pods().count() as u64);
             let lack = |(i, wanted): (usize, &u64)| wanted.saturating_sub(well_placed(revision, i));
             wanted.iter().enumerate().map(lack).sum::<u64>()
         };
@@ -234,8 +238,9 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         counts: &[u64],
         terms: Terms<'_>,
     ) -> Result<usize, Ready> {
+        let layout = self.layout.for_pods(revision.uninterruptible);
         let (sequence, openings) =
-            (&self.layout.sequence, Openings::of(self.layout, &self.spread.status, &revision.name));
+            (&layout.sequence, Openings::of(&layout, &self.spread.status, &revision.name));
         let name = |subset: usize| &self.layout.subsets[subset].name;
         let lacks_pods = |subset: &usize| counts[*subset] < revision.wanted[*subset];
         let home = sequence.earliest(counts, |_| true).filter(lacks_pods);

@@ -160,6 +160,7 @@ impl<'a, 'pod> Facts<'a, 'pod> {
             self.snapshot.zip(self.place(new))?;
         let avoided = self.avoided(evacuation);
         let closed = avoided.iter().filter_map(|name| layout.position(name)).chain([own]);
+        let layout = &layout.for_pods(revision.uninterruptible);
         let openings = Openings::of(layout, &spread.status, &revision.name);
         let openings = closed.fold(openings, |openings, subset| openings.without(subset, self.now));
         let mut held = Vec::from_iter(revision.members.iter().map(|pods| pods.len() as u64));

@@ -92,7 +92,8 @@ pub(super) fn step<'pod>(
     revision: &Revision<'pod>,
     status: &mut WorkloadSpreadStatus,
 ) -> Step<'pod> {
-    let Facts { layout, size, fits, alarm, .. } = *facts;
+    let Facts { size, fits, alarm, .. } = *facts;
+    let layout = &*facts.layout.for_pods(revision.uninterruptible);
     let mut openings = Openings::of(layout, status, &revision.name).with_probes(|_| false);
     let Some(entries) = status.versioned_subset_statuses.get_mut(&revision.name) else {
         return Step::default();

@@ -9,9 +9,10 @@ use serde_json::{Value, json};
 use self::world::{World, adaptive, pool};
 use super::Cause::*;
 use crate::{
-    objects::{Labels, Pod, Workload},
-    placement::cost,
-    testing::{at, owner, tied_to},
+    objects::{Labels, Pod, Uninterruptible, Workload},
+    placement::{Barriers, Openings, cost},
+    spread::Layout,
+    testing::{REVISION, at, owner, spec, subsets, term, tied_to},
 };
 
 /// Two pods run in `a`, one of them in place of a pod of `b`, which closed at second 180.
@@ -250,6 +251,33 @@ fn a_pending_pod_is_made_again_exactly_if_admission_would_give_it_other_rules() 
         [VolumesOutOfReach]
     );
     assert_eq!(causes("2 -", &["b"], &|world| world.barriers = Some(tied_to("2 -", "b"))), []);
+}
+
+#[test]
+fn a_pod_that_must_not_be_interrupted_leaves_spot_and_never_falls_back_to_it() {
+    let mut world = World::new("1 -", adaptive(), "ab", 2).under_a_policy();
+    let mut spec = spec(subsets("1 -"));
+    spec["subsets"][0]["fallback"] = json!(["b"]);
+    spec["subsets"][1]["interruptible"] = json!(true);
+    spec["subsets"][1]["requiredNodeSelectorTerm"] = term("pool", "b");
+    world.edit(|layout| {
+        let (origin, strategy) = (layout.origin.take(), layout.strategy);
+        *layout = Layout::new(serde_json::from_value(spec).unwrap()).unwrap();
+        (layout.origin, layout.strategy) = (origin, strategy);
+    });
+    let why = Some(Uninterruptible::DoNotDisrupt);
+    world.owners[0].uninterruptible = why;
+    world.run("first", "a").uninterruptible = why;
+    world.pend("in spot", "b").uninterruptible = why;
+    assert_eq!(world.step(0), [Interruptible]);
+
+    world.pend("beyond the cap", "a").uninterruptible = why;
+    assert_eq!(world.step(1), []);
+    assert_eq!(world.spread.status.shape.as_deref(), Some("a=2/2 b=0/0"));
+    assert_eq!(world.step(200), [SubsetFailed]);
+    let layout = world.spread.in_force().unwrap().for_pods(why);
+    let openings = Openings::of(&layout, &world.spread.status, REVISION);
+    assert_eq!(openings.choose(&[1, 0], &Barriers::default()), None);
 }
 
 /// Ten pods with a base of two in `a`, which is full, and a new revision that `a` has turned down.
