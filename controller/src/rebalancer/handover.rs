@@ -64,7 +64,7 @@ impl Reconcile<'_> {
     fn awaiting_undo<'pod>(&self, pods: &[&'pod Pod]) -> Option<&'pod Pod> {
         let all = self.all.read();
         let statuses =
-            all.children(&self.scope.id.namespace).filter_map(|one| one.object()?.status.as_ref());
+            all.all_in(&self.scope.id.namespace).filter_map(|one| one.object()?.status.as_ref());
         let drained: HashSet<_> = statuses.flat_map(|status| &status.drained_pods).collect();
         pods.iter().copied().find(|pod| drained.contains(&pod.id.name))
     }

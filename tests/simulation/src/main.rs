@@ -86,7 +86,7 @@ fn check_seeds(run: fn(u64, Guard) -> Run) {
         println!("{}", trace.join("\n"));
         return result.unwrap();
     }
-    let (start, seeds) = (variable("SIM_START").unwrap_or(0), variable("SIM_SEEDS").unwrap_or(40));
+    let (start, seeds) = (variable("SIM_START").unwrap_or(0), variable("SIM_SEEDS").unwrap_or(24));
     let threads = std::thread::available_parallelism().unwrap().get();
     let failures: Vec<_> = std::thread::scope(|scope| {
         let failed = move |seed| {

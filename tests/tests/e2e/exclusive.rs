@@ -112,6 +112,10 @@ impl Reusable {
                 patched => patched,
             };
             restored.unwrap();
+            // Helm 4 refuses to upgrade a field that someone else has written.
+            let managers =
+                json!({"metadata": {"managedFields": object["metadata"]["managedFields"]}});
+            sandbox.api.patch(&format!("/apis/{collection}/{name}"), &managers).unwrap();
         }
         product.start_webhooks(sandbox);
         Product::await_calls(sandbox);

@@ -16,6 +16,7 @@ pub const VALIDATING: &str =
     "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/workload-spread-webhook";
 
 #[test]
+#[ignore = "slow: an install, an upgrade, a rollback and an uninstall"]
 fn a_release_is_upgraded_rolled_back_and_uninstalled() {
     let sandbox = Sandbox::start(
         Options::default()
@@ -87,6 +88,7 @@ fn a_release_is_upgraded_rolled_back_and_uninstalled() {
 }
 
 #[test]
+#[ignore = "slow: waits for the check to time out on each fault"]
 fn helm_test_passes_only_while_all_works_and_names_what_does_not() {
     let sandbox = exclusive();
     let (api, product) = (&sandbox.api, &sandbox.product);

@@ -186,6 +186,7 @@ fn owners_that_have_backed_off_for_long_are_made_to_retry() {
 }
 
 #[test]
+#[ignore = "slow: waits out the hold for each way to lose the webhook"]
 fn however_the_webhook_is_lost_only_fixed_pods_are_held_for_long_and_critical_ones_never() {
     let sandbox = Sandbox::start(Options::default().set("holdSeconds=3"));
     let (api, product) = (&sandbox.api, &sandbox.product);

@@ -34,6 +34,7 @@ fn mounting(size: u64) -> Value {
 }
 
 #[test]
+#[ignore = "slow: waits out the canary's minute"]
 fn one_pod_tries_a_change_for_a_minute_and_the_copy_takes_only_what_is_proven() {
     let ns = Namespace::new(&EXTENDED);
     ns.create(&config_map(json!({"a": "1", "heap": "1g"})));

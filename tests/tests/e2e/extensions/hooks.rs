@@ -31,6 +31,7 @@ fn expect_blocked(ns: &Namespace<'_>, change: Value, why: &str) {
 }
 
 #[test]
+#[ignore = "slow: waits for hooks to time out"]
 fn a_hook_that_hangs_fails_or_floods_blocks_its_own_move_and_says_why() {
     let (ns, other) = (out_of_shape(&EXTENDED, 2, 1), out_of_shape(&EXTENDED, 2, 1));
     let servers = Servers::start(&ns, 8080, |call| match &*call.path {

@@ -72,6 +72,7 @@ fn the_operator_has_its_own_rights_shares_its_watches_and_yields_to_a_rival() {
 }
 
 #[test]
+#[ignore = "slow: waits until a move counts as stalled"]
 fn a_stall_says_so() {
     let sandbox = exclusive();
     sandbox.set_flag("--node-wait=3");

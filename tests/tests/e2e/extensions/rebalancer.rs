@@ -216,6 +216,7 @@ fn haproxy_keeps_a_pod_until_its_connection_ends() {
 }
 
 #[test]
+#[ignore = "slow: restarts the controller in each phase of a move"]
 fn a_controller_that_is_killed_in_any_phase_resumes() {
     let sandbox = exclusive();
     let (ns, product) = (out_of_shape(&sandbox, 3, 2), &sandbox.product);

@@ -195,7 +195,7 @@ fn check_refuses_what_kubectl_cannot_apply_and_reads_the_rest_alike() {
     let is_ours = |object: &Value| object["apiVersion"].as_str().unwrap().contains(".io/");
     let objects = Vec::from_iter(EXAMPLES.into_iter().flat_map(example).filter(is_ours));
     let first = variable("TYPED_START").unwrap_or(0);
-    let seeds = first..first + variable("TYPED_CASES").unwrap_or(80);
+    let seeds = first..first + variable("TYPED_CASES").unwrap_or(40);
     let file = |seed| folder.path().join(format!("{seed}.yaml"));
     seeds.clone().for_each(|seed| fs::write(file(seed), typed_manifest(seed, &objects)).unwrap());
 

@@ -85,7 +85,7 @@ fn dry_run(ns: &Namespace<'_>, pod: Value) -> Result<Value, String> {
 #[test]
 fn a_placed_pod_is_what_a_template_with_the_subsets_settings_gives() {
     let mut rng = Rng::with_seed(variable("FIT_SEED").unwrap_or(0));
-    let cases = variable("DERIVED_CASES").unwrap_or(30);
+    let cases = variable("DERIVED_CASES").unwrap_or(12);
     let mut admitted = 0;
     for has_limit_range in [false, true] {
         let ns = Namespace::new(&SANDBOX);

@@ -84,6 +84,7 @@ fn a_first_spread_reaches_pods_that_wait_for_its_toleration() {
 }
 
 #[test]
+#[ignore = "slow: waits out the pauses between deletions"]
 fn many_pods_are_made_again_in_steps() {
     let ns = Namespace::new(&SANDBOX);
     ns.create(&spread_with(

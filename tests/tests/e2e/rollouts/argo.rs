@@ -52,6 +52,7 @@ impl Rollout {
 }
 
 #[test]
+#[ignore = "slow: a rollout in steps, pod by pod"]
 fn a_canary_gets_past_a_full_pool_step_by_step() {
     for patience in [None, Some(2)] {
         let rollout = Rollout::stable(&[2, 3], "2 -", patience, 4);

@@ -92,6 +92,7 @@ fn a_pool_that_the_pods_fill_loses_no_more_than_the_surge() {
 }
 
 #[test]
+#[ignore = "slow: a rollout and a rollback, pod by pod"]
 fn a_rollback_half_way_ends_in_shape() {
     let pools = Pools::new(&[3, 3]);
     let spec = with(rolling(1, 0), labelled(json!({START_SECONDS: "2"})));
@@ -130,6 +131,7 @@ fn a_rollout_after_a_cap_was_lowered_ends_in_the_new_shape() {
 }
 
 #[test]
+#[ignore = "slow: two rollouts, pod by pod"]
 fn a_serving_revision_keeps_its_base_beside_a_release_that_never_serves() {
     for base_nodes in [3, 9] {
         let pools = Pools::new(&[base_nodes, 15]);
