@@ -27,6 +27,7 @@ mod runtime;
 mod settings;
 mod spread;
 mod store;
+mod sweep;
 mod watches;
 
 use std::{pin::pin, sync::atomic::Ordering, time::Duration};
@@ -79,9 +80,9 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS")]
     pub check: Option<u32>,
 
-    /// Only end the surges that are under way, so that no extra pod stays, as after an uninstall
+    /// Only clean up after an uninstall: end the surges, and free the pods that wait under our rules
     #[arg(long, conflicts_with = "check")]
-    pub remove_replacements: bool,
+    pub sweep: bool,
 
     #[command(flatten)]
     pub settings: Settings,
@@ -100,8 +101,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     args.settings.validate()?;
     let client = Client::connect().await.context("cannot reach a cluster; set KUBECONFIG")?;
-    if args.remove_replacements {
-        return farewell::remove_replacements(&client).await.context("cannot delete replacements");
+    if args.sweep {
+        return sweep::run(&client).await;
     }
     serve(&args, &client, shutdown).await
 }

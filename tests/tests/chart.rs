@@ -341,7 +341,8 @@ fn our_pods_have_a_priority_class_and_prefer_nodes_that_are_not_spot() {
 
 #[test]
 fn an_install_waits_for_the_webhook_unless_it_cannot_come() {
-    let jobs = |values: &[&str]| count(&render(values), "Job");
+    // The other Job cleans up after an uninstall.
+    let jobs = |values: &[&str]| count(&render(values), "Job") - 1;
     assert_eq!(
         [jobs(&[]), jobs(&["webhook.replicas=0"]), jobs(&["installCheck.enabled=false"])],
         [1, 0, 0]

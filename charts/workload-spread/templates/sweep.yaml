@@ -1,13 +1,12 @@
-{{- if .Values.rebalancer.enabled }}
 {{- $sweep := list $ "sweep" }}
 {{- $name := include "spread.name" $sweep }}
-{{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+{{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded,hook-failed" }}
 {{- $controller := .Values.controller }}
 {{- /* A mesh's sidecar would keep the pod from ending. */}}
 {{- $labels := merge (dict "sidecar.istio.io/inject" "false") ($controller.podLabels | default dict) }}
 {{- $annotations := merge (dict "linkerd.io/inject" "disabled") ($controller.podAnnotations | default dict) -}}
-# An uninstall takes the controller's rights before it can end the surges that are under way. This
-# deletes their replacements afterwards, and exists only for that moment.
+# An uninstall takes the controller's rights at once. Afterwards this Job deletes the extra pods of surges,
+# and the pods that wait for a node under a spread's rules. It exists only for that moment.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -40,6 +39,8 @@ metadata:
   annotations: {{ merge (dict "helm.sh/hook-weight" "1") $hook | toJson }}
 spec:
   backoffLimit: 3
+  # An install whose image cannot start must not hold up its own removal for long.
+  activeDeadlineSeconds: 120
   ttlSecondsAfterFinished: 600
   template:
     metadata:
@@ -53,7 +54,6 @@ spec:
         - name: sweep
           {{- include "spread.image" $ | nindent 10 }}
           command: [spread-controller]
-          args: [--remove-replacements]
+          args: [--sweep]
           resources: {{ toJson $controller.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
-{{- end }}

@@ -237,6 +237,13 @@ impl Abandonment {
         }
     }
 
+    /// Whether an uninstall would leave the pod waiting under rules that nobody will review again. That
+    /// includes a pod which the scheduler has yet to try. The owner of a custom kind might not replace it.
+    pub fn by_uninstall(pod: &Pod) -> bool {
+        let is_made_again = pod.owner_kind().is_some_and(|kind| !kind.is_custom());
+        pod.ruled_by().is_some() && pod.is_active() && pod.node.is_none() && is_made_again
+    }
+
     /// The abandoned `pods` that may be deleted now.
     pub fn due<'pod>(&mut self, pods: Vec<&'pod Pod>, alarm: &Alarm) -> Vec<&'pod Pod> {
         self.0.limit(pods, |pod| pod, alarm)

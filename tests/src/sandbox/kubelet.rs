@@ -66,7 +66,11 @@ async fn sync(api: &Api, pod: Pod) {
     } else if pod.phase == Phase::Pending {
         // If the pod has changed since, there is another event to come.
         let metadata = json!({"resourceVersion": pod.version.to_string()});
-        (Method::PATCH, path + "/status", json!({"metadata": metadata, "status": running(&pod)}))
+        // `helm uninstall` waits for the Job that cleans up after it.
+        let is_sweep =
+            pod.labels.get("app.kubernetes.io/component").is_some_and(|it| it == "sweep");
+        let status = if is_sweep { json!({"phase": "Succeeded"}) } else { running(&pod) };
+        (Method::PATCH, path + "/status", json!({"metadata": metadata, "status": status}))
     } else {
         return;
     };

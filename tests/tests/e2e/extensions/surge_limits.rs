@@ -69,7 +69,7 @@ fn no_extra_pod_outlasts_the_controller() {
             "KUBECONFIG",
             sandbox.kubeconfig_of("workload-spread", "workload-spread-controller"),
         );
-        output(controller.arg("--remove-replacements")).unwrap();
+        output(controller.arg("--sweep")).unwrap();
     };
     let ends: [&dyn Fn(); 3] = [
         &|| product.stop_controller(),

@@ -12,6 +12,7 @@ mod preview;
 mod report;
 mod shared_breaker;
 mod switches;
+mod whole_job;
 
 use std::{collections::BTreeMap, process::Command};
 
