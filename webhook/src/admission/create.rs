@@ -7,12 +7,12 @@ use kube::core::{Selector, SelectorExt};
 use serde_json::{Value, json};
 use spread_core::{
     api::marks,
-    ledger::admit::record_key,
+    ledger::admit::{earlier_key, record_key},
     objects::{Owner, Pod, Replacement},
     outage::label,
     placement::{
         UnplacedPod, balance,
-        inject::{self, late},
+        inject::{self, late, second_call},
         ownership,
     },
     spread::{Layout, Spread, stable_hash},
@@ -33,6 +33,18 @@ use crate::{
 struct Targeting<'a> {
     spread: &'a Spread,
     layout: &'a Layout,
+    /// Whether we have placed this very pod already, earlier in its admission.
+    is_second_call: bool,
+}
+
+impl Targeting<'_> {
+    /// In a second call, takes the rules of the first off the pod's manifest.
+    fn withdraw(self, pod: &Pod, manifest: &mut Value) {
+        let subset = self.layout.subset_of(&self.spread.id.name, pod);
+        if let Some(subset) = subset.filter(|_| self.is_second_call) {
+            second_call::withdraw(manifest, &self.layout.subsets[subset]);
+        }
+    }
 }
 
 impl Admission {
@@ -72,7 +84,6 @@ impl Admission {
         else {
             return self.untargeted(&request.namespace, &pod);
         };
-        let targeting = Targeting { spread, layout };
         request.object.map_or(Ok(()), weight::check).map_err(|why| {
             let name = &spread.id.name;
             Refusal::malformed(format!(
@@ -80,10 +91,13 @@ impl Admission {
                  settings to a ConfigMap"
             ))
         })?;
-        let manifest: Value = request.object()?;
-        if late::is_placed(&manifest) {
+        let mut manifest: Value = request.object()?;
+        let targeting = Targeting { spread, layout, is_second_call: late::is_placed(&manifest) };
+        let subset = layout.subset_of(&spread.id.name, &pod);
+        if targeting.is_second_call && !second_call::must_move(&manifest, layout, subset) {
             self.reinvoke(targeting, &pod, manifest, deadline).await
         } else if layout.selects(&pod.labels) && self.selector_of(&pod).matches(&pod.labels) {
+            targeting.withdraw(&pod, &mut manifest);
             // A parsed manifest takes ten times the memory of its text, and hundreds of pods may be
             // waiting for their batch. So it is dropped here, and parsed again for the patch.
             let unplaced = UnplacedPod::new(&manifest);
@@ -119,14 +133,15 @@ impl Admission {
     async fn place(
         &self,
         request: &Request<'_>,
-        Targeting { spread, layout }: Targeting<'_>,
+        targeting @ Targeting { spread, layout, is_second_call }: Targeting<'_>,
         pod: Pod,
         unplaced: UnplacedPod,
         deadline: Instant,
     ) -> Outcome {
         let name = &spread.id.name;
+        let earlier = earlier_key(&pod).filter(|_| is_second_call);
         let new = NewPod {
-            key: record_key(&pod, (self.new_key)()),
+            key: earlier.unwrap_or_else(|| record_key(&pod, (self.new_key)())),
             pod: pod.clone(),
             dry_run: request.dry_run,
         };
@@ -173,6 +188,7 @@ impl Admission {
             )));
         }
         let mut after = before.clone();
+        targeting.withdraw(&pod, &mut after);
         let subset = placement.subset.map(|subset| layout.subsets[subset].name.as_str());
         inject::apply(&mut after, template.as_deref(), name, &layout, &placement)
             .map_err(|error| error.to_string())
@@ -274,13 +290,15 @@ impl Admission {
     /// subset and its record.
     async fn reinvoke(
         &self,
-        Targeting { spread, layout }: Targeting<'_>,
+        Targeting { spread, layout, .. }: Targeting<'_>,
         pod: &Pod,
         before: Value,
         deadline: Instant,
     ) -> Outcome {
         let mut after = before.clone();
-        if let Some(subset) = layout.subset_of(&spread.id.name, pod).map(|i| &layout.subsets[i]) {
+        if let Some(i) = layout.subset_of(&spread.id.name, pod) {
+            let subset = &layout.subsets[i];
+            second_call::amend(&mut after, layout, i);
             late::finish(&mut after, subset)
                 .map_err(|error| unusable_patch(spread, &subset.name, &error.to_string()))?;
         }

@@ -24,7 +24,7 @@ use self::{
 };
 pub use self::{
     list::PodList,
-    records::{record_deletion, record_key},
+    records::{earlier_key, record_deletion, record_key},
 };
 use crate::{
     api::{SubsetStatus, WorkloadSpreadStatus},

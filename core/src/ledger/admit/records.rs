@@ -23,6 +23,12 @@ pub fn record_key(pod: &Pod, unique: String) -> String {
     }
 }
 
+/// The key under which a pod was admitted a moment ago, if it got a record. Placing the pod again under
+/// that key replaces the record.
+pub fn earlier_key(pod: &Pod) -> Option<String> {
+    Some(pod.own_record_key()?.trim_start_matches(UNPLACED).into())
+}
+
 /// The name of the pod that the pod of this record replaces.
 pub(super) fn replaced_by(key: &str) -> Option<&str> {
     Some(key.trim_start_matches(UNPLACED).strip_prefix(REPLACES)?.rsplit_once('/')?.0)

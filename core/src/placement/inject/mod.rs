@@ -3,6 +3,7 @@
 mod derived;
 mod keep_off;
 pub mod late;
+pub mod second_call;
 pub mod trial;
 
 use serde_json::{Value, json};
