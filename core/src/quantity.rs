@@ -1,5 +1,5 @@
-//! Parsing Kubernetes' quantities, precisely enough to compare two of them. The `Quantity` of
-//! k8s-openapi is only a string.
+//! Parsing Kubernetes' quantities, precisely enough to compare them and add them up. The `Quantity`
+//! of k8s-openapi is only a string.
 
 use serde_json::Value;
 
@@ -28,6 +28,24 @@ pub fn parse(quantity: &str) -> Option<f64> {
 /// error.
 pub fn exceeds(amount: &Value, bound: &Value) -> bool {
     of(amount).zip(of(bound)).is_some_and(|(amount, bound)| amount > bound * (1.0 + 1e-12))
+}
+
+/// The most that a pod's containers need of one resource at any time. Each init container comes with
+/// whether it is a sidecar.
+///
+/// An init container runs beside the sidecars before it. The containers run beside all sidecars.
+pub fn peak(
+    init_containers: impl Iterator<Item = (f64, bool)>,
+    containers: impl Iterator<Item = f64>,
+) -> f64 {
+    let (mut sidecars, mut peak) = (0.0, 0.0_f64);
+    for (amount, is_sidecar) in init_containers {
+        peak = peak.max(sidecars + amount);
+        if is_sidecar {
+            sidecars += amount;
+        }
+    }
+    peak.max(containers.fold(sidecars, |sum, amount| sum + amount))
 }
 
 #[cfg(test)]

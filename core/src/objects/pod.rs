@@ -1,8 +1,11 @@
+mod requests;
+
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::Deserialize;
 
+use self::requests::{Amounts, Container, Resources};
 use super::{
     Companions, Detached, Driver, Id, Kind, Labels, Object, Owner, Protection, Replacement,
     Uninterruptible, Version,
@@ -60,6 +63,10 @@ pub struct Pod {
     pub uninterruptible: Option<Uninterruptible>,
     /// Whether it is bound to a PersistentVolumeClaim.
     pub has_claim: bool,
+    /// The processors that the scheduler reserves for it, in thousandths.
+    pub cpu_millis: u32,
+    /// The memory that the scheduler reserves for it.
+    pub memory_bytes: u64,
     pub node: Option<String>,
     pub phase: Phase,
     pub terminating: bool,
@@ -155,7 +162,11 @@ impl Object for Pod {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     affinity: Option<Affinity>,
+    containers: Option<Vec<Container>>,
+    init_containers: Option<Vec<Container>>,
     node_name: String,
+    overhead: Option<Amounts>,
+    resources: Option<Resources>,
     termination_grace_period_seconds: Option<i64>,
     volumes: Option<Vec<Volume>>,
 }
@@ -183,6 +194,7 @@ impl From<Wire<Spec, Status>> for Pod {
         let (detached, replacement) = (Detached::of(&metadata), Replacement::of(&metadata));
         let waiting = replacement.as_ref().filter(|mark| mark.is_waiting());
         let owner = waiting.map(Replacement::owner).or_else(|| metadata.owner());
+        let (cpu_millis, memory_bytes) = (spec.cpu_millis(), spec.memory_bytes());
         let volumes = spec.volumes.unwrap_or_default();
         Self {
             id: metadata.id(),
@@ -215,6 +227,8 @@ impl From<Wire<Spec, Status>> for Pod {
                 spec.termination_grace_period_seconds,
             ),
             has_claim: volumes.iter().any(|volume| volume.persistent_volume_claim.is_some()),
+            cpu_millis,
+            memory_bytes,
             node: Some(spec.node_name).filter(|name| !name.is_empty()),
             phase: match status.phase.as_str() {
                 "" | "Pending" => Phase::Pending,

@@ -1,12 +1,12 @@
 //! How much of a node a pod asks for, by the scheduler's arithmetic.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
 use crate::{
     api::Subset,
-    json::{entries, items},
+    json::{containers, entries, items},
     merge,
     objects::Node,
     placement::inject::late,
@@ -28,19 +28,24 @@ impl Requests {
             return Self::default();
         }
         let spec = &pod["spec"];
-        // An init container runs beside the sidecars before it. The containers run beside all sidecars.
-        let (mut running, mut peak) = (Self::default(), Self::default());
-        for container in items(&spec["initContainers"]) {
-            let together = running.plus(&container["resources"]);
-            if container["restartPolicy"] == "Always" {
-                running = together;
-            } else {
-                peak = peak.max(together);
-            }
-        }
-        let running =
-            items(&spec["containers"]).fold(running, |sum, one| sum.plus(&one["resources"]));
-        let mut requests = running.max(peak);
+        let of_containers = |name: String| {
+            // A container's request defaults to its limit.
+            let amount = |container: &Value| {
+                let amount = |field: &str| quantity::of(&container["resources"][field][&name]);
+                amount("requests").or_else(|| amount("limits")).unwrap_or(0.0)
+            };
+            let init_containers = items(&spec["initContainers"]);
+            let peak = quantity::peak(
+                init_containers.map(|one| (amount(one), one["restartPolicy"] == "Always")),
+                items(&spec["containers"]).map(amount),
+            );
+            (name, peak)
+        };
+        let named = containers(&pod).flat_map(|container| {
+            ["limits", "requests"].into_iter().flat_map(|one| amounts(&container["resources"][one]))
+        });
+        let names = BTreeSet::from_iter(named.map(|(name, _)| name));
+        let mut requests = Self(names.into_iter().map(of_containers).collect());
         // A limit for the whole pod stands in for its request only if no container has a request.
         for (name, limit) in amounts(&spec["resources"]["limits"]) {
             requests.0.entry(name).or_insert(limit);
@@ -57,24 +62,6 @@ impl Requests {
     pub(crate) fn lacking_on(&self, node: &Node) -> Option<&str> {
         let lacking = self.0.iter().find(|(name, amount)| !node.has_room_for(name, **amount));
         lacking.map(|(name, _)| name.as_str())
-    }
-
-    /// Adds a container's `resources`, in which a request defaults to its limit.
-    fn plus(&self, resources: &Value) -> Self {
-        let own = amounts(&resources["limits"]).chain(amounts(&resources["requests"]));
-        let mut sum = self.clone();
-        for (name, amount) in BTreeMap::from_iter(own) {
-            *sum.0.entry(name).or_default() += amount;
-        }
-        sum
-    }
-
-    fn max(mut self, other: Self) -> Self {
-        for (name, amount) in other.0 {
-            let larger = self.0.entry(name).or_default();
-            *larger = larger.max(amount);
-        }
-        self
     }
 }
 
