@@ -58,11 +58,15 @@ pub const DELEGATES: [Kind; 2] = [Kind::ReplicaSet, Kind::Job];
 
 /// Pods of one namespace, and the workloads that may be in the chain of owners between those pods
 /// and a target.
+#[derive(Default)]
 pub struct Inventory {
     /// By the UID of their owner.
     pods: HashMap<String, Vec<Arc<Pod>>>,
-    links: Vec<(Kind, Arc<Workload>)>,
+    /// By their owner.
+    links: HashMap<Option<Target>, Vec<Link>>,
 }
+
+type Link = (Kind, Arc<Workload>);
 
 /// A spread's target and pods.
 pub async fn view(client: &Client, spread: &Spread, layout: &Layout) -> anyhow::Result<TargetView> {
@@ -75,7 +79,7 @@ pub async fn view(client: &Client, spread: &Spread, layout: &Layout) -> anyhow::
     let link = if kind.is_custom() { Some(Kind::ReplicaSet) } else { kind.delegate() };
     let labels = target.selector.to_string();
     let inventory = Inventory::read(client, namespace, &labels, link.as_slice()).await;
-    Ok(inventory.with_context(context)?.view(name, layout, target))
+    Ok(inventory.with_context(context)?.view(name, layout, target, |_| false))
 }
 
 /// As [`view`], for several spreads of one namespace, using a few list requests in all. An entry is
@@ -99,7 +103,10 @@ pub async fn views(client: &Client, spreads: &[Spread]) -> Option<Vec<Option<Tar
     }
     let view = |spread: &Spread| {
         let layout = spread.in_force()?;
-        Some(inventory.view(&spread.id.name, layout, targets.get(&layout.target)?.clone()))
+        Some(
+            inventory
+                .view(&spread.id.name, layout, targets.get(&layout.target)?.clone(), |_| false),
+        )
     };
     Some(spreads.iter().map(view).collect())
 }
@@ -111,23 +118,51 @@ impl Inventory {
         labels: &str,
         kinds: &[Kind],
     ) -> Result<Self, Error> {
-        let (mut pods, mut links) = (HashMap::<_, Vec<_>>::new(), Vec::new());
-        for pod in client.list::<Arc<Pod>>(&Query::pods(namespace).labelled(labels)).await? {
-            pods.entry(pod.owner.as_ref().map(|owner| owner.uid.clone()).unwrap_or_default())
-                .or_default()
-                .push(pod);
-        }
-        pods.remove("");
-        for (kind, resource) in kinds.iter().filter_map(|kind| Some((kind, kind.resource()?))) {
-            let listed = client
-                .list::<Arc<Workload>>(&Query::new(resource.clone(), namespace).labelled(labels))
-                .await?;
-            links.extend(listed.into_iter().map(|link| (kind.clone(), link)));
-        }
-        Ok(Self { pods, links })
+        Ok(Self::list(client, namespace, labels, kinds)
+            .await?
+            .remove(namespace)
+            .unwrap_or_default())
     }
 
-    pub fn view(&self, spread: &str, layout: &Layout, target: Workload) -> TargetView {
+    /// The inventory of each namespace that has pods or [`DELEGATES`]. An empty `namespace` means all.
+    pub async fn by_namespace(
+        client: &Client,
+        namespace: &str,
+    ) -> Result<HashMap<String, Self>, Error> {
+        Self::list(client, namespace, "", &DELEGATES).await
+    }
+
+    async fn list(
+        client: &Client,
+        namespace: &str,
+        labels: &str,
+        kinds: &[Kind],
+    ) -> Result<HashMap<String, Self>, Error> {
+        let mut all = HashMap::<_, Self>::new();
+        for pod in client.list::<Arc<Pod>>(&Query::pods(namespace).labelled(labels)).await? {
+            let Some(owner) = &pod.owner else { continue };
+            let inventory = all.entry(pod.id.namespace.clone()).or_default();
+            inventory.pods.entry(owner.uid.clone()).or_default().push(pod);
+        }
+        for (kind, resource) in kinds.iter().filter_map(|kind| Some((kind, kind.resource()?))) {
+            let query = Query::new(resource, namespace).labelled(labels);
+            for link in client.list::<Arc<Workload>>(&query).await? {
+                let inventory = all.entry(link.id.namespace.clone()).or_default();
+                let owner = link.owner.as_ref().map(|owner| owner.target.clone());
+                inventory.links.entry(owner).or_default().push((kind.clone(), link));
+            }
+        }
+        Ok(all)
+    }
+
+    /// The target with its pods. A workload below it that `has_spread` of its own is left out.
+    pub fn view(
+        &self,
+        spread: &str,
+        layout: &Layout,
+        target: Workload,
+        has_spread: impl Fn(&Target) -> bool,
+    ) -> TargetView {
         let kind = &layout.target.kind;
         // The user may lack the permission to read the allow-list, which says what a custom kind
         // may own. We therefore recognise such a target's pods by their marks.
@@ -135,15 +170,18 @@ impl Inventory {
         let marked = self.pods.values().filter(|_| kind.is_custom()).flatten();
         let marked: Vec<_> = marked.filter(|pod| is_marked(pod)).cloned().collect();
         let children = |parent: &Target| {
-            let is_child = |(_, link): &&(Kind, Arc<Workload>)| {
-                link.owner.as_ref().is_some_and(|owner| owner.target == *parent)
-                    || (*parent == layout.target
-                        && marked.iter().any(|pod| pod.is_owned_by(&link.uid)))
-            };
-            self.links.iter().filter(is_child).cloned().collect()
+            let key = Some(parent.clone());
+            let mut children = self.links.get(&key).cloned().unwrap_or_default();
+            if *parent == layout.target && !marked.is_empty() {
+                let others = self.links.iter().filter(|(owner, _)| **owner != key);
+                let has_marked =
+                    |(_, link): &&Link| marked.iter().any(|pod| pod.is_owned_by(&link.uid));
+                children.extend(others.flat_map(|(_, links)| links).filter(has_marked).cloned());
+            }
+            children
         };
         let below =
-            membership::descendants(&AllowList::of(kind), &layout.target, children, |_| false);
+            membership::descendants(&AllowList::of(kind), &layout.target, children, has_spread);
         let pods_of = |owner: &str| {
             self.pods.get(owner).into_iter().flatten().filter(|pod| !is_marked(pod)).cloned()
         };

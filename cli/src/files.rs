@@ -2,17 +2,22 @@
 
 use std::{fmt, path::PathBuf};
 
+use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use spread_core::{
     api::WorkloadSpreadSpec,
     config_sync::{self, Config, ConfigSyncSpec},
+    fleet::SpreadPolicy,
     kinds,
     objects::Id,
     spread::{Violation, Violations},
     validation::{self, Findings},
 };
-use spread_shared::manifests::{self, Bundle, Manifest, Surprise};
+use spread_shared::{
+    cluster::{Client, Query},
+    manifests::{self, Bundle, Manifest, Surprise},
+};
 
 use crate::{
     connect::Scope,
@@ -46,12 +51,41 @@ pub struct Contents {
 }
 
 impl Files {
+    pub fn is_empty(&self) -> bool {
+        self.filenames.is_empty()
+    }
+
+    /// Reads files whose effect on a cluster is to be shown. It fails if they have no spread or policy,
+    /// or if the cluster would refuse them.
+    pub async fn read_to_apply(&self, client: &Client, namespace: &str) -> anyhow::Result<Bundle> {
+        let contents = self.read_into(namespace)?;
+        let files = &contents.bundle;
+        let why = "the files hold no WorkloadSpread or SpreadPolicy; check the paths, or add -R";
+        ensure!(!files.spreads.is_empty() || files.policies().next().is_some(), why);
+        let mut errors = Vec::new();
+        for (id, one) in files.spreads.iter().chain(&files.extensions) {
+            let find = |stored: Option<&Value>| {
+                let mut found = contents.findings(id, one, stored);
+                found.retain(|finding| finding.severity == Severity::Error);
+                found
+            };
+            // The webhook accepts a faulty patch that is already stored, so check again against the
+            // stored object.
+            if !find(None).is_empty() {
+                errors.extend(find(stored(client, id, one).await.as_ref()));
+            }
+        }
+        errors.iter().for_each(|error| anstream::eprint!("{error}"));
+        ensure!(errors.is_empty(), "the cluster would refuse this");
+        Ok(contents.bundle)
+    }
+
     pub fn read(&self, scope: &Scope) -> Result<Contents, manifests::Error> {
         self.read_into(scope.namespace.as_deref().unwrap_or("default"))
     }
 
     /// Reads the files. An object without a namespace is put into `namespace`.
-    pub fn read_into(&self, namespace: &str) -> Result<Contents, manifests::Error> {
+    fn read_into(&self, namespace: &str) -> Result<Contents, manifests::Error> {
         let (mut all, mut surprises, mut schema_findings) = (Vec::new(), Vec::new(), Vec::new());
         for path in &self.filenames {
             all.extend(manifests::read_with_surprises(path, self.recursive, &mut surprises)?);
@@ -77,6 +111,16 @@ impl Files {
         let surprises = surprises.into_iter().map(warning).collect();
         Ok(Contents { bundle, schema_findings, surprises, keeps_nulls: self.server_side })
     }
+}
+
+/// A spread or a policy as the cluster has it, if that can be read.
+async fn stored(client: &Client, id: &Id, manifest: &Manifest) -> Option<Value> {
+    let (resource, id) = match manifest.text("/kind") {
+        "WorkloadSpread" => (Query::spreads("").resource, id.clone()),
+        "SpreadPolicy" => (Query::all::<SpreadPolicy>("").resource, Id::new("", &id.name)),
+        _ => return None,
+    };
+    client.get(&Query::at(resource, &id)).await.ok()?
 }
 
 impl Contents {

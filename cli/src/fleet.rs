@@ -1,6 +1,8 @@
 //! Reading the inputs of a SpreadPolicy's decisions, from the cluster or from files.
 
-use std::sync::Arc;
+pub mod proposal;
+
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::Context;
 use k8s_openapi::api::{
@@ -14,7 +16,7 @@ use spread_core::{
         Candidate, Fleet, Outcome, Prerequisite, Site, SkipReason, SpreadPolicy, StoredPolicy,
     },
     json::object_at,
-    objects::{Labels, Namespace, Node, Registration, RuntimeClass},
+    objects::{Kind, Labels, Namespace, Node, Registration, RuntimeClass},
     outage::Coverage,
     spread::Spread,
 };
@@ -36,16 +38,40 @@ pub struct SiteData {
 }
 
 pub async fn policies(client: &Client) -> anyhow::Result<Vec<StoredPolicy>> {
-    let listed = Error::optional(client.list(&Query::all::<SpreadPolicy>("")).await);
-    let listed = listed.context("cannot list SpreadPolicies")?;
-    listed.context("the cluster has no SpreadPolicy CRD; set the chart's spreadPolicy.enabled")
+    policies_if_installed(client)
+        .await?
+        .context("the cluster has no SpreadPolicy CRD; set the chart's spreadPolicy.enabled")
+}
+
+async fn policies_if_installed(client: &Client) -> anyhow::Result<Option<Vec<StoredPolicy>>> {
+    Error::optional(client.list(&Query::all::<SpreadPolicy>("")).await)
+        .context("cannot list SpreadPolicies")
 }
 
 /// `None` without the right to read the webhook configurations.
 pub async fn coverage(client: &Client) -> Option<Coverage> {
-    let all: Vec<Registration> =
-        client.list(&Query::all::<MutatingWebhookConfiguration>("")).await.ok()?;
+    let all = registrations(client).await?;
     Some(Coverage::new(Some(&Vec::from_iter(&all)), [].iter(), None))
+}
+
+async fn registrations(client: &Client) -> Option<Vec<Registration>> {
+    client.list(&Query::all::<MutatingWebhookConfiguration>("")).await.ok()
+}
+
+/// The workloads of a kind, in every namespace if `namespace` is empty. A kind whose CRD is not
+/// installed has none.
+pub async fn manifests(
+    client: &Client,
+    kind: &Kind,
+    namespace: &str,
+) -> anyhow::Result<Vec<Value>> {
+    let context = || format!("cannot list the workloads of kind {kind}");
+    match client.served(kind).await.with_context(context)? {
+        Some(served) => {
+            client.list(&Query::new(served.resource, namespace)).await.with_context(context)
+        }
+        None => Ok(Vec::new()),
+    }
 }
 
 pub async fn namespace(client: &Client, name: &str) -> anyhow::Result<Option<Namespace>> {
@@ -80,32 +106,57 @@ impl SiteData {
         }
     }
 
-    /// Adds the cluster's objects. If a workload is both in the files and in the cluster, the
-    /// version from the files is kept.
+    /// Adds the labels that the namespace will have, and those of its `stored` spreads that the files
+    /// do not replace.
+    pub fn add_namespace(
+        &mut self,
+        name: &str,
+        labels: Labels,
+        stored: &[Arc<Spread>],
+        coverage: Option<&Coverage>,
+    ) {
+        let is_in_use = stored.iter().any(|spread| spread.origin().is_some());
+        let exclusion = coverage.and_then(|known| known.exclusion(name, &labels, is_in_use));
+        (self.labels, self.unseen) = (labels, exclusion.map(|why| why.convert()));
+        let given = BTreeSet::from_iter(self.spreads.iter().map(|one| one.id.name.clone()));
+        self.spreads.extend(stored.iter().filter(|old| !given.contains(&old.id.name)).cloned());
+    }
+
+    /// Lists the namespace's workloads, and [adds](Self::add_workloads) them.
     pub async fn complete(
         &mut self,
         client: &Client,
         namespace: &str,
         fleet: &Fleet,
     ) -> anyhow::Result<()> {
-        let fleet = fleet.within(&self.labels);
-        let given: Vec<_> = self.workloads.iter().map(|workload| workload.target.clone()).collect();
+        let (fleet, mut listed) = (fleet.within(&self.labels), Vec::new());
         for kind in fleet.kinds() {
-            let Some(resource) = kind.resource() else { continue };
-            let listed: Vec<Value> = (client.list(&Query::new(resource.clone(), namespace)).await)
-                .with_context(|| {
-                    format!("cannot list the {} of namespace {namespace}", resource.plural)
-                })?;
-            let listed = listed.into_iter().filter_map(|manifest| Candidate::new(&kind, manifest));
-            self.workloads.extend(listed.filter(|workload| !given.contains(&workload.target)));
+            let manifests = manifests(client, &kind, namespace).await?;
+            listed.extend(manifests.into_iter().filter_map(|one| Candidate::new(&kind, one)));
         }
+        self.add_workloads(client, namespace, &fleet, listed).await
+    }
+
+    /// Adds the cluster's workloads, and reads what the rulings on them need. If a workload is both in
+    /// the files and in the cluster, the version from the files is kept.
+    ///
+    /// `fleet` has only the policies that select this namespace.
+    pub async fn add_workloads(
+        &mut self,
+        client: &Client,
+        namespace: &str,
+        fleet: &Fleet,
+        listed: Vec<Candidate>,
+    ) -> anyhow::Result<()> {
+        let given = BTreeSet::from_iter(self.workloads.iter().map(|one| one.target.clone()));
+        self.workloads.extend(listed.into_iter().filter(|one| !given.contains(&one.target)));
         self.workloads.sort_by(|a, b| a.target.cmp(&b.target));
         let classes = client.runtime_classes(&fleet.runtime_classes(&self.workloads)).await;
         self.runtime_classes.extend(classes.context("cannot read RuntimeClasses")?);
         if fleet.has_patches() {
             let ranges = client.list::<Value>(&Query::all::<LimitRange>(namespace)).await;
             self.limit_ranges.extend(ranges.context("cannot list LimitRanges")?);
-            let missing = client.missing(&fleet, namespace).await;
+            let missing = client.missing(fleet, namespace).await;
             self.missing = missing.context("cannot look for what the patches name")?;
         }
         Ok(())

@@ -17,6 +17,7 @@ use spread_core::{
     validation::template_of,
 };
 
+use super::moves::{Adopted, Movers, Rebalance};
 use crate::cluster::{self, Inventory};
 
 #[derive(Clone, Copy, Debug, Serialize, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,6 +48,8 @@ pub struct Item {
     /// The subsets that are closed by hand, and that the file has open.
     reopened: Vec<String>,
     out_of_place: Vec<Stray>,
+    /// What the workload's Rebalancer would do. `None` if it would have none, or a paused one.
+    rebalance: Option<Rebalance>,
 }
 
 #[derive(Clone, Serialize)]
@@ -61,6 +64,8 @@ pub struct LiveNamespace<'a> {
     pub inventory: &'a Inventory,
     pub nodes: &'a [Node],
     pub before: &'a [Arc<Spread>],
+    /// The Rebalancers that it will have.
+    pub movers: Movers,
 }
 
 impl LiveNamespace<'_> {
@@ -84,16 +89,21 @@ impl LiveNamespace<'_> {
         let before = self.in_force(target);
         let view = |spread: &Spread, layout| {
             let workload = Workload::deserialize(manifest?).ok()?;
-            Some(self.inventory.view(&spread.id.name, layout, workload))
+            Some(self.inventory.view(&spread.id.name, layout, workload, |_| false))
         };
         let now = before.and_then(|spread| {
             let layout = spread.in_force()?;
             Some(cluster::survey(&view(spread, layout)?, spread, layout, self.nodes).shape(layout))
         });
+        let mut rebalance = None;
         let forecast = after.and_then(|spread| {
             let layout = spread.in_force()?;
             let view = self.adopt(spread, layout, view(spread, layout)?, manifest?);
             let survey = cluster::survey(&view, spread, layout, self.nodes);
+            let template = template_of(manifest?).unwrap_or(&Value::Null);
+            let adopted =
+                Adopted { spread, view: &view, survey: &survey, template, nodes: self.nodes };
+            rebalance = self.movers.get(&spread.id.name).and_then(|mover| mover.rebalance(adopted));
             let strays = survey.revisions.iter().flat_map(|revision| strays(layout, revision));
             Some((survey.shape(layout), strays.collect()))
         });
@@ -120,6 +130,7 @@ impl LiveNamespace<'_> {
             now,
             reopened: Vec::from_iter(&named(before, true) & &named(after, false)),
             out_of_place: out_of_place.unwrap_or_default(),
+            rebalance,
         }
     }
 
@@ -192,6 +203,18 @@ impl Item {
     pub const HEADER: [&str; 6] =
         ["NAMESPACE", "WORKLOAD", "SPREAD", "NOW", "AFTER", "OUT OF PLACE"];
 
+    /// Whether people are shown the item. Of a policy's many workloads, those that stay as they are
+    /// are only counted.
+    pub fn is_news(&self) -> bool {
+        self.action != Action::Unchanged
+            || self.policy.is_none()
+            || self.rebalance.as_ref().is_some_and(|rebalance| !rebalance.moves.is_empty())
+    }
+
+    pub fn has_shape(&self) -> bool {
+        self.now.is_some() || self.after.is_some()
+    }
+
     pub fn row(&self) -> Vec<String> {
         let shape = |shape: &Option<String>| shape.clone().unwrap_or_else(|| "-".into());
         let (action, strays) = (self.action.summary().into(), self.out_of_place.len().to_string());
@@ -211,7 +234,8 @@ impl Item {
         });
         let reopened =
             self.reopened.iter().map(|name| format!("It reopens subset {name}, which is closed"));
-        let mut notes = self.message.clone().into_iter().chain(reopened).chain(strays);
+        let moves = self.rebalance.iter().flat_map(Rebalance::notes);
+        let mut notes = self.message.clone().into_iter().chain(reopened).chain(strays).chain(moves);
         notes.try_for_each(|note| writeln!(f, "{}, {}: {note}", self.namespace, self.target))
     }
 }

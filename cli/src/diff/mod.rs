@@ -1,6 +1,7 @@
 //! `diff`: what applying some files would do to the cluster. It only reads.
 
 mod item;
+mod moves;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,13 +11,12 @@ use std::{
 
 use anyhow::{Context, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 use spread_core::{
     api::{WorkloadSpread, WorkloadSpreadSpec},
-    fleet::{Change, Fleet, Outcome, SpreadPolicy, StoredPolicy},
-    objects::{Id, Labels, Namespace, Node, Target},
+    fleet::{Change, Fleet, Outcome},
+    objects::{Id, Labels, Node, Target},
     outage::Coverage,
     spread::{Spread, Switches},
     validation,
@@ -26,12 +26,15 @@ use spread_shared::{
     manifests::{Bundle, Manifest},
 };
 
-use self::item::{Action, Item, LiveNamespace};
+use self::{
+    item::{Action, Item, LiveNamespace},
+    moves::Mover,
+};
 use crate::{
     cluster::{self, Inventory},
     connect::Scope,
-    files::{self, Files, Severity},
-    fleet::{self, SiteData},
+    files::{self, Files},
+    fleet::{self, SiteData, proposal},
     output::{self, Printer},
 };
 
@@ -66,26 +69,7 @@ struct Comparison<'a> {
 impl Args {
     pub async fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<()> {
         let (client, current) = scope.connect(false).await?;
-        let contents = self.files.read_into(&current)?;
-        let files = &contents.bundle;
-        let why = "the files hold no WorkloadSpread or SpreadPolicy; check the paths, or add -R";
-        ensure!(!files.spreads.is_empty() || files.policies().next().is_some(), why);
-        let mut errors = Vec::new();
-        for (id, one) in files.spreads.iter().chain(&files.extensions) {
-            let find = |stored: Option<&Value>| {
-                let mut found = contents.findings(id, one, stored);
-                found.retain(|finding| finding.severity == Severity::Error);
-                found
-            };
-            // The webhook accepts a faulty patch that is already stored, so check again against the
-            // stored object.
-            if !find(None).is_empty() {
-                errors.extend(find(stored(&client, id, one).await.as_ref()));
-            }
-        }
-        errors.iter().for_each(|error| anstream::eprint!("{error}"));
-        ensure!(errors.is_empty(), "the cluster would refuse this");
-
+        let files = &self.files.read_to_apply(&client, &current).await?;
         let nodes: Vec<Node> = client.list(&Query::nodes()).await.context("cannot list nodes")?;
         let mut comparison =
             Comparison { client: &client, files, nodes: &nodes, fleet: None, coverage: None };
@@ -93,7 +77,7 @@ impl Args {
             files.spreads.iter().map(|(id, _)| (id.namespace.clone(), None)).collect();
         let mut other_namespaces = 0;
         if files.policies().next().is_some() {
-            let (before, after) = comparison.fleets().await?;
+            let (before, after) = proposal::fleets(&client, files, &nodes).await?;
             let named: BTreeSet<_> =
                 files.policies().map(|one| one.text("/metadata/name")).collect();
             let theirs =
@@ -101,7 +85,7 @@ impl Args {
             let is_named = |name: &String| {
                 *name == current || files.workloads.keys().any(|(_, id)| id.namespace == *name)
             };
-            for (name, labels) in comparison.namespaces().await? {
+            for (name, labels) in proposal::namespaces(&client, "", files).await? {
                 let is_selected = theirs().any(|policy| policy.selects_namespace(&labels));
                 if namespaces.contains_key(&name)
                     || (is_selected && (self.all_namespaces || is_named(&name)))
@@ -111,7 +95,8 @@ impl Args {
                     other_namespaces += usize::from(is_selected);
                 }
             }
-            (comparison.fleet, comparison.coverage) = (Some(after), fleet::coverage(&client).await);
+            (comparison.fleet, comparison.coverage) =
+                (Some(after), proposal::coverage(&client).await);
         }
         let items = stream::iter(namespaces).map(|(name, labels)| comparison.within(name, labels));
         printer.print(&Report {
@@ -121,60 +106,14 @@ impl Args {
     }
 }
 
-/// A spread or a policy as the cluster has it, if that can be read.
-async fn stored(client: &Client, id: &Id, manifest: &Manifest) -> Option<Value> {
-    let (resource, id) = match manifest.text("/kind") {
-        "WorkloadSpread" => (Query::spreads("").resource, id.clone()),
-        "SpreadPolicy" => (Query::all::<SpreadPolicy>("").resource, Id::new("", &id.name)),
-        _ => return None,
-    };
-    client.get(&Query::at(resource, &id)).await.ok()?
-}
-
 impl Comparison<'_> {
-    /// The policies now, and after the apply.
-    async fn fleets(&self) -> anyhow::Result<(Fleet, Fleet)> {
-        let mut all = fleet::policies(self.client).await?;
-        let before = Fleet::new(&all);
-        for Manifest { object, source } in self.files.policies() {
-            let mut object = object.clone();
-            let old = all.extract_if(.., |one| object["metadata"]["name"] == one.id.name).next();
-            let old = old.and_then(|old| old.policy);
-            object["metadata"]["uid"] = json!(old.as_ref().map_or("", |old| &old.uid));
-            object["status"] =
-                json!({"skippedForNodes": old.map(|old| old.skipped_for_nodes.clone())});
-            let stored = StoredPolicy::from(object);
-            for warning in
-                stored.policy.iter().flat_map(|policy| policy.spec.warnings(Some(self.nodes)).0)
-            {
-                eprintln!("warning: {source}: {warning}");
-            }
-            all.push(stored);
-        }
-        Ok((before, Fleet::new(&all)))
-    }
-
-    /// Every namespace, with the labels that it will have.
-    async fn namespaces(&self) -> anyhow::Result<BTreeMap<String, Labels>> {
-        let live = self.client.list::<Namespace>(&Query::all::<core::Namespace>("")).await;
-        let live =
-            live.context("cannot list namespaces")?.into_iter().filter(|one| !one.terminating);
-        let mut all: BTreeMap<_, _> = live.map(|one| (one.id.name, one.labels)).collect();
-        for (id, _) in self.files.others.iter().filter(|(_, one)| one.text("/kind") != "ConfigMap")
-        {
-            if let Some(labels) = self.files.namespace_labels(&id.name) {
-                all.entry(id.name.clone()).or_default().extend(labels);
-            }
-        }
-        Ok(all)
-    }
-
     async fn within(&self, namespace: String, labels: Option<Labels>) -> anyhow::Result<Vec<Item>> {
         let (&Self { client, files, nodes, .. }, namespace) = (self, namespace.as_str());
-        let before: Vec<_> =
-            cluster::spreads(client, namespace).await?.into_iter().map(Arc::new).collect();
+        let before = cluster::spreads_if_installed(client, namespace).await?;
+        let before = Vec::from_iter(before.into_iter().flatten().map(Arc::new));
         let inventory = &Inventory::read(client, namespace, "", &cluster::DELEGATES).await?;
-        let present = LiveNamespace { namespace, inventory, nodes, before: &before };
+        let movers = Mover::in_files(files, namespace);
+        let mut present = LiveNamespace { namespace, inventory, nodes, before: &before, movers };
         let mut items = BTreeMap::new();
         for (id, manifest) in files.spreads.iter().filter(|(id, _)| id.namespace == namespace) {
             let (target, item) = self.own_spread(id, manifest, &present).await?;
@@ -185,17 +124,13 @@ impl Comparison<'_> {
         };
 
         let mut surroundings = SiteData::in_files(files, namespace, fleet);
-        let staying =
-            before.iter().filter(|old| !files.spreads.iter().any(|(id, _)| *id == old.id));
-        surroundings.spreads.extend(staying.cloned());
-        let is_in_use = before.iter().any(|spread| spread.origin().is_some());
-        surroundings.unseen = self.coverage.as_ref().and_then(|known| {
-            known.exclusion(namespace, &labels, is_in_use).map(|why| why.convert())
-        });
-        surroundings.labels = labels;
+        surroundings.add_namespace(namespace, labels, &before, self.coverage.as_ref());
         surroundings.complete(client, namespace, fleet).await?;
         let nodes = &Vec::from_iter(nodes);
         let plan = surroundings.site(nodes).plan(fleet, &surroundings.workloads);
+        for (spread, mover) in Mover::generated(fleet, namespace, &plan.rulings) {
+            present.movers.entry(spread).or_insert(mover);
+        }
         let changes: BTreeMap<_, _> =
             plan.changes.iter().filter_map(|change| Some((change.target()?, change))).collect();
 
@@ -299,8 +234,7 @@ impl Comparison<'_> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let is_news = |item: &&Item| item.action != Action::Unchanged || item.policy.is_none();
-        let shown: Vec<_> = self.items.iter().filter(is_news).collect();
+        let shown: Vec<_> = self.items.iter().filter(|item| item.is_news()).collect();
         if !shown.is_empty() {
             let header = Item::HEADER.map(String::from).to_vec();
             output::table(
@@ -308,6 +242,9 @@ impl fmt::Display for Report {
                 "",
                 &Vec::from_iter([header].into_iter().chain(shown.iter().map(|item| item.row()))),
             )?;
+        }
+        if shown.iter().any(|item| item.has_shape()) {
+            writeln!(f, "A subset with 4/2 has 4 actual pods, and 2 are wanted.")?;
         }
         shown.iter().try_for_each(|item| item.notes(f))?;
         let mut counts = BTreeMap::<_, usize>::new();

@@ -1,25 +1,34 @@
 //! One policy over many workloads.
 
-use std::time::{Duration, Instant};
+use std::{
+    process::Command,
+    time::{Duration, Instant},
+};
 
 use serde_json::{Value, json};
 use spread_tests::{
     Namespace, Sandbox, eventually_eq,
     manifests::{ZONE, example, named_workload},
-    sandbox::Options,
+    repository,
+    sandbox::{Api, Options, built, output},
 };
 
 use crate::{
-    report::Report,
+    report::{Report, median},
     rig::{self, await_quiet, create_all},
 };
 
 const POLICIES: &str = "/apis/workloadspread.io/v1alpha1/spreadpolicies";
 const NAMESPACES: usize = 200;
 const WORKLOADS: usize = 2000;
+const WHAT: &str = "One policy, 2,000 Deployments in 200 namespaces";
 
-/// Every workload has one running pod, which its spread adopts.
-pub fn measure(report: &mut Report) {
+fn name(i: usize) -> String {
+    format!("team-{}", i % NAMESPACES)
+}
+
+/// A cluster in which every workload has one running pod, and no spread.
+fn start() -> Sandbox {
     let sandbox = Sandbox::start(Options::default().set("webhook.replicas=1"));
     let api = &sandbox.api;
     for (zone, pool) in [("a", "spot"), ("b", "on-demand"), ("c", "on-demand")] {
@@ -29,7 +38,6 @@ pub fn measure(report: &mut Report) {
             json!([]),
         );
     }
-    let name = |i: usize| format!("team-{}", i % NAMESPACES);
     let namespace = |i| json!({"metadata": {"name": name(i), "labels": {"tier": "apps"}}});
     create_all(api, (0..NAMESPACES).map(|i| ("/api/v1/namespaces".into(), namespace(i))));
     let path = |i| Namespace::existing(&sandbox, &name(i)).path("Deployment", "");
@@ -42,23 +50,64 @@ pub fn measure(report: &mut Report) {
             api.list(&path(i)).iter().all(|one| one["status"]["readyReplicas"] == 1)
         });
     }
+    sandbox
+}
 
+/// Times `kubectl spread report` for the policy's file, and again once the policy covers the workloads.
+pub fn measure_report(report: &mut Report) {
+    let sandbox = start();
+    let mut time = |when: &str, args: &[&str]| {
+        let run = |_| {
+            let mut plugin = Command::new(built("kubectl-spread"));
+            plugin.env("KUBECONFIG", &sandbox.kubeconfig).current_dir(repository(""));
+            plugin.args(["report", "-A", "--by=namespace", "--price=spot=0.35", "-o=json"]);
+            let started = Instant::now();
+            let printed = output(plugin.args(args)).unwrap();
+            let seconds = started.elapsed().as_secs_f64();
+            let figures: Value = serde_json::from_str(&printed).unwrap();
+            assert_eq!(figures["total"]["pods"], WORKLOADS);
+            seconds
+        };
+        report.at_most(
+            &format!("{WHAT}: seconds for a report {when}"),
+            median((0..3).map(run)),
+            5.0,
+        );
+    };
+    time("before it is applied", &["-f=examples/fleet/stateless.yaml"]);
+    let api = &sandbox.api;
+    api.create(POLICIES, &example("fleet/stateless")[0]).unwrap();
+    await_covered(api, "Enforcing", &json!(1));
+    await_quiet(|| rig::our_writes(api));
+    time("once it covers them", &[]);
+}
+
+/// Waits until this generation of the policy covers every workload, with this reason for `Ready`.
+fn await_covered(api: &Api, reason: &str, generation: &Value) {
+    let started = Instant::now();
+    while started.elapsed() < rig::LONGEST_STEP {
+        let status = api.get(&format!("{POLICIES}/stateless")).unwrap()["status"].take();
+        if status["observedGeneration"] == *generation
+            && status["covered"] == WORKLOADS
+            && status["conditions"][0]["reason"] == reason
+        {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(250));
+    }
+}
+
+/// Each workload's spread adopts its pod.
+pub fn measure(report: &mut Report) {
+    let sandbox = start();
+    let api = &sandbox.api;
     let (policy, pids) = (
         format!("{POLICIES}/stateless"),
         Vec::from_iter(sandbox.product.pods().iter().map(|pod| pod.process.id())),
     );
     let time = |reason: &str, step: &dyn Fn() -> Value| {
         let (started, generation) = (Instant::now(), step()["metadata"]["generation"].take());
-        while started.elapsed() < rig::LONGEST_STEP {
-            let status = api.get(&policy).unwrap()["status"].take();
-            if status["observedGeneration"] == generation
-                && status["covered"] == WORKLOADS
-                && status["conditions"][0]["reason"] == reason
-            {
-                break;
-            }
-            std::thread::sleep(Duration::from_millis(250));
-        }
+        await_covered(api, reason, &generation);
         started.elapsed().as_secs_f64()
     };
     let api_server = [sandbox.pid("kube-apiserver")];
@@ -67,8 +116,7 @@ pub fn measure(report: &mut Report) {
         time("Enforcing", &|| api.create(POLICIES, &example("fleet/stateless")[0]).unwrap());
     let [ours, theirs] =
         [rig::cpu_seconds(&pids) - before[0], rig::cpu_seconds(&api_server) - before[1]];
-    let what = "One policy, 2,000 Deployments in 200 namespaces";
-    report.at_most(&format!("{what}: seconds until all are covered and counted"), covered, 60.0);
+    report.at_most(&format!("{WHAT}: seconds until all are covered and counted"), covered, 60.0);
 
     // The scope lists the new namespaces at its next sweep.
     eventually_eq("the scope", true, || {
@@ -85,7 +133,7 @@ pub fn measure(report: &mut Report) {
         time("Enforcing", &|| edit(json!({"template": {"balanceAcross": {"maxSkew": 2}}})));
     let paused = time("Paused", &|| edit(json!({"paused": true})));
     println!(
-        "\n{what}: covering took us {ours:.1} CPU s and the API server {theirs:.1}. At rest {millicores:.1} \
+        "\n{WHAT}: covering took us {ours:.1} CPU s and the API server {theirs:.1}. At rest {millicores:.1} \
          millicores, with a peak of {memory} MiB. An edit took {edited:.0} s, and a pause {paused:.0} s."
     );
 }

@@ -74,6 +74,8 @@ enum Part {
     Footprint,
     /// One policy for 2,000 workloads in 200 namespaces
     Fleet,
+    /// kubectl spread report for the same
+    Report,
     /// A grid of 200 units over 2,000 nodes
     Grid,
     /// One change of a configuration to 1,000 pods
@@ -110,6 +112,7 @@ fn main() -> std::process::ExitCode {
             Part::PerPod => footprint::per_pod(),
             Part::Footprint => footprint::many_namespaces(&mut report),
             Part::Fleet => fleet::measure(&mut report),
+            Part::Report => fleet::measure_report(&mut report),
             Part::Grid => extensions::grid(&mut report),
             Part::Config => extensions::config(&mut report, args.runs),
             Part::IdleConfigs => extensions::idle_configs(&mut report),
