@@ -2,12 +2,14 @@
 //!
 //! Most of them come from the last reconcile, because Kruise's CRD keeps too little of the status.
 
+mod policies;
+
 use std::{fmt, sync::Arc};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 use prometheus_client::{
     collector::Collector,
-    encoding::{DescriptorEncoder, EncodeMetric},
+    encoding::{DescriptorEncoder, EncodeGaugeValue, EncodeMetric},
     metrics::{MetricType, gauge::ConstGauge},
 };
 use spread_core::{
@@ -16,6 +18,10 @@ use spread_core::{
     placement::Survey,
     spread::{Layout, Spread},
 };
+
+pub use self::policies::{LeftOut, PolicyGauges};
+
+type Labels = Vec<(&'static str, String)>;
 
 /// The name and help of each of [`Reading::subsets`].
 const OF_SUBSETS: [(&str, &str); 5] = [
@@ -146,8 +152,17 @@ impl Collector for Gauges {
 
 pub fn encode(
     encoder: &mut DescriptorEncoder<'_>,
+    metric: (&str, &str),
+    series: impl Iterator<Item = (Labels, i64)>,
+) -> fmt::Result {
+    encode_any(encoder, metric, series)
+}
+
+/// Encodes a gauge of any type of number.
+fn encode_any(
+    encoder: &mut DescriptorEncoder<'_>,
     (name, help): (&str, &str),
-    series: impl Iterator<Item = (Vec<(&'static str, String)>, i64)>,
+    series: impl Iterator<Item = (Labels, impl EncodeGaugeValue)>,
 ) -> fmt::Result {
     let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
     for (mut labels, value) in series {

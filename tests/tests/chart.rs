@@ -246,6 +246,30 @@ fn each_alert_fires_on_its_outage_and_none_in_normal_operation() {
 }
 
 #[test]
+fn the_dashboards_queries_are_valid_and_use_only_documented_metrics() {
+    let read = |path| fs::read_to_string(repository(path)).unwrap();
+    let dashboard: Value =
+        serde_json::from_str(&read("charts/workload-spread/files/dashboard.json")).unwrap();
+    let (documented, mut rules) = (read("docs/operations.md"), Vec::new());
+    for panel in dashboard["panels"].as_array().unwrap() {
+        for target in panel["targets"].as_array().unwrap() {
+            let query = target["expr"].as_str().unwrap().replace("$price", "0.35");
+            for rest in query.split("workloadspread_").skip(1) {
+                let name =
+                    rest.split(|c: char| !c.is_ascii_lowercase() && c != '_').next().unwrap();
+                let of_histogram = ["_count", "_sum", "_bucket"].map(|end| name.strip_suffix(end));
+                let name = of_histogram.into_iter().flatten().next().unwrap_or(name);
+                assert!(documented.contains(&format!("`{name}`")), "{name} is no metric");
+            }
+            rules.push(json!({"record": format!("query:{}", rules.len()), "expr": query}));
+        }
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, json!({"groups": [{"name": "panels", "rules": rules}]}).to_string()).unwrap();
+    output(installed("promtool").args(["check", "rules"]).arg(file.path())).unwrap();
+}
+
+#[test]
 fn viewers_may_read_each_kind_that_is_enabled() {
     let objects = render(&["configSync.enabled=true,spreadPolicy.enabled=false"]);
     let aggregated =
