@@ -39,7 +39,7 @@ test-upgrade: build ## Upgrade the last release and roll it back; ARGS=--capture
 	release=$$(tests/build-release.sh) && $(TARGET)/debug/sandbox upgrade "$$release" $(ARGS)
 
 bench: ## Measure speed and memory; ARGS=--help lists the options
-	cargo build --workspace --locked --release --bin bench --bin spread-webhook --bin spread-controller
+	cargo build --workspace --locked --release --bin bench --bin kubectl-spread --bin spread-webhook --bin spread-controller
 	$(TARGET)/release/bench $(ARGS)
 
 packages: build ## Run the demo on installed binaries and the packaged chart

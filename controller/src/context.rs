@@ -31,8 +31,13 @@ use spread_shared::{
 use tokio::sync::{Semaphore, watch};
 
 use crate::{
-    calls::Network, events::Events, gauges::Reading, metrics::Metrics, queues::Queues,
-    settings::Settings, store::Store,
+    calls::Network,
+    events::Events,
+    gauges::{LeftOut, Reading},
+    metrics::Metrics,
+    queues::Queues,
+    settings::Settings,
+    store::Store,
 };
 
 /// How many hook calls the whole process makes at once. That also bounds the memory that replies take.
@@ -61,6 +66,7 @@ pub struct Context {
     pub crd: Crd,
     /// By spread.
     pub findings: Mutex<BTreeMap<Id, Findings>>,
+    pub left_out: LeftOut,
     /// By spread, the record keys of pods that are gone, and may never have been in a snapshot.
     pub departed: Mutex<HashMap<Id, HashSet<String>>>,
     /// The objects other than spreads that need their namespace in the store.
@@ -120,6 +126,7 @@ impl Context {
             deletions: Budget::default(),
             crd: Crd { has_pruned: watch::Sender::new(false), changes: AtomicU64::new(0) },
             findings: Mutex::default(),
+            left_out: LeftOut::default(),
             departed: Mutex::default(),
             settings,
         }

@@ -11,6 +11,7 @@ use crate::{
     context::Context,
     extension::serve,
     fleet::PolicyReporter,
+    gauges::PolicyGauges,
     grid::GridOperator,
     namespaces::Namespaces,
     rebalancer::{self, Leftovers, Mover},
@@ -47,5 +48,6 @@ pub fn start(context: &Arc<Context>, registry: &mut Registry) -> JoinSet<()> {
         });
     }
     registry.register_collector(Box::new(gauges));
+    registry.register_collector(Box::new(PolicyGauges(context.clone())));
     tasks
 }

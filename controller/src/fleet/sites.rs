@@ -72,6 +72,7 @@ impl Reconciler for Sites {
 
     fn forget(&self, id: &Id) {
         self.shared.findings.lock().remove(&id.name);
+        self.context.left_out.forget(&id.name);
     }
 }
 
@@ -128,6 +129,7 @@ impl Sites {
             missing: &missing,
         };
         let plan = site.plan(&fleet, &workloads);
+        context.left_out.note(name, spreads, &plan.rulings);
         // The pause grows with the time that the lists took, so that a large namespace which
         // changes all the time takes only a small part of our time.
         request.pause_for(((request.instant() - started) * 5).min(RECHECKS.0));
