@@ -4,7 +4,7 @@
 
 mod policies;
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 use prometheus_client::{
@@ -14,7 +14,7 @@ use prometheus_client::{
 };
 use spread_core::{
     api::WorkloadSpreadStatus,
-    objects::{Id, Phase},
+    objects::{Id, Phase, Uninterruptible},
     placement::Survey,
     spread::{Layout, Spread},
 };
@@ -43,6 +43,8 @@ pub struct Reading {
     pub conditions: Vec<Condition>,
     subsets: Vec<(String, [i64; OF_SUBSETS.len()])>,
     totals: Option<[i64; OF_SPREADS.len()]>,
+    /// The revisions whose pods must not be interrupted, and so have another shape.
+    uninterruptible: BTreeMap<String, Uninterruptible>,
 }
 
 #[derive(Clone, Debug)]
@@ -66,6 +68,7 @@ impl Reading {
     }
 
     pub fn new(layout: &Layout, survey: &Survey<'_>, status: &WorkloadSpreadStatus) -> Self {
+        let layout = survey.newest_layout(layout);
         let declared = layout.sequence.shape(survey.size);
         let subsets = status.subset_statuses.iter().enumerate().map(|(i, entry)| {
             let pending = || survey.members(i).filter(|pod| pod.phase == Phase::Pending);
@@ -84,7 +87,9 @@ impl Reading {
         });
         let totals = [status.fallen_back_pods, status.unplaced_pods, status.volume_held_pods]
             .map(|pods| pods.unwrap_or(0).into());
-        Self { subsets: subsets.collect(), totals: Some(totals), ..Self::of_conditions(status) }
+        let revisions = survey.revisions.iter();
+        let uninterruptible = revisions.filter_map(|one| Some((one.name.clone(), one.uninterruptible?)));
+        Self { subsets: subsets.collect(), totals: Some(totals), uninterruptible: uninterruptible.collect(), ..Self::of_conditions(status) }
     }
 }
 
@@ -113,8 +118,8 @@ impl Collector for Gauges {
             ("subset_drift", "Pods above or below the declared shape"),
         ];
         for (i, metric) in shapes.into_iter().enumerate() {
-            let series = spreads.iter().flat_map(|(spread, _)| {
-                let subsets = shape(spread).into_iter();
+            let series = spreads.iter().flat_map(|(spread, reading)| {
+                let subsets = shape(spread, reading).into_iter();
                 subsets.map(move |(subset, values)| (of_subset(spread, subset), values[i]))
             });
             encode(&mut encoder, metric, series)?;
@@ -177,11 +182,12 @@ fn encode_any(
 
 /// Each subset's name, its pods, and how many pods it is above or below its share. The share is worked
 /// out for each revision.
-fn shape(spread: &Spread) -> Vec<(&str, [i64; 2])> {
+fn shape<'a>(spread: &'a Spread, reading: &Reading) -> Vec<(&'a str, [i64; 2])> {
     let Some(layout) = spread.in_force() else { return Vec::new() };
     let mut subsets: Vec<_> =
         layout.subsets.iter().map(|subset| (subset.name.as_str(), [0, 0])).collect();
-    for entries in spread.status.versioned_subset_statuses.values() {
+    for (revision, entries) in &spread.status.versioned_subset_statuses {
+        let layout = layout.for_pods(reading.uninterruptible.get(revision).copied());
         let declared = layout.sequence.shape(entries.iter().map(|entry| entry.counted()).sum());
         for ((name, [pods, drift]), declared) in subsets.iter_mut().zip(declared) {
             let counted =
