@@ -8,10 +8,13 @@ use jiff::SignedDuration;
 use k8s_openapi::api::core::v1 as core;
 use quick_cache::sync::Cache;
 use spread_core::{
-    fleet::{Candidate, Change, Fleet, PolicyVersion, Site, SpreadPolicy, StoredPolicy},
+    fleet::{
+        Candidate, Change, Edit, Fleet, FleetPolicy, PolicyVersion, Site, SpreadPolicy,
+        StoredPolicy,
+    },
     objects::{Id, Namespace, Node, Owner, Target},
     scope::Reach,
-    spread::Spread,
+    spread::{Spread, Violations},
     timers::BEST_EFFORT_TIMEOUT,
 };
 use spread_shared::{
@@ -91,11 +94,7 @@ impl Policies {
     /// workload.
     async fn generate(&self, namespace: &str, target: &Target, nodes: &Watched<Node>) -> Result {
         let CachedCluster { cluster, cache } = &*self.cached;
-        let policies = match cluster.list(&Query::all::<SpreadPolicy>("")).await {
-            Err(Error::NotFound | Error::Refused(_)) => Vec::new(),
-            listed => listed?,
-        };
-        let fleet = Fleet::new(&policies).enforced();
+        let fleet = self.enforced().await?;
         if !fleet.kinds().contains(&target.kind) {
             return Ok(());
         }
@@ -107,9 +106,8 @@ impl Policies {
             return Ok(());
         };
         let fleet = fleet.within(labels);
-        let manifest = cluster.manifest(namespace, target).await?;
-        let workloads =
-            &Vec::from_iter(manifest.and_then(|manifest| Candidate::new(&target.kind, manifest)));
+        let workloads = &mut Vec::from_iter(self.candidate(namespace, target).await?);
+        cluster.resolve_templates(namespace, workloads).await?;
         let runtime_classes = &cluster.runtime_classes(&fleet.runtime_classes(workloads)).await?;
         let ranges = Query::all::<core::LimitRange>(namespace);
         let limit_ranges =
@@ -125,7 +123,7 @@ impl Policies {
         let site =
             Site { labels, unseen: None, spreads, nodes, runtime_classes, limit_ranges, missing };
         for change in site.plan(&fleet, workloads).changes {
-            if let Change::Create(policy, _) = change {
+            if let Change::Create(policy, _) = &change {
                 let (id, learn) = (Id::new(namespace, change.name()), cache.learner());
                 let create = Write::Create(policy.manifest(namespace, target, None));
                 match cluster.write(&Query::spreads(namespace), create).await {
@@ -140,6 +138,46 @@ impl Policies {
             }
         }
         Ok(())
+    }
+
+    /// Why an edit of a generated spread is refused, if its policy would undo the edit.
+    pub async fn refusal(&self, namespace: &str, edit: &Edit) -> Result<Option<String>> {
+        let (fleet, workload) =
+            tokio::try_join!(self.enforced(), self.candidate(namespace, &edit.target))?;
+        Ok(workload.and_then(|workload| edit.refusal(&fleet, &workload)))
+    }
+
+    /// Warns of a policy that selects what the cluster does not have.
+    pub async fn warnings(&self, policy: &FleetPolicy) -> Result<Violations> {
+        let (cluster, mut found) = (&self.cached.cluster, Violations::default());
+        let namespaces = Query::all::<core::Namespace>("").labelled(policy.namespace_selector());
+        if !cluster.has_any(&namespaces).await? {
+            let why =
+                "matches no namespace; check its labels, unless a namespace is yet to get them";
+            found.add("spec.namespaceSelector", why);
+        }
+        for kind in &policy.kinds {
+            if cluster.served(kind).await?.is_none() {
+                let why = format!(
+                    "the cluster has no {kind}; that kind is covered once its CRD is installed"
+                );
+                found.add("spec.workloads.kinds", why);
+            }
+        }
+        Ok(found)
+    }
+
+    async fn enforced(&self) -> Result<Fleet> {
+        let policies = match self.cached.cluster.list(&Query::all::<SpreadPolicy>("")).await {
+            Err(Error::NotFound | Error::Refused(_)) => Vec::new(),
+            listed => listed?,
+        };
+        Ok(Fleet::new(&policies).enforced())
+    }
+
+    async fn candidate(&self, namespace: &str, target: &Target) -> Result<Option<Candidate>> {
+        let manifest = self.cached.cluster.manifest(namespace, target).await?;
+        Ok(manifest.and_then(|manifest| Candidate::new(&target.kind, manifest)))
     }
 
     /// The namespaces in which policies may make spreads. `None` until the policies have been

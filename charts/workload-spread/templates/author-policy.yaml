@@ -131,6 +131,7 @@ spec:
       (list "'StatefulSet' in variables.kinds" $edits "patch" "'apps'" "'statefulsets'")
       (list "'CronJob' in variables.kinds" $edits "patch" "'batch'" "'cronjobs'")
       (list "'Job' in variables.kinds" $edits "patch" "'batch'" "'jobs'")
+      (list "'Rollout' in variables.kinds" $edits "patch" "'argoproj.io'" "'rollouts'")
       (list "variables.rebalances || (variables.kind == 'Rebalancer' && variables.retired[0] == '')" "evicts pods" "create" "''" "'pods/eviction'")
       (list "variables.retired[0] != ''" "scales a workload to zero" "patch" "'apps'" "variables.retired[0]" "variables.retired[1]")
       (list $isGrid "runs pods" "create" "'apps'" "'statefulsets'")

@@ -71,6 +71,10 @@ rules:
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
     verbs: [get]
+  # An Argo Rollout may take its pod template from one of these.
+  - apiGroups: [""]
+    resources: [podtemplates]
+    verbs: [get, list]
   {{- end }}
   # To make owners that have backed off retry their pods.
   - apiGroups: [apps]

@@ -64,6 +64,10 @@ rules:
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
     verbs: [get]
+  # An Argo Rollout may take its pod template from one of these.
+  - apiGroups: [""]
+    resources: [podtemplates]
+    verbs: [get]
   {{- end }}
   # To keep the scope and the caBundle of its own two configurations.
   - apiGroups: [admissionregistration.k8s.io]

@@ -7,12 +7,11 @@ use std::{sync::Arc, time::Duration};
 
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{self as core, LimitRange};
-use serde_json::Value;
 use spread_core::{
     clock::Clock,
     fleet::{
-        Applied, Candidate, Fleet, Site, SiteReport, SpreadPolicy, StoredPolicy, Tallies,
-        WriteFailures, has_work, rebalancer_changes,
+        Announced, Applied, Candidate, Fleet, Site, SiteReport, SpreadPolicy, StoredPolicy,
+        Tallies, WriteFailures, has_work, rebalancer_changes,
     },
     objects::{Id, Namespace},
     rebalancer::Rebalancer,
@@ -42,6 +41,7 @@ pub struct Sites {
 #[derive(Default)]
 pub struct State {
     failures: WriteFailures,
+    announced: Announced,
     rechecks: Option<Backoff>,
 }
 
@@ -133,6 +133,12 @@ impl Sites {
         request.pause_for(((request.instant() - started) * 5).min(RECHECKS.0));
 
         writer.spreads(&plan.changes, &mut state.failures).await;
+        for (workload, event) in state.announced.news(&plan) {
+            if let Ok(Some(served)) = cluster.served(&workload.target.kind).await {
+                let query = Query::new(served.resource, name).named(&workload.target.name);
+                context.events.record(&query, workload.uid(), event);
+            }
+        }
         let mut rebalancers = Vec::new();
         let mut rebalancer_failures = Vec::new();
         if context.settings.serves(Feature::Rebalancer) {
@@ -158,14 +164,13 @@ impl Sites {
     }
 
     async fn workloads(&self, namespace: &str, fleet: &Fleet) -> Result<Vec<Candidate>> {
-        let lists = fleet.kinds().into_iter().map(|kind| async move {
-            let query = Query::new(kind.resource().ok_or(Error::NotFound)?, namespace);
-            let listed = self.context.cluster().list::<Value>(&query).await?;
-            Ok::<_, Error>(Vec::from_iter(
-                listed.into_iter().filter_map(|one| Candidate::new(&kind, one)),
-            ))
-        });
+        let cluster = self.context.cluster();
+        let lists = fleet
+            .kinds()
+            .into_iter()
+            .map(|kind| async move { cluster.candidates(namespace, &kind).await });
         let mut workloads = try_join_all(lists).await?.concat();
+        cluster.resolve_templates(namespace, &mut workloads).await?;
         // A team's own spread may target an owner of the workload's owner, so all of them are
         // needed.
         let store = self.context.store.read();

@@ -3,7 +3,9 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    future::ready,
     sync::atomic::Ordering,
+    time::Duration,
 };
 
 use futures::{
@@ -17,11 +19,15 @@ use spread_core::{
 };
 use spread_shared::{
     cache::{Cache, Diff},
-    cluster::{Event, Query},
+    cluster::{Client, Error, Event, Query},
 };
+use tokio::time::sleep;
 
 use super::Shared;
 use crate::context::Context;
+
+/// How soon the CRD of a kind is noticed, once it is installed.
+const DISCOVERY_PAUSE: Duration = Duration::from_secs(3);
 
 enum Input {
     Policy(Event<StoredPolicy>),
@@ -63,6 +69,26 @@ pub async fn follow(context: &Context, shared: &Shared) {
     }
 }
 
+/// Watches a kind of workload. If the kind has a CRD, it is watched for as long as that is installed.
+fn outlines(client: Client, kind: Kind) -> BoxStream<'static, Event<Outline>> {
+    let attempts = stream::unfold(Duration::ZERO, move |pause| {
+        let (client, kind) = (client.clone(), kind.clone());
+        async move {
+            sleep(pause).await;
+            let events = match client.served(&kind).await {
+                Ok(Some(served)) => client.try_watch(&Query::new(served.resource, "")),
+                Ok(None) => stream::iter([Ok(Event::ListStarted), Ok(Event::ListEnded)]).boxed(),
+                Err(error) => stream::iter([Err(error)]).boxed(),
+            };
+            let events = events.take_while(|event| ready(!matches!(event, Err(Error::NotFound))));
+            let log = move |error: &Error| tracing::warn!(%kind, %error, "watch failed; retrying");
+            let events = events.filter_map(move |event| ready(event.inspect_err(&log).ok()));
+            Some((events, DISCOVERY_PAUSE))
+        }
+    });
+    attempts.flatten().boxed()
+}
+
 impl Watches<'_> {
     fn start(&mut self, inputs: BoxStream<'static, Input>) -> AbortHandle {
         let (inputs, handle) = stream::abortable(inputs);
@@ -79,7 +105,11 @@ impl Watches<'_> {
         if !policies.is_synced() || (was_synced && diffs.is_empty()) {
             return;
         }
-        let kinds = Fleet::new(policies.all().map(|one| &**one)).kinds();
+        let mut kinds = Fleet::new(policies.all().map(|one| &**one)).kinds();
+        // A Rollout may take its pod template from a Deployment.
+        if kinds.contains(&Kind::Rollout) {
+            kinds.insert(Kind::Deployment);
+        }
         drop(policies);
         shared.edits.add();
         self.adjust(kinds);
@@ -103,10 +133,8 @@ impl Watches<'_> {
             .extract_if(.., |kind, _| !kinds.contains(kind))
             .for_each(|(_, watch)| watch.handle.abort());
         for kind in kinds {
-            if !self.workloads.contains_key(&kind)
-                && let Some(resource) = kind.resource()
-            {
-                let (events, of) = (cluster.watch(&Query::new(resource, "")), kind.clone());
+            if !self.workloads.contains_key(&kind) {
+                let (events, of) = (outlines(cluster.clone(), kind.clone()), kind.clone());
                 let handle =
                     self.start(events.map(move |event| Input::Workload(of.clone(), event)).boxed());
                 self.workloads.insert(kind, WorkloadWatch { handle, cache: Cache::default() });

@@ -87,6 +87,11 @@ pub const PROBE_TO_REFUSE: &str = "probe-to-refuse";
 pub const POLICY: &str = "workloadspread.io/policy";
 /// The value of [`POLICY`] by which a workload or a namespace opts out of every policy.
 pub(crate) const NO_POLICY: &str = "none";
+/// Followed by a subset's name, this is an annotation of a workload, written by users: the subset's
+/// `maxReplicas` in the workload's generated spread.
+pub const MAX_REPLICAS_PREFIX: &str = "max-replicas.workloadspread.io/";
+/// The same for the subset's `minReplicas`.
+pub const MIN_REPLICAS_PREFIX: &str = "min-replicas.workloadspread.io/";
 /// Annotation of a generated WorkloadSpread: what its SpreadPolicy last gave it, as JSON.
 pub const GENERATED: &str = "workloadspread.io/generated";
 /// Annotation of a spread or a policy: which switches the plugin set for many objects at once, as JSON.

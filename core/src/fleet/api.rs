@@ -49,6 +49,8 @@ pub struct SpreadPolicySpec {
     pub closed_subsets: Option<Vec<String>>,
     /// The spec of each spread, without its target.
     pub template: SpreadTemplate,
+    /// The names of the subsets whose limits a workload may set for itself, with the annotations max-replicas.workloadspread.io/SUBSET and min-replicas.workloadspread.io/SUBSET.
+    pub overridable: Option<Vec<String>>,
     /// Gives each covered Deployment a Rebalancer with this spec. It needs the chart's rebalancer.enabled.
     pub rebalance: Option<RebalanceTemplate>,
 }
@@ -107,7 +109,7 @@ impl RebalanceTemplate {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 pub struct Workloads {
-    /// The kinds of workload to select. Defaults to Deployment. Job means the Jobs that no CronJob owns.
+    /// The kinds of workload to select. Defaults to Deployment. Job means the Jobs that no CronJob owns, and Rollout is that of Argo Rollouts.
     pub kinds: Option<Vec<SelectedKind>>,
     /// Selects workloads by their own labels, not by their pods' labels. Absent or empty means all workloads.
     pub selector: Option<LabelSelector>,
@@ -119,6 +121,7 @@ pub enum SelectedKind {
     StatefulSet,
     CronJob,
     Job,
+    Rollout,
 }
 
 impl From<SelectedKind> for Kind {
@@ -128,6 +131,7 @@ impl From<SelectedKind> for Kind {
             SelectedKind::StatefulSet => Self::StatefulSet,
             SelectedKind::CronJob => Self::CronJob,
             SelectedKind::Job => Self::Job,
+            SelectedKind::Rollout => Self::Rollout,
         }
     }
 }
@@ -159,8 +163,9 @@ impl SpreadPolicySpec {
     pub fn spec_for(&self, Target { kind, name }: &Target) -> WorkloadSpreadSpec {
         let SpreadTemplate { target_filter, subsets, schedule_strategy, balance_across, paused } =
             self.template.clone();
+        let version = if *kind == Kind::Rollout { "v1alpha1" } else { "v1" };
         let target_ref = TargetRef {
-            api_version: format!("{}/v1", kind.group()),
+            api_version: format!("{}/{version}", kind.group()),
             kind: kind.name().into(),
             name: name.clone(),
         };
@@ -203,7 +208,7 @@ pub struct SpreadPolicyStatus {
     pub own_spreads: i32,
     /// How many workloads another policy wins.
     pub outranked: i32,
-    /// The first ten workloads that are not Ready, cannot be updated or rebalanced, or are skipped.
+    /// The first ten workloads that are not Ready, cannot be updated or rebalanced, are skipped, or have a setting that is ignored.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub problems: Vec<Problem>,
     /// Under Fixed, a hash for each workload that was skipped because its pod could run on no node of a subset. The workload stays skipped until the policy's template or the workload's own scheduling rules change.
@@ -215,7 +220,7 @@ pub struct SpreadPolicyStatus {
 pub struct Problem {
     /// The workload's namespace.
     pub namespace: String,
-    /// The workload's kind.
+    /// The workload's kind, or Namespace if the problem is the namespace's own.
     pub kind: String,
     /// The workload's name.
     pub name: String,

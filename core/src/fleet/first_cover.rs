@@ -47,12 +47,17 @@ struct Lack {
 
 impl Misfit {
     /// The misfit that the policy's status has for this workload. It lapses if the pod now asks for
-    /// less of the resource that was lacking.
-    pub(super) fn recall(policy: &FleetPolicy, workload: &Candidate) -> Option<Self> {
+    /// less of the resource that was lacking. `layout` is the policy's template with the workload's
+    /// overrides.
+    pub(super) fn recall(
+        policy: &FleetPolicy,
+        layout: &Layout,
+        workload: &Candidate,
+    ) -> Option<Self> {
         if policy.skipped_for_nodes.is_empty() {
             return None;
         }
-        subsets_in_use(&policy.template).find_map(|subset| {
+        subsets_in_use(layout).find_map(|subset| {
             let key = key(policy, workload, subset);
             let stored =
                 policy.skipped_for_nodes.range(key.clone()..).next()?.strip_prefix(&key)?;
@@ -70,12 +75,13 @@ impl Misfit {
     /// that is already `Fixed` there, with the same rules, is not judged again.
     pub(super) fn find(
         policy: &FleetPolicy,
+        layout: &Layout,
         workload: &Candidate,
         pod: &UnplacedPod,
         present: Option<&Layout>,
         nodes: &[&Node],
     ) -> Option<Self> {
-        let (layout, template) = (&policy.template, workload.template());
+        let template = workload.template();
         let present = present.filter(|one| one.strategy.always_waits());
         let is_new = |i: &usize| {
             present.is_none_or(|old| subsets_in_use(old).all(|j| old.hash(j) != layout.hash(*i)))

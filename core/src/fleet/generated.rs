@@ -60,10 +60,14 @@ impl FleetPolicy {
 
     /// Whether [`manifest`](Self::manifest) would change nothing in a spread.
     pub(crate) fn is_kept_by(&self, spread: &Spread) -> bool {
+        self.has_given(spread) && self.has_marked(spread)
+    }
+
+    /// Whether a spread names this policy, and has the policy's pause and closures.
+    pub(super) fn has_marked(&self, spread: &Spread) -> bool {
         spread.origin().is_some_and(|origin| {
             let (Grant { policy, uid, switches }, by_hand) = (&origin.grant, origin.set_by_hand());
-            self.has_given(spread)
-                && (policy, uid) == (&self.name, &self.uid)
+            (policy, uid) == (&self.name, &self.uid)
                 && *switches == self.origin.switches.without(&by_hand)
                 && origin.switches == self.origin.switches.with(&by_hand)
         })

@@ -2,16 +2,21 @@
 //!
 //! The [`Fleet`] is all policies together. A [`Site`], which is one namespace, rules on each
 //! [`Candidate`] there, and plans the spreads. The controller, the webhook and `kubectl spread diff`
-//! all ask the same `Site`, so they agree.
+//! all ask the same `Site`, so they agree. A workload may override some limits of the policy that wins
+//! it, and its [`Ruling`] then has the policy with those limits.
 //!
 //! Once the controller has carried out a site's plan, it keeps a [`Tally`] for each policy. A policy's
 //! own [`step`] only adds up those tallies.
 
 mod api;
 mod candidate;
+mod edits;
 mod eligibility;
 mod first_cover;
 mod generated;
+mod limits;
+mod notices;
+mod overrides;
 mod policy;
 mod prerequisite;
 mod reasons;
@@ -27,11 +32,13 @@ mod writes;
 pub use self::{
     api::*,
     candidate::{Candidate, Outline},
+    edits::Edit,
     first_cover::Misfit,
     generated::{disown, grant_of, is_dependent, is_taken_over},
+    notices::{Announced, Notice, short_runs_warning},
     policy::{Fleet, FleetPolicy, PolicyVersion, StoredPolicy},
     prerequisite::Prerequisite,
-    reasons::{PolicyReason, SkipReason, WriteReason},
+    reasons::{NoticeReason, PolicyReason, SkipReason, WriteReason},
     rebalancers::{RebalancerChange, rebalancer_changes},
     site::{Change, Outcome, Plan, Ruling, Site},
     status::{Observed, Report, step},

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::marks,
     objects::{Id, Kind, Labels, Object, Version},
-    spread::{Grant, Layout, Origin},
+    spread::{Grant, Layout, Origin, Violations},
     validation::{Extension, Findings, extension::parse},
 };
 
@@ -38,8 +38,11 @@ pub struct FleetPolicy {
     pub kinds: BTreeSet<Kind>,
     /// The template in working form, with a target that means nothing.
     pub template: Layout,
-    /// The [`Misfit`](super::Misfit)s that its status has.
+    /// The [`Misfit`](super::Misfit)s that its status has. Empty in a policy with `overrides`.
     pub skipped_for_nodes: BTreeSet<String>,
+    /// If this is the policy as it applies to one workload, that workload's annotations which have
+    /// changed the `spec` and the `template`.
+    pub overrides: Labels,
     /// The origin that a spread has if nobody has touched it since this policy wrote it.
     pub(super) origin: Origin,
     namespaces: Selector,
@@ -103,10 +106,33 @@ impl FleetPolicy {
             kinds: kinds.into_iter().map(Kind::from).collect(),
             template: Layout::new(template.clone()).ok()?,
             skipped_for_nodes: status.into_iter().flat_map(|one| one.skipped_for_nodes).collect(),
+            overrides: Labels::new(),
             origin: Origin::new(Grant::default(), template),
             namespaces: spec.namespace_selector.clone().unwrap_or_default().try_into().ok()?,
             workloads: workloads.selector.unwrap_or_default().try_into().ok()?,
             spec,
+        })
+    }
+
+    /// The same policy with the `spec` that a workload's `overrides` make of it.
+    pub(super) fn with_spec(
+        &self,
+        spec: SpreadPolicySpec,
+        overrides: Labels,
+    ) -> Result<Self, Violations> {
+        let template = spec.spec_for(&any_target());
+        Ok(Self {
+            name: self.name.clone(),
+            uid: self.uid.clone(),
+            generation: self.generation,
+            spec,
+            kinds: self.kinds.clone(),
+            template: Layout::new(template.clone())?,
+            skipped_for_nodes: BTreeSet::new(),
+            overrides,
+            origin: Origin::new(Grant::default(), template),
+            namespaces: self.namespaces.clone(),
+            workloads: self.workloads.clone(),
         })
     }
 
@@ -120,6 +146,11 @@ impl FleetPolicy {
 
     pub fn selects_namespace(&self, labels: &Labels) -> bool {
         self.namespaces.matches(labels)
+    }
+
+    /// The selector of namespaces, as a request takes it.
+    pub fn namespace_selector(&self) -> String {
+        self.namespaces.to_string()
     }
 
     pub(super) fn selects_every_namespace(&self) -> bool {
@@ -148,6 +179,10 @@ impl Fleet {
 
     pub fn all(&self) -> impl Iterator<Item = &FleetPolicy> + Clone {
         self.policies.iter().map(|policy| &**policy)
+    }
+
+    pub(super) fn shared(&self) -> &[Arc<FleetPolicy>] {
+        &self.policies
     }
 
     /// The policies that select a namespace with these labels.

@@ -61,6 +61,9 @@ reasons! {
         /// No MutatingWebhookConfiguration of ours is known, so admission may never see the
         /// namespace's pods. Check that the chart is installed whole.
         WebhookUnreachable,
+        /// The Rollout's `workloadRef` names no Deployment, ReplicaSet or PodTemplate that exists, so its
+        /// pods cannot be judged.
+        TemplateNotFound,
         /// Another spread has the name that the generated spread would get. Rename or delete it.
         NameTaken,
         /// The policy is `Fixed`. When it first selected the workload, the nodes of a subset did not meet
@@ -81,6 +84,28 @@ reasons! {
         /// The spread was stored with another spec than the policy wrote. Kruise's CRD drops our
         /// fields, so install the chart's CRD.
         SpecAltered,
+    }
+}
+
+reasons! {
+    /// What the team of a workload should hear. None of these makes the SpreadPolicy unready.
+    pub enum NoticeReason for PROBLEMS {
+        /// An annotation that overrides a subset's limits is wrong, not allowed or in the wrong place.
+        /// It is ignored, and the workload keeps its spread.
+        InvalidOverride,
+        /// The label `workloadspread.io/policy` of a workload or a namespace has another value than
+        /// `none`, or is in the wrong place. It is ignored.
+        InvalidPolicyLabel,
+        /// Each run of a CronJob has so few pods that none reaches spot, as under another subset's
+        /// `minReplicas`. If they should, override that subset's limits.
+        SubsetNeverReached,
+    }
+}
+
+impl NoticeReason {
+    /// Whether someone wrote a setting that has no effect, as opposed to one that may be intended.
+    pub fn is_mistake(self) -> bool {
+        self != Self::SubsetNeverReached
     }
 }
 

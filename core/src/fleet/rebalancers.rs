@@ -37,7 +37,7 @@ pub enum RebalancerChange<'a> {
 
 /// The rulings whose workload gets a Rebalancer. A policy moves only the pods of Deployments.
 fn rebalanced<'a>(rulings: &'a [Ruling<'a>]) -> impl Iterator<Item = &'a Ruling<'a>> {
-    rulings.iter().filter(|Ruling { policy, workload, outcome }| {
+    rulings.iter().filter(|Ruling { policy, workload, outcome, .. }| {
         let is_covered = policy.is_enforced() && *outcome == Outcome::Covered;
         is_covered && policy.spec.rebalance.is_some() && workload.target.kind == Kind::Deployment
     })

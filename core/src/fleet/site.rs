@@ -8,14 +8,15 @@ use std::{
 use serde_json::Value;
 
 use super::{
-    Candidate, Fleet, FleetPolicy, Misfit, Prerequisite, SkipReason, eligibility,
+    Candidate, Fleet, FleetPolicy, Misfit, Notice, Prerequisite, SkipReason, eligibility, notices,
+    overrides::{self, Overridden},
     policy::is_opted_out,
 };
 use crate::{
     condition::Verdict,
     objects::{Labels, Node, RuntimeClass, Target},
     placement::{UnplacedPod, balance},
-    spread::{Spread, generated_name},
+    spread::{Layout, Spread, generated_name},
 };
 
 /// One namespace, at one moment.
@@ -38,9 +39,21 @@ pub struct Site<'a> {
 /// What one policy makes of one workload that it selects.
 #[derive(Clone, Debug)]
 pub struct Ruling<'a> {
-    pub policy: &'a FleetPolicy,
+    /// If the workload is covered, this has the limits that the workload has overridden.
+    pub policy: Arc<FleetPolicy>,
     pub workload: &'a Candidate,
     pub outcome: Outcome,
+    pub notices: Vec<Notice>,
+}
+
+impl<'a> Ruling<'a> {
+    pub(super) fn new(
+        policy: &Arc<FleetPolicy>,
+        workload: &'a Candidate,
+        outcome: Outcome,
+    ) -> Self {
+        Self { policy: policy.clone(), workload, outcome, notices: Vec::new() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -59,8 +72,8 @@ pub enum Outcome {
 
 #[derive(Clone, Debug)]
 pub enum Change<'a> {
-    Create(&'a FleetPolicy, &'a Target),
-    Update(&'a FleetPolicy, &'a Target, &'a Spread),
+    Create(Arc<FleetPolicy>, &'a Target),
+    Update(Arc<FleetPolicy>, &'a Target, &'a Spread),
     Delete(&'a Spread),
     /// Takes the policy's last marks off a spread that a team has made its own.
     Disown(&'a Spread),
@@ -92,22 +105,25 @@ impl<'a> Site<'a> {
             let existing = named.get(name.as_str()).copied();
             let own = [target].into_iter().chain(&workload.above).find_map(|one| own.get(one));
             let mut winner: Option<&FleetPolicy> = None;
-            for policy in
-                fleet.all().filter(|policy| self.is_selected_by(policy) && policy.selects(workload))
+            for policy in fleet
+                .shared()
+                .iter()
+                .filter(|policy| self.is_selected_by(policy) && policy.selects(workload))
             {
-                let outcome = if is_opted_out(self.labels) || is_opted_out(&workload.labels) {
-                    Outcome::OptedOut
+                let ruling = if is_opted_out(self.labels) || is_opted_out(&workload.labels) {
+                    Ruling::new(policy, workload, Outcome::OptedOut)
                 } else if let Some(own) = own {
-                    Outcome::OwnSpread(own.to_string())
+                    Ruling::new(policy, workload, Outcome::OwnSpread(own.to_string()))
                 } else if let Some(winner) = winner {
-                    Outcome::Outranked(winner.name.clone())
+                    Ruling::new(policy, workload, Outcome::Outranked(winner.name.clone()))
                 } else {
-                    self.judge(policy, workload, existing)
+                    self.rule(policy, workload, existing)
                 };
                 if policy.is_enforced() {
                     winner.get_or_insert(policy);
                 }
-                if policy.is_enforced() && outcome == Outcome::Covered {
+                if policy.is_enforced() && ruling.outcome == Outcome::Covered {
+                    let policy = ruling.policy.clone();
                     wanted.insert(name.clone());
                     plan.changes.extend(match existing {
                         None => Some(Change::Create(policy, target)),
@@ -115,7 +131,7 @@ impl<'a> Site<'a> {
                         Some(spread) => Some(Change::Update(policy, target, spread)),
                     });
                 }
-                plan.rulings.push(Ruling { policy, workload, outcome });
+                plan.rulings.push(ruling);
             }
         }
         let generated =
@@ -137,15 +153,42 @@ impl<'a> Site<'a> {
     }
 
     /// A policy for every namespace does not mean those that admission skips, such as kube-system.
-    fn is_selected_by(&self, policy: &FleetPolicy) -> bool {
+    pub(super) fn is_selected_by(&self, policy: &FleetPolicy) -> bool {
         policy.selects_namespace(self.labels)
             && !(self.unseen.is_some() && policy.selects_every_namespace())
     }
 
-    /// Whether a policy covers or skips a workload that it wins.
+    /// Rules on a workload that the policy wins. Overrides never cost a workload its spread: if it would
+    /// be skipped only because of them, they are ignored.
+    fn rule(
+        &self,
+        policy: &Arc<FleetPolicy>,
+        workload: &'a Candidate,
+        existing: Option<&Spread>,
+    ) -> Ruling<'a> {
+        let judge = |layout: &Layout| self.judge(policy, layout, workload, existing);
+        let Overridden { policy: overridden, mut mistakes } = policy.overridden_by(workload);
+        let (policy, outcome) = match overridden.map(|own| (judge(&own.template), own)) {
+            Some((Outcome::Skipped(why, _), own)) => {
+                let outcome = judge(&policy.template);
+                if outcome == Outcome::Covered {
+                    mistakes.push(overrides::ignored(&own.overrides, &why.message));
+                }
+                (policy.clone(), outcome)
+            }
+            Some((outcome, own)) => (Arc::new(own), outcome),
+            None => (policy.clone(), judge(&policy.template)),
+        };
+        let mut ruling = Ruling::new(&policy, workload, outcome);
+        ruling.notices = notices::about(&ruling, mistakes);
+        ruling
+    }
+
+    /// Whether a policy covers or skips a workload, if the workload's spread is to have this layout.
     fn judge(
         &self,
         policy: &FleetPolicy,
+        layout: &Layout,
         workload: &Candidate,
         existing: Option<&Spread>,
     ) -> Outcome {
@@ -157,21 +200,30 @@ impl<'a> Site<'a> {
             );
             return Outcome::Skipped(Verdict::no(SkipReason::NameTaken, why), None);
         }
+        if workload.lacks_template() {
+            let source = &workload.manifest["spec"]["workloadRef"];
+            let [kind, name] =
+                ["kind", "name"].map(|field| source[field].as_str().unwrap_or_default());
+            let why = format!(
+                "Its pod template is in {kind} {name:?}, which was not found; check spec.workloadRef"
+            );
+            return Outcome::Skipped(Verdict::no(SkipReason::TemplateNotFound, why), None);
+        }
         let for_nodes = |misfit: Misfit| Outcome::Skipped(misfit.verdict(policy), Some(misfit));
-        if let Some(misfit) = Misfit::recall(policy, workload) {
+        if let Some(misfit) = Misfit::recall(policy, layout, workload) {
             return for_nodes(misfit);
         }
         let mut template = workload.template().clone();
-        if let Some(across) = policy.template.balance.as_ref().filter(|across| across.is_hard()) {
+        if let Some(across) = layout.balance.as_ref().filter(|across| across.is_hard()) {
             balance::constrain(&mut template, across, &Default::default(), 0);
         }
         let pod = UnplacedPod::new(&template).with_runtime_classes(self.runtime_classes.to_vec());
         let present = existing.and_then(Spread::in_force).map(|present| &**present);
-        let harm = || eligibility::obstacle(self, &policy.template, workload, &pod, present);
+        let harm = || eligibility::obstacle(self, layout, workload, &pod, present);
         match self.unseen.cloned().or_else(harm) {
             Some(why) => Outcome::Skipped(why, None),
-            None if policy.template.strategy.always_waits() => {
-                Misfit::find(policy, workload, &pod, present, self.nodes)
+            None if layout.strategy.always_waits() => {
+                Misfit::find(policy, layout, workload, &pod, present, self.nodes)
                     .map_or(Outcome::Covered, for_nodes)
             }
             None => Outcome::Covered,
@@ -203,7 +255,7 @@ impl<'a> Change<'a> {
     }
 
     /// The policy whose spec the change writes.
-    pub(super) fn policy(&self) -> Option<&'a FleetPolicy> {
+    pub(super) fn policy(&self) -> Option<&FleetPolicy> {
         match self {
             Self::Create(policy, _) | Self::Update(policy, ..) => Some(policy),
             Self::Delete(_) | Self::Disown(_) => None,

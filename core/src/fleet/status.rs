@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::{
     Finding, FleetPolicy, PolicyReason, Problem, SpreadPolicyStatus, Tally,
-    tally::{Covered, MAX_PROBLEMS},
+    tally::{Covered, MAX_PROBLEMS, Topic},
 };
 use crate::{
     api::to_i32,
@@ -51,6 +51,7 @@ pub fn step(observed: Observed<'_>) -> Option<Report> {
         .filter(|namespace| !namespace.terminating && policy.selects_namespace(&namespace.labels));
     let (version, mut sum, mut failure) = (policy.version(), Sum::default(), None);
     for name in selected.map(|namespace| &namespace.id.name) {
+        sum.namespaces += 1;
         match findings.get(name) {
             Some(Ok(tallies)) if let Some(tally) = tallies.get(&version) => {
                 sum.add(policy, tally, spread);
@@ -62,6 +63,7 @@ pub fn step(observed: Observed<'_>) -> Option<Report> {
             _ => sum.unjudged += 1,
         }
     }
+    sum.notices.sort_by_key(|(topic, _)| *topic);
     let status = sum.status(policy);
     let own = sum.ready(policy, &status);
     let ready = if let Some(outage) = outage
@@ -100,6 +102,8 @@ fn is_news(reason: PolicyReason, reported: Option<&Condition>) -> bool {
 struct Sum<'a> {
     /// Only the counts of this status are filled.
     counts: SpreadPolicyStatus,
+    /// How many namespaces the policy selects.
+    namespaces: usize,
     /// How many of the policy's namespaces have no tally yet.
     unjudged: usize,
     /// The spreads and Rebalancers that cannot be written.
@@ -107,7 +111,7 @@ struct Sum<'a> {
     /// The first spreads that are not `Ready`.
     unready_spreads: Vec<Problem>,
     unready_rebalancers: Vec<&'a Problem>,
-    notices: Vec<&'a Problem>,
+    notices: Vec<&'a (Topic, Problem)>,
     misfits: BTreeSet<&'a String>,
 }
 
@@ -133,9 +137,13 @@ impl<'a> Sum<'a> {
             self.counts.covered += to_i32(covered.len() as u64);
             return;
         }
-        for Covered { target, failure } in covered {
+        for Covered { target, spec_hash, failure } in covered {
             let spread = spread(&Id::new(namespace, generated_name(target)));
-            if let Some(spread) = spread.filter(|spread| policy.is_kept_by(spread)) {
+            let is_kept = |spread: &Arc<Spread>| {
+                spread.origin().is_some_and(|origin| origin.spec_hash == *spec_hash)
+                    && policy.has_marked(spread)
+            };
+            if let Some(spread) = spread.filter(is_kept) {
                 let unready = spread.status.conditions.iter().find(|condition| {
                     condition.observed_generation == Some(spread.generation)
                         && is_unready(condition)
@@ -168,7 +176,8 @@ impl<'a> Sum<'a> {
     }
 
     fn status(&self, policy: &FleetPolicy) -> SpreadPolicyStatus {
-        let others = self.unready_rebalancers.iter().chain(&self.notices).copied();
+        let notices = self.notices.iter().map(|(_, problem)| problem);
+        let others = self.unready_rebalancers.iter().copied().chain(notices);
         let problems = self.unwritten.iter().chain(&self.unready_spreads).chain(others);
         let mut misfits = self.misfits.clone();
         // Any misfit that the status has so far may belong to a namespace that has no tally yet.
@@ -187,14 +196,29 @@ impl<'a> Sum<'a> {
         let SpreadPolicyStatus { workloads, covered, not_ready, updating, skipped, .. } = *status;
         let (unwritten, unjudged) = (self.unwritten.len(), self.unjudged);
         let unready_rebalancers = self.unready_rebalancers.len();
-        let first =
-            status.problems.first().map(|Problem { namespace, kind, name, message, .. }| {
-                format!("such as {kind} {namespace}/{name}: {message}")
-            });
-        let first = first.unwrap_or_default();
+        let example = |problem: Option<&Problem>| {
+            problem.map_or_else(
+                String::new,
+                |Problem { namespace, kind, name, message, .. }| {
+                    format!("such as {kind} {namespace}/{name}: {message}")
+                },
+            )
+        };
+        let first_about = |wanted: Topic| {
+            self.notices.iter().find(|(topic, _)| *topic == wanted).map(|(_, problem)| problem)
+        };
+        let first = example(status.problems.first());
         let mut share = format!("{covered} of {workloads} workload(s)");
         if skipped > 0 {
             share += &format!("; {skipped} skipped, as status.problems says");
+        }
+        if first_about(Topic::Mistake).is_some() {
+            share += "; some settings are ignored, as status.problems says";
+        }
+        if self.namespaces == 0 {
+            share += ", since spec.namespaceSelector matches no namespace";
+        } else if workloads == 0 {
+            share += ", since spec.workloads matches nothing in its namespaces";
         }
         if unwritten > 0 {
             let why = format!("{unwritten} spread(s) or Rebalancer(s) cannot be written, {first}");
@@ -212,6 +236,7 @@ impl<'a> Sum<'a> {
         } else if !policy.is_enforced() {
             Verdict::yes(PolicyReason::Auditing, format!("Enforce would cover {share}"))
         } else if covered == 0 && skipped > 0 {
+            let first = example(first_about(Topic::Skip));
             let why = format!("It covers nothing, and skips {skipped} workload(s), {first}");
             Verdict::no(PolicyReason::AllSkipped, why)
         } else if policy.template.is_paused {

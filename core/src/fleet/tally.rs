@@ -6,8 +6,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde_json::Value;
 
 use super::{
-    Fleet, FleetPolicy, Outcome, PolicyVersion, Problem, Ruling, Site, StoredPolicy, WriteFailures,
-    WriteReason, rebalancers,
+    Fleet, FleetPolicy, Notice, Outcome, PolicyVersion, Problem, Ruling, Site, StoredPolicy,
+    WriteFailures, WriteReason, rebalancers,
 };
 use crate::{
     condition::{Reason, Verdict},
@@ -39,15 +39,27 @@ pub struct Tally {
     pub(super) unwritten_rebalancers: Vec<Problem>,
     /// The Rebalancers that are not `Ready`, unless their workload chose that.
     pub(super) unready_rebalancers: Vec<Problem>,
-    /// The first problems that do not by themselves make the policy unready: skipped workloads, and
-    /// workloads that chose not to be rebalanced.
-    pub(super) notices: Vec<Problem>,
+    /// The first problems that do not by themselves make the policy unready, in order of their topic.
+    pub(super) notices: Vec<(Topic, Problem)>,
+}
+
+/// What a problem that leaves the policy `Ready` is about. A status has room for few problems, and
+/// lists them in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Topic {
+    /// A setting that is ignored, which its author can correct at once.
+    Mistake,
+    Skip,
+    /// What may well be intended, such as a workload that chose not to be rebalanced.
+    Hint,
 }
 
 /// A workload that is to have the policy's spread.
 #[derive(Clone, Debug)]
 pub(super) struct Covered {
     pub target: Target,
+    /// The [hash](crate::spread::Origin::spec_hash) of that spread's spec, with the workload's overrides.
+    pub spec_hash: u64,
     /// Why the spread cannot be written, if it cannot.
     pub failure: Option<Verdict<WriteReason>>,
 }
@@ -99,8 +111,16 @@ pub fn has_work<'a>(
 impl Site<'_> {
     /// `fleet` has only the policies that select this namespace.
     pub fn report(&self, fleet: &Fleet, applied: Applied<'_>) -> SiteReport {
-        let tallies: Tallies =
-            fleet.all().map(|policy| (policy.version(), Tally::new(policy, applied))).collect();
+        let tally = |policy: &FleetPolicy| {
+            let mut tally = Tally::new(policy, applied);
+            if let Some(notice) = self.notice(policy) {
+                tally
+                    .notices
+                    .insert(0, (Topic::Mistake, Problem::of_namespace(applied.namespace, &notice)));
+            }
+            (policy.version(), tally)
+        };
+        let tallies: Tallies = fleet.all().map(tally).collect();
         let needs_recheck = applied.rulings.iter().any(|ruling| self.may_lapse(&ruling.outcome))
             || applied.spread_failures.has_refusals()
             || !applied.rebalancer_failures.is_empty()
@@ -135,20 +155,27 @@ impl Tally {
             let problem = Problem::new(namespace, target, &ready.reason, &message);
             match Severity::of_rebalancer(&ready) {
                 Severity::Ignored => {}
-                Severity::Notice => tally.notices.push(problem),
+                Severity::Notice => tally.notices.push((Topic::Hint, problem)),
                 Severity::Failure => tally.unready_rebalancers.push(problem),
             }
         }
+        tally.notices.sort_by_key(|(topic, _)| *topic);
         tally.notices.truncate(MAX_PROBLEMS);
+        tally.notices.shrink_to_fit();
         tally
     }
 
     fn add_ruling(&mut self, ruling: &Ruling<'_>, failures: &WriteFailures) {
         let target = &ruling.workload.target;
+        for notice in &ruling.notices {
+            let topic = if notice.reason.is_mistake() { Topic::Mistake } else { Topic::Hint };
+            self.notices.push((topic, Problem::of(&self.namespace, target, notice)));
+        }
         match &ruling.outcome {
             Outcome::Covered => {
                 let failure = failures.of(&generated_name(target));
-                self.covered.push(Covered { target: target.clone(), failure });
+                let spec_hash = ruling.policy.origin.spec_hash;
+                self.covered.push(Covered { target: target.clone(), spec_hash, failure });
             }
             Outcome::OptedOut => self.opted_out += 1,
             Outcome::OwnSpread(_) => self.own_spreads += 1,
@@ -159,9 +186,7 @@ impl Tally {
                     self.skipped_for_nodes.extend(misfit.as_ref().map(ToString::to_string));
                 }
                 self.skipped += 1;
-                if self.notices.len() < MAX_PROBLEMS {
-                    self.notices.push(Problem::of(&self.namespace, target, why));
-                }
+                self.notices.push((Topic::Skip, Problem::of(&self.namespace, target, why)));
             }
         }
     }
@@ -190,6 +215,16 @@ impl Severity {
 impl Problem {
     pub(super) fn of(namespace: &str, target: &Target, why: &Verdict<impl Reason>) -> Self {
         Self::new(namespace, target, why.reason.name(), &why.message)
+    }
+
+    fn of_namespace(name: &str, notice: &Notice) -> Self {
+        Self {
+            namespace: name.into(),
+            kind: "Namespace".into(),
+            name: name.into(),
+            reason: notice.reason.name().into(),
+            message: notice.message.clone(),
+        }
     }
 
     /// `reason` is text, because a problem may quote the stored condition of a spread or a Rebalancer.

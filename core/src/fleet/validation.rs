@@ -4,7 +4,8 @@ use serde_json::json;
 
 use super::{SpreadPolicy, SpreadPolicySpec};
 use crate::{
-    api::StrategyType,
+    api::{StrategyType, marks},
+    condition::name_list,
     drain::{self, DrainHook},
     objects::{Kind, Node, Target},
     rebalancer::Rebalancer,
@@ -42,6 +43,10 @@ impl Extension for SpreadPolicy {
         wrong.0.extend(in_template(validation::refusals(&self.spec.template.subsets, context)));
         let stored = previous.and_then(|previous| previous.spec.drain());
         drain::validation::check_new("spec.rebalance.drain", self.spec.drain(), stored, wrong);
+        let stored = Vec::from_iter(previous.iter().flat_map(|old| old.spec.about_overridable()));
+        for why in self.spec.about_overridable().filter(|why| !stored.contains(why)) {
+            wrong.add("spec.overridable", why);
+        }
         let size = self.spec.copied_bytes();
         if size > previous.map_or(0, |previous| previous.spec.copied_bytes()).max(MAX_COPIED_BYTES)
         {
@@ -68,6 +73,22 @@ impl SpreadPolicySpec {
         json!([json!(spec), self.rebalance]).to_string().len()
     }
 
+    /// Explains that no subset has this name, if none has.
+    fn unknown_subset(&self, name: &str) -> Option<String> {
+        let names = self.template.subsets.iter().map(|subset| subset.name.as_str());
+        let is_known = names.clone().any(|known| known == name);
+        (!is_known).then(|| format!("no subset is named {name:?}; there are: {}", name_list(names)))
+    }
+
+    /// Explains each name in `overridable` that no annotation could override.
+    fn about_overridable(&self) -> impl Iterator<Item = String> {
+        self.overridable.iter().flatten().filter_map(|name| {
+            let fix = "name the subset with up to 63 letters, digits, '-', '_' and '.'";
+            let unfit = || format!("{name:?} cannot be part of an annotation's key; {fix}");
+            self.unknown_subset(name).or_else(|| (!marks::is_label_value(name)).then(unfit))
+        })
+    }
+
     fn about_rebalance(&self) -> Findings {
         let mut found = Findings::default();
         if let Some(template) = self.rebalance.clone() {
@@ -85,8 +106,18 @@ impl SpreadPolicySpec {
         // is judged as an Adaptive spread, which reaches the same subsets.
         let mut spec = self.spec_for(&any_target());
         spec.schedule_strategy.get_or_insert_default().type_.get_or_insert(StrategyType::Adaptive);
-        let found = in_template(validation::warnings(&spec, context));
-        Violations(found.chain(self.about_rebalance().warnings.0).collect())
+        let mut found = Violations::default();
+        for name in std::mem::take(spec.closed_subsets.get_or_insert_default()) {
+            match self.unknown_subset(&name) {
+                Some(why) => {
+                    found.add("spec.closedSubsets", format!("closes nothing, since {why}"))
+                }
+                None => spec.closed_subsets.get_or_insert_default().push(name),
+            }
+        }
+        found.0.extend(in_template(validation::warnings(&spec, context)));
+        found.0.extend(self.about_rebalance().warnings.0);
+        found
     }
 }
 

@@ -3,6 +3,7 @@
 //! The client speaks HTTP through any `kube::Client`. The simulation and the webhook's offline mode
 //! put a service of their own under it, so the code above it has no other implementation.
 
+mod candidates;
 mod client;
 mod connection;
 mod error;

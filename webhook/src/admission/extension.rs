@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use spread_core::{
-    fleet::{Mode, SpreadPolicy, grant_of},
+    fleet::{FleetPolicy, Mode, SpreadPolicy, grant_of},
     kinds::{self, ALL_KINDS},
     rebalancer::Rebalancer,
     validation::{dropped_nulls, extension},
@@ -58,6 +58,13 @@ impl Admission {
             let nodes = briefly(deadline, self.node_list.get(&self.cached.cluster)).await;
             found.warnings = policy.spec.warnings(nodes.ok().flatten().as_deref());
             found.warnings.0.extend(nulls.warnings.0);
+            if let Some((policies, policy)) =
+                self.policies.as_ref().zip(FleetPolicy::new(policy.clone()))
+            {
+                found.warnings.0.extend(
+                    briefly(deadline, policies.warnings(&policy)).await.unwrap_or_default().0,
+                );
+            }
             let takes_effect = policy.spec.mode != Some(Mode::Audit) && !request.dry_run;
             if takes_effect && let Some(narrowing) = &self.narrowing {
                 until(deadline, narrowing.cover(Wanted::Everywhere)).await.map_err(|error| {

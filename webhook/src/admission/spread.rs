@@ -5,6 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use spread_core::{
     api::{Subset, WorkloadSpreadSpec, marks::is_domain},
+    fleet::{Edit, short_runs_warning},
     objects::{Node, Pod, Target},
     placement::UnplacedPod,
     spread::{Layout, Spread, Violation, Violations},
@@ -59,7 +60,8 @@ impl Admission {
         let current = request.object::<Object<'_>>()?.spec;
         let refuse = |wrong: Violations| Refusal::malformed(wrong.to_string());
         let stored = previous.map(|_| request.old_object::<Value>()).transpose()?;
-        let nulls = validation::dropped_nulls(&request.object()?, stored.as_ref());
+        let manifest = request.object()?;
+        let nulls = validation::dropped_nulls(&manifest, stored.as_ref());
         if !nulls.errors.is_empty() {
             return Err(refuse(nulls.errors));
         }
@@ -67,6 +69,14 @@ impl Admission {
         // A label or finalizer can be changed even on a spread that would be refused today.
         if previous.is_some_and(|previous| Some(previous.get()) == current.map(RawValue::get)) {
             return accept(&warnings);
+        }
+        // If the policy cannot be read, the edit is accepted and the controller undoes it.
+        if let Some(policies) = &self.policies
+            && let Some(edit) = stored.and_then(|stored| Edit::new(&stored, &manifest))
+            && let Ok(Some(why)) =
+                briefly(deadline, policies.refusal(&request.namespace, &edit)).await
+        {
+            return Err(Refusal::forbidden(why));
         }
 
         let spec = WorkloadSpreadSpec::parse(current).map_err(refuse)?;
@@ -146,6 +156,11 @@ impl Admission {
         }
         warnings.extend(validation::warnings(&spec, context).0);
         let (nodes, object) = (context.nodes.unwrap_or_default(), object?);
+        if let Some((layout, workload)) = object.in_force().zip(workload.as_ref())
+            && object.origin().is_none()
+        {
+            warnings.extend(short_runs_warning(layout, workload));
+        }
         let effects = async {
             match (previous.clone().map(Layout::new), &object.layout, workload) {
                 (Some(Ok(before)), Ok(after), _) => {

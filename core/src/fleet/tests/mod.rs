@@ -1,3 +1,4 @@
+mod overrides;
 mod skips;
 mod status;
 
@@ -75,6 +76,19 @@ fn generated(fleet: &Fleet, existing: Option<Value>) -> Value {
     fleet.all().next().unwrap().manifest("ns", &plain().target, existing)
 }
 
+/// A namespace with these labels, and with nothing in it.
+fn bare_site(labels: &Labels) -> Site<'_> {
+    Site {
+        labels,
+        unseen: None,
+        spreads: &[],
+        nodes: &[],
+        runtime_classes: &[],
+        limit_ranges: &[],
+        missing: &[],
+    }
+}
+
 /// The outcome under each policy, and the changes.
 fn rule(
     fleet: &Fleet,
@@ -84,15 +98,8 @@ fn rule(
 ) -> (Vec<Outcome>, String) {
     let (spreads, nodes) =
         (&Vec::from_iter(spreads.iter().copied().map(stored)), &Vec::from_iter(nodes));
-    let site = Site {
-        labels: &Labels::new(),
-        unseen: None,
-        spreads,
-        nodes,
-        runtime_classes: &[],
-        limit_ranges: &[],
-        missing: &[Prerequisite::ServiceAccount("absent".into())],
-    };
+    let (labels, missing) = (Labels::new(), &[Prerequisite::ServiceAccount("absent".into())]);
+    let site = Site { spreads, nodes, missing, ..bare_site(&labels) };
     let workloads = [workload];
     let Plan { rulings, changes } = site.plan(fleet, &workloads);
     let changes = changes.iter().map(|change| match change {
@@ -191,9 +198,11 @@ fn drift_is_repaired_and_a_switch_that_was_set_by_hand_stays_until_it_is_cleared
     by_policy["spec"]["paused"] = json!(false);
     assert_eq!(settle(&paused, by_policy, "update p")["spec"]["paused"], true);
 
+    // A closure in the list of subsets moves to the field of its own.
     let mut by_hand = merged(first, &json!({"spec": {"paused": true}}));
+    let kept = merged(by_hand.clone(), &json!({"spec": {"closedSubsets": ["spot"]}}));
     by_hand["spec"]["subsets"][1]["closed"] = json!(true);
-    assert_eq!(settle(&running, settle(&paused, by_hand.clone(), ""), ""), by_hand);
+    assert_eq!(settle(&running, settle(&paused, by_hand, ""), ""), kept);
 }
 
 #[test]

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::{PolicyReason::*, *};
+use super::{
+    PolicyReason::*,
+    overrides::{allowing, annotated},
+    *,
+};
 use crate::{
     condition::Unreached,
     objects::{Namespace, Target},
@@ -62,9 +66,9 @@ impl Cluster {
 
 /// The status of the only policy, given a workload or else a namespace that is yet to be judged.
 fn status_of(fleet: &Fleet, workload: Option<&Candidate>, nodes: &[Node]) -> SpreadPolicyStatus {
-    let policy = fleet.all().next().unwrap();
+    let policy = &fleet.shared()[0];
     let outcome = |workload: &Candidate| rule(fleet, workload.clone(), &[], nodes).0.remove(0);
-    let ruling = workload.map(|workload| Ruling { policy, workload, outcome: outcome(workload) });
+    let ruling = workload.map(|workload| Ruling::new(policy, workload, outcome(workload)));
     let tally = Tally::new(policy, applied(ruling.as_slice(), &WriteFailures::default()));
     let cluster = Cluster { tally, has_new_namespace: workload.is_none(), ..Cluster::default() };
     cluster.report(policy).unwrap().status
@@ -103,18 +107,16 @@ fn a_skip_for_nodes_lasts_until_the_template_or_the_workloads_rules_change() {
 #[test]
 fn the_status_stays_small_and_is_ready_only_once_every_spread_is() {
     let fleet = fleet(&[("p", json!({}))]);
-    let policy = fleet.all().next().unwrap();
+    let policy = &fleet.shared()[0];
     let named = |i| Candidate {
         target: Target { kind: Kind::Deployment, name: format!("w{i}") },
         ..plain()
     };
     let workloads = Vec::from_iter((0..1000).map(named));
     let skipped = Outcome::Skipped(Verdict::no(SkipReason::InvalidPatch, "é".repeat(999)), None);
-    let mut rulings = Vec::from_iter(workloads.iter().map(|workload| Ruling {
-        policy,
-        workload,
-        outcome: skipped.clone(),
-    }));
+    let mut rulings = Vec::from_iter(
+        workloads.iter().map(|workload| Ruling::new(policy, workload, skipped.clone())),
+    );
     rulings[0].outcome = Outcome::Covered;
     let summary = |failures: &WriteFailures, has_new_namespace, status: Option<Value>| {
         let tally = Tally::new(policy, applied(&rulings, failures));
@@ -135,28 +137,21 @@ fn the_status_stays_small_and_is_ready_only_once_every_spread_is() {
     assert_eq!(summary(&failures, true, Some(counted.clone())), Progressing);
     assert_eq!(summary(&failures, false, Some(counted)), Enforcing);
     assert_eq!(summary(&failures, false, Some(json!({"conditions": [unready]}))), SpreadsNotReady);
-    failures.note_refused(&Change::Create(policy, &workloads[0].target), "quota".into());
+    failures.note_refused(&Change::Create(policy.clone(), &workloads[0].target), "quota".into());
     assert_eq!(summary(&failures, false, None), SpreadsNotWritten);
 }
 
 #[test]
 fn a_rebalancer_that_fails_fails_its_policy_and_one_that_the_workload_forbids_is_listed() {
     let fleet = fleet(&[("p", json!({"rebalance": {}}))]);
-    let (policy, workload) = (fleet.all().next().unwrap(), &plain());
+    let (policy, workload) = (&fleet.shared()[0], &plain());
     let generated = policy.manifest("ns", &workload.target, None);
     let spread = stored(&merged(generated.clone(), &json!({"status": {"observedGeneration": 0}})));
-    let rulings = [Ruling { policy, workload, outcome: Outcome::Covered }];
+    let rulings = [Ruling::new(policy, workload, Outcome::Covered)];
     let ours = generated["metadata"].clone();
     let teams = disown(generated)["metadata"].take();
-    let site = Site {
-        labels: &Labels::new(),
-        unseen: None,
-        spreads: &[],
-        nodes: &[],
-        runtime_classes: &[],
-        limit_ranges: &[],
-        missing: &[],
-    };
+    let labels = Labels::new();
+    let site = bare_site(&labels);
     for (metadata, status, reason, expected) in [
         (&ours, "True", "Moving", (Enforcing, 0)),
         (&ours, "False", "TargetNotFound", (Enforcing, 0)),
@@ -176,6 +171,41 @@ fn a_rebalancer_that_fails_fails_its_policy_and_one_that_the_workload_forbids_is
         let Report { status, ready } = cluster.report(policy).unwrap();
         assert_eq!((ready.reason, status.problems.len()), expected, "{reason} of {metadata}");
         assert_eq!(needs_recheck, ready.reason == RebalancersNotReady);
+    }
+}
+
+#[test]
+fn mistakes_are_listed_before_skips_and_leave_the_policy_ready() {
+    let (fleet, labels) =
+        (allowing(json!({})), Labels::from([(marks::POLICY.into(), "off".into())]));
+    let mut workloads = vec![web(json!({}), json!({"nodeSelector": {"pool": "gpu"}})); 20];
+    let [max, min] = [marks::MAX_REPLICAS_PREFIX, marks::MIN_REPLICAS_PREFIX];
+    workloads.push(annotated(json!({format!("{max}od"): "50%", format!("{min}od"): "two"})));
+    let (site, policy) = (bare_site(&labels), &fleet.shared()[0]);
+    let rulings = site.plan(&fleet, &workloads).rulings;
+    let mut tallies = site.report(&fleet, applied(&rulings, &WriteFailures::default())).tallies;
+    let generated = rulings[20].policy.manifest("ns", &plain().target, None);
+    let spread = Some(stored(&merged(generated, &json!({"status": {"observedGeneration": 0}}))));
+    let tally = tallies.remove(&policy.version()).unwrap();
+    let Report { status, ready } =
+        Cluster { tally, spread, ..Cluster::default() }.report(policy).unwrap();
+    let first = Vec::from_iter(status.problems[..3].iter().map(|one| (&*one.kind, &*one.reason)));
+    let expected = [
+        ("Namespace", "InvalidPolicyLabel"),
+        ("Deployment", "InvalidOverride"),
+        ("Deployment", "SubsetCannotFit"),
+    ];
+    assert_eq!((first, ready.reason, status.covered), (expected.to_vec(), Enforcing, 1));
+}
+
+#[test]
+fn a_policy_that_selects_nothing_is_ready_and_names_the_selector() {
+    let elsewhere = json!({"namespaceSelector": {"matchLabels": {"a": "b"}}});
+    for (spec, cause) in
+        [(elsewhere, "matches no namespace"), (json!({}), "spec.workloads matches nothing")]
+    {
+        let ready = Cluster::default().report(&fleet(&[("p", spec)]).shared()[0]).unwrap().ready;
+        assert!(ready.holds && ready.message.contains(cause), "{ready:?}");
     }
 }
 
@@ -235,9 +265,9 @@ fn a_namespace_has_work_while_it_is_selected_or_may_have_something_generated() {
 #[test]
 fn a_pause_is_urgent_and_a_spread_that_was_stored_altered_waits_for_a_change() {
     let (running, paused) = (fleet(&[("p", json!({}))]), fleet(&[("p", json!({"paused": true}))]));
-    let (policy, target) = (paused.all().next().unwrap(), &plain().target);
+    let (policy, target) = (&paused.shared()[0], &plain().target);
     let (spread, mut failures) = (stored(&generated(&running, None)), WriteFailures::default());
-    let pause = [Change::Update(policy, target, &spread)];
+    let pause = [Change::Update(policy.clone(), target, &spread)];
     assert_eq!(failures.begin(&pause).urgent.len(), 1);
     assert!(failures.note_stored(&pause[0], &stored(&generated(&paused, None))));
 
@@ -249,6 +279,6 @@ fn a_pause_is_urgent_and_a_spread_that_was_stored_altered_waits_for_a_change() {
     }
     let edited =
         stored(&merged(generated(&running, None), &json!({"metadata": {"generation": 2}})));
-    assert_eq!(failures.begin(&[Change::Update(policy, target, &edited)]).urgent.len(), 1);
+    assert_eq!(failures.begin(&[Change::Update(policy.clone(), target, &edited)]).urgent.len(), 1);
     assert_eq!(failures.of(&spread.id.name), None);
 }
