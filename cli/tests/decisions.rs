@@ -91,3 +91,33 @@ fn a_mistake_in_a_rebalancers_window_or_limits_is_refused_with_its_field() {
         assert_refused(&[rebalancer], reason);
     }
 }
+
+#[test]
+fn check_and_plan_apply_a_workloads_overrides_and_warn_of_those_that_are_ignored() {
+    let subsets = json!([{"name": "a", "maxReplicas": "30%"}, {"name": "b"}]);
+    let spec = json!({"overridable": ["a"], "template": {"subsets": subsets}});
+    let policy = json!({"apiVersion": "workloadspread.io/v1alpha1", "kind": "SpreadPolicy", "metadata": {"name": "p"}, "spec": spec});
+    let files = |value: &str| {
+        let [mut deployment, _] = spreading(json!({}));
+        deployment["metadata"]["annotations"] = json!({"max-replicas.workloadspread.io/a": value});
+        [deployment, policy.clone()]
+    };
+    let plan = run("plan -o json --replicas 10", &files("80%")).1;
+    let plan: Value = serde_json::from_str(&plan).unwrap();
+    assert_eq!(plan["items"][0]["shapes"][0]["pods"], json!([8, 2]));
+    let (has_passed, printed) = run("check", &files("most"));
+    let expected = "Deployment default/web: max-replicas.workloadspread.io/a is ignored";
+    assert!(has_passed && printed.contains(expected), "{printed}");
+}
+
+#[test]
+fn check_warns_of_a_cron_job_that_never_gets_past_a_floor() {
+    let subsets = json!([{"name": "a", "minReplicas": 1, "maxReplicas": 2}, {"name": "b"}]);
+    let [deployment, mut spread] = spreading(json!({"subsets": subsets}));
+    spread["spec"]["targetRef"] =
+        json!({"apiVersion": "batch/v1", "kind": "CronJob", "name": "web"});
+    let spec = json!({"jobTemplate": {"spec": {"template": deployment["spec"]["template"]}}});
+    let job = json!({"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "web"}, "spec": spec});
+    let (has_passed, printed) = run("check", &[job, spread]);
+    assert!(has_passed && printed.contains("a fills first, so none reaches b"), "{printed}");
+}

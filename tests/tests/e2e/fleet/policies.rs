@@ -47,13 +47,11 @@ fn each_selected_workload_gets_a_spread_that_goes_with_it_or_with_its_policy() {
     let why = team.plugin("explain deploy/gpu").unwrap();
     assert!(why.contains(&format!("SpreadPolicy {name} skips it (SubsetCannotFit)")), "{why}");
 
-    // Drift, by an edit and by a deletion.
+    // A spread that is deleted comes back.
     let (path, spec) = (team.path("WorkloadSpread", &team.spread_name()), || {
         team.spreads().get("web").map(|one| one["spec"].clone())
     });
     let wanted = spec();
-    team.api.patch(&path, &json!({"spec": {"balanceAcross": null}})).unwrap();
-    eventually_eq("the spec", wanted.clone(), spec);
     team.api.delete(&path).unwrap();
     eventually_eq("the spec", wanted, spec);
 

@@ -1,7 +1,12 @@
 //! An Argo Rollout's canary and preview. Each test sizes the ReplicaSets as its controller would.
 
 use serde_json::{Value, json};
-use spread_tests::{eventually_eq, manifests::with, sandbox::START_SECONDS};
+use spread_tests::{
+    eventually_eq,
+    manifests::{object, with},
+    sandbox::START_SECONDS,
+    stored::POLICIES,
+};
 
 use super::Pools;
 use crate::kinds::owned_by;
@@ -61,6 +66,42 @@ fn a_canary_gets_past_a_full_pool_step_by_step() {
         }
         assert_eq!(rollout.pools.serving(), "2/2");
     }
+}
+
+#[test]
+fn a_policy_covers_a_rollout_and_judges_it_by_the_template_of_its_workload_ref() {
+    let pools = Pools::new(&[2, 2]);
+    let subsets = pools.spread("Rollout", "1 -", None)["spec"]["subsets"].take();
+    let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": pools.name}});
+    let spec = json!({"namespaceSelector": selector, "workloads": {"kinds": ["Rollout"]}, "template": {"subsets": subsets}});
+    let named = json!({"kind": "SpreadPolicy", "metadata": {"name": pools.name}});
+    pools.api.create(POLICIES, &with(object("Rebalancer", spec), named)).unwrap();
+    let source = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"});
+    let object = pools.create(&object("Rollout", json!({"replicas": 3, "workloadRef": source})));
+    let rollout = Rollout { pools, object };
+    let pools = &rollout.pools;
+    let expect_status = |covered: u64, problem: Option<&str>| {
+        eventually_eq("the policy's status", json!([covered, problem]), || {
+            let status =
+                pools.api.get(&format!("{POLICIES}/{}", pools.name)).unwrap()["status"].take();
+            json!([status["covered"], status["problems"][0]["reason"]])
+        });
+    };
+    expect_status(0, Some("TemplateNotFound"));
+
+    pools.create(&pools.workload("Deployment", 0));
+    rollout.resize("1", 3);
+    expect_status(1, None);
+    eventually_eq("the shape", json!("a=1/1 b=2/2"), || {
+        pools.list("WorkloadSpread")[0]["status"]["shape"].take()
+    });
+    let shown = pools.kubectl(&["spread", "explain", "rollout/web"]).unwrap();
+    assert!(shown.contains(&format!("SpreadPolicy {} covers it", pools.name)), "{shown}");
+    pools.patch(
+        "Deployment",
+        json!({"spec": {"template": {"spec": {"nodeSelector": {"pool": "b"}}}}}),
+    );
+    expect_status(0, Some("SubsetCannotFit"));
 }
 
 #[test]
