@@ -20,7 +20,7 @@ use spread_core::{
     objects::{Id, Kind, Pod},
     outage::{Coverage, Recoveries},
     placement::{NodeInterest, PodChange, TargetView, TemplateFit},
-    rescheduling::{Abandonment, Budget, Cause},
+    rescheduling::{Abandonment, Budget, Cause, Lessons},
     spread::{Layout, Spread},
     status::Reach,
 };
@@ -61,6 +61,8 @@ pub struct Context {
     pub crd: Crd,
     /// By spread.
     pub findings: Mutex<BTreeMap<Id, Findings>>,
+    /// What the spreads of each SpreadPolicy have learned about their pools.
+    pub lessons: RwLock<Lessons>,
     /// By spread, the record keys of pods that are gone, and may never have been in a snapshot.
     pub departed: Mutex<HashMap<Id, HashSet<String>>>,
     /// The objects other than spreads that need their namespace in the store.
@@ -120,6 +122,7 @@ impl Context {
             deletions: Budget::default(),
             crd: Crd { has_pruned: watch::Sender::new(false), changes: AtomicU64::new(0) },
             findings: Mutex::default(),
+            lessons: RwLock::default(),
             departed: Mutex::default(),
             settings,
         }

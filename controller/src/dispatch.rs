@@ -30,6 +30,7 @@ use crate::{
     rebalancer::is_marked,
     runtime::Queue,
     settings::{Feature, Settings},
+    spread::SharedLessons,
     watches::{self, Change},
 };
 
@@ -57,7 +58,9 @@ impl Controller {
         };
         let context = Arc::new(Context::new(client, network, settings, metrics));
         let (watches, watched) = Default::default();
-        Self { _reconcilers: kinds::start(&context, registry), context, watches, watched }
+        let mut reconcilers = kinds::start(&context, registry);
+        reconcilers.spawn(context.queues.lessons.serve(SharedLessons(context.clone())));
+        Self { _reconcilers: reconcilers, context, watches, watched }
     }
 
     /// Runs for as long as it is polled.
@@ -85,6 +88,7 @@ impl Controller {
                 context.started.send_replace(true);
                 tracing::info!("caches are synced");
                 context.queues.hold.wake_all();
+                context.queues.lessons.changed(&Id::default(), Some(""));
                 context.queues.abandoned.changed(&Id::default(), Some(""));
                 context.queues.followers.changed(&Id::default(), Some(""));
                 context.queues.leftovers.changed(&Id::default(), Some(""));
@@ -155,6 +159,12 @@ impl Controller {
             }
             if spread.as_ref().is_none_or(|spread| spread.origin().is_some()) {
                 context.queues.policies.wake_all();
+            }
+            // A spread that a team has taken over was a policy's until now.
+            if spread.as_ref().is_none_or(|spread| spread.origin().is_some())
+                || before.as_ref().is_some_and(|before| before.origin().is_some())
+            {
+                context.queues.lessons.wake_all();
             }
             if spread.is_none_or(|spread| spread.deleting || !spread.is_counted()) {
                 context.queues.abandoned.wake_all();

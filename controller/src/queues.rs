@@ -7,6 +7,8 @@ use crate::runtime::Queue;
 #[derive(Default)]
 pub struct Queues {
     pub spreads: Queue,
+    /// For a change to any spread of a SpreadPolicy, from which the others may learn.
+    pub lessons: Queue,
     /// For those that have come into use.
     pub namespaces: Queue,
     /// For pods that may be waiting under the rules of a spread that is gone.

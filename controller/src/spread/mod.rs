@@ -5,6 +5,7 @@ mod adoption;
 mod followers;
 mod fresh;
 mod hold;
+mod lessons;
 mod own_costs;
 mod owners;
 mod pods;
@@ -29,8 +30,8 @@ use crate::{
 };
 
 pub use self::{
-    abandoned::Abandoned, followers::Followers, hold::keep_roles, own_costs::OwnCosts,
-    target::read_template,
+    abandoned::Abandoned, followers::Followers, hold::keep_roles, lessons::SharedLessons,
+    own_costs::OwnCosts, target::read_template,
 };
 
 pub struct Spreads(pub Arc<Context>);

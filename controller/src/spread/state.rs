@@ -107,6 +107,7 @@ impl State {
                 obstacle: obstacle.as_ref(),
                 refusal: self.owners.shortage.refusal.as_ref(),
                 refused: &self.owners.refused,
+                lessons: &context.lessons.read(),
                 node_wait: context.node_wait(),
             };
             let (memory, plan) = reconcile::step(&self.memory, &observed, now);

@@ -163,7 +163,7 @@ impl SubsetStatus {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct SubsetCondition {
-    /// Schedulable, Probe, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
+    /// Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
     #[serde(rename = "type")]
     pub type_: String,
     /// True or False.
@@ -191,6 +191,9 @@ impl SubsetCondition {
     /// Set beside a closure. It is true while one pod may try the subset, and false once that pod is on
     /// its way.
     pub const PROBE: &str = "Probe";
+    /// Set beside a closure in `subsetStatuses` of a SpreadPolicy's spread. It is true if the policy's
+    /// spreads have the closure in common, and false if the workload's pod is known to be the cause.
+    pub const SHARED: &str = "Shared";
     /// False on a subset that has no node which would take a pod. It is set only while some subset is
     /// closed.
     pub const NODES_MATCHED: &str = "NodesMatched";
@@ -242,6 +245,21 @@ reasons! {
         /// The subset started closed, because none of its nodes would take a pod of the workload when
         /// a SpreadPolicy first covered that workload. A probe can still reopen it.
         NoNodeFits,
+        /// The subset is closed, because it has no usable node, and a pod of another workload of the
+        /// same SpreadPolicy waited for one in vain. The message names that workload.
+        LearnedFromPolicy,
+    }
+}
+
+reasons! {
+    /// Whether the spreads of a SpreadPolicy have a closure in common.
+    pub enum SharedReason for SubsetCondition::SHARED {
+        /// The subset closed for want of any usable node. One probe serves all the policy's spreads,
+        /// and they all reopen the subset when it gets a node.
+        PoolEmpty,
+        /// When the subset last had nodes, none of them could hold this workload's pod. So its closure
+        /// closes no other spread's subset, and only a pod of its own reopens it.
+        PodDoesNotFit,
     }
 }
 

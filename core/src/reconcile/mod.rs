@@ -25,7 +25,7 @@ use crate::{
     ledger::recount::{Ranker, Recount},
     objects::{Nodes, Pod, Workload},
     placement::{KnownBarriers, PodChange, Revision, Survey, TargetView, TemplateFit, ordinal},
-    rescheduling::{self, Cause, Facts, Remake},
+    rescheduling::{self, Cause, Facts, Lessons, Remake},
     spread::{Layout, Spread},
     status::{Reach, SpreadReason},
 };
@@ -64,6 +64,8 @@ pub struct Observed<'a, 'pod> {
     /// The subsets whose pods the API server refuses although it takes other pods, each with the
     /// refusal.
     pub refused: &'a BTreeMap<usize, String>,
+    /// What the spreads of each SpreadPolicy have learned about their pools.
+    pub lessons: &'a Lessons,
     /// How long an autoscaler may take.
     pub node_wait: SignedDuration,
 }
@@ -123,7 +125,7 @@ pub fn step<'pod>(
     let mut status = Recount { spread, layout, size, revisions, seen, void }.status();
 
     let fits = &template.fits(nodes.all());
-    let Observed { barriers, refused, node_wait, .. } = *observed;
+    let Observed { barriers, refused, lessons, node_wait, .. } = *observed;
     let facts = Facts {
         spread,
         layout,
@@ -135,6 +137,7 @@ pub fn step<'pod>(
         fits,
         barriers,
         refused,
+        lessons,
         node_wait,
         alarm,
     };

@@ -6,12 +6,14 @@
 //! A closure binds every revision, with one exception. If a revision has yet to get any node while
 //! another revision has nodes, its pods may simply be too large. Such a revision closes the subset only
 //! to itself.
+//!
+//! The spreads of one SpreadPolicy can have a closure in common. See [`sharing`](super::sharing).
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::{Facts, Waits, failure::Failure, room::Room};
+use super::{Facts, Waits, failure::Failure, room::Room, sharing::Sharing};
 use crate::{
     api::{HasNodesReason, SchedulableReason, SubsetCondition, SubsetStatus, WorkloadSpreadStatus},
     condition::Verdict,
@@ -24,17 +26,20 @@ pub(super) struct Breaker {
     pub subset: usize,
     /// The closure that binds all revisions has the key `None`. If there is none, each revision can
     /// have a closure under its name.
-    closures: BTreeMap<Option<String>, Closure>,
+    pub closures: BTreeMap<Option<String>, Closure>,
+    /// While one probe serves all the spreads of a policy, whether this spread may send it.
+    pub has_offer: Option<bool>,
 }
 
-struct Closure {
+pub(super) struct Closure {
     /// The `Schedulable` condition, which says why the subset closed and when.
-    condition: SubsetCondition,
-    probe: Probe,
+    pub condition: SubsetCondition,
+    pub probe: Probe,
+    pub sharing: Sharing,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Probe {
+pub(super) enum Probe {
     NotYet,
     Allowed,
     /// Admission has sent a pod.
@@ -50,7 +55,7 @@ impl Breaker {
         subset: usize,
         room: Option<&Room>,
     ) -> Self {
-        let mut breaker = Self { subset, closures: BTreeMap::new() };
+        let mut breaker = Self { subset, closures: BTreeMap::new(), has_offer: None };
         if facts.layout.strategy.always_waits() || room.is_some_and(|room| room.is_edited) {
             return breaker;
         }
@@ -76,10 +81,15 @@ impl Breaker {
         let closure = Closure {
             condition: SubsetCondition::new(failure.why.clone(), facts.alarm.now),
             probe: Probe::NotYet,
+            sharing: Sharing::Own,
         };
         let scopes = [None, failure.revision.map(|revision| revision.name.clone())];
         match self.closures.iter_mut().find(|(scope, _)| scopes.contains(scope)) {
-            Some((_, old)) if old.probe == Probe::Sent => *old = closure,
+            Some((_, old)) if old.probe == Probe::Sent => {
+                // A probe that fails in a pool with nodes says nothing about other workloads.
+                let is_own = old.sharing == Sharing::Shared && has_nodes(facts, self.subset);
+                *old = if is_own { closure } else { Closure { sharing: old.sharing, ..closure } };
+            }
             None if facts.layout.strategy.moves(facts.view.pods().any(Pod::is_ready)) => {
                 self.insert(facts, failure.revision, closure)
             }
@@ -105,6 +115,7 @@ impl Breaker {
         room: &mut Room,
     ) {
         let (Facts { spread, layout, alarm, .. }, subset) = (facts, self.subset);
+        let has_offer = self.has_offer;
         let is_here = |pod: &&Pod| layout.subset_of(&spread.id.name, pod) == Some(subset);
         room.is_proven &= self.closures.contains_key(&None) && !stranded.iter().any(is_here);
         self.closures.retain(|scope, closure| {
@@ -136,7 +147,8 @@ impl Breaker {
                     let is_turn = is_stranded && facts.has_node(Some(subset));
                     let after = layout.strategy.probe_after;
                     let after = if is_turn { after.max(facts.node_wait) } else { after };
-                    if room.has_news || alarm.has_passed(closure.since(), after) {
+                    let is_due = || room.has_news || alarm.has_passed(closure.since(), after);
+                    if has_offer.unwrap_or_else(is_due) {
                         closure.probe = Probe::Allowed;
                     }
                 }
@@ -173,6 +185,9 @@ impl Breaker {
         let entry = &mut status.subset_statuses[self.subset];
         set_closure(facts, entry, shared.or(of_some));
         set_probe(entry, shared, now);
+        let sharing =
+            shared.and_then(|one| Some(SubsetCondition::new(one.sharing.verdict()?, one.since())));
+        entry.set(SubsetCondition::SHARED, sharing);
         let note = of_some.map(|closure| {
             let why = Verdict::yes(
                 HasNodesReason::NodesFound,
@@ -201,16 +216,22 @@ impl Breaker {
 }
 
 impl Closure {
-    fn of(entry: &SubsetStatus) -> Option<Self> {
+    pub fn of(entry: &SubsetStatus) -> Option<Self> {
         let probe = match entry.condition(SubsetCondition::PROBE) {
             None => Probe::NotYet,
             Some(probe) if probe.holds() => Probe::Allowed,
             Some(_) => Probe::Sent,
         };
-        Some(Self { condition: entry.schedulable().filter(|one| !one.holds())?.clone(), probe })
+        let condition = entry.schedulable().filter(|one| !one.holds())?.clone();
+        Some(Self { condition, probe, sharing: Sharing::of(entry) })
     }
 
-    fn since(&self) -> Timestamp {
+    /// Whether it was another workload's pod that failed.
+    pub fn is_learned(&self) -> bool {
+        self.condition.has_reason(SchedulableReason::LearnedFromPolicy)
+    }
+
+    pub fn since(&self) -> Timestamp {
         self.condition.last_transition_time.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
     }
 }

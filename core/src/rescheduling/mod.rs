@@ -9,13 +9,18 @@
 //! 2. It applies the one [`rule`] for pending pods: a pod that has no node is deleted if admission,
 //!    asked now, would give it other rules.
 //! 3. It lets one probe into a closed subset, and reopens a subset in which a pod got a node.
+//!
+//! The spreads of one SpreadPolicy close, probe and reopen a pool without nodes together. See
+//! [`lessons`] and [`sharing`].
 
 mod breaker;
 mod failure;
+mod lessons;
 mod pace;
 mod rollout;
 mod room;
 mod rule;
+mod sharing;
 #[cfg(test)]
 mod tests;
 mod waiting;
@@ -27,6 +32,7 @@ use jiff::SignedDuration;
 pub(crate) use self::failure::SCHEDULER_RETRY;
 use self::{breaker::Breaker, pace::Pace, room::Room};
 pub use self::{
+    lessons::Lessons,
     pace::Budget,
     rule::{Abandonment, Cause, Remake},
     waiting::Waits,
@@ -75,6 +81,7 @@ pub struct Facts<'a, 'pod> {
     /// The subsets whose pods the API server refuses although it takes other pods, each with the
     /// refusal.
     pub refused: &'a BTreeMap<usize, String>,
+    pub lessons: &'a Lessons,
     /// How long an autoscaler may take.
     pub node_wait: SignedDuration,
     pub alarm: &'a Alarm,
@@ -100,6 +107,11 @@ impl Memory {
         self.observe(facts);
         let read = |subset| Breaker::read(facts, status, subset, self.room(facts, subset));
         let mut breakers: Vec<_> = (0..layout.subsets.len()).map(read).collect();
+        for subset in 0..breakers.len() {
+            if breakers[subset].follow(facts) {
+                self.note_closure(facts, &mut breakers, subset, false);
+            }
+        }
         write(facts, &breakers, status);
 
         let mut plan = Plan::default();
@@ -112,11 +124,7 @@ impl Memory {
             }
             for failure in failure::find(facts, self, status, &blocked) {
                 if breakers[failure.subset].trip(facts, &failure) {
-                    // The failed pod is about to be made again. It has had its wait, so its replacement
-                    // must not become the probe of any subset.
-                    breakers.iter_mut().for_each(Breaker::withdraw_probe);
-                    self.pace = Pace::default();
-                    self.room_mut(facts, failure.subset).note_closure(failure.is_early);
+                    self.note_closure(facts, &mut breakers, failure.subset, failure.is_early);
                 }
             }
             write(facts, &breakers, status);
@@ -127,9 +135,12 @@ impl Memory {
         self.waits.note_remakes(facts, &remakes);
         plan.remakes = self.pace.limit(remakes, |remake| remake.pod, alarm);
 
-        for breaker in breakers.iter_mut().filter(|_| !layout.is_paused) {
+        for breaker in &mut breakers {
             if let Some(room) = self.rooms.get_mut(&layout.subsets[breaker.subset].name) {
-                breaker.recover(facts, &self.waits, &stranded, room);
+                breaker.share(facts, room);
+                if !layout.is_paused {
+                    breaker.recover(facts, &self.waits, &stranded, room);
+                }
             }
         }
         write(facts, &breakers, status);
@@ -139,6 +150,20 @@ impl Memory {
     /// Whether each new node that would take a pod must wake the spread.
     pub fn awaits_nodes(&self) -> bool {
         !self.rooms.is_empty()
+    }
+
+    /// The pods that wait in a subset which has just closed are about to be made again. They have had
+    /// their wait, so no replacement may become the probe of any subset.
+    fn note_closure(
+        &mut self,
+        facts: &Facts<'_, '_>,
+        breakers: &mut [Breaker],
+        subset: usize,
+        is_early: bool,
+    ) {
+        breakers.iter_mut().for_each(Breaker::withdraw_probe);
+        self.pace = Pace::default();
+        self.room_mut(facts, subset).note_closure(is_early);
     }
 
     fn observe(&mut self, facts: &Facts<'_, '_>) {

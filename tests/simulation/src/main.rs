@@ -16,6 +16,7 @@ mod cloud;
 mod config_sync;
 mod deployment;
 mod drain;
+mod drought;
 mod etcd;
 mod evictions;
 mod grid;
@@ -66,6 +67,10 @@ fn live(seed: u64, guard: Guard) -> Run {
 
 fn drain(seed: u64, guard: Guard) -> Run {
     simulate(drain::run(seed, guard))
+}
+
+fn drought(seed: u64, guard: Guard) -> Run {
+    simulate(drought::run(seed, guard))
 }
 
 fn surge(seed: u64, guard: Guard) -> Run {
@@ -127,6 +132,11 @@ fn a_pod_that_runs_without_a_spread_runs_with_one_at_most_one_wait_later() {
 }
 
 #[test]
+fn a_fleet_waits_once_sends_one_probe_and_reopens_together() {
+    check_seeds(drought);
+}
+
+#[test]
 fn no_pod_goes_undrained_and_none_stays_drained() {
     check_seeds(drain);
 }
@@ -149,7 +159,7 @@ fn every_pod_ends_with_the_newest_settings() {
 #[test]
 fn a_seed_always_takes_the_same_course() {
     for seed in 0..2 {
-        for play in [run, roll_out, live, surge, drain, grid, config_sync] {
+        for play in [run, roll_out, live, drought, surge, drain, grid, config_sync] {
             assert_eq!(play(seed, Guard::Kept), play(seed, Guard::Kept), "seed {seed}");
         }
     }

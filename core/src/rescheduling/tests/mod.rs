@@ -1,5 +1,6 @@
 //! The steps of one spread, from pods and nodes to closures and deletions.
 
+mod fleet;
 mod world;
 
 use std::sync::Arc;

@@ -14,7 +14,7 @@ use crate::{
         Barriers, KnownBarriers, PodChange, TargetView, TemplateFit, UnplacedPod, openings,
     },
     reconcile::{self, CheckedTarget, Memory, Observed},
-    rescheduling::Cause,
+    rescheduling::{Cause, Lessons},
     spread::{Grant, Origin, Spread},
     status::Reach,
     testing::{REVISION, at, node, owner, pod, spec, subsets, term, unschedulable},
@@ -35,6 +35,7 @@ pub struct World {
     /// Those of every pod, in place of the template's.
     pub barriers: Option<Barriers>,
     pub refused: BTreeMap<usize, String>,
+    pub lessons: Lessons,
     /// The costs that the last step set for a rollout.
     pub steered: Vec<(String, i32)>,
 }
@@ -69,6 +70,7 @@ impl World {
             manifest: Value::Null,
             barriers: None,
             refused: BTreeMap::new(),
+            lessons: Lessons::default(),
             steered: Vec::new(),
         }
     }
@@ -136,6 +138,7 @@ impl World {
             obstacle: None,
             refusal: None,
             refused: &self.refused,
+            lessons: &self.lessons,
             node_wait: NODE_WAIT,
         };
         let (memory, plan) = reconcile::step(&self.memory, &observed, at(second));
