@@ -67,15 +67,18 @@ impl Case {
         self.until(LAUNCH + BACKOFF + REACTION, "the fleet does not start", Self::is_whole).await?;
 
         self.set_sold_out(true);
-        self.lose_nodes().await;
+        let first_loss = self.lose_nodes().await;
         let is_closed =
             |case: &Self| case.closed() == case.sizes.len() && case.waiting().is_empty();
-        self.until(WAIT + REACTION, "the fleet pays more than one wait", is_closed).await?;
+        let left = WAIT + REACTION - first_loss.elapsed();
+        self.until(left, "the fleet pays more than one wait", is_closed).await?;
         self.endure().await?;
 
         self.set_sold_out(false);
         let (began, longest) = (Instant::now(), WAIT + 3 * PERIOD + LAUNCH + ELECTION);
+        let mut probes = Vec::new();
         while self.closed() == self.sizes.len() {
+            probes = self.waiting();
             if began.elapsed() > longest {
                 return Err("no probe gets a node".into());
             }
@@ -84,7 +87,13 @@ impl Case {
             }
             sleep(Duration::from_secs(1)).await;
         }
-        self.until(REACTION, "a spread stays closed", |case| case.closed() == 0).await?;
+        // Another pod may have taken the node that a probe asked for. That probe then fails in a pool
+        // that is merely full, and its own spread stays closed.
+        let is_open = |case: &Self| {
+            let node = |pod| case.kubernetes.world.lock().latest(pod)?.node;
+            case.closed() <= probes.iter().filter(|pod| node(pod).is_none()).count()
+        };
+        self.until(REACTION, "a spread stays closed", is_open).await?;
         self.until(LAUNCH + BACKOFF + REACTION, "a pod stays pending", Self::is_whole).await
     }
 
@@ -103,14 +112,16 @@ impl Case {
         world.apply("spreadpolicies", own("SpreadPolicy", "fleet", spec));
     }
 
-    /// The spot nodes go one after another, all within half a wait.
-    async fn lose_nodes(&mut self) {
+    /// The spot nodes go one after another, all within half a wait. Returns when the first went.
+    async fn lose_nodes(&mut self) -> Instant {
         let world = &self.kubernetes.world;
         let nodes = Vec::from_iter(world.lock().launched().map(|node| node.id.name.clone()));
+        let began = Instant::now();
         for name in &nodes {
-            sleep((WAIT / 2).mul_f64(self.rng.f64()) / nodes.len() as u32).await;
             world.lock().remove_node(name);
+            sleep((WAIT / 2).mul_f64(self.rng.f64()) / nodes.len() as u32).await;
         }
+        began
     }
 
     /// Lets the drought go on, while workloads grow or are created and our processes crash once.
