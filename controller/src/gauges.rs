@@ -88,8 +88,14 @@ impl Reading {
         let totals = [status.fallen_back_pods, status.unplaced_pods, status.volume_held_pods]
             .map(|pods| pods.unwrap_or(0).into());
         let revisions = survey.revisions.iter();
-        let uninterruptible = revisions.filter_map(|one| Some((one.name.clone(), one.uninterruptible?)));
-        Self { subsets: subsets.collect(), totals: Some(totals), uninterruptible: uninterruptible.collect(), ..Self::of_conditions(status) }
+        let uninterruptible =
+            revisions.filter_map(|one| Some((one.name.clone(), one.uninterruptible?)));
+        Self {
+            subsets: subsets.collect(),
+            totals: Some(totals),
+            uninterruptible: uninterruptible.collect(),
+            ..Self::of_conditions(status)
+        }
     }
 }
 

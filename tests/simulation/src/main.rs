@@ -16,6 +16,7 @@ mod cloud;
 mod config_sync;
 mod deployment;
 mod drain;
+mod drought;
 mod etcd;
 mod evictions;
 mod grid;
@@ -68,6 +69,10 @@ fn drain(seed: u64, guard: Guard) -> Run {
     simulate(drain::run(seed, guard))
 }
 
+fn drought(seed: u64, guard: Guard) -> Run {
+    simulate(drought::run(seed, guard))
+}
+
 fn surge(seed: u64, guard: Guard) -> Run {
     simulate(surge::run(seed, guard))
 }
@@ -81,12 +86,18 @@ fn config_sync(seed: u64, guard: Guard) -> Run {
 }
 
 fn check_seeds(run: fn(u64, Guard) -> Run) {
+    check_part_of_seeds(run, 1);
+}
+
+/// Plays one in `parts` of the usual number of seeds, for a scenario whose seeds take longer.
+fn check_part_of_seeds(run: fn(u64, Guard) -> Run, parts: u64) {
     if let Some(seed) = variable("SIM_SEED") {
         let (result, trace) = run(seed, Guard::Kept);
         println!("{}", trace.join("\n"));
         return result.unwrap();
     }
     let (start, seeds) = (variable("SIM_START").unwrap_or(0), variable("SIM_SEEDS").unwrap_or(24));
+    let seeds = seeds.div_ceil(parts);
     let threads = std::thread::available_parallelism().unwrap().get();
     let failures: Vec<_> = std::thread::scope(|scope| {
         let failed = move |seed| {
@@ -124,6 +135,11 @@ fn a_rollout_that_ends_without_a_spread_ends_with_one() {
 #[test]
 fn a_pod_that_runs_without_a_spread_runs_with_one_at_most_one_wait_later() {
     check_seeds(live);
+}
+
+#[test]
+fn a_fleet_waits_once_sends_one_probe_and_reopens_together() {
+    check_part_of_seeds(drought, 4);
 }
 
 #[test]
