@@ -36,7 +36,7 @@ pub async fn run(words: &[String]) -> anyhow::Result<ExitCode> {
         (Some(flag), _) => values(flag),
         _ if partial.starts_with('-') => command.get_arguments().flat_map(spellings).collect(),
         (None, None) => root.get_subcommands().map(|command| command.get_name().into()).collect(),
-        (None, Some("status" | "clean" | "pause" | "resume")) => {
+        (None, Some("status" | "clean" | "pause" | "resume" | "freeze" | "thaw")) => {
             names(before, &Query::spreads("").resource).await.unwrap_or_default()
         }
         (None, Some("explain")) => {

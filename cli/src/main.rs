@@ -67,6 +67,10 @@ enum Command {
     Close(SubsetArgs),
     /// Let a subset that was closed by hand take pods again
     Open(SubsetArgs),
+    /// Stop the moves of Rebalancers, while new pods are still placed
+    Freeze(switch::Args),
+    /// End a freeze
+    Thaw(switch::Args),
     /// Remove our labels, annotations and deletion costs from pods
     Clean(clean::Args),
     /// Print a completion script for calling kubectl-spread directly
@@ -103,18 +107,16 @@ async fn run(Args { command, scope, output }: Args) -> anyhow::Result<ExitCode> 
         Command::Plan(args) => args.run(&scope, printer)?,
         Command::Check(args) => return args.run(&scope, printer),
         Command::Diff(args) => args.run(&scope, printer).await?,
-        Command::Pause(args) => {
-            return args.run(Switch { subset: None, is_on: true }, &scope, printer).await;
-        }
-        Command::Resume(args) => {
-            return args.run(Switch { subset: None, is_on: false }, &scope, printer).await;
-        }
+        Command::Pause(args) => return args.turn_on(Switch::Pause, &scope, printer).await,
+        Command::Resume(args) => return args.turn_off(Switch::Pause, &scope, printer).await,
         Command::Close(SubsetArgs { subset, args }) => {
-            return args.run(Switch { subset: Some(&subset), is_on: true }, &scope, printer).await;
+            return args.turn_on(Switch::Close(&subset), &scope, printer).await;
         }
         Command::Open(SubsetArgs { subset, args }) => {
-            return args.run(Switch { subset: Some(&subset), is_on: false }, &scope, printer).await;
+            return args.turn_off(Switch::Close(&subset), &scope, printer).await;
         }
+        Command::Freeze(args) => return args.turn_on(Switch::Freeze, &scope, printer).await,
+        Command::Thaw(args) => return args.turn_off(Switch::Freeze, &scope, printer).await,
         Command::Clean(args) => return args.run(&scope, printer).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();

@@ -75,3 +75,11 @@ pub fn yaml(f: &mut fmt::Formatter<'_>, indent: &str, value: &impl Serialize) ->
     let text = serde_saphyr::to_string(value).map_err(|_| fmt::Error)?;
     text.lines().try_for_each(|line| writeln!(f, "{indent}{line}"))
 }
+
+/// Where a command has looked. The namespace is empty if it has looked in all.
+pub fn place(namespace: &str) -> String {
+    match namespace {
+        "" => "any namespace".into(),
+        name => format!("namespace {name}"),
+    }
+}

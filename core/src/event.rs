@@ -13,6 +13,9 @@ use crate::{
     rescheduling::{Cause, Remake},
 };
 
+/// The `reportingController` of every event that we record.
+pub const REPORTER: &str = "workloadspread-controller";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
     pub warning: bool,
