@@ -1,4 +1,4 @@
-# Adds to the built-in view role, and so to edit and admin. Writing a spread is granted to nobody.
+# Adds to the built-in view role, and so to edit and admin. The only right to write is in pause.yaml.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
