@@ -3,16 +3,16 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use spread_core::{
     condition::{READY, Reason},
     config_sync::{ConfigSync, RestartReason},
     drain::Drain,
-    fleet::{Problem, SpreadPolicy},
+    fleet::{Problem, SpreadPolicy, grant_of},
     grid::{StatefulGrid, StatefulGridStatus},
     json::items,
-    objects::Id,
-    rebalancer::{Rebalancer, RebalancerReason},
+    objects::{Id, Target},
+    rebalancer::{Rebalancer, RebalancerPhase, RebalancerReason},
 };
 use spread_shared::cluster::{Client, Error, Query};
 
@@ -85,13 +85,48 @@ impl ExtensionReport {
         };
         !items(&self.status["conditions"]).any(is_ready)
             || items(&self.status["problems"]).next().is_some()
+            || matches!(&self.object, Some(Object::Policy(policy)) if is_frozen(policy))
     }
 
-    /// For a Rebalancer, the name of the spread whose pods it moves.
-    pub fn spread(&self) -> Option<&str> {
-        let Object::Rebalancer(rebalancer) = self.object.as_ref()? else { return None };
-        rebalancer.spec.workload_spread.as_deref()
+    pub fn is_policy(&self) -> bool {
+        self.kind == "SpreadPolicy"
     }
+
+    /// For a Rebalancer, the spread whose pods it moves.
+    pub fn spread(&self) -> Option<Id> {
+        Some(Id::new(&self.namespace, self.rebalancer()?.spec.workload_spread.as_ref()?))
+    }
+
+    /// For a handover, its two workloads.
+    pub fn handover(&self) -> impl Iterator<Item = Target> {
+        let handover = self.rebalancer().and_then(|one| one.spec.handover.as_ref());
+        handover.into_iter().flat_map(|one| [one.from.target(), one.to.target()])
+    }
+
+    /// Whether it is a Rebalancer that works and has nothing to do.
+    pub fn is_idle(&self) -> bool {
+        self.rests_in(RebalancerPhase::Idle) && !self.has_problem()
+    }
+
+    /// Whether it is a Rebalancer that has stopped because its policy is frozen.
+    pub fn is_frozen_by_policy(&self) -> bool {
+        let grant = self.rebalancer().and_then(|one| grant_of(&json!({"metadata": one.metadata})));
+        self.rests_in(RebalancerPhase::Paused) && grant.is_some_and(|grant| grant.switches.paused)
+    }
+
+    fn rests_in(&self, phase: RebalancerPhase) -> bool {
+        let status = self.rebalancer().and_then(|one| one.status.as_ref());
+        status.is_some_and(|status| status.phase == Some(phase) && status.evacuations.is_empty())
+    }
+
+    fn rebalancer(&self) -> Option<&Rebalancer> {
+        let Object::Rebalancer(rebalancer) = self.object.as_ref()? else { return None };
+        Some(rebalancer)
+    }
+}
+
+fn is_frozen(policy: &SpreadPolicy) -> bool {
+    policy.spec.rebalance.as_ref().is_some_and(|rebalance| rebalance.paused == Some(true))
 }
 
 impl fmt::Display for ExtensionReport {
@@ -118,6 +153,9 @@ fn workloads(f: &mut fmt::Formatter<'_>, name: &str, policy: &SpreadPolicy) -> f
             f,
             "  {ODD}Its status is behind its spec. If that lasts, check the controller{ODD:#}"
         )?;
+    }
+    if is_frozen(policy) {
+        writeln!(f, "  {ODD}Its Rebalancers move no pods; kubectl spread thaw ends that{ODD:#}")?;
     }
     let rows =
         status.problems.into_iter().map(|Problem { namespace, kind, name, reason, message }| {

@@ -2,18 +2,21 @@
 
 mod extensions;
 mod overview;
+mod revision;
 mod spread;
+mod subject;
 
-use std::{fmt, io::IsTerminal};
+use std::{collections::BTreeSet, fmt, io::IsTerminal};
 
 use futures::{StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use serde::Deserialize;
 use serde_json::Value;
-use spread_core::{api::WorkloadSpread, condition::NODES_MATCHED};
+use spread_core::{api::WorkloadSpread, condition::NODES_MATCHED, spread::Spread};
 use spread_shared::cluster::{Client, Event, Query};
 
 pub use self::spread::SpreadReport;
-use self::{extensions::ExtensionReport, overview::Overview};
+use self::{extensions::ExtensionReport, overview::Overview, subject::Subject};
 use crate::{
     cluster,
     connect::Scope,
@@ -28,18 +31,19 @@ const CLEAR: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Show only what has this name, with the Rebalancer of such a spread and the generated spread of such a workload
-    name: Option<String>,
+    /// Show only a workload as deploy/NAME and so on, a SpreadPolicy and its workloads as policy/NAME, or whatever has this NAME
+    #[arg(value_name = "NAME", value_parser = Subject::parse)]
+    subject: Option<Subject>,
 
     /// Look in every namespace, and without a name show a line for each workload
     #[arg(short = 'A', long)]
     all_namespaces: bool,
 
-    /// With -A, show each spread in full
+    /// With -A or a policy, show each spread in full
     #[arg(long)]
     details: bool,
 
-    /// Show only what is not Ready, not Balanced, paused or closed, and policies that skip workloads
+    /// Show only what is not Ready, not Balanced, paused, frozen or closed, and policies that skip workloads
     #[arg(long)]
     problems: bool,
 
@@ -57,17 +61,20 @@ pub enum Report {
 
 impl Args {
     pub async fn run(&self, scope: &Scope, printer: Printer) -> anyhow::Result<()> {
-        let (client, namespace) = scope.connect(self.all_namespaces).await?;
+        let (client, mut namespace) = scope.connect(self.all_namespaces).await?;
+        // A policy belongs to no namespace, so its spreads are shown wherever the user may see them.
+        if self.subject.as_ref().is_some_and(Subject::is_policy)
+            && scope.namespace.is_none()
+            && client.has_any(&Query::spreads("")).await.is_ok()
+        {
+            namespace.clear();
+        }
         let report = self.report(&client, &namespace).await?;
         if report.is_empty() {
-            let place = match namespace.as_str() {
-                "" => "any namespace".into(),
-                name => format!("namespace {name}"),
-            };
-            if let Some(name) = &self.name {
-                anyhow::bail!("nothing is named {name:?} in {place}");
+            if let Some(subject) = &self.subject {
+                anyhow::bail!(subject.missing(&namespace));
             }
-            eprintln!("No WorkloadSpread found in {place}.");
+            eprintln!("No WorkloadSpread found in {}.", output::place(&namespace));
         }
         let mut shown = self.render(report, printer)?;
         if !self.watch {
@@ -89,13 +96,8 @@ impl Args {
         let watch = |one: Query| client.try_watch(&Query::new(one.resource, &one.id.namespace));
         let is_relevant = |event: &Result<Event<Value>, _>| match event {
             Ok(Event::Applied(object) | Event::Deleted(object)) => {
-                ["/metadata/name", "/spec/workloadSpread", "/spec/targetRef/name"].iter().any(
-                    |name| {
-                        self.is_chosen(
-                            object.pointer(name).and_then(Value::as_str).unwrap_or_default(),
-                        )
-                    },
-                )
+                object["kind"] != "WorkloadSpread"
+                    || Spread::deserialize(object).is_ok_and(|spread| self.shows(&spread))
             }
             Ok(Event::ListEnded) => true,
             Ok(Event::ListStarted) | Err(_) => false,
@@ -121,12 +123,12 @@ impl Args {
         Ok(())
     }
 
-    fn is_chosen(&self, name: &str) -> bool {
-        self.name.as_ref().is_none_or(|chosen| chosen == name)
+    fn shows(&self, spread: &Spread) -> bool {
+        self.subject.as_ref().is_none_or(|subject| subject.has_spread(spread))
     }
 
     fn queries(&self, namespace: &str) -> impl Iterator<Item = Query> {
-        extensions::queries(namespace, self.all_namespaces || self.name.is_some())
+        extensions::queries(namespace, self.all_namespaces || self.subject.is_some())
     }
 
     fn render(&self, mut items: Vec<Report>, printer: Printer) -> anyhow::Result<String> {
@@ -136,7 +138,15 @@ impl Args {
                 Report::Extension(other) => other.has_problem(),
             });
         }
-        if self.all_namespaces && self.name.is_none() && !self.details {
+        if printer.0.is_none() {
+            let is_named = |name: &str| self.subject.as_ref().is_some_and(|one| one.is_named(name));
+            items.retain(|item| match item {
+                Report::Spread(_) => true,
+                Report::Extension(other) => !other.is_idle() || is_named(&other.name),
+            });
+        }
+        let is_many = self.subject.as_ref().map_or(self.all_namespaces, Subject::is_policy);
+        if is_many && !self.details {
             printer.render(&Overview { items })
         } else {
             printer.render(&Items { items })
@@ -145,11 +155,7 @@ impl Args {
 
     async fn report(&self, client: &Client, namespace: &str) -> anyhow::Result<Vec<Report>> {
         let mut spreads = cluster::spreads(client, namespace).await?;
-        spreads.retain(|spread| {
-            let generated = spread.in_force().filter(|layout| layout.origin.is_some());
-            self.is_chosen(&spread.id.name)
-                || generated.is_some_and(|layout| self.is_chosen(&layout.target.name))
-        });
+        spreads.retain(|spread| self.shows(spread));
         let nodes = &cluster::nodes(client).await;
         let namespaces =
             spreads.chunk_by(|a, b| a.id.namespace == b.id.namespace).map(async |spreads| {
@@ -172,10 +178,10 @@ impl Args {
         let mut items =
             stream::iter(namespaces).buffered(cluster::CONCURRENT_REQUESTS).concat().await;
         let mut others = ExtensionReport::read_all(client, self.queries(namespace)).await?;
-        others.retain(|other| {
-            self.is_chosen(&other.name)
-                || other.spread().is_some_and(|spread| self.is_chosen(spread))
-        });
+        if let Some(subject) = &self.subject {
+            let shown = BTreeSet::from_iter(spreads.iter().map(|spread| &spread.id));
+            others.retain(|other| subject.has_other(other, &shown));
+        }
         items.extend(others.into_iter().map(Report::Extension));
         Ok(items)
     }

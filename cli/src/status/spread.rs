@@ -1,26 +1,26 @@
 //! The status of one WorkloadSpread.
 
-use std::{collections::HashMap, fmt};
+use std::fmt;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::Serialize;
 use spread_core::{
     api::to_i32,
-    condition::{BALANCED, READY, name_list},
-    objects::{Node, Phase, Pod, UNVERSIONED},
-    placement::{Openings, TargetView, balance, openings, survey},
-    spread::{Layout, Spread},
-    status::conditions,
+    condition::{BALANCED, READY},
+    objects::{Node, Phase},
+    placement::{Survey, TargetView},
+    spread::Spread,
 };
 use spread_shared::cluster::Client;
 
-use super::{bar, heading};
+use super::{
+    heading,
+    revision::{Facts, Revision, Subset},
+};
 use crate::{
     cluster,
-    output::{self, BAD, ODD},
+    output::{BAD, ODD},
 };
-
-const FIRST_TO_GO: usize = 3;
 
 #[derive(Default, Serialize)]
 pub struct SpreadReport {
@@ -32,6 +32,9 @@ pub struct SpreadReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     policy: Option<String>,
     shape: String,
+    /// The shape without the pods that are pending.
+    #[serde(skip)]
+    running_shape: String,
     conditions: Vec<Condition>,
     revisions: Vec<Revision>,
     /// Whether the stored status counts other pods than there are.
@@ -44,44 +47,9 @@ pub struct SpreadReport {
     error: Option<String>,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Revision {
-    name: String,
-    replicas: u64,
-    subsets: Vec<Subset>,
-    unplaced: u64,
-    /// With `balanceAcross`, the pods in each domain.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    domains: String,
-    first_to_go: Vec<LeavingPod>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Subset {
-    name: String,
-    pods: u64,
-    wanted: u64,
-    pending: usize,
-    misplaced: usize,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    closed_until: Option<jiff::Timestamp>,
-    /// Whether it is closed by hand.
-    closed: bool,
-    /// Whether the pods of another revision are in the way.
-    blocked: bool,
-    fallen_back: u64,
-}
-
-#[derive(Serialize)]
-struct LeavingPod {
-    pod: String,
-    subset: Option<String>,
-}
-
 impl SpreadReport {
-    pub const HEADER: [&str; 6] = ["NAMESPACE", "WORKLOAD", "SPREAD", "SHAPE", "READY", "PROBLEM"];
+    pub const HEADER: [&str; 7] =
+        ["NAMESPACE", "WORKLOAD", "SPREAD", "SHAPE", "READY", "PROBLEM", "PENDING"];
 
     /// Builds the report. `view` has the spread's target and pods, if the caller has read them
     /// already.
@@ -119,10 +87,11 @@ impl SpreadReport {
                     let pods = layout.position(&entry.name).map(|i| survey.members(i).count());
                     pods.is_some_and(|pods| to_i32(pods as u64) != entry.replicas)
                 });
-                let revisions =
-                    survey.revisions.iter().map(|one| Revision::of(spread, layout, one, nodes));
-                report.shape = survey.shape(layout);
+                let facts = Facts { spread, layout, survey: &survey, nodes, now: client.now() };
+                let revisions = survey.revisions.iter().map(|one| Revision::of(&facts, one));
                 report.revisions = revisions.collect();
+                report.shape = survey.shape(layout);
+                report.running_shape = without_pending(survey).shape(layout);
             }
             Err(error) => report.error = Some(format!("{error:#}")),
         }
@@ -133,11 +102,7 @@ impl SpreadReport {
     pub fn problem(&self) -> Option<&str> {
         let failed =
             |type_| self.conditions.iter().find(|one| one.type_ == type_ && one.status != "True");
-        let is_closed = self
-            .revisions
-            .iter()
-            .flat_map(|one| &one.subsets)
-            .any(|one| one.closed || one.closed_until.is_some());
+        let is_closed = self.revisions.iter().flat_map(|one| &one.subsets).any(Subset::is_closed);
         let is_outdated =
             self.conditions.iter().any(|one| one.observed_generation != Some(self.generation));
         match (failed(READY), failed(BALANCED)) {
@@ -167,83 +132,33 @@ impl SpreadReport {
             self.namespace.clone(),
             self.target.clone(),
             source,
-            self.shape.clone(),
+            self.running_shape.clone(),
             ready.into(),
             problem,
+            self.pending(),
         ]
     }
-}
 
-impl Revision {
-    fn of(
-        spread: &Spread,
-        layout: &Layout,
-        revision: &survey::Revision<'_>,
-        nodes: &[Node],
-    ) -> Self {
-        let subset_of = |pod: &Pod| layout.subset_of(&spread.id.name, pod);
-        let openings = Openings::of(layout, &spread.status, &revision.name);
-        let fallen_back = conditions::fallen_back(layout, revision);
-        let subset = |(i, pods): (usize, &Vec<&Pod>)| {
-            let misplaced = revision.misplaced.iter().filter(|pod| subset_of(pod) == Some(i));
-            let fallen_back = fallen_back.iter().filter(|(_, to, _)| *to == i);
-            let closed = layout.subsets[i].is_closed();
-            let probe_at = |since| openings::probe_at(layout, since);
-            Subset {
-                name: layout.subsets[i].name.clone(),
-                pods: pods.len() as u64,
-                wanted: revision.wanted[i],
-                pending: pods.iter().filter(|pod| pod.phase == Phase::Pending).count(),
-                misplaced: misplaced.count(),
-                closed_until: openings.closed_since(i).filter(|_| !closed).map(probe_at),
-                closed,
-                blocked: openings.is_blocked(i),
-                fallen_back: fallen_back.map(|(.., pods)| pods).sum(),
+    /// Where pods are pending, and what will become of them.
+    fn pending(&self) -> String {
+        let mut places = Vec::new();
+        for revision in &self.revisions {
+            for Subset { name, pending, outlook, .. } in &revision.subsets {
+                let outlook = outlook.as_ref().map(|text| format!(", {text}")).unwrap_or_default();
+                places.extend((*pending > 0).then(|| format!("{pending} in {name}{outlook}")));
             }
-        };
-        let order = revision.scale_in_order(&layout.target.kind);
-        let leaving = |pod: &Pod| LeavingPod {
-            pod: pod.id.name.clone(),
-            subset: subset_of(pod).map(|i| layout.subsets[i].name.clone()),
-        };
-        let domains = layout.balance.iter().flat_map(|across| {
-            nodes.iter().filter_map(|node| {
-                Some((&node.id.name, node.labels.get(&across.topology_key)?.as_str()))
-            })
-        });
-        let domains: HashMap<_, _> = domains.collect();
-        Self {
-            domains: balance::summary(
-                revision.pods().filter_map(|pod| domains.get(pod.node.as_ref()?).copied()),
-            ),
-            name: revision.name.clone(),
-            replicas: revision.size,
-            subsets: revision.members.iter().enumerate().map(subset).collect(),
-            unplaced: revision.unplaced.len() as u64,
-            first_to_go: order.into_iter().take(FIRST_TO_GO).map(leaving).collect(),
+            let unplaced = revision.unplaced_pending;
+            places.extend((unplaced > 0).then(|| format!("{unplaced} unplaced")));
         }
+        places.join("; ")
     }
 }
 
-impl Subset {
-    fn row(&self, largest: u64) -> Vec<String> {
-        let Self { pods, wanted, pending, misplaced, fallen_back, .. } = *self;
-        let closed = self.closed_until.map(|until| until.strftime("%H:%M:%S"));
-        let remarks = [
-            (pending > 0).then(|| format!("{pending} pending")),
-            (misplaced > 0).then(|| format!("{misplaced} on wrong nodes")),
-            (fallen_back > 0).then(|| format!("{fallen_back} fell back here")),
-            self.blocked.then(|| "older pods are in the way".into()),
-            self.closed.then(|| "closed by hand".into()),
-            closed.map(|until| {
-                format!("closed until a pod gets a node here (one may try from {until} UTC)")
-            }),
-        ];
-        let remarks = name_list(remarks.iter().flatten().map(String::as_str));
-        let remarks = (!remarks.is_empty()).then(|| format!("{ODD}{remarks}{ODD:#}"));
-        let cells = [self.name.clone(), format!("{pods}/{wanted}"), bar(pods, wanted, largest)];
-        cells.into_iter().chain(remarks).collect()
+fn without_pending(mut survey: Survey<'_>) -> Survey<'_> {
+    for pods in survey.revisions.iter_mut().flat_map(|revision| &mut revision.members) {
+        pods.retain(|pod| pod.phase != Phase::Pending);
     }
+    survey
 }
 
 impl fmt::Display for SpreadReport {
@@ -260,33 +175,5 @@ impl fmt::Display for SpreadReport {
             writeln!(f, "  {ODD}{why}{ODD:#}")?;
         }
         self.revisions.iter().try_for_each(|revision| revision.fmt(f))
-    }
-}
-
-impl fmt::Display for Revision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.name.as_str() {
-            UNVERSIONED => writeln!(f, "  {} replicas", self.replicas)?,
-            name => writeln!(f, "  {} replicas of revision {name}", self.replicas)?,
-        }
-        let sizes = self.subsets.iter().map(|subset| subset.pods.max(subset.wanted));
-        let largest = sizes.fold(self.unplaced, u64::max);
-        let mut rows: Vec<_> = self.subsets.iter().map(|subset| subset.row(largest)).collect();
-        if self.unplaced > 0 {
-            let bar = bar(self.unplaced, 0, largest);
-            rows.push(vec!["(unplaced)".into(), self.unplaced.to_string(), bar]);
-        }
-        output::table(f, "    ", &rows)?;
-        if !self.domains.is_empty() {
-            writeln!(f, "    across: {}", self.domains)?;
-        }
-        let leaving = |LeavingPod { pod, subset }: &LeavingPod| {
-            format!("{pod} ({})", subset.as_deref().unwrap_or("unplaced"))
-        };
-        if !self.first_to_go.is_empty() {
-            let pods = self.first_to_go.iter().map(leaving).collect::<Vec<_>>().join(", ");
-            writeln!(f, "    first to go: {pods}")?;
-        }
-        Ok(())
     }
 }

@@ -23,7 +23,7 @@ use serde_json::{Value, json};
 use spread_core::{
     clock::Clock,
     condition::{Reason, Unreconciled, Verdict, is_unready},
-    objects::Id,
+    objects::{Id, Target},
     validation::{Extension, Findings, extension},
     write_back::{Before, Failure},
 };
@@ -73,6 +73,11 @@ pub trait Operator: Default + Send + 'static {
     /// Wakes objects when something changes that only this kind watches.
     fn watch(_: &Arc<Context>, _: &Arc<Self::Shared>) -> impl Future<Output = ()> + Send {
         ready(())
+    }
+
+    /// The workload that also gets the object's events.
+    fn workload(_: &Context, _: &Self::Object) -> Option<Target> {
+        None
     }
 
     /// Called when an object becomes ready or unready, or is unready for a new reason.
@@ -199,7 +204,8 @@ impl<O: Operator> Reconciler for Kind<O> {
         };
         let routine = O::ROUTINE.iter().map(|reason| reason.name()).collect();
         let before = Before { metadata: stored.guard.meta(), status, routine };
-        let current = scope::Current { query, before, learn: &learn };
+        let workload = stored.object().and_then(|object| O::workload(&self.context, object));
+        let current = scope::Current { query, before, workload, learn: &learn };
         let scope = Scope::new(&self.context, request, current);
         let result = match checked {
             Ok(object) => {

@@ -12,7 +12,7 @@ use spread_core::{
     condition::{AnyVerdict, Unreconciled, Verdict},
     drain::UsedHooks,
     event::Event,
-    objects::{Id, Object, Version},
+    objects::{Id, Object, Target, Version},
     write_back::{Action, Before, Commit},
 };
 use spread_shared::cluster::{Client, Query, Result, Write};
@@ -39,6 +39,8 @@ pub struct Scope<'a> {
 pub(super) struct Current<'a> {
     pub query: Query,
     pub before: Before<'a>,
+    /// The workload that also gets the object's events.
+    pub workload: Option<Target>,
     /// Puts the result of our own write in the cache. The next reconcile then starts from that result,
     /// and the watch's report of the write does not wake it.
     pub learn: &'a (dyn Fn(&Value) + Sync),
@@ -116,7 +118,7 @@ impl<'a> Scope<'a> {
 
     /// Each write is conditional on the version that the write before it returned.
     async fn carry_out(&self, commit: Commit) -> Result {
-        let Current { query, before, learn } = &self.object;
+        let Current { query, before, workload, learn } = &self.object;
         let ObjectMeta { resource_version, uid, .. } = before.metadata;
         let mut version = Version::deserialize(json!(resource_version)).unwrap_or_default();
         for action in before.actions(commit, self.now) {
@@ -131,7 +133,8 @@ impl<'a> Scope<'a> {
                 Action::SetFinalizers(all) => ("finalizer", patch("finalizers", json!(all))),
                 Action::SetStatus(status) => ("status", Write::Status(status, version)),
                 Action::Publish(event) => {
-                    self.context.events.record(query, uid.as_deref().unwrap_or_default(), event);
+                    let uid = uid.as_deref().unwrap_or_default();
+                    self.context.publish_on(query, uid, workload.as_ref(), event);
                     continue;
                 }
             };
