@@ -17,7 +17,7 @@ use serde_json::Value;
 use spread_core::{
     api::WorkloadSpread,
     event::Event,
-    objects::{Id, Kind, Pod},
+    objects::{Id, Kind, Owner, Pod, Target},
     outage::{Coverage, Recoveries},
     placement::{NodeInterest, PodChange, TargetView, TemplateFit},
     rescheduling::{Abandonment, Budget, Cause},
@@ -135,7 +135,17 @@ impl Context {
     }
 
     pub fn publish(&self, spread: &Spread, event: Event) {
-        self.events.record(&Query::one::<WorkloadSpread>(&spread.id), &spread.uid, event);
+        let target = spread.layout.as_ref().ok().map(|layout| &layout.target);
+        self.publish_on(&Query::one::<WorkloadSpread>(&spread.id), &spread.uid, target, event);
+    }
+
+    /// Records an event on an object, and on its workload if that exists. It locks the store.
+    pub fn publish_on(&self, query: &Query, uid: &str, workload: Option<&Target>, event: Event) {
+        let workload = workload.and_then(|target| {
+            let uid = self.store.read().workload(&query.id.namespace, target)?.uid.clone();
+            Some(Owner { target: target.clone(), uid })
+        });
+        self.events.record_with_workload(query, uid, workload, event);
     }
 
     pub fn spreads(&self) -> &SpreadCache {

@@ -63,6 +63,14 @@ pub fn without_generated_name(refusal: &str, owner: &str) -> String {
     }
 }
 
+/// A message up to the point from which it may quote the contents of an object, as the API server does
+/// with an invalid field and as any webhook may in a denial. Logs must not hold a pod's spec.
+pub fn without_quoted_object(message: &str) -> &str {
+    let end_of = |words: &str| Some(message.find(&format!("{words}: "))? + words.len());
+    let ends = [" is invalid", " denied the request", " denied request"].map(end_of);
+    &message[..ends.into_iter().flatten().min().unwrap_or(message.len())]
+}
+
 /// An error of serde_json without the line and column that it ends with. The library has no other
 /// way to print the cause alone.
 pub(crate) fn without_json_position(message: &str) -> &str {
@@ -78,6 +86,17 @@ mod tests {
         format!(
             r#"failed calling webhook "{webhook}": failed to call webhook: Post "{url}": {cause}"#
         )
+    }
+
+    #[test]
+    fn what_may_quote_an_object_is_cut_off() {
+        for start in [r#"Pod "web-*" is invalid"#, r#"admission webhook "a.b" denied the request"#]
+        {
+            let message = format!(r#"{start}: spec.env[0] is invalid: Invalid value: "secret""#);
+            assert_eq!(without_quoted_object(&message), start);
+        }
+        let own = "Subset spot is closed: 0/3 nodes are available";
+        assert_eq!(without_quoted_object(own), own);
     }
 
     #[test]

@@ -56,7 +56,7 @@ fn default_values_render_everything() {
         "ValidatingWebhookConfiguration",
         "ValidatingAdmissionPolicy",
     ];
-    assert_eq!(kinds.map(|kind| count(&objects, kind)), [2, 1, 1, 1, 5]);
+    assert_eq!(kinds.map(|kind| count(&objects, kind)), [2, 1, 1, 1, 6]);
     assert_eq!(count(&objects, "Deployment"), 2);
 }
 
@@ -93,8 +93,8 @@ fn the_right_to_exec_is_granted_only_with_allow_exec() {
 #[test]
 fn without_strict_no_policy_holds_pods_and_there_is_no_right_to_write_the_roles_for_holds() {
     let objects = render(&["strict=false"]);
-    // One is for commands, and the other confines the controller's creates of pods.
-    assert_eq!(count(&objects, "ValidatingAdmissionPolicy"), 2);
+    // They check authors, and confine the controller's creates of pods and an admin's patches.
+    assert_eq!(count(&objects, "ValidatingAdmissionPolicy"), 3);
     let rules = objects.iter().filter_map(|object| object["rules"].as_array()).flatten();
     let text = Value::from_iter(rules.cloned()).to_string();
     assert!(!text.contains("ws-hold") && text.contains(r#"["jobs"],"verbs":["patch"]"#), "{text}");
@@ -249,7 +249,7 @@ fn each_alert_fires_on_its_outage_and_none_in_normal_operation() {
 fn viewers_may_read_each_kind_that_is_enabled() {
     let objects = render(&["configSync.enabled=true,spreadPolicy.enabled=false"]);
     let aggregated =
-        |role: &&Value| role["metadata"]["labels"].to_string().contains("aggregate-to");
+        |role: &&Value| role["metadata"]["labels"].to_string().contains("aggregate-to-view");
     let roles: Vec<_> = objects.iter().filter(aggregated).collect();
     let [role] = roles[..] else { panic!("{roles:?}") };
     let rules = role["rules"].as_array().unwrap().iter();

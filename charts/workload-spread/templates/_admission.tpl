@@ -150,13 +150,22 @@ clientConfig:
 {{ $new }}.exists(key, !(key in {{ last . }} || (key in {{ $old }} && {{ $new }}[key] == {{ $old }}[key])))
 {{- end }}
 
-{{/* A match condition that lets a pause begin and end while the webhook is down. */}}
+{{/* CEL: whether a policy has a spec.rebalance before and after, in which nothing but paused may differ. */}}
+{{- define "spread.onlyFreezeDiffers" -}}
+[oldObject, object].all(one, has(one.spec.rebalance) && one.spec.rebalance != null) && !(
+  {{- include "spread.differs" (list "oldObject.spec.rebalance" "object.spec.rebalance" "['paused']") | nindent 2 }})
+{{- end }}
+
+{{/* A match condition that lets a pause or a freeze begin and end while the webhook is down. */}}
 {{- define "spread.notOnlyPaused" -}}
 name: not-only-paused
 expression: >-
   oldObject == null || !has(object.spec) || !has(oldObject.spec) ||
-  object.spec.?paused.orValue(false) == oldObject.spec.?paused.orValue(false) ||
-  {{- include "spread.differs" (list "oldObject.spec" "object.spec" "['paused']") | nindent 2 }}
+  (object.spec.?paused.orValue(false) == oldObject.spec.?paused.orValue(false) &&
+    oldObject.spec.?rebalance == object.spec.?rebalance) ||
+  (oldObject.spec.?rebalance != object.spec.?rebalance && !(
+    {{- include "spread.onlyFreezeDiffers" . | nindent 4 }})) ||
+  {{- include "spread.differs" (list "oldObject.spec" "object.spec" "['paused', 'rebalance']") | nindent 2 }}
 {{- end }}
 
 {{/* The Secret to mount, or nothing if the webhook manages its own; takes $. */}}

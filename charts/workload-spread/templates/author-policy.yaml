@@ -52,12 +52,15 @@ spec:
       expression: >-
         [oldObject, object].map(one, one == null || !has(one.spec) ? [] :
           (variables.kind == 'SpreadPolicy' ? one.spec.?template.?subsets : one.spec.?subsets).orValue([]))
-    # Any field can point the object at other pods. A pause or a closure cannot, and is for whoever is on call.
-    # Ending a Rebalancer's pause starts its work.
+    # Any field can point the object at other pods. A pause, a closure or a freeze cannot, and is for whoever is on call.
+    # Ending a freeze starts the work of Rebalancers.
     - name: isEdited
       expression: >-
         oldObject == null || !has(oldObject.spec) ||
-        {{- include "spread.differs" (list "oldObject.spec" "object.spec" "['paused', 'subsets', 'template']") | nindent 8 }} ||
+        {{- include "spread.differs" (list "oldObject.spec" "object.spec" "['paused', 'closedSubsets', 'subsets', 'template', 'rebalance']") | nindent 8 }} ||
+        (oldObject.spec.?rebalance != object.spec.?rebalance && !(
+          {{- include "spread.onlyFreezeDiffers" $ | nindent 10 }} &&
+          object.spec.rebalance.?paused.orValue(false) == true)) ||
         (variables.kind == 'Rebalancer' && oldObject.spec.?paused.orValue(false) == true && object.spec.?paused.orValue(false) != true) ||
         (variables.kind == 'StatefulGrid' && oldObject.spec.template != object.spec.template) ||
         (variables.kind == 'SpreadPolicy' && (

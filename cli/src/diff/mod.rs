@@ -1,5 +1,6 @@
 //! `diff`: what applying some files would do to the cluster. It only reads.
 
+mod closures;
 mod item;
 
 use std::{
@@ -137,7 +138,9 @@ impl Comparison<'_> {
         let mut all = fleet::policies(self.client).await?;
         let before = Fleet::new(&all);
         for Manifest { object, source } in self.files.policies() {
-            let mut object = object.clone();
+            let name = object["metadata"]["name"].as_str().unwrap_or_default();
+            let live = self.client.get(&Query::all::<SpreadPolicy>("").named(name)).await;
+            let mut object = closures::with_closures(object.clone(), live.ok().flatten().as_ref());
             let old = all.extract_if(.., |one| object["metadata"]["name"] == one.id.name).next();
             let old = old.and_then(|old| old.policy);
             object["metadata"]["uid"] = json!(old.as_ref().map_or("", |old| &old.uid));
@@ -257,6 +260,9 @@ impl Comparison<'_> {
         manifest: &Manifest,
         present: &LiveNamespace<'_>,
     ) -> anyhow::Result<(Target, Item)> {
+        let live: Option<Value> = self.client.get(&Query::one::<WorkloadSpread>(id)).await?;
+        let object = closures::with_closures(manifest.object.clone(), live.as_ref());
+        let manifest = &Manifest { object, source: manifest.source.clone() };
         let (after, spec): (Spread, _) = (manifest.typed()?, files::spec(manifest)?);
         let target = &after.layout.as_ref().map_err(|wrong| manifest.error(wrong))?.target;
         let workload = match self.files.workload(&id.namespace, target) {
@@ -267,7 +273,6 @@ impl Comparison<'_> {
                 .await
                 .with_context(|| format!("cannot read {target}"))?,
         };
-        let live: Option<Value> = self.client.get(&Query::one::<WorkloadSpread>(id)).await?;
         let live = live.and_then(|live| WorkloadSpreadSpec::deserialize(&live["spec"]).ok());
         let (previous_target, rival) =
             (live.as_ref().and_then(|spec| spec.target_ref.target()), present.in_force(target));

@@ -20,7 +20,7 @@ use spread_core::{
     condition::Verdict,
     drain::Drain,
     fleet::grant_of,
-    objects::{Id, Object, Workload},
+    objects::{Id, Object, Target, Workload},
     rebalancer::{
         Cluster, Intent, Memory, Outcome, Ready, Rebalancer, RebalancerReason, RebalancerStatus,
         Step,
@@ -126,6 +126,14 @@ impl Operator for Mover {
             wake_next_in_line(scope.context, shared);
         }
         Ok(())
+    }
+
+    fn workload(context: &Context, rebalancer: &Rebalancer) -> Option<Target> {
+        let Some(spread) = &rebalancer.spec.workload_spread else {
+            return Some(rebalancer.spec.handover.as_ref()?.from.target());
+        };
+        let id = Id::new(rebalancer.metadata.namespace.as_deref()?, spread);
+        Some(context.spreads().get(&id)?.in_force()?.target.clone())
     }
 
     fn readiness_changed(context: &Context, id: &Id) {

@@ -36,6 +36,8 @@ pub struct Pod {
     /// See [`marks::FOLLOWS`].
     pub has_followed: bool,
     pub matched: Option<Matched>,
+    /// See [`marks::ADOPTED`].
+    pub is_adopted: bool,
     /// See [`marks::RECORD`].
     pub record: Option<Box<str>>,
     /// See [`marks::KEPT_OFF`].
@@ -195,6 +197,8 @@ impl From<Wire<Spec, Status>> for Pod {
                 .unwrap_or_default(),
             has_followed: metadata.annotation(marks::FOLLOWS).is_some(),
             matched: metadata.annotation(marks::MATCHED).and_then(Matched::parse),
+            is_adopted: (metadata.annotation(marks::PLACEMENT))
+                .is_some_and(|why| why.starts_with(marks::ADOPTED)),
             record: metadata.annotation(marks::RECORD).map(Box::from),
             kept_off_by: metadata.annotation(marks::KEPT_OFF).map(Box::from),
             subset_hash: metadata

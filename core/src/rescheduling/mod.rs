@@ -12,6 +12,7 @@
 
 mod breaker;
 mod failure;
+mod forecast;
 mod pace;
 mod rollout;
 mod room;
@@ -27,6 +28,7 @@ use jiff::SignedDuration;
 pub(crate) use self::failure::SCHEDULER_RETRY;
 use self::{breaker::Breaker, pace::Pace, room::Room};
 pub use self::{
+    forecast::Forecast,
     pace::Budget,
     rule::{Abandonment, Cause, Remake},
     waiting::Waits,

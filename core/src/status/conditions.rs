@@ -207,9 +207,14 @@ pub(crate) fn with_ranks(
     Verdict::no(BalanceReason::RanksOutdated, why.trim_end_matches(['.', ' ']))
 }
 
-/// The pods that are in a named fallback of their subset, as `(from, to, how many)`.
+/// The pods that are in a named fallback of their subset, as `(from, to, how many)`. An adopted pod
+/// is not among them, since no subset has failed it.
 pub fn fallen_back(layout: &Layout, revision: &Revision<'_>) -> Vec<(usize, usize, u64)> {
-    let held: Vec<_> = revision.members.iter().map(|pods| pods.len() as u64).collect();
+    let held = revision.members.iter().zip(&revision.wanted).map(|(pods, wanted)| {
+        let placed = pods.iter().filter(|pod| !pod.is_adopted).count();
+        (pods.len() as u64).min(wanted + placed as u64)
+    });
+    let held: Vec<_> = held.collect();
     openings::fallen_back(layout, &held, &revision.wanted, |_| true)
 }
 
@@ -242,7 +247,7 @@ pub(crate) fn pinned_by_volumes<'a>(
 mod tests {
     use super::*;
     use crate::{
-        testing::{at, layout, pod, survey, tied_to, unschedulable},
+        testing::{at, layout, pod, survey, tied_to, unschedulable, with_fallbacks},
         timers::NODE_WAIT,
     };
 
@@ -303,6 +308,16 @@ mod tests {
             [false, true].map(reason),
             [BalanceReason::InShape, BalanceReason::NodesNotReady]
         );
+    }
+
+    #[test]
+    fn an_adopted_pod_has_not_fallen_back() {
+        let layout = with_fallbacks("1 -", "- a");
+        let fallen = |adopted: usize| {
+            let pods = [0, 1, 2, 3].map(|i| Pod { is_adopted: i < adopted, ..pod("p", "a") });
+            fallen_back(&layout, &survey(&layout, 4, &pods).revisions[0])
+        };
+        assert_eq!([1, 3, 4].map(fallen), [vec![(1, 0, 3)], vec![(1, 0, 1)], vec![]]);
     }
 
     #[test]

@@ -38,7 +38,7 @@ use spread_tests::{
 };
 
 /// The moves of the tests that run at once must not use up the budget.
-static EXTENDED: LazyLock<Sandbox> = LazyLock::new(|| {
+pub static EXTENDED: LazyLock<Sandbox> = LazyLock::new(|| {
     Sandbox::shared(Options::extended().set("hooks.allowExec=true,rebalancer.maxMoves=1000"))
 });
 

@@ -97,7 +97,9 @@ fn many_pods_are_made_again_in_steps() {
     ns.expect_shape("0/30");
     // Each step of up to 25 names five pods.
     eventually_eq("there were two steps or more", true, || {
-        ns.list("Event").iter().filter(|event| event["reason"] == "PodsRecreated").count() >= 2
+        let mut events = ns.list("Event");
+        events.retain(|event| event["involvedObject"]["kind"] == "WorkloadSpread");
+        events.iter().filter(|event| event["reason"] == "PodsRecreated").count() >= 2
     });
 }
 

@@ -74,7 +74,7 @@ fn ending_a_switch_for_many_keeps_those_that_were_set_before() {
         Vec::from_iter(team.spreads().values().map(|one| one.pointer(pointer).is_some()))
     };
     for (on, off, pointer) in
-        [("pause", "resume", "/spec/paused"), ("close b", "open b", "/spec/subsets/1/closed")]
+        [("pause", "resume", "/spec/paused"), ("close b", "open b", "/spec/closedSubsets")]
     {
         team.plugin(&format!("{on} before")).unwrap();
         team.plugin(&format!("{on} --all")).unwrap();

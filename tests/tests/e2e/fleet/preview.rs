@@ -76,9 +76,15 @@ fn diff_predicts_a_new_policy_its_edits_and_a_teams_own_spread() {
     team.expect_status(&team.name, "Enforcing", json!({"covered": 2}));
     assert_eq!(actions(&predict_and_apply(&team, &edited)), ["Unchanged", "Skip", "Unchanged"]);
 
-    // A pause of one spread outlasts an apply of its policy, and a closure in the policy does not.
+    // A pause and a closure outlast an apply of the policy, unless the closure is in its list of subsets.
     team.plugin("pause deploy/api").unwrap();
     team.plugin(&format!("close spot policy/{}", team.name)).unwrap();
+    team.expect_status(&team.name, "Enforcing", json!({"covered": 2}));
+    assert_eq!(predict_and_apply(&team, &edited)["web"]["reopened"], json!([]));
+    team.plugin(&format!("open spot policy/{}", team.name)).unwrap();
+    let mut template = edited["spec"]["template"].clone();
+    template["subsets"][1]["closed"] = json!(true);
+    team.edit_policy(json!({"template": template}));
     team.expect_status(&team.name, "Enforcing", json!({"covered": 2}));
     assert_eq!(predict_and_apply(&team, &edited)["web"]["reopened"], json!(["spot"]));
     team.expect_status(&team.name, "Enforcing", json!({"covered": 2}));
