@@ -1,5 +1,6 @@
 //! `diff`: what applying some files would do to the cluster. It only reads.
 
+mod closures;
 mod item;
 mod moves;
 
@@ -192,6 +193,9 @@ impl Comparison<'_> {
         manifest: &Manifest,
         present: &LiveNamespace<'_>,
     ) -> anyhow::Result<(Target, Item)> {
+        let live: Option<Value> = self.client.get(&Query::one::<WorkloadSpread>(id)).await?;
+        let object = closures::with_closures(manifest.object.clone(), live.as_ref());
+        let manifest = &Manifest { object, source: manifest.source.clone() };
         let (after, spec): (Spread, _) = (manifest.typed()?, files::spec(manifest)?);
         let target = &after.layout.as_ref().map_err(|wrong| manifest.error(wrong))?.target;
         let workload = match self.files.workload(&id.namespace, target) {
@@ -202,7 +206,6 @@ impl Comparison<'_> {
                 .await
                 .with_context(|| format!("cannot read {target}"))?,
         };
-        let live: Option<Value> = self.client.get(&Query::one::<WorkloadSpread>(id)).await?;
         let live = live.and_then(|live| WorkloadSpreadSpec::deserialize(&live["spec"]).ok());
         let (previous_target, rival) =
             (live.as_ref().and_then(|spec| spec.target_ref.target()), present.in_force(target));

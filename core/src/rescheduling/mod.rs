@@ -15,6 +15,7 @@
 
 mod breaker;
 mod failure;
+mod forecast;
 mod lessons;
 mod pace;
 mod rollout;
@@ -32,6 +33,7 @@ use jiff::SignedDuration;
 pub(crate) use self::failure::SCHEDULER_RETRY;
 use self::{breaker::Breaker, pace::Pace, room::Room};
 pub use self::{
+    forecast::Forecast,
     lessons::Lessons,
     pace::Budget,
     rule::{Abandonment, Cause, Remake},
