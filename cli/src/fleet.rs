@@ -1,5 +1,6 @@
 //! Reading the inputs of a SpreadPolicy's decisions, from the cluster or from files.
 
+pub mod closures;
 pub mod proposal;
 
 use std::{collections::BTreeSet, sync::Arc};
@@ -16,7 +17,7 @@ use spread_core::{
         Candidate, Fleet, Outcome, Prerequisite, Site, SkipReason, SpreadPolicy, StoredPolicy,
     },
     json::object_at,
-    objects::{Kind, Labels, Namespace, Node, Registration, RuntimeClass},
+    objects::{Kind, Labels, Namespace, Node, Registration, RuntimeClass, Target},
     outage::Coverage,
     spread::Spread,
 };
@@ -97,7 +98,14 @@ impl SiteData {
                     let mut manifest = one.object.clone();
                     object_at(&mut manifest, &["metadata"])
                         .insert("namespace".into(), namespace.into());
-                    Candidate::new(kind, manifest)
+                    let mut workload = Candidate::new(kind, manifest)?;
+                    if let Some((resource, name)) = workload.template_source()
+                        && let Some(kind) = Kind::in_group(&resource.group, &resource.kind)
+                        && let Some(source) = files.workload(namespace, &Target { kind, name })
+                    {
+                        workload.take_template(&source.object);
+                    }
+                    Some(workload)
                 })
                 .collect(),
             runtime_classes: files.runtime_classes.clone(),
@@ -150,6 +158,8 @@ impl SiteData {
     ) -> anyhow::Result<()> {
         let given = BTreeSet::from_iter(self.workloads.iter().map(|one| one.target.clone()));
         self.workloads.extend(listed.into_iter().filter(|one| !given.contains(&one.target)));
+        let resolved = client.resolve_templates(namespace, &mut self.workloads).await;
+        resolved.context("cannot read what the workloadRef of a Rollout names")?;
         self.workloads.sort_by(|a, b| a.target.cmp(&b.target));
         let classes = client.runtime_classes(&fleet.runtime_classes(&self.workloads)).await;
         self.runtime_classes.extend(classes.context("cannot read RuntimeClasses")?);

@@ -30,7 +30,6 @@ use crate::{
     rebalancer::is_marked,
     runtime::Queue,
     settings::{Feature, Settings},
-    spread::SharedLessons,
     watches::{self, Change},
 };
 
@@ -58,9 +57,7 @@ impl Controller {
         };
         let context = Arc::new(Context::new(client, network, settings, metrics));
         let (watches, watched) = Default::default();
-        let mut reconcilers = kinds::start(&context, registry);
-        reconcilers.spawn(context.queues.lessons.serve(SharedLessons(context.clone())));
-        Self { _reconcilers: reconcilers, context, watches, watched }
+        Self { _reconcilers: kinds::start(&context, registry), context, watches, watched }
     }
 
     /// Runs for as long as it is polled.

@@ -16,7 +16,7 @@ use crate::{
     namespaces::Namespaces,
     rebalancer::{self, Leftovers, Mover},
     settings::Feature,
-    spread::{self, Abandoned, Followers, OwnCosts, Spreads},
+    spread::{self, Abandoned, Followers, OwnCosts, SharedLessons, Spreads},
 };
 
 /// Also registers their gauges. The reconcilers stop when the result is dropped.
@@ -26,6 +26,7 @@ pub fn start(context: &Arc<Context>, registry: &mut Registry) -> JoinSet<()> {
     tasks.spawn(queues.spreads.serve(Spreads(context.clone())));
     tasks.spawn(queues.namespaces.serve(Namespaces(context.clone())));
     tasks.spawn(queues.abandoned.serve(Abandoned(context.clone())));
+    tasks.spawn(queues.lessons.serve(SharedLessons(context.clone())));
     tasks.spawn(queues.own_costs.serve(OwnCosts(context.clone())));
     tasks.spawn(queues.followers.serve(Followers(context.clone())));
     tasks.spawn(queues.leftovers.serve(Leftovers(context.clone(), moves.clone())));

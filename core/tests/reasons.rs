@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs};
 use spread_core::{
     api::{
         BlockedReason, HasNodesReason, OverflowReason, ProbeReason, SchedulableReason,
-        SubsetNodesReason,
+        SharedReason, SubsetNodesReason,
     },
     condition::{Reason, Unreconciled},
     config_sync::{RestartReason, SyncReason},
@@ -50,6 +50,7 @@ fn the_list_of_reasons_is_the_one_that_the_enums_generate() {
     let of_subsets = [
         add::<SchedulableReason>,
         add::<ProbeReason>,
+        add::<SharedReason>,
         add::<HasNodesReason>,
         add::<SubsetNodesReason>,
         add::<OverflowReason>,

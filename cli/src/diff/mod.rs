@@ -1,6 +1,5 @@
 //! `diff`: what applying some files would do to the cluster. It only reads.
 
-mod closures;
 mod item;
 mod moves;
 
@@ -140,7 +139,7 @@ impl Comparison<'_> {
         let mut rulings = Vec::from_iter(&plan.rulings);
         rulings.sort_by_key(|ruling| !matches!(changes.get(&ruling.workload.target), Some(Change::Create(by, _) | Change::Update(by, ..)) if by.name == ruling.policy.name));
         for ruling in rulings {
-            let (policy, target) = (ruling.policy, &ruling.workload.target);
+            let (policy, target) = (&ruling.policy, &ruling.workload.target);
             let is_given = files.policies().any(|one| one.text("/metadata/name") == policy.name);
             let action = match (&ruling.outcome, changes.get(target)) {
                 _ if items.contains_key(target) => continue,
@@ -194,7 +193,7 @@ impl Comparison<'_> {
         present: &LiveNamespace<'_>,
     ) -> anyhow::Result<(Target, Item)> {
         let live: Option<Value> = self.client.get(&Query::one::<WorkloadSpread>(id)).await?;
-        let object = closures::with_closures(manifest.object.clone(), live.as_ref());
+        let object = fleet::closures::with_closures(manifest.object.clone(), live.as_ref());
         let manifest = &Manifest { object, source: manifest.source.clone() };
         let (after, spec): (Spread, _) = (manifest.typed()?, files::spec(manifest)?);
         let target = &after.layout.as_ref().map_err(|wrong| manifest.error(wrong))?.target;

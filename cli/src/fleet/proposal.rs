@@ -6,7 +6,7 @@ use anyhow::Context;
 use k8s_openapi::api::core::v1 as core;
 use serde_json::json;
 use spread_core::{
-    fleet::{Fleet, StoredPolicy},
+    fleet::{Fleet, SpreadPolicy, StoredPolicy},
     objects::{Id, Labels, Namespace, Node, Registration},
     outage::Coverage,
 };
@@ -28,7 +28,9 @@ pub async fn fleets(
     let mut all = installed.unwrap_or_default();
     let before = Fleet::new(&all);
     for Manifest { object, source } in files.policies() {
-        let mut object = object.clone();
+        let name = object["metadata"]["name"].as_str().unwrap_or_default();
+        let live = client.get(&Query::all::<SpreadPolicy>("").named(name)).await.ok().flatten();
+        let mut object = super::closures::with_closures(object.clone(), live.as_ref());
         let old = all.extract_if(.., |one| object["metadata"]["name"] == one.id.name).next();
         let old = old.and_then(|old| old.policy);
         object["metadata"]["uid"] = json!(old.as_ref().map_or("", |old| &old.uid));

@@ -215,7 +215,12 @@ pub fn fallen_back(layout: &Layout, revision: &Revision<'_>) -> Vec<(usize, usiz
         (pods.len() as u64).min(wanted + placed as u64)
     });
     let held: Vec<_> = held.collect();
-    openings::fallen_back(&layout.for_pods(revision.uninterruptible), &held, &revision.wanted, |_| true)
+    openings::fallen_back(
+        &layout.for_pods(revision.uninterruptible),
+        &held,
+        &revision.wanted,
+        |_| true,
+    )
 }
 
 /// How many pods their volumes pin: a restart would bring them into shape, if their volumes could
