@@ -8,10 +8,10 @@ use serde_json::Value;
 use spread_core::{
     api::WorkloadSpreadSpec,
     config_sync::{self, Config, ConfigSyncSpec},
-    fleet::SpreadPolicy,
+    fleet::{SpreadPolicy, short_runs_warning},
     kinds,
     objects::Id,
-    spread::{Violation, Violations},
+    spread::{Layout, Violation, Violations},
     validation::{self, Findings},
 };
 use spread_shared::{
@@ -249,5 +249,9 @@ fn check_spread(
         ..validation::Context::default()
     };
     let errors = validation::check(ours, context);
-    Findings { errors, warnings: validation::warnings(ours, context) }
+    let mut warnings = validation::warnings(ours, context);
+    if let Some((layout, workload)) = Layout::new(ours.clone()).ok().zip(context.workload) {
+        warnings.0.extend(short_runs_warning(&layout, workload));
+    }
+    Findings { errors, warnings }
 }

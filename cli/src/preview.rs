@@ -20,7 +20,7 @@ pub struct Preview {
     /// The spreads that the policy would generate. If it covers no workload in the files, this has
     /// one spread for a placeholder workload.
     pub spreads: Vec<Spread>,
-    /// A warning for each workload that the policy would skip.
+    /// A warning for each workload that the policy would skip, and for each notice.
     pub warnings: Violations,
 }
 
@@ -45,15 +45,29 @@ impl Preview {
             let has_labels = files.namespace_labels(namespace).is_some();
             let fleet = if has_labels { &as_written } else { &in_any_namespace };
             let surroundings = SiteData::in_files(files, namespace, fleet);
-            let rulings = surroundings.site(nodes).plan(fleet, &surroundings.workloads).rulings;
+            let site = surroundings.site(nodes);
+            let rulings = site.plan(fleet, &surroundings.workloads).rulings;
+            if let Some(notice) =
+                fleet.all().find(|one| one.name == name).and_then(|one| site.notice(one))
+            {
+                preview.warnings.add(
+                    "spec.namespaceSelector",
+                    format!("Namespace {namespace}: {}", notice.message),
+                );
+            }
             for ruling in rulings.iter().filter(|ruling| ruling.policy.name == name) {
                 let target = &ruling.workload.target;
+                let (kind, id) = (target.kind.name(), Id::new(namespace, &target.name));
+                for notice in &ruling.notices {
+                    preview
+                        .warnings
+                        .add("spec.workloads", format!("{kind} {id}: {}", notice.message));
+                }
                 match &ruling.outcome {
                     Outcome::Covered => preview
                         .spreads
                         .extend(spread(ruling.policy.manifest(namespace, target, None))),
                     Outcome::Skipped(why, _) => {
-                        let (kind, id) = (target.kind.name(), Id::new(namespace, &target.name));
                         preview
                             .warnings
                             .add("spec.workloads", format!("skips {kind} {id}: {}", why.message));

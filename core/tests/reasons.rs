@@ -9,7 +9,7 @@ use spread_core::{
     },
     condition::{Reason, Unreconciled},
     config_sync::{RestartReason, SyncReason},
-    fleet::{PolicyReason, SkipReason, WriteReason},
+    fleet::{NoticeReason, PolicyReason, SkipReason, WriteReason},
     grid::GridReason,
     rebalancer::RebalancerReason,
     status::{BalanceReason, NodesReason, SpreadReason},
@@ -56,8 +56,13 @@ fn the_list_of_reasons_is_the_one_that_the_enums_generate() {
         add::<OverflowReason>,
         add::<BlockedReason>,
     ];
-    let of_policies =
-        [add::<Unreconciled>, add::<PolicyReason>, add::<SkipReason>, add::<WriteReason>];
+    let of_policies = [
+        add::<Unreconciled>,
+        add::<PolicyReason>,
+        add::<SkipReason>,
+        add::<WriteReason>,
+        add::<NoticeReason>,
+    ];
     let page = [
         INTRODUCTION.into(),
         section("WorkloadSpread", &[add::<SpreadReason>, add::<BalanceReason>, add::<NodesReason>]),
