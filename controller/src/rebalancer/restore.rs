@@ -8,7 +8,7 @@ use spread_core::{
     clock::Clock,
     drain::{Drain, DrainPhase},
     objects::Nodes,
-    placement::{Fit, TemplateFit},
+    placement::{Fit, TemplateFit, balance::Domains},
     rebalancer::{
         Intent, Ready, SpreadSnapshot, Zones,
         restore::{Missing, Next, Observed, Wave, may_request_node},
@@ -54,8 +54,18 @@ impl Reconcile<'_> {
         } else {
             Zones::default()
         };
+        let domains = Domains::new(layout, template, nodes);
         let observed = &Observed {
-            snapshot: SpreadSnapshot { spread, layout, target, survey, pods, has_node, zones },
+            snapshot: SpreadSnapshot {
+                spread,
+                layout,
+                target,
+                survey,
+                pods,
+                has_node,
+                zones,
+                domains: domains.as_ref(),
+            },
             template,
             fits,
             may_request_node: &may_request_node(self.step.spec, layout, fits),

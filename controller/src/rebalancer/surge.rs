@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::future::join_all;
 use spread_core::{
     drain::Drain,
-    objects::{Kind, Nodes, Pod, Replacement, Target, Workload},
+    objects::{Kind, Nodes, Pod, Target, Workload},
     placement::PodChange,
     rebalancer::{
         SpreadSnapshot,
@@ -76,14 +76,8 @@ impl Reconcile<'_> {
         }
         let (scope, namespace) = (self.scope, &self.scope.id.namespace);
         let Some(set) = scope.cluster().manifest(namespace, set).await? else { return Ok(()) };
-        let send = async |Create { old, name, mark }: &Create<'_>| {
-            let mut template = set["spec"]["template"].clone();
-            let is_pinned = snapshot.zones.restrict(old, &mut template);
-            let pod = Replacement { is_pinned, ..mark.clone() }.manifest(
-                name,
-                &template,
-                snapshot.target,
-            );
+        let send = async |create: &Create<'_>| {
+            let pod = create.manifest(set["spec"]["template"].clone(), snapshot);
             // A create that a quota refuses would leave a record in the ledger, which takes up a slot
             // for a while. A dry run leaves none.
             scope.cluster().try_pod(namespace, &pod).await?;

@@ -25,8 +25,8 @@ pub struct Replacement {
     /// The subsets that admission is to pass over, as if they were closed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub avoids: Vec<String>,
-    /// Whether the replacement is kept out of some zones. If it then finds no node, that says nothing
-    /// about its subset.
+    /// Whether the replacement is meant for only some zones. If it finds no node, its subset is not
+    /// closed for that.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_pinned: bool,
     /// The UID of the Deployment that controls the replacement. `None` once the replacement has joined.

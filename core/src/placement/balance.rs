@@ -12,6 +12,12 @@
 //! A *rank* is a position in the scale-in order. The sequence fixes which subset each rank belongs
 //! to. We are free to choose which of a subset's pods gets which of the subset's ranks, and that
 //! choice decides the order in which zones and nodes lose pods.
+//!
+//! [`Domains`] says whether the pods that are running could be more even, and which should move.
+
+mod domains;
+#[cfg(test)]
+pub(crate) mod testing;
 
 use std::{
     cmp::Reverse,
@@ -22,6 +28,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube_core::{Expression, Selector, SelectorExt};
 use serde_json::{Value, json};
 
+pub use self::domains::Domains;
+pub(crate) use self::domains::Shift;
 use super::{inject::append, ownership::labels_of};
 use crate::{
     api::{BalanceAcross, marks},
@@ -39,9 +47,10 @@ const NODE_SKEW: i32 = 3;
 /// The weight of our anti-affinity. It matters only relative to other preferred terms, so a
 /// template's term with the usual weight of 100 wins.
 const WEIGHT: i32 = 10;
-/// With more domains than this, ranks are not evened out over domains, because the work grows with
-/// their number. If the domains are single nodes, a ReplicaSet evens out a scale-in by itself.
-const MAX_DOMAINS: usize = 100;
+/// With more domains than this, neither ranks nor running pods are evened out over them, because the
+/// work grows with their number. If the domains are single nodes, a ReplicaSet evens out a scale-in by
+/// itself.
+pub(super) const MAX_DOMAINS: usize = 100;
 /// How often [`Ranks::improve`] runs. The first round usually finds an order that later rounds
 /// leave unchanged.
 const ROUNDS: usize = 4;
@@ -112,11 +121,18 @@ fn has_constraint(pod: &Value, key: &str, when: &str) -> bool {
         .any(|own| own["topologyKey"] == key && own["whenUnsatisfiable"] == when)
 }
 
-/// How many of these pods each domain has, as in `zone-a=3 zone-b=2`.
-pub fn summary<'a>(domains: impl Iterator<Item = &'a str>) -> String {
+/// How many pods each domain has, as in `zone-a=3 zone-b=2 zone-c=0`. `landed` has each pod's domain.
+/// The `usable` domains are listed even if they are empty, unless they are too many to show.
+pub fn summary<'a>(
+    landed: impl Iterator<Item = &'a str>,
+    usable: impl IntoIterator<Item = &'a str>,
+) -> String {
     const MAX_SHOWN: usize = 12;
-    let mut counts = BTreeMap::<_, u64>::new();
-    domains.for_each(|domain| *counts.entry(domain).or_default() += 1);
+    let mut counts: BTreeMap<_, u64> = usable.into_iter().map(|domain| (domain, 0)).collect();
+    landed.for_each(|domain| *counts.entry(domain).or_default() += 1);
+    if counts.len() > MAX_SHOWN {
+        counts.retain(|_, pods| *pods > 0);
+    }
     let shown = counts.iter().take(MAX_SHOWN).map(|(domain, pods)| format!("{domain}={pods}"));
     let more = (counts.len() > MAX_SHOWN).then(|| format!("+{} more", counts.len() - MAX_SHOWN));
     shown.chain(more).collect::<Vec<_>>().join(" ")
@@ -347,6 +363,12 @@ mod tests {
         for settled in ["xyzxyx", "xyzx", "zyxxyz"] {
             assert_eq!(nodes(settled), settled);
         }
+    }
+
+    #[test]
+    fn the_summary_lists_empty_domains_unless_they_would_crowd_out_the_others() {
+        assert_eq!(summary(["b", "b", "c"].into_iter(), ["a", "b", "a"]), "a=0 b=2 c=1");
+        assert_eq!(summary(["z"].into_iter(), "a b c d e f g h i j k l".split(' ')), "z=1");
     }
 
     #[test]

@@ -166,6 +166,9 @@ pub struct RebalancerStatus {
     pub setbacks: Option<i32>,
     /// Why the last such move did no good.
     pub last_setback: Option<String>,
+    /// How many moves in a row started a replacement to even out the domains of balanceAcross, and did no good. After eight,
+    /// no more start until a domain that lacks pods gets another node, or the spread is edited.
+    pub domain_setbacks: Option<i32>,
     /// When the next move may start, after a move that did no good.
     pub not_before: Option<Time>,
     /// The workload's size when the last surge began, if its HorizontalPodAutoscaler might count that surge's extra pod.
@@ -252,6 +255,8 @@ pub struct SurgeMove {
     pub from: Option<String>,
     /// The subset of the replacement, or empty if that is not yet known.
     pub to: String,
+    /// The domain of balanceAcross that the replacement prefers, if the move is to even out those domains.
+    pub to_domain: Option<String>,
     /// Waiting until the replacement is available, and then Leaving while the old pod is drained and removed. TakingBack if
     /// the move was given up.
     pub phase: SurgePhase,

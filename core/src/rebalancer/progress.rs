@@ -116,7 +116,26 @@ impl RebalancerStatus {
     /// do with the moves so far.
     pub(crate) fn start_afresh(&mut self) {
         (self.setbacks, self.not_before, self.streak, self.ready_before) = (None, None, None, None);
-        (self.last_setback, self.autoscaled_size) = (None, None);
+        (self.last_setback, self.domain_setbacks, self.autoscaled_size) = (None, None, None);
+    }
+
+    /// Counts a surge's move that has ended, and that was no evacuation.
+    pub(super) fn end_surge(
+        &mut self,
+        spec: &RebalancerSpec,
+        one: &SurgeMove,
+        ending: Ending<'_>,
+        now: Timestamp,
+    ) -> Event {
+        match ending {
+            _ if one.to_domain.is_none() => {}
+            Ending::Moved => self.domain_setbacks = None,
+            Ending::Setback(_) if one.is_created && self.not_before.is_none() => {
+                self.domain_setbacks = Some(self.domain_setbacks.unwrap_or(0).saturating_add(1))
+            }
+            Ending::Setback(_) | Ending::Withdrawn => {}
+        }
+        self.end(spec, &one.describe(), ending, now)
     }
 
     /// Counts a move that has ended. Several setbacks of one wave count as one.
@@ -181,7 +200,15 @@ impl Surge {
 
 impl SurgeMove {
     pub fn describe(&self) -> String {
-        route(&self.pod, self.from.as_deref(), &self.to)
+        match self.domain() {
+            Some(domain) => format!("{} within {} to {domain}", self.pod, self.to),
+            None => route(&self.pod, self.from.as_deref(), &self.to),
+        }
+    }
+
+    /// The domain that the move is to bring a pod to. If the move has become an evacuation, any will do.
+    pub(super) fn domain(&self) -> Option<&str> {
+        self.to_domain.as_deref().filter(|_| !self.evacuates)
     }
 
     /// How a move has ended that did not remove its pod.

@@ -62,7 +62,8 @@ reasons! {
         HookFailed,
         /// A drain has outlasted the hook's timeout. The pod is kept, and the hook is called again.
         DrainTimedOut,
-        /// The pods that are out of place may not be moved. The message says why, and names them.
+        /// The pods that are out of place may not be moved, or moves to another zone keep doing no good.
+        /// The message says why.
         PodsLeftAlone,
         /// The workload cannot have an extra pod. Change what the message names, or use the strategy
         /// `Evict` without `evacuate`.

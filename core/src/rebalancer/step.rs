@@ -42,6 +42,8 @@ pub struct Memory {
     pub(super) pacing: Pacing,
     /// Set during a backoff, so that a change which is worth another try can end the backoff.
     pub(super) destinations: Option<Destinations>,
+    /// The same for the moves between domains, and also set once those have been given up.
+    pub(super) usable_nodes: Option<Destinations>,
     pub(super) creates: Creates,
 }
 
@@ -167,8 +169,8 @@ impl<'a, C: Clock> Step<'a, C> {
     }
 
     /// Reports the start of a move, and asks for the reconcile that acts on it.
-    pub(super) fn announce(&mut self, drain: &Drain) {
-        self.events.push(Event::normal("MoveStarted", format!("Moving {}", describe(drain))));
+    pub(super) fn announce(&mut self, what: &str) {
+        self.events.push(Event::normal("MoveStarted", format!("Moving {what}")));
         self.clock.requeue_now();
         self.is_calling_hook = true;
     }

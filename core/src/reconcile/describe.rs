@@ -10,9 +10,13 @@ use crate::{
     clock::Alarm,
     condition::{AnyVerdict, Verdict},
     event::Event,
-    placement::{Fit, Revision, Survey, balance, openings},
+    placement::{
+        Fit, Revision, Survey,
+        balance::{self, Domains},
+        openings,
+    },
     spread::Spread,
-    status::{BalanceReason, SpreadReason, conditions, health},
+    status::{BalanceReason, SpreadReason, conditions, evenness, health},
 };
 
 /// What the step has found out so far.
@@ -39,7 +43,15 @@ pub(super) fn describe(
     let closures = openings::closures(layout, status);
     let takes_pods = |i: usize| fits[i] == Fit::Fits && !closures[i];
     let balanced = conditions::balanced(layout, survey, is_down, takes_pods, pinned);
-    let balanced = conditions::with_ranks(balanced, outdated_costs);
+    let mut balanced = conditions::with_ranks(balanced, outdated_costs);
+    status.domains = None;
+    if let Some(across) = Domains::new(layout, &observed.target.template, nodes) {
+        let pods = survey.revisions.iter().flat_map(Revision::pods);
+        let landed = pods.filter_map(|pod| domains.get(pod.node.as_deref()?).copied());
+        let summary = balance::summary(landed, across.in_reach(survey));
+        balanced = evenness::amend(balanced, &across, survey, &summary);
+        status.domains = Some(summary);
+    }
     let scheduling =
         conditions::scheduling(layout, survey, fits, &memory.rescheduling.waits, node_wait, alarm);
 
@@ -65,9 +77,6 @@ pub(super) fn describe(
     set_conditions(spread, status, &verdicts, alarm.now);
 
     health::summarise(status, layout, survey);
-    let pods = survey.revisions.iter().flat_map(Revision::pods);
-    let landed = pods.filter_map(|pod| domains.get(pod.node.as_deref()?).copied());
-    status.domains = layout.balance.as_ref().map(|_| balance::summary(landed));
     status.volume_held_pods = Some(to_i32(pinned));
     let fallen_back = survey.revisions.iter().flat_map(|one| conditions::fallen_back(layout, one));
     status.fallen_back_pods =

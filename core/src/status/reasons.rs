@@ -92,6 +92,9 @@ reasons! {
         /// Pods are in another subset than the shape has them in. The message says whether deleting
         /// them would help.
         ShapeDrifted,
+        /// Under `balanceAcross`, two zones or other domains differ by more than `maxSkew` pods, and the
+        /// emptier has a usable node for a pod of the fuller. Add a Rebalancer, or restart the workload.
+        DomainsUneven,
     }
 }
 

@@ -2,9 +2,10 @@
 //!
 //! In a large cluster nodes come and go all the time, and few of those changes concern a given
 //! spread. For each subset we remember one *example node* that admits the subset's pods. As long as
-//! that node is unchanged, the subset is known to have a node, whatever happens to the others.
+//! that node is unchanged, the subset is known to have a node, whatever happens to the others. Under
+//! `balanceAcross` the same is done for each of the subset's domains.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Needs, TemplateFit, clause::Clause};
 use crate::{objects::Node, spread::stable_hash};
@@ -25,6 +26,21 @@ pub struct NodeInterest {
     /// The labels whose values a `minDomains` counts.
     domain_keys: Vec<String>,
     lacks_domains: bool,
+    /// Under `balanceAcross`, the domains that are known to have a node for a subset.
+    balanced: Vec<KnownDomains>,
+}
+
+struct KnownDomains {
+    template: Arc<TemplateFit>,
+    subset: usize,
+    names: Vec<String>,
+}
+
+impl KnownDomains {
+    fn are_extended_by(&self, node: &Node) -> bool {
+        let domain = self.template.domain(self.subset, node);
+        domain.is_some_and(|domain| self.names.iter().all(|known| known != domain))
+    }
 }
 
 /// A node before and after a change. `old` is `None` if the node was added, and `new` is `None` if
@@ -50,7 +66,7 @@ impl NodeInterest {
     /// does not wake every spread.
     pub fn renew<'a, 'b>(
         &mut self,
-        (template, awaited): (&TemplateFit, &BTreeSet<usize>),
+        (template, awaited): (&Arc<TemplateFit>, &BTreeSet<usize>),
         hosts: impl Iterator<Item = &'b str>,
         (nodes, node): (impl Iterator<Item = &'a Node> + Clone, impl Fn(&str) -> Option<&'a Node>),
         seed: u64,
@@ -73,10 +89,31 @@ impl NodeInterest {
             }
             self.example_nodes.push(example);
         }
-        let example_nodes = self.example_nodes.iter().flatten().map(|name| stable_hash(name));
+        let of_domains = self.note_domains(template, nodes, seed);
+        let example_nodes = self.example_nodes.iter().flatten().chain(of_domains);
+        let example_nodes = example_nodes.map(|name| stable_hash(name));
         let watched: BTreeSet<_> = hosts.map(stable_hash).chain(example_nodes).collect();
         self.watched = watched.into_iter().collect();
         self.awaited = awaited.iter().map(|subset| template.needs[*subset].clone()).collect();
+    }
+
+    /// Notes each subset's domains of `balanceAcross`, and returns the names of their example nodes.
+    fn note_domains<'a>(
+        &mut self,
+        template: &Arc<TemplateFit>,
+        nodes: impl Iterator<Item = &'a Node> + Clone,
+        seed: u64,
+    ) -> Vec<&'a String> {
+        let start = seed.checked_rem(nodes.clone().count() as u64).unwrap_or(0) as usize;
+        let rotated = nodes.clone().skip(start).chain(nodes.take(start));
+        let mut examples = Vec::new();
+        for subset in 0..template.needs.len() {
+            let Some(found) = template.domains(subset, rotated.clone()) else { continue };
+            examples.extend(found.values().map(|&node| &node.id.name));
+            let names = found.into_keys().map(String::from).collect();
+            self.balanced.push(KnownDomains { template: template.clone(), subset, names });
+        }
+        examples
     }
 
     pub fn is_touched_by(&self, change: &NodeChange<'_>) -> bool {
@@ -97,6 +134,9 @@ impl NodeInterest {
         self.watched.binary_search(&change.name).is_ok()
             || self.unmet.iter().any(|clauses| meets(clauses))
             || self.awaited.iter().any(differs)
+            || change
+                .new
+                .is_some_and(|new| self.balanced.iter().any(|one| one.are_extended_by(new)))
             || (self.domain_keys.iter().any(has_domain)
                 && (self.lacks_domains || change.old.is_some_and(may_lose)))
     }
@@ -117,17 +157,17 @@ mod tests {
 
     type Nodes = BTreeMap<String, Node>;
 
-    fn template(spec: Value) -> TemplateFit {
+    fn template(spec: Value, balance: Value) -> Arc<TemplateFit> {
         let subset = |pool| {
             let term =
                 json!({"matchExpressions": [{"key": "pool", "operator": "In", "values": [pool]}]});
             json!({"name": pool, "requiredNodeSelectorTerm": term})
         };
         let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"});
-        let spread = json!({"targetRef": target, "subsets": (["0", "1"].map(subset))});
+        let spread = json!({"targetRef": target, "balanceAcross": balance, "subsets": (["0", "1"].map(subset))});
         let layout = Layout::new(from_value(spread).unwrap()).unwrap();
         let pod = json!({"metadata": {"labels": {"app": "web"}}, "spec": spec});
-        TemplateFit::new(&layout, &pod, UnplacedPod::new(&pod), &[])
+        Arc::new(TemplateFit::new(&layout, &pod, UnplacedPod::new(&pod), &[]))
     }
 
     fn node(name: u32, (pool, zone, taint): (u8, u8, usize)) -> Node {
@@ -135,10 +175,11 @@ mod tests {
         let key = ["node.kubernetes.io/not-ready", "dedicated"].get(taint);
         let taints = Vec::from_iter(key.map(|key| json!({"key": key, "effect": "NoSchedule"})));
         let metadata = json!({"name": name.to_string(), "labels": labels});
-        from_value(json!({"metadata": metadata, "spec": {"taints": taints}})).unwrap()
+        let node = from_value(json!({"metadata": metadata, "spec": {"taints": taints}}));
+        Node { usable: taint != 0, ..node.unwrap() }
     }
 
-    fn interest(template: &TemplateFit, awaited: &[usize], nodes: &Nodes) -> NodeInterest {
+    fn interest(template: &Arc<TemplateFit>, awaited: &[usize], nodes: &Nodes) -> NodeInterest {
         let (mut interest, awaited) = (NodeInterest::default(), awaited.iter().copied().collect());
         let nodes = (nodes.values(), |name: &str| nodes.get(name));
         interest.renew((template, &awaited), ["7"].into_iter(), nodes, 0);
@@ -147,7 +188,7 @@ mod tests {
 
     #[test]
     fn a_joining_node_touches_only_a_spread_that_waits_for_it() {
-        let template = template(json!({}));
+        let template = template(json!({}), Value::Null);
         let touched = |pools: &[u8], awaited: &[usize], (name, pool)| {
             let nodes = pools.iter().map(|pool| node((*pool).into(), (*pool, 0, 2)));
             let nodes = nodes.map(|node| (node.id.name.clone(), node)).collect();
@@ -159,31 +200,48 @@ mod tests {
         assert!(!touched(&[0, 1], &[1], (9, 0)) && touched(&[0, 1], &[1], (9, 1)));
     }
 
+    #[test]
+    fn under_balance_across_a_joining_node_matters_only_as_the_first_of_its_domain() {
+        let template = template(json!({}), json!({"topologyKey": "zone"}));
+        let nodes = [node(0, (0, 0, 2)), node(1, (1, 0, 2)), node(2, (1, 1, 2))];
+        let interest =
+            interest(&template, &[], &nodes.map(|one| (one.id.name.clone(), one)).into());
+        let touches = |state| interest.is_touched_by(&NodeChange::new(None, Some(&node(9, state))));
+        let (first, second, tainted) = ((0, 1, 2), (1, 1, 2), (0, 1, 1));
+        assert_eq!([first, second, tainted].map(touches), [true, false, false]);
+    }
+
     proptest! {
         #[test]
-        fn no_fit_changes_unnoticed(
+        fn no_fit_and_no_domain_changes_unnoticed(
             changes in prop::collection::vec((0..5u32, prop::option::of((0..3u8, 0..2u8, 0..4usize))), 1..30),
             variant in 0..3usize,
+            is_balanced: bool,
         ) {
             let constraint = json!({
                 "topologyKey": "zone", "maxSkew": 1, "minDomains": 2, "nodeTaintsPolicy": "Honor",
                 "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {"app": "web"}},
             });
             let specs = [json!({}), json!({"nodeSelector": {"zone": "1"}}), json!({"topologySpreadConstraints": [constraint]})];
-            let (template, mut nodes) = (template(specs[variant].clone()), Nodes::new());
+            let balance = json!(is_balanced.then(|| json!({"topologyKey": "zone"})));
+            let (template, mut nodes) = (template(specs[variant].clone(), balance), Nodes::new());
             // The words for a subset that no node matches may lag while the cluster shrinks.
             let fits = |nodes: &Nodes| Vec::from_iter(template.fits(nodes.values()).into_iter().map(|fit| match fit {
                 Fit::NoNodeYet { are_down: false, .. } => None,
                 fit => Some(fit),
             }));
-            let (mut known, mut interest_now) = (fits(&nodes), interest(&template, &[], &nodes));
+            let domains = |nodes: &Nodes| [0, 1].map(|subset| {
+                Vec::from_iter(template.domains(subset, nodes.values()).unwrap_or_default().into_keys().map(String::from))
+            });
+            let read = |nodes: &Nodes| (fits(nodes), domains(nodes));
+            let (mut known, mut interest_now) = (read(&nodes), interest(&template, &[], &nodes));
             for (name, state) in changes {
                 let old = nodes.remove(&name.to_string());
                 nodes.extend(state.map(|state| (name.to_string(), node(name, state))));
                 if interest_now.is_touched_by(&NodeChange::new(old.as_ref(), nodes.get(&name.to_string()))) {
-                    (known, interest_now) = (fits(&nodes), interest(&template, &[], &nodes));
+                    (known, interest_now) = (read(&nodes), interest(&template, &[], &nodes));
                 }
-                prop_assert_eq!(&known, &fits(&nodes));
+                prop_assert_eq!(&known, &read(&nodes));
             }
         }
     }

@@ -1,6 +1,6 @@
 //! What a target's template asks of a node in each subset, before there is any pod.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use jiff::SignedDuration;
 use serde_json::Value;
@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{Barriers, Fit, Needs, Requests, UnplacedPod};
 use crate::{
     objects::{Claim, Node},
+    placement::balance::MAX_DOMAINS,
     spread::{Layout, stable_hash},
 };
 
@@ -26,6 +27,8 @@ pub struct TemplateFit {
     /// What a pod needs if it is in no subset.
     unplaced_needs: Needs,
     unplaced_requests: Requests,
+    /// The `topologyKey` of the spread's `balanceAcross`.
+    balance_key: Option<String>,
     /// The barriers of a pod without volumes.
     pub barriers: Barriers,
     /// Whether this value can change while the template stays the same, because it depends on a
@@ -46,6 +49,7 @@ impl TemplateFit {
             unplaced_needs: pod.needs(None).with_volumes(claims),
             unplaced_requests: Requests::of(template, None),
             needs: layout.subsets.iter().map(needs).collect(),
+            balance_key: layout.balance.as_ref().map(|balance| balance.topology_key.clone()),
             barriers: pod.barriers(layout, &[], [].iter()),
             can_change: !pod.runtime_classes(layout).is_empty()
                 || claims.iter().any(|claim| !claim.is_bound),
@@ -73,6 +77,33 @@ impl TemplateFit {
             None => (&self.unplaced_needs, &self.unplaced_requests),
         };
         needs.admits(node) && requests.lacking_on(node).is_none()
+    }
+
+    /// The node's domain of `balanceAcross`, if the node is in service and would take a pod of the subset.
+    pub(crate) fn domain<'a>(&self, subset: usize, node: &'a Node) -> Option<&'a str> {
+        let domain = node.labels.get(self.balance_key.as_ref()?)?;
+        (node.is_in_service(&[]) && self.would_take(Some(subset), node)).then_some(domain.as_str())
+    }
+
+    /// Each [`domain`](Self::domain) of a subset, with the first of the nodes that gives it. `None`
+    /// without `balanceAcross`, or if the domains are too many to even out.
+    pub(crate) fn domains<'a>(
+        &self,
+        subset: usize,
+        nodes: impl Iterator<Item = &'a Node>,
+    ) -> Option<BTreeMap<&'a str, &'a Node>> {
+        let (key, mut found) = (self.balance_key.as_ref()?, BTreeMap::new());
+        for node in nodes {
+            // Most nodes are in a domain that has been found, which saves checking their fit.
+            let is_known = node.labels.get(key).is_some_and(|name| found.contains_key(&**name));
+            if !is_known && let Some(domain) = self.domain(subset, node) {
+                found.insert(domain, node);
+            }
+            if found.len() > MAX_DOMAINS {
+                return None;
+            }
+        }
+        Some(found)
     }
 
     /// What a pod needs that is in no subset.

@@ -20,7 +20,7 @@ use super::{
     RebalancerReason::{
         Completed, DestinationUnavailable, SourceManaged, TargetNotFound, WorkloadChanging,
     },
-    Step, moving,
+    Step, describe, moving,
     pacing::Calm,
 };
 use crate::{
@@ -158,7 +158,7 @@ impl<C: Clock> Step<'_, C> {
             to: Some(to.target.name.clone()),
             ..Drain::new(pod, DrainPhase::Draining, self.now)
         };
-        self.announce(&drain);
+        self.announce(&describe(&drain));
         self.continue_handover(drain)
     }
 

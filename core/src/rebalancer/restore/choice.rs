@@ -4,7 +4,7 @@ use super::Mobility;
 use crate::{
     condition::name_list,
     objects::{Pod, Workload},
-    placement::{Barriers, Openings, Revision, Survey, cost, openings},
+    placement::{Barriers, Openings, Revision, Survey, balance::Domains, cost, openings},
     rebalancer::{Ready, RebalancerReason::*, Zones, settling, zones::Outlook},
     spread::{Layout, Spread},
 };
@@ -21,13 +21,17 @@ pub struct SpreadSnapshot<'a, 'pod> {
     /// By subset, whether the scheduler has a node for it, room permitting.
     pub has_node: &'a [bool],
     pub zones: &'a Zones<'a>,
+    /// `None` without `balanceAcross`.
+    pub domains: Option<&'a Domains<'a>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Move<'pod> {
     pub pod: &'pod Pod,
     pub from: Option<usize>,
     pub to: usize,
+    /// Set if the pod stays in its subset, and moves to even out the domains.
+    pub to_domain: Option<String>,
 }
 
 /// What a choice of moves depends on, apart from the workload. The default is for a single eviction.
@@ -65,7 +69,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
     }
 
     /// Why the workload is not calm enough for a move, if it is not.
-    fn instability(&self, terms: Terms<'_>) -> Option<Ready> {
+    pub(super) fn instability(&self, terms: Terms<'_>) -> Option<Ready> {
         if self.layout.is_paused {
             return Some(Ready::yes(SpreadPaused, "Waiting for the spread to be resumed"));
         }
@@ -118,7 +122,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         self.pods.iter().copied().filter(is_out)
     }
 
-    fn awaiting(&self, except: &[&str]) -> Ready {
+    pub(super) fn awaiting(&self, except: &[&str]) -> Ready {
         let names = name_list(self.unavailable(except).map(|pod| pod.id.name.as_str()));
         Ready::yes(PodsUnavailable, format!("Waiting for pods to be ready or gone: {names}"))
     }
@@ -180,7 +184,8 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
                 // One pending pod is enough to ask an autoscaler for a node, and a closed subset takes
                 // only one probe. So such a move is made alone.
                 Ok(to) if self.needs_node(pod, to) || closures[to] => {
-                    return Ok(if moves.is_empty() { vec![Move { pod, from, to }] } else { moves });
+                    let alone = Move { pod, from, to, to_domain: None };
+                    return Ok(if moves.is_empty() { vec![alone] } else { moves });
                 }
                 Ok(to) => {
                     if let Some(subset) = overfull {
@@ -188,7 +193,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
                     }
                     staying[to] += 1;
                     counts = staying;
-                    moves.push(Move { pod, from, to });
+                    moves.push(Move { pod, from, to, to_domain: None });
                 }
                 Err(why) => obstacle = Some(why),
             }

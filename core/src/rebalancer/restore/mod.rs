@@ -1,6 +1,7 @@
-//! Restoring a spread's shape, in waves of moves.
+//! Restoring a spread's shape and evening out its domains, in waves of moves.
 
 mod choice;
+mod domains;
 mod eviction;
 mod mobility;
 #[cfg(test)]
@@ -78,7 +79,7 @@ pub enum Next<'pod> {
 /// Where replacements could go when a move last did no good.
 pub(super) struct Destinations {
     spread_generation: i64,
-    /// The names of the nodes that fit a subset which lacks pods.
+    /// The names of the nodes that could take a replacement.
     nodes: HashSet<String>,
 }
 
@@ -100,7 +101,10 @@ impl<C: Clock> Step<'_, C> {
     pub fn restore<'pod>(&mut self, observed: &Observed<'_, 'pod>) -> Next<'pod> {
         let snapshot = &observed.snapshot;
         self.end_backoff_on_change(observed);
-        if self.halt.is_none() && (self.is_busy(snapshot.survey) || self.spec.evacuate.is_some()) {
+        self.retry_domains_on_change(observed);
+        let uneven = self.uneven(snapshot);
+        let may_move = self.is_busy(snapshot.survey) || uneven > 0 || self.spec.evacuate.is_some();
+        if self.halt.is_none() && may_move {
             // A replacement that admission does not see would be held, or land anywhere.
             self.halt = observed.unreached.cloned().map(Verdict::convert);
         }
@@ -116,11 +120,12 @@ impl<C: Clock> Step<'_, C> {
             return Next::Advance;
         }
 
-        self.status.remaining = to_i32(snapshot.remaining());
+        // The moves for the shape even out the domains too, so the two numbers do not add up.
+        self.status.remaining = to_i32(snapshot.remaining().max(uneven));
         if self.status.remaining == 0 && !snapshot.survey.is_scaling {
             self.status.start_afresh();
         }
-        if has_strays(snapshot.survey) {
+        if has_strays(snapshot.survey) || uneven > 0 {
             self.requeue_after_protection(snapshot.pods);
         }
         if demand.is_some_and(|demand| self.status.is_evacuating(snapshot.pods, demand)) {

@@ -35,6 +35,7 @@ fn choose(
         pods,
         has_node: &has_node,
         zones: &Zones::default(),
+        domains: None,
     };
     (
         snapshot.remaining(),
@@ -103,6 +104,7 @@ fn wave(
         pods: &Vec::from_iter(&pods),
         has_node,
         zones: &Zones::default(),
+        domains: None,
     };
     let moves = snapshot.choose(terms, 50).map_err(|why| why.reason)?;
     assert!(moves.iter().all(|one| one.pod.is_ready() && one.pod.protection.until.is_none()));

@@ -8,7 +8,13 @@ use crate::{
     clock::Clock,
     drain::{Drain, DrainPhase},
     objects::{Id, Pod},
-    rebalancer::{Ready, RebalancerReason::ReconcileFailed, Step, budget, pacing::Calm, surge},
+    rebalancer::{
+        Ready,
+        RebalancerReason::{InShape, ReconcileFailed},
+        Step, budget, describe,
+        pacing::Calm,
+        surge,
+    },
 };
 
 /// One reconcile tries other pods in place of at most this many whose eviction is refused.
@@ -46,7 +52,7 @@ impl<C: Clock> Step<'_, C> {
             return Err(why);
         }
         let width = self.status.width(self.spec, snapshot.target);
-        let moves = snapshot.choose(terms, width)?;
+        let moves = self.choose(observed, width)?;
         // A workload that may have some unready pods is calm for as long as it has no more than
         // those, whichever pods they are. `choose` has checked that.
         let watched = if snapshot.tolerance(terms) == 0 { snapshot.pods } else { &[] };
@@ -54,6 +60,21 @@ impl<C: Clock> Step<'_, C> {
         let is_proven = terms.is_surge && width > 1 && self.status.streak > Some(1);
         self.may_start((!is_proven).then(|| Calm::of(watched, snapshot.spread.generation)))?;
         Ok(Wave { moves, passed: 0, refused: Vec::new() })
+    }
+
+    /// The moves for the shape come before those between domains, unless they need a node that may
+    /// never come.
+    fn choose<'pod>(
+        &self,
+        observed: &Observed<'_, 'pod>,
+        most: usize,
+    ) -> Result<Vec<Move<'pod>>, Ready> {
+        let needs_node = |one: &Move<'_>| observed.snapshot.needs_node(one.pod, one.to);
+        match observed.snapshot.choose(self.terms(observed), most) {
+            Ok(moves) if !moves.iter().any(needs_node) => Ok(moves),
+            Err(why) if why.reason == InShape => self.choose_for_domains(observed, most),
+            for_the_shape => self.choose_for_domains(observed, most).or(for_the_shape),
+        }
     }
 
     /// Narrows a surge to the extra pods that the workload's HorizontalPodAutoscaler overlooks.
@@ -118,15 +139,18 @@ impl<C: Clock> Step<'_, C> {
         let (snapshot, is_surge) = (observed.snapshot, self.spec.surges());
         let name = |subset: usize| snapshot.layout.subsets[subset].name.clone();
         for one in wave.moves {
-            let drain = Drain {
-                from: one.from.map(name),
-                to: Some(name(one.to)),
-                ..Drain::new(one.pod, DrainPhase::Draining, self.now)
-            };
-            self.announce(&drain);
             if is_surge {
-                self.status.begin_surge(&snapshot, one, self.now);
+                if let Some(begun) = self.status.begin_surge(&snapshot, one, self.now) {
+                    let what = begun.describe();
+                    self.announce(&what);
+                }
             } else {
+                let drain = Drain {
+                    from: one.from.map(name),
+                    to: Some(name(one.to)),
+                    ..Drain::new(one.pod, DrainPhase::Draining, self.now)
+                };
+                self.announce(&describe(&drain));
                 self.status.push_drain(drain);
             }
         }

@@ -55,6 +55,7 @@ impl Case {
                 pods: &Vec::from_iter(&self.pods),
                 has_node: &[true, true],
                 zones: &Zones::default(),
+                domains: None,
             },
             template: &TemplateFit::new(layout, &json!({}), UnplacedPod::new(&json!({})), &[]),
             fits: &[Fit::Fits, Fit::Fits],

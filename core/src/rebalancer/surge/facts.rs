@@ -21,6 +21,8 @@ pub struct Facts<'a, 'pod> {
     pub snapshot: Option<(SpreadSnapshot<'a, 'pod>, &'a TemplateFit)>,
     /// Whether moves for the shape may go on.
     pub surges: bool,
+    /// Whether any move under way is to even out the domains.
+    pub is_evening_out: bool,
     /// `None` if evacuations may not go on.
     pub demand: Option<Demand<'a>>,
     pub replica_set: Option<&'a Workload>,
@@ -98,7 +100,8 @@ impl<'a, 'pod> Facts<'a, 'pod> {
 
     /// Whether each join must be seen to end before the next is decided.
     pub fn are_zones_binding(&self) -> bool {
-        self.snapshot.is_some_and(|(snapshot, _)| snapshot.zones.are_binding())
+        self.is_evening_out
+            || self.snapshot.is_some_and(|(snapshot, _)| snapshot.zones.are_binding())
     }
 
     /// The pods that the ReplicaSet counts.
@@ -114,11 +117,13 @@ impl<'a, 'pod> Facts<'a, 'pod> {
         self.replica_set.is_none_or(|set| set.settled && self.members().count() as u64 <= set.wants)
     }
 
-    /// An unready pod that has something to lose. A ReplicaSet removes an unready pod before any ready
-    /// pod, so a join would remove this pod in place of the old one.
+    /// An unready pod that has something to lose, or that is in another subset than a move between
+    /// domains. A ReplicaSet removes an unready pod before any ready pod, so a join would remove this
+    /// pod in place of the old one.
     pub(super) fn unready_pod_at_risk(&self, one: &SurgeMove) -> Option<&'pod Pod> {
-        self.members()
-            .find(|pod| pod.uid != one.uid && !pod.is_ready() && self.has_much_to_lose(one, pod))
+        let breaks_shape = |pod| one.domain().is_some() && self.subset_name(pod) != Some(&one.to);
+        let mut unready = self.members().filter(|pod| pod.uid != one.uid && !pod.is_ready());
+        unready.find(|&pod| self.has_much_to_lose(one, pod) || breaks_shape(pod))
     }
 
     fn has_much_to_lose(&self, one: &SurgeMove, pod: &Pod) -> bool {
@@ -181,8 +186,19 @@ impl<'a, 'pod> Facts<'a, 'pod> {
             && self.mobility.loss(old).is_none()
     }
 
-    pub(super) fn can_replace(&self, old: &Pod, new: &Pod) -> bool {
-        new.is_ready() && !self.is_on_leaving_node(new) && self.keeps_zones(old, new)
+    pub(super) fn can_replace(&self, one: &SurgeMove, old: &Pod, new: &Pod) -> bool {
+        new.is_ready()
+            && !self.is_on_leaving_node(new)
+            && self.keeps_zones(old, new)
+            && self.evens_out(one, old, new)
+    }
+
+    /// Whether the replacement makes the pods more even, if that is what the move is for. While an old
+    /// pod is about to go the counts are wrong, and no replacement joins.
+    pub(super) fn evens_out(&self, one: &SurgeMove, old: &Pod, new: &Pod) -> bool {
+        let domains = one.domain().and(self.snapshot).and_then(|(snapshot, _)| snapshot.domains);
+        domains
+            .is_none_or(|domains| !self.has_no_surplus() || domains.gain(self.members(), old, new))
     }
 
     pub(super) fn keeps_zones(&self, old: &Pod, new: &Pod) -> bool {

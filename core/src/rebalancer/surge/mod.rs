@@ -15,6 +15,7 @@ mod tests;
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::Value;
 
 use self::stage::Stage;
 pub use self::{
@@ -52,6 +53,23 @@ pub struct Create<'pod> {
     pub old: &'pod Pod,
     pub name: String,
     pub mark: Replacement,
+    /// The domain that the replacement is to prefer.
+    pub to_domain: Option<String>,
+}
+
+impl Create<'_> {
+    /// The pod to create from its ReplicaSet's `template`, steered to the zones where it belongs.
+    pub fn manifest(&self, mut template: Value, snapshot: &SpreadSnapshot<'_, '_>) -> Value {
+        let is_pinned = match snapshot.domains.zip(self.to_domain.as_deref()) {
+            Some((domains, domain)) => {
+                domains.prefer(domain, &mut template);
+                true
+            }
+            None => snapshot.zones.restrict(self.old, &mut template),
+        };
+        let mark = Replacement { is_pinned, ..self.mark.clone() };
+        mark.manifest(&self.name, &template, snapshot.target)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -85,16 +103,16 @@ pub fn forbidden(snapshot: &SpreadSnapshot<'_, '_>) -> Option<Ready> {
 }
 
 impl RebalancerStatus {
-    /// Adds a move for the shape.
+    /// Adds a move for the shape, or between domains.
     pub(crate) fn begin_surge(
         &mut self,
         snapshot: &SpreadSnapshot<'_, '_>,
         one: Move<'_>,
         now: Timestamp,
-    ) {
-        if let Some(begun) = self.add_move(snapshot, one.pod, now) {
-            begun.to = snapshot.layout.subsets[one.to].name.clone();
-        }
+    ) -> Option<&SurgeMove> {
+        let begun = self.add_move(snapshot, one.pod, now)?;
+        (begun.to, begun.to_domain) = (snapshot.layout.subsets[one.to].name.clone(), one.to_domain);
+        Some(begun)
     }
 
     /// Adds a move for this pod. Returns `None` while the pods of another ReplicaSet are being moved.
@@ -161,7 +179,7 @@ impl RebalancerStatus {
                     None
                 }
                 (SurgePhase::Leaving, Some(old), new) => {
-                    let can_replace = new.is_some_and(|new| facts.can_replace(old, new));
+                    let can_replace = new.is_some_and(|new| facts.can_replace(&one, old, new));
                     if !can_replace || drain.is_none_or(|phase| phase == DrainPhase::Undoing) {
                         one.give_up(None, facts.now);
                     }
@@ -249,14 +267,23 @@ impl SurgeMove {
             self.phase = SurgePhase::Leaving;
         } else if stage == Stage::Missing {
             let (name, set) = self.replacement.clone().zip(facts.replica_set)?;
+            let avoids = match evacuation {
+                Some(evacuation) => facts.avoided(&evacuation.avoids),
+                // The replacement must stay in the old pod's subset, and so be no probe for another.
+                None if self.domain().is_some() => {
+                    facts.avoided(&[]).into_iter().filter(|name| *name != self.to).collect()
+                }
+                None => Vec::new(),
+            };
             let mark = Replacement {
                 pod: self.pod.clone(),
                 replica_set: set.id.name.clone(),
                 replica_set_uid: set.uid.clone(),
-                avoids: evacuation.map(|one| facts.avoided(one)).unwrap_or_default(),
+                avoids,
                 ..Replacement::default()
             };
-            return Some(Action::Create(Create { old, name, mark }));
+            let to_domain = self.domain().map(String::from);
+            return Some(Action::Create(Create { old, name, mark, to_domain }));
         }
         None
     }

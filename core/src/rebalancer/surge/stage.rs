@@ -29,6 +29,8 @@ pub(super) enum Stage {
     /// The replacement's node is down, cordoned or being removed.
     OnLeavingNode,
     WrongZone,
+    /// The move is to even out the domains, and the replacement's node would not do that.
+    NoMoreEven,
     Starting,
     /// The replacement is available, but the ReplicaSet must not be made to remove a pod now.
     AvailableButBlocked,
@@ -49,9 +51,12 @@ impl<'a, 'pod> Facts<'a, 'pod> {
         let Some(new) = self.new_pod(one) else {
             return if one.is_created { Stage::Removed } else { Stage::Missing };
         };
-        let is_home = self.place(new).is_some_and(|(revision, subset)| {
-            revision.members[subset].len() as u64 <= revision.wanted[subset]
-        });
+        let is_home = match one.domain() {
+            Some(_) => self.subset_name(new) == Some(&one.to),
+            None => self.place(new).is_some_and(|(revision, subset)| {
+                revision.members[subset].len() as u64 <= revision.wanted[subset]
+            }),
+        };
         let margin = if self.is_autoscaled { SignedDuration::ZERO } else { MARGIN };
         let is_available = |since| self.now.duration_since(since) >= self.min_ready() + margin;
         // Anyone who reaches the webhook can claim that a pod is being evicted. So a pod that has
@@ -62,6 +67,7 @@ impl<'a, 'pod> Facts<'a, 'pod> {
             None => Stage::WithoutNode,
             Some(_) if self.is_on_leaving_node(new) => Stage::OnLeavingNode,
             Some(_) if !self.keeps_zones(old, new) => Stage::WrongZone,
+            Some(_) if !self.evens_out(one, old, new) => Stage::NoMoreEven,
             Some(_) if !new.ready_since.is_some_and(is_available) => Stage::Starting,
             Some(_) if !may_remove || self.unready_pod_at_risk(one).is_some() => {
                 Stage::AvailableButBlocked
@@ -91,6 +97,7 @@ impl<'a, 'pod> Facts<'a, 'pod> {
             Stage::Removed => Some("its replacement found no node, or was deleted"),
             Stage::NoBetter => Some("its replacement landed no better"),
             Stage::WrongZone => Some("its replacement would break a topology spread constraint"),
+            Stage::NoMoreEven => Some("its replacement landed in a domain that has enough pods"),
             Stage::Missing if waited > for_a_node => Some("its replacement could not be created"),
             Stage::WithoutNode if waited > for_a_node => Some("its replacement found no node"),
             Stage::AvailableButBlocked if is_overdue => {
@@ -139,17 +146,16 @@ impl<'a, 'pod> Facts<'a, 'pod> {
         Some("its replacement found no node")
     }
 
-    /// The subsets that an evacuation's replacement passes over. They include those that the circuit
-    /// breaker has closed, since an evacuation has no time to be a probe.
-    pub(super) fn avoided(&self, evacuation: &Evacuation) -> Vec<String> {
+    /// The subsets that a replacement passes over if it must not be a probe, as an evacuation's has no
+    /// time to be: those that have `failed` it, and those that the circuit breaker has closed.
+    pub(super) fn avoided(&self, failed: &[String]) -> Vec<String> {
         let Some((SpreadSnapshot { spread, layout, survey, .. }, _)) = self.snapshot else {
             return Vec::new();
         };
         let revision = survey.revisions.first().map(|revision| &*revision.name).unwrap_or_default();
         let openings = Openings::of(layout, &spread.status, revision);
         let names = layout.subsets.iter().map(|subset| &subset.name).enumerate();
-        let avoided =
-            names.filter(|(i, name)| openings.has_tripped(*i) || evacuation.avoids.contains(name));
+        let avoided = names.filter(|(i, name)| openings.has_tripped(*i) || failed.contains(name));
         avoided.map(|(_, name)| name.clone()).collect()
     }
 
@@ -158,7 +164,7 @@ impl<'a, 'pod> Facts<'a, 'pod> {
     fn has_fallback(&self, old: &Pod, new: &Pod, evacuation: &Evacuation) -> Option<bool> {
         let ((SpreadSnapshot { spread, layout, .. }, template), (revision, own)) =
             self.snapshot.zip(self.place(new))?;
-        let avoided = self.avoided(evacuation);
+        let avoided = self.avoided(&evacuation.avoids);
         let closed = avoided.iter().filter_map(|name| layout.position(name)).chain([own]);
         let openings = Openings::of(layout, &spread.status, &revision.name);
         let openings = closed.fold(openings, |openings, subset| openings.without(subset, self.now));

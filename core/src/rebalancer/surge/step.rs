@@ -10,7 +10,9 @@ use crate::{
     clock::Clock,
     drain::{Drain, DrainPhase, OnTimeout},
     objects::{Nodes, Pod, Workload},
-    rebalancer::{DRAIN_TIMED_OUT, Intent, Step, Surge, SurgeMove, SurgePhase, restore::Observed},
+    rebalancer::{
+        DRAIN_TIMED_OUT, Ending, Intent, Step, Surge, SurgeMove, SurgePhase, restore::Observed,
+    },
 };
 
 /// The pause between reconciles during a surge. No watch reports that a replacement has been ready
@@ -53,6 +55,7 @@ impl<C: Clock> Step<'_, C> {
         Facts {
             snapshot: may_go_on.map(|one| (one.snapshot, one.template)),
             surges: self.spec.surges(),
+            is_evening_out: self.status.surging().any(|one| one.domain().is_some()),
             demand: observed.and_then(|one| self.demand(one)),
             replica_set,
             pods,
@@ -74,8 +77,7 @@ impl<C: Clock> Step<'_, C> {
                 Action::Write(write) => plan.writes.push(write),
                 Action::End(one) if one.evacuates => self.status.retry_evacuation(&one, self.now),
                 Action::End(one) => {
-                    let event =
-                        self.status.end(self.spec, &one.describe(), one.outcome(), self.now);
+                    let event = self.status.end_surge(self.spec, &one, one.outcome(), self.now);
                     self.events.push(event);
                 }
             }
@@ -119,8 +121,8 @@ impl<C: Clock> Step<'_, C> {
             if new.is_some_and(|new| new.replaces().is_some()) {
                 return DrainNext::Keep;
             }
-            if self.status.finish_surge(&drain.uid).is_some_and(|one| !one.evacuates) {
-                self.finish(drain, None);
+            if let Some(one) = self.status.finish_surge(&drain.uid).filter(|one| !one.evacuates) {
+                self.events.push(self.status.end_surge(self.spec, &one, Ending::Moved, self.now));
             }
             return DrainNext::PodRemoved;
         }

@@ -81,6 +81,7 @@ impl Case {
             pods,
             has_node: &[true],
             zones: &Zones::default(),
+            domains: None,
         };
         let demand = Demand::new(&Evacuate::default(), &snapshot, nodes, notices, now);
         let reports = self.status.evacuate(Some(&snapshot), demand, &Alarm::at(now));
@@ -88,6 +89,7 @@ impl Case {
         let facts = Facts {
             snapshot: Some((snapshot, &template)),
             surges: true,
+            is_evening_out: false,
             demand,
             replica_set: Some(target),
             pods,
@@ -266,7 +268,8 @@ fn a_workload_of_size_zero_is_not_said_to_forbid_a_surge() {
             survey,
             pods: &[],
             has_node: &[true],
-            zones
+            zones,
+            domains: None
         }),
         None
     );

@@ -37,7 +37,10 @@ fn follow_costs(team: &Team<'_>) -> (Costs, JoinSet<()>) {
 
 /// Waits until the pods' costs are settled, and returns how often each was patched since the last call.
 fn patches(team: &Team<'_>, costs: &Costs, size: usize) -> Vec<usize> {
-    team.expect_balanced("InShape", size);
+    // The subsets' pods do not always leave a scale-in a way to keep the zones even.
+    let zones = team.zones();
+    let is_even = zones.iter().all(|one| zones.iter().all(|other| one.abs_diff(*other) <= 1));
+    team.expect_balanced(if is_even { "InShape" } else { "DomainsUneven" }, size);
     eventually("the watch of pods", || {
         let is_seen = |pod: &Pod| {
             costs.lock().get(&pod.uid).and_then(|all| all.last().copied()) == Some(pod.cost)
