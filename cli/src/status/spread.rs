@@ -212,9 +212,12 @@ impl Revision {
             })
         });
         let domains: HashMap<_, _> = domains.collect();
+        // Only the controller knows which of the empty domains could hold a pod.
+        let listed = spread.status.domains.iter().flat_map(|domains| domains.split(' '));
         Self {
             domains: balance::summary(
                 revision.pods().filter_map(|pod| domains.get(pod.node.as_ref()?).copied()),
+                listed.filter_map(|entry| Some(entry.split_once('=')?.0)),
             ),
             name: revision.name.clone(),
             replicas: revision.size,

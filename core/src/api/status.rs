@@ -29,7 +29,7 @@ pub struct WorkloadSpreadStatus {
     pub conditions: Vec<Condition>,
     /// Each subset's pods and how many it should have, as in "a=3/3 b=1/2".
     pub shape: Option<String>,
-    /// With balanceAcross, the pods in each domain, as in "zone-a=3 zone-b=2".
+    /// With balanceAcross, the pods in each domain that has or could take one, as in "zone-a=3 zone-b=2 zone-c=0".
     pub domains: Option<String>,
     /// The target's size, which the numbers in shape are for.
     pub target_replicas: Option<i32>,
