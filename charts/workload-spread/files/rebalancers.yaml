@@ -480,6 +480,13 @@ spec:
                   - type
                   type: object
                 type: array
+              domainSetbacks:
+                description: |-
+                  How many moves in a row started a replacement to even out the domains of balanceAcross, and did no good. After eight,
+                  no more start until a domain that lacks pods gets another node, or the spread is edited.
+                format: int32
+                nullable: true
+                type: integer
               drain:
                 description: The pod that is being drained or removed, or the first of several.
                 nullable: true
@@ -794,6 +801,12 @@ spec:
                           type: string
                         to:
                           description: The subset of the replacement, or empty if that is not yet known.
+                          type: string
+                        toDomain:
+                          description: >-
+                            The domain of balanceAcross that the replacement prefers, if the move is to
+                            even out those domains.
+                          nullable: true
                           type: string
                         uid:
                           description: The old pod's UID.

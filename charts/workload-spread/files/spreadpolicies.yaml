@@ -43,6 +43,14 @@ spec:
           spec:
             description: Which workloads get which spread.
             properties:
+              closedSubsets:
+                description: >-
+                  The names of the subsets that are closed by hand in each of the policy's
+                  spreads.
+                items:
+                  type: string
+                nullable: true
+                type: array
               mode:
                 description: >-
                   Enforce, the default, keeps a spread for each workload. Audit keeps no spreads,
@@ -97,6 +105,15 @@ spec:
                       requirements are ANDed.
                     type: object
                 type: object
+              overridable:
+                description: >-
+                  The names of the subsets whose limits a workload may set for itself, with the
+                  annotations max-replicas.workloadspread.io/SUBSET and
+                  min-replicas.workloadspread.io/SUBSET.
+                items:
+                  type: string
+                nullable: true
+                type: array
               paused:
                 description: While true, each of the policy's spreads is paused.
                 nullable: true
@@ -523,8 +540,8 @@ spec:
                       properties:
                         closed:
                           description: |-
-                            Closes the subset by hand. While this is true, the subset's new and pending pods go to its
-                            fallback or to other subsets, as they do when the Adaptive strategy closes a subset.
+                            Closes the subset by hand, as its name in closedSubsets does. A tool that applies the list of
+                            subsets again resets this field, so prefer closedSubsets during an incident.
                           nullable: true
                           type: boolean
                         fallback:
@@ -535,6 +552,12 @@ spec:
                             type: string
                           nullable: true
                           type: array
+                        interruptible:
+                          description: |-
+                            Whether the subset's nodes can be taken away, as spot nodes can. A pod that must not be
+                            interrupted never goes to such a subset, and the other subsets take it beyond their caps.
+                          nullable: true
+                          type: boolean
                         maxReplicas:
                           description: |-
                             The most pods that this subset gets from each revision of the workload: a count, or a
@@ -966,13 +989,14 @@ spec:
                   kinds:
                     description: >-
                       The kinds of workload to select. Defaults to Deployment. Job means the Jobs
-                      that no CronJob owns.
+                      that no CronJob owns, and Rollout is that of Argo Rollouts.
                     items:
                       enum:
                       - Deployment
                       - StatefulSet
                       - CronJob
                       - Job
+                      - Rollout
                       type: string
                     nullable: true
                     type: array
@@ -1112,12 +1136,12 @@ spec:
                 type: integer
               problems:
                 description: >-
-                  The first ten workloads that are not Ready, cannot be updated or rebalanced, or
-                  are skipped.
+                  The first ten workloads that are not Ready, cannot be updated or rebalanced,
+                  are skipped, or have a setting that is ignored.
                 items:
                   properties:
                     kind:
-                      description: The workload's kind.
+                      description: The workload's kind, or Namespace if the problem is the namespace's own.
                       type: string
                     message:
                       description: The cause, and the fix.

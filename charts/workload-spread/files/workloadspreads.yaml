@@ -84,6 +84,14 @@ spec:
                 required:
                 - topologyKey
                 type: object
+              closedSubsets:
+                description: |-
+                  The names of the subsets that are closed by hand. Their new and pending pods go to their
+                  fallback or to other subsets. A name that no subset has is ignored.
+                items:
+                  type: string
+                nullable: true
+                type: array
               paused:
                 description: |-
                   Pauses the spread. While this is true, new pods start without a subset, pending pods are
@@ -135,8 +143,8 @@ spec:
                   properties:
                     closed:
                       description: |-
-                        Closes the subset by hand. While this is true, the subset's new and pending pods go to its
-                        fallback or to other subsets, as they do when the Adaptive strategy closes a subset.
+                        Closes the subset by hand, as its name in closedSubsets does. A tool that applies the list of
+                        subsets again resets this field, so prefer closedSubsets during an incident.
                       nullable: true
                       type: boolean
                     fallback:
@@ -147,6 +155,12 @@ spec:
                         type: string
                       nullable: true
                       type: array
+                    interruptible:
+                      description: |-
+                        Whether the subset's nodes can be taken away, as spot nodes can. A pod that must not be
+                        interrupted never goes to such a subset, and the other subsets take it beyond their caps.
+                      nullable: true
+                      type: boolean
                     maxReplicas:
                       description: |-
                         The most pods that this subset gets from each revision of the workload: a count, or a
@@ -652,7 +666,9 @@ spec:
                   type: object
                 type: array
               domains:
-                description: With balanceAcross, the pods in each domain, as in "zone-a=3 zone-b=2".
+                description: >-
+                  With balanceAcross, the pods in each domain that has or could take one, as in
+                  "zone-a=3 zone-b=2 zone-c=0".
                 nullable: true
                 type: string
               fallenBackPods:
@@ -709,7 +725,9 @@ spec:
                             description: True or False.
                             type: string
                           type:
-                            description: Schedulable, Probe, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
+                            description: >-
+                              Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, Blocked or
+                              Rerouting.
                             type: string
                         required:
                         - status
@@ -790,7 +808,9 @@ spec:
                               description: True or False.
                               type: string
                             type:
-                              description: Schedulable, Probe, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
+                              description: >-
+                                Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, Blocked or
+                                Rerouting.
                               type: string
                           required:
                           - status
@@ -921,6 +941,14 @@ spec:
                 required:
                 - topologyKey
                 type: object
+              closedSubsets:
+                description: |-
+                  The names of the subsets that are closed by hand. Their new and pending pods go to their
+                  fallback or to other subsets. A name that no subset has is ignored.
+                items:
+                  type: string
+                nullable: true
+                type: array
               paused:
                 description: |-
                   Pauses the spread. While this is true, new pods start without a subset, pending pods are
@@ -972,8 +1000,8 @@ spec:
                   properties:
                     closed:
                       description: |-
-                        Closes the subset by hand. While this is true, the subset's new and pending pods go to its
-                        fallback or to other subsets, as they do when the Adaptive strategy closes a subset.
+                        Closes the subset by hand, as its name in closedSubsets does. A tool that applies the list of
+                        subsets again resets this field, so prefer closedSubsets during an incident.
                       nullable: true
                       type: boolean
                     fallback:
@@ -984,6 +1012,12 @@ spec:
                         type: string
                       nullable: true
                       type: array
+                    interruptible:
+                      description: |-
+                        Whether the subset's nodes can be taken away, as spot nodes can. A pod that must not be
+                        interrupted never goes to such a subset, and the other subsets take it beyond their caps.
+                      nullable: true
+                      type: boolean
                     maxReplicas:
                       description: |-
                         The most pods that this subset gets from each revision of the workload: a count, or a
@@ -1489,7 +1523,9 @@ spec:
                   type: object
                 type: array
               domains:
-                description: With balanceAcross, the pods in each domain, as in "zone-a=3 zone-b=2".
+                description: >-
+                  With balanceAcross, the pods in each domain that has or could take one, as in
+                  "zone-a=3 zone-b=2 zone-c=0".
                 nullable: true
                 type: string
               fallenBackPods:
@@ -1546,7 +1582,9 @@ spec:
                             description: True or False.
                             type: string
                           type:
-                            description: Schedulable, Probe, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
+                            description: >-
+                              Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, Blocked or
+                              Rerouting.
                             type: string
                         required:
                         - status
@@ -1627,7 +1665,9 @@ spec:
                               description: True or False.
                               type: string
                             type:
-                              description: Schedulable, Probe, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
+                              description: >-
+                                Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, Blocked or
+                                Rerouting.
                               type: string
                           required:
                           - status

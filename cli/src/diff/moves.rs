@@ -87,6 +87,7 @@ impl Mover {
             pods,
             has_node: &vec![true; layout.subsets.len()],
             zones: &Zones::new(layout, &template, &nodes, pods),
+            domains: None,
         };
         let mobility = Mobility {
             moves_local_data: self.spec.move_local_data == Some(true),
