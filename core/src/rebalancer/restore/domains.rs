@@ -68,8 +68,11 @@ impl<C: Clock> Step<'_, C> {
     /// allows further moves.
     pub(super) fn retry_domains_on_change(&mut self, observed: &Observed<'_, '_>) {
         let Observed { snapshot, template, nodes, .. } = observed;
-        let has_failed = self.status.not_before.is_some() || self.status.domain_setbacks.is_some();
-        let Some((domains, revision)) = snapshot.balanced().filter(|_| has_failed) else {
+        // The nodes are noted during a move already, so that one which joins just after a setback is new.
+        let may_retry = self.status.not_before.is_some()
+            || self.status.domain_setbacks.is_some()
+            || self.status.surging().any(|one| one.domain().is_some());
+        let Some((domains, revision)) = snapshot.balanced().filter(|_| may_retry) else {
             self.memory.usable_nodes = None;
             return;
         };
