@@ -116,7 +116,8 @@ impl Fleet<'_> {
                 wanted(i).unwrap_or(own.clone().filter(|pod| is_spot(node_of(pod))).count());
             own.take(count)
         });
-        let command = format!("kubectl spread report -A -o json --price spot=0.35 {flags}");
+        let plugin = built("kubectl-spread").display().to_string();
+        let command = format!("{plugin} report -A -o json --price spot=0.35 {flags}");
         let report: Value = serde_json::from_str(&self.0.shell(&command).unwrap()).unwrap();
         let (total, subsets) = (sum(pods.iter()), &report["subsets"]);
         assert_eq!([&report["workloads"], &report["total"]], [&json!(WORKLOADS), &total]);
@@ -188,7 +189,8 @@ fn a_fleet_goes_from_a_report_through_a_spot_wave_and_a_lost_zone_to_an_uninstal
     fleet.add_nodes(&["spot"], &ZONES);
 
     // The report, before anything of ours is installed.
-    let strategy = json!({"adaptive": {"rescheduleCriticalSeconds": WAIT.as_secs()}});
+    let strategy =
+        json!({"type": "Adaptive", "adaptive": {"rescheduleCriticalSeconds": WAIT.as_secs()}});
     let spec = json!({
         "workloads": {"kinds": ["Deployment", "StatefulSet", "Job"]},
         "overridable": ["on-demand"],
