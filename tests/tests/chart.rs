@@ -302,7 +302,7 @@ fn what_a_platform_needs_reaches_every_pod_and_both_configurations() {
         "skipNamespaces.names={legacy},skipNamespaces.labels={managed,control-plane=openkruise}",
         "tls.certManager.enabled=true,configSync.enabled=true",
     ]);
-    assert_eq!(pods(&objects).len(), 5);
+    assert_eq!(pods(&objects).len(), 6);
     for pod in pods(&objects) {
         let (metadata, spec) = (&pod["metadata"], &pod["spec"]);
         let user =
@@ -356,7 +356,9 @@ fn our_pods_have_a_priority_class_and_prefer_nodes_that_are_not_spot() {
         let objects = render(&[values]);
         assert_eq!(count(&objects, "PriorityClass"), made);
         for spec in pods(&objects).into_iter().map(|pod| &pod["spec"]) {
-            assert_eq!(spec["priorityClassName"], class);
+            // The sweep runs after an uninstall, when the class has gone.
+            let is_sweep = spec["containers"][0]["name"] == "sweep";
+            assert_eq!(spec["priorityClassName"].as_str(), (!is_sweep).then_some(class));
             let avoids_spot = spec["affinity"]["nodeAffinity"].to_string().contains("gke-spot");
             assert!(avoids_spot || spec["restartPolicy"] == "Never", "{spec}");
         }

@@ -218,6 +218,9 @@ fn heading(
 /// Draws `have` of `wanted` pods as a bar, scaled so that `largest` fills the width.
 fn bar(have: u64, wanted: u64, largest: u64) -> String {
     const WIDTH: u64 = 30;
+    if have == 0 && wanted == 0 {
+        return String::new();
+    }
     let cells = |count: u64| (count * WIDTH).div_ceil(largest.max(WIDTH)) as usize;
     // A difference gets at least one cell, even if scaling would round it to none.
     let odd = |more: u64, fewer: u64| {

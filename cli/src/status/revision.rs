@@ -90,6 +90,7 @@ impl Revision {
         let subset = |(i, pods): (usize, &Vec<&Pod>)| {
             let misplaced = revision.misplaced.iter().filter(|pod| subset_of(pod) == Some(i));
             let fallen_back = fallen_back.iter().filter(|(_, to, _)| *to == i);
+            let replaced = revision.replaced.iter().filter(|pod| subset_of(pod) == Some(i));
             let closed = layout.subsets[i].is_closed();
             let probe_at = |since| openings::probe_at(layout, since);
             let forecast = Forecast::of(facts.layout, &spread.status, revision, i, is_available);
@@ -98,7 +99,11 @@ impl Revision {
                 name: layout.subsets[i].name.clone(),
                 pods: pods.len() as u64,
                 wanted: revision.wanted[i],
-                running: pods.len() as u64 - pending(pods),
+                running: pods
+                    .iter()
+                    .chain(replaced)
+                    .filter(|pod| pod.phase != Phase::Pending)
+                    .count() as u64,
                 pending: pending(pods),
                 falls_back_at: forecast.and_then(Forecast::time),
                 outlook: forecast.map(|forecast| outlook(forecast, has_claim, now)),
@@ -166,7 +171,12 @@ fn domains(facts: &Facts<'_>, revision: &survey::Revision<'_>) -> Option<String>
     }
     let of_nodes = facts.nodes.iter().filter_map(|one| Some((&one.id.name, one.labels.get(key)?)));
     let of_nodes: HashMap<_, _> = of_nodes.collect();
-    let landed = Vec::from_iter(revision.pods().filter_map(|pod| of_nodes.get(pod.node.as_ref()?)));
+    let landed = Vec::from_iter(
+        revision
+            .pods()
+            .chain(revision.replaced.iter().copied())
+            .filter_map(|pod| of_nodes.get(pod.node.as_ref()?)),
+    );
     let recount = |word: &str| match word.split_once('=') {
         Some((domain, _)) => {
             format!("{domain}={}", landed.iter().filter(|one| one.as_str() == domain).count())

@@ -9,7 +9,7 @@ use spread_core::{
     condition::{BALANCED, READY},
     objects::{Node, Phase},
     placement::{Survey, TargetView},
-    spread::Spread,
+    spread::{Layout, Spread},
 };
 use spread_shared::cluster::Client;
 
@@ -91,7 +91,8 @@ impl SpreadReport {
                 let revisions = survey.revisions.iter().map(|one| Revision::of(&facts, one));
                 report.revisions = revisions.collect();
                 report.shape = survey.shape(layout);
-                report.running_shape = without_pending(survey).shape(layout);
+                report.running_shape =
+                    without_pending(survey, &spread.id.name, layout).shape(layout);
             }
             Err(error) => report.error = Some(format!("{error:#}")),
         }
@@ -154,9 +155,12 @@ impl SpreadReport {
     }
 }
 
-fn without_pending(mut survey: Survey<'_>) -> Survey<'_> {
-    for pods in survey.revisions.iter_mut().flat_map(|revision| &mut revision.members) {
-        pods.retain(|pod| pod.phase != Phase::Pending);
+fn without_pending<'a>(mut survey: Survey<'a>, spread: &str, layout: &Layout) -> Survey<'a> {
+    for revision in &mut survey.revisions {
+        for pod in &revision.replaced {
+            layout.subset_of(spread, pod).inspect(|&subset| revision.members[subset].push(pod));
+        }
+        revision.members.iter_mut().for_each(|pods| pods.retain(|pod| pod.phase != Phase::Pending));
     }
     survey
 }

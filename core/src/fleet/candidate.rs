@@ -36,7 +36,7 @@ pub struct Candidate {
     /// The workload's annotations that are meant as overrides.
     pub(super) overrides: Labels,
     /// The keys of the overrides and opt-outs that are written where they have no effect, each with
-    /// that place.
+    /// that place. [`marks::INTERRUPTIBLE`] is listed wherever it is written.
     pub(super) misplaced: BTreeMap<String, String>,
 }
 
@@ -124,6 +124,7 @@ impl Candidate {
         for sort in ["annotations", "labels"] {
             for (key, _) in entries(&metadata[sort]) {
                 let is_misplaced = match key.as_str() {
+                    marks::INTERRUPTIBLE => true,
                     marks::POLICY => !self.labels.contains_key(key),
                     _ => is_meant_as_override(key) && !self.overrides.contains_key(key),
                 };
@@ -196,7 +197,8 @@ impl From<Wire> for Outline {
     fn from(Wire { metadata, spec, status }: Wire) -> Self {
         let Annotated { mut annotations, rest: metadata } = metadata;
         let is_read = |key: &str| {
-            is_meant_as_override(key) || [marks::POLICY, SOURCE_GENERATION].contains(&key)
+            is_meant_as_override(key)
+                || [marks::POLICY, marks::INTERRUPTIBLE, SOURCE_GENERATION].contains(&key)
         };
         annotations.get_or_insert_default().retain(|key, _| is_read(key));
         let templates = [&spec.template, &spec.job_template, &spec.workload_ref]

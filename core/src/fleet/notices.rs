@@ -28,7 +28,12 @@ pub(super) fn about(ruling: &Ruling<'_>, mut mistakes: Vec<String>) -> Vec<Notic
     let Ruling { policy, workload, outcome, .. } = ruling;
     let selector = policy.spec.workloads.as_ref().and_then(|all| all.selector.as_ref());
     let mut labels = Vec::from_iter(unknown_value(&workload.labels, selector));
-    for (key, place) in &workload.misplaced {
+    let mark = marks::INTERRUPTIBLE;
+    let is_effective = workload.template()["metadata"]["annotations"].get(mark).is_some();
+    let misplaced_mark = workload.misplaced.get(mark).filter(|_| !is_effective).map(|place| {
+        format!("{mark} is ignored in {place}; put it in the pod template's annotations")
+    });
+    for (key, place) in workload.misplaced.iter().filter(|(key, _)| *key != mark) {
         let (list, sort) = if key == marks::POLICY {
             (&mut labels, "labels")
         } else {
@@ -52,6 +57,7 @@ pub(super) fn about(ruling: &Ruling<'_>, mut mistakes: Vec<String>) -> Vec<Notic
         }
     });
     [
+        (NoticeReason::MisplacedMark, Vec::from_iter(misplaced_mark)),
         (NoticeReason::InvalidOverride, mistakes),
         (NoticeReason::InvalidPolicyLabel, labels),
         (NoticeReason::SubsetNeverReached, Vec::from_iter(runs)),

@@ -90,6 +90,9 @@ reasons! {
 reasons! {
     /// What the team of a workload should hear. None of these makes the SpreadPolicy unready.
     pub enum NoticeReason for PROBLEMS {
+        /// `workloadspread.io/interruptible` is written on the workload itself, or as a label, where it is
+        /// ignored. Make it an annotation of the pod template.
+        MisplacedMark,
         /// An annotation that overrides a subset's limits is wrong, not allowed or in the wrong place.
         /// It is ignored, and the workload keeps its spread.
         InvalidOverride,

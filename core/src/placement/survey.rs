@@ -57,6 +57,8 @@ pub struct Revision<'pod> {
     /// For each subset, how many pods still occupy a slot there while their replacement is in
     /// another subset.
     pub departing: Vec<u64>,
+    /// The pods that a surge is replacing, which still run.
+    pub replaced: Vec<&'pod Pod>,
 }
 
 impl<'pod> Subject<'_, 'pod> {
@@ -138,6 +140,7 @@ impl<'pod> Subject<'_, 'pod> {
                 {
                     revision.departing[own] += 1;
                 }
+                revision.replaced.push(pod);
                 continue;
             }
             let Some(subset) = own else {
@@ -167,6 +170,7 @@ impl<'pod> Revision<'pod> {
             unplaced: Vec::new(),
             misplaced: Vec::new(),
             departing: vec![0; subsets],
+            replaced: Vec::new(),
         }
     }
 

@@ -98,6 +98,17 @@ impl Breaker {
         true
     }
 
+    /// Gives up the probe that this revision has sent, without counting that as a failure. Returns whether
+    /// there was one.
+    pub(crate) fn call_off_probe(&mut self, revision: &str) -> bool {
+        let mut binding = self
+            .closures
+            .iter_mut()
+            .filter(|(scope, _)| scope.as_deref().is_none_or(|name| name == revision));
+        let sent = binding.find(|(_, closure)| closure.probe == Probe::Sent);
+        sent.map(|(_, closure)| closure.probe = Probe::NotYet).is_some()
+    }
+
     pub(crate) fn withdraw_probe(&mut self) {
         for closure in self.closures.values_mut().filter(|one| one.probe == Probe::Allowed) {
             closure.probe = Probe::NotYet;

@@ -54,7 +54,10 @@ impl Forecast {
         let mut held: Vec<_> = revision.members.iter().map(|pods| pods.len() as u64).collect();
         held[subset] -= 1;
         let closed = openings.without(subset, since);
-        Some(if closed.is_dead_end(closed.choose(&held, &Barriers::default())) {
+        let next = closed.choose(&held, &Barriers::default());
+        // A pod that must not be interrupted gains no subset's nodes by starting unplaced.
+        let is_kept_off = next.is_none() && layout.uninterruptible.is_some();
+        Some(if closed.is_dead_end(next) || is_kept_off {
             Self::NowhereElse
         } else if openings.is_open(subset) || openings.is_being_probed(subset) {
             Self::FallBack(since + layout.strategy.wait)

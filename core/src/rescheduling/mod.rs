@@ -121,6 +121,16 @@ impl Memory {
             let mut blocked = HashSet::new();
             for revision in facts.revisions {
                 let step = rollout::step(facts, self, revision, status);
+                let entries = status.versioned_subset_statuses.get(&revision.name);
+                for &subset in &step.handled {
+                    let is_blocked = entries.is_some_and(|all| {
+                        all[subset].condition(SubsetCondition::BLOCKED).is_some()
+                    });
+                    if is_blocked && breakers[subset].call_off_probe(&revision.name) {
+                        // The new template is no longer a reason to probe, but an old pod that leaves is.
+                        self.room_mut(facts, subset).note_closure(false);
+                    }
+                }
                 blocked.extend(step.handled.into_iter().map(|subset| (&*revision.name, subset)));
                 plan.steered.extend(step.steered);
             }

@@ -172,11 +172,13 @@ impl<'a, 'pod> Admission<'a, 'pod> {
             }
         }
 
-        // Only a pod whose wait is over is made again to be a probe. An unplaced pod can already use a
-        // subset's nodes, so it becomes a probe only in a subset that lets it use more nodes.
+        // A pod is made again to be a probe only if its wait is over, or old pods are in its way. An
+        // unplaced pod can already use a subset's nodes, so it becomes a probe only in a subset that lets
+        // it use more nodes.
+        let may_probe = is_overdue || own.is_some_and(|own| self.openings.is_blocked(own));
         let openings = self
             .openings
-            .with_probes(|i| is_overdue && (own.is_some() || layout.subsets[i].widens()));
+            .with_probes(|i| may_probe && (own.is_some() || layout.subsets[i].widens()));
         own.inspect(|&own| self.held[own] = self.held[own].saturating_sub(1));
         let answer = self.answer(pod, &openings, barriers);
         // Waiting in one closed subset is as good as waiting in another.
@@ -189,6 +191,8 @@ impl<'a, 'pod> Admission<'a, 'pod> {
                 self.openings.take_probe(place);
             }
         }
+        // A subset that was closed before it was blocked has not failed this pod, which was its probe.
+        let is_called_off = |own: usize| openings.blocked[own] > openings.closed_since(own);
         let kept_off = layout.keep_off_hash(openings.keeps_off());
         match own {
             None if place.is_none() => (pod.kept_off_by.as_ref().and(pod.subset_hash) != kept_off)
@@ -200,7 +204,9 @@ impl<'a, 'pod> Admission<'a, 'pod> {
             Some(own) if !barriers.allows(own) => Some(Cause::Contradiction),
             Some(own) if layout.bars(own) => Some(Cause::Interruptible),
             Some(own) if layout.subsets[own].is_closed() => Some(Cause::ClosedByHand),
-            Some(own) if openings.has_tripped(own) => Some(Cause::SubsetFailed),
+            Some(own) if openings.has_tripped(own) && !is_called_off(own) => {
+                Some(Cause::SubsetFailed)
+            }
             Some(own) if openings.is_blocked(own) => Some(Cause::SubsetBlocked),
             _ => Some(Cause::Vacancy),
         }

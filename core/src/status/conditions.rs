@@ -125,6 +125,12 @@ pub fn scheduling(
     if !alarm.has_passed(since, node_wait) {
         let wait = layout.strategy.wait;
         let message = match subset {
+            _ if let Some(why) = layout.for_pods(oldest.uninterruptible).uninterruptible => {
+                format!(
+                    "Pod {} of {place} waits for a node that is not interruptible, since {why}; that is a failure after {node_wait:#}",
+                    oldest.id.name
+                )
+            }
             Some(_) if layout.strategy.always_moves() => {
                 format!("Pods of {place} wait for a node, and move on after at most {wait:#}")
             }

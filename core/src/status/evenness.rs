@@ -22,8 +22,8 @@ pub fn amend(
         pods => Verdict::no(
             BalanceReason::DomainsUneven,
             format!(
-                "{pods} pod(s) belong in another {}: {summary}. A Rebalancer or a restart moves \
-                 them, unless their volumes hold them",
+                "{pods} pod(s) belong in another {}: {summary}. A restart moves them, unless \
+                 their volumes hold them, and so does a Rebalancer for a Deployment",
                 domains.key
             ),
         ),

@@ -95,6 +95,16 @@ fn a_wrong_override_is_ignored_with_its_cause_and_the_others_hold() {
 }
 
 #[test]
+fn the_mark_against_interruption_is_reported_unless_the_pods_get_it() {
+    let (fleet, mark) = (allowing(json!({})), json!({crate::api::marks::INTERRUPTIBLE: "false"}));
+    let on_pods = |sort: &str| json!({"spec": {"template": {"metadata": {sort: mark}}}});
+    assert_notice(&fleet, &annotated(mark.clone()), MisplacedMark, "ignored in its annotations");
+    let labelled = workload(Kind::Deployment, on_pods("labels"));
+    assert_notice(&fleet, &labelled, MisplacedMark, "ignored in the pod template's labels");
+    assert!(ruling(&fleet, &workload(Kind::Deployment, on_pods("annotations"))).1.is_empty());
+}
+
+#[test]
 fn an_override_that_would_get_the_workload_skipped_is_ignored() {
     let unused = merged(pool("od"), &json!({"maxReplicas": 0}));
     let fleet = allowing(json!({"template": {"subsets": [unused, pool("spot")]}}));

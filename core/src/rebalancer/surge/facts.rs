@@ -127,7 +127,8 @@ impl<'a, 'pod> Facts<'a, 'pod> {
     }
 
     fn has_much_to_lose(&self, one: &SurgeMove, pod: &Pod) -> bool {
-        let is_older = one.started_at.as_ref().is_none_or(|Time(started)| pod.created < *started);
+        // Both times are in whole seconds, so a pod of the same second may be the older.
+        let is_older = one.started_at.as_ref().is_none_or(|Time(started)| pod.created <= *started);
         is_older && pod.phase != Phase::Pending && self.mobility.loss(pod).is_some()
     }
 

@@ -119,8 +119,11 @@ pub(super) fn step<'pod>(
     others.iter_mut().for_each(|pods| pods.retain(|pod: &&Pod| pod.node.is_some()));
     let waiting = |i: usize| {
         // Pods in a closed subset, and pods with outdated rules, are left to the rule for pending pods.
-        let pods =
-            own[i].iter().filter(|pod| openings.is_open(i) && rule::has_rules_of(layout, i, pod));
+        // The exception is a probe that old pods are in the way of, which would hold up the rollout.
+        let is_probe_obstructed =
+            openings.is_being_probed(i) && fits[i] == Fit::Fits && !others[i].is_empty();
+        let is_ours = openings.is_open(i) || is_probe_obstructed;
+        let pods = own[i].iter().filter(|pod| is_ours && rule::has_rules_of(layout, i, pod));
         pods.filter_map(|pod| {
             Some(Waiting {
                 pod,

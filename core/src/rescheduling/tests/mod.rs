@@ -304,6 +304,39 @@ fn revision(name: &str) -> Arc<Labels> {
 }
 
 #[test]
+fn a_probe_that_old_pods_are_in_the_way_of_holds_up_no_rollout() {
+    let mut world = World::new("50% -", adaptive(), "ab", 4);
+    let set = |revision: &str, rollout, wants| Workload {
+        revision: revision.into(),
+        rollout,
+        ..owner(wants)
+    };
+    world.owners = vec![set("old", 1, 4)];
+    for (name, subset) in [("old-0", "a"), ("old-1", "b"), ("old-2", "b")] {
+        world.run(name, subset).labels = revision("old");
+    }
+    world.pend("old-3", "a").labels = revision("old");
+    assert_eq!(world.step(180), [SubsetFailed]);
+    world.run("old-4", "b").labels = revision("old");
+    world.step(181);
+
+    world.owners.push(set("new", 2, 1));
+    world.template["metadata"] = json!({"labels": {"version": "2"}});
+    world.step(200);
+    world.probe("new-0", "a");
+    let probe = world.pods.last_mut().unwrap();
+    (probe.labels, probe.created) = (revision("new"), at(200));
+    assert_eq!([world.step(200), world.step(202)], [vec![], vec![SubsetBlocked]]);
+
+    world.run("new-1", "b").labels = revision("new");
+    world.step(210);
+    assert_eq!(world.states(), "co");
+    world.pods.retain(|pod| pod.uid != "old-0");
+    world.step(211);
+    assert_eq!(world.states(), "ho");
+}
+
+#[test]
 fn a_blocked_rollout_keeps_an_old_pod_last_only_once_the_spare_room_depends_on_it() {
     assert_eq!(rolling(8).steered, []);
     assert_eq!(rolling(1).steered, [("old-2".into(), cost::KEPT_LAST)]);

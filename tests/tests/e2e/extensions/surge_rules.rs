@@ -144,6 +144,10 @@ fn an_unready_pod_goes_in_the_old_ones_place_only_if_it_has_nothing_to_lose() {
     let busy = ns.pods_in("b").into_iter().find(|pod| pod.id.name != old).unwrap();
     annotate(&ns, &busy, json!({"karpenter.sh/do-not-disrupt": "true"}));
     ns.set_ready(&busy.id.name, false);
+    // The answer to one of its own writes can show the controller the next change before its watch shows this one.
+    eventually_eq("the unready pods that the controller sees", 1.0, || {
+        EXTENDED.product.controllers()[0].metric("subset_unready_pods", &[&ns.name, "subset=\"b\""])
+    });
     let ready =
         json!({"type": "Ready", "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z"});
     ns.patch_status("Pod", &new.id.name, json!({"conditions": [ready]}));

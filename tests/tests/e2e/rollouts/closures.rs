@@ -8,7 +8,7 @@ use spread_tests::{
     sandbox::{STOP_SECONDS, Stub},
 };
 
-use super::{Pools, SANDBOX};
+use super::{Pools, SANDBOX, rolling};
 
 /// Waits as long as it takes another workload, made now, to be moved on with the same patience.
 pub fn outwait(patience: u32) {
@@ -45,6 +45,17 @@ fn a_closed_subset_is_probed_when_its_own_pods_free_room() {
     pools.scale("Deployment", 2);
     pools.expect_serving("2/0");
     pools.expect_closed(&[false, false]);
+}
+
+#[test]
+fn a_rollout_waits_for_no_probe_of_a_subset_that_its_old_pods_fill() {
+    let pools = Pools::new(&[2, 5]);
+    pools.deploy(&pools.spread("Deployment", "50% -", Some(1)), 6, rolling(1, 0));
+    pools.expect_closed(&[true, false]);
+    pools.patch("WorkloadSpread", pools.spread("Deployment", "50% -", Some(3600)));
+    pools.release("app:2", "1", json!({}));
+    pools.await_rollout(6);
+    assert_eq!(pools.serving(), "2/4");
 }
 
 #[test]
