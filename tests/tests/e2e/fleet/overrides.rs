@@ -37,7 +37,7 @@ fn an_annotation_sets_one_limit_and_a_typo_in_it_costs_neither_the_spread_nor_th
     assert!(events.contains("InvalidOverride"), "{events}");
     eventually_eq("the problem", json!("InvalidOverride"), || {
         team.expect_status(&team.name, "Enforcing", json!({"covered": 1}))["problems"][0]["reason"]
-            .take()
+            .clone()
     });
     assert_eq!(team.spreads()["web"]["spec"]["closedSubsets"], json!(["spot"]));
 }

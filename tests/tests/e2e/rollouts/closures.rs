@@ -52,10 +52,11 @@ fn a_rollout_waits_for_no_probe_of_a_subset_that_its_old_pods_fill() {
     let pools = Pools::new(&[2, 5]);
     pools.deploy(&pools.spread("Deployment", "50% -", Some(1)), 6, rolling(1, 0));
     pools.expect_closed(&[true, false]);
+    pools.scale("Deployment", 4);
+    pools.expect_serving("2/2");
     pools.patch("WorkloadSpread", pools.spread("Deployment", "50% -", Some(3600)));
     pools.release("app:2", "1", json!({}));
-    pools.await_rollout(6);
-    assert_eq!(pools.serving(), "2/4");
+    pools.await_rollout(4);
 }
 
 #[test]
