@@ -155,7 +155,7 @@ controller:
   # How long a pod may wait for a node before its spread is not Ready. Allow more than your
   # autoscaler takes. Under Fixed, a rollout that stands still for half of it may leave the shape.
   nodeWaitSeconds: 600
-  # Enough for about 15,000 pods in namespaces with spreads. docs/performance.md estimates more.
+  # Enough for about 30,000 pods in namespaces with spreads. docs/performance.md estimates more.
   resources:
     requests:
       cpu: 50m

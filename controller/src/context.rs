@@ -43,6 +43,9 @@ use crate::{
 /// How many hook calls the whole process makes at once. That also bounds the memory that replies take.
 const CONCURRENT_CALLS: usize = 128;
 
+/// How many objects the SpreadPolicies write at once. The API server thus sets their pace.
+pub const CONCURRENT_POLICY_WRITES: usize = 8;
+
 pub struct Context {
     pub settings: Settings,
     pub cached: CachedCluster,
@@ -60,6 +63,7 @@ pub struct Context {
     pub recoveries: Option<Mutex<Recoveries>>,
     /// Whether any SpreadPolicy exists, so that the webhook is needed even without a spread.
     pub has_policies: AtomicBool,
+    pub policy_writes: Semaphore,
     pub hooks: Hooks,
     /// Limits how fast pending pods are deleted, in the whole cluster.
     pub deletions: Budget,
@@ -120,6 +124,7 @@ impl Context {
             is_webhook_reached: Mutex::default(),
             recoveries: settings.retry_after_outage.then(Mutex::default),
             has_policies: AtomicBool::new(false),
+            policy_writes: Semaphore::new(CONCURRENT_POLICY_WRITES),
             hooks: Hooks {
                 network,
                 calls: Semaphore::new(CONCURRENT_CALLS),

@@ -164,7 +164,8 @@ fn replace(context: &Context, new: Coverage) {
         let (before, after) = (known.obstacle(&name), new.obstacle(&name));
         if before != after || known.is_terminating(&name) != new.is_terminating(&name) {
             context.queues.spreads.wake_namespace(&name);
-            context.queues.hold.wake_all();
+            context.queues.rebalancers.wake_namespace(&name);
+            context.queues.wake_roles(&name);
         }
         // No probe fails while our configuration is missing, yet pods are held. Noting an outage here
         // makes the next successful probe count as a recovery, so that their owners are nudged.
@@ -175,8 +176,9 @@ fn replace(context: &Context, new: Coverage) {
             probe.lock().note_reachable(false);
         }
     }
-    context.queues.rebalancers.wake_all();
-    context.queues.policies.wake_all();
+    if known.outage() != new.outage() {
+        context.queues.policies.wake_all();
+    }
     if !known.selects_like(&new) {
         context.queues.sites.wake_all();
     }

@@ -28,7 +28,7 @@ use crate::{
     metrics::Metrics,
     queues::Queues,
     rebalancer::is_marked,
-    runtime::Queue,
+    runtime::{Queue, Topic},
     settings::{Feature, Settings},
     watches::{self, Change},
 };
@@ -154,21 +154,8 @@ impl Controller {
             if may_change_watches {
                 self.adjust_watches();
             }
-            if spread.as_ref().is_none_or(|spread| spread.origin().is_some()) {
-                context.queues.policies.wake_all();
-            }
-            // A spread that a team has taken over was a policy's until now.
-            if spread.as_ref().is_none_or(|spread| spread.origin().is_some())
-                || before.as_ref().is_some_and(|before| before.origin().is_some())
-            {
-                context.queues.lessons.wake_all();
-            }
-            if spread.is_none_or(|spread| spread.deleting || !spread.is_counted()) {
-                context.queues.abandoned.wake_all();
-                context.queues.hold.wake_all();
-            }
+            self.wake_dependents(&id, before.as_deref(), spread.as_deref());
             self.spread_changed(&id);
-            context.queues.rebalancers.wake_namespace(&id.namespace);
         }
 
         // If the spread has given up its target, another spread of that target comes into force.
@@ -178,6 +165,31 @@ impl Controller {
             && heir.id != before.id
         {
             context.queues.spreads.wake(&heir.id);
+        }
+    }
+
+    /// Wakes what depends on a spread. Neither version is known of one that a list has found gone.
+    fn wake_dependents(&self, id: &Id, before: Option<&Spread>, after: Option<&Spread>) {
+        let queues = &self.context.queues;
+        if before.is_none() && after.is_none() {
+            queues.policies.wake_all();
+            queues.lessons.wake_all();
+        }
+        queues.rebalancers.announce(Topic::Spread(id.clone()));
+        for spread in before.into_iter().chain(after) {
+            if let Some(layout) = spread.in_force() {
+                queues.rebalancers.announce(Topic::workload(&id.namespace, &layout.target));
+            }
+            if let Some(origin) = spread.origin() {
+                queues.wake_policy(&origin.grant.policy);
+                if self.context.lessons.read().may_change_with(spread) {
+                    queues.lessons.wake_all();
+                }
+            }
+        }
+        if after.is_none_or(|spread| spread.deleting || !spread.is_counted()) {
+            queues.abandoned.wake_all();
+            queues.wake_roles(&id.namespace);
         }
     }
 
@@ -200,10 +212,10 @@ impl Controller {
         }
         for workload in diffs.iter().flat_map(|diff| diff.old.iter().chain(&diff.new)) {
             let Id { namespace, name } = &workload.id;
-            self.context.queues.rebalancers.wake_namespace(namespace);
             let itself = Target { kind: kind.clone(), name: name.clone() };
             for target in store.lineage(namespace, workload.owner.as_ref()).iter().chain([&itself])
             {
+                self.context.queues.rebalancers.announce(Topic::workload(namespace, target));
                 if let Some(spread) = self.context.spreads().targeting(namespace, target) {
                     self.context.queues.spreads.wake(&spread.id);
                 }
@@ -244,8 +256,13 @@ impl Controller {
             node.as_ref()
                 .is_some_and(|node| node.has_notice(&self.context.settings.termination_taints))
         };
-        if has_notice(old) != has_notice(new) {
-            rebalancers.wake_all();
+        if let Some(node) = new.as_ref().or(old.as_ref())
+            && has_notice(old) != has_notice(new)
+        {
+            let store = self.context.store.read();
+            for pod in store.pods.all().filter(|pod| pod.node.as_ref() == Some(&node.id.name)) {
+                self.announce_pod(pod, &store.above(pod));
+            }
         }
         let change = NodeChange::new(old.as_deref(), new.as_deref());
         let findings = self.context.findings.lock();
@@ -281,8 +298,8 @@ impl Controller {
         for pod in old.iter().chain(new) {
             let (namespace, has_departed) =
                 (&pod.id.namespace, new.as_ref().is_none_or(|new| new.uid != pod.uid));
-            queues.rebalancers.wake_namespace(namespace);
             let targets = context.store.read().above(pod);
+            self.announce_pod(pod, &targets);
             for spread in
                 targets.iter().filter_map(|one| context.spreads().targeting(namespace, one))
             {
@@ -292,6 +309,14 @@ impl Controller {
                 }
                 wake(&queues.spreads, &spread.id);
             }
+        }
+    }
+
+    /// Wakes the Rebalancers of the workloads `above` a pod, and the one that is moving the pod.
+    fn announce_pod(&self, pod: &Pod, above: &[Target]) {
+        let workloads = above.iter().map(|target| Topic::workload(&pod.id.namespace, target));
+        for topic in workloads.chain([Topic::Pod(pod.id.clone())]) {
+            self.context.queues.rebalancers.announce(topic);
         }
     }
 

@@ -16,8 +16,9 @@ use spread_core::{
 use spread_shared::cluster::{Client, Query};
 use tokio::sync::mpsc;
 
-/// While this many events are unsent, further ones are dropped.
-const BACKLOG: usize = 256;
+/// While this many events are unsent, further ones are dropped. A new policy raises an event for each
+/// workload, faster than they are sent.
+const BACKLOG: usize = 4096;
 
 pub struct Events {
     backlog: mpsc::Sender<Unsent>,

@@ -57,8 +57,8 @@ pub struct Args {
 
     /// The binding of the admission policy that holds pods while the webhook is down, or "" for none
     ///
-    /// Each namespace with spreads gets a Role of this name and without rules, which lists their
-    /// targets. An API server that has just started cannot read spreads yet, and holds pods by that list.
+    /// Each namespace with spreads gets Roles without rules, named after it, which list their
+    /// targets. An API server that has just started cannot read spreads yet, and holds pods by those lists.
     #[arg(long, value_name = "NAME", default_value = "workload-spread-hold")]
     pub hold_binding: String,
 

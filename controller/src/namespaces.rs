@@ -38,7 +38,9 @@ impl Reconciler for Namespaces {
         }
         *is_filled = store.read().has_all_in(namespace);
         if *is_filled {
-            queues.spreads.wake_namespace(namespace);
+            // The first pods of a new spread may be waiting for its count.
+            let spreads = self.0.spreads().all_in(namespace);
+            spreads.iter().for_each(|spread| queues.spreads.hurry(&spread.id));
             queues.rebalancers.wake_namespace(namespace);
             queues.abandoned.wake_all();
             queues.followers.wake_all();

@@ -17,7 +17,7 @@ pub struct Queues {
     pub own_costs: Queue,
     /// For pods that wait for a node beside others.
     pub followers: Queue,
-    /// For a spread that may have come, gone or been edited.
+    /// For the namespaces in which a spread may have come, gone or been edited.
     pub hold: Queue,
     pub rebalancers: Queue,
     /// For pods that a move has marked.
@@ -30,6 +30,14 @@ pub struct Queues {
 }
 
 impl Queues {
+    pub fn wake_roles(&self, namespace: &str) {
+        self.hold.changed(&Id::new("", namespace), Some(""));
+    }
+
+    pub fn wake_policy(&self, name: &str) {
+        self.policies.wake(&Id::new("", name));
+    }
+
     pub fn wake_site(&self, namespace: &str) {
         self.sites.changed(&Id::new("", namespace), Some(""));
     }

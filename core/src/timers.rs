@@ -60,12 +60,13 @@ pub const LEASE_POLL: Duration = secs(1);
 
 /// The longest that the webhook delays a request which it would admit in any case.
 pub const BEST_EFFORT_TIMEOUT: Duration = secs(2);
-/// The shortest and the longest gap that completes a batch. An owner's concurrent creates trickle in as
-/// the API server gets to them, and the more there are, the wider their gaps. A lone pod waits for no
-/// gap.
+/// The shortest and the longest gap that completes a batch in a burst.
 pub(crate) const BATCH_GAPS: (Duration, Duration) = (millis(2), millis(10));
-/// The longest that a batch gathers, however steadily admissions come.
-pub(crate) const BATCH_LINGER: Duration = millis(300);
+/// The longest gap while an owner lacks further pods. It is three requests of a controller manager at
+/// its default rate.
+pub(crate) const LONGEST_PACED_GAP: Duration = millis(150);
+/// A batch takes no pod after the first that arrives this long after it began.
+pub(crate) const BATCH_LINGER: Duration = millis(400);
 /// The first and the longest pause before a batch is tried again.
 pub const BATCH_PAUSES: (Duration, Duration) = (millis(10), millis(320));
 /// How long the controller gets to bring the ledger up to date, where a list would be costly or
@@ -87,6 +88,8 @@ pub(crate) const TRIM: Duration = secs(5);
 /// The shortest and the longest pause after a recount. The pause gives admission time to read, list and
 /// write, so it grows with the time that a write takes.
 pub const RECOUNT_PAUSES: (Duration, Duration) = (millis(400), secs(2));
+/// How long a status that only reports progress is held back. It is well below [`TRIM`].
+pub(crate) const PROGRESS_DELAY: Duration = secs(2);
 /// A pod that is still active this long after its deletion was admitted is not going.
 pub(crate) const DELETION_LIFETIME: Duration = secs(15);
 

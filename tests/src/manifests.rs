@@ -79,7 +79,9 @@ pub fn api_version(kind: &str) -> &'static str {
         "Job" | "CronJob" => "batch/v1",
         "PodDisruptionBudget" => "policy/v1",
         "WorkloadSpread" | "CloneSet" => "apps.kruise.io/v1alpha1",
-        "Rebalancer" | "StatefulGrid" | "ConfigSync" => "workloadspread.io/v1alpha1",
+        "Rebalancer" | "StatefulGrid" | "ConfigSync" | "SpreadPolicy" => {
+            "workloadspread.io/v1alpha1"
+        }
         "HorizontalPodAutoscaler" => "autoscaling/v2",
         "Rollout" => "argoproj.io/v1alpha1",
         "Fleet" | "Shard" | "Pool" => "example.io/v1",

@@ -849,6 +849,7 @@ spec:
         type: object
     selectableFields:
     - jsonPath: .spec.workloadSpread
+    - jsonPath: .spec.handover.from.name
     served: true
     storage: true
     subresources:

@@ -55,7 +55,7 @@ rules:
   # To keep the spreads of policies, and to skip a workload whose patched pods would be refused.
   - apiGroups: [workloadspread.io]
     resources: [spreadpolicies]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   - apiGroups: [workloadspread.io]
     resources: [spreadpolicies/status]
     verbs: [update]
@@ -64,13 +64,16 @@ rules:
     verbs: [create, update, delete]
   - apiGroups: [""]
     resources: [limitranges]
-    verbs: [list]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [serviceaccounts]
-    verbs: [get]
+    verbs: [get, list, watch]
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
-    verbs: [get]
+    verbs: [get, list, watch]
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
+    verbs: [list, watch]
   # An Argo Rollout may take its pod template from one of these.
   - apiGroups: [""]
     resources: [podtemplates]
@@ -87,11 +90,15 @@ rules:
     resources: [clonesets, statefulsets]
     verbs: [patch]
   {{- if .Values.strict }}
-  # To list each namespace's targets for the second admission policy, on a Role without rules.
+  # To list each namespace's targets for the second admission policy, on Roles without rules.
+  {{- $hold := include "spread.name" (list $ "hold") }}
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles]
-    resourceNames: [{{ include "spread.name" (list $ "hold") }}]
-    verbs: [list, watch, create, patch, delete]
+    verbs: [list, watch]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles]
+    resourceNames: [{{ $hold }}{{ range untilStep 2 129 1 }}, {{ $hold }}-{{ . }}{{ end }}]
+    verbs: [create, patch, delete]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicybindings]
     resourceNames: [{{ include "spread.name" (list $ "hold") }}]

@@ -55,7 +55,7 @@ spec:
   validationActions: [Deny]
   paramRef:
     # This admission policy runs once for each spread, and a SpreadPolicy can make hundreds in a
-    # namespace. The pods of those spreads are left to the next admission policy, which runs once.
+    # namespace. The pods of those spreads are left to the next, which runs once for 32 of them.
     selector:
       matchExpressions:
         - {key: workloadspread.io/policy, operator: DoesNotExist}
@@ -63,7 +63,7 @@ spec:
 ---
 # Holds the same pods from the moment that an API server starts. It may take half a minute to load an
 # admission policy whose parameters are custom resources, so the controller lists each namespace's targets
-# on a Role without rules. A line counts while its spread and the binding above are among the Role's owners.
+# on Roles without rules. A line counts while its spread and the binding above are among the Role's owners.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -113,7 +113,10 @@ spec:
   policyName: {{ include "spread.name" $early }}
   validationActions: [Deny]
   paramRef:
-    name: {{ include "spread.name" $policy }}
+    # From Kubernetes 1.37, a name would cost a read for each pod of a namespace that has no such Role.
+    selector:
+      matchLabels:
+        workloadspread.io/hold: {{ include "spread.name" $policy }}
     parameterNotFoundAction: Allow
 ---
 # Refuses a pod that awaits a spread and that the webhook did not see. Its namespace may have no spread and

@@ -244,7 +244,7 @@ impl Plan {
             peers.extend(others.map(|peer| Endpoint::clone(peer)));
         }
         let unit = pod.labels.get(marks::UNIT).or(pod.labels.get(marks::SUBSET));
-        let unit = unit.map_or("", String::as_str);
+        let unit = unit.unwrap_or_default();
         let more = &|name: &str| config.variable(name, &push.changes);
         Call { hook: &spec.hook, steps: &spec.hook.steps, pod: &pod, unit, peers: &peers, more }
             .run(context)

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::LabelSelector};
-use kube::core::{PartialObjectMeta, Selector, SelectorExt};
+use kube::core::{PartialObjectMeta, Selector};
 use spread_core::{
     config_sync::{ConfigSyncSpec, StoredConfigMap, proven_name},
     objects::{Endpoint, Object, Version},
@@ -43,7 +43,7 @@ impl Sources {
         let (cluster, namespace) = (scope.cluster(), &*scope.id.namespace);
         let labels = Selector::try_from(spec.selector.clone()).unwrap_or_default();
         let selected = Query::pods(namespace).labelled(labels.to_string());
-        let view = View::new(move |pod: &Endpoint| labels.matches(&pod.labels), scope.waker());
+        let view = View::new(move |pod: &Endpoint| pod.labels.satisfy(&labels), scope.waker());
         let watch = cluster.watch(&Query::pods(""));
         let pods = watches.pods.follow(namespace, view, watch, cluster.list(&selected)).await?;
 

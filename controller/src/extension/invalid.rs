@@ -60,7 +60,7 @@ impl Undoing {
         let request = DrainRequest {
             hook: None,
             stand_in: None,
-            unit: label(marks::UNIT).or(label(marks::SUBSET)).map_or("", String::as_str),
+            unit: label(marks::UNIT).or(label(marks::SUBSET)).unwrap_or_default(),
             peers,
             is_wanted: false,
             is_replaced: true,

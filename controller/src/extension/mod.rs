@@ -80,7 +80,7 @@ pub trait Operator: Default + Send + 'static {
         None
     }
 
-    /// Called when an object becomes ready or unready, or is unready for a new reason.
+    /// Called when an object becomes ready or unready, or gives another cause for being unready.
     fn readiness_changed(_: &Context, _: &Id) {}
 
     /// Called once an object is gone.
@@ -140,7 +140,6 @@ fn apply<K: Extension + Debug>(
                 && diff.new.as_ref().is_none_or(|new| new.guard.uid() != old.guard.uid())
             {
                 queue.changed(&old.id, None);
-                queue.wake_namespace(&old.id.namespace);
             }
             diff.new.iter().for_each(report);
         }
@@ -195,7 +194,7 @@ impl<O: Operator> Reconciler for Kind<O> {
         let asked = self.objects.read().epoch();
         let learn = |written: &Value| {
             if let Ok(written) = Stored::deserialize(written) {
-                let has_changed = unready_reason::<O>(&written) != unready_reason::<O>(&stored);
+                let has_changed = why_unready::<O>(&written) != why_unready::<O>(&stored);
                 self.objects.write().learn(written, asked);
                 if has_changed {
                     O::readiness_changed(&self.context, &request.id);
@@ -248,11 +247,11 @@ impl<O: Operator> Reconciler for Kind<O> {
     }
 }
 
-/// The reason of the object's `Ready` condition, if that is not true.
-fn unready_reason<O: Operator>(stored: &Stored<O::Object>) -> Option<&str> {
+/// The reason and the message of the object's `Ready` condition, if that is not true.
+fn why_unready<O: Operator>(stored: &Stored<O::Object>) -> Option<[&str; 2]> {
     let conditions = O::conditions(stored.object()?.status()?);
     let ready = conditions.iter().find(|one| is_unready(one))?;
-    Some(&ready.reason)
+    Some([&ready.reason, &ready.message])
 }
 
 /// The webhook has validated the object, unless the webhook was down or of another release.

@@ -20,7 +20,7 @@ use spread_core::{
 };
 use spread_shared::{cache::Cache, cluster::Result};
 
-use self::pacing::{PolicyEdits, WriteLimiter};
+use self::pacing::PolicyEdits;
 use crate::{
     context::Context,
     extension::{Gauge, Objects, Operator, Scope},
@@ -40,7 +40,6 @@ pub struct Shared {
     namespaces: RwLock<Cache<Namespace>>,
     /// What the last reconcile of each namespace found, by the namespace's name.
     findings: Mutex<BTreeMap<String, Finding>>,
-    limiter: WriteLimiter,
     edits: PolicyEdits,
 }
 

@@ -1,38 +1,18 @@
-//! How fast the policies' writes are sent, and when a planned write is out of date.
+//! When a write of a policy's plan may be sent, and when that plan is out of date.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering},
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::runtime::now;
 
-/// Spaces the writes of all namespaces evenly, in the order in which they ask.
-///
-/// [`Budget`](spread_core::rescheduling::Budget) cannot do this. It has one fixed rate and allows
-/// bursts, and it turns away what exceeds the rate. Here each write that was turned away would cost
-/// fresh lists of its namespace, so it waits instead.
-#[derive(Default)]
-pub struct WriteLimiter {
-    next: Mutex<Option<Instant>>,
-}
+/// After this long, the rest of a plan waits for a reconcile with fresh lists.
+const PLAN_LIFETIME: Duration = Duration::from_secs(10);
 
-impl WriteLimiter {
-    /// Waits until a write may be sent. The next write may be sent `spacing` after this one.
-    pub async fn wait(&self, spacing: Duration) {
-        let at = {
-            let mut next = self.next.lock();
-            let at = next.map_or(now(), |next| next.max(now()));
-            *next = Some(at + spacing);
-            at
-        };
-        tokio::time::sleep_until(at.into()).await;
-    }
-}
-
-/// Counts the changes to policies. A write that was planned before the last change is out of date.
+/// Counts the changes to policies.
 #[derive(Default)]
 pub struct PolicyEdits(AtomicU64);
 
@@ -43,5 +23,26 @@ impl PolicyEdits {
 
     pub fn add(&self) {
         self.0.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+/// When a plan was made.
+pub struct Planned<'a> {
+    pub at: Instant,
+    pub edits: &'a PolicyEdits,
+    /// The count of those from before the policies were read.
+    pub edits_before: u64,
+}
+
+impl Planned<'_> {
+    /// Waits until a write may be sent. Returns `None` if the plan is out of date.
+    ///
+    /// The plan's age is checked before the wait, so that each plan gets some writes however slow they are.
+    pub async fn turn<'a>(&self, turns: &'a Semaphore) -> Option<SemaphorePermit<'a>> {
+        let is_unedited = || self.edits.count() == self.edits_before;
+        if !is_unedited() || now() > self.at + PLAN_LIFETIME {
+            return None;
+        }
+        turns.acquire().await.ok().filter(|_| is_unedited())
     }
 }

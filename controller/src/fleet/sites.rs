@@ -1,17 +1,18 @@
 //! Keeping the generated spreads of one namespace.
 //!
-//! The caches only say whether there is anything to do. What is done follows from fresh lists,
-//! since the webhook may have made a spread for a workload or a policy that a cache still lacks.
+//! The workloads, and the policies that the namespace's spreads name, are read afresh. The webhook
+//! may have made a spread from newer ones than a cache has.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{self as core, LimitRange};
 use spread_core::{
+    api::marks::is_domain,
     clock::Clock,
     fleet::{
-        Announced, Applied, Candidate, Fleet, Site, SiteReport, SpreadPolicy, StoredPolicy,
-        Tallies, WriteFailures, has_work, rebalancer_changes,
+        Announced, Applied, Candidate, Finding, Fleet, Site, SiteReport, SpreadPolicy,
+        StoredPolicy, Tallies, WriteFailures, has_work, rebalancer_changes,
     },
     objects::{Id, Namespace},
     rebalancer::Rebalancer,
@@ -22,15 +23,15 @@ use spread_shared::{
     cluster::{Error, Query, Result},
 };
 
-use super::{Shared, writes::Writer};
+use super::{Shared, pacing::Planned, writes::Writer};
 use crate::{
     context::Context,
     runtime::{Reconciler, Request},
     settings::Feature,
 };
 
-/// The first and the longest pause before a namespace is reconciled again for something that we do
-/// not watch. A missing ServiceAccount may have been created, or a quota raised.
+/// The first and the longest pause before a write that has failed is tried again. A quota may have
+/// been raised meanwhile.
 const RECHECKS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 
 pub struct Sites {
@@ -52,6 +53,9 @@ impl Reconciler for Sites {
 
     async fn reconcile(&self, request: &Request, state: &mut State) -> Result {
         let (context, name) = (&*self.context, &request.id.name);
+        if !self.shared.policies.read().is_synced() {
+            return Ok(());
+        }
         let spreads = context.spreads().all_in(name);
         if !self.has_work(&request.id, &spreads) {
             self.forget(&request.id);
@@ -61,11 +65,7 @@ impl Reconciler for Sites {
         let result = found.as_ref().map(drop).map_err(Error::clone);
         // A first failure is retried silently. The policies report it only if the retry fails too.
         if found.is_ok() || request.is_retry {
-            self.shared
-                .findings
-                .lock()
-                .insert(name.clone(), found.map_err(|error| error.to_string()));
-            context.queues.policies.wake_all();
+            self.report(name, found.map_err(|error| error.to_string()));
         }
         result
     }
@@ -77,6 +77,34 @@ impl Reconciler for Sites {
 }
 
 impl Sites {
+    /// Stores a finding, and wakes the policies that it or the last one is about.
+    fn report(&self, namespace: &str, finding: Finding) {
+        let (queues, mut findings) = (&self.context.queues, self.shared.findings.lock());
+        let last = findings.insert(namespace.into(), finding);
+        for finding in last.iter().chain(findings.get(namespace)) {
+            match finding {
+                Ok(tallies) => tallies.keys().for_each(|policy| queues.wake_policy(&policy.name)),
+                Err(_) => queues.policies.wake_all(),
+            }
+        }
+    }
+
+    /// Every policy. Those that the spreads name are read from the API server, and the others are the cache's.
+    async fn policies(&self, spreads: &[Arc<Spread>]) -> Result<Vec<StoredPolicy>> {
+        let named = spreads.iter().filter_map(|spread| Some(&spread.origin()?.grant.policy));
+        let named = BTreeSet::from_iter(named.filter(|name| is_domain(name)));
+        let read = async |name: &&String| {
+            self.context.cluster().get(&Query::all::<SpreadPolicy>("").named(name)).await
+        };
+        let fresh = try_join_all(Vec::from_iter(named.iter().map(read))).await?;
+        let cached = self.shared.policies.read();
+        let others = cached.all().filter(|policy| !named.contains(&policy.id.name));
+        Ok(others
+            .map(|policy| StoredPolicy::clone(policy))
+            .chain(fresh.into_iter().flatten())
+            .collect())
+    }
+
     fn has_work(&self, id: &Id, spreads: &[Arc<Spread>]) -> bool {
         let namespace = self.shared.namespaces.read().get(id).cloned();
         let policies = self.shared.policies.read();
@@ -93,13 +121,10 @@ impl Sites {
         spreads: &[Arc<Spread>],
     ) -> Result<Tallies> {
         let (context, cluster, name) = (&*self.context, self.context.cluster(), &request.id.name);
-        let (writer, started) = (Writer::new(context, request, &self.shared), request.instant());
-        let all_policies = Query::all::<SpreadPolicy>("");
+        let (edits_before, started) = (self.shared.edits.count(), request.instant());
         let this_namespace = Query::one::<core::Namespace>(&request.id);
-        let (policies, mut namespace) = tokio::try_join!(
-            cluster.list::<StoredPolicy>(&all_policies),
-            cluster.list::<Namespace>(&this_namespace)
-        )?;
+        let (policies, mut namespace) =
+            tokio::try_join!(self.policies(spreads), cluster.list::<Namespace>(&this_namespace))?;
         let Some(Namespace { labels, .. }) =
             &namespace.pop().filter(|namespace| !namespace.terminating)
         else {
@@ -134,6 +159,8 @@ impl Sites {
         // changes all the time takes only a small part of our time.
         request.pause_for(((request.instant() - started) * 5).min(RECHECKS.0));
 
+        let planned = Planned { at: request.instant(), edits: &self.shared.edits, edits_before };
+        let writer = Writer { context, request, planned };
         writer.spreads(&plan.changes, &mut state.failures).await;
         for (workload, event) in state.announced.news(&plan) {
             if let Ok(Some(served)) = cluster.served(&workload.target.kind).await {

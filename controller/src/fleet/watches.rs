@@ -1,5 +1,4 @@
-//! Watching the policies. While there is a policy, the namespaces are watched too, and so are the
-//! kinds of workload that the policies name.
+//! Watching the policies, and all else that their rulings depend on, for as long as they do.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,16 +8,20 @@ use std::{
 };
 
 use futures::{
-    StreamExt,
+    Stream, StreamExt,
     stream::{self, AbortHandle, Abortable, BoxStream, SelectAll},
 };
-use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::{
+    core::v1::{self as core, LimitRange},
+    node::v1::RuntimeClass,
+};
+use kube::core::PartialObjectMeta;
 use spread_core::{
-    fleet::{Fleet, Outline, SpreadPolicy, StoredPolicy},
+    fleet::{Fleet, Outline, Prerequisite, SpreadPolicy, StoredPolicy},
     objects::{Kind, Namespace},
 };
 use spread_shared::{
-    cache::{Cache, Diff},
+    cache::{Cache, Diff, Row, Stored},
     cluster::{Client, Error, Event, Query},
 };
 use tokio::time::sleep;
@@ -29,44 +32,88 @@ use crate::context::Context;
 /// How soon the CRD of a kind is noticed, once it is installed.
 const DISCOVERY_PAUSE: Duration = Duration::from_secs(3);
 
+/// What is watched only while a policy needs it.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Namespaces,
+    Workloads(Kind),
+    RuntimeClasses,
+    LimitRanges,
+    Prerequisite(Prerequisite),
+}
+
 enum Input {
     Policy(Event<StoredPolicy>),
     Namespace(Event<Namespace>),
-    Workload(Kind, Event<Outline>),
+    /// A ruling may have changed in this namespace. The empty name stands for all namespaces.
+    ChangeIn(String),
 }
 
 struct Watches<'a> {
     context: &'a Context,
     shared: &'a Shared,
     inputs: SelectAll<Abortable<BoxStream<'static, Input>>>,
-    namespaces: Option<AbortHandle>,
-    workloads: BTreeMap<Kind, WorkloadWatch>,
-}
-
-struct WorkloadWatch {
-    handle: AbortHandle,
-    /// Tells a change that may alter a ruling from any other change.
-    cache: Cache<Outline>,
+    sources: BTreeMap<Source, AbortHandle>,
 }
 
 pub async fn follow(context: &Context, shared: &Shared) {
-    let (inputs, workloads) = Default::default();
-    let mut watches = Watches { context, shared, inputs, namespaces: None, workloads };
+    let (inputs, sources) = Default::default();
+    let mut watches = Watches { context, shared, inputs, sources };
     watches
         .start(context.cluster().watch(&Query::all::<SpreadPolicy>("")).map(Input::Policy).boxed());
     while let Some(input) = watches.inputs.next().await {
         match input {
             Input::Policy(event) => watches.policy_changed(event),
             Input::Namespace(event) => watches.namespace_changed(event),
-            Input::Workload(kind, event) => {
-                let diffs = watches.workloads.get_mut(&kind).map(|watch| watch.cache.apply(event));
-                for workload in diffs.into_iter().flatten().filter_map(|diff| diff.new.or(diff.old))
-                {
-                    context.queues.wake_site(&workload.id.namespace);
-                }
+            Input::ChangeIn(namespace) if namespace.is_empty() => context.queues.sites.wake_all(),
+            Input::ChangeIn(namespace) => context.queues.wake_site(&namespace),
+        }
+    }
+}
+
+impl Source {
+    fn all_of(fleet: &Fleet) -> BTreeSet<Self> {
+        let mut all = BTreeSet::from_iter(fleet.kinds().into_iter().map(Self::Workloads));
+        // A Rollout may take its pod template from a Deployment.
+        if all.contains(&Self::Workloads(Kind::Rollout)) {
+            all.insert(Self::Workloads(Kind::Deployment));
+        }
+        if !all.is_empty() {
+            all.extend([Self::Namespaces, Self::RuntimeClasses]);
+        }
+        all.extend(fleet.has_patches().then_some(Self::LimitRanges));
+        all.extend(fleet.prerequisites().into_iter().map(Self::Prerequisite));
+        all
+    }
+
+    fn watch(&self, client: &Client) -> BoxStream<'static, Input> {
+        // Only their metadata is watched, so one type serves for these kinds.
+        let versions = |query: Query| {
+            changes(client.watch::<Stored<PartialObjectMeta<LimitRange>>>(&query.metadata()))
+        };
+        match self {
+            Self::Namespaces => {
+                client.watch(&Query::all::<core::Namespace>("")).map(Input::Namespace).boxed()
+            }
+            Self::Workloads(kind) => changes(outlines(client.clone(), kind.clone())),
+            Self::RuntimeClasses => versions(Query::all::<RuntimeClass>("")),
+            Self::LimitRanges => versions(Query::all::<LimitRange>("")),
+            Self::Prerequisite(prerequisite) => {
+                let (resource, id) = prerequisite.address("");
+                versions(Query::at(resource, &id))
             }
         }
     }
+}
+
+/// The events that change what we keep of an object. A new list of the same objects yields nothing.
+fn changes<T: Row + Sync>(
+    events: impl Stream<Item = Event<T>> + Send + 'static,
+) -> BoxStream<'static, Input> {
+    let mut cache = Cache::default();
+    let diffs = events.flat_map(move |event| stream::iter(cache.apply(event)));
+    let objects = diffs.filter_map(|diff| ready(diff.new.or(diff.old)));
+    objects.map(|object| Input::ChangeIn(object.id().namespace.clone())).boxed()
 }
 
 /// Watches a kind of workload. If the kind has a CRD, it is watched for as long as that is installed.
@@ -105,53 +152,67 @@ impl Watches<'_> {
         if !policies.is_synced() || (was_synced && diffs.is_empty()) {
             return;
         }
-        let mut kinds = Fleet::new(policies.all().map(|one| &**one)).kinds();
-        // A Rollout may take its pod template from a Deployment.
-        if kinds.contains(&Kind::Rollout) {
-            kinds.insert(Kind::Deployment);
-        }
+        let sources = Source::all_of(&Fleet::new(policies.all().map(|one| &**one)));
         drop(policies);
         shared.edits.add();
-        self.adjust(kinds);
-        queues.sites.wake_all();
-        self.context.spreads().namespaces().iter().for_each(|name| queues.wake_site(name));
+        if was_synced {
+            let versions = diffs.iter().flat_map(|diff| diff.old.iter().chain(&diff.new));
+            versions.for_each(|policy| self.wake_sites_of(policy));
+        } else {
+            queues.sites.wake_all();
+            self.context.spreads().namespaces().iter().for_each(|name| queues.wake_site(name));
+        }
+        self.adjust(sources);
     }
 
-    /// Starts and stops watches, so that only these kinds are watched. With no kind, no namespace is.
-    fn adjust(&mut self, kinds: BTreeSet<Kind>) {
-        let cluster = self.context.cluster();
-        if kinds.is_empty() {
-            if let Some(watch) = self.namespaces.take() {
-                watch.abort();
-            }
+    /// Wakes the namespaces that a policy selects, and those that have a spread of it.
+    fn wake_sites_of(&self, stored: &StoredPolicy) {
+        let (namespaces, spreads) = (self.shared.namespaces.read(), self.context.spreads().all());
+        let selected = namespaces.all().filter(|namespace| selects(stored, namespace));
+        let generated = spreads.iter().filter(|spread| {
+            spread.origin().is_some_and(|origin| origin.grant.policy == stored.id.name)
+        });
+        let names = selected.map(|one| &one.id.name).chain(generated.map(|one| &one.id.namespace));
+        BTreeSet::from_iter(names).into_iter().for_each(|name| self.context.queues.wake_site(name));
+    }
+
+    /// Starts and stops watches, so that only these sources are watched.
+    fn adjust(&mut self, wanted: BTreeSet<Source>) {
+        let unwanted = self.sources.extract_if(.., |source, _| !wanted.contains(source));
+        unwanted.for_each(|(_, watch)| watch.abort());
+        if !wanted.contains(&Source::Namespaces) {
             *self.shared.namespaces.write() = Cache::default();
-        } else if self.namespaces.is_none() {
-            let events = cluster.watch(&Query::all::<core::Namespace>(""));
-            self.namespaces = Some(self.start(events.map(Input::Namespace).boxed()));
         }
-        self.workloads
-            .extract_if(.., |kind, _| !kinds.contains(kind))
-            .for_each(|(_, watch)| watch.handle.abort());
-        for kind in kinds {
-            if !self.workloads.contains_key(&kind) {
-                let (events, of) = (outlines(cluster.clone(), kind.clone()), kind.clone());
-                let handle =
-                    self.start(events.map(move |event| Input::Workload(of.clone(), event)).boxed());
-                self.workloads.insert(kind, WorkloadWatch { handle, cache: Cache::default() });
+        for source in wanted {
+            if !self.sources.contains_key(&source) {
+                let watch = self.start(source.watch(self.context.cluster()));
+                self.sources.insert(source, watch);
             }
         }
     }
 
     fn namespace_changed(&self, event: Event<Namespace>) {
         let (shared, queues) = (self.shared, &self.context.queues);
+        let is_end = matches!(event, Event::ListEnded);
         let diffs = shared.namespaces.write().apply(event);
+        if is_end {
+            queues.policies.wake_all();
+        }
         for Diff { old, new } in diffs {
+            for policy in shared.policies.read().all() {
+                if old.iter().chain(&new).any(|namespace| selects(policy, namespace)) {
+                    queues.policies.wake(&policy.id);
+                }
+            }
             if let Some(namespace) = new {
                 queues.wake_site(&namespace.id.name);
             } else if let Some(gone) = old {
                 queues.sites.changed(&gone.id, None);
             }
         }
-        queues.policies.wake_all();
     }
+}
+
+fn selects(stored: &StoredPolicy, namespace: &Namespace) -> bool {
+    stored.policy.as_ref().is_some_and(|policy| policy.selects_namespace(&namespace.labels))
 }

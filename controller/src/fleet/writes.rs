@@ -8,33 +8,26 @@ use serde_json::Value;
 use spread_core::{
     api::WorkloadSpread,
     clock::Clock,
-    fleet::{self, Change, RebalancerChange, RebalancerFailure, WriteFailures, Writes},
+    fleet::{self, Change, RebalancerChange, RebalancerFailure, WriteFailures},
     objects::Id,
     rebalancer::Rebalancer,
     spread::Spread,
 };
 use spread_shared::cluster::{Error, Query, Result, Write};
 
-use super::Shared;
-use crate::{context::Context, runtime::Request};
+use super::pacing::Planned;
+use crate::{
+    context::{CONCURRENT_POLICY_WRITES, Context},
+    runtime::Request,
+};
 
-/// 50 writes a second, in the whole cluster.
-const SPACING: Duration = Duration::from_millis(20);
-/// A pause or a closure may go faster, because it answers an incident and changes no running pod.
-const URGENT_SPACING: Duration = Duration::from_millis(5);
 const REBALANCER_RETRY: Duration = Duration::from_secs(2);
-/// After this many writes that are not urgent, the others wait for a reconcile with fresh lists.
-const WRITES_PER_RECONCILE: usize = 100;
-/// In an incident the API server is slow, and one write at a time would fall behind the urgent rate.
-const URGENT_WRITES_AT_ONCE: usize = 8;
 
 /// Carries out the plan of one reconcile.
 pub struct Writer<'a> {
-    context: &'a Context,
-    request: &'a Request,
-    shared: &'a Shared,
-    /// How many changes to policies there had been before the plan was made.
-    edits: u64,
+    pub context: &'a Context,
+    pub request: &'a Request,
+    pub planned: Planned<'a>,
 }
 
 /// What came of a change that the API server did not fail.
@@ -43,32 +36,18 @@ enum Written {
     Stored(Box<Spread>),
     /// The spread was deleted or disowned.
     Dropped,
-    /// Nothing was written, because a policy or the spread has changed since the plan was made.
+    /// Nothing was written, because the plan is out of date.
     Outdated,
 }
 
-impl<'a> Writer<'a> {
-    /// Call this before the policies are listed, so that no later edit goes unnoticed.
-    pub fn new(context: &'a Context, request: &'a Request, shared: &'a Shared) -> Self {
-        Self { context, request, shared, edits: shared.edits.count() }
-    }
-
+impl Writer<'_> {
     pub async fn spreads(&self, changes: &[Change<'_>], failures: &mut WriteFailures) {
-        let Writes { urgent, others } = failures.begin(changes);
-        let sends = Vec::from_iter(urgent.iter().map(|&change| self.send(change, URGENT_SPACING)));
-        let results: Vec<_> = stream::iter(sends).buffered(URGENT_WRITES_AT_ONCE).collect().await;
-        for (change, result) in urgent.iter().zip(results) {
+        let changes = failures.begin(changes);
+        let sends = Vec::from_iter(changes.iter().map(|change| self.send(change)));
+        let results: Vec<_> =
+            stream::iter(sends).buffered(CONCURRENT_POLICY_WRITES).collect().await;
+        for (change, result) in changes.into_iter().zip(results) {
             self.note(change, result, failures);
-        }
-        let mut written = 0;
-        for change in others {
-            if written == WRITES_PER_RECONCILE {
-                return self.request.requeue_now();
-            }
-            let result = self.send(change, SPACING).await;
-            if self.note(change, result, failures) {
-                written += 1;
-            }
         }
     }
 
@@ -81,10 +60,10 @@ impl<'a> Writer<'a> {
             |manifest: &Value| manifest["metadata"]["name"].as_str().unwrap_or_default().to_owned();
         let mut failures = Vec::new();
         for change in changes {
-            if self.is_outdated() {
+            let Some(_turn) = self.planned.turn(&self.context.policy_writes).await else {
+                self.request.requeue_now();
                 break;
-            }
-            self.shared.limiter.wait(SPACING).await;
+            };
             let (ruling, action, name, write) = match change {
                 RebalancerChange::Create { ruling, manifest } => {
                     (Some(ruling), "generate", name_of(&manifest), Write::Create(manifest))
@@ -111,37 +90,24 @@ impl<'a> Writer<'a> {
         failures
     }
 
-    fn is_outdated(&self) -> bool {
-        self.shared.edits.count() != self.edits
-    }
-
-    /// Returns whether the write did what it was meant to.
-    fn note(
-        &self,
-        change: &Change<'_>,
-        result: Result<Written>,
-        failures: &mut WriteFailures,
-    ) -> bool {
+    fn note(&self, change: &Change<'_>, result: Result<Written>, failures: &mut WriteFailures) {
         match result {
             Ok(Written::Stored(stored)) => failures.note_stored(change, &stored),
-            Ok(Written::Dropped) => true,
+            Ok(Written::Dropped) => {}
             Ok(Written::Outdated) | Err(Error::Conflict | Error::NotFound) => {
-                self.request.requeue_now();
-                false
+                self.request.requeue_now()
             }
             Err(error) => {
                 tracing::warn!(spread = change.name(), %error, "cannot write a generated spread");
                 failures.note_refused(change, error.to_string());
-                false
             }
         }
     }
 
-    async fn send(&self, change: &Change<'_>, spacing: Duration) -> Result<Written> {
-        if self.is_outdated() {
+    async fn send(&self, change: &Change<'_>) -> Result<Written> {
+        let Some(_turn) = self.planned.turn(&self.context.policy_writes).await else {
             return Ok(Written::Outdated);
-        }
-        self.shared.limiter.wait(spacing).await;
+        };
         write(self.context, &Id::new(&self.request.id.name, change.name()), change).await
     }
 }

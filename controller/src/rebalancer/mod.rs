@@ -20,7 +20,7 @@ use spread_core::{
     condition::Verdict,
     drain::Drain,
     fleet::grant_of,
-    objects::{Id, Object, Target, Workload},
+    objects::{Id, Kind, Object, Target, Workload},
     rebalancer::{
         Cluster, Intent, Memory, Outcome, Ready, Rebalancer, RebalancerReason, RebalancerStatus,
         Step,
@@ -38,7 +38,7 @@ use crate::{
         drain::{DrainRequest, Drainer, Peers, Progress},
     },
     queues::Queues,
-    runtime::{Queue, Request},
+    runtime::{Queue, Request, Topic},
 };
 
 pub use self::{leftovers::Leftovers, shared::Shared};
@@ -102,7 +102,9 @@ impl Operator for Mover {
         let step = begin_step(scope, rebalancer, all, &mut self.memory);
         let moves_before = step.status.moves();
         let marked = step.status.surge_pods().chain(step.status.drains().map(|drain| &drain.pod));
-        shared.claims.lock().renew(marked.map(|name| scope.sibling(name)), scope.instant());
+        let marked = Vec::from_iter(marked.map(|name| scope.sibling(name)));
+        shared.claims.lock().renew(marked.iter().cloned(), scope.instant());
+        scope.subscribe(marked.into_iter().map(Topic::Pod).chain(subjects(scope, rebalancer)));
 
         let mut reconcile = Reconcile {
             step,
@@ -153,13 +155,31 @@ fn begin_step<'a>(
     all: &Objects<Rebalancer>,
     memory: &'a mut Memory,
 ) -> Step<'a, Request> {
-    let target_of = |name: &str| {
-        Some(scope.context.spreads().get(&scope.sibling(name))?.in_force()?.target.clone())
-    };
+    let workload = Mover::workload(scope.context, own);
+    let spreads = workload
+        .iter()
+        .flat_map(|target| scope.context.spreads().all_targeting(&scope.id.namespace, target));
+    let spreads = Vec::from_iter(spreads.map(|spread| spread.id.name.clone()));
     let all = all.read();
     let others = all.all_in(&scope.id.namespace).filter(|other| other.id != scope.id);
-    let rival = rival(&own.spec, others.filter_map(|other| other.object()), target_of);
+    let others = others.filter_map(|other| other.object());
+    let rival = workload.and_then(|workload| rival(&own.spec, &workload, &spreads, others));
     Step::new(own, rival, memory, scope.request, scope.now)
+}
+
+/// The spread and the workloads that a Rebalancer acts on. The ReplicaSet of a surge is named too,
+/// since the spread may have gone or changed its target.
+fn subjects(scope: &Scope<'_>, rebalancer: &Rebalancer) -> Vec<Topic> {
+    let Rebalancer { spec, status, .. } = rebalancer;
+    let surge = status.as_ref().and_then(|status| status.surge.as_ref());
+    let targets = [
+        Mover::workload(scope.context, rebalancer),
+        spec.handover.as_ref().map(|handover| handover.to.target()),
+        surge.map(|surge| Target { kind: Kind::ReplicaSet, name: surge.replica_set.clone() }),
+    ];
+    let workloads = targets.iter().flatten().map(|one| Topic::workload(&scope.id.namespace, one));
+    let spread = spec.workload_spread.as_ref().map(|name| Topic::Spread(scope.sibling(name)));
+    workloads.chain(spread).collect()
 }
 
 /// Whether a policy keeps this Rebalancer.

@@ -15,7 +15,7 @@ use spread_core::{
     },
     spread::{Layout, Spread},
 };
-use spread_shared::cluster::{Query, Result};
+use spread_shared::cluster::{Error, Query, Result};
 
 use super::Reconcile;
 use crate::{
@@ -94,6 +94,21 @@ impl Reconcile<'_> {
     }
 
     async fn restore_without(&mut self, missing: Missing<'_>) -> Result<Ready> {
+        // What the cache lacks may have been applied together with the Rebalancer.
+        let (cluster, namespace) = (self.scope.cluster(), &self.scope.id.namespace);
+        let is_cache_behind = match missing {
+            Missing::Spread(name) => {
+                let spread = cluster.spread(&self.scope.sibling(name)).await;
+                spread.is_ok_and(|found| found.is_some_and(|spread| spread.in_force().is_some()))
+            }
+            Missing::Target(target) => {
+                target.kind.is_built_in()
+                    && cluster.workload(namespace, target).await.is_ok_and(|found| found.is_some())
+            }
+        };
+        if is_cache_behind {
+            return Err(Error::Conflict);
+        }
         if let Some(ready) = self.step.restore_without(missing) {
             return Ok(ready);
         }

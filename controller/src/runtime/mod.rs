@@ -5,6 +5,7 @@
 //! write in.
 
 mod schedule;
+mod topics;
 
 use std::{
     collections::HashMap,
@@ -26,7 +27,10 @@ use tracing::Instrument;
 
 use self::schedule::{Next, Schedule, Signal};
 
-pub use self::schedule::{LONGEST_BACKOFF, now};
+pub use self::{
+    schedule::{LONGEST_BACKOFF, now},
+    topics::Topic,
+};
 
 /// How many objects of one kind are reconciled at once. That bounds memory and requests when every
 /// object wakes together.
@@ -76,6 +80,12 @@ impl Request {
         self.next.lock().follows_nodes = true;
     }
 
+    /// Asks for another reconcile when one of these topics is [announced](Queue::announce), or when
+    /// another object that subscribed to one of them is gone.
+    pub fn subscribe(&self, topics: impl IntoIterator<Item = Topic>) {
+        self.next.lock().topics.extend(topics);
+    }
+
     /// A function that asks for another reconcile, for work that outlives this reconcile.
     pub fn waker(&self) -> impl Fn() + Clone + Send + Sync + use<> {
         let (queue, id) = (self.queue.clone(), self.id.clone());
@@ -116,6 +126,11 @@ impl Queue {
 
     pub fn wake_namespace(&self, namespace: &str) {
         self.send(Signal::WakeNamespace(namespace.into()));
+    }
+
+    /// Wakes the objects whose last reconcile [subscribed](Request::subscribe) to this topic.
+    pub fn announce(&self, topic: Topic) {
+        self.send(Signal::Announce(topic));
     }
 
     pub fn wake_all(&self) {

@@ -15,6 +15,8 @@ use spread_shared::{
 };
 use tokio::task::{self, AbortHandle};
 
+use super::topics::{Subscriptions, Topic};
+
 /// The shortest pause after a conflict. The cache is usually only a moment behind.
 const CONFLICT_PAUSE: Duration = Duration::from_millis(50);
 pub const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
@@ -27,17 +29,19 @@ pub enum Signal {
     Wake(Id),
     Hurry(Id),
     WakeNamespace(String),
+    Announce(Topic),
     WakeAll,
     NodesChanged,
 }
 
 /// What a reconcile has asked for, about the next reconcile of its object.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Next {
     pub at: Option<Instant>,
     pub pause: Duration,
     pub follows_nodes: bool,
     pub is_unfinished: bool,
+    pub topics: Vec<Topic>,
 }
 
 /// The time on tokio's clock, which the simulation drives.
@@ -48,6 +52,7 @@ pub fn now() -> Instant {
 /// The objects of one kind. An object that is being reconciled is not in the scheduler.
 pub struct Schedule {
     entries: BTreeMap<Id, Entry>,
+    subscriptions: Subscriptions,
     requests: UnboundedSender<ScheduleRequest<Id>>,
     least_pause: Duration,
 }
@@ -77,7 +82,12 @@ struct News {
 
 impl Schedule {
     pub fn new(requests: UnboundedSender<ScheduleRequest<Id>>, least_pause: Duration) -> Self {
-        Self { entries: BTreeMap::new(), requests, least_pause }
+        Self {
+            entries: BTreeMap::new(),
+            subscriptions: Subscriptions::default(),
+            requests,
+            least_pause,
+        }
     }
 
     /// Spawns a reconcile, unless the object is gone. `spawn` is told whether the last reconcile
@@ -99,6 +109,9 @@ impl Schedule {
                 if is_gone && let Some(Entry { task: Some(task), .. }) = self.entries.remove(&id) {
                     task.abort();
                 }
+                if is_gone {
+                    self.subscriptions.remove(&id).iter().for_each(|topic| self.announce(topic));
+                }
                 if let Some(uid) = uid {
                     self.entries.entry(id.clone()).or_insert(Entry { uid, ..Entry::default() });
                     self.tell(&id..=&id, wake);
@@ -112,10 +125,17 @@ impl Schedule {
             Signal::WakeNamespace(name) => {
                 self.tell(Id::new(&name, "")..Id::new(name + "\0", ""), wake)
             }
+            Signal::Announce(topic) => self.announce(&topic),
             Signal::WakeAll => self.tell(.., wake),
             Signal::NodesChanged => self.tell(.., |news| news.nodes_changed = true),
         }
         None
+    }
+
+    fn announce(&mut self, topic: &Topic) {
+        for id in self.subscriptions.subscribers(topic) {
+            self.tell(&id..=&id, |news| news.is_woken = true);
+        }
     }
 
     fn tell(&mut self, ids: impl RangeBounds<Id>, note: impl Fn(&mut News)) {
@@ -137,7 +157,9 @@ impl Schedule {
         if entry.task.take_if(|ours| ours.id() == task).is_none() {
             return false;
         }
-        let (pause, due) = entry.plan(next, &result, self.least_pause);
+        let (pause, due) = entry.plan(&next, &result, self.least_pause);
+        // A new topic may have been announced after the reconcile had read it.
+        entry.news.is_woken |= self.subscriptions.replace(id, next.topics);
         (entry.paused_until, entry.follows_nodes) = (Some(now() + pause), next.follows_nodes);
         entry.schedule(id, due, &self.requests);
         true
@@ -148,7 +170,7 @@ impl Entry {
     /// Returns the pause after a reconcile, and when the next one is due if no watch event comes.
     fn plan(
         &mut self,
-        next: Next,
+        next: &Next,
         result: &Result,
         least_pause: Duration,
     ) -> (Duration, Option<Instant>) {
@@ -210,12 +232,12 @@ mod tests {
             (unfinished, Ok(()), least_pause),
         ] {
             let mut entry = Entry::default();
-            let plans = Vec::from_iter((0..20).map(|_| entry.plan(next, &result, least_pause)));
+            let plans = Vec::from_iter((0..20).map(|_| entry.plan(&next, &result, least_pause)));
             assert!(plans.iter().all(|(planned, _)| *planned == pause));
             assert!(plans[19].1 > Some(now() + LONGEST_BACKOFF / 3));
 
-            assert_eq!(entry.plan(Next::default(), &Ok(()), least_pause).1, None);
-            assert!(entry.plan(next, &result, least_pause).1 <= Some(now() + CONFLICT_PAUSE));
+            assert_eq!(entry.plan(&Next::default(), &Ok(()), least_pause).1, None);
+            assert!(entry.plan(&next, &result, least_pause).1 <= Some(now() + CONFLICT_PAUSE));
         }
     }
 }

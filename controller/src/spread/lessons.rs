@@ -25,7 +25,11 @@ impl Reconciler for SharedLessons {
         let (spreads, alarm) = (context.spreads().all(), Alarm::at(context.cluster().now()));
         let (lessons, concerned) =
             context.lessons.read().step(spreads.iter().map(|spread| &**spread), &alarm);
-        *context.lessons.write() = lessons;
+        let is_first = std::mem::replace(&mut *context.lessons.write(), lessons).is_empty();
+        // Without a lesson, most changes to spreads wake nothing, and one may have come meanwhile.
+        if is_first && !context.lessons.read().is_empty() {
+            request.requeue_now();
+        }
         concerned.into_iter().for_each(|id| context.queues.spreads.wake(id));
         request.requeue_by(alarm.now, alarm.next());
         Ok(())

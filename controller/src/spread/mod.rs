@@ -56,8 +56,13 @@ impl Reconciler for Spreads {
         let summary = Summary::of(&spread);
         if state.summary.as_ref() != Some(&summary) {
             state.summary = Some(summary);
-            context.queues.hold.wake_all();
+            context.queues.wake_roles(&request.id.namespace);
             context.queues.wake_site(&request.id.namespace);
+        }
+        if context.policy_writes.available_permits() == 0
+            && state.can_wait(context, &spread, request)
+        {
+            return Ok(());
         }
         let standing = standing(context, &spread);
         if standing.has_rival() {
@@ -77,7 +82,7 @@ impl Reconciler for Spreads {
         self.0.findings.lock().remove(id);
         self.0.departed.lock().remove(id);
         self.0.queues.own_costs.changed(&Id::new("", &id.namespace), Some(""));
-        self.0.queues.hold.wake_all();
+        self.0.queues.wake_roles(&id.namespace);
         self.0.queues.wake_site(&id.namespace);
     }
 }

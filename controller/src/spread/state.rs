@@ -3,16 +3,17 @@
 use std::{
     collections::BTreeSet,
     sync::{Arc, atomic::Ordering},
+    time::Duration,
 };
 
 use futures::TryFutureExt;
 use spread_core::{
     api::WorkloadSpreadStatus,
-    clock::Clock,
+    clock::{Clock, Steady},
     ledger::{Expired, Expiry},
-    objects::Nodes,
+    objects::{Nodes, Pod},
     placement::{Revision, TargetView},
-    reconcile::{self, CheckedTarget, Idle, Memory, Observed, Plan, Pruning, Standing},
+    reconcile::{self, CheckedTarget, Idle, Memory, Observed, Plan, Progress, Pruning, Standing},
     spread::{Origin, Spread, stable_hash},
     timers::RECOUNT_PAUSES,
 };
@@ -31,12 +32,17 @@ use crate::{
     gauges::Reading,
 };
 
+const LONGEST_GIVING_WAY: Duration = Duration::from_secs(30);
+
 #[derive(Default)]
 pub struct State {
     /// The summary that other reconcilers were last woken for.
     pub summary: Option<Summary>,
     pub expiry: Expiry,
+    /// The generation whose recount is giving way.
+    giving_way: Steady<i64>,
     memory: Memory,
+    progress: Progress,
     pruning: Pruning,
     // The remaining fields remember what has been read, and which writes have failed.
     target: TargetCache,
@@ -64,6 +70,22 @@ impl Summary {
 }
 
 impl State {
+    /// Whether the recount of a spread that its policy has just edited gives way to that policy's other
+    /// writes. A pause or a closure takes effect with those, and the status only reports it.
+    pub fn can_wait(&mut self, context: &Context, spread: &Spread, clock: &impl Clock) -> bool {
+        let is_edited = spread.status.observed_generation.is_some() && !spread.is_counted();
+        let Some(layout) = spread.in_force().filter(|one| is_edited && one.origin.is_some()) else {
+            return false;
+        };
+        let can_wait =
+            !context.view(&spread.id.namespace, layout).pods().any(Pod::is_unschedulable)
+                && !self.giving_way.has_lasted(spread.generation, LONGEST_GIVING_WAY, clock);
+        if can_wait {
+            clock.requeue_in(RECOUNT_PAUSES.1);
+        }
+        can_wait
+    }
+
     pub async fn recount(&mut self, scope: &Scope<'_>) -> Result {
         let Scope { context, request, layout, .. } = *scope;
         let target = self.target.check(scope).await?;
@@ -119,7 +141,9 @@ impl State {
         }
 
         let started = scope.instant();
-        let commit = commit(context, &spread, &plan.status, &mut self.pruning);
+        let is_held_back = self.progress.holds_back(&spread.status, &plan.status, request);
+        let status = if is_held_back { &spread.status } else { &plan.status };
+        let commit = commit(context, &spread, status, &mut self.pruning);
         let commit = commit.map_ok(|()| scope.instant() - started);
         let (took, ()) = tokio::join!(commit, self.writer.mark(scope, plan.urgent));
         // Admission takes three requests from its read of the status to its write. The pause leaves it

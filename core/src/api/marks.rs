@@ -70,7 +70,9 @@ pub const DETACHED: &str = "workloadspread.io/released";
 pub const CHECKED: &str = "workloadspread.io/checked";
 /// Pod label, written by users: with `true`, the pod is refused until a spread targets its workload.
 pub const AWAIT_SPREAD: &str = "workloadspread.io/await-spread";
-/// Role annotation: a line `GROUP/KIND/NAME=SPREAD` for each target in the Role's namespace.
+/// Role label: the name of the admission policy's binding whose targets the Role lists.
+pub const HOLD: &str = "workloadspread.io/hold";
+/// Role annotation: a line `GROUP/KIND/NAME=SPREAD` for each target that the Role lists.
 pub(crate) const TARGETS: &str = "workloadspread.io/targets";
 /// Role annotation: a line with the name of each spread there that has `type: Fixed` written.
 pub(crate) const FIXED: &str = "workloadspread.io/fixed";

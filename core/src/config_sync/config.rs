@@ -113,7 +113,12 @@ impl Config {
 
     /// The versions whose snapshots a later push to this pod needs.
     pub fn referred_to(&self, pod: &Endpoint) -> Vec<String> {
-        pod.labels.get(&self.mark).cloned().into_iter().chain(self.history(pod).tried).collect()
+        pod.labels
+            .get(&self.mark)
+            .map(String::from)
+            .into_iter()
+            .chain(self.history(pod).tried)
+            .collect()
     }
 
     /// The restart keys that have changed since the pod's containers started.
@@ -160,7 +165,7 @@ impl Config {
 
     /// The version that the pod surely has. It is unknown once the hook has changed, or a container
     /// has restarted and may have lost what it was told.
-    pub(super) fn known_version<'a>(&self, pod: &'a Endpoint) -> Option<&'a String> {
+    pub(super) fn known_version<'a>(&self, pod: &'a Endpoint) -> Option<&'a str> {
         let History { restarts, sent, .. } = self.history(pod);
         let is_same_run = pod.annotations.contains_key(&self.mark) && restarts == pod.all_restarts;
         let is_same_hook = sent.split_once('-').is_none_or(|(_, hook)| hook == self.hook);

@@ -43,8 +43,7 @@ impl Config {
         {
             history.sent = format!("{version}-{}", self.hook);
         }
-        (history != known)
-            .then(|| self.patch(pod.labels.get(&self.mark).map(String::as_str), &history))
+        (history != known).then(|| self.patch(pod.labels.get(&self.mark), &history))
     }
 
     /// The call that gives a pod this version. `is_change` is [the wave's](super::Wave::is_change).

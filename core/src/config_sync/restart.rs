@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use kube_core::{Selector, SelectorExt};
+use kube_core::Selector;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -92,9 +92,9 @@ impl Restart {
     pub fn siblings(&self, config: &Config, pod: &Endpoint) -> Siblings {
         // We do not keep the owner of a DaemonSet's pod, but its revision tells its siblings as well.
         let revision = pod.labels.get("controller-revision-hash");
-        let owner = pod.owner.as_ref().map(|owner| &owner.uid).or(revision).unwrap_or(&pod.uid);
+        let owner = pod.owner.as_ref().map(|owner| &*owner.uid).or(revision).unwrap_or(&pod.uid);
         Siblings {
-            owner: owner.clone(),
+            owner: owner.into(),
             restart: self.of(pod).map(String::from),
             stale_keys: config.stale_keys(pod).into_iter().map(String::from).collect(),
         }
@@ -132,7 +132,7 @@ impl Restart {
         let selector =
             Selector::try_from(LabelSelector::deserialize(&owner["spec"]["selector"]).ok()?)
                 .ok()?;
-        let own = pods.iter().filter(|pod| selector.matches(&pod.labels));
+        let own = pods.iter().filter(|pod| pod.labels.satisfy(&selector));
         let is_right = |restart: &Option<&str>| {
             own.clone()
                 .filter(|pod| self.of(pod) == *restart)

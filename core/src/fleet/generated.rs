@@ -53,14 +53,10 @@ impl FleetPolicy {
         manifest
     }
 
-    /// Whether a spread is generated and has this template, pause and closures aside.
-    pub(crate) fn has_given(&self, spread: &Spread) -> bool {
-        spread.origin().is_some_and(|origin| origin.spec_hash == self.origin.spec_hash)
-    }
-
     /// Whether [`manifest`](Self::manifest) would change nothing in a spread.
     pub(crate) fn is_kept_by(&self, spread: &Spread) -> bool {
-        self.has_given(spread) && self.has_marked(spread)
+        spread.origin().is_some_and(|origin| origin.spec_hash == self.origin.spec_hash)
+            && self.has_marked(spread)
     }
 
     /// Whether a spread names this policy, and has the policy's pause and closures.

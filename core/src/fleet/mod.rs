@@ -43,5 +43,5 @@ pub use self::{
     site::{Change, Outcome, Plan, Ruling, Site},
     status::{Observed, Report, step},
     tally::{Applied, Finding, RebalancerFailure, SiteReport, Tallies, Tally, has_work},
-    writes::{WriteFailures, Writes},
+    writes::WriteFailures,
 };

@@ -52,6 +52,7 @@ pub struct FleetPolicy {
 /// One generation of one SpreadPolicy.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PolicyVersion {
+    pub name: String,
     uid: String,
     generation: i64,
 }
@@ -137,7 +138,11 @@ impl FleetPolicy {
     }
 
     pub fn version(&self) -> PolicyVersion {
-        PolicyVersion { uid: self.uid.clone(), generation: self.generation }
+        PolicyVersion {
+            name: self.name.clone(),
+            uid: self.uid.clone(),
+            generation: self.generation,
+        }
     }
 
     pub fn is_enforced(&self) -> bool {

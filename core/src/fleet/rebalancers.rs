@@ -1,6 +1,6 @@
 //! The Rebalancers that a policy keeps beside its spreads.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::Deserialize;
@@ -67,11 +67,11 @@ pub fn rebalancer_changes<'a>(
     let taken = own.iter().filter(|one| is_taken_over(one) && !is_frozen(one));
     let mut changes: Vec<_> =
         taken.map(|one| RebalancerChange::Disown { manifest: disown((*one).clone()) }).collect();
+    let names = |one: &&'a Value| [text(one, "/metadata/name"), text(one, "/spec/workloadSpread")];
+    let names_of_own = BTreeSet::from_iter(own.iter().flat_map(names));
     for ruling in rebalanced(rulings) {
         let (target, name) = (&ruling.workload.target, generated_name(&ruling.workload.target));
-        if own.iter().any(|one| {
-            [text(one, "/metadata/name"), text(one, "/spec/workloadSpread")].contains(&&*name)
-        }) {
+        if names_of_own.contains(&*name) {
             continue;
         }
         let old = generated.remove(name.as_str());
@@ -91,20 +91,17 @@ pub fn rebalancer_changes<'a>(
     changes
 }
 
-/// The `Ready` condition of the workload's Rebalancer, if the condition is false and this policy
-/// keeps the Rebalancer.
-pub(super) fn failure(
+/// By name, the `Ready` condition of each Rebalancer that this policy keeps and that is not ready.
+pub(super) fn failures<'a>(
     policy: &FleetPolicy,
-    target: &Target,
-    existing: &[Value],
-) -> Option<Condition> {
-    let name = generated_name(target);
-    let one = existing.iter().find(|one| one["metadata"]["name"] == name)?;
-    if grant_of(one)?.uid != policy.uid {
-        return None;
-    }
-    let conditions = Vec::<Condition>::deserialize(&one["status"]["conditions"]).ok()?;
-    conditions.into_iter().find(is_unready)
+    existing: &'a [Value],
+) -> BTreeMap<&'a str, Condition> {
+    let failure = |one: &'a Value| {
+        grant_of(one).filter(|grant| grant.uid == policy.uid)?;
+        let conditions = Vec::<Condition>::deserialize(&one["status"]["conditions"]).ok()?;
+        Some((one["metadata"]["name"].as_str()?, conditions.into_iter().find(is_unready)?))
+    };
+    existing.iter().filter_map(failure).collect()
 }
 
 impl FleetPolicy {

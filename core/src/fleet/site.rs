@@ -229,20 +229,6 @@ impl<'a> Site<'a> {
             None => Outcome::Covered,
         }
     }
-
-    /// Whether a skip may end because of an object that we do not watch, such as a ServiceAccount.
-    /// The workload must then be judged again from time to time.
-    pub(super) fn may_lapse(&self, outcome: &Outcome) -> bool {
-        let Outcome::Skipped(why, None) = outcome else { return false };
-        self.unseen.is_some()
-            || match why.reason {
-                SkipReason::InvalidPatch => {
-                    !(self.missing.is_empty() && self.limit_ranges.is_empty())
-                }
-                SkipReason::SubsetCannotFit => !self.runtime_classes.is_empty(),
-                _ => false,
-            }
-    }
 }
 
 impl<'a> Change<'a> {

@@ -84,8 +84,7 @@ pub struct RebalancerFailure<'a> {
 
 pub struct SiteReport {
     pub tallies: Tallies,
-    /// Whether a tally depends on something that no watch reports, such as a quota, a ServiceAccount
-    /// or the message of a Rebalancer.
+    /// Whether a write has failed. No watch reports the end of its cause, such as a quota.
     pub needs_recheck: bool,
 }
 
@@ -121,10 +120,8 @@ impl Site<'_> {
             (policy.version(), tally)
         };
         let tallies: Tallies = fleet.all().map(tally).collect();
-        let needs_recheck = applied.rulings.iter().any(|ruling| self.may_lapse(&ruling.outcome))
-            || applied.spread_failures.has_refusals()
-            || !applied.rebalancer_failures.is_empty()
-            || tallies.values().any(|tally| !tally.unready_rebalancers.is_empty());
+        let needs_recheck =
+            applied.spread_failures.has_refusals() || !applied.rebalancer_failures.is_empty();
         SiteReport { tallies, needs_recheck }
     }
 }
@@ -147,13 +144,12 @@ impl Tally {
                 ));
             }
         }
+        let failures = rebalancers::failures(policy, applied.rebalancers);
         for Covered { target, .. } in &tally.covered {
-            let Some(ready) = rebalancers::failure(policy, target, applied.rebalancers) else {
-                continue;
-            };
+            let Some(ready) = failures.get(&*generated_name(target)) else { continue };
             let message = format!("Its Rebalancer: {}", ready.message);
             let problem = Problem::new(namespace, target, &ready.reason, &message);
-            match Severity::of_rebalancer(&ready) {
+            match Severity::of_rebalancer(ready) {
                 Severity::Ignored => {}
                 Severity::Notice => tally.notices.push((Topic::Hint, problem)),
                 Severity::Failure => tally.unready_rebalancers.push(problem),

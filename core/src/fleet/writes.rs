@@ -15,14 +15,6 @@ pub struct WriteFailures {
     altered: HashMap<String, Attempt>,
 }
 
-/// The changes to write, each list in the order of the plan.
-#[derive(Default)]
-pub struct Writes<'a> {
-    /// The updates of spreads that have the policy's template already, such as a pause or a closure.
-    pub urgent: Vec<&'a Change<'a>>,
-    pub others: Vec<&'a Change<'a>>,
-}
-
 /// A version of a policy, and the version of a spread that came of writing it.
 #[derive(PartialEq)]
 struct Attempt {
@@ -42,33 +34,29 @@ impl Attempt {
 }
 
 impl WriteFailures {
-    /// Begins the writes of a reconcile. It forgets every failure but those that would only recur.
-    pub fn begin<'a>(&mut self, changes: &'a [Change<'a>]) -> Writes<'a> {
+    /// Returns the changes that a reconcile is to write. It forgets every failure but those that would only recur.
+    pub fn begin<'a>(&mut self, changes: &'a [Change<'a>]) -> Vec<&'a Change<'a>> {
         let altered = std::mem::take(self).altered;
-        let mut writes = Writes::default();
+        let mut writes = Vec::new();
         for change in changes {
             let attempt = change.spread().and_then(|spread| Attempt::new(change, spread));
             if let Some(attempt) = attempt
                 && altered.get(&change.name()) == Some(&attempt)
             {
                 self.altered.insert(change.name(), attempt);
-            } else if matches!(change, Change::Update(policy, _, spread) if policy.has_given(spread))
-            {
-                writes.urgent.push(change);
             } else {
-                writes.others.push(change);
+                writes.push(change);
             }
         }
         writes
     }
 
-    /// Takes the spread that a change left in the cluster, and returns whether it is as it was written.
-    pub fn note_stored(&mut self, change: &Change<'_>, stored: &Spread) -> bool {
+    /// Takes the spread that a change left in the cluster.
+    pub fn note_stored(&mut self, change: &Change<'_>, stored: &Spread) {
         let is_as_written = change.policy().is_none_or(|policy| policy.is_kept_by(stored));
         if !is_as_written && let Some(attempt) = Attempt::new(change, stored) {
             self.altered.insert(change.name(), attempt);
         }
-        is_as_written
     }
 
     pub fn note_refused(&mut self, change: &Change<'_>, answer: String) {

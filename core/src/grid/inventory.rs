@@ -49,7 +49,7 @@ impl Inventory {
     }
 
     pub fn add_pod(&mut self, pod: Endpoint) {
-        let unit = pod.labels.get(marks::UNIT).cloned().unwrap_or_default();
+        let unit = pod.labels.get(marks::UNIT).unwrap_or_default().to_owned();
         self.pods.entry(unit).or_default().push(pod);
     }
 

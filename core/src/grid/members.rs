@@ -3,15 +3,13 @@
 //!
 //! A member is an ordinal. It outlives its pods, and so does its data.
 
-use std::sync::Arc;
-
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Set, UnitSnapshot, headless_name, unit::update};
 use crate::{
     api::to_i32,
     drain::{Drain, DrainCause, DrainPhase},
-    objects::{Endpoint, Id, Pod},
+    objects::{Endpoint, Id, Labels, Pod},
 };
 
 /// How long a pod of the revision that an update started from may be down before we delete it to
@@ -211,7 +209,7 @@ pub fn stand_in(unit: UnitSnapshot<'_>, id: &Id) -> Option<Endpoint> {
     let pod = Pod {
         id: Id::new(&id.namespace, &name),
         uid: format!("no-{name}"),
-        labels: Arc::new(labels.into()),
+        labels: Labels::from(labels).into(),
         ..Pod::default()
     };
     Some(Endpoint {

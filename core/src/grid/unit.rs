@@ -192,7 +192,6 @@ pub(super) fn update(pod: &Endpoint, now: Timestamp) -> Drain {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
 
     use super::*;
     use crate::{
@@ -223,9 +222,11 @@ mod tests {
     /// Pods by ordinal: `n` is new and `o` is old, in upper case if it is ready.
     fn next(pods: &str, wanted: u64) -> Option<(String, Option<DrainCause>)> {
         let endpoint = |(i, state): (usize, char)| {
-            let labels = Arc::new(
-                [("controller-revision-hash".into(), state.to_ascii_lowercase().into())].into(),
-            );
+            let labels = crate::objects::Labels::from([(
+                "controller-revision-hash".into(),
+                state.to_ascii_lowercase().into(),
+            )])
+            .into();
             let pod = Pod {
                 labels,
                 ready_since: state.is_uppercase().then(|| at(0)),

@@ -4,7 +4,7 @@
 //! record comes from another process, whose clock may be anywhere.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     time::{Duration, Instant},
 };
 
@@ -19,11 +19,11 @@ use crate::{
     timers::{DELETION_LIFETIME, RECORD_LIFETIME, WATCH_SILENCE},
 };
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Expiry {
     /// The record keys of pods that came and went, and when we learnt of each.
-    departed: HashMap<String, Instant>,
-    first_seen: HashMap<String, Instant>,
+    departed: BTreeMap<String, Instant>,
+    first_seen: BTreeMap<String, Instant>,
 }
 
 #[derive(Default)]
@@ -83,11 +83,10 @@ impl Expiry {
     /// Forgets what has left the ledger, once `status` is written.
     pub fn settle(&mut self, status: &WorkloadSpreadStatus, clock: &impl Clock) {
         let keys: HashSet<_> = status.record_keys().collect();
-        self.first_seen = self.first_seen.drain().filter(|(key, _)| keys.contains(key)).collect();
+        self.first_seen.retain(|key, _| keys.contains(key));
         // The watch of pods can be ahead of the watch of spreads. So a departed pod is remembered for
         // a while, in case its record has yet to arrive.
-        let is_recent = |(_, since): &(String, Instant)| clock.instant() < *since + WATCH_SILENCE;
-        self.departed = self.departed.drain().filter(is_recent).collect();
+        self.departed.retain(|_, since| clock.instant() < *since + WATCH_SILENCE);
         // This asks for a reconcile when each record expires, since `confirm` may have given it more
         // time. A record that was added after this status wakes a reconcile by itself.
         for key in keys {

@@ -1,7 +1,7 @@
 //! The pods that a pod must run beside, by its required pod affinity.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use kube_core::{Selector, SelectorExt};
+use kube_core::Selector;
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::Pod;
@@ -18,7 +18,7 @@ pub struct Companions {
 impl Companions {
     pub fn selects(&self, pod: &Pod) -> bool {
         self.namespaces.as_ref().is_none_or(|all| all.contains(&pod.id.namespace))
-            && self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+            && self.selector.as_ref().is_some_and(|selector| pod.labels.satisfy(selector))
     }
 }
 

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use derive_more::Display;
 use kube_core::{ApiResource, GroupVersionKind};
 
-use super::{Labels, UNVERSIONED};
+use super::UNVERSIONED;
 
 /// The kinds of workload that can be spread, by group and name.
 #[derive(Clone, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -129,13 +129,13 @@ impl Kind {
     }
 
     /// The revision of a pod that has these labels and is owned by an object of this kind.
-    pub fn revision<'a>(&self, labels: &'a Labels) -> &'a str {
+    pub fn revision<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> &'a str {
         if !matches!(self, Self::Deployment | Self::ReplicaSet) {
             return UNVERSIONED;
         }
-        let hash = labels.get("pod-template-hash").or(labels.get("rollouts-pod-template-hash"));
-        hash.map(String::as_str)
-            .or_else(|| labels.get("controller-revision-hash")?.rsplit('-').next())
+        label("pod-template-hash")
+            .or_else(|| label("rollouts-pod-template-hash"))
+            .or_else(|| label("controller-revision-hash")?.rsplit('-').next())
             .unwrap_or(UNVERSIONED)
     }
 }
@@ -189,9 +189,9 @@ mod tests {
 
     #[test]
     fn only_replica_sets_have_revisions() {
-        let labels = Labels::from([("controller-revision-hash".into(), "db-5f7c".into())]);
-        assert_eq!(Kind::ReplicaSet.revision(&labels), "5f7c");
-        assert_eq!(Kind::StatefulSet.revision(&labels), UNVERSIONED);
-        assert_eq!(Kind::ReplicaSet.revision(&Labels::new()), UNVERSIONED);
+        let label = |key: &str| (key == "controller-revision-hash").then_some("db-5f7c");
+        assert_eq!(Kind::ReplicaSet.revision(label), "5f7c");
+        assert_eq!(Kind::StatefulSet.revision(label), UNVERSIONED);
+        assert_eq!(Kind::ReplicaSet.revision(|_| None), UNVERSIONED);
     }
 }

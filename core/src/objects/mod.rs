@@ -31,7 +31,7 @@ pub(crate) use meta::Metadata;
 pub use meta::{Id, Labels, Object, Version};
 pub use node::{Node, Nodes, TERMINATION_TAINTS};
 pub(crate) use node::{meets, tolerates};
-pub use pod::{Phase, Pod, UNVERSIONED};
+pub use pod::{Phase, Pod, PodLabels, UNVERSIONED};
 pub use protection::Protection;
 pub use references::references;
 pub use replacement::Replacement;

@@ -1,3 +1,4 @@
+mod labels;
 mod requests;
 
 use std::sync::Arc;
@@ -5,9 +6,10 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::Deserialize;
 
+pub use self::labels::PodLabels;
 use self::requests::{Amounts, Container, Resources};
 use super::{
-    Companions, Detached, Driver, Id, Kind, Labels, Object, Owner, Protection, Replacement,
+    Companions, Detached, Driver, Id, Kind, Object, Owner, Protection, Replacement,
     Uninterruptible, Version,
     companions::Affinity,
     meta::{Condition, Wire, any_time, condition},
@@ -27,8 +29,7 @@ pub struct Pod {
     pub id: Id,
     pub uid: String,
     pub version: Version,
-    /// Shared, because siblings mostly have the same labels.
-    pub labels: Arc<Labels>,
+    pub labels: PodLabels,
     /// Whether anything controls the pod, be it of a kind that we serve or not.
     pub owned: bool,
     pub owner: Option<Arc<Owner>>,
@@ -123,7 +124,7 @@ impl Pod {
     /// The revision that the ledger counts this pod under. The caps apply to each revision
     /// separately.
     pub fn revision(&self) -> &str {
-        self.owner_kind().map_or(UNVERSIONED, |kind| kind.revision(&self.labels))
+        self.owner_kind().map_or(UNVERSIONED, |kind| kind.revision(|key| self.labels.get(key)))
     }
 
     /// The subset that this pod is annotated with, if the annotation names this spread.
@@ -251,7 +252,7 @@ impl From<Wire<Spec, Status>> for Pod {
                 .filter(|condition| condition.reason.as_deref() == Some("Unschedulable"))
                 .map(|condition| condition.message.clone().unwrap_or_default()),
             uid: metadata.uid,
-            labels: Arc::new(metadata.labels.unwrap_or_default()),
+            labels: metadata.labels.unwrap_or_default().into(),
         }
     }
 }

@@ -205,7 +205,7 @@ impl From<Wire<Lenient<Spec>, Lenient<Status>>> for Workload {
             failing: holds("ReplicaFailure"),
             rollout: rollout.unwrap_or(0),
             revision: Kind::ReplicaSet
-                .revision(&template.metadata.labels.unwrap_or_default())
+                .revision(|key| template.metadata.labels.as_ref()?.get(key).map(String::as_str))
                 .into(),
             max_surge: spec
                 .strategy

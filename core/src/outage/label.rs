@@ -9,6 +9,7 @@
 
 use std::sync::Arc;
 
+use super::role::SPREADS_PER_ROLE;
 use crate::{
     api::marks,
     objects::{Kind, Pod, Target},
@@ -16,11 +17,9 @@ use crate::{
 };
 
 /// The API server evaluates the first admission policy once for each spread that no SpreadPolicy
-/// made. A pod without the label may cost it this many evaluations.
+/// made, and the second once for each Role. A pod without the label may cost it this many
+/// evaluations, beside that of the last Role.
 const MOST_EVALUATIONS: usize = 8;
-/// The second admission policy is evaluated once, but on a Role that grows with every spread. So
-/// this many spreads of any origin count as one more evaluation. The number is a cautious estimate.
-const ROLE_ENTRIES_PER_EVALUATION: usize = 32;
 
 /// Whether a pod that no spread places needs the label. `spreads` are all those of its namespace.
 pub fn is_needed(pod: &Pod, spreads: &[Arc<Spread>]) -> bool {
@@ -52,7 +51,7 @@ pub fn resembles(pod: &Pod, target: &Target) -> bool {
     let is = |kind: &Kind, known: Kind| kind.name() == known.name();
     // One of them cuts a ReplicaSet's name at the hash, and the other at the last dash.
     let is_hash_in = |label: &str| {
-        let hash = pod.labels.get(label).map_or("", String::as_str);
+        let hash = pod.labels.get(label).unwrap_or_default();
         hash == suffix || hash.rsplit('-').next() == Some(suffix)
     };
     if is(&owner.kind, Kind::ReplicaSet) {
@@ -69,7 +68,7 @@ pub fn resembles(pod: &Pod, target: &Target) -> bool {
 /// What a pod without the label costs the API server beside these spreads.
 fn evaluations(spreads: &[Arc<Spread>]) -> usize {
     let parameters = spreads.iter().filter(|spread| spread.origin().is_none()).count();
-    parameters + spreads.len() / ROLE_ENTRIES_PER_EVALUATION
+    parameters + spreads.len() / SPREADS_PER_ROLE
 }
 
 #[cfg(test)]

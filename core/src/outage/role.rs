@@ -1,101 +1,103 @@
-//! The Role from which the second admission policy reads a namespace's targets.
+//! The Roles from which the second admission policy reads a namespace's targets.
 //!
 //! The first admission policy has the spreads themselves as parameters, and an API server that has
-//! just started may fail to load it for half a minute. So the targets are also listed on an object
-//! of a kind that the API server always has in memory: a Role without rules.
+//! just started may fail to load it for half a minute. So the targets are also listed on objects
+//! of a kind that the API server always has in memory: Roles without rules.
 //!
-//! The Role's owners are the listed spreads and the first admission policy's binding. When an owner
-//! is deleted, the garbage collector removes it from the Role. Its pods are then no longer held, even
-//! while none of our processes runs.
+//! A Role's owners are the spreads that it lists and the first admission policy's binding. When an
+//! owner is deleted, the garbage collector removes it from the Role. Its pods are then no longer held,
+//! even while none of our processes runs.
 //!
-//! A change of the owners is costly, and may have to wait. So a spread that is paused stays an owner
-//! and only leaves the list of targets, which can be written at once.
+//! To remove one owner, the garbage collector reads them all, at 40 a second by default. So a Role lists
+//! only a few spreads, and a namespace with more has several Roles.
 
-use std::{
-    collections::BTreeSet,
-    fmt::Write,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, fmt::Write, sync::Arc};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 
-use crate::{api::marks, clock::Clock, objects::Target, spread::Spread};
+use crate::{api::marks, objects::Target, spread::Spread};
 
-/// The API server allows 256 KiB of annotations.
-const LONGEST_LISTS: usize = 250 << 10;
-/// About as many spreads as fit in the lists. Paused spreads are owners without being listed, so
-/// the Role's size needs this bound too.
-const MOST_OWNERS: usize = 4000;
-/// With Kubernetes' default rate limit, the garbage collector reads 40 objects a second.
-const PAUSE_PER_OWNER: Duration = Duration::from_millis(25);
-/// The least time between two rounds of writes.
-pub const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+pub const SPREADS_PER_ROLE: usize = 32;
+/// The chart allows the controller to write Roles of this many names.
+const MOST_ROLES: usize = 128;
 
 /// What was found in one namespace.
 pub struct Observed<'a> {
     /// The first admission policy's binding. Without it no Role is wanted.
     pub binding: Option<&'a ObjectMeta>,
+    /// The `apiVersion` under which the garbage collector watches spreads. It takes an owner of any other
+    /// version for a doubtful one, and then reads all owners at each change of the Role.
+    pub api_version: &'a str,
     pub spreads: &'a [Arc<Spread>],
-    pub role: Option<&'a ObjectMeta>,
-    /// The owners of no Role may change before this time.
-    pub owners_fixed_until: Option<Instant>,
-}
-
-#[derive(Debug, Default, PartialEq)]
-pub struct Plan {
-    pub change: Option<Change>,
-    /// If the plan changes the Role's owners, the time before which no Role's may change again.
-    pub owners_fixed_until: Option<Instant>,
+    pub roles: &'a [&'a ObjectMeta],
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Change {
     Apply(Box<ObjectMeta>),
-    Delete,
+    /// Deletes the Role of this name.
+    Delete(String),
 }
 
-/// Decides what to do with one namespace's Role.
-pub fn step(observed: &Observed<'_>, clock: &impl Clock) -> Plan {
-    let (found, mut plan) = (observed.role, Plan::default());
-    let spreads = observed.spreads.iter().map(|spread| &**spread);
-    let Some(mut wanted) = observed.binding.and_then(|binding| listing(binding, spreads)) else {
-        plan.change = found.map(|_| Change::Delete);
-        return plan;
-    };
-    if found.is_none_or(|found| owners(found) != owners(&wanted)) {
-        if observed.owners_fixed_until.is_none_or(|at| clock.has_reached(at)) {
-            plan.owners_fixed_until = Some(clock.instant() + pause(owners(&wanted).len()));
-        } else if let Some(found) = found {
-            wanted = with_owners_of(found, wanted);
-        } else {
-            return plan;
+/// Decides what to do with one namespace's Roles.
+pub fn step(&Observed { binding, api_version, spreads, roles }: &Observed<'_>) -> Vec<Change> {
+    let mut found: BTreeMap<_, _> =
+        roles.iter().filter_map(|role| Some((role.name.as_deref()?, *role))).collect();
+    let mut changes = Vec::new();
+    if let Some(binding) = binding {
+        for (name, members) in assign(binding, spreads, &found) {
+            let wanted = listing(binding, &name, api_version, &members);
+            if found.remove(&*name).is_none_or(|role| !is_same(role, &wanted)) {
+                changes.push(Change::Apply(Box::new(wanted)));
+            }
         }
     }
-    if found.is_none_or(|found| !is_same(found, &wanted)) {
-        plan.change = Some(Change::Apply(Box::new(wanted)));
-    }
-    plan
+    changes.extend(found.into_keys().map(|name| Change::Delete(name.into())));
+    changes
 }
 
-/// The Role that lists these spreads of one namespace. `None` if none of them is in force.
-fn listing<'a>(
+/// The spreads of each Role, by the Role's name. A spread stays with the Role that it owns, so that
+/// its pods are held without a break. Any other spread goes to the first Role with room.
+fn assign<'a>(
     binding: &ObjectMeta,
-    spreads: impl Iterator<Item = &'a Spread>,
-) -> Option<ObjectMeta> {
+    spreads: &'a [Arc<Spread>],
+    found: &BTreeMap<&str, &ObjectMeta>,
+) -> Vec<(String, Vec<&'a Spread>)> {
+    let in_force = spreads.iter().filter(|spread| spread.in_force().is_some());
+    let mut unlisted: BTreeMap<_, _> = in_force.map(|one| (one.uid.as_str(), &**one)).collect();
+    let first = binding.name.as_deref().unwrap_or_default();
+    let name = |number| if number == 1 { first.to_owned() } else { format!("{first}-{number}") };
+    let with_present_members = |name: String| {
+        let owners = found.get(&*name).into_iter().flat_map(|role| owners(role).into_keys());
+        let members = owners.filter_map(|uid| unlisted.remove(uid)).take(SPREADS_PER_ROLE);
+        let members = Vec::from_iter(members);
+        (name, members)
+    };
+    let mut roles = Vec::from_iter((1..=MOST_ROLES).map(name).map(with_present_members));
+    let mut unlisted = unlisted.into_values();
+    for (_, members) in &mut roles {
+        members.extend(unlisted.by_ref().take(SPREADS_PER_ROLE - members.len()));
+        members.sort_by_key(|spread| &spread.id.name);
+    }
+    roles.retain(|(_, members)| !members.is_empty());
+    roles
+}
+
+/// The Role that lists these spreads. A paused spread owns it, but has no line among the targets.
+fn listing(binding: &ObjectMeta, name: &str, api_version: &str, spreads: &[&Spread]) -> ObjectMeta {
     let owner = |api_version: &str, kind: &str, name: &str, uid: &str| {
         let [api_version, kind, name, uid] = [api_version, kind, name, uid].map(String::from);
         OwnerReference { api_version, kind, name, uid, ..OwnerReference::default() }
     };
+    let [binding, uid] =
+        [&binding.name, &binding.uid].map(|one| one.as_deref().unwrap_or_default());
     let (version, kind) = ("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicyBinding");
-    let mut owners = vec![owner(version, kind, binding.name.as_ref()?, binding.uid.as_ref()?)];
+    let mut owners = vec![owner(version, kind, binding, uid)];
     let (mut targets, mut fixed) = (String::from("\n"), String::from("\n"));
     for spread in spreads {
-        let has_room = targets.len() + fixed.len() < LONGEST_LISTS && owners.len() <= MOST_OWNERS;
-        let Some(layout) = spread.in_force().filter(|_| has_room) else { continue };
+        let Some(layout) = spread.in_force() else { continue };
         let (Target { kind, name: target }, name) = (&layout.target, &spread.id.name);
-        owners.push(owner("apps.kruise.io/v1alpha1", "WorkloadSpread", name, &spread.uid));
+        owners.push(owner(api_version, "WorkloadSpread", name, &spread.uid));
         if !layout.is_paused {
             let _ = writeln!(targets, "{}/{}/{target}={name}", kind.group(), kind.name());
         }
@@ -103,17 +105,18 @@ fn listing<'a>(
             let _ = writeln!(fixed, "{name}");
         }
     }
-    (owners.len() > 1).then(|| ObjectMeta {
-        name: binding.name.clone(),
+    ObjectMeta {
+        name: Some(name.into()),
+        labels: Some([(marks::HOLD.into(), binding.into())].into()),
         annotations: Some([(marks::TARGETS.into(), targets), (marks::FIXED.into(), fixed)].into()),
         owner_references: Some(owners),
         ..ObjectMeta::default()
-    })
+    }
 }
 
-/// The UIDs of a Role's owners.
-fn owners(role: &ObjectMeta) -> BTreeSet<&str> {
-    role.owner_references.iter().flatten().map(|owner| owner.uid.as_str()).collect()
+/// The `apiVersion` of each of a Role's owners, by its UID.
+fn owners(role: &ObjectMeta) -> BTreeMap<&str, &str> {
+    role.owner_references.iter().flatten().map(|one| (&*one.uid, &*one.api_version)).collect()
 }
 
 /// Whether the admission policy would read the same from both Roles.
@@ -124,42 +127,33 @@ fn is_same(one: &ObjectMeta, other: &ObjectMeta) -> bool {
     lists(one) == lists(other) && owners(one) == owners(other)
 }
 
-/// What to write while the owners may not change: the wanted lists, with only the spreads that own
-/// the Role already. The admission policy would ignore the line of a spread that is not an owner.
-fn with_owners_of(found: &ObjectMeta, mut wanted: ObjectMeta) -> ObjectMeta {
-    let names = BTreeSet::from_iter(found.owner_references.iter().flatten().map(|one| &*one.name));
-    let is_owner = |line: &&str| line.rsplit('=').next().is_some_and(|name| names.contains(name));
-    for list in wanted.annotations.iter_mut().flat_map(|all| all.values_mut()) {
-        *list = list.lines().filter(is_owner).fold("\n".into(), |list, line| list + line + "\n");
-    }
-    ObjectMeta { owner_references: found.owner_references.clone(), ..wanted }
-}
-
-/// How long further changes of owners wait after a Role was given this many owners. Each change can
-/// make the garbage collector read every owner.
-fn pause(owners: usize) -> Duration {
-    let owners = u32::try_from(owners).unwrap_or(u32::MAX);
-    PAUSE_PER_OWNER.saturating_mul(owners).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{FakeClock, spread};
+    use crate::testing::spread;
 
-    fn plan(spreads: &[&Spread], role: Option<&ObjectMeta>, owners_are_fixed: bool) -> Plan {
-        let binding =
-            ObjectMeta { name: Some("hold".into()), uid: Some("b".into()), ..Default::default() };
-        let spreads = Vec::from_iter(spreads.iter().map(|&spread| Arc::new(spread.clone())));
-        let clock = FakeClock::new();
-        let owners_fixed_until = owners_are_fixed.then(|| clock.instant() + LONGEST_PAUSE);
-        let binding = Some(&binding);
-        step(&Observed { binding, spreads: &spreads, role, owners_fixed_until }, &clock)
+    fn named(name: impl ToString) -> Spread {
+        let mut spread = spread("-");
+        (spread.id.name, spread.uid) = (name.to_string(), name.to_string());
+        spread
     }
 
-    fn applied(plan: Plan) -> ObjectMeta {
-        let Some(Change::Apply(role)) = plan.change else { panic!("{plan:?}") };
-        *role
+    /// Carries out a step on `roles`, and returns the names of those that it changed.
+    fn keep(roles: &mut BTreeMap<String, ObjectMeta>, spreads: &[Spread]) -> Vec<String> {
+        let binding =
+            ObjectMeta { name: Some("hold".into()), uid: Some("b".into()), ..Default::default() };
+        let spreads = &Vec::from_iter(spreads.iter().cloned().map(Arc::new));
+        let found = &Vec::from_iter(roles.values());
+        let changes =
+            step(&Observed { binding: Some(&binding), api_version: "v9", spreads, roles: found });
+        let carry_out = |change| match change {
+            Change::Apply(role) => {
+                roles.insert(role.name.clone().unwrap(), *role.clone());
+                role.name.unwrap()
+            }
+            Change::Delete(name) => roles.remove_entry(&name).unwrap().0,
+        };
+        changes.into_iter().map(carry_out).collect()
     }
 
     fn list<'a>(role: &'a ObjectMeta, key: &str) -> &'a str {
@@ -167,40 +161,36 @@ mod tests {
     }
 
     #[test]
-    fn only_spreads_in_force_are_listed_and_own_the_role() {
-        let (web, going) = (spread("-"), Spread { deleting: true, ..spread("-") });
-        assert_eq!(plan(&[&going], None, false), Plan::default());
+    fn only_spreads_in_force_own_the_role_and_a_paused_one_is_no_target() {
+        let mut spreads = [Spread { deleting: true, ..named("going") }, named("web")];
+        let roles = &mut BTreeMap::new();
+        assert!(keep(roles, &spreads[..1]).is_empty());
+        assert_eq!(keep(roles, &spreads), ["hold"]);
+        assert_eq!(list(&roles["hold"], marks::TARGETS), "\napps/Deployment/web=web\n");
+        assert!(keep(roles, &spreads).is_empty());
 
-        let first = plan(&[&going, &web], None, false);
-        assert!(first.owners_fixed_until.is_some());
-        let mut role = applied(first);
-        assert_eq!(list(&role, marks::TARGETS), "\napps/Deployment/web=web\n");
-        assert_eq!(plan(&[&web], Some(&role), false), Plan::default());
-        assert_eq!(plan(&[&going], Some(&role), true).change, Some(Change::Delete));
+        let layout = Arc::get_mut(spreads[1].layout.as_mut().unwrap()).unwrap();
+        (layout.is_paused, layout.is_fixed) = (true, true);
+        assert_eq!(keep(roles, &spreads), ["hold"]);
+        let lists = [marks::TARGETS, marks::FIXED].map(|key| list(&roles["hold"], key));
+        assert_eq!((lists, owners(&roles["hold"])["web"]), (["\n", "\nweb\n"], "v9"));
 
-        role.owner_references.as_mut().unwrap().remove(0);
-        assert_eq!(owners(&applied(plan(&[&web], Some(&role), false))).len(), 2);
+        let unbound =
+            Observed { binding: None, api_version: "v9", spreads: &[], roles: &[&roles["hold"]] };
+        assert_eq!(step(&unbound), [Change::Delete("hold".into())]);
+        assert_eq!(keep(roles, &spreads[..1]), ["hold"]);
+        assert!(roles.is_empty());
     }
 
     #[test]
-    fn a_new_spread_waits_until_the_owners_may_change_and_a_pause_does_not() {
-        let (mut web, mut new) = (spread("-"), spread("-"));
-        (new.id.name, new.uid) = ("new".into(), "new".into());
-        Arc::get_mut(web.layout.as_mut().unwrap()).unwrap().is_fixed = true;
-        assert_eq!(plan(&[&web], None, true), Plan::default());
-        let found = applied(plan(&[&web], None, false));
-        assert_eq!(list(&found, marks::FIXED), "\nweb\n");
-        assert_eq!(plan(&[&web, &new], Some(&found), true), Plan::default());
-
-        Arc::get_mut(web.layout.as_mut().unwrap()).unwrap().is_paused = true;
-        let paused = applied(plan(&[&web, &new], Some(&found), true));
-        assert_eq!(list(&paused, marks::TARGETS), "\n");
-        assert_eq!(owners(&paused), owners(&found));
-    }
-
-    #[test]
-    fn a_role_of_many_owners_is_written_seldom_but_not_late() {
-        let millis = [0, 2, 100, 1000, usize::MAX].map(|owners| pause(owners).as_millis());
-        assert_eq!(millis, [100, 100, 2500, 10_000, 10_000]);
+    fn a_spread_that_comes_or_goes_changes_one_role_of_few_owners() {
+        let (roles, mut spreads) = (&mut BTreeMap::new(), Vec::from_iter((100..170).map(named)));
+        assert_eq!(keep(roles, &spreads), ["hold", "hold-2", "hold-3"]);
+        assert_eq!(Vec::from_iter(roles.values().map(|role| owners(role).len())), [33, 33, 7]);
+        spreads.remove(40);
+        assert_eq!(keep(roles, &spreads), ["hold-2"]);
+        spreads.push(named(0));
+        assert_eq!(keep(roles, &spreads), ["hold-2"]);
+        assert!(keep(roles, &spreads).is_empty());
     }
 }

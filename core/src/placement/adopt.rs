@@ -176,8 +176,10 @@ mod tests {
         };
         assert_eq!(patch(&spread)["metadata"]["labels"], json!({"k": "v", marks::SUBSET: "a"}));
         assert_eq!(patch(&spread).get("spec"), None);
-        let labelled =
-            Pod { labels: std::sync::Arc::new([("k".into(), "own".into())].into()), ..unplaced() };
+        let labelled = Pod {
+            labels: crate::objects::Labels::from([("k".into(), "own".into())]).into(),
+            ..unplaced()
+        };
         let kept = super::patch(&spread, spread.in_force().unwrap(), &labelled, 0, "why");
         assert_eq!(kept["metadata"]["labels"], json!({marks::SUBSET: "a"}));
         spread.patches_adopted = false;

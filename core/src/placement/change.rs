@@ -60,14 +60,19 @@ impl PodChange {
     pub fn keeping_owner(self, pod: &Pod, selector: &Selector) -> Option<Self> {
         match self {
             Self::Mark { cost, subset: Some(name) }
-                if !ownership::keeps_owner(&pod.labels, marks::SUBSET, &name, selector) =>
+                if !ownership::keeps_owner(
+                    &pod.labels.to_map(),
+                    marks::SUBSET,
+                    &name,
+                    selector,
+                ) =>
             {
                 cost.is_some().then_some(Self::Mark { cost, subset: None })
             }
             Self::Adopt(mut patch) => {
                 object_at(&mut patch, &["metadata", "labels"]).retain(|key, value| {
                     value.as_str().is_none_or(|value| {
-                        ownership::keeps_owner(&pod.labels, key, value, selector)
+                        ownership::keeps_owner(&pod.labels.to_map(), key, value, selector)
                     })
                 });
                 Some(Self::Adopt(patch))

@@ -19,7 +19,7 @@ use crate::{
 /// The revision of the template that a CloneSet's pod was made from, or has been updated to.
 pub(crate) fn template_revision(pod: &Pod) -> Option<&str> {
     let revision = pod.labels.get("controller-revision-hash");
-    if pod.owner_kind() == Some(&Kind::CloneSet) { revision.map(String::as_str) } else { None }
+    if pod.owner_kind() == Some(&Kind::CloneSet) { revision } else { None }
 }
 
 /// The subset of each pod of a CloneSet's other revisions. The pods that are most likely to be

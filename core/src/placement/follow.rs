@@ -94,7 +94,6 @@ impl<'a> Leader<'a> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
 
     use super::*;
     use crate::{
@@ -103,7 +102,7 @@ mod tests {
     };
 
     fn cache() -> Pod {
-        let labels = Arc::new(Labels::from([("app".into(), "cache".into())]));
+        let labels = Labels::from([("app".into(), "cache".into())]).into();
         Pod { labels, subset_hash: Some(1), ..pod("cache", "spot") }
     }
 

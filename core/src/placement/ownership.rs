@@ -62,8 +62,6 @@ fn key_of(expression: Expression) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
     use crate::{
         api::marks,
@@ -115,7 +113,7 @@ mod tests {
 
     #[test]
     fn so_does_an_adopted_pod() {
-        let running = Pod { labels: Arc::new(labels()), matched: None, ..pod("p", "") };
+        let running = Pod { labels: labels().into(), matched: None, ..pod("p", "") };
         for (selector, patch) in cases() {
             let spread = spread_of(json!([{"name": "a", "patch": patch}]));
             let patch = adopt::patch(&spread, spread.in_force().unwrap(), &running, 0, "why");

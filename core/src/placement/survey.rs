@@ -253,7 +253,6 @@ pub fn strays<'pod>(revision: &Revision<'pod>) -> impl Iterator<Item = &'pod Pod
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
 
     use super::*;
     use crate::{
@@ -269,9 +268,9 @@ mod tests {
             rollout,
             ..owner(wants)
         };
-        let labels = Arc::new(Labels::from([("pod-template-hash".into(), "old".into())]));
+        let labels = Labels::from([("pod-template-hash".into(), "old".into())]);
         let pods = ["a", "a", "a", "gone"]
-            .map(|subset| Pod { labels: labels.clone(), ..pod("p", subset) });
+            .map(|subset| Pod { labels: labels.clone().into(), ..pod("p", subset) });
         let survey = Subject {
             spread: "web",
             layout: &layout,

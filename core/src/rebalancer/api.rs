@@ -26,6 +26,7 @@ use crate::{
     namespaced,
     status = "RebalancerStatus",
     selectable = ".spec.workloadSpread",
+    selectable = ".spec.handover.from.name",
     printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
     printcolumn = r#"{"name":"Remaining","type":"integer","jsonPath":".status.remaining"}"#,
     printcolumn = r#"{"name":"Moved","type":"integer","jsonPath":".status.moved"}"#,

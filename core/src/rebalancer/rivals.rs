@@ -6,20 +6,18 @@ use super::{Rebalancer, RebalancerSpec, RebalancerStatus};
 use crate::objects::Target;
 
 /// Of the `others` that are at work on the same workloads as `own`, the one that ranks first.
-/// `target_of` finds the target of a spread by the spread's name.
+/// `own` moves the pods of `workload`, and `spreads` are the names of the spreads that target that.
 pub fn rival<'a>(
     own: &RebalancerSpec,
+    workload: &Target,
+    spreads: &[String],
     others: impl Iterator<Item = &'a Rebalancer>,
-    target_of: impl Fn(&str) -> Option<Target>,
 ) -> Option<&'a Rebalancer> {
-    let workload = |spec: &RebalancerSpec| {
-        let of_spread = spec.workload_spread.as_deref().and_then(&target_of);
-        of_spread.or(spec.handover.as_ref().map(|handover| handover.from.target()))
-    };
-    let ours = Some(workload(own)?);
     let is_rival = |&Rebalancer { spec, status, .. }: &&Rebalancer| {
-        !status.as_ref().is_some_and(RebalancerStatus::is_completed)
-            && (own.feeds(spec) || spec.feeds(own) || workload(spec) == ours)
+        let has_same_pods = spec.workload_spread.as_ref().is_some_and(|one| spreads.contains(one))
+            || spec.handover.as_ref().is_some_and(|one| one.from.target() == *workload);
+        (has_same_pods || own.feeds(spec) || spec.feeds(own))
+            && !status.as_ref().is_some_and(RebalancerStatus::is_completed)
     };
     others.filter(is_rival).min_by_key(|other| rank(other))
 }

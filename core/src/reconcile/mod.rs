@@ -1,10 +1,11 @@
 //! One reconcile of a WorkloadSpread, as one step.
 //!
 //! The controller reads what is [`Observed`], calls [`step`], writes the status of the [`Plan`], and then
-//! acts on the pods that it names. It keeps the new [`Memory`] only if the status was written.
+//! acts on the pods that it names. It keeps the new [`Memory`] unless that write fails.
 
 mod describe;
 pub mod fresh;
+mod progress;
 mod pruning;
 mod standing;
 
@@ -14,6 +15,7 @@ use jiff::{SignedDuration, Timestamp};
 
 pub use self::{
     describe::idle,
+    progress::Progress,
     pruning::Pruning,
     standing::{Idle, Standing, Surroundings},
 };

@@ -110,7 +110,7 @@ fn a_closed_subset_and_pods_that_must_not_be_interrupted_are_reasons_of_their_ow
 fn each_revision_has_its_own_shape_and_its_own_requests() {
     let mut pods = pods("aaaa");
     for pod in &mut pods[2..] {
-        pod.labels = Arc::new(Labels::from([("pod-template-hash".into(), "new".into())]));
+        pod.labels = Labels::from([("pod-template-hash".into(), "new".into())]).into();
         pod.cpu_millis = 500;
     }
     let spot = figures(&entry(pools("1 -")), pods).subsets["b"].in_shape;

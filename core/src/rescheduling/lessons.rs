@@ -85,8 +85,7 @@ impl Lessons {
         spreads: impl Iterator<Item = &'a Spread> + Clone,
         alarm: &Alarm,
     ) -> (Self, Vec<&'a Id>) {
-        let mut entries = spreads.clone().flat_map(|spread| &spread.status.subset_statuses);
-        if self.0.is_empty() && !entries.any(|entry| Sharing::of(entry) == Sharing::Shared) {
+        if self.0.is_empty() && !spreads.clone().any(has_shared_closure) {
             return Default::default();
         }
         let mut pools = BTreeMap::<_, Vec<_>>::new();
@@ -105,9 +104,22 @@ impl Lessons {
         (lessons, concerned)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether a change to this spread, or its deletion, could change the lessons.
+    pub fn may_change_with(&self, spread: &Spread) -> bool {
+        !self.0.is_empty() || has_shared_closure(spread)
+    }
+
     pub(super) fn about(&self, pool: &Pool) -> Option<&Lesson> {
         self.0.get(pool)
     }
+}
+
+fn has_shared_closure(spread: &Spread) -> bool {
+    spread.status.subset_statuses.iter().any(|entry| Sharing::of(entry) == Sharing::Shared)
 }
 
 impl Pool {

@@ -7,14 +7,14 @@ use k8s_openapi::{
     api::core::v1::NodeSelectorTerm,
     apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
 };
-use kube_core::{Selector, SelectorExt};
+use kube_core::Selector;
 use serde_json::{json, value::RawValue};
 
 use super::{Cap, Limits, Origin, Sequence, Strategy, uninterruptible};
 use crate::{
     api::{BalanceAcross, StrategyType, Subset, TargetRef, WorkloadSpreadSpec, marks},
     messages,
-    objects::{Kind, Labels, Pod, Target, Uninterruptible, Workload},
+    objects::{Kind, Labels, Pod, PodLabels, Target, Uninterruptible, Workload},
 };
 
 /// This limit is far above any cluster's number of zones or pools, and low enough to keep a status
@@ -197,8 +197,8 @@ impl Layout {
     }
 
     /// Whether the target filter lets a pod with these labels through.
-    pub fn selects(&self, labels: &Labels) -> bool {
-        self.selector.matches(labels)
+    pub fn selects(&self, labels: &PodLabels) -> bool {
+        labels.satisfy(&self.selector)
     }
 
     /// Whether the target filter selects the pod, or selected it before its subset's patch changed
@@ -228,7 +228,7 @@ impl Layout {
         // Another webhook may have erased the pod's annotations. The subset label is then the only
         // mark left.
         let by_label = if pod.matched.is_none() { pod.labels.get(marks::SUBSET) } else { None };
-        self.position(pod.subset_in(spread).or(by_label.map(String::as_str))?).or_else(by_rules)
+        self.position(pod.subset_in(spread).or(by_label)?).or_else(by_rules)
     }
 
     /// The subsets that take a subset's pods while it is closed, in order.

@@ -102,7 +102,7 @@ mod tests {
             json!(filter.map(|role| json!({"selector": {"matchLabels": {"role": role}}})));
         let layout = Layout::new(serde_json::from_value(spec).unwrap()).unwrap();
         let with_role = |role: &str| {
-            let labels = Arc::new(Labels::from([("role".into(), role.into())]));
+            let labels = Labels::from([("role".into(), role.into())]).into();
             Arc::new(Pod { uid: role.into(), labels, matched: None, ..pod(role, "") })
         };
         let view = TargetView {

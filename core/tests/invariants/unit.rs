@@ -1,9 +1,6 @@
 //! A grid's unit, its StatefulSet, and a store that is drained through a Service.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use proptest::{collection::vec, prelude::*};
 use serde_json::json;
@@ -86,7 +83,8 @@ impl World {
                 let Some(pod) = self.pods.get_mut(&i).filter(|_| i < self.set.replicas) else {
                     return;
                 };
-                let is_old = !pod.labels.values().any(|hash| *hash == self.set.update_revision);
+                let is_old =
+                    !pod.labels.to_map().values().any(|hash| *hash == self.set.update_revision);
                 if is_old && self.is_old_broken && pod.has_started {
                     return;
                 }
@@ -116,7 +114,12 @@ impl World {
                 let labels =
                     [("controller-revision-hash".into(), self.set.update_revision.clone())];
                 let (id, uid) = (Id::new("ns", format!("a-{i}")), self.serial.to_string());
-                let pod = Pod { id, uid, labels: Arc::new(labels.into()), ..Pod::default() };
+                let pod = Pod {
+                    id,
+                    uid,
+                    labels: spread_core::objects::Labels::from(labels).into(),
+                    ..Pod::default()
+                };
                 self.pods.insert(i, Endpoint { pod, ..Endpoint::default() });
             }
         }
@@ -127,8 +130,9 @@ impl World {
             self.pods.values().filter(|pod| counts(pod)).count() as u64
         };
         let (pods, ready) = (count(&|_| true), count(&|pod| pod.is_ready()));
-        let updated =
-            count(&|pod| pod.labels.values().any(|hash| *hash == self.set.update_revision));
+        let updated = count(&|pod| {
+            pod.labels.to_map().values().any(|hash| *hash == self.set.update_revision)
+        });
         self.set =
             Set { is_observed: true, pods, ready, available: ready, updated, ..self.set.clone() };
     }
@@ -250,7 +254,7 @@ proptest! {
         steps.into_iter().for_each(|step| world.take(step));
         // Without a hook the StatefulSet updates its pods itself.
         let (is_reverted, revision) = (world.spec.drain.is_none(), world.set.update_revision.clone());
-        world.pods.retain(|_, pod| !is_reverted || pod.labels.values().any(|hash| *hash == revision));
+        world.pods.retain(|_, pod| !is_reverted || pod.labels.to_map().values().any(|hash| *hash == revision));
         world.is_old_broken = is_old_broken;
         for _ in 0..200 {
             [Step::Sync].into_iter().chain((0..4).map(Step::Start)).for_each(|step| world.take(step));

@@ -76,9 +76,7 @@ impl Row for Pod {
     }
 
     fn share_with(&mut self, sibling: &Self) {
-        if self.labels == sibling.labels {
-            self.labels = sibling.labels.clone();
-        }
+        self.labels.share_with(&sibling.labels);
         if self.owner == sibling.owner {
             self.owner.clone_from(&sibling.owner);
         }

@@ -123,7 +123,11 @@ impl SpreadCache {
     }
 
     pub fn has_any_in(&self, namespace: &str) -> bool {
-        self.spreads.read().all_in(namespace).next().is_some()
+        self.has_more_than(0, namespace)
+    }
+
+    pub fn has_more_than(&self, count: usize, namespace: &str) -> bool {
+        self.spreads.read().all_in(namespace).nth(count).is_some()
     }
 
     /// A number that changes whenever the namespace gains or loses a spread.
@@ -138,6 +142,11 @@ impl SpreadCache {
         let cache = self.spreads.read();
         let mut spreads = cache.all_in(namespace);
         spreads.any(|spread| spread.status.versioned_subset_statuses.contains_key(revision))
+    }
+
+    /// Every valid spread that names this target.
+    pub fn all_targeting(&self, namespace: &str, target: &Target) -> Vec<Arc<Spread>> {
+        self.spreads.read().children(&family(namespace, target)).cloned().collect()
     }
 
     /// The spread in force for a target. Validation allows one, but two can be applied at once. Every

@@ -10,7 +10,7 @@ use kube::{
     api::{GetParams, ListParams},
     core::Request,
 };
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use spread_core::timers::REQUEST_TIMEOUT;
 
 use super::{
@@ -22,7 +22,7 @@ use super::{
 
 /// A cluster: its API server, read into our own small types, and its wall clock.
 ///
-/// Every read is of the present state, and not of a cache.
+/// A read is of the present state, and not of a cache, unless its name says otherwise.
 #[derive(Clone)]
 pub struct Client {
     kube: kube::Client,
@@ -116,6 +116,13 @@ impl Client {
             all.next = page.next;
         }
         Ok(all)
+    }
+
+    /// Whether a query selects any object in the API server's own cache, which may be a moment behind.
+    /// With some versions of etcd, any other list makes the API server decode the whole namespace.
+    pub async fn has_any_cached(&self, query: &Query) -> Result<bool> {
+        let request = query.request().list_metadata(&query.params().match_any());
+        Ok(!Page::<IgnoredAny>::parse(&self.text(request).await?)?.items.is_empty())
     }
 
     /// Changes the object that the query names, and returns the API server's answer.

@@ -84,7 +84,8 @@ impl Case {
 
     fn is_done(&self, world: &World) -> bool {
         let is_whole = |(unit, size): (&str, Option<u64>)| {
-            let pods = Vec::from_iter(world.pods().filter(|pod| pod.labels[marks::UNIT] == unit));
+            let pods =
+                Vec::from_iter(world.pods().filter(|pod| pod.labels.to_map()[marks::UNIT] == unit));
             let Some(set) = world.stored.get("statefulsets", &format!("db-{unit}")) else {
                 return size.is_none() && pods.is_empty();
             };

@@ -24,7 +24,7 @@ pub fn pod_spec() -> Value {
 /// A pod as its owner sends it.
 pub fn new_pod(pod: &Pod) -> Value {
     let owners = [reference(pod.owner.as_deref().unwrap())];
-    let metadata = json!({"namespace": "ns", "name": pod.id.name, "uid": pod.uid, "labels": pod.labels, "ownerReferences": owners});
+    let metadata = json!({"namespace": "ns", "name": pod.id.name, "uid": pod.uid, "labels": pod.labels.to_map(), "ownerReferences": owners});
     json!({"metadata": metadata, "spec": pod_spec()})
 }
 

@@ -40,7 +40,7 @@ pub async fn control(shared: Shared) {
 
 /// Whether a pod is of its StatefulSet's present template.
 pub fn is_updated(set: &Value, pod: &Pod) -> bool {
-    pod.labels[REVISION] == revision(set)
+    pod.labels.to_map()[REVISION] == revision(set)
 }
 
 fn revision(set: &Value) -> String {
@@ -83,7 +83,7 @@ fn create(world: &mut World, set: &Value, name: &str) {
         id: id(name),
         uid: world.uid(),
         owner: Some(Arc::new(owner)),
-        labels: Arc::new(labels),
+        labels: labels.into(),
         node: Some("n0".into()),
         phase: Phase::Running,
         created: world.now(),

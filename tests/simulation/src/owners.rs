@@ -199,7 +199,7 @@ impl Kubernetes {
             uid,
             owned: true,
             owner: Some(Arc::new(Owner { target: target.clone(), uid: owner.uid.clone() })),
-            labels: Arc::new(Labels::from(labels.map(|(key, value)| (key.into(), value.clone())))),
+            labels: Labels::from(labels.map(|(key, value)| (key.into(), value.clone()))).into(),
             ..Pod::default()
         }
     }

@@ -33,7 +33,7 @@ pub fn id(name: &str) -> Id {
 
 /// An app is a target, its pods and its spread, which all have its name.
 pub fn app_of(pod: &Pod) -> &str {
-    &pod.labels["app"]
+    pod.labels.get("app").unwrap()
 }
 
 /// A way to break the product, which shows that the simulation can fail.

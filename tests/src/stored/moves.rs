@@ -150,8 +150,9 @@ impl<'a> Moves<'a> {
         let ns = &self.namespaces[0];
         eventually_eq("the subsets of the policy's pods", subsets, || {
             let ready = ns.pods().into_iter().filter(|pod| pod.is_ready());
-            let mut found =
-                Vec::from_iter(ready.filter_map(|pod| pod.labels.get(marks::SUBSET).cloned()));
+            let mut found = Vec::from_iter(
+                ready.filter_map(|pod| pod.labels.get(marks::SUBSET).map(String::from)),
+            );
             found.sort();
             found
         });

@@ -39,9 +39,8 @@ fn pods_that_came_first_are_adopted_without_a_restart() {
     ns.expect_costs("b", &[200, -200]);
     ns.expect_event("PodsAdopted", "1 of them beyond a cap");
     assert!(
-        ns.pods_in("a")
-            .iter()
-            .all(|pod| pod.labels["tier"] == "first" && pod.labels[marks::SUBSET] == "a")
+        ns.pods_in("a").iter().all(|pod| pod.labels.to_map()["tier"] == "first"
+            && pod.labels.to_map()[marks::SUBSET] == "a")
     );
     assert_eq!((ns.uids(), specs()), (uids, before));
 

@@ -191,10 +191,9 @@ fn what_kruise_left_is_taken_over_beside_a_malformed_spread() {
     ns.expect_costs("b", &[999_998, 999_996]);
     assert!(
         ns.uids() == uids
-            && ns
-                .pods()
-                .iter()
-                .all(|pod| Some(pod.labels[marks::SUBSET].as_str()) == pod.subset_in("web"))
+            && ns.pods().iter().all(
+                |pod| Some(pod.labels.to_map()[marks::SUBSET].as_str()) == pod.subset_in("web")
+            )
     );
     ns.scale("Deployment", 8);
     ns.expect_shape("4/4");

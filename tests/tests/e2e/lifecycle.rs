@@ -66,13 +66,13 @@ fn a_release_is_upgraded_rolled_back_and_uninstalled() {
         "upgrade",
         &[&Product::chart(), "--reuse-values", "--set=strict=false"],
     );
-    // Only the policies that confine commands and dry runs are left.
+    // Only the policies that confine authors, creates and pauses are left.
     assert_eq!(
         (api.get(CRD).unwrap()["spec"]["names"]["shortNames"].take(), policies()),
-        (json!(["ws"]), 2)
+        (json!(["ws"]), 3)
     );
     Product::helm(&sandbox, "rollback", &[]);
-    assert!(trust() == before && policies() == 5, "the certificate outlives both");
+    assert!(trust() == before && policies() == 6, "the certificate outlives both");
     ns.scale("Deployment", 5);
     ns.expect_shape("2/3");
 

@@ -238,7 +238,7 @@ fn a_patch_changes_no_label_that_the_owner_selects_by_and_only_fixed_refuses_the
     ns.scale("Deployment", 2);
     ns.expect_counted("2");
     ns.expect_condition("WorkloadSpread", "Ready", "InvalidPatch", "out of the target's selector");
-    assert!(ns.await_ready("web", 2).iter().all(|pod| pod.labels["pool"] == "a"));
+    assert!(ns.await_ready("web", 2).iter().all(|pod| pod.labels.to_map()["pool"] == "a"));
 
     ns.patch("WorkloadSpread", json!({"spec": {"scheduleStrategy": {"type": "Fixed"}}}));
     ns.expect_counted("2");

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use json_patch::{AddOperation, Patch, PatchOperation, jsonptr::PointerBuf};
-use kube::core::{Selector, SelectorExt};
+use kube::core::Selector;
 use serde_json::{Value, json};
 use spread_core::{
     api::marks,
@@ -96,7 +96,7 @@ impl Admission {
         let subset = layout.subset_of(&spread.id.name, &pod);
         if targeting.is_second_call && !second_call::must_move(&manifest, layout, subset) {
             self.reinvoke(targeting, &pod, manifest, deadline).await
-        } else if layout.selects(&pod.labels) && self.selector_of(&pod).matches(&pod.labels) {
+        } else if layout.selects(&pod.labels) && pod.labels.satisfy(&self.selector_of(&pod)) {
             targeting.withdraw(&pod, &mut manifest);
             // A parsed manifest takes ten times the memory of its text, and hundreds of pods may be
             // waiting for their batch. So it is dropped here, and parsed again for the patch.
@@ -175,7 +175,7 @@ impl Admission {
 
         // The pod does not match its owner's selector. The owner is about to disown it, and after
         // that nothing would count the pod.
-        if !layout.target.kind.is_custom() && !selector.matches(&pod.labels) {
+        if !layout.target.kind.is_custom() && !pod.labels.satisfy(&selector) {
             return Ok(self.unrelated(&request.namespace, &pod));
         }
 
@@ -212,9 +212,9 @@ impl Admission {
         selector: &Selector,
         layout: &Layout,
     ) -> Result<(), String> {
-        let mut keys = ownership::keep(&pod.labels, placed, selector);
+        let mut keys = ownership::keep(&pod.labels.to_map(), placed, selector);
         // For a target of a custom kind, `selector` is the target's, and the owner has its own.
-        keys.extend(ownership::keep(&pod.labels, placed, &self.selector_of(pod)));
+        keys.extend(ownership::keep(&pod.labels.to_map(), placed, &self.selector_of(pod)));
         match keys.iter().find(|key| layout.is_fixed && *key != marks::SUBSET) {
             Some(key) => {
                 Err(format!("it changes the label {key}, by which the pod's owner finds it"))
@@ -282,7 +282,12 @@ impl Admission {
             || cache.former_targets(namespace).iter().any(|target| label::resembles(pod, target));
         let gets_label = needs_label
             && !pod.labels.contains_key(marks::CHECKED)
-            && ownership::keeps_owner(&pod.labels, marks::CHECKED, "true", &self.selector_of(pod));
+            && ownership::keeps_owner(
+                &pod.labels.to_map(),
+                marks::CHECKED,
+                "true",
+                &self.selector_of(pod),
+            );
         Admitted::Unrelated(gets_label.then(|| add_checked_label(pod)))
     }
 
@@ -318,7 +323,7 @@ impl Admission {
 }
 
 fn add_checked_label(pod: &Pod) -> Patch {
-    let (path, value) = if pod.labels.is_empty() {
+    let (path, value) = if pod.labels.to_map().is_empty() {
         (PointerBuf::from_tokens(["metadata", "labels"]), json!({marks::CHECKED: "true"}))
     } else {
         (PointerBuf::from_tokens(["metadata", "labels", marks::CHECKED]), json!("true"))

@@ -7,7 +7,7 @@ use spread_core::{
     rebalancer::Rebalancer,
     validation::{dropped_nulls, extension},
 };
-use spread_shared::cluster::Query;
+use spread_shared::cluster::{Query, Result};
 use tokio::time::Instant;
 
 use super::{Admission, briefly, until};
@@ -26,26 +26,16 @@ impl Admission {
         let object: Value = request.object()?;
         let previous = request.old_object.map(|_| request.old_object::<Value>()).transpose()?;
         let mut found = kinds::check(&object, previous.as_ref());
+        // The controller checks this too, so a failure here loses nothing.
         if request.kind.kind == "Rebalancer"
             && previous.is_none()
+            && found.errors.is_empty()
             && let Ok(new) = extension::parse::<Rebalancer>(&object)
+            && let Ok(Some(rival)) =
+                briefly(deadline, self.rival_of(&request.namespace, &new)).await
         {
-            // The controller checks this too, so a failure here loses nothing.
-            let all = Query::all::<Rebalancer>(&request.namespace);
-            let others = briefly(deadline, self.cached.cluster.list::<Rebalancer>(&all));
-            let mut others = others.await.unwrap_or_default();
-            others.retain(|one| {
-                // A generated Rebalancer is no rival, because a team's own Rebalancer replaces it.
-                let is_generated = grant_of(&json!(one)).is_some();
-                one.metadata.name != new.metadata.name
-                    && one.spec.overlaps(&new.spec)
-                    && !is_generated
-            });
-            if let Some(rival) = others.first().and_then(|rival| rival.metadata.name.as_ref()) {
-                let message =
-                    format!("Rebalancer {rival:?} already moves these pods; edit that one");
-                found.errors.add("spec", message);
-            }
+            let message = format!("Rebalancer {rival:?} already moves these pods; edit that one");
+            found.errors.add("spec", message);
         }
         let is_policy = request.kind.kind == "SpreadPolicy";
         let nulls =
@@ -76,5 +66,26 @@ impl Admission {
             }
         }
         Ok(Admitted::Accepted(found.warnings.0.iter().map(ToString::to_string).collect()))
+    }
+
+    /// The name of a Rebalancer that moves the same pods as this valid one. A generated Rebalancer is
+    /// no rival, because a team's own Rebalancer replaces it.
+    async fn rival_of(&self, namespace: &str, new: &Rebalancer) -> Result<Option<String>> {
+        let fields = match (&new.spec.workload_spread, &new.spec.handover) {
+            (Some(spread), _) => format!("spec.workloadSpread={spread}"),
+            (_, Some(handover)) => format!("spec.handover.from.name={}", handover.from.name),
+            (None, None) => return Ok(None),
+        };
+        let query = Query::all::<Rebalancer>(namespace).with_fields(fields);
+        if !self.cached.cluster.has_any_cached(&query).await? {
+            return Ok(None);
+        }
+        let is_rival = |one: &Rebalancer| {
+            one.metadata.name != new.metadata.name
+                && one.spec.overlaps(&new.spec)
+                && grant_of(&json!(one)).is_none()
+        };
+        let others = self.cached.cluster.list::<Rebalancer>(&query).await?;
+        Ok(others.into_iter().find(is_rival).and_then(|rival| rival.metadata.name))
     }
 }

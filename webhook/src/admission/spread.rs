@@ -1,5 +1,7 @@
 //! WorkloadSpread CREATE and UPDATE: refuse what could not work, and warn of what may not.
 
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::LimitRange;
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
@@ -19,6 +21,9 @@ use crate::{
     review::{Admitted, Operation, Outcome, Refusal, Request},
     scope::Wanted,
 };
+
+/// To find a target's spread, the API server may have to decode all spreads of the namespace.
+const CHEAP_LIST: usize = 50;
 
 #[derive(Deserialize)]
 #[serde(expecting = "a WorkloadSpread")]
@@ -90,7 +95,7 @@ impl Admission {
         let surroundings = async {
             let Some(target) = &target else { return Ok::<_, Error>((None, None, None)) };
             tokio::try_join!(
-                self.targets.reread(namespace, target),
+                self.spread_for(namespace, target),
                 cluster.manifest(namespace, target),
                 async { Ok(cluster.served(&target.kind).await?.map(|served| served.versions)) }
             )
@@ -174,6 +179,22 @@ impl Admission {
         };
         warnings.extend(briefly(deadline, effects).await.unwrap_or_default().0);
         accept(&warnings)
+    }
+
+    /// The spread that a target has already. Beside many spreads our cache must do. If it lacks one that
+    /// was applied a moment ago, the controller reports the two.
+    async fn spread_for(
+        &self,
+        namespace: &str,
+        target: &Target,
+    ) -> Result<Option<Arc<Spread>>, Error> {
+        let cache = &self.cached.cache;
+        if cache.targeting(namespace, target).is_none()
+            && cache.has_more_than(CHEAP_LIST, namespace)
+        {
+            return Ok(None);
+        }
+        self.targets.reread(namespace, target).await
     }
 
     /// What a new spread does to running pods.

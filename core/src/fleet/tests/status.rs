@@ -170,7 +170,7 @@ fn a_rebalancer_that_fails_fails_its_policy_and_one_that_the_workload_forbids_is
         let cluster = Cluster { tally, spread: Some(spread.clone()), ..Cluster::default() };
         let Report { status, ready } = cluster.report(policy).unwrap();
         assert_eq!((ready.reason, status.problems.len()), expected, "{reason} of {metadata}");
-        assert_eq!(needs_recheck, ready.reason == RebalancersNotReady);
+        assert!(!needs_recheck);
     }
 }
 
@@ -263,22 +263,22 @@ fn a_namespace_has_work_while_it_is_selected_or_may_have_something_generated() {
 }
 
 #[test]
-fn a_pause_is_urgent_and_a_spread_that_was_stored_altered_waits_for_a_change() {
+fn a_spread_that_was_stored_altered_waits_for_a_change() {
     let (running, paused) = (fleet(&[("p", json!({}))]), fleet(&[("p", json!({"paused": true}))]));
     let (policy, target) = (&paused.shared()[0], &plain().target);
     let (spread, mut failures) = (stored(&generated(&running, None)), WriteFailures::default());
     let pause = [Change::Update(policy.clone(), target, &spread)];
-    assert_eq!(failures.begin(&pause).urgent.len(), 1);
-    assert!(failures.note_stored(&pause[0], &stored(&generated(&paused, None))));
+    assert_eq!(failures.begin(&pause).len(), 1);
+    failures.note_stored(&pause[0], &stored(&generated(&paused, None)));
+    assert_eq!(failures.of(&spread.id.name), None);
 
-    assert!(!failures.note_stored(&pause[0], &spread));
+    failures.note_stored(&pause[0], &spread);
     for _ in 0..2 {
-        let Writes { urgent, others } = failures.begin(&pause);
-        assert!(urgent.is_empty() && others.is_empty());
+        assert!(failures.begin(&pause).is_empty());
         assert_eq!(failures.of(&spread.id.name).unwrap().reason, WriteReason::SpecAltered);
     }
     let edited =
         stored(&merged(generated(&running, None), &json!({"metadata": {"generation": 2}})));
-    assert_eq!(failures.begin(&[Change::Update(policy.clone(), target, &edited)]).urgent.len(), 1);
+    assert_eq!(failures.begin(&[Change::Update(policy.clone(), target, &edited)]).len(), 1);
     assert_eq!(failures.of(&spread.id.name), None);
 }

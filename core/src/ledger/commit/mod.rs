@@ -12,6 +12,7 @@
 //! | Module | Decides |
 //! |---|---|
 //! | This one | When a batch is complete, and when an idle worker retires |
+//! | `pace` | How long a batch waits for its next pod |
 //! | `batch` | Who is answered after an attempt, and what the next attempt waits for |
 //! | `attempt` | The order of one attempt's reads and its write |
 //! | `placing` | What must be read to place the pods of one owner |
@@ -22,6 +23,7 @@ mod batch;
 mod deletions;
 mod group;
 mod messages;
+mod pace;
 mod placing;
 mod records;
 #[cfg(test)]
@@ -34,7 +36,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::{batch::Commit, deletions::Deletions, records::Records, tidy::Tidy};
+use self::{batch::Commit, deletions::Deletions, pace::Pace, records::Records, tidy::Tidy};
 pub use self::{
     group::is_named_by,
     messages::{
@@ -46,7 +48,7 @@ pub use self::{
 use crate::{
     api::WorkloadSpreadStatus,
     spread::{Layout, Spread},
-    timers::{BATCH_GAPS, BATCH_LINGER, TRIM},
+    timers::{BATCH_LINGER, TRIM},
 };
 
 /// The most admissions in a batch, and the most jobs in a spread's queue. It is several times the
@@ -73,8 +75,7 @@ struct Memory {
     deletions: Deletions,
     /// Until when the last list of pods counts as recent. A slower list counts for longer.
     list_recent_until: Instant,
-    /// Whether the last batch had several pods or left jobs in the queue, so that more are likely.
-    is_bursting: bool,
+    pace: Pace,
     /// The spread's UID and generation when we last waited for the controller to count a new spec.
     awaited_spec: Option<(String, i64)>,
     /// When the last batch or deletion was dealt with.
@@ -97,7 +98,6 @@ enum Phase {
 struct Gathering {
     admissions: Vec<Admission>,
     started: Instant,
-    last_create: Instant,
 }
 
 /// How a part of the protocol goes on: in state `S` with a request, or by ending with a `T`.
@@ -120,7 +120,7 @@ impl State {
             records: Records::default(),
             deletions: Deletions::default(),
             list_recent_until: now,
-            is_bursting: false,
+            pace: Pace::new(now),
             awaited_spec: None,
             idle_since: now,
             next_review: now + TRIM,
@@ -137,10 +137,7 @@ impl State {
             (Phase::Idle, Response::QueueEnded) => (Phase::Idle, Request::Stop),
             (Phase::Idle, _) => memory.begin_tidying(observed),
             (Phase::Gathering(mut gathering), Response::Job(job)) => {
-                if let Some(admission) = memory.accept(job, observed) {
-                    gathering.admissions.push(admission);
-                    gathering.last_create = observed.instant;
-                }
+                gathering.admissions.extend(memory.accept(job, observed));
                 memory.gather(gathering, observed)
             }
             (Phase::Gathering(gathering), _) => memory.begin_commit(gathering.admissions, observed),
@@ -173,7 +170,10 @@ impl Memory {
     /// Returns a create, for the batch. Keeps a deletion, for the next write.
     fn accept(&mut self, job: Job, observed: &Observed<'_>) -> Option<Admission> {
         match job {
-            Job::Create(admission) => Some(*admission),
+            Job::Create(admission) => {
+                self.pace.note_arrival(observed.instant);
+                Some(*admission)
+            }
             Job::Delete { pod, is_awaited } => {
                 if let Some(spread) = observed.cached {
                     self.deletions.add(pod, is_awaited, spread.version, observed.instant);
@@ -183,21 +183,17 @@ impl Memory {
         }
     }
 
-    /// A lone pod is committed at once. In a burst, the pods that follow are gathered first.
     fn begin_batch(&mut self, job: Job, observed: &Observed<'_>) -> (Phase, Request) {
         let admissions = Vec::from_iter(self.accept(job, observed));
-        if self.is_bursting || observed.has_queued_jobs {
-            let now = observed.instant;
-            self.gather(Gathering { admissions, started: now, last_create: now }, observed)
-        } else {
-            self.begin_commit(admissions, observed)
-        }
+        self.gather(Gathering { admissions, started: observed.instant }, observed)
     }
 
     fn gather(&mut self, gathering: Gathering, observed: &Observed<'_>) -> (Phase, Request) {
         let size = gathering.admissions.len();
-        if (1..MAX_BATCH).contains(&size) && observed.instant < gathering.started + BATCH_LINGER {
-            let until = gathering.last_create + (BATCH_GAPS.0 * size as u32).min(BATCH_GAPS.1);
+        if (1..MAX_BATCH).contains(&size)
+            && observed.instant < gathering.started + BATCH_LINGER
+            && let Some(until) = self.pace.deadline(size, observed.has_queued_jobs)
+        {
             (Phase::Gathering(gathering), Request::Gather { until })
         } else {
             self.begin_commit(gathering.admissions, observed)
@@ -209,7 +205,7 @@ impl Memory {
         admissions: Vec<Admission>,
         observed: &Observed<'_>,
     ) -> (Phase, Request) {
-        self.is_bursting = admissions.len() > 1;
+        self.pace.note_batch(admissions.len());
         let step = Commit::start(admissions, self, observed);
         self.go_on_committing(step, observed)
     }
@@ -222,7 +218,7 @@ impl Memory {
         match step {
             Step::Continue(commit, request) => (Phase::Committing(Box::new(commit)), request),
             Step::Finish(()) => {
-                self.is_bursting |= observed.has_queued_jobs;
+                self.pace.note_answer(observed.instant, observed.has_queued_jobs);
                 self.idle_since = observed.instant;
                 self.begin_tidying(observed)
             }

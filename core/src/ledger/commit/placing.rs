@@ -21,7 +21,7 @@ use super::{
     volumes,
 };
 use crate::{
-    api::WorkloadSpreadStatus,
+    api::{SubsetStatus, WorkloadSpreadStatus},
     ledger::admit::{Batch, Create, PodList},
     objects::{Kind, Pod, Workload},
     placement::{Need, Openings, Placement},
@@ -230,7 +230,13 @@ impl Placer<'_> {
             is_only_pod,
             now: self.observed.now,
         };
-        match batch.place(self.status, list) {
+        let placed = batch.place(self.status, list);
+        // A StatefulSet's pods need no write, and so gain nothing from a batch.
+        let knows_lack = owner.wants != Workload::UNBOUNDED && !layout.target.kind.is_ordinal();
+        let entries = self.status.versioned_subset_statuses.get(&group.revision);
+        let held: u64 = entries.into_iter().flatten().map(SubsetStatus::occupancy).sum();
+        self.memory.pace.lacking = if knows_lack { owner.wants.saturating_sub(held) } else { 0 };
+        match placed {
             Ok(placements) => GroupOutcome::Placed {
                 placements,
                 selector: Arc::new(owner.selector.clone()),

@@ -1,7 +1,7 @@
 //! What a replica has learnt about the ledger's records: how old they are, and which are dead.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     time::{Duration, Instant},
 };
 
@@ -16,7 +16,7 @@ const WORTH_A_LIST: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Records {
-    known: HashMap<String, Record>,
+    known: BTreeMap<String, Record>,
     /// The keys of records that are proven to have no pod. The proof holds for any later status.
     pub dead: HashSet<String>,
 }

@@ -21,6 +21,8 @@ struct World {
     owner: Option<Workload>,
     pods: Vec<Pod>,
     queue: VecDeque<Job>,
+    /// When further creates will come.
+    arrivals: VecDeque<Instant>,
     hung_up: Vec<&'static str>,
     /// The subset or the error, by key.
     answers: Vec<(String, Result<Option<usize>, Error>)>,
@@ -44,6 +46,7 @@ impl World {
             owner: owned_by("web", owner(wants)),
             pods: Vec::new(),
             queue: VecDeque::new(),
+            arrivals: VecDeque::new(),
             hung_up: Vec::new(),
             answers: Vec::new(),
         }
@@ -77,6 +80,12 @@ impl World {
     /// Carries out the present request. Returns its name, unless it only concerns the queue.
     fn carry_out(&mut self) -> (&'static str, Response) {
         let found = self.owner.clone().map(|workload| FoundWorkload { workload, template: None });
+        if let Request::Idle { until } | Request::Gather { until } = self.request
+            && let Some(at) = self.arrivals.pop_front_if(|at| *at <= until)
+        {
+            self.instant = at;
+            self.create(&format!("{at:?}"));
+        }
         match self.request.clone() {
             Request::Idle { until } | Request::Gather { until } if self.queue.is_empty() => {
                 self.instant = self.instant.max(until);
@@ -162,6 +171,32 @@ fn a_burst_is_one_write_and_is_answered_after_it() {
     world.create("y");
     assert_eq!(world.run(), "owner write answer");
     assert_eq!(world.answers, [("x".into(), Ok(Some(0))), ("y".into(), Ok(Some(1)))]);
+}
+
+#[test]
+fn pods_that_come_at_the_controller_managers_rate_share_their_writes() {
+    let mut world = World::with(100, entry("a", 0, &[]), 300);
+    let started = world.instant;
+    world.arrivals = (0..300).map(|i| started + Duration::from_millis(50) * i).collect();
+    while world.answers.len() < 300 {
+        world.run();
+    }
+    assert_eq!(world.stored.version.0, 35);
+    let last_wait = world.instant - started - Duration::from_millis(50 * 299);
+    assert!(last_wait <= crate::timers::BATCH_GAPS.1, "{last_wait:?}");
+}
+
+#[test]
+fn an_owner_that_awaits_each_create_is_seldom_kept_waiting_and_its_last_pod_never() {
+    let mut world = World::with(100, entry("a", 0, &[]), 300);
+    let mut delayed = Vec::new();
+    for pod in 0..300 {
+        let sent = world.instant + Duration::from_millis(20);
+        world.arrivals.push_back(sent);
+        world.run();
+        delayed.extend((world.instant > sent).then_some(pod));
+    }
+    assert_eq!(delayed, [1, 2, 4, 8, 16, 32, 64, 128, 192, 256]);
 }
 
 #[test]

@@ -3,8 +3,6 @@
 mod fleet;
 mod world;
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 
 use self::world::{World, adaptive, pool};
@@ -299,8 +297,8 @@ fn rolling(old_in_b: usize) -> World {
     world
 }
 
-fn revision(name: &str) -> Arc<Labels> {
-    Arc::new([("pod-template-hash".into(), name.into())].into())
+fn revision(name: &str) -> crate::objects::PodLabels {
+    Labels::from([("pod-template-hash".into(), name.into())]).into()
 }
 
 #[test]

@@ -239,7 +239,9 @@ fn a_policy_gives_each_deployment_a_rebalancer_that_goes_with_it() {
     ns.apply(&policy(&ns, "0 -")).unwrap();
     ns.create(&workload("Deployment", 1));
     let subsets = || {
-        Vec::from_iter(ns.pods().iter().filter_map(|pod| pod.labels.get(marks::SUBSET).cloned()))
+        Vec::from_iter(
+            ns.pods().iter().filter_map(|pod| pod.labels.get(marks::SUBSET).map(String::from)),
+        )
     };
     eventually_eq("the pods' subsets", ["b"], subsets);
     ns.apply(&policy(&ns, "1 -")).unwrap();

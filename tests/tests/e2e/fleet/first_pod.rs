@@ -40,8 +40,9 @@ fn the_webhook_alone_places_a_first_pod_and_without_it_pods_are_held_until_a_pau
     team.create(&job);
     team.kubectl(&["create", "job", "now", "--from=cronjob/nightly"]).unwrap();
     outsider.create(&workload("Deployment", 1));
-    let subset =
-        |ns: &Namespace<'_>, app| ns.await_ready(app, 1)[0].labels.get(marks::SUBSET).cloned();
+    let subset = |ns: &Namespace<'_>, app| {
+        ns.await_ready(app, 1)[0].labels.get(marks::SUBSET).map(String::from)
+    };
     for (ns, app) in fresh.iter().map(|ns| (ns, "web")).chain([(&*team, "nightly")]) {
         assert_eq!(subset(ns, app).as_deref(), Some("on-demand"));
     }

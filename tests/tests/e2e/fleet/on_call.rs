@@ -63,8 +63,10 @@ fn a_namespaces_admin_sees_what_happens_and_can_pause_and_nothing_else() {
         assert!(!admin(args).unwrap().contains("unchanged"));
     }
 
-    // A Role that the admin makes gives no more than the admin has.
-    let role = ["create", "role", "own", "--verb=get,patch", "--resource=workloadspreads"];
+    // A Role that the admin makes gives no more than the admin has. With the right to patch the target,
+    // only one admission policy refuses, and so the message is certain.
+    let role =
+        ["create", "role", "own", "--verb=get,patch", "--resource=workloadspreads,deployments"];
     team.kubectl(&[&role[..], &["--as=ann"]].concat()).unwrap();
     team.kubectl(&["create", "rolebinding", "own", "--role=own", "--user=bot", "--as=ann"])
         .unwrap();

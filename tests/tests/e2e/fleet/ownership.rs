@@ -130,7 +130,8 @@ fn a_scale_in_takes_a_workloads_idle_pods_first_within_each_subset() {
         team.expect_pools([3, 3]);
         team.expect_balanced("InShape", 6);
         // The pod that would go first is the busy one.
-        let busy = team.pods().into_iter().filter(|pod| pod.labels[marks::SUBSET] == "spot");
+        let busy =
+            team.pods().into_iter().filter(|pod| pod.labels.to_map()[marks::SUBSET] == "spot");
         let busy = busy.min_by_key(|pod| pod.cost).unwrap();
         let cost = json!({"metadata": {"annotations": {marks::DELETION_COST: "100"}}});
         team.api.patch(&team.path("Pod", &busy.id.name), &cost).unwrap();

@@ -44,7 +44,7 @@ impl CloneSet {
     /// In the order in which they are updated: those that have been ready longest come last.
     fn old_pods(&self) -> Vec<Pod> {
         let mut pods = self.pools.pods();
-        pods.retain(|pod| pod.labels[REVISION] == "old");
+        pods.retain(|pod| pod.labels.to_map()[REVISION] == "old");
         pods.sort_by_key(|pod| (Reverse((pod.ready_since, pod.created)), pod.cost));
         pods
     }

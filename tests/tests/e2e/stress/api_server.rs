@@ -19,13 +19,18 @@ const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
 fn pods_are_held_from_the_api_servers_start_until_their_spread_or_the_binding_is_deleted() {
     let sandbox = Sandbox::start(Options::default());
     let (api, ns) = (&sandbox.api, Namespace::new(&sandbox));
+    let [first, role] = ["workload-spread-hold", "workload-spread-hold-2"]
+        .map(|name| ns.path_in("rbac.authorization.k8s.io/v1", "Role", name));
+    let owners = |role| Some(api.get(role).ok()?["metadata"]["ownerReferences"].as_array()?.len());
+    // These fill the namespace's first Role, so that the others are listed on its second.
+    for filler in 0..32 {
+        ns.create(&named_spread(&format!("filler-{filler}"), "Job", "-"));
+    }
+    eventually_eq("the first Role's owners", Some(33), || owners(&first));
     for (name, kind) in [("job", "Job"), ("gone", "Job"), ("web", "Deployment")] {
         ns.create(&named_spread(name, kind, "-"));
     }
-    let role = ns.path_in("rbac.authorization.k8s.io/v1", "Role", "workload-spread-hold");
-    eventually_eq("the Role's owners", Some(4), || {
-        Some(api.get(&role).ok()?["metadata"]["ownerReferences"].as_array()?.len())
-    });
+    eventually_eq("the second Role's owners", Some(4), || owners(&role));
     sandbox.product.stop_controller();
     sandbox.product.kill_webhooks();
     let is_held = |job| {
@@ -37,7 +42,7 @@ fn pods_are_held_from_the_api_servers_start_until_their_spread_or_the_binding_is
 
     for _ in 0..variable("API_SERVER_STARTS").unwrap_or(2) {
         sandbox.restart_api_server();
-        assert!(is_held("job") && !is_held("unrelated"));
+        assert!(is_held("job") && is_held("filler-0") && !is_held("unrelated"));
     }
 
     // As if the API server had failed to load it, which it does in about one start of three.

@@ -1,0 +1,134 @@
+//! Holding back a status that only says that pods are on their way.
+//!
+//! A new pod would otherwise cost a write when its owner is resized, another when it is pending, and a
+//! third when it has started. Its record holds its slot meanwhile, so admission decides the same.
+
+use std::time::Instant;
+
+use crate::{
+    api::{WorkloadSpreadStatus, to_i32},
+    clock::Clock,
+    condition::Reason,
+    status::BalanceReason,
+    timers::PROGRESS_DELAY,
+};
+
+/// Each record makes the webhook's writes larger, so more than this many are counted at once.
+const MOST_RECORDS: usize = 100;
+
+#[derive(Debug, Default)]
+pub struct Progress {
+    /// Since when the stored status has been behind.
+    held_since: Option<Instant>,
+}
+
+impl Progress {
+    /// Whether `status` is not to be written yet. If so, this asks for a reconcile when it is due.
+    pub fn holds_back(
+        &mut self,
+        stored: &WorkloadSpreadStatus,
+        status: &WorkloadSpreadStatus,
+        clock: &impl Clock,
+    ) -> bool {
+        let since = self.held_since.take().unwrap_or(clock.instant());
+        let holds = is_only_progress(stored, status) && !clock.has_reached(since + PROGRESS_DELAY);
+        self.held_since = holds.then_some(since);
+        holds
+    }
+}
+
+fn is_only_progress(stored: &WorkloadSpreadStatus, status: &WorkloadSpreadStatus) -> bool {
+    use BalanceReason::{PodsPending, Scaling};
+    let balanced = status.conditions.iter().find(|one| one.type_ == BalanceReason::CONDITION);
+    // Kruise's CRD keeps none of our conditions.
+    let kept = || if stored.conditions.is_empty() { status.pruned() } else { status.clone() };
+    // The pause after a late write could keep a rollout from being steered when its next pod is ready.
+    let is_rollout = status.versioned_subset_statuses.len() > 1;
+    matches!(balanced.and_then(BalanceReason::of), Some(PodsPending | Scaling))
+        && !is_rollout
+        && stored.record_keys().count() <= MOST_RECORDS
+        && kept() != *stored
+        && without_progress(kept()) == without_progress(stored.clone())
+}
+
+/// What is left is what admission decides by, and every sign of trouble.
+fn without_progress(mut status: WorkloadSpreadStatus) -> WorkloadSpreadStatus {
+    for entry in status.versioned_subset_statuses.values_mut().flatten() {
+        (entry.replicas, entry.missing_replicas) = (to_i32(entry.occupancy()), 0);
+        entry.creating_pods.clear();
+    }
+    for entry in &mut status.subset_statuses {
+        (entry.replicas, entry.missing_replicas) = (0, 0);
+    }
+    status.conditions.retain(|condition| condition.type_ != BalanceReason::CONDITION);
+    let (shape, domains, target_replicas, pending_pods) = Default::default();
+    WorkloadSpreadStatus { shape, domains, target_replicas, pending_pods, ..status }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        api::SubsetStatus,
+        condition::Verdict,
+        status::SpreadReason,
+        testing::{FakeClock, at, entry, ledger_of},
+    };
+
+    fn status(entry: SubsetStatus, balanced: BalanceReason) -> WorkloadSpreadStatus {
+        let verdicts =
+            [Verdict::yes(SpreadReason::Placing, "").any(), Verdict::no(balanced, "").any()];
+        let conditions = verdicts.iter().map(|one| one.condition(&[], 1, at(0))).collect();
+        WorkloadSpreadStatus { conditions, ..ledger_of("-", vec![entry]).status }
+    }
+
+    fn admitted() -> WorkloadSpreadStatus {
+        status(entry("a", 1, &["new"]), BalanceReason::InShape)
+    }
+
+    fn pending() -> WorkloadSpreadStatus {
+        let counted = status(entry("a", 2, &[]), BalanceReason::PodsPending);
+        WorkloadSpreadStatus { pending_pods: Some(1), ..counted }
+    }
+
+    #[test]
+    fn a_pending_pod_is_reported_after_a_delay_however_often_the_status_changes() {
+        let (mut progress, clock) = (Progress::default(), FakeClock::new());
+        for stored in [admitted(), admitted().pruned()] {
+            let held = [0.0, 1.0, 1.0]
+                .map(|seconds| progress.holds_back(&stored, &pending(), clock.advance(seconds)));
+            assert_eq!((held, clock.requeued()), ([true, true, false], Some(0)));
+        }
+    }
+
+    #[test]
+    fn nothing_is_held_back_in_a_rollout() {
+        let [stored, status] = [admitted(), pending()].map(|mut status| {
+            status.versioned_subset_statuses.insert("old".into(), vec![entry("a", 1, &[])]);
+            status
+        });
+        assert!(!Progress::default().holds_back(&stored, &status, &FakeClock::new()));
+    }
+
+    #[test]
+    fn any_other_news_is_written_at_once() {
+        let mut unready = pending();
+        unready.conditions[0].status = "False".into();
+        let mut closed = pending();
+        closed.subset_statuses = crate::testing::closed("-", 0).status.subset_statuses;
+        for news in [
+            status(entry("a", 2, &[]), BalanceReason::InShape),
+            status(entry("a", 2, &[]), BalanceReason::PodsUnplaced),
+            status(entry("a", 1, &[]), BalanceReason::Scaling),
+            status(entry("a", 3, &[]), BalanceReason::Scaling),
+            WorkloadSpreadStatus { observed_generation: Some(2), ..pending() },
+            unready,
+            closed,
+        ] {
+            assert!(
+                !Progress::default().holds_back(&admitted(), &news, &FakeClock::new()),
+                "{news:?}"
+            );
+        }
+    }
+}
