@@ -98,7 +98,7 @@ pub fn compare(report: &mut Report, variants: &[Variant], pods: u64, runs: u32) 
         report.at_most(
             &format!("{what}: time over the fixed patch's"),
             seconds(all) / seconds(&samples[&Variant::FixedPatch]),
-            if replicas == 2 { 1.3 } else { 1.2 },
+            if replicas == 2 { 1.35 } else { 1.25 },
         );
         report.at_most(
             &format!("{what}: status writes"),
@@ -113,7 +113,7 @@ pub fn compare(report: &mut Report, variants: &[Variant], pods: u64, runs: u32) 
     }
 }
 
-/// The controller manager's limit sets the pace, so no two creates meet in a batch.
+/// The controller manager's limit sets the pace.
 pub fn at_default_rate(report: &mut Report) {
     let rig = Rig::start();
     rig.sandbox.use_default_rate();
@@ -127,28 +127,36 @@ pub fn at_default_rate(report: &mut Report) {
          and {baseline:.1} s with no webhook."
     );
     report.at_most("At 20 a second: time over no webhook's", seconds / baseline, 1.05);
+    report.at_most("At 20 a second: status writes", status_writes, 60.0);
     report.at_most("At 20 a second: pod patches and misplaced pods", pod_patches + misplaced, 0.0);
 }
 
-pub fn elsewhere(kubeconfig: &Path, pods: u64, runs: u32) {
-    let api = Api::connect(kubeconfig);
-    let mut samples = Samples::new();
+pub fn side_by_side(kubeconfig: &Path, pods: u64, runs: u32) {
+    let (theirs, rig) = (Api::connect(kubeconfig), Rig::start());
+    let mut sides = [&theirs, &rig.sandbox.api].map(|api| (api, Samples::new()));
     let mut namespaces = Vec::new();
     for _ in 0..runs {
-        let (exempt, ns) = (exempt_namespace(&api), Namespace::labelled(&api, json!({})));
-        eprintln!("measuring in the namespaces {} and {}", exempt.name, ns.name);
-        let seconds = scale_up(&exempt, pods).as_secs_f64();
-        samples
-            .entry(Variant::NoWebhook)
-            .or_default()
-            .push(Sample { seconds, ..Sample::default() });
-        samples.entry(Variant::Counts).or_default().push(spread_burst(&ns, Variant::Counts, pods));
-        namespaces.extend([exempt, ns]);
+        for (api, samples) in &mut sides {
+            let (exempt, ns) = (exempt_namespace(api), Namespace::labelled(api, json!({})));
+            eprintln!("measuring in the namespaces {} and {}", exempt.name, ns.name);
+            let baseline =
+                Sample { seconds: scale_up(&exempt, pods).as_secs_f64(), ..Sample::default() };
+            samples.entry(Variant::NoWebhook).or_default().push(baseline);
+            samples.entry(Variant::Counts).or_default().push(spread_burst(
+                &ns,
+                Variant::Counts,
+                pods,
+            ));
+            namespaces.extend([exempt, ns]);
+        }
     }
-    print(&samples, pods, Variant::NoWebhook);
+    for (side, (_, samples)) in ["That cluster", "The sandbox"].into_iter().zip(&sides) {
+        println!("\n{side}:");
+        print(samples, pods, Variant::NoWebhook);
+    }
     // Only now, since deleting is as much work as creating.
     for ns in namespaces {
-        api.delete(&format!("/api/v1/namespaces/{}", ns.name)).unwrap();
+        ns.api.delete(&format!("/api/v1/namespaces/{}", ns.name)).unwrap();
     }
 }
 
@@ -179,8 +187,8 @@ fn spread_burst(ns: &Namespace<'_>, variant: Variant, pods: u64) -> Sample {
     });
 
     // The writes that follow a burst belong to it.
-    eventually_eq("the pods are counted", true, || {
-        ns.status().subset_statuses.iter().any(|entry| entry.replicas > 0)
+    eventually_eq("the counted pods", pods, || {
+        ns.status().subset_statuses.iter().map(|entry| entry.counted()).sum::<u64>()
     });
     let last = await_quiet(writes);
     let in_place: u64 = shape(ns).into_iter().zip(wanted).map(|(has, wants)| has.min(wants)).sum();

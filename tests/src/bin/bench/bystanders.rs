@@ -4,15 +4,15 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 use spread_tests::{
-    Namespace, eventually_eq,
+    Namespace, Sandbox,
     manifests::{named_spread, named_workload, spread, with},
-    sandbox::Api,
+    sandbox::{Api, Options},
 };
 
 use crate::{
     duel::{Cost, Duel},
     report::{Report, median},
-    rig::{Rig, await_quiet, exempt_namespace, requests, scale_up},
+    rig::{Rig, await_quiet, exempt_namespace, requests, scale_up, writes},
 };
 
 const BLOCKS: usize = 10;
@@ -81,7 +81,28 @@ pub fn one_create(report: &mut Report) {
     println!(
         "The API server takes {read:.1} ms for the owner's read, and {write:.1} ms for a status write."
     );
-    report.at_most("One create: time over an untargeted pod's", placed / untargeted, 2.0);
+    drop(ns);
+    drop(rig);
+    report.at_most(
+        "One more replica, until it runs: status writes",
+        writes_for_one_more_replica(),
+        2.0,
+    );
+}
+
+/// The median of 20, with a scheduler and a kubelet.
+fn writes_for_one_more_replica() -> f64 {
+    let sandbox = Sandbox::start(Options::default());
+    let ns = Namespace::new(&sandbox);
+    ns.create(&spread("Deployment", "40% 30% 30%"));
+    ns.create(&named_workload("web", "Deployment", 0));
+    median((1..=20).map(|size| {
+        let before = await_quiet(|| writes(ns.api).0);
+        ns.scale("Deployment", size);
+        ns.await_ready("web", size as usize);
+        ns.expect_condition("WorkloadSpread", "Balanced", "InShape", "");
+        await_quiet(|| writes(ns.api).0) - before
+    }))
 }
 
 /// A pod of a Job that Kubernetes leaves to us, so that we can create its pods one at a time.
@@ -104,7 +125,6 @@ fn namespaced_reads(api: &Api, resource: &str) -> f64 {
 
 fn untargeted(rig: &Rig, report: &mut Report) {
     let (api, product) = (&rig.sandbox.api, &rig.sandbox.product);
-    let before = (requests(api, "roles", &["APPLY"]), requests(api, "workloadspreads", &["GET"]));
     let namespaces = [1, 1000].map(|spreads| {
         let ns = rig.namespace();
         (0..spreads)
@@ -112,16 +132,7 @@ fn untargeted(rig: &Rig, report: &mut Report) {
         let pod = own_pod(&ns, "untargeted");
         (ns, pod)
     });
-    let role =
-        namespaces[1].0.path_in("rbac.authorization.k8s.io/v1", "Role", "workload-spread-hold");
-    eventually_eq("the Role's owners", Some(1001), || {
-        Some(api.get(&role).ok()?["metadata"]["ownerReferences"].as_array()?.len())
-    });
-    println!(
-        "\nMaking 1,000 spreads in one namespace took {} writes of its Role and {} reads of a spread.",
-        requests(api, "roles", &["APPLY"]) - before.0,
-        await_quiet(|| requests(api, "workloadspreads", &["GET"])) - before.1,
-    );
+    await_quiet(|| requests(api, "roles", &["APPLY"]));
     // A new process has an empty histogram.
     product.start_webhooks(&rig.sandbox);
     namespaces.iter().for_each(|(ns, pod)| drop(ns.create(pod)));

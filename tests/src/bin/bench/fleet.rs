@@ -18,7 +18,7 @@ use crate::{
     rig::{self, await_quiet, create_all},
 };
 
-const POLICIES: &str = "/apis/workloadspread.io/v1alpha1/spreadpolicies";
+pub const POLICIES: &str = "/apis/workloadspread.io/v1alpha1/spreadpolicies";
 const NAMESPACES: usize = 200;
 const WORKLOADS: usize = 2000;
 const WHAT: &str = "One policy, 2,000 Deployments in 200 namespaces";
@@ -101,22 +101,32 @@ fn await_covered(api: &Api, reason: &str, generation: &Value) {
 pub fn measure(report: &mut Report) {
     let sandbox = start();
     let api = &sandbox.api;
-    let (policy, pids) = (
-        format!("{POLICIES}/stateless"),
-        Vec::from_iter(sandbox.product.pods().iter().map(|pod| pod.process.id())),
-    );
-    let time = |reason: &str, step: &dyn Fn() -> Value| {
+    let policy = format!("{POLICIES}/stateless");
+    let programs = [
+        ("we", Vec::from_iter(sandbox.product.pods().iter().map(|pod| pod.process.id()))),
+        ("the API server", vec![sandbox.pid("kube-apiserver")]),
+        ("etcd", vec![sandbox.pid("etcd")]),
+        ("the controller manager", vec![sandbox.pid("kube-controller-manager")]),
+    ];
+    let spent = || programs.each_ref().map(|(_, pids)| rig::cpu_seconds(pids));
+    let time = |what: &str, reason: &str, step: &dyn Fn() -> Value| {
+        let (writes, before) = (await_quiet(|| rig::our_writes(api)), spent());
         let (started, generation) = (Instant::now(), step()["metadata"]["generation"].take());
         await_covered(api, reason, &generation);
-        started.elapsed().as_secs_f64()
+        let (seconds, after) = (started.elapsed().as_secs_f64(), spent());
+        let each =
+            (0..programs.len()).map(|i| format!("{} {:.1}", programs[i].0, after[i] - before[i]));
+        println!(
+            "\n{WHAT}: {seconds:.1} s and {} writes to {what} them. CPU seconds: {}.",
+            rig::our_writes(api) - writes,
+            Vec::from_iter(each).join(", ")
+        );
+        seconds
     };
-    let api_server = [sandbox.pid("kube-apiserver")];
-    let before = [rig::cpu_seconds(&pids), rig::cpu_seconds(&api_server)];
-    let covered =
-        time("Enforcing", &|| api.create(POLICIES, &example("fleet/stateless")[0]).unwrap());
-    let [ours, theirs] =
-        [rig::cpu_seconds(&pids) - before[0], rig::cpu_seconds(&api_server) - before[1]];
-    report.at_most(&format!("{WHAT}: seconds until all are covered and counted"), covered, 60.0);
+    let covered = time("cover", "Enforcing", &|| {
+        api.create(POLICIES, &example("fleet/stateless")[0]).unwrap()
+    });
+    report.at_most(&format!("{WHAT}: seconds until all are covered and counted"), covered, 20.0);
 
     // The scope lists the new namespaces at its next sweep.
     eventually_eq("the scope", true, || {
@@ -129,11 +139,28 @@ pub fn measure(report: &mut Report) {
     report.at_most("The same, settled: writes in 30 s", writes, 0.0);
     let memory: u64 = sandbox.product.pods().iter().map(|pod| pod.process.peak_memory()).sum();
     let edit = |spec: Value| api.patch(&policy, &json!({"spec": spec})).unwrap();
-    let edited =
-        time("Enforcing", &|| edit(json!({"template": {"balanceAcross": {"maxSkew": 2}}})));
-    let paused = time("Paused", &|| edit(json!({"paused": true})));
-    println!(
-        "\n{WHAT}: covering took us {ours:.1} CPU s and the API server {theirs:.1}. At rest {millicores:.1} \
-         millicores, with a peak of {memory} MiB. An edit took {edited:.0} s, and a pause {paused:.0} s."
-    );
+    let skew = json!({"template": {"balanceAcross": {"maxSkew": 2}}});
+    let edited = time("edit", "Enforcing", &|| edit(skew.clone()));
+    report.at_most("The same: seconds for an edit", edited, 15.0);
+    let paused = time("pause", "Paused", &|| {
+        let written = || {
+            api.metric(
+                "apiserver_request_total",
+                &[
+                    "code=\"200\"",
+                    ",resource=\"workloadspreads\"",
+                    "subresource=\"\"",
+                    "verb=\"PUT\"",
+                ],
+            )
+        };
+        let (before, started, policy) = (written(), Instant::now(), edit(json!({"paused": true})));
+        while written() < before + WORKLOADS as f64 && started.elapsed() < rig::LONGEST_STEP {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        println!("\nEvery spread was paused after {:.0} s.", started.elapsed().as_secs_f64());
+        policy
+    });
+    report.at_most("The same: seconds for a pause", paused, 5.0);
+    println!("\nAt rest it takes {millicores:.1} millicores, with a peak of {memory} MiB.");
 }

@@ -58,8 +58,8 @@ pub fn beside_other_pods(report: &mut Report) {
 }
 
 /// What the chart's requests are derived from.
-pub fn per_pod() {
-    let (rig, pods) = (Rig::start(), 20_000);
+pub fn per_pod(report: &mut Report) {
+    let (rig, pods) = (Rig::start(), 100_000);
     let controller = || {
         rig.sandbox.product.start_controller(&rig.sandbox);
         let controller = rig.sandbox.product.controllers().remove(0);
@@ -67,9 +67,9 @@ pub fn per_pod() {
         controller.process.peak_kibibytes() as f64
     };
     let idle = controller();
-    for ns in (0..40).map(|_| rig.namespace()) {
+    for ns in (0..200).map(|_| rig.namespace()) {
         ns.create(&spread("StatefulSet", "40% 30% 30%"));
-        fill(&ns, pods / 40);
+        fill(&ns, pods / 200);
     }
     let running = rig.sandbox.product.controllers()[0].process.peak_kibibytes() as f64;
     let [running, restarted] = [running, controller()].map(|peak| (peak - idle) / pods as f64);
@@ -77,6 +77,7 @@ pub fn per_pod() {
         "\nOf {pods} StatefulSet pods with ten labels, each takes {running:.2} KiB of the controller's \
          memory as they are made, and {restarted:.2} KiB in a restart."
     );
+    report.at_most("100,000 pods: KiB for each", running.max(restarted), 1.0);
 }
 
 pub fn many_namespaces(report: &mut Report) {

@@ -9,6 +9,7 @@ mod duel;
 mod extensions;
 mod fleet;
 mod footprint;
+mod growth;
 mod life;
 mod nodes;
 mod report;
@@ -30,7 +31,7 @@ struct Args {
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
 
-    /// Only time bursts, on this cluster, whatever serves WorkloadSpread there.
+    /// Only time bursts, in turn on a sandbox and on this cluster, whatever serves WorkloadSpread there.
     /// It makes thousands of pods, in namespaces that it deletes afterwards
     #[arg(long, value_name = "FILE", conflicts_with = "parts")]
     kubeconfig: Option<PathBuf>,
@@ -68,7 +69,7 @@ enum Part {
     Nodes,
     /// Memory beside 50,000 pods in namespaces without spreads
     OtherPods,
-    /// Memory for each pod of a StatefulSet
+    /// Memory for each of 100,000 pods of StatefulSets
     PerPod,
     /// Memory and sockets for 1,000 namespaces with a spread each, and their cost once settled
     Footprint,
@@ -76,6 +77,12 @@ enum Part {
     Fleet,
     /// kubectl spread report for the same
     Report,
+    /// 1,000 Rebalancers in one namespace, and one workload's pods beside them
+    Rebalancers,
+    /// An edit of one of 100 policies, and 500 namespaces with a skipped workload
+    Policies,
+    /// The garbage collector's reads for 1,000 spreads in one namespace
+    Owners,
     /// A grid of 200 units over 2,000 nodes
     Grid,
     /// One change of a configuration to 1,000 pods
@@ -88,7 +95,7 @@ fn main() -> std::process::ExitCode {
     let args = Args::parse();
     let mut report = Report::default();
     if let Some(kubeconfig) = &args.kubeconfig {
-        burst::elsewhere(kubeconfig, args.pods, args.runs);
+        burst::side_by_side(kubeconfig, args.pods, args.runs);
         return report.finish();
     }
     let parts = if args.parts.is_empty() { Part::value_variants() } else { &args.parts };
@@ -109,10 +116,13 @@ fn main() -> std::process::ExitCode {
             Part::Outsiders => bystanders::outsiders(&mut report, args.runs * 2),
             Part::Nodes => nodes::measure(&mut report),
             Part::OtherPods => footprint::beside_other_pods(&mut report),
-            Part::PerPod => footprint::per_pod(),
+            Part::PerPod => footprint::per_pod(&mut report),
             Part::Footprint => footprint::many_namespaces(&mut report),
             Part::Fleet => fleet::measure(&mut report),
             Part::Report => fleet::measure_report(&mut report),
+            Part::Rebalancers => growth::rebalancers(&mut report),
+            Part::Policies => growth::policies(&mut report),
+            Part::Owners => growth::owners(&mut report),
             Part::Grid => extensions::grid(&mut report),
             Part::Config => extensions::config(&mut report, args.runs),
             Part::IdleConfigs => extensions::idle_configs(&mut report),
