@@ -127,7 +127,10 @@ fn metrics_show_pending_and_unready_pods_closures_floors_and_conditions() {
     subsets[1]["patch"] = json!({"metadata": {"labels": {UNREADY: "true"}}});
     subsets[2]["requiredNodeSelectorTerm"] = term("reserved", "never");
     ns.patch("WorkloadSpread", json!({"spec": {"subsets": subsets}}));
-    ns.create(&workload("Deployment", 5));
+    // If pods waited in both empty subsets at once, their waits could end in either order.
+    ns.create(&workload("Deployment", 1));
+    ns.expect_shape("0/1/0");
+    ns.scale("Deployment", 5);
     let metric = |name, label| SANDBOX.product.controllers()[0].metric(name, &[&ns.name, label]);
     eventually_eq("the metrics", [1.0, 1.0, 2.0, 3.0, 1.0, 0.0], || {
         [
