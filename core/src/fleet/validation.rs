@@ -136,3 +136,30 @@ fn below(parent: &str, found: Violations) -> impl Iterator<Item = Violation> {
         .into_iter()
         .map(move |one| Violation { field: one.field.replacen("spec", parent, 1), ..one })
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    fn with_note_of(kib: usize) -> SpreadPolicy {
+        let patch = json!({"metadata": {"annotations": {"note": "x".repeat(kib << 10)}}});
+        let subsets = ["a", "b", "c"].map(|name| json!({"name": name, "patch": patch}));
+        from_value(json!({"metadata": {}, "spec": {"template": {"subsets": subsets}}})).unwrap()
+    }
+
+    #[test]
+    fn a_template_beyond_the_limit_is_refused_unless_it_is_stored_and_does_not_grow() {
+        let refusal = |kib, stored: Option<usize>| {
+            let mut wrong = Violations::default();
+            with_note_of(kib).check_new(stored.map(with_note_of).as_ref(), &mut wrong);
+            wrong.to_string()
+        };
+        assert_eq!([refusal(42, None), refusal(50, Some(50))], ["", ""]);
+        for refused in [refusal(43, None), refusal(51, Some(50))] {
+            assert!(refused.contains("spec.template: takes"), "{refused}");
+            assert!(refused.contains("keep it within 128 KiB"), "{refused}");
+        }
+    }
+}
