@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use self::world::{World, adaptive, pool};
 use super::Cause::*;
 use crate::{
-    objects::{Labels, Pod, Uninterruptible, Workload},
+    objects::{Kind, Labels, Owner, Pod, Target, Uninterruptible, Workload},
     placement::{Barriers, Openings, cost},
     spread::Layout,
     testing::{REVISION, at, owner, spec, subsets, term, tied_to},
@@ -43,6 +43,17 @@ fn the_strategy_says_whether_the_last_subset_closes_and_moves_all_its_pods() {
         assert_eq!((world.step(179), world.states()), (vec![], "ooo".into()));
         let expected = if moves { (2, "ooc") } else { (0, "ooo") };
         assert_eq!((world.step(180).len(), &*world.states()), expected, "{strategy}");
+    }
+}
+
+#[test]
+fn a_waiting_pod_of_a_custom_owner_is_deleted_only_if_the_targets_size_is_known() {
+    for (is_size_known, deleted) in [(true, vec![SubsetFailed]), (false, vec![])] {
+        let mut world = World { is_size_known, ..World::new("1 -", adaptive(), "b", 1) };
+        let kind = Kind::find("example.io/v1", "Workflow").unwrap();
+        let target = Target { kind, name: "web".into() };
+        world.pend("step", "a").owner = Some(Owner { target, uid: "owner".into() }.into());
+        assert_eq!((world.step(180), world.states()), (deleted, "co".into()));
     }
 }
 

@@ -26,6 +26,8 @@ pub struct World {
     pub spread: Spread,
     pub memory: Memory,
     pub size: u64,
+    /// False for a custom target that has no scale subresource.
+    pub is_size_known: bool,
     pub owners: Vec<Workload>,
     pub pods: Vec<Pod>,
     pub nodes: Vec<Node>,
@@ -63,6 +65,7 @@ impl World {
             spread: serde_json::from_value(spread).unwrap(),
             memory: Memory::default(),
             size,
+            is_size_known: true,
             owners: vec![Workload { revision: REVISION.into(), ..owner(size) }],
             pods: Vec::new(),
             nodes: pools.chars().map(String::from).map(|name| pool(&name, &name, 4.0)).collect(),
@@ -110,7 +113,7 @@ impl World {
     pub fn step(&mut self, second: i64) -> Vec<Cause> {
         let layout = self.spread.in_force().unwrap().clone();
         let view = TargetView {
-            target: Some(owner(self.size).into()),
+            target: Some(owner(self.size).sized(self.is_size_known.then_some(self.size)).into()),
             owners: self.owners.iter().cloned().map(Arc::new).collect(),
             pods: self.pods.iter().cloned().map(Arc::new).collect(),
         };
