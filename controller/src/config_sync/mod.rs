@@ -110,9 +110,12 @@ impl Operator for ConfigSyncer {
         let mut config = config.with_copy(sync, copy);
         let snapshots = self.snapshots.keep(scope, sync, &config, pods).await?;
         config.recall_removed(&sync.status.clone().unwrap_or_default(), &snapshots);
-        if !self.pusher.is_for(&config, spec) {
-            self.pusher.cancel();
-        }
+        self.pusher.follow(&config, spec, || Plan {
+            spec: spec.clone(),
+            config: config.clone(),
+            snapshots,
+            pods: sources.pods.clone(),
+        });
         let failures = &self.pusher.failures(&config, pods);
 
         let observed = Observed { sync, config: &config, source, copy, pods, under_way, failures };
@@ -130,13 +133,7 @@ impl Operator for ConfigSyncer {
         };
         // The status is written before any call, so that no one sees Ready while pods are changing.
         commit(scope, step.report(&copy, rollout)).await?;
-        let plan = || Plan {
-            spec: spec.clone(),
-            config: config.clone(),
-            snapshots,
-            pods: sources.pods.clone(),
-        };
-        if self.pusher.start(scope, pods, &step.wave, plan) > MANY_CALLS {
+        if self.pusher.start(scope, pods, &step.wave) > MANY_CALLS {
             scope.pause_for(BUSY_PAUSE);
         }
         Ok(())

@@ -60,7 +60,7 @@ struct Round {
     /// While the wave is halted, the first calls that have not begun are dropped.
     is_halted: AtomicBool,
     /// The last failure of each pod, by the pod's UID.
-    failures: Mutex<HashMap<String, Failed>>,
+    failures: Arc<Mutex<HashMap<String, Failed>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -88,10 +88,25 @@ pub struct Pusher {
 }
 
 impl Pusher {
-    pub fn is_for(&self, config: &Config, spec: &ConfigSyncSpec) -> bool {
-        self.round
-            .as_ref()
-            .is_some_and(|round| round.plan.config == *config && round.plan.spec == *spec)
+    /// Starts a new round unless the present one is for this configuration. The failures and their
+    /// backoffs carry over if the pods are still sent the same, as when only the proven copy has changed.
+    pub fn follow(&mut self, config: &Config, spec: &ConfigSyncSpec, plan: impl FnOnce() -> Plan) {
+        let sends_the_same = |round: &&Round| {
+            round.plan.spec == *spec && round.plan.config.version == config.version
+        };
+        let earlier = self.round.as_deref().filter(sends_the_same);
+        if earlier.is_some_and(|round| round.plan.config == *config) {
+            return;
+        }
+        let failures = earlier.map(|round| round.failures.clone()).unwrap_or_default();
+        self.cancel();
+        self.round = Some(Arc::new(Round {
+            plan: plan(),
+            first_calls: Semaphore::new(FIRST_CALLS),
+            retries: Semaphore::new(RETRIES),
+            is_halted: AtomicBool::default(),
+            failures,
+        }));
     }
 
     /// Ends the round, and forgets its failures.
@@ -137,23 +152,8 @@ impl Pusher {
 
     /// Starts a call to each of the wave's pods, and a patch of any other pod whose annotation is out
     /// of date. Returns how many of both are under way.
-    pub fn start(
-        &mut self,
-        scope: &Scope<'_>,
-        pods: &[Arc<Endpoint>],
-        wave: &Wave<'_>,
-        plan: impl FnOnce() -> Plan,
-    ) -> usize {
-        let new = || {
-            Arc::new(Round {
-                plan: plan(),
-                first_calls: Semaphore::new(FIRST_CALLS),
-                retries: Semaphore::new(RETRIES),
-                is_halted: AtomicBool::default(),
-                failures: Mutex::default(),
-            })
-        };
-        let round = self.round.get_or_insert_with(new);
+    pub fn start(&mut self, scope: &Scope<'_>, pods: &[Arc<Endpoint>], wave: &Wave<'_>) -> usize {
+        let Some(round) = &self.round else { return 0 };
         round.is_halted.store(wave.is_halted, Ordering::Relaxed);
         let called: HashSet<_> = wave.pods.iter().map(|pod| &pod.uid).collect();
         for pod in pods {

@@ -93,6 +93,10 @@ fn every_pod_ends_with_the_whole_configuration_whatever_it_missed() {
     *failing.lock() = "web-0";
     change(&ns, json!({"d": "1"}));
     expect_counts(&ns, [3, 2, 0, 1]);
+    // The other pods prove the version, and the failure must outlast the update of the copy.
+    eventually_eq("the proven copy", json!("1"), || {
+        ns.get("ConfigMap", "web-proven")["data"]["d"].take()
+    });
     assert_eq!(
         ns.get(KIND, "web")["status"]["failures"],
         json!([{"pod": "web-0", "step": 0, "httpStatus": 500, "message": "step 0: the answer was HTTP 500"}])
