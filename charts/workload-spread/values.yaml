@@ -155,6 +155,9 @@ controller:
   # How long a pod may wait for a node before its spread is not Ready. Allow more than your
   # autoscaler takes. Under Fixed, a rollout that stands still for half of it may leave the shape.
   nodeWaitSeconds: 600
+  # Helm and GitOps tools send a Deployment before its spread. If the spread arrives within this time,
+  # the first pods that are out of place are replaced, each replacement first. 0 turns that off.
+  firstPodsSeconds: 60
   # Enough for about 30,000 pods in namespaces with spreads. docs/performance.md estimates more.
   resources:
     requests:

@@ -26,7 +26,8 @@ use crate::{
 };
 
 const LABELS: [&str; 3] = [marks::SUBSET, marks::CHECKED, marks::BALANCED];
-const ANNOTATIONS: [&str; 13] = [
+const ANNOTATIONS: [&str; 14] = [
+    marks::BALANCE_REQUIRED,
     marks::REPLACES,
     marks::RANK,
     marks::OWN_COST,

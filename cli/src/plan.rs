@@ -253,7 +253,7 @@ fn patched_pod(
         let Workload { selector, .. } = target.typed()?;
         ownership::keep(&ownership::labels_of(template), &mut pod, &selector);
         if let Some(across) = layout.balance.as_ref().filter(|_| placement.subset.is_some()) {
-            balance::constrain(&mut pod, across, &selector, 0);
+            balance::constrain(&mut pod, across, &selector, 0, false);
         }
     }
     Ok(PatchedPod(pod))

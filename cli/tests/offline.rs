@@ -40,12 +40,12 @@ fn assert_prints(args: &str, input: &str, code: i32, expected: &str) {
 }
 
 #[test]
-fn the_readme_shows_a_real_plan() {
+fn the_guide_to_zones_shows_a_real_plan() {
     let args = "plan -f examples/three-zones.yaml --replicas 1..4,9,100";
     let (code, printed) = run(args, "");
     assert!(
         code == 0
-            && include_str!("../../README.md")
+            && include_str!("../../docs/guides/zones.md")
                 .contains(&format!("$ kubectl spread {args}\n{printed}")),
         "{printed}"
     );

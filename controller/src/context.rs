@@ -20,9 +20,10 @@ use spread_core::{
     objects::{Id, Kind, Owner, Pod, Target},
     outage::{Coverage, Recoveries},
     placement::{NodeInterest, PodChange, TargetView, TemplateFit},
+    rebalancer::FirstPods,
     rescheduling::{Abandonment, Budget, Cause, Lessons},
     spread::{Layout, Spread},
-    status::Reach,
+    status::{Reach, descheduler::Eviction},
 };
 use spread_shared::{
     cache::{CachedCluster, SpreadCache},
@@ -75,6 +76,8 @@ pub struct Context {
     pub lessons: RwLock<Lessons>,
     /// By spread, the record keys of pods that are gone, and may never have been in a snapshot.
     pub departed: Mutex<HashMap<Id, HashSet<String>>>,
+    /// By spread, the evictions that its reconcile has yet to hear of.
+    pub evicted: Mutex<HashMap<Id, Vec<Eviction>>>,
     /// The objects other than spreads that need their namespace in the store.
     store_users: Mutex<BTreeSet<Id>>,
 }
@@ -136,6 +139,7 @@ impl Context {
             left_out: LeftOut::default(),
             lessons: RwLock::default(),
             departed: Mutex::default(),
+            evicted: Mutex::default(),
             settings,
         }
     }
@@ -147,6 +151,11 @@ impl Context {
     /// How long a pod may wait for a node before that is a failure.
     pub fn node_wait(&self) -> SignedDuration {
         SignedDuration::from_secs(self.settings.node_wait.into())
+    }
+
+    pub fn first_pods(&self, spread: &Spread, view: &TargetView) -> Option<FirstPods> {
+        let grace = SignedDuration::from_secs(self.settings.first_pods.into());
+        FirstPods::of(spread, view, grace, self.cluster().now())
     }
 
     pub fn publish(&self, spread: &Spread, event: Event) {

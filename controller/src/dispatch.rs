@@ -14,6 +14,7 @@ use spread_core::{
     objects::{Id, Kind, Node, Pod, Target, Workload},
     placement::{NodeChange, follow},
     spread::Spread,
+    status::descheduler::Eviction,
 };
 use spread_shared::{
     cache::Diff,
@@ -175,10 +176,10 @@ impl Controller {
             queues.policies.wake_all();
             queues.lessons.wake_all();
         }
-        queues.rebalancers.announce(Topic::Spread(id.clone()));
+        queues.announce(Topic::Spread(id.clone()));
         for spread in before.into_iter().chain(after) {
             if let Some(layout) = spread.in_force() {
-                queues.rebalancers.announce(Topic::workload(&id.namespace, &layout.target));
+                queues.announce(Topic::workload(&id.namespace, &layout.target));
             }
             if let Some(origin) = spread.origin() {
                 queues.wake_policy(&origin.grant.policy);
@@ -215,7 +216,7 @@ impl Controller {
             let itself = Target { kind: kind.clone(), name: name.clone() };
             for target in store.lineage(namespace, workload.owner.as_ref()).iter().chain([&itself])
             {
-                self.context.queues.rebalancers.announce(Topic::workload(namespace, target));
+                self.context.queues.announce(Topic::workload(namespace, target));
                 if let Some(spread) = self.context.spreads().targeting(namespace, target) {
                     self.context.queues.spreads.wake(&spread.id);
                 }
@@ -250,8 +251,8 @@ impl Controller {
 
     fn node_changed(&self, Diff { old, new }: &Diff<Node>) {
         self.context.store.write().node_changes += 1;
-        let Queues { spreads, rebalancers, grids, .. } = &self.context.queues;
-        [spreads, rebalancers, grids].into_iter().for_each(Queue::nodes_changed);
+        let Queues { spreads, rebalancers, first_pods, grids, .. } = &self.context.queues;
+        [spreads, rebalancers, first_pods, grids].into_iter().for_each(Queue::nodes_changed);
         let has_notice = |node: &Option<Arc<Node>>| {
             node.as_ref()
                 .is_some_and(|node| node.has_notice(&self.context.settings.termination_taints))
@@ -294,6 +295,7 @@ impl Controller {
         // A rollout whose new pod finds no node can lose the room that it needs within half a second,
         // so the spread does not wait out its pause.
         let has_failed = is_unschedulable(new) && !is_unschedulable(old);
+        let mut evicted = new.as_deref().filter(|_| became(|pod| pod.is_evicted));
         let wake = if has_failed { Queue::hurry } else { Queue::wake };
         for pod in old.iter().chain(new) {
             let (namespace, has_departed) =
@@ -307,6 +309,10 @@ impl Controller {
                     let mut departed = context.departed.lock();
                     departed.entry(spread.id.clone()).or_default().insert(key.into());
                 }
+                if let Some(pod) = evicted.take() {
+                    let eviction = Eviction::of(pod, context.cluster().now());
+                    context.evicted.lock().entry(spread.id.clone()).or_default().push(eviction);
+                }
                 wake(&queues.spreads, &spread.id);
             }
         }
@@ -316,7 +322,7 @@ impl Controller {
     fn announce_pod(&self, pod: &Pod, above: &[Target]) {
         let workloads = above.iter().map(|target| Topic::workload(&pod.id.namespace, target));
         for topic in workloads.chain([Topic::Pod(pod.id.clone())]) {
-            self.context.queues.rebalancers.announce(topic);
+            self.context.queues.announce(topic);
         }
     }
 

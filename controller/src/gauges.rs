@@ -28,8 +28,8 @@ const OF_SUBSETS: [(&str, &str); 5] = [
     ("subset_pending_pods", "Pods that have not started"),
     ("subset_unready_pods", "Pods that have started and are not ready"),
     ("subset_oldest_pending_timestamp_seconds", "When the oldest pending pod was created, or 0"),
-    ("subset_closed", "Whether it closed because it did not take a pod"),
-    ("subset_below_minimum_pods", "Ready pods that it lacks for its minReplicas"),
+    ("subset_closed", "1 while the subset is closed because it did not take a pod"),
+    ("subset_below_minimum_pods", "Ready pods that the subset lacks for its minReplicas"),
 ];
 const OF_SPREADS: [(&str, &str); 3] = [
     ("fallen_back_pods", "Pods that are in a named fallback of their subset"),
@@ -120,7 +120,7 @@ impl Collector for Gauges {
             |spread, subset: &str| [of_spread(spread), vec![("subset", subset.into())]].concat();
 
         let shapes = [
-            ("subset_pods", "Active pods"),
+            ("subset_pods", "Pods that are neither terminating nor finished"),
             ("subset_drift", "Pods above or below the declared shape"),
         ];
         for (i, metric) in shapes.into_iter().enumerate() {
@@ -157,7 +157,11 @@ impl Collector for Gauges {
                 (labels, holds.into())
             })
         });
-        encode(&mut encoder, ("condition", "Whether a condition is true"), series)
+        encode(
+            &mut encoder,
+            ("condition", "1 if a condition of one of our objects is true, and otherwise 0"),
+            series,
+        )
     }
 }
 

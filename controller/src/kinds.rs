@@ -14,7 +14,7 @@ use crate::{
     gauges::PolicyGauges,
     grid::GridOperator,
     namespaces::Namespaces,
-    rebalancer::{self, Leftovers, Mover},
+    rebalancer::{self, FirstPodsMover, Leftovers, Mover},
     settings::Feature,
     spread::{self, Abandoned, Followers, OwnCosts, SharedLessons, Spreads},
 };
@@ -22,7 +22,10 @@ use crate::{
 /// Also registers their gauges. The reconcilers stop when the result is dropped.
 pub fn start(context: &Arc<Context>, registry: &mut Registry) -> JoinSet<()> {
     let (Context { queues, settings, .. }, mut tasks) = (&**context, JoinSet::new());
-    let moves = Arc::new(rebalancer::Shared::new(settings.max_moves));
+    let moves = Arc::new(rebalancer::Shared::new(settings.max_moves, &queues.rebalancers));
+    let rebalancers = Arc::default();
+    let first_pods = FirstPodsMover::new(context.clone(), Arc::clone(&rebalancers), &moves);
+    tasks.spawn(queues.first_pods.serve(first_pods));
     tasks.spawn(queues.spreads.serve(Spreads(context.clone())));
     tasks.spawn(queues.namespaces.serve(Namespaces(context.clone())));
     tasks.spawn(queues.abandoned.serve(Abandoned(context.clone())));
@@ -38,13 +41,17 @@ pub fn start(context: &Arc<Context>, registry: &mut Registry) -> JoinSet<()> {
     for feature in Feature::value_variants().iter().filter(|one| settings.serves(**one)) {
         let (context, tasks) = (context.clone(), &mut tasks);
         gauges.other_kinds.push(match feature {
-            Feature::Rebalancer => serve::<Mover>(context, moves.clone(), registry, tasks),
-            Feature::StatefulGrid => {
-                serve::<GridOperator>(context, Arc::default(), registry, tasks)
+            Feature::Rebalancer => {
+                serve::<Mover>(context, rebalancers.clone(), moves.clone(), registry, tasks)
             }
-            Feature::ConfigSync => serve::<ConfigSyncer>(context, Arc::default(), registry, tasks),
+            Feature::StatefulGrid => {
+                serve::<GridOperator>(context, Arc::default(), Arc::default(), registry, tasks)
+            }
+            Feature::ConfigSync => {
+                serve::<ConfigSyncer>(context, Arc::default(), Arc::default(), registry, tasks)
+            }
             Feature::SpreadPolicy => {
-                serve::<PolicyReporter>(context, Arc::default(), registry, tasks)
+                serve::<PolicyReporter>(context, Arc::default(), Arc::default(), registry, tasks)
             }
         });
     }

@@ -28,6 +28,7 @@ mod settings;
 mod spread;
 mod store;
 mod sweep;
+mod unserved;
 mod watches;
 
 use std::{pin::pin, sync::atomic::Ordering, time::Duration};
@@ -80,7 +81,7 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS")]
     pub check: Option<u32>,
 
-    /// Only clean up after an uninstall: end the surges, and free the pods that wait under our rules
+    /// Only clean up after an uninstall: end the surges, free the pods that wait under our rules, and mark our objects
     #[arg(long, conflicts_with = "check")]
     pub sweep: bool,
 
@@ -170,6 +171,7 @@ async fn lead(args: &Args, client: &Client, controller: Controller) {
     let longest_hold = Duration::from_secs(args.max_hold.into());
     let mut tasks =
         coverage::start(context.clone(), client, &args.outage_binding, longest_hold).await;
+    tasks.spawn(unserved::keep_marked(context.cluster().clone(), args.settings.disabled.clone()));
     if !args.hold_binding.is_empty() {
         tasks.spawn(spread::keep_roles(context, args.hold_binding.clone()));
     }

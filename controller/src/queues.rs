@@ -2,7 +2,7 @@
 
 use spread_core::objects::Id;
 
-use crate::runtime::Queue;
+use crate::runtime::{Queue, Topic};
 
 #[derive(Default)]
 pub struct Queues {
@@ -20,6 +20,8 @@ pub struct Queues {
     /// For the namespaces in which a spread may have come, gone or been edited.
     pub hold: Queue,
     pub rebalancers: Queue,
+    /// For the spreads whose Deployment has pods from before the spread arrived.
+    pub first_pods: Queue,
     /// For pods that a move has marked.
     pub leftovers: Queue,
     pub grids: Queue,
@@ -30,8 +32,14 @@ pub struct Queues {
 }
 
 impl Queues {
+    /// Wakes whatever moves pods, if it has subscribed to the topic.
+    pub fn announce(&self, topic: Topic) {
+        self.first_pods.announce(topic.clone());
+        self.rebalancers.announce(topic);
+    }
+
     pub fn wake_roles(&self, namespace: &str) {
-        self.hold.changed(&Id::new("", namespace), Some(""));
+        self.hold.wake_for_namespace(namespace);
     }
 
     pub fn wake_policy(&self, name: &str) {
@@ -39,6 +47,6 @@ impl Queues {
     }
 
     pub fn wake_site(&self, namespace: &str) {
-        self.sites.changed(&Id::new("", namespace), Some(""));
+        self.sites.wake_for_namespace(namespace);
     }
 }

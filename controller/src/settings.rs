@@ -1,10 +1,12 @@
 //! The flags that say what the reconcilers do.
 //!
 //! Each default is what the chart passes with its default values, and a test of the chart checks that.
-//! The exception is `--enable`: a further kind needs its CRD and further rights, so the chart names it.
+//! The exceptions are `--enable` and `--disabled`: both need further rights, so the chart names the kinds.
 
 use spread_core::{
-    objects::TERMINATION_TAINTS, rebalancer::budget::DEFAULT_MAX_MOVES, timers::NODE_WAIT,
+    objects::TERMINATION_TAINTS,
+    rebalancer::{DEFAULT_FIRST_PODS_SECONDS, budget::DEFAULT_MAX_MOVES},
+    timers::NODE_WAIT,
 };
 
 #[derive(Clone, Debug, clap::Args)]
@@ -27,6 +29,14 @@ pub struct Settings {
     /// Further kinds to serve
     #[arg(long, value_name = "KINDS", value_delimiter = ',')]
     pub enable: Vec<Feature>,
+
+    /// The kinds that no process serves. Their stored objects are marked as not Ready
+    #[arg(long, value_name = "KINDS", value_delimiter = ',')]
+    pub disabled: Vec<Feature>,
+
+    /// Replace a Deployment's misplaced first pods if its spread arrives within this time; 0 for never
+    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_FIRST_PODS_SECONDS)]
+    pub first_pods: u32,
 
     /// The most pods that all Rebalancers together move at once
     #[arg(long, value_name = "COUNT", default_value_t = DEFAULT_MAX_MOVES, value_parser = clap::value_parser!(u32).range(1..))]

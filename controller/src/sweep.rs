@@ -1,6 +1,7 @@
 //! Cleaning up after an uninstall, when nothing else is left to look after pods.
 
 use anyhow::Context as _;
+use clap::ValueEnum;
 use serde::de::IgnoredAny;
 use spread_core::{
     api::marks,
@@ -11,7 +12,7 @@ use spread_core::{
 };
 use spread_shared::cluster::{Client, Error, Query, Result, Write};
 
-use crate::rebalancer::farewell;
+use crate::{rebalancer::farewell, settings::Feature, unserved};
 
 pub async fn run(client: &Client) -> anyhow::Result<()> {
     farewell::remove_replacements(client).await.context("cannot delete replacements")?;
@@ -19,9 +20,10 @@ pub async fn run(client: &Client) -> anyhow::Result<()> {
         match free_pending(client).await {
             // The scheduler has just bound a pod, or turned it down.
             Err(Error::Conflict) => tokio::time::sleep(LEASE_POLL).await,
-            ended => return ended.context("cannot delete pending pods"),
+            ended => break ended.context("cannot delete pending pods")?,
         }
     }
+    unserved::mark(client, Feature::value_variants()).await.context("cannot mark our objects")
 }
 
 /// Deletes the pods that wait under a spread's rules, so that their owners make them again without.

@@ -9,6 +9,7 @@ use crate::api::stored_time;
 
 pub const READY: &str = "Ready";
 pub const BALANCED: &str = "Balanced";
+pub const WORKLOADS_READY: &str = "WorkloadsReady";
 pub const NODES_MATCHED: &str = "NodesMatched";
 
 /// As much as an event takes.
@@ -34,7 +35,7 @@ pub trait Reason: Copy + PartialEq + Debug + 'static {
     }
 }
 
-/// Declares an enum of [`Reason`]s. Each variant's doc comment is its meaning in `docs/reasons.md`.
+/// Declares an enum of [`Reason`]s. Each variant's doc comment is its meaning in `docs/reference/reasons.md`.
 macro_rules! reasons {
     (
         $(#[$attribute:meta])*
@@ -74,8 +75,12 @@ reasons! {
         /// The spec is invalid, and was stored while the webhook could not check it. The message names
         /// the field to correct.
         InvalidSpec,
-        /// The API server refused a request, or failed it repeatedly. The message quotes its answer.
+        /// The API server refused a request, or failed it repeatedly. The message quotes its answer. Check
+        /// the controller's rights, and the API server.
         ReconcileFailed,
+        /// The chart has this kind disabled, or was uninstalled, so nothing acts on the object. Enable the
+        /// kind in the chart's values, or delete the object.
+        KindNotServed,
     }
 }
 
@@ -85,7 +90,8 @@ reasons! {
         /// The API server cannot call the webhook, or has no configuration for it. Check the webhook's
         /// pods, and the network between the API server and them.
         WebhookUnreachable,
-        /// The webhook's configuration leaves this namespace out. The message names the setting.
+        /// The webhook's configuration leaves this namespace out. The message names the setting. Change the
+        /// chart's `skipNamespaces`.
         NamespaceSkipped,
     }
 }

@@ -43,6 +43,13 @@ pub fn scheduler_blames_a_claim_in_use(message: &str) -> bool {
     message.contains("ReadWriteOncePod")
 }
 
+/// Whether a topology spread constraint keeps a pod off a node that has room for it. The scheduler names
+/// only the first test that each node fails, and it tests for room before it tests these constraints.
+pub fn scheduler_blames_a_spread_constraint(message: &str) -> bool {
+    let filtering = message.split_once("preemption:").map_or(message, |(filtering, _)| filtering);
+    filtering.contains("didn't match pod topology spread constraints")
+}
+
 /// The API server's refusal of a pod, out of the `FailedCreate` event in which the controller
 /// manager quotes it. The controller manager adds a second prefix once it merges similar events.
 pub fn refusal_in_event(message: &str) -> &str {

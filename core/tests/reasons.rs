@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, fs};
 
 use spread_core::{
     api::{
-        BlockedReason, HasNodesReason, OverflowReason, ProbeReason, SchedulableReason,
-        SharedReason, SubsetNodesReason,
+        BalanceRequiredReason, BlockedReason, HasNodesReason, OverflowReason, ProbeReason,
+        SchedulableReason, SharedReason, SubsetNodesReason,
     },
     condition::{Reason, Unreconciled},
     config_sync::{RestartReason, SyncReason},
-    fleet::{NoticeReason, PolicyReason, SkipReason, WriteReason},
+    fleet::{NoticeReason, PolicyReason, SkipReason, WorkloadsReason, WriteReason},
     grid::GridReason,
     rebalancer::RebalancerReason,
     status::{BalanceReason, NodesReason, SpreadReason},
@@ -19,7 +19,8 @@ const INTRODUCTION: &str = "<!-- Generated from the enums of reasons in core/src
 
 # Reasons
 
-Each condition in a status has a reason, and a message with the details of the case. This page lists every reason, with what it means.
+Each condition in a status has a reason, and a message with the details of the case. This page lists every reason, with what it means
+and what to do. A reason that names no step needs none.
 ";
 
 /// By the type of the condition, the rows of its table.
@@ -39,7 +40,7 @@ fn section(title: &str, enums: &[fn(&mut Tables)]) -> String {
     enums.iter().for_each(|add| add(&mut tables));
     let mut text = format!("\n## {title}\n");
     for (condition, rows) in tables {
-        text += &format!("\n| `{condition}` | Meaning |\n|---|---|\n");
+        text += &format!("\n| `{condition}` | Meaning, and what to do |\n|---|---|\n");
         text.extend(rows.iter().map(|(name, meaning)| format!("| `{name}` | {meaning} |\n")));
     }
     text
@@ -54,11 +55,13 @@ fn the_list_of_reasons_is_the_one_that_the_enums_generate() {
         add::<HasNodesReason>,
         add::<SubsetNodesReason>,
         add::<OverflowReason>,
+        add::<BalanceRequiredReason>,
         add::<BlockedReason>,
     ];
     let of_policies = [
         add::<Unreconciled>,
         add::<PolicyReason>,
+        add::<WorkloadsReason>,
         add::<SkipReason>,
         add::<WriteReason>,
         add::<NoticeReason>,
@@ -73,12 +76,12 @@ fn the_list_of_reasons_is_the_one_that_the_enums_generate() {
         section("ConfigSync", &[add::<Unreconciled>, add::<SyncReason>, add::<RestartReason>]),
     ]
     .concat();
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reasons.md");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference/reasons.md");
     if std::env::var_os("GENERATE").is_some() {
         fs::write(path, &page).unwrap();
     }
     assert!(
         fs::read_to_string(path).unwrap() == page,
-        "docs/reasons.md is out of date; run `make generate`"
+        "docs/reference/reasons.md is out of date; run `make generate`"
     );
 }

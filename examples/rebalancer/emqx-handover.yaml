@@ -12,8 +12,8 @@ spec:
   drain:
     port: 18083
     authSecret: broker-api
-    # As EMQX's chart names its nodes.
-    member: emqx@${pod.fqdn}
+    # EMQX's chart gives a node and its StatefulSet the same name. Compare with `emqx ctl cluster status`.
+    member: ${pod.owner}@${pod.fqdn}
     steps:
       - method: POST
         path: /api/v5/load_rebalance/${member}/evacuation/start

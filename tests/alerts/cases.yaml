@@ -114,7 +114,7 @@ tests:
     input_series:
       - *webhook
       - *controller
-      - {series: 'workloadspread_condition{kind="WorkloadSpread", namespace="n", name="web", type="Ready", reason="TargetNotFound"}', values: 0x200}
+      - {series: 'workloadspread_condition{kind="WorkloadSpread", namespace="n", name="web", type="Balanced", reason="TargetNotFound"}', values: 0x200}
     promql_expr_test:
       - expr: *firing
         eval_time: 61m

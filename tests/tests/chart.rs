@@ -8,7 +8,7 @@ use clap::Parser;
 use serde_json::{Value, json};
 use spread_controller::Args;
 use spread_tests::{
-    docs, repository,
+    repository,
     sandbox::{installed, output, tools},
 };
 
@@ -70,8 +70,11 @@ fn the_controllers_defaults_are_what_the_chart_passes() {
     let mut flags = vec!["spread-controller".to_owned()];
     for flag in pod["containers"][0]["args"].as_array().unwrap() {
         let flag = flag.as_str().unwrap();
-        // Without these two, the controller opens no port and needs no further CRD or right.
-        if !flag.starts_with("--admin-listen=") && !flag.starts_with("--enable=") {
+        // Without these, the controller opens no port and needs no further CRD or right.
+        if !["--admin-listen=", "--enable=", "--disabled="]
+            .iter()
+            .any(|name| flag.starts_with(name))
+        {
             flags.push(flag.replace("=ws-", "=workload-spread-"));
         }
     }
@@ -250,7 +253,7 @@ fn the_dashboards_queries_are_valid_and_use_only_documented_metrics() {
     let read = |path| fs::read_to_string(repository(path)).unwrap();
     let dashboard: Value =
         serde_json::from_str(&read("charts/workload-spread/files/dashboard.json")).unwrap();
-    let (documented, mut rules) = (read("docs/operations.md"), Vec::new());
+    let (documented, mut rules) = (read("docs/reference/metrics.md"), Vec::new());
     for panel in dashboard["panels"].as_array().unwrap() {
         for target in panel["targets"].as_array().unwrap() {
             let query = target["expr"].as_str().unwrap().replace("$price", "0.35");
@@ -259,7 +262,10 @@ fn the_dashboards_queries_are_valid_and_use_only_documented_metrics() {
                     rest.split(|c: char| !c.is_ascii_lowercase() && c != '_').next().unwrap();
                 let of_histogram = ["_count", "_sum", "_bucket"].map(|end| name.strip_suffix(end));
                 let name = of_histogram.into_iter().flatten().next().unwrap_or(name);
-                assert!(documented.contains(&format!("`{name}`")), "{name} is no metric");
+                assert!(
+                    documented.contains(&format!("`workloadspread_{name}`")),
+                    "{name} is no metric"
+                );
             }
             rules.push(json!({"record": format!("query:{}", rules.len()), "expr": query}));
         }
@@ -376,23 +382,32 @@ fn an_install_waits_for_the_webhook_unless_it_cannot_come() {
 }
 
 #[test]
-fn argo_cds_health_check_lets_a_wave_pass_before_its_target_and_fails_on_a_fault() {
-    let recipe: Value =
-        serde_saphyr::from_str(&docs::block("docs/recipes.md", "customizations")).unwrap();
-    let script = recipe.as_object().unwrap().values().next().unwrap().as_str().unwrap();
-    let health = |status: &str, reason: &str, generation: u8| {
-        let condition = format!(
-            "{{type='Ready', status='{status}', reason='{reason}', observedGeneration={generation}}}"
+fn argo_cds_health_check_covers_every_kind_and_kruises_crd() {
+    let file =
+        std::fs::read_to_string(repository("charts/workload-spread/files/argocd-health.yaml"));
+    let checks = serde_saphyr::from_str::<Value>(&file.unwrap()).unwrap()["data"].take();
+    for crd in spread_core::kinds::crds() {
+        let key =
+            format!("resource.customizations.health.{}_{}", crd.spec.group, crd.spec.names.kind);
+        let script = checks[key].as_str().unwrap();
+        let health = |status: &str| {
+            let object = format!("obj = {{metadata={{generation=2}}, status={status}}}");
+            let program = format!("{object}\nio.write((function()\n{script}\nend)().status)");
+            output(installed("lua5.1").args(["-e", &program])).unwrap()
+        };
+        let ready = |status: &str, reason: &str, generation: u8| {
+            health(&format!(
+                "{{conditions={{{{type='Ready', status='{status}', reason='{reason}', observedGeneration={generation}}}}}}}"
+            ))
+        };
+        assert_eq!(ready("True", "TargetNotFound", 2), "Healthy");
+        assert_eq!(ready("False", "KindNotServed", 2), "Degraded");
+        assert_eq!([ready("True", "Placing", 1), ready("False", "Syncing", 2)], ["Progressing"; 2]);
+        assert_eq!(
+            ["nil", "{observedGeneration=-1}", "{observedGeneration=2}"].map(health),
+            ["Progressing", "Progressing", "Healthy"]
         );
-        let object =
-            format!("obj = {{metadata={{generation=2}}, status={{conditions={{{condition}}}}}}}");
-        let program = format!("{object}\nio.write((function()\n{script}\nend)().status)");
-        output(installed("lua5.1").args(["-e", &program])).unwrap()
-    };
-    assert_eq!(health("True", "Ready", 2), "Healthy");
-    assert_eq!(health("False", "TargetNotFound", 2), "Healthy");
-    assert_eq!(health("False", "WebhookUnreachable", 2), "Degraded");
-    assert_eq!(health("True", "Ready", 1), "Progressing");
+    }
 }
 
 /// The end-to-end tests set these flags themselves, which spares them an install.

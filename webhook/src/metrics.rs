@@ -33,7 +33,9 @@ impl Metrics {
             pod_lists: Counter::default(),
         };
         let Self { admissions, batch_size, conflicts, pod_lists } = metrics.clone();
-        registry.register("admission_duration_seconds", "Time to answer a review", admissions);
+        let help = "Time to answer a review. The outcome is placed, unplaced, reinvoked, unrelated, accepted, \
+                    unchecked, refused, held for an eviction that must wait, or rejected for an HTTP error";
+        registry.register("admission_duration_seconds", help, admissions);
         registry.register("batch_size", "Admissions decided together", batch_size);
         registry.register("batch_conflicts", "Batches decided again after a conflict", conflicts);
         let help = "Times that the ledger was checked against the pods";

@@ -31,9 +31,9 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $value }} pods of {{ $labels.namespace }}/{{ $labels.spread }} are outside the declared shape."
-      # The two reasons that it leaves out have alerts of their own.
+      # The reason that it leaves out has an alert of its own.
       - alert: WorkloadSpreadNotReady
-        expr: max by (namespace, name) (workloadspread_condition{kind="WorkloadSpread", type="Ready", reason!~"TargetNotFound|WebhookUnreachable"}) == 0
+        expr: max by (namespace, name) (workloadspread_condition{kind="WorkloadSpread", type="Ready", reason!="WebhookUnreachable"}) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -46,7 +46,7 @@ groups:
         annotations:
           summary: The API server cannot call the webhook. The Ready condition of any spread has its words.
       - alert: WorkloadSpreadTargetMissing
-        expr: max by (namespace, name) (workloadspread_condition{kind="WorkloadSpread", type="Ready", reason="TargetNotFound"}) == 0
+        expr: max by (namespace, name) (workloadspread_condition{kind="WorkloadSpread", type="Balanced", reason="TargetNotFound"}) == 0
         for: 1h
         labels: {severity: info}
         annotations:
@@ -90,11 +90,11 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.spread }} has fewer ready pods in {{ $labels.subset }} than its minReplicas."
       - alert: WorkloadSpreadResourceFailed
-        expr: max by (kind, namespace, name) (workloadspread_condition{kind!="WorkloadSpread", type="Ready", reason!~"Progressing|WaitingForDependency|Syncing|PodsNotReady|NoMatchingPod|WebhookUnreachable|PodsLeftAlone|SurgeForbidden"}) == 0
+        expr: min by (kind, namespace, name) (workloadspread_condition{kind!="WorkloadSpread", type=~"Ready|WorkloadsReady", reason!~"Progressing|WaitingForDependency|Syncing|PodsNotReady|NoMatchingPod|WebhookUnreachable|PodsLeftAlone|SurgeForbidden"}) == 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.name }} has failed. Its Ready condition says why."
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.name }} has failed. Its conditions say why."
       # Under a policy that is common, and the workload's own choice.
       - alert: WorkloadSpreadPodsNotMoved
         expr: max by (namespace, name) (workloadspread_condition{kind="Rebalancer", type="Ready", reason=~"PodsLeftAlone|SurgeForbidden"}) == 0

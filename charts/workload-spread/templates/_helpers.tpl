@@ -157,6 +157,23 @@ metadata:
 {{- toJson $enabled }}
 {{- end }}
 
+{{/* "true" if the controller may start the replacement of a pod, and otherwise nothing; takes $. */}}
+{{- define "spread.surges" -}}
+{{ if or .Values.rebalancer.enabled (dig "controller" "firstPodsSeconds" 60 .Values.AsMap | int) }}true{{ end }}
+{{- end }}
+
+{{/* The rules for marking the objects of kinds that nothing serves; takes a list of their resources. */}}
+{{- define "spread.markRules" -}}
+{{- range . }}
+- apiGroups: [workloadspread.io]
+  resources: [{{ . }}]
+  verbs: [list]
+- apiGroups: [workloadspread.io]
+  resources: [{{ . }}/status]
+  verbs: [update]
+{{- end }}
+{{- end }}
+
 {{/* The map OURS with the keys of GIVEN written over it, as JSON; takes (list OURS GIVEN). A null removes its key. */}}
 {{- define "spread.over" -}}
 {{- $result := first . }}

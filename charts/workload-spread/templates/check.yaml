@@ -52,6 +52,8 @@ metadata:
   {{- include "spread.metadata" $check | nindent 2 }}
   annotations:
     helm.sh/hook: post-install
+    # Argo CD cannot tell an install from an upgrade, and would run it after every sync.
+    argocd.argoproj.io/hook: Skip
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
   backoffLimit: 1

@@ -1,4 +1,8 @@
 {{- $controller := list $ "controller" }}
+{{- $disabled := dict "rebalancers" "rebalancer" "statefulgrids" "stateful-grid" "configsyncs" "config-sync" "spreadpolicies" "spread-policy" }}
+{{- range include "spread.extensions" $ | fromJsonArray }}
+{{- $_ := unset $disabled . }}
+{{- end }}
 {{- $outage := include "spread.name" (list $ "outage") -}}
 {{ include "spread.account" $controller }}
 ---
@@ -26,6 +30,17 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [create]
+  {{- if include "spread.surges" $ }}
+  # So that a move respects disruption budgets and autoscalers.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  - apiGroups: [autoscaling]
+    resources: [horizontalpodautoscalers]
+    verbs: [list]
+  {{- end }}
+  # To say on the objects of a disabled kind that nothing acts on them.
+  {{- include "spread.markRules" (keys $disabled | sortAlpha) | nindent 2 }}
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
@@ -36,7 +51,7 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [get]
-  # To learn why an owner's pods are refused.
+  # To learn why an owner's pods are refused, and who evicts them.
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
@@ -130,6 +145,10 @@ rules:
             - --lease={{ include "spread.name" $controller }}
             {{- with .Values.controller.nodeWaitSeconds }}
             - --node-wait={{ int . }}
+            {{- end }}
+            - --first-pods={{ dig "controller" "firstPodsSeconds" 60 .Values.AsMap | int }}
+            {{- with values $disabled }}
+            - --disabled={{ sortAlpha . | join "," }}
             {{- end }}
             - --max-hold={{ dig "holdSeconds" 30 .Values.AsMap | int }}
             - --outage-binding={{ $outage }}

@@ -14,7 +14,7 @@ spec:
     - name: by-the-controller
       expression: request.userInfo.username in {{ include "spread.users" (list $ "controller") }}
   validations:
-    {{- if .Values.rebalancer.enabled }}
+    {{- if include "spread.surges" $ }}
     # The webhook adds the label once it has placed the pod, and compared it with its ReplicaSet's template.
     - expression: >-
         request.dryRun || (

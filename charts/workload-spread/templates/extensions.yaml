@@ -44,13 +44,7 @@ rules:
     verbs: [create, update, delete]
   {{- end }}
   {{- include "spread.execRule" $ | nindent 2 }}
-  - apiGroups: [""]
-    resources: [pods/eviction]
-    verbs: [create]
   - apiGroups: [apps]
     resources: [deployments/scale, replicasets/scale, statefulsets/scale]
     verbs: [patch]
-  - apiGroups: [autoscaling]
-    resources: [horizontalpodautoscalers]
-    verbs: [list]
 {{- end }}

@@ -22,6 +22,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, patch, delete]
+  {{- include "spread.markRules" (list "configsyncs" "rebalancers" "spreadpolicies" "statefulgrids") | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -90,6 +90,7 @@ impl Mover {
             domains: None,
         };
         let mobility = Mobility {
+            first_pods: None,
             moves_local_data: self.spec.move_local_data == Some(true),
             keeps_only_pod: self.is_generated && survey.size == 1,
             now: Timestamp::now(),

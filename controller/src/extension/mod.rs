@@ -41,7 +41,10 @@ use crate::{
     runtime::{Queue, Reconciler, Request},
 };
 
-pub use self::{gauges::Gauge, scope::Scope};
+pub use self::{
+    gauges::Gauge,
+    scope::{Current, Scope},
+};
 
 /// The pause after each reconcile, in which changes gather.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -98,11 +101,11 @@ pub trait Operator: Default + Send + 'static {
 /// Serves a kind, once the caches of the spreads are filled.
 pub fn serve<O: Operator>(
     context: Arc<Context>,
+    objects: Arc<Objects<O::Object>>,
     shared: Arc<O::Shared>,
     registry: &mut Registry,
     tasks: &mut JoinSet<()>,
 ) -> Conditions {
-    let objects = Arc::<Objects<O::Object>>::default();
     let conditions = gauges::register::<O>(objects.clone(), registry);
     tasks.spawn(async move {
         drop(context.started.subscribe().wait_for(|started| *started).await);
@@ -204,7 +207,7 @@ impl<O: Operator> Reconciler for Kind<O> {
         let routine = O::ROUTINE.iter().map(|reason| reason.name()).collect();
         let before = Before { metadata: stored.guard.meta(), status, routine };
         let workload = stored.object().and_then(|object| O::workload(&self.context, object));
-        let current = scope::Current { query, before, workload, learn: &learn };
+        let current = Current { query, is_stored: true, before, workload, learn: &learn };
         let scope = Scope::new(&self.context, request, current);
         let result = match checked {
             Ok(object) => {

@@ -36,8 +36,11 @@ pub struct Scope<'a> {
 }
 
 /// The object that is being reconciled, whatever its kind.
-pub(super) struct Current<'a> {
+pub struct Current<'a> {
+    /// The object that is written and that gets the events.
     pub query: Query,
+    /// If false, the object exists only in memory. Nothing is written, and `learn` gets the new status.
+    pub is_stored: bool,
     pub before: Before<'a>,
     /// The workload that also gets the object's events.
     pub workload: Option<Target>,
@@ -47,11 +50,7 @@ pub(super) struct Current<'a> {
 }
 
 impl<'a> Scope<'a> {
-    pub(super) fn new(
-        context: &'a Arc<Context>,
-        request: &'a Request,
-        object: Current<'a>,
-    ) -> Self {
+    pub fn new(context: &'a Arc<Context>, request: &'a Request, object: Current<'a>) -> Self {
         let used_hooks = object.before.used_hooks();
         let (now, next_hooks, events) =
             (context.cluster().now(), Mutex::new(used_hooks.clone()), Mutex::default());
@@ -118,7 +117,7 @@ impl<'a> Scope<'a> {
 
     /// Each write is conditional on the version that the write before it returned.
     async fn carry_out(&self, commit: Commit) -> Result {
-        let Current { query, before, workload, learn } = &self.object;
+        let Current { query, is_stored, before, workload, learn } = &self.object;
         let ObjectMeta { resource_version, uid, .. } = before.metadata;
         let mut version = Version::deserialize(json!(resource_version)).unwrap_or_default();
         for action in before.actions(commit, self.now) {
@@ -127,6 +126,11 @@ impl<'a> Scope<'a> {
                 Write::Patch(json!({"metadata": metadata}))
             };
             let (name, write) = match action {
+                Action::SetStatus(status) if !is_stored => {
+                    learn(&status);
+                    continue;
+                }
+                Action::SetHooks(_) | Action::SetFinalizers(_) if !is_stored => continue,
                 Action::SetHooks(text) => {
                     ("hook", patch("annotations", json!({DRAINED_WITH: text})))
                 }

@@ -52,9 +52,11 @@ impl Operator for PolicyReporter {
     type Shared = Shared;
     const KIND: &str = "SpreadPolicy";
     const GAUGES: &[Gauge<SpreadPolicyStatus>] = &[
-        ("policy_workloads", "Workloads that it selects", |status| status.workloads),
-        ("policy_covered_workloads", "Those whose spread is up to date", |status| status.covered),
-        ("policy_skipped_workloads", "Those that a spread might keep from running", |status| {
+        ("policy_workloads", "Workloads that a policy selects", |status| status.workloads),
+        ("policy_covered_workloads", "Selected workloads whose spread is up to date", |status| {
+            status.covered
+        }),
+        ("policy_skipped_workloads", "Selected workloads that the policy skips", |status| {
             status.skipped
         }),
     ];
@@ -85,9 +87,9 @@ impl Operator for PolicyReporter {
     ) -> Result {
         scope.pause_for(STATUS_PAUSE);
         if !scope.is_deleting()
-            && let Some(Report { status, ready }) = report(scope.context, shared, object)
+            && let Some(Report { status, ready, workloads }) = report(scope.context, shared, object)
         {
-            scope.commit(&status, &[ready.any()], false).await?;
+            scope.commit(&status, &[ready.any(), workloads.any()], false).await?;
         }
         Ok(())
     }

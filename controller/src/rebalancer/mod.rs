@@ -4,6 +4,7 @@
 
 mod evict;
 pub mod farewell;
+mod first_pods;
 mod handover;
 mod leftovers;
 mod restore;
@@ -22,14 +23,17 @@ use spread_core::{
     fleet::grant_of,
     objects::{Id, Kind, Object, Target, Workload},
     rebalancer::{
-        Cluster, Intent, Memory, Outcome, Ready, Rebalancer, RebalancerReason, RebalancerStatus,
-        Step,
+        Cluster, Intent, Mandate, Memory, Outcome, Ready, Rebalancer, RebalancerReason,
+        RebalancerSpec, RebalancerStatus, Step,
         budget::{self, Usage},
         evacuation::Report,
         rival,
     },
 };
-use spread_shared::cluster::{Query, Result};
+use spread_shared::{
+    cache::Stored,
+    cluster::{Query, Result},
+};
 
 use crate::{
     context::Context,
@@ -41,7 +45,7 @@ use crate::{
     runtime::{Queue, Request, Topic},
 };
 
-pub use self::{leftovers::Leftovers, shared::Shared};
+pub use self::{first_pods::FirstPodsMover, leftovers::Leftovers, shared::Shared};
 pub use spread_core::rebalancer::leftovers::is_marked;
 
 /// What the controller remembers of one Rebalancer between two reconciles.
@@ -99,35 +103,8 @@ impl Operator for Mover {
             self.generation = rebalancer.metadata.generation;
             scope.context.queues.wake_site(&scope.id.namespace);
         }
-        let step = begin_step(scope, rebalancer, all, &mut self.memory);
-        let moves_before = step.status.moves();
-        let marked = step.status.surge_pods().chain(step.status.drains().map(|drain| &drain.pod));
-        let marked = Vec::from_iter(marked.map(|name| scope.sibling(name)));
-        shared.claims.lock().renew(marked.iter().cloned(), scope.instant());
-        scope.subscribe(marked.into_iter().map(Topic::Pod).chain(subjects(scope, rebalancer)));
-
-        let mut reconcile = Reconcile {
-            step,
-            scope,
-            all,
-            shared,
-            drainers: &mut self.drainers,
-            lowest_cost: &mut self.lowest_cost,
-            target: None,
-        };
-        let verdict = match (&rebalancer.spec.workload_spread, &rebalancer.spec.handover) {
-            (Some(spread), _) => reconcile.restore(spread, is_generated(rebalancer)).await?,
-            (None, Some(handover)) => reconcile.hand_over(handover).await?,
-            (None, None) => return Ok(()),
-        };
-        let has_left_line = verdict.reason != RebalancerReason::AwaitingBudget
-            && shared.moves.lock().leave(&scope.id);
-        let status = reconcile.commit(verdict).await?;
-        self.drainers.retain(|pod, _| status.drains().any(|drain| drain.pod == *pod));
-        if has_left_line || status.moves() != moves_before {
-            wake_next_in_line(scope.context, shared);
-        }
-        Ok(())
+        let mandate = if is_generated(rebalancer) { Mandate::Policy } else { Mandate::Own };
+        self.advance(scope, rebalancer, mandate, all, shared).await
     }
 
     fn workload(context: &Context, rebalancer: &Rebalancer) -> Option<Target> {
@@ -144,36 +121,82 @@ impl Operator for Mover {
 
     fn forget(context: &Context, shared: &Shared, id: &Id) {
         shared.moves.lock().leave(id);
-        wake_next_in_line(context, shared);
+        shared.wake_next_in_line();
         context.queues.wake_site(&id.namespace);
     }
 }
 
-fn begin_step<'a>(
-    scope: &Scope<'a>,
-    own: &'a Rebalancer,
-    all: &Objects<Rebalancer>,
-    memory: &'a mut Memory,
-) -> Step<'a, Request> {
-    let workload = Mover::workload(scope.context, own);
-    let spreads = workload
-        .iter()
-        .flat_map(|target| scope.context.spreads().all_targeting(&scope.id.namespace, target));
-    let spreads = Vec::from_iter(spreads.map(|spread| spread.id.name.clone()));
-    let all = all.read();
-    let others = all.all_in(&scope.id.namespace).filter(|other| other.id != scope.id);
-    let others = others.filter_map(|other| other.object());
-    let rival = workload.and_then(|workload| rival(&own.spec, &workload, &spreads, others));
-    Step::new(own, rival, memory, scope.request, scope.now)
+impl Mover {
+    /// One reconcile. `all` are the Rebalancers that have `shared` in common.
+    async fn advance(
+        &mut self,
+        scope: &Scope<'_>,
+        rebalancer: &Rebalancer,
+        mandate: Mandate,
+        all: &Objects<Rebalancer>,
+        shared: &Shared,
+    ) -> Result {
+        let workload = Self::workload(scope.context, rebalancer);
+        let step = {
+            let all = all.read();
+            let others = all.all_in(&scope.id.namespace).filter(|other| other.id != scope.id);
+            let rival = workload.as_ref().and_then(|workload| {
+                find_rival(scope.context, &scope.id.namespace, &rebalancer.spec, workload, others)
+            });
+            Step::new(rebalancer, rival, &mut self.memory, scope.request, scope.now)
+        };
+        let moves_before = step.status.moves();
+        let marked = step.status.surge_pods().chain(step.status.drains().map(|drain| &drain.pod));
+        let marked = Vec::from_iter(marked.map(|name| scope.sibling(name)));
+        shared.claims.lock().renew(marked.iter().cloned(), scope.instant());
+        let subjects = subjects(scope, rebalancer, workload);
+        scope.subscribe(marked.into_iter().map(Topic::Pod).chain(subjects));
+
+        let mut reconcile = Reconcile {
+            step,
+            scope,
+            all,
+            shared,
+            drainers: &mut self.drainers,
+            lowest_cost: &mut self.lowest_cost,
+            target: None,
+        };
+        let verdict = match (&rebalancer.spec.workload_spread, &rebalancer.spec.handover) {
+            (Some(spread), _) => reconcile.restore(spread, mandate).await?,
+            (None, Some(handover)) => reconcile.hand_over(handover).await?,
+            (None, None) => return Ok(()),
+        };
+        let has_left_line = verdict.reason != RebalancerReason::AwaitingBudget
+            && shared.moves.lock().leave(&scope.id);
+        let status = reconcile.commit(verdict).await?;
+        self.drainers.retain(|pod, _| status.drains().any(|drain| drain.pod == *pod));
+        if has_left_line || status.moves() != moves_before {
+            shared.wake_next_in_line();
+        }
+        Ok(())
+    }
+}
+
+/// The first of the `others` that is at work on the same workload.
+fn find_rival<'a>(
+    context: &Context,
+    namespace: &str,
+    own: &RebalancerSpec,
+    workload: &Target,
+    others: impl Iterator<Item = &'a Arc<Stored<Rebalancer>>>,
+) -> Option<&'a Rebalancer> {
+    let spreads = context.spreads().all_targeting(namespace, workload);
+    let spreads = Vec::from_iter(spreads.iter().map(|spread| spread.id.name.clone()));
+    rival(own, workload, &spreads, others.filter_map(|other| other.object()))
 }
 
 /// The spread and the workloads that a Rebalancer acts on. The ReplicaSet of a surge is named too,
 /// since the spread may have gone or changed its target.
-fn subjects(scope: &Scope<'_>, rebalancer: &Rebalancer) -> Vec<Topic> {
+fn subjects(scope: &Scope<'_>, rebalancer: &Rebalancer, workload: Option<Target>) -> Vec<Topic> {
     let Rebalancer { spec, status, .. } = rebalancer;
     let surge = status.as_ref().and_then(|status| status.surge.as_ref());
     let targets = [
-        Mover::workload(scope.context, rebalancer),
+        workload,
         spec.handover.as_ref().map(|handover| handover.to.target()),
         surge.map(|surge| Target { kind: Kind::ReplicaSet, name: surge.replica_set.clone() }),
     ];
@@ -186,10 +209,6 @@ fn subjects(scope: &Scope<'_>, rebalancer: &Rebalancer) -> Vec<Topic> {
 fn is_generated(rebalancer: &Rebalancer) -> bool {
     let metadata = json!({"labels": rebalancer.labels(), "annotations": rebalancer.annotations()});
     grant_of(&json!({"metadata": metadata})).is_some()
-}
-
-fn wake_next_in_line(context: &Context, shared: &Shared) {
-    shared.moves.lock().next_in_line().for_each(|id| context.queues.rebalancers.wake(id));
 }
 
 impl Reconcile<'_> {

@@ -10,7 +10,7 @@ use spread_core::{
     objects::Nodes,
     placement::{Fit, TemplateFit, balance::Domains},
     rebalancer::{
-        Intent, Ready, SpreadSnapshot, Zones,
+        Intent, Mandate, Ready, SpreadSnapshot, Zones,
         restore::{Missing, Next, Observed, Wave, may_request_node},
     },
     spread::{Layout, Spread},
@@ -27,7 +27,7 @@ use crate::{
 };
 
 impl Reconcile<'_> {
-    pub(super) async fn restore(&mut self, name: &str, is_generated: bool) -> Result<Ready> {
+    pub(super) async fn restore(&mut self, name: &str, mandate: Mandate) -> Result<Ready> {
         let context = self.scope.context;
         let spread = context.spreads().get(&self.scope.sibling(name));
         let Some((spread, layout)) =
@@ -71,7 +71,7 @@ impl Reconcile<'_> {
             may_request_node: &may_request_node(self.step.spec, layout, fits),
             nodes,
             unreached: unreached.as_ref(),
-            is_generated,
+            mandate,
             notices: &context.settings.termination_taints,
             node_wait: context.node_wait(),
         };

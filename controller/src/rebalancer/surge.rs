@@ -30,6 +30,11 @@ impl Reconcile<'_> {
         let Some(before) = self.step.status.surge.clone() else { return Ok(None) };
         let target = Target { kind: Kind::ReplicaSet, name: before.replica_set.clone() };
         let (set, stored) = self.read_pods(&target);
+        // The Rebalancer may have been given the spread of another workload.
+        let observed = observed.filter(|observed| {
+            let owner = set.as_ref().and_then(|set| set.owner.as_ref());
+            owner.is_none_or(|owner| owner.uid == observed.snapshot.target.uid)
+        });
         // The moves are judged by the survey, so they must see the very pods that the survey counted.
         let mut pods = match observed {
             Some(observed) => observed.snapshot.pods.to_vec(),
@@ -41,7 +46,7 @@ impl Reconcile<'_> {
 
         let plan = self.step.plan_surge(facts);
         for write in plan.writes {
-            is_fully_scheduled(write_pod(self.scope, write).await)?;
+            has_landed(write_pod(self.scope, write).await)?;
         }
         if let Some((snapshot, _)) = &facts.snapshot {
             self.create(plan.creates, &target, snapshot).await?;
@@ -153,7 +158,7 @@ impl Reconcile<'_> {
                 // the replacement already.
                 let answer = removal::may_evict(scope, drained).await;
                 if self.drainer(drain).note_budget(scope, drain, answer) {
-                    let has_joined = is_fully_scheduled(join(scope.context, Some(old), new).await)?;
+                    let has_joined = has_landed(join(scope.context, Some(old), new).await)?;
                     return Ok(has_joined && !facts.are_zones_binding());
                 }
             }
@@ -190,7 +195,7 @@ async fn join(context: &Context, leaving: Option<&Pod>, new: &Pod) -> Result {
 }
 
 /// Whether a write landed. If its pod has changed or gone instead, the watch will cause another reconcile.
-fn is_fully_scheduled(written: Result) -> Result<bool> {
+fn has_landed(written: Result) -> Result<bool> {
     match written {
         Err(Error::Conflict | Error::NotFound) => Ok(false),
         written => written.map(|()| true),

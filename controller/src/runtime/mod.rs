@@ -115,6 +115,11 @@ impl Queue {
         self.send(Signal::Changed(id.clone(), uid.map(String::from)));
     }
 
+    /// For a queue that has one entry for each namespace, wakes or adds that entry.
+    pub fn wake_for_namespace(&self, namespace: &str) {
+        self.changed(&Id::new("", namespace), Some(""));
+    }
+
     pub fn wake(&self, id: &Id) {
         self.send(Signal::Wake(id.clone()));
     }

@@ -2,6 +2,7 @@
 
 mod abandoned;
 mod adoption;
+mod descheduler;
 mod followers;
 mod fresh;
 mod hold;
@@ -60,7 +61,12 @@ impl Reconciler for Spreads {
             context.queues.wake_site(&request.id.namespace);
         }
         if context.policy_writes.available_permits() == 0
-            && state.can_wait(context, &spread, request)
+            && let Some(layout) = spread.in_force()
+            && state.progress.gives_way(
+                &spread,
+                || context.view(&spread.id.namespace, layout),
+                request,
+            )
         {
             return Ok(());
         }
@@ -81,7 +87,8 @@ impl Reconciler for Spreads {
     fn forget(&self, id: &Id) {
         self.0.findings.lock().remove(id);
         self.0.departed.lock().remove(id);
-        self.0.queues.own_costs.changed(&Id::new("", &id.namespace), Some(""));
+        self.0.evicted.lock().remove(id);
+        self.0.queues.own_costs.wake_for_namespace(&id.namespace);
         self.0.queues.wake_roles(&id.namespace);
         self.0.queues.wake_site(&id.namespace);
     }

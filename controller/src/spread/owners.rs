@@ -38,15 +38,15 @@ impl Owners {
         if short.is_empty() {
             return;
         }
-        match refusal(scope.context.cluster(), view, &short).await {
+        match present_refusal(scope, view, &short).await {
             Ok(found) => self.shortage.note_events(target, found),
             Err(error) => {
                 tracing::warn!(spread = %scope.id, %error, "cannot read why pods are missing")
             }
         }
         if self.shortage.needs_dry_runs(scope.layout, view) {
-            match blame(scope).await {
-                Ok(refused) => self.refused = refused,
+            match dry_runs(scope).await {
+                Ok(answers) => self.refused = trial::blame(answers),
                 Err(error) => {
                     tracing::warn!(spread = %scope.id, %error, "cannot tell which subsets are refused")
                 }
@@ -108,9 +108,8 @@ async fn nudge(scope: &Scope<'_>, kind: &Kind, owner: &Workload) {
     }
 }
 
-/// Finds the subsets whose pods are refused. It creates a pod in each open subset and one in no subset,
-/// as dry runs.
-async fn blame(scope: &Scope<'_>) -> Result<BTreeMap<usize, String>> {
+/// Creates a pod in each open subset and one in no subset, as dry runs, and returns the answers.
+async fn dry_runs(scope: &Scope<'_>) -> Result<Vec<(Option<usize>, Result<(), String>)>> {
     let (spread, layout, cluster) = (scope.spread, scope.layout, scope.context.cluster());
     let target = cluster.manifest(&spread.id.namespace, &layout.target).await?.unwrap_or_default();
     let closures = openings::closures(layout, &spread.status);
@@ -126,7 +125,21 @@ async fn blame(scope: &Scope<'_>) -> Result<BTreeMap<usize, String>> {
         };
         answers.push((place, answer));
     }
-    Ok(trial::blame(answers))
+    Ok(answers)
+}
+
+/// The refusal that the owners report. If that is out of date, the API server is asked instead.
+async fn present_refusal(
+    scope: &Scope<'_>,
+    view: &TargetView,
+    short: &[(Target, &Workload)],
+) -> Result<Option<Verdict<SpreadReason>>> {
+    let reported = refusal(scope.context.cluster(), view, short).await?;
+    if !reported.as_ref().is_some_and(refusal::predates_spread) {
+        return Ok(reported);
+    }
+    let words = dry_runs(scope).await?.into_iter().find_map(|(_, answer)| answer.err());
+    Ok(words.map(|words| refusal::of(&scope.layout.target, &words)))
 }
 
 async fn refusal(

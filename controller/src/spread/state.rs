@@ -3,24 +3,25 @@
 use std::{
     collections::BTreeSet,
     sync::{Arc, atomic::Ordering},
-    time::Duration,
 };
 
 use futures::TryFutureExt;
 use spread_core::{
     api::WorkloadSpreadStatus,
-    clock::{Clock, Steady},
+    clock::Clock,
     ledger::{Expired, Expiry},
-    objects::{Nodes, Pod},
+    objects::Nodes,
     placement::{Revision, TargetView},
     reconcile::{self, CheckedTarget, Idle, Memory, Observed, Plan, Progress, Pruning, Standing},
     spread::{Origin, Spread, stable_hash},
+    status::descheduler::Evictions,
     timers::RECOUNT_PAUSES,
 };
 use spread_shared::cluster::{Error, Result};
 
 use super::{
     adoption::Adoption,
+    descheduler,
     owners::Owners,
     pods::Writer,
     scope::{Scope, standing},
@@ -32,23 +33,20 @@ use crate::{
     gauges::Reading,
 };
 
-const LONGEST_GIVING_WAY: Duration = Duration::from_secs(30);
-
 #[derive(Default)]
 pub struct State {
     /// The summary that other reconcilers were last woken for.
     pub summary: Option<Summary>,
     pub expiry: Expiry,
-    /// The generation whose recount is giving way.
-    giving_way: Steady<i64>,
+    pub progress: Progress,
     memory: Memory,
-    progress: Progress,
     pruning: Pruning,
     // The remaining fields remember what has been read, and which writes have failed.
     target: TargetCache,
     adoption: Adoption,
     volumes: Volumes,
     owners: Owners,
+    evictions: Evictions,
     writer: Writer,
 }
 
@@ -70,22 +68,6 @@ impl Summary {
 }
 
 impl State {
-    /// Whether the recount of a spread that its policy has just edited gives way to that policy's other
-    /// writes. A pause or a closure takes effect with those, and the status only reports it.
-    pub fn can_wait(&mut self, context: &Context, spread: &Spread, clock: &impl Clock) -> bool {
-        let is_edited = spread.status.observed_generation.is_some() && !spread.is_counted();
-        let Some(layout) = spread.in_force().filter(|one| is_edited && one.origin.is_some()) else {
-            return false;
-        };
-        let can_wait =
-            !context.view(&spread.id.namespace, layout).pods().any(Pod::is_unschedulable)
-                && !self.giving_way.has_lasted(spread.generation, LONGEST_GIVING_WAY, clock);
-        if can_wait {
-            clock.requeue_in(RECOUNT_PAUSES.1);
-        }
-        can_wait
-    }
-
     pub async fn recount(&mut self, scope: &Scope<'_>) -> Result {
         let Scope { context, request, layout, .. } = *scope;
         let target = self.target.check(scope).await?;
@@ -95,6 +77,8 @@ impl State {
         let expired = self.find_expired(scope, &view).await?;
         self.volumes.refresh(scope, &view, &target.template, target.declared).await;
         self.owners.check(scope, &view).await;
+        let has_futile_evictions =
+            descheduler::evicts_in_vain(scope, &view, &mut self.evictions).await;
         if !expired.creating.is_empty() {
             self.owners.shortage.note_expiry(&layout.target);
         }
@@ -129,6 +113,7 @@ impl State {
                 obstacle: obstacle.as_ref(),
                 refusal: self.owners.shortage.refusal.as_ref(),
                 refused: &self.owners.refused,
+                has_futile_evictions,
                 lessons: &context.lessons.read(),
                 node_wait: context.node_wait(),
             };
@@ -158,6 +143,9 @@ impl State {
         self.writer.mark(scope, plan.marks).await;
         self.owners.retry_refused(scope, &view).await;
         self.owners.nudge(scope, &view).await;
+        if context.first_pods(&spread, &view).is_some() {
+            context.queues.first_pods.changed(&spread.id, Some(""));
+        }
         Ok(())
     }
 

@@ -37,7 +37,7 @@ struct Known {
     pod: UnplacedPod,
     claims: Vec<Claim>,
     /// The scheduler's message on the pod when the claims were read.
-    unschedulable: Option<String>,
+    unschedulable: Option<Box<str>>,
     read: Instant,
     barriers: Barriers,
     /// The store's count of changes to nodes when the barriers were found.

@@ -1,10 +1,11 @@
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceConversion, CustomResourceDefinition, CustomResourceDefinitionVersion,
+    CustomResourceConversion, CustomResourceDefinition, CustomResourceDefinitionVersion, JSON,
     JSONSchemaProps, JSONSchemaPropsOrArray,
 };
 use kube_core::CustomResourceExt;
+use serde_json::json;
 
-use super::WorkloadSpread;
+use super::{UNOBSERVED, WorkloadSpread};
 
 /// The CRD. Both versions share one schema, so no read depends on a conversion webhook.
 pub fn crd() -> CustomResourceDefinition {
@@ -24,8 +25,21 @@ pub fn crd() -> CustomResourceDefinition {
 pub(crate) fn crd_of<K: CustomResourceExt>() -> CustomResourceDefinition {
     let mut crd = K::crd();
     let schemas = crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut());
-    schemas.filter_map(|schema| schema.open_api_v3_schema.as_mut()).for_each(drop_null_variants);
+    for schema in schemas.filter_map(|schema| schema.open_api_v3_schema.as_mut()) {
+        drop_null_variants(schema);
+        default_to_unobserved(schema);
+    }
     crd
+}
+
+/// Helm and Flux take an object without an `observedGeneration` for ready. With this default they wait
+/// until the controller has looked at it.
+fn default_to_unobserved(schema: &mut JSONSchemaProps) -> Option<()> {
+    let status = schema.properties.as_mut()?.get_mut("status")?;
+    status.default = Some(JSON(json!({"observedGeneration": UNOBSERVED})));
+    status.properties.as_mut()?.get_mut("observedGeneration")?.default =
+        Some(JSON(json!(UNOBSERVED)));
+    Some(())
 }
 
 fn drop_null_variants(schema: &mut JSONSchemaProps) {

@@ -35,6 +35,8 @@ pub const KEPT_OFF: &str = "workloadspread.io/kept-off-by";
 pub const AWAITED_CONTAINERS: &str = "workloadspread.io/awaited-containers";
 /// Pod label: groups the pods that `balanceAcross` counts together, if their owner has no selector.
 pub const BALANCED: &str = "workloadspread.io/balanced-with";
+/// Pod annotation: the pod was given a hard constraint, so that an autoscaler adds a node in the right zone.
+pub const BALANCE_REQUIRED: &str = "workloadspread.io/balance-required";
 /// Pod annotation: the pod beside which this pod must run, and whose tolerations it was given.
 pub const FOLLOWS: &str = "workloadspread.io/follows";
 /// Pod annotation, written by users: `true` or `false` overrules our judgement of whether the pod may
@@ -128,8 +130,8 @@ pub(crate) const DRAINED: &str = "workloadspread.io/drained-pods";
 
 // ConfigSyncs
 
-/// Followed by a ConfigSync's name, this is the key of two marks on a pod: a label with the pod's
-/// version of the configuration, and an annotation with its history.
+/// Followed by a ConfigSync's name, this is a pod's annotation with its version of the configuration
+/// and its history. Version 0.1.0 also wrote a label with this key.
 pub(crate) const CONFIG_PREFIX: &str = "config.workloadspread.io/";
 /// Followed by a ConfigSync's name, this is an annotation of a pod template: when the ConfigSync last
 /// asked for a restart.
@@ -149,7 +151,7 @@ pub struct Matched {
     pub subset: String,
     /// The key of the pod's creating record.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub uid: Option<String>,
+    pub uid: Option<Box<str>>,
 }
 
 impl Matched {

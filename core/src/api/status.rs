@@ -8,13 +8,16 @@ use serde_with::skip_serializing_none;
 
 use crate::condition::{Reason, Verdict, reasons};
 
+/// The `observedGeneration` that our CRDs give an object until the controller writes one.
+pub const UNOBSERVED: i64 = -1;
+
 /// How many pods each subset has, which pods are being created or deleted, and whether the spread
 /// works.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct WorkloadSpreadStatus {
-    /// The latest generation whose pods the controller has adopted and counted.
+    /// The latest generation whose pods the controller has adopted and counted, or whose spec it has found invalid.
     pub observed_generation: Option<i64>,
     /// The pods of all revisions together.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -163,7 +166,7 @@ impl SubsetStatus {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct SubsetCondition {
-    /// Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, Blocked or Rerouting.
+    /// Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, BalanceRequired, Blocked or Rerouting.
     #[serde(rename = "type")]
     pub type_: String,
     /// True or False.
@@ -199,6 +202,8 @@ impl SubsetCondition {
     pub const NODES_MATCHED: &str = "NodesMatched";
     /// False on a revision's last entry if the revision's unplaced pods find no node either.
     pub(crate) const OVERFLOW: &str = "Overflow";
+    /// True on a revision's entry while its new pods get a hard constraint under `balanceAcross`.
+    pub const BALANCE_REQUIRED: &str = "BalanceRequired";
 
     pub fn new<R: Reason>(verdict: Verdict<R>, since: Timestamp) -> Self {
         Self {
@@ -237,16 +242,17 @@ reasons! {
     pub enum SchedulableReason for SubsetCondition::SCHEDULABLE {
         /// The subset is open.
         Sufficient,
-        /// The subset is closed, because a pod found no node in it. The message quotes the scheduler.
+        /// The subset is closed, because a pod found no node in it. The message quotes the scheduler. Give
+        /// the subset nodes. A probe then reopens it.
         PodUnschedulable,
-        /// The subset is closed, because the API server refuses its pods and takes those of other
-        /// subsets. The message quotes the refusal.
+        /// The subset is closed, because the API server refuses its pods and takes those of other subsets.
+        /// The message quotes the refusal. Correct the subset's patch, which also reopens it.
         PodsRefused,
         /// The subset started closed, because none of its nodes would take a pod of the workload when
         /// a SpreadPolicy first covered that workload. A probe can still reopen it.
         NoNodeFits,
-        /// The subset is closed, because it has no usable node, and a pod of another workload of the
-        /// same SpreadPolicy waited for one in vain. The message names that workload.
+        /// The subset is closed, because it has no usable node, and a pod of another workload of the same
+        /// SpreadPolicy waited for one in vain. The message names that workload. Give the subset nodes.
         LearnedFromPolicy,
     }
 }
@@ -292,8 +298,24 @@ reasons! {
 reasons! {
     /// Why starting a revision's pods in no subset does not help.
     pub enum OverflowReason for SubsetCondition::OVERFLOW {
-        /// The revision's unplaced pods find no node either. The message quotes the scheduler.
+        /// The revision's unplaced pods find no node either. The message quotes the scheduler. Add nodes,
+        /// or make the pod smaller.
         PodUnschedulable,
+    }
+}
+
+reasons! {
+    /// Why a revision's new pods do or do not get a hard constraint under `balanceAcross`.
+    pub enum BalanceRequiredReason for SubsetCondition::BALANCE_REQUIRED {
+        /// The subset has no node. Its pending pods have a hard constraint for one wait, so that the
+        /// cluster autoscaler adds nodes in every zone.
+        NoNodes,
+        /// The subset's nodes are full. Its pending pods have a hard constraint for a third of the wait,
+        /// which is 60 s by default, so that the cluster autoscaler adds nodes in the emptier zones.
+        NodesFull,
+        /// The pods that still wait have only the soft rules again, because a node has room for one of
+        /// them or the time is up.
+        Relaxed,
     }
 }
 

@@ -20,7 +20,7 @@ pub type Parameters = BTreeMap<String, String>;
 /// One version of a ConfigSync's configuration.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
-    /// The key of the pods' label and annotation.
+    /// The key of the pods' annotation.
     pub mark: String,
     pub version: String,
     /// The parameters that are pushed, which are all but the restart keys.
@@ -108,17 +108,22 @@ impl Config {
     }
 
     pub fn is_current(&self, pod: &Endpoint) -> bool {
-        self.known_version(pod) == Some(&self.version)
+        self.known_version(pod).as_ref() == Some(&self.version)
     }
 
     /// The versions whose snapshots a later push to this pod needs.
     pub fn referred_to(&self, pod: &Endpoint) -> Vec<String> {
-        pod.labels
-            .get(&self.mark)
-            .map(String::from)
-            .into_iter()
-            .chain(self.history(pod).tried)
-            .collect()
+        self.taken_version(pod).into_iter().chain(self.history(pod).tried).collect()
+    }
+
+    /// The version of the pod's last call, if that call succeeded.
+    fn taken_version(&self, pod: &Endpoint) -> Option<String> {
+        let History { sent, tried, .. } = self.history(pod);
+        match sent.split_once('-') {
+            Some((version, _)) => tried.is_empty().then(|| version.into()),
+            // The first format had the version only in a label.
+            None => pod.labels.get(&self.mark).map(String::from),
+        }
     }
 
     /// The restart keys that have changed since the pod's containers started.
@@ -165,11 +170,11 @@ impl Config {
 
     /// The version that the pod surely has. It is unknown once the hook has changed, or a container
     /// has restarted and may have lost what it was told.
-    pub(super) fn known_version<'a>(&self, pod: &'a Endpoint) -> Option<&'a str> {
+    pub(super) fn known_version(&self, pod: &Endpoint) -> Option<String> {
         let History { restarts, sent, .. } = self.history(pod);
         let is_same_run = pod.annotations.contains_key(&self.mark) && restarts == pod.all_restarts;
         let is_same_hook = sent.split_once('-').is_none_or(|(_, hook)| hook == self.hook);
-        if is_same_run && is_same_hook { pod.labels.get(&self.mark) } else { None }
+        if is_same_run && is_same_hook { self.taken_version(pod) } else { None }
     }
 
     /// The hashes of the restart keys that the pod's containers started with. A key that was not

@@ -6,8 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Parameters;
 
-/// The annotation that a ConfigSync keeps on a pod. The label of the same name says which version
-/// the pod has, and this annotation says what else may be in effect there.
+/// The annotation that a ConfigSync keeps on a pod. The pod has the version in `sent` if `tried` is empty.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct History {

@@ -17,7 +17,7 @@ const MAX_LINGERING: usize = 16;
 pub struct Push {
     /// The parameters that differ from the pod's own version, with `null` for each removed one.
     pub changes: Value,
-    /// The patch for the pod before the call, which clears its label. It has no precondition.
+    /// The patch for the pod before the call, which notes the version as tried. It has no precondition.
     pub before: Value,
     /// The patch for the pod once the call has succeeded. It has no precondition.
     pub after: Value,
@@ -56,7 +56,7 @@ impl Config {
     ) -> Push {
         let known = self.history(pod);
         let mut tried = self.referred_to(pod);
-        let had = self.known_version(pod).and_then(|version| snapshots.get(version));
+        let had = self.known_version(pod).and_then(|version| snapshots.get(&version));
         let differs = |key, value| had.is_none_or(|had| had.get(key) != Some(value));
         let set = self.parameters.iter().filter(|(key, value)| differs(*key, *value));
         let earlier = tried.iter().filter_map(|version| snapshots.get(version));
@@ -98,9 +98,11 @@ impl Config {
             lingering,
         };
         let before = self.patch(None, &History { tried, ..after.clone() });
-        Push { changes, before, after: self.patch(Some(&self.version), &after) }
+        Push { changes, before, after: self.patch(None, &after) }
     }
 
+    /// We set no label, because a network plugin such as Cilium gives a pod a new identity whenever its
+    /// labels change. The `label` that an earlier release set stays until the pod's next call.
     fn patch(&self, label: Option<&str>, history: &History) -> Value {
         json!({"metadata": {"labels": {&self.mark: label}, "annotations": {&self.mark: json!(history).to_string()}}})
     }
@@ -138,6 +140,7 @@ mod tests {
                 Parameters::from_iter(text("annotations")),
             );
             assert_eq!(config.is_current(&self.pod), succeeds);
+            assert!(self.pod.labels.to_map().is_empty());
             push.changes
         }
     }

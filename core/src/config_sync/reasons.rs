@@ -24,15 +24,16 @@ reasons! {
         /// Pods turned unready after they were sent a change, so the change has halted. Revert it, or
         /// mend the pods that the message names.
         PodsTurnedUnready,
-        /// A call to a pod has failed, and is being retried. `status.failures` has the step and the
-        /// pod's answer.
+        /// A call to a pod has failed, and is being retried. `status.failures` has the step and the pod's
+        /// answer. Revert the change, or mend the hook.
         HookFailed,
         /// A pod needs a restart, and its owner does not replace it. The message says why. Delete the
         /// pod, or let its owner's rollout go on.
         CannotRestart,
-        /// Pods mount the proven copy, and it cannot be written. The message says why.
+        /// Pods mount the proven copy, and it cannot be written. The message says why. Mend that.
         CopyFailed,
-        /// The ConfigMap that `spec.configMap` names does not exist. The pods keep what they have.
+        /// The ConfigMap that `spec.configMap` names does not exist. The pods keep what they have. Create
+        /// it, or correct the name.
         ConfigMapNotFound,
         /// The file that `spec.file` names is missing or cannot be read, so no pod is called. The
         /// message names the line to correct.

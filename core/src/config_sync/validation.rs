@@ -25,7 +25,7 @@ impl Extension for ConfigSync {
                 wrong.add("spec.selector", "is empty, and would select every pod; name a label")
             }
             Ok(selector) if selector.to_string().contains(marks::CONFIG_PREFIX) => {
-                wrong.add("spec.selector", "must not name a version label, which each call clears")
+                wrong.add("spec.selector", "must not name a version label, which no pod gets")
             }
             Ok(_) => {}
             Err(error) => wrong.add("spec.selector", error.0),

@@ -17,6 +17,7 @@ mod generated;
 mod limits;
 mod notices;
 mod overrides;
+mod platforms;
 mod policy;
 mod prerequisite;
 mod reasons;
@@ -38,7 +39,7 @@ pub use self::{
     notices::{Announced, Notice, short_runs_warning},
     policy::{Fleet, FleetPolicy, PolicyVersion, StoredPolicy},
     prerequisite::Prerequisite,
-    reasons::{NoticeReason, PolicyReason, SkipReason, WriteReason},
+    reasons::{NoticeReason, PolicyReason, SkipReason, WorkloadsReason, WriteReason},
     rebalancers::{RebalancerChange, rebalancer_changes},
     site::{Change, Outcome, Plan, Ruling, Site},
     status::{Observed, Report, step},

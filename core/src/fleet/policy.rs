@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Candidate, Mode, Prerequisite, SelectedKind, SpreadPolicy, SpreadPolicySpec,
+    Candidate, Mode, Prerequisite, SelectedKind, SpreadPolicy, SpreadPolicySpec, platforms,
     validation::any_target,
 };
 use crate::{
@@ -149,8 +149,10 @@ impl FleetPolicy {
         self.spec.mode != Some(Mode::Audit)
     }
 
+    /// A selector that is empty, or that only excludes namespaces, does not mean a platform's own.
     pub fn selects_namespace(&self, labels: &Labels) -> bool {
         self.namespaces.matches(labels)
+            && !(platforms::owns(labels) && self.namespaces.matches(&Labels::new()))
     }
 
     /// The selector of namespaces, as a request takes it.

@@ -215,7 +215,7 @@ impl<'a> Site<'a> {
         }
         let mut template = workload.template().clone();
         if let Some(across) = layout.balance.as_ref().filter(|across| across.is_hard()) {
-            balance::constrain(&mut template, across, &Default::default(), 0);
+            balance::constrain(&mut template, across, &Default::default(), 0, false);
         }
         let pod = UnplacedPod::new(&template).with_runtime_classes(self.runtime_classes.to_vec());
         let present = existing.and_then(Spread::in_force).map(|present| &**present);

@@ -8,12 +8,12 @@ use std::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::{
-    Finding, FleetPolicy, PolicyReason, Problem, SpreadPolicyStatus, Tally,
+    Finding, FleetPolicy, PolicyReason, Problem, SpreadPolicyStatus, Tally, WorkloadsReason,
     tally::{Covered, MAX_PROBLEMS, Topic},
 };
 use crate::{
     api::to_i32,
-    condition::{Reason, Unreached, Verdict, is_unready},
+    condition::{READY, Reason, Unreached, Verdict, is_unready},
     objects::{Id, Namespace},
     spread::{Spread, generated_name},
     status::SpreadReason,
@@ -40,6 +40,7 @@ pub struct Observed<'a> {
 pub struct Report {
     pub status: SpreadPolicyStatus,
     pub ready: Verdict<PolicyReason>,
+    pub workloads: Verdict<WorkloadsReason>,
 }
 
 /// The status to write, or `None` while it would say less than the stored status does.
@@ -65,7 +66,8 @@ pub fn step(observed: Observed<'_>) -> Option<Report> {
     }
     sum.notices.sort_by_key(|(topic, _)| *topic);
     let status = sum.status(policy);
-    let own = sum.ready(policy, &status);
+    let workloads = sum.workloads(&status);
+    let own = sum.ready(policy, &status, &workloads);
     let ready = if let Some(outage) = outage
         && policy.is_enforced()
     {
@@ -81,7 +83,11 @@ pub fn step(observed: Observed<'_>) -> Option<Report> {
     let reported = previous
         .filter(|status| status.observed_generation == Some(policy.generation))
         .and_then(|status| status.conditions.first());
-    (sum.unjudged == 0 || is_news(ready.reason, reported)).then_some(Report { status, ready })
+    (sum.unjudged == 0 || is_news(ready.reason, reported)).then_some(Report {
+        status,
+        ready,
+        workloads,
+    })
 }
 
 /// Whether to report a reason although some namespaces have no tally yet, as happens when a
@@ -108,6 +114,8 @@ struct Sum<'a> {
     unjudged: usize,
     /// The spreads and Rebalancers that cannot be written.
     unwritten: Vec<Problem>,
+    /// How many of those are spreads.
+    unwritten_spreads: i32,
     /// The first spreads that are not `Ready`.
     unready_spreads: Vec<Problem>,
     unready_rebalancers: Vec<&'a Problem>,
@@ -144,19 +152,19 @@ impl<'a> Sum<'a> {
                     && policy.has_marked(spread)
             };
             if let Some(spread) = spread.filter(is_kept) {
-                let unready = spread.status.conditions.iter().find(|condition| {
+                let ready = spread.status.conditions.iter().find(|condition| {
                     condition.observed_generation == Some(spread.generation)
-                        && is_unready(condition)
+                        && condition.type_ == READY
                 });
-                match unready {
+                match ready {
                     // Either the spread's reconciler has yet to see a new workload, or this tally has
                     // yet to see that the workload is gone.
-                    Some(unready)
-                        if SpreadReason::of(unready) == Some(SpreadReason::TargetNotFound) =>
+                    Some(ready)
+                        if SpreadReason::of(ready) == Some(SpreadReason::TargetNotFound) =>
                     {
                         self.counts.updating += 1
                     }
-                    Some(Condition { reason, message, .. }) => {
+                    Some(ready @ Condition { reason, message, .. }) if is_unready(ready) => {
                         self.counts.covered += 1;
                         self.counts.not_ready += 1;
                         if self.unready_spreads.len() < MAX_PROBLEMS {
@@ -164,11 +172,12 @@ impl<'a> Sum<'a> {
                                 .push(Problem::new(namespace, target, reason, message));
                         }
                     }
-                    None if spread.is_counted() => self.counts.covered += 1,
-                    None => self.counts.updating += 1,
+                    _ if spread.is_counted() => self.counts.covered += 1,
+                    _ => self.counts.updating += 1,
                 }
             } else {
                 self.counts.updating += 1;
+                self.unwritten_spreads += i32::from(failure.is_some());
                 self.unwritten
                     .extend(failure.as_ref().map(|why| Problem::of(namespace, target, why)));
             }
@@ -191,23 +200,36 @@ impl<'a> Sum<'a> {
         }
     }
 
-    /// What the policy's own spreads and Rebalancers say about `Ready`.
-    fn ready(&self, policy: &FleetPolicy, status: &SpreadPolicyStatus) -> Verdict<PolicyReason> {
-        let SpreadPolicyStatus { workloads, covered, not_ready, updating, skipped, .. } = *status;
-        let (unwritten, unjudged) = (self.unwritten.len(), self.unjudged);
-        let unready_rebalancers = self.unready_rebalancers.len();
-        let example = |problem: Option<&Problem>| {
-            problem.map_or_else(
-                String::new,
-                |Problem { namespace, kind, name, message, .. }| {
-                    format!("such as {kind} {namespace}/{name}: {message}")
-                },
-            )
-        };
+    fn workloads(&self, status: &SpreadPolicyStatus) -> Verdict<WorkloadsReason> {
+        let (unwritten, not_ready) = (self.unwritten.len(), status.not_ready);
+        let (unready_rebalancers, first) =
+            (self.unready_rebalancers.len(), example(status.problems.first()));
+        if unwritten > 0 {
+            let why = format!("{unwritten} spread(s) or Rebalancer(s) cannot be written, {first}");
+            Verdict::no(WorkloadsReason::SpreadsNotWritten, why)
+        } else if not_ready > 0 {
+            let why = format!("{not_ready} spread(s) are not Ready, {first}");
+            Verdict::no(WorkloadsReason::SpreadsNotReady, why)
+        } else if unready_rebalancers > 0 {
+            let why = format!("{unready_rebalancers} Rebalancer(s) are not Ready, {first}");
+            Verdict::no(WorkloadsReason::RebalancersNotReady, why)
+        } else {
+            Verdict::yes(WorkloadsReason::NoFailures, "")
+        }
+    }
+
+    /// Whether the policy has taken effect. The trouble of some workloads is only noted in the message.
+    fn ready(
+        &self,
+        policy: &FleetPolicy,
+        status: &SpreadPolicyStatus,
+        trouble: &Verdict<WorkloadsReason>,
+    ) -> Verdict<PolicyReason> {
+        let SpreadPolicyStatus { workloads, covered, skipped, .. } = *status;
+        let (updating, unjudged) = (status.updating - self.unwritten_spreads, self.unjudged);
         let first_about = |wanted: Topic| {
             self.notices.iter().find(|(topic, _)| *topic == wanted).map(|(_, problem)| problem)
         };
-        let first = example(status.problems.first());
         let mut share = format!("{covered} of {workloads} workload(s)");
         if skipped > 0 {
             share += &format!("; {skipped} skipped, as status.problems says");
@@ -220,19 +242,15 @@ impl<'a> Sum<'a> {
         } else if workloads == 0 {
             share += ", since spec.workloads matches nothing in its namespaces";
         }
-        if unwritten > 0 {
-            let why = format!("{unwritten} spread(s) or Rebalancer(s) cannot be written, {first}");
-            Verdict::no(PolicyReason::SpreadsNotWritten, why)
-        } else if not_ready > 0 {
-            let why = format!("{not_ready} spread(s) are not Ready, {first}");
-            Verdict::no(PolicyReason::SpreadsNotReady, why)
-        } else if unready_rebalancers > 0 {
-            let why = format!("{unready_rebalancers} Rebalancer(s) are not Ready, {first}");
-            Verdict::no(PolicyReason::RebalancersNotReady, why)
-        } else if unjudged > 0 || updating > 0 {
+        if !trouble.holds {
+            share += &format!(". {}", trouble.message);
+        }
+        if unjudged > 0 || updating > 0 {
             let why =
                 format!("{unjudged} namespace(s) and {updating} workload(s) are yet to be reached");
             Verdict::no(PolicyReason::Progressing, why)
+        } else if covered == 0 && self.unwritten_spreads > 0 {
+            Verdict::no(PolicyReason::SpreadsNotWritten, &trouble.message)
         } else if !policy.is_enforced() {
             Verdict::yes(PolicyReason::Auditing, format!("Enforce would cover {share}"))
         } else if covered == 0 && skipped > 0 {
@@ -245,4 +263,10 @@ impl<'a> Sum<'a> {
             Verdict::yes(PolicyReason::Enforcing, format!("It covers {share}"))
         }
     }
+}
+
+fn example(problem: Option<&Problem>) -> String {
+    problem.map_or_else(String::new, |Problem { namespace, kind, name, message, .. }| {
+        format!("such as {kind} {namespace}/{name}: {message}")
+    })
 }

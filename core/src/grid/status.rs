@@ -22,15 +22,18 @@ reasons! {
         /// label a node, or delete the grid.
         NoUnits,
         /// A unit waits for other pods, a disruption budget or its nodes, or has made no progress for
-        /// `controller.nodeWaitSeconds`. The message names the unit and what it waits for.
+        /// `controller.nodeWaitSeconds`. The message names the unit and what it waits for. Mend that, or
+        /// revert the change.
         UnitBlocked,
         /// A unit cannot be made as declared: an object of its name is not the grid's, a write was
         /// refused, its claims cannot grow, or its pods need an object that does not exist. The
         /// message names the unit and what to correct.
         UnitFailed,
-        /// A step of the hook keeps failing. The message names the pod and the step.
+        /// A step of the hook keeps failing. The message names the pod and the step. Mend the step or the
+        /// pod.
         HookFailed,
-        /// The drain has outlasted the hook's timeout. The pod is kept, and the hook is called again.
+        /// The drain has outlasted the hook's timeout. The pod is kept, and the hook is called again. Raise
+        /// the hook's `timeoutSeconds`.
         DrainTimedOut,
     }
 }

@@ -29,13 +29,18 @@ impl HookContext<'_> {
         match name {
             "member" => self.member(self.pod),
             "peers" => self.peers.iter().map(|peer| self.member(peer)).collect(),
-            _ => self.of_pod(self.pod, name, "pod.name, pod.ip, pod.fqdn, unit, member or peers"),
+            _ => self.of_pod(
+                self.pod,
+                name,
+                "pod.name, pod.ip, pod.fqdn, pod.owner, unit, member or peers",
+            ),
         }
     }
 
     pub fn member(&self, pod: &Endpoint) -> Result<Value, String> {
         let template = self.hook.member.as_deref().unwrap_or("${pod.name}");
-        let variables = |name: &str| self.of_pod(pod, name, "pod.name, pod.ip, pod.fqdn, or unit");
+        let variables =
+            |name: &str| self.of_pod(pod, name, "pod.name, pod.ip, pod.fqdn, pod.owner, or unit");
         render(template, Syntax::Text, &variables).map(Value::String)
     }
 
@@ -45,6 +50,7 @@ impl HookContext<'_> {
             "pod.name" => Some(pod.id.name.clone()),
             "pod.ip" => pod.ip.map(|ip| ip.to_string()),
             "pod.fqdn" => pod.fqdn(self.cluster_domain),
+            "pod.owner" => Some(pod.owner.as_ref().map_or("", |owner| &owner.target.name).into()),
             "unit" => Some(self.unit.into()),
             _ => {
                 return Err(format!("${{{name}}} is no variable; use {known}"));

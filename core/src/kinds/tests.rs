@@ -57,7 +57,7 @@ fn a_hook_can_name_no_host_and_only_known_variables() {
             (
                 "spec.drain.steps",
                 step(json!({"path": "/${version}"})),
-                "${version} is no variable; use pod.name, pod.ip, pod.fqdn, unit, member or peers",
+                "${version} is no variable; use pod.name, pod.ip, pod.fqdn, pod.owner, unit, member or peers",
             ),
             (
                 "spec.drain.undo",
@@ -108,7 +108,6 @@ fn a_rebalancer_has_one_mode_and_keeps_it() {
                 "exactly one of workloadSpread and handover",
             ),
             ("spec", json!({"handover": {"from": side, "to": side}}), "must be another workload"),
-            ("spec.workloadSpread", json!("other"), "cannot change"),
             ("spec.minReadySeconds", json!(-1), "must not be negative"),
             ("spec.paused", json!("yes"), "spec.paused: invalid type"),
         ],

@@ -39,6 +39,8 @@ pub struct Pod {
     pub companions: Box<[Companions]>,
     /// See [`marks::FOLLOWS`].
     pub has_followed: bool,
+    /// See [`marks::BALANCE_REQUIRED`].
+    pub requires_balance: bool,
     pub matched: Option<Matched>,
     /// See [`marks::ADOPTED`].
     pub is_adopted: bool,
@@ -73,13 +75,15 @@ pub struct Pod {
     pub node: Option<String>,
     pub phase: Phase,
     pub terminating: bool,
+    /// Whether the API server has accepted an eviction of it.
+    pub is_evicted: bool,
     /// When its grace period ends, once it is terminating.
     pub gone_by: Option<Timestamp>,
     pub created: Timestamp,
     pub ready_since: Option<Timestamp>,
     pub restarts: u32,
     /// The scheduler's message, while it finds no node for the pod.
-    pub unschedulable: Option<String>,
+    pub unschedulable: Option<Box<str>>,
     /// Whether the scheduler has promised it a node, from which it is evicting other pods.
     pub nominated: bool,
 }
@@ -209,6 +213,7 @@ impl From<Wire<Spec, Status>> for Pod {
                 .map(|affinity| affinity.companions(&metadata.namespace))
                 .unwrap_or_default(),
             has_followed: metadata.annotation(marks::FOLLOWS).is_some(),
+            requires_balance: metadata.annotation(marks::BALANCE_REQUIRED).is_some(),
             matched: metadata.annotation(marks::MATCHED).and_then(Matched::parse),
             is_adopted: (metadata.annotation(marks::PLACEMENT))
                 .is_some_and(|why| why.starts_with(marks::ADOPTED)),
@@ -242,6 +247,9 @@ impl From<Wire<Spec, Status>> for Pod {
                 _ => Phase::Unknown,
             },
             terminating: metadata.deletion_timestamp.is_some(),
+            is_evicted: condition(&status.conditions, "DisruptionTarget", "True").is_some_and(
+                |condition| condition.reason.as_deref() == Some("EvictionByEvictionAPI"),
+            ),
             gone_by: metadata.deletion_timestamp,
             nominated: !status.nominated_node_name.is_empty(),
             created: metadata.creation_timestamp.unwrap_or_default(),
@@ -250,7 +258,7 @@ impl From<Wire<Spec, Status>> for Pod {
             restarts: restarts.and_then(|count| u32::try_from(count).ok()).unwrap_or(0),
             unschedulable: condition(&status.conditions, "PodScheduled", "False")
                 .filter(|condition| condition.reason.as_deref() == Some("Unschedulable"))
-                .map(|condition| condition.message.clone().unwrap_or_default()),
+                .map(|condition| condition.message.as_deref().unwrap_or_default().into()),
             uid: metadata.uid,
             labels: metadata.labels.unwrap_or_default().into(),
         }

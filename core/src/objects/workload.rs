@@ -1,5 +1,6 @@
 use std::ops::RangeInclusive;
 
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString};
 use kube_core::{Expression, Selector};
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
@@ -19,6 +20,7 @@ pub struct Workload {
     pub uid: String,
     pub version: Version,
     pub generation: i64,
+    pub created: Timestamp,
     pub owner: Option<Owner>,
     pub deleting: bool,
     /// The declared size: `replicas`, or the `parallelism` of a Job or of a CronJob's job template.
@@ -194,6 +196,7 @@ impl From<Wire<Lenient<Spec>, Lenient<Status>>> for Workload {
             id: metadata.id(),
             version: metadata.resource_version,
             generation: metadata.generation,
+            created: metadata.creation_timestamp.unwrap_or_default(),
             owner: metadata.owner(),
             deleting: metadata.deletion_timestamp.is_some(),
             size: size.into(),

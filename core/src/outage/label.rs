@@ -16,6 +16,9 @@ use crate::{
     spread::Spread,
 };
 
+/// How the webhook and the chart's admission policy begin the refusal of a pod that awaits its spread.
+pub const AWAITS_SPREAD: &str = "this pod awaits a WorkloadSpread";
+
 /// The API server evaluates the first admission policy once for each spread that no SpreadPolicy
 /// made, and the second once for each Role. A pod without the label may cost it this many
 /// evaluations, beside that of the last Role.

@@ -92,7 +92,7 @@ pub fn patch(spread: &Spread, layout: &Layout, pod: &Pod, subset: usize, reason:
     annotations.insert(marks::KEPT_OFF.into(), Value::Null);
     annotations.insert(marks::PLACEMENT.into(), json!(reason));
     // Keep the record's key, so that the recount can still match the pod with its creating record.
-    let uid = pod.matched.as_ref().and_then(|matched| matched.uid.clone());
+    let uid = pod.matched.as_ref().and_then(|matched| matched.uid.as_deref().map(String::from));
     inject::mark(&mut patch, &spread.id.name, layout, subset, uid);
     patch
 }

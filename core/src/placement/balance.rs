@@ -32,9 +32,10 @@ pub use self::domains::Domains;
 pub(crate) use self::domains::Shift;
 use super::{inject::append, ownership::labels_of};
 use crate::{
-    api::{BalanceAcross, marks},
+    api::{BalanceAcross, SubsetCondition, marks},
     json::{items, object_at},
     objects::Pod,
+    spread::{Layout, Spread},
 };
 
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
@@ -60,8 +61,14 @@ const ROUNDS: usize = 4;
 ///
 /// `selector` is the selector of the pod's owner, and the rules use it to find the pod's siblings.
 /// If it selects everything or does not match the pod, the pod gets a label with the value `group`,
-/// and the rules select by that label.
-pub fn constrain(pod: &mut Value, balance: &BalanceAcross, selector: &Selector, group: u64) {
+/// and the rules select by that label. With [`is_required`], the pod's subset must stay even.
+pub fn constrain(
+    pod: &mut Value,
+    balance: &BalanceAcross,
+    selector: &Selector,
+    group: u64,
+    is_required: bool,
+) {
     if has_own(pod, balance) {
         return;
     }
@@ -90,6 +97,14 @@ pub fn constrain(pod: &mut Value, balance: &BalanceAcross, selector: &Selector, 
     } else {
         terms.push(apart(key, WEIGHT));
     }
+    if is_required && !balance.is_hard() && !has_constraint(pod, key, "DoNotSchedule") {
+        // The zones of other pools count too, since those are the only ones known of an empty pool.
+        let mut hard = constraint(key, skew, "DoNotSchedule", &subset);
+        (hard["nodeAffinityPolicy"], hard["minDomains"]) = (json!("Ignore"), json!(2));
+        constraints.push(hard);
+        object_at(pod, &["metadata", "annotations"])
+            .insert(marks::BALANCE_REQUIRED.into(), json!("true"));
+    }
     if !has_constraint(pod, key, SOFT) {
         constraints.push(constraint(key, skew, SOFT, &subset));
     }
@@ -104,6 +119,19 @@ pub fn constrain(pod: &mut Value, balance: &BalanceAcross, selector: &Selector, 
     }
     append(pod, &["spec", "topologySpreadConstraints"], &constraints);
     append(pod, &["spec", "affinity", "podAntiAffinity", PREFERRED], &terms);
+}
+
+/// Whether a new pod of this subset gets a hard constraint, because its siblings wait for an autoscaler.
+pub fn is_required(spread: &Spread, layout: &Layout, subset: Option<&str>, pod: &Pod) -> bool {
+    let entries = spread.status.versioned_subset_statuses.get(layout.revision_of(pod));
+    let entry = entries.into_iter().flatten().find(|entry| Some(&*entry.name) == subset);
+    let required = entry.and_then(|entry| entry.condition(SubsetCondition::BALANCE_REQUIRED));
+    can_be_required(pod) && required.is_some_and(SubsetCondition::holds)
+}
+
+/// A volume decides its pod's zone, and a surge that of its replacement.
+pub(crate) fn can_be_required(pod: &Pod) -> bool {
+    !pod.has_claim && pod.replaces().is_none()
 }
 
 /// Whether a pod or a template already has a constraint with the key and the `whenUnsatisfiable`
@@ -305,7 +333,7 @@ mod tests {
         let mut pod =
             json!({"metadata": {"labels": labels}, "spec": {"topologySpreadConstraints": [own]}});
         for _ in 0..2 {
-            constrain(&mut pod, &zones(), &parse_selector("app=web,hash=1").unwrap(), 7);
+            constrain(&mut pod, &zones(), &parse_selector("app=web,hash=1").unwrap(), 7, false);
         }
         let revision = json!({"matchLabels": {"app": "web", "hash": "1"}});
         let subset = json!({"matchLabels": {"app": "web", "hash": "1", marks::SUBSET: "a"}});
@@ -331,7 +359,7 @@ mod tests {
                 for own in [own, json!([])] {
                     let mut pod = json!({"spec": {"topologySpreadConstraints": own}});
                     let balance = serde_json::from_value(balance.clone()).unwrap();
-                    constrain(&mut pod, &balance, &Selector::default(), 7);
+                    constrain(&mut pod, &balance, &Selector::default(), 7, false);
                     let all = items(&pod["spec"]["topologySpreadConstraints"]);
                     let sorts = all
                         .clone()
@@ -374,7 +402,7 @@ mod tests {
     #[test]
     fn without_a_selector_the_pods_get_a_label() {
         let mut pod = json!({});
-        constrain(&mut pod, &zones(), &Selector::default(), 7);
+        constrain(&mut pod, &zones(), &Selector::default(), 7, false);
         let selector = &pod["spec"]["topologySpreadConstraints"][0]["labelSelector"];
         assert_eq!(selector["matchLabels"], pod["metadata"]["labels"]);
         assert_eq!(pod["metadata"]["labels"][marks::BALANCED], "0000000000000007");

@@ -6,6 +6,7 @@ mod api;
 pub mod autoscaler;
 pub mod budget;
 pub mod evacuation;
+mod first_pods;
 pub mod handover;
 pub mod leftovers;
 mod pacing;
@@ -21,10 +22,11 @@ mod zones;
 
 pub use self::{
     api::*,
+    first_pods::{DEFAULT_FIRST_PODS_SECONDS, FirstPods},
     handover::Side,
     progress::*,
     reason::{Ready, RebalancerReason},
-    restore::{Mobility, Move, SpreadSnapshot, Terms},
+    restore::{Mandate, Mobility, Move, SpreadSnapshot, Terms},
     rivals::rival,
     step::{Cluster, Intent, Memory, Outcome, Step},
     zones::Zones,

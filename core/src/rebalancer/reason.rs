@@ -47,32 +47,35 @@ reasons! {
         NoUsableNode,
         /// Every subset is at its cap, so the pods that are out of place have nowhere to go. Raise a cap.
         NoRoom,
-        /// A disruption budget, or another webhook, refuses the eviction of the pod that would move
-        /// next. The message quotes the refusal.
+        /// A disruption budget, or another webhook, refuses the eviction of the pod that would move next.
+        /// The message quotes the refusal. Loosen the budget, or wait.
         DisruptionBudget,
         /// The last move did no good. The message says why, and when the next may start.
         BackingOff,
         /// There are pods to move, and nothing has progressed for `controller.nodeWaitSeconds` plus
-        /// `minReadySeconds`. The message says what the Rebalancer waits for.
+        /// `minReadySeconds`. The message says what the Rebalancer waits for. Mend that, or pause the
+        /// Rebalancer.
         Stalled,
-        /// A pod is wanted off its node, and no replacement is starting for it now. The message says
-        /// why the last one failed.
+        /// A pod is wanted off its node, and no replacement is starting for it now. The message says why
+        /// the last one failed. Mend that, or the eviction passes at the timeout.
         EvacuationFailed,
-        /// A step of the drain hook keeps failing. The message names the pod and the step.
+        /// A step of the drain hook keeps failing. The message names the pod and the step. Mend the step or
+        /// the pod, or pause the Rebalancer.
         HookFailed,
-        /// A drain has outlasted the hook's timeout. The pod is kept, and the hook is called again.
+        /// A drain has outlasted the hook's timeout. The pod is kept, and the hook is called again. Raise
+        /// the hook's `timeoutSeconds`.
         DrainTimedOut,
         /// The pods that are out of place may not be moved, or moves to another zone keep doing no good.
-        /// The message says why.
+        /// The message says why. Restart the workload to move them.
         PodsLeftAlone,
         /// The workload cannot have an extra pod. Change what the message names, or use the strategy
         /// `Evict` without `evacuate`.
         SurgeForbidden,
-        /// The subset that lacks pods contradicts the pod template, so no new node would help. The
-        /// message names both sides.
+        /// The subset that lacks pods contradicts the pod template, so no new node would help. The message
+        /// names both sides. Change one of them.
         SubsetCannotFit,
-        /// The webhook's configuration leaves this namespace out, so a replacement would not be
-        /// placed. The message names the setting.
+        /// The webhook's configuration leaves this namespace out, so a replacement would not be placed. The
+        /// message names the setting. Change the chart's `skipNamespaces`.
         NamespaceSkipped,
         /// The API server cannot call the webhook, so a replacement would not be placed. Check the
         /// webhook's pods, and the network between the API server and them.
@@ -80,14 +83,15 @@ reasons! {
         /// A controller or a HorizontalPodAutoscaler sets the size of the handover's `from`, and would
         /// undo each step. Remove it first.
         SourceManaged,
-        /// The WorkloadSpread does not exist, or is invalid.
+        /// The WorkloadSpread does not exist, or is invalid. Correct `workloadSpread`, or the spread.
         SpreadNotFound,
-        /// The spread's target, or a workload of the handover, does not exist.
+        /// The spread's target, or a workload of the handover, does not exist. Create it, or correct its
+        /// name. `Ready` is false only for a handover.
         TargetNotFound,
         /// Another Rebalancer is at work on the same workloads. Wait for it, or delete one of the two.
         DuplicateTarget,
-        /// The namespace's HorizontalPodAutoscalers cannot be listed. The message quotes the API
-        /// server's answer.
+        /// The namespace's HorizontalPodAutoscalers cannot be listed. The message quotes the API server's
+        /// answer. Check the controller's rights.
         ReconcileFailed,
     }
 }

@@ -80,11 +80,9 @@ impl Extension for Rebalancer {
     }
 
     fn check_update(&self, previous: &Self, wrong: &mut Violations) {
-        if (&self.spec.workload_spread, &self.spec.handover)
-            != (&previous.spec.workload_spread, &previous.spec.handover)
-        {
-            let message =
-                "workloadSpread and handover cannot change; create another Rebalancer instead";
+        // `workloadSpread` can change, so that a chart can rename its spread.
+        if self.spec.handover != previous.spec.handover {
+            let message = "handover cannot change; create another Rebalancer instead";
             wrong.add("spec", message);
         }
     }

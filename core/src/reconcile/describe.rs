@@ -16,7 +16,7 @@ use crate::{
         openings,
     },
     spread::Spread,
-    status::{BalanceReason, SpreadReason, conditions, evenness, health},
+    status::{BalanceReason, SpreadReason, conditions, descheduler, evenness, health},
 };
 
 /// What the step has found out so far.
@@ -60,15 +60,17 @@ pub(super) fn describe(
         Some(spec) => {
             let ready = conditions::ready(spec, obstacle, refusal, &scheduling);
             let (ready, balanced) = observed.reach.amend(ready, balanced, observed.target.declared);
+            let ready = descheduler::amend(ready, observed.has_futile_evictions);
             let verdicts = conditions::with_switches(layout, ready, balanced);
             events.extend(memory.announce(&verdicts.0));
             verdicts
         }
-        // A spread is often applied before its target, so a missing target raises no event.
+        // A spread is often applied before its target, and Helm and Flux wait for whatever is not
+        // `Ready`. So a missing target is no failure, and raises no event.
         None => {
             let why = format!("{} does not exist; create it, or correct targetRef", layout.target);
             (
-                Verdict::no(SpreadReason::TargetNotFound, &why),
+                Verdict::yes(SpreadReason::TargetNotFound, &why),
                 Verdict::no(BalanceReason::TargetNotFound, why),
             )
         }
@@ -97,6 +99,11 @@ pub fn idle(
     now: Timestamp,
 ) -> (Memory, WorkloadSpreadStatus, Option<Event>) {
     let (mut memory, mut status) = (memory.clone(), spread.status.pruned());
+    // Admission trusts the ledger of an observed generation. Only an invalid spec can never come into
+    // force without another generation.
+    if matches!(why, Idle::InvalidSpec(_)) {
+        status.observed_generation = Some(spread.generation);
+    }
     let (ready, balanced) = why.verdicts();
     set_conditions(spread, &mut status, &[ready.any(), balanced.any()], now);
     let event = memory.announce(&ready);

@@ -66,6 +66,8 @@ pub struct Observed<'a, 'pod> {
     /// The subsets whose pods the API server refuses although it takes other pods, each with the
     /// refusal.
     pub refused: &'a BTreeMap<usize, String>,
+    /// Whether the descheduler evicts pods that come back to the same nodes.
+    pub has_futile_evictions: bool,
     /// What the spreads of each SpreadPolicy have learned about their pools.
     pub lessons: &'a Lessons,
     /// How long an autoscaler may take.

@@ -3,26 +3,51 @@
 //! A new pod would otherwise cost a write when its owner is resized, another when it is pending, and a
 //! third when it has started. Its record holds its slot meanwhile, so admission decides the same.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::{
     api::{WorkloadSpreadStatus, to_i32},
-    clock::Clock,
+    clock::{Clock, Steady},
     condition::Reason,
+    objects::Pod,
+    placement::TargetView,
+    spread::Spread,
     status::BalanceReason,
-    timers::PROGRESS_DELAY,
+    timers::{PROGRESS_DELAY, RECOUNT_PAUSES},
 };
 
 /// Each record makes the webhook's writes larger, so more than this many are counted at once.
 const MOST_RECORDS: usize = 100;
+const LONGEST_GIVING_WAY: Duration = Duration::from_secs(30);
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Progress {
     /// Since when the stored status has been behind.
     held_since: Option<Instant>,
+    /// The generation whose recount is giving way.
+    giving_way: Steady<i64>,
 }
 
 impl Progress {
+    /// Whether the recount of a spread that its policy has just edited gives way to that policy's other
+    /// writes. A pause or a closure takes effect with those, and the status only reports it.
+    pub fn gives_way(
+        &mut self,
+        spread: &Spread,
+        view: impl FnOnce() -> TargetView,
+        clock: &impl Clock,
+    ) -> bool {
+        let is_edited = spread.status.observed_generation.is_some() && !spread.is_counted();
+        let gives_way = is_edited
+            && spread.origin().is_some()
+            && !view().pods().any(Pod::is_unschedulable)
+            && !self.giving_way.has_lasted(spread.generation, LONGEST_GIVING_WAY, clock);
+        if gives_way {
+            clock.requeue_in(RECOUNT_PAUSES.1);
+        }
+        gives_way
+    }
+
     /// Whether `status` is not to be written yet. If so, this asks for a reconcile when it is due.
     pub fn holds_back(
         &mut self,
@@ -130,5 +155,21 @@ mod tests {
                 "{news:?}"
             );
         }
+    }
+
+    #[test]
+    fn an_edited_spread_of_a_policy_gives_way_for_a_while_unless_a_pod_waits() {
+        use crate::{spread::Origin, testing};
+        let mut spread = Spread { generation: 2, ..testing::spread("-") };
+        spread.status.observed_generation = Some(1);
+        let (mut progress, clock) = (Progress::default(), FakeClock::new());
+        assert!(!progress.gives_way(&spread, TargetView::default, &clock));
+        let layout = std::sync::Arc::make_mut(spread.layout.as_mut().unwrap());
+        layout.origin = Some(Origin::new(Default::default(), Default::default()));
+        let pods = vec![testing::unschedulable("p", "a").into()];
+        assert!(!progress.gives_way(&spread, || TargetView { pods, ..Default::default() }, &clock));
+        let mut after =
+            |seconds| progress.gives_way(&spread, TargetView::default, clock.advance(seconds));
+        assert_eq!([after(0.0), after(29.0), after(1.0)], [true, true, false]);
     }
 }

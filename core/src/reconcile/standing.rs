@@ -132,4 +132,17 @@ mod tests {
         );
         assert_eq!(outcome(&valid, |known| known.is_cached = false), "AwaitingCaches");
     }
+
+    #[test]
+    fn only_an_invalid_spec_counts_as_observed_without_a_count_of_its_pods() {
+        let spread = Spread { generation: 2, ..spread("-") };
+        let observed = |why| {
+            let (_, status, _) =
+                crate::reconcile::idle(&Default::default(), &spread, &why, Default::default());
+            status.observed_generation == Some(2)
+        };
+        let reasons =
+            [Idle::InvalidSpec(String::new()), Idle::DuplicateTarget { rival: "a".into() }];
+        assert_eq!(reasons.map(observed), [true, false]);
+    }
 }

@@ -106,7 +106,7 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
             && self.has_lasted(since, GRACE);
         let why = Verdict::no(
             SchedulableReason::PodUnschedulable,
-            pod.unschedulable.clone().unwrap_or_default(),
+            pod.unschedulable.as_deref().unwrap_or_default(),
         );
         (is_over || is_early).then_some(Failure { subset, revision: Some(revision), why, is_early })
     }
@@ -173,7 +173,7 @@ pub(super) fn note_overflow(
         } else if let Some(pod) = revision.unplaced.iter().find(has_failed) {
             let why = Verdict::no(
                 OverflowReason::PodUnschedulable,
-                pod.unschedulable.clone().unwrap_or_default(),
+                pod.unschedulable.as_deref().unwrap_or_default(),
             );
             last.ensure(SubsetCondition::new(why, alarm.now));
         }

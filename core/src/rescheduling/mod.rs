@@ -5,7 +5,7 @@
 //!
 //! 1. It brings the *openings* up to date, which is the part of the status that admission reads. A
 //!    [`rollout`] blocks a subset that old pods fill, and a subset that fails a pod closes. See
-//!    [`failure`] and [`breaker`].
+//!    [`failure`] and [`breaker`]. Pods that wait for an autoscaler ask it for nodes in all [`zones`].
 //! 2. It applies the one [`rule`] for pending pods: a pod that has no node is deleted if admission,
 //!    asked now, would give it other rules.
 //! 3. It lets one probe into a closed subset, and reopens a subset in which a pod got a node.
@@ -25,6 +25,7 @@ mod sharing;
 #[cfg(test)]
 mod tests;
 mod waiting;
+mod zones;
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -142,6 +143,7 @@ impl Memory {
             write(facts, &breakers, status);
         }
         failure::note_overflow(facts, &self.waits, status);
+        zones::step(facts, self, status);
 
         let rule::Outcome { remakes, stranded } = rule::apply(facts, &self.waits, status);
         self.waits.note_remakes(facts, &remakes);

@@ -5,7 +5,7 @@
 
 use derive_more::Display;
 
-use super::{Facts, Waits};
+use super::{Facts, Waits, zones};
 use crate::{
     api::WorkloadSpreadStatus,
     clock::Alarm,
@@ -49,6 +49,8 @@ pub enum Cause {
     Vacancy,
     #[display("the nodes that it must keep off have changed")]
     KeptOff,
+    #[display("its rules for zones have changed, which an autoscaler goes by")]
+    Zones,
     #[display("its spread is paused")]
     Paused,
     #[display("its WorkloadSpread was deleted")]
@@ -83,7 +85,12 @@ pub(super) fn apply<'pod>(
                 let is_overdue = waits
                     .since(pod)
                     .is_some_and(|since| facts.alarm.has_passed(since, facts.wait()));
-                match admission.review(pod, waits, is_overdue) {
+                let entries = &status.versioned_subset_statuses[&revision.name];
+                let zones = || {
+                    let own = facts.layout.subset_of(&facts.spread.id.name, pod)?;
+                    zones::is_outdated(pod, &entries[own]).then_some(Cause::Zones)
+                };
+                match admission.review(pod, waits, is_overdue).or_else(zones) {
                     Some(cause) => outcome.remakes.push(Remake { pod, cause }),
                     None if is_overdue => outcome.stranded.push(pod),
                     None => {}

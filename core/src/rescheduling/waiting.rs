@@ -153,6 +153,10 @@ impl Waits {
     pub(super) fn note_remakes(&mut self, facts: &Facts<'_, '_>, remakes: &[Remake<'_>]) {
         let (layout, now) = (facts.layout, facts.alarm.now);
         for Remake { pod, cause } in remakes {
+            // The replacement waits in the same subset, so it takes over the wait.
+            if *cause == Cause::Zones {
+                continue;
+            }
             let mut wait = self.pods.as_mut().and_then(|pods| pods.get_mut(&pod.uid));
             wait.iter_mut().for_each(|wait| wait.is_remade = true);
             let is_overdue =

@@ -12,6 +12,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -21,10 +22,10 @@ pub use self::{
     layout::{Layout, Violation, Violations, stable_hash},
     origin::{Grant, Origin, Switches},
     sequence::{Cap, Limits, Sequence},
-    strategy::{OnFailure, Strategy},
+    strategy::{DEFAULT_WAIT, OnFailure, Strategy},
 };
 use crate::{
-    api::{WorkloadSpreadStatus, marks},
+    api::{UNOBSERVED, WorkloadSpreadStatus, marks},
     condition::is_unready,
     objects::{Id, Metadata, Object, Version},
 };
@@ -39,6 +40,7 @@ pub struct Spread {
     pub uid: String,
     pub version: Version,
     pub generation: i64,
+    pub created: Timestamp,
     pub deleting: bool,
     /// Whether a SpreadPolicy is among the spread's owners, so that deleting the policy deletes the
     /// spread. This is false for a spread that was orphaned.
@@ -105,10 +107,15 @@ struct Wire {
 impl From<Wire> for Spread {
     fn from(Wire { metadata, spec, status }: Wire) -> Self {
         let ignore = metadata.annotation(marks::IGNORE_PATCH_METADATA);
+        // An unreadable status counts as none, which makes both processes list the pods.
+        let mut status: WorkloadSpreadStatus =
+            status.and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default();
+        status.observed_generation.take_if(|generation| *generation == UNOBSERVED);
         Self {
             id: metadata.id(),
             version: metadata.resource_version,
             generation: metadata.generation,
+            created: metadata.creation_timestamp.unwrap_or_default(),
             deleting: metadata.deletion_timestamp.is_some(),
             is_dependent: metadata.has_owner_of_kind("SpreadPolicy"),
             patches_adopted: !ignore.is_some_and(|value| value.eq_ignore_ascii_case("true")),
@@ -119,8 +126,7 @@ impl From<Wire> for Spread {
                 }
                 layout
             }),
-            // An unreadable status counts as none, which makes both processes list the pods.
-            status: status.and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default(),
+            status,
             uid: metadata.uid,
         }
     }

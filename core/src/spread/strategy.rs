@@ -6,6 +6,7 @@ use crate::api::{StrategyType, WorkloadSpreadSpec};
 
 /// Long enough for an autoscaler to add a node.
 const DEFAULT_WAIT_SECONDS: i32 = 180;
+pub const DEFAULT_WAIT: SignedDuration = SignedDuration::from_secs(DEFAULT_WAIT_SECONDS as i64);
 /// Kruise closes a subset for this long, and has no setting for it.
 const DEFAULT_UNSCHEDULABLE_SECONDS: i32 = 300;
 

@@ -1,6 +1,7 @@
 //! What a WorkloadSpread tells people and pipelines: its conditions, its summary and its events.
 
 pub mod conditions;
+pub mod descheduler;
 pub(crate) mod evenness;
 pub mod health;
 mod reach;

@@ -17,7 +17,8 @@ reasons! {
         KindNotAllowed,
         /// Another spread has the same target, so this spread places nothing. Delete one of the two.
         DuplicateTarget,
-        /// The target does not exist. Create it, or correct `targetRef`.
+        /// The target does not exist. `Ready` is true, because the spread will place the target's pods
+        /// as soon as it is created. If the target should exist, correct `targetRef`.
         TargetNotFound,
         /// The controller may not read the target's kind, or a kind between the target and its pods.
         /// Grant that right, as the chart's `customWorkloads` does.
@@ -30,19 +31,21 @@ reasons! {
         /// The target's selector rules out the label `workloadspread.io/checked`, which every placed
         /// pod needs. Change the selector.
         InvalidSelector,
-        /// The spread places no pod, because the pods that it selects are controlled by a pod, or by
-        /// a workload that makes no pods itself.
+        /// The spread places no pod, because the pods that it selects are controlled by a pod, or by a
+        /// workload that makes no pods itself. Target the workload that makes the pods.
         NoPodsReached,
-        /// The webhook's configuration leaves this namespace out. The message names the setting.
+        /// The webhook's configuration leaves this namespace out. The message names the setting. Change the
+        /// chart's `skipNamespaces`, or delete the spread.
         NamespaceSkipped,
         /// The API server cannot call the webhook, or has no configuration for it. Check the webhook's
         /// pods, and the network between the API server and them.
         WebhookUnreachable,
-        /// An owner has gained no pod for 4 s, and the API server refuses its pods. The message quotes
-        /// the refusal. A custom kind that reports nothing is noticed once an admitted pod's record expires.
+        /// An owner has gained no pod for 4 s, and the API server refuses its pods. The message quotes the
+        /// refusal. A custom kind that reports nothing is noticed once an admitted pod's record expires.
+        /// Mend what it names, such as a quota.
         PodsRefused,
         /// A subset can never hold a pod of the target, whatever nodes are added. The message names the
-        /// rules that contradict each other.
+        /// rules that contradict each other. Change one of them.
         SubsetCannotFit,
         /// A pod has waited for longer than `controller.nodeWaitSeconds` in a subset that no node
         /// matches. Check the subset's terms, or add a node.
@@ -51,7 +54,7 @@ reasons! {
         /// all down. Repair a node, or add one.
         NoUsableNode,
         /// A pod has waited for longer than `controller.nodeWaitSeconds`, unplaced or in a subset whose
-        /// nodes are full. The message quotes the scheduler.
+        /// nodes are full. The message quotes the scheduler. Add nodes, or make the pod smaller.
         PodsUnschedulable,
     }
 }
@@ -74,20 +77,24 @@ reasons! {
         /// The controller may not read the target's kinds. See `Ready`.
         TargetUnreadable,
         /// The `targetFilter` selects none of the target's pods, or only pods that a spread leaves alone.
+        /// Correct the selector, or the target.
         NoPodsReached,
-        /// Pods are on a node that is down or gone. The message names them.
+        /// Pods are on a node that is down or gone. The message names them. Kubernetes replaces them after
+        /// five minutes. Delete them to have that happen sooner.
         NodesNotReady,
         /// Pods are in no subset. Raise a cap, or delete them to have them placed.
         PodsUnplaced,
         /// Pods are on a node that their subset does not allow. Delete them to have them placed again.
         PodsMisplaced,
-        /// Pods have not started yet. The message names them.
+        /// Pods have not started yet. The message names them. If that lasts, `kubectl spread status` says
+        /// what they wait for.
         PodsPending,
-        /// The target is on its way to another size or revision.
+        /// The target is on its way to another size or revision. Wait for it.
         Scaling,
         /// Pods are in a named fallback of their subset. A Rebalancer can move them back.
         PodsFellBack,
-        /// Deletion costs are being repaired, as after an edit. A scale-in now may miss the shape.
+        /// Deletion costs are being repaired, as after an edit. A scale-in now may miss the shape. Wait a
+        /// few seconds.
         RanksOutdated,
         /// Pods are in another subset than the shape has them in. The message says whether deleting
         /// them would help.
@@ -106,10 +113,10 @@ reasons! {
         /// No node matches a subset. That is normal for a pool that is scaled to zero. Otherwise check
         /// the subset's terms, or add a node.
         NoMatchingNode,
-        /// The nodes that match a subset are all down.
+        /// The nodes that match a subset are all down. Repair a node, or add one.
         NoUsableNode,
         /// A subset can never hold a pod of the target, whatever nodes are added. The message names the
-        /// rules that contradict each other.
+        /// rules that contradict each other. Change one of them.
         SubsetCannotFit,
     }
 }

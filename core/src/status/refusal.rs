@@ -14,6 +14,7 @@ use crate::{
     json::items,
     messages,
     objects::{Pod, Target, Workload},
+    outage::label,
     placement::TargetView,
 };
 
@@ -34,7 +35,19 @@ pub fn verdict(
     let newest_pod =
         view.pods().filter(|pod| pod.is_owned_by(&owner.uid)).map(|pod| pod.created).max();
     let words = words(owner, manifest, events, newest_pod)?;
-    Some(Verdict::no(SpreadReason::PodsRefused, format!("{name} cannot create pods: {words}")))
+    Some(of(name, &words))
+}
+
+/// The `Ready` condition of a spread if the API server refuses the pods of `owner` with these words.
+pub fn of(owner: &Target, words: &str) -> Verdict<SpreadReason> {
+    let words = messages::without_generated_name(words, &owner.name);
+    Verdict::no(SpreadReason::PodsRefused, format!("{owner} cannot create pods: {words}"))
+}
+
+/// Whether this is our own refusal of a pod that awaited its spread. It is out of date once the spread
+/// exists, but an owner that has backed off goes on showing it.
+pub fn predates_spread(refusal: &Verdict<SpreadReason>) -> bool {
+    refusal.message.contains(label::AWAITS_SPREAD)
 }
 
 /// Why an owner that is short of pods cannot create them, if that is so.

@@ -46,7 +46,7 @@ pub fn arrival_warnings(
     }
 
     let (mut found, all) = (Violations::default(), running.len());
-    const EFFECT: &str = "they keep running, and go first on a scale-in";
+    const EFFECT: &str = "they keep running, and go first on a scale-in, unless they are the first pods of a new Deployment";
     if unplaced > 0 {
         let message = format!(
             "{unplaced} of {all} running pod(s) are on nodes that no subset takes, and stay unplaced; {EFFECT}"

@@ -7,6 +7,7 @@ mod fitness;
 mod flaws;
 mod patch;
 mod refusals;
+mod rename;
 mod scheduling;
 mod schema;
 mod spot;
@@ -23,6 +24,7 @@ pub use self::{
     arrival::arrival_warnings,
     extension::{Extension, Findings},
     patch::{template_of, warnings as pod_patch_warnings},
+    rename::{is_rename, rename_warning},
     schema::conform,
     surprises::{dropped_nulls, fragile_nulls},
     target::check_target,
@@ -91,7 +93,9 @@ pub fn check(spec: &WorkloadSpreadSpec, context: Context<'_>) -> Violations {
         wrong.add("spec.targetRef", message);
     }
     if let Some(rival) = context.rival {
-        let message = format!("WorkloadSpread {rival:?} already has this target; edit that one");
+        let message = format!(
+            "WorkloadSpread {rival:?} already has this target; edit that one, or delete it first"
+        );
         wrong.add("spec.targetRef", message);
     }
     if let Some(selector) = spec.target_filter.as_ref().and_then(|filter| filter.selector.as_ref())

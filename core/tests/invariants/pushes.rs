@@ -159,7 +159,7 @@ impl World {
             let i: usize = pod.id.name.parse().unwrap();
             let push = config.push(pod, &BTreeMap::new(), at(self.now), wave.is_change);
             let was_well =
-                pod.is_ready() && (pod.annotations.is_empty() || !pod.labels.to_map().is_empty());
+                pod.is_ready() && !pod.annotations.values().any(|text| text.contains("tried"));
             self.victims.extend((was_well && !matches!(self.change, Change::Good(_))).then_some(i));
             if matches!(self.change, Change::Fails(_)) || (i == 0 && self.has_broken) {
                 self.servers[i].mark(&config.mark, &push.before);

@@ -103,7 +103,7 @@ pub fn pod(number: usize, subset: Option<usize>) -> Pod {
     let matched = |subset: usize| Matched {
         name: "web".into(),
         subset: SUBSETS[subset].into(),
-        uid: Some(name.clone()),
+        uid: Some(name.clone().into()),
     };
     Pod {
         id: Id::new("ns", format!("pod-{name}")),

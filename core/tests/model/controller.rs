@@ -126,6 +126,7 @@ impl Controller {
             obstacle: None,
             refusal: None,
             refused: &[].into(),
+            has_futile_evictions: false,
             lessons: &Default::default(),
             node_wait: NODE_WAIT,
         };

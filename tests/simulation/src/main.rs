@@ -153,6 +153,11 @@ fn no_extra_pod_stays_and_no_eviction_is_held_past_the_timeout() {
 }
 
 #[test]
+fn a_deployments_first_pods_get_into_shape_without_a_gap_through_crashes() {
+    check_seeds(|seed, guard| simulate(surge::run_first_pods(seed, guard)));
+}
+
+#[test]
 fn no_member_of_a_grid_goes_undrained_and_every_unit_settles() {
     check_seeds(grid);
 }

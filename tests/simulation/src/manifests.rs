@@ -67,6 +67,7 @@ pub fn workload(kind: &Kind, workload: &Workload) -> Value {
         "kind": kind.name(),
         "metadata": {
             "namespace": "ns", "name": id.name, "uid": uid, "generation": generation,
+            "creationTimestamp": workload.created,
             "annotations": {"deployment.kubernetes.io/revision": workload.rollout.to_string()},
             "ownerReferences": Vec::from_iter(workload.owner.iter().map(reference)),
         },

@@ -134,7 +134,8 @@ async fn run_controller(port: Port) {
     let world = &port.world;
     let enabled = world.lock().enabled;
     let flags = ["spread-controller", "--enable", enabled];
-    let settings = Args::parse_from(&flags[..if enabled.is_empty() { 1 } else { 3 }]).settings;
+    let mut settings = Args::parse_from(&flags[..if enabled.is_empty() { 1 } else { 3 }]).settings;
+    settings.first_pods *= u32::from(world.lock().replaces_first_pods);
     loop {
         let (mut impatient, holder) = (port.clone(), world.lock().uid());
         impatient.patience = LEASE_TIMEOUT;

@@ -45,10 +45,20 @@ struct Case {
 }
 
 pub async fn run(seed: u64, guard: Guard) -> Run {
+    run_case(seed, guard, false).await
+}
+
+/// The same moves without a Rebalancer, for a Deployment that came before its spread.
+pub async fn run_first_pods(seed: u64, guard: Guard) -> Run {
+    run_case(seed, guard, true).await
+}
+
+async fn run_case(seed: u64, guard: Guard, is_late: bool) -> Run {
     let world = World::new(seed, guard);
     let mut rng = world.lock().rng.fork();
-    let has_no_hook = rng.bool();
-    world.lock().enabled = "rebalancer";
+    let has_no_hook = rng.bool() || is_late;
+    world.lock().enabled = if is_late { "" } else { "rebalancer" };
+    world.lock().replaces_first_pods = is_late;
     world.lock().application =
         Some(Application { has_no_hook, is_parallel: true, ..Application::default() });
     world.lock().pools = Some(Pools {
@@ -64,7 +74,7 @@ pub async fn run(seed: u64, guard: Guard) -> Run {
     let (size, is_adaptive, is_gentle) = (rng.u64(1..=8), rng.bool(), rng.bool());
     world.lock().api = Some(kubernetes.clone());
     let (timeout, tools) = (Duration::from_secs(rng.u64(5..=90)), JoinSet::new());
-    let result = Case {
+    let case = Case {
         kubernetes,
         rng,
         size,
@@ -74,9 +84,8 @@ pub async fn run(seed: u64, guard: Guard) -> Run {
         is_gentle,
         timeout,
         tools,
-    }
-    .play()
-    .await;
+    };
+    let result = if is_late { case.play_first_pods().await } else { case.play().await };
     let api = world.lock().api.take();
     drop(api);
     world.lock().conclude(result)
@@ -127,6 +136,41 @@ impl Case {
         until(&world, "a pod stays marked", |world| !world.active().any(is_marked)).await?;
         world.lock().check_none_drained()?;
         self.drain_everything().await
+    }
+
+    async fn play_first_pods(mut self) -> Result<(), String> {
+        let world = self.kubernetes.world.clone();
+        set_room(&mut world.lock(), 0);
+        self.scale();
+        {
+            let mut world = world.lock();
+            let (created, deployment) =
+                (world.now(), world.workload(&Kind::Deployment, APP).unwrap());
+            let deployment = Workload { created, ..deployment.clone() };
+            world.put_workload(&Kind::Deployment, deployment);
+        }
+        until(&world, "the pods do not start", |world| self.is_whole(world)).await?;
+        set_room(&mut world.lock(), ROOMY);
+        self.home = self.rng.u64(1..=self.size);
+        self.apply();
+        world.lock().promises.least_available = self.size;
+        world.lock().faults = true;
+        for _ in 0..STEPS {
+            sleep(Duration::from_millis(self.rng.u64(..3_000))).await;
+            match self.rng.u8(..6) {
+                0 => self.kubernetes.processes.kill_one(),
+                _ => self.kubernetes.processes.revive(),
+            }
+        }
+        world.lock().faults = false;
+        self.kubernetes.processes.revive();
+        sleep(Duration::from_secs(30)).await;
+        until(&world, "the first pods stay out of shape, or marked", |world| {
+            let at_home = world.active().filter(|pod| pod.node.as_deref() == Some("n0")).count();
+            let is_marked = |pod: &Pod| pod.retiring || pod.replacement.is_some();
+            self.is_whole(world) && at_home as u64 == self.home && !world.active().any(is_marked)
+        })
+        .await
     }
 
     async fn drain_everything(&mut self) -> Result<(), String> {

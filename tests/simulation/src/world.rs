@@ -79,6 +79,7 @@ pub struct World {
     pub cloud: Option<Cloud>,
     /// The further kinds that the controller serves, as `--enable` names them.
     pub enabled: &'static str,
+    pub replaces_first_pods: bool,
     /// How many leaders the controller manager has had.
     pub managers: u64,
     /// Whether its caches can be seconds behind.
@@ -115,6 +116,7 @@ impl World {
             pools: None,
             cloud: None,
             enabled: "",
+            replaces_first_pods: false,
             managers: 0,
             has_stale_owners: false,
             watchers: BTreeMap::new(),

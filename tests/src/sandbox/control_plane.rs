@@ -122,6 +122,14 @@ impl ControlPlane {
         self.run(group, "kube-controller-manager", &args.replace(RATE, ""));
     }
 
+    pub fn add_autoscaling(&self, group: &Group) {
+        let (process, args) = self.processes.lock().remove("kube-controller-manager").unwrap();
+        drop(process);
+        let controllers =
+            "--horizontal-pod-autoscaler-sync-period=1s --controllers=horizontalpodautoscaling,";
+        self.run(group, "kube-controller-manager", &args.replace("--controllers=", controllers));
+    }
+
     pub fn pid(&self, program: &str) -> u32 {
         self.processes.lock()[program].0.id()
     }

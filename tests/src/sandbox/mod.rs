@@ -20,6 +20,7 @@ use std::{
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use spread_core::rebalancer::DEFAULT_FIRST_PODS_SECONDS;
 use spread_webhook::tls::{Identity, Pair};
 
 use crate::{
@@ -88,6 +89,11 @@ impl Options {
     /// With our own three kinds enabled.
     pub fn extended() -> Self {
         Self::default().set("rebalancer.enabled=true,statefulGrid.enabled=true,configSync.enabled=true,hooks.allowLoopback=true")
+    }
+
+    /// A new Deployment's first pods are replaced, as under the chart's defaults.
+    pub fn replacing_first_pods(self) -> Self {
+        self.set(&format!("controller.firstPodsSeconds={DEFAULT_FIRST_PODS_SECONDS}"))
     }
 
     /// Pods stay held in an outage, however long a busy machine takes over the test.
@@ -187,6 +193,11 @@ impl Cluster {
         self.control_plane.use_default_rate(&self.processes);
     }
 
+    /// Restarts the controller manager with its HorizontalPodAutoscaler, which acts every second.
+    pub fn add_autoscaling(&self) {
+        self.control_plane.add_autoscaling(&self.processes);
+    }
+
     /// Of a program of the control plane.
     pub fn pid(&self, program: &str) -> u32 {
         self.control_plane.pid(program)
@@ -210,10 +221,12 @@ impl Cluster {
         self.command(&if name == "helm" { self.helm.clone() } else { tools().join(name) })
     }
 
-    /// Runs lines of shell in the cluster's folder, with those two on the path.
+    /// Runs lines of shell in the cluster's folder, with those two and our plugin on the path.
     pub fn shell(&self, script: &str) -> Result<String, String> {
         let (helm, rest) = (self.helm.parent().unwrap(), std::env::var("PATH").unwrap());
-        let path = format!("{}:{}:{rest}", helm.display(), tools().display());
+        let plugin = built("kubectl-spread");
+        let [helm, tools, plugin] = [helm, tools(), plugin.parent().unwrap()].map(Path::display);
+        let path = format!("{helm}:{tools}:{plugin}:{rest}");
         let mut shell = self.command(Path::new("sh"));
         output(shell.args(["-ec", script]).env("PATH", path).current_dir(self.processes.folder()))
     }
@@ -259,6 +272,11 @@ impl Sandbox {
     /// Installs the chart with these further flags.
     pub fn on(cluster: Cluster, flags: Vec<String>) -> Self {
         Self { product: Product::install(&cluster, flags), is_shared: false, cluster }
+    }
+
+    /// For a cluster in which another tool has installed the chart, with [`Product::values`].
+    pub fn installed_on(cluster: Cluster) -> Self {
+        Self { product: Product::run(&cluster), is_shared: false, cluster }
     }
 
     /// Uninstalls the chart, and ends its processes.

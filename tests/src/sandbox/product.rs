@@ -29,21 +29,39 @@ pub struct Product {
 }
 
 impl Product {
-    pub(super) fn install(cluster: &Cluster, flags: Vec<String>) -> Self {
+    /// The values with which the chart's Deployments can run as processes.
+    pub fn values() -> Vec<String> {
         let (https, admin) = (free_port(), free_port());
-        let mut args = vec![format!("--set=webhook.port={https},webhook.servicePort={https}")];
-        args.extend(
-            ["webhook", "controller"]
-                .map(|name| format!("--set={name}.bindAddress=$(POD_IP),{name}.adminPort={admin}")),
-        );
-        // No kubelet would run the install's check, and the tests start each standby themselves.
-        args.extend(["--no-hooks".into(), "--set=controller.replicas=1".into()]);
+        let mut values =
+            vec![format!("webhook.port={https}"), format!("webhook.servicePort={https}")];
+        for name in ["webhook", "controller"] {
+            values.extend([
+                format!("{name}.bindAddress=$(POD_IP)"),
+                format!("{name}.adminPort={admin}"),
+            ]);
+        }
+        // The tests start each standby themselves.
+        values.push("controller.replicas=1".into());
+        values
+    }
+
+    pub(super) fn install(cluster: &Cluster, flags: Vec<String>) -> Self {
+        // No kubelet would run the install's check.
+        let mut args = vec![format!("--set={}", Self::values().join(",")), "--no-hooks".into()];
+        // A test cannot make a Deployment look old, and most want to see its first pods adopted.
+        if cluster.release.lock().is_none() {
+            args.push("--set=controller.firstPodsSeconds=0".into());
+        }
         args.extend(flags);
         let chart =
             cluster.release.lock().as_ref().map(|of| of.join("chart").display().to_string());
         args.extend(["--create-namespace".into(), chart.unwrap_or_else(Self::chart)]);
         Self::helm(cluster, "install", &args.iter().map(String::as_str).collect::<Vec<_>>());
+        Self::run(cluster)
+    }
 
+    /// Starts the processes of a chart that is installed.
+    pub(super) fn run(cluster: &Cluster) -> Self {
         let service = cluster
             .api
             .get(&format!("/api/v1/namespaces/{NAMESPACE}/services/{RELEASE}-webhook"))

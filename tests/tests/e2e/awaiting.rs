@@ -12,9 +12,9 @@ use spread_tests::{
 
 use crate::SANDBOX;
 
-/// With the label, as the recipes show it.
+/// With the label, as the guide shows it.
 pub fn awaiting(kind: &str, size: u64) -> Value {
-    let recipe = docs::block("docs/recipes.md", marks::AWAIT_SPREAD);
+    let recipe = docs::block("docs/guides/gitops.md", marks::AWAIT_SPREAD);
     with(workload(kind, size), serde_saphyr::from_str(&recipe).unwrap())
 }
 
@@ -60,6 +60,19 @@ fn held_pods_say_why_and_arrive_however_long_their_owner_has_backed_off() {
         ns.create(&spread(kind, "1 -"));
     }
     held.iter().for_each(|(_, ns)| ns.expect_shape("1/2"));
+}
+
+#[test]
+fn a_refusal_from_before_the_spread_gives_way_to_what_the_api_server_says_now() {
+    let ns = Namespace::new(&SANDBOX);
+    ns.create(&awaiting("Deployment", 3));
+    ns.expect_event("FailedCreate", "this pod awaits a WorkloadSpread");
+    // The ReplicaSet's condition keeps its first message, and its further events are held back.
+    back_off(&ns, "Deployment");
+    let restricted = "pod-security.kubernetes.io/enforce=restricted";
+    ns.kubectl(&["label", "namespace", &ns.name, restricted]).unwrap();
+    ns.create(&spread("Deployment", "1 -"));
+    ns.expect_condition("WorkloadSpread", "Ready", "PodsRefused", "violates PodSecurity");
 }
 
 #[test]

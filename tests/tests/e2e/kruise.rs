@@ -33,10 +33,10 @@ fn run_manager(cluster: &Cluster) {
     cluster.api.patch(KRUISES, &patch).unwrap();
 }
 
-/// Runs the block of docs/kruise.md that holds this text.
+/// Runs the block of docs/guides/kruise.md that holds this text.
 #[track_caller]
 fn step(cluster: &Cluster, holding: &str) -> String {
-    let script = docs::block("docs/kruise.md", holding).replace("KRUISE_CHART", "./kruise");
+    let script = docs::block("docs/guides/kruise.md", holding).replace("KRUISE_CHART", "./kruise");
     let printed = cluster.shell(&script).unwrap_or_else(|why| panic!("{script}{why}"));
     run_manager(cluster);
     printed

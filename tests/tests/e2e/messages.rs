@@ -82,7 +82,7 @@ fn expect_blame(ns: &Namespace<'_>, name: &str, spec: Value, expected: [bool; 2]
             messages::scheduler_blames_the_pod(&said),
             messages::scheduler_blames_a_claim_in_use(&said),
         ];
-        if blames == expected { Ok(()) } else { Err(said) }
+        if blames == expected { Ok(()) } else { Err(said.into()) }
     });
 }
 

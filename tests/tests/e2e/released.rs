@@ -1,10 +1,13 @@
 //! This build against what was captured from each release. `make test-upgrade` runs the last one.
 
-use std::{collections::BTreeSet, fs};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+};
 
 use serde_json::Value;
 use spread_tests::{
-    Namespace, Sandbox, eventually_eq, released, repository,
+    Namespace, Sandbox, docs, eventually_eq, released, repository,
     sandbox::{Cluster, Options, Product, built, output},
     stored::{Moves, Stored},
 };
@@ -45,7 +48,7 @@ fn every_released_command_and_flag_is_still_there() {
 }
 
 #[test]
-fn what_each_release_stored_is_taken_over_with_its_values_and_metrics() {
+fn what_each_release_stored_is_taken_over_with_its_values_and_the_metrics_generate_their_page() {
     let [older, last] =
         RELEASES.map(|release| format!("--values={}", path(release, "values.yaml")));
     let flags = Options::extended().values.into_iter().map(|value| format!("--set={value}"));
@@ -76,4 +79,35 @@ fn what_each_release_stored_is_taken_over_with_its_values_and_metrics() {
     stored.iter().for_each(Stored::finish);
     moves.finish();
     assert_eq!(missing("metrics.txt", &released::metrics(&sandbox)), [""; 0]);
+    // Only here has every metric had a sample, from which its labels can be read.
+    docs::expect_generated("metrics", "what the processes export", &metrics_page(&sandbox));
+}
+
+fn metrics_page(sandbox: &Sandbox) -> String {
+    let pods = sandbox.product.pods();
+    let scraped: String = pods.iter().map(|pod| pod.get("admin", "/metrics").unwrap()).collect();
+    let described = |word: &'static str| {
+        BTreeMap::from_iter(
+            scraped.lines().filter_map(|line| line.strip_prefix(word)?.split_once(' ')),
+        )
+    };
+    let (types, labelled) = (described("# TYPE "), released::metrics(sandbox));
+    let mut page = String::from(
+        "# Metrics\n\nThe webhook, the controller and the operator serve these at `/metrics` on their admin port. \
+         [Monitoring](../operations.md#monitoring)\nsays how to scrape them, and [the report](../report.md#metrics) explains \
+         those of policies.\n\n| Metric | Type | Labels | Meaning |\n|---|---|---|---|\n",
+    );
+    for (name, help) in described("# HELP ") {
+        let (name, type_) =
+            (name.to_owned() + if types[name] == "counter" { "_total" } else { "" }, types[name]);
+        let series = format!("{name}{} ", if type_ == "histogram" { "_count" } else { "" });
+        let labels =
+            labelled.iter().filter_map(|line| Some(format!("`{}`", line.strip_prefix(&series)?)));
+        page += &format!(
+            "| `{name}` | {type_} | {} | {} |\n",
+            Vec::from_iter(labels).join(", "),
+            docs::cell(help)
+        );
+    }
+    page
 }

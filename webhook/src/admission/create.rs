@@ -196,7 +196,8 @@ impl Admission {
             .map_err(|why| unusable_patch(spread, subset.unwrap_or_default(), &why))?;
         if let Some(across) = layout.balance.as_ref().filter(|_| subset.is_some()) {
             let group = stable_hash(&format!("{name}/{}", layout.revision_of(&pod)));
-            balance::constrain(&mut after, across, &selector, group);
+            let is_required = balance::is_required(spread, &layout, subset, &pod);
+            balance::constrain(&mut after, across, &selector, group, is_required);
         }
         tracing::debug!(spread = %spread.id, subset, reason = placement.reason, "admitted");
         let patch = json_patch::diff(&before, &after);
@@ -261,9 +262,9 @@ impl Admission {
     /// Answers for a pod whose workload no spread targets.
     fn untargeted(&self, namespace: &str, pod: &Pod) -> Outcome {
         if label::awaits_spread(pod) && pod.is_active() {
-            let label = marks::AWAIT_SPREAD;
+            let (awaits, label) = (label::AWAITS_SPREAD, marks::AWAIT_SPREAD);
             return Err(Refusal::forbidden(format!(
-                "this pod awaits a WorkloadSpread, and none in namespace {namespace} targets its \
+                "{awaits}, and none in namespace {namespace} targets its \
                  workload; apply one, or remove the label {label} from the pod's template"
             )));
         }

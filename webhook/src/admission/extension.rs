@@ -5,7 +5,7 @@ use spread_core::{
     fleet::{FleetPolicy, Mode, SpreadPolicy, grant_of},
     kinds::{self, ALL_KINDS},
     rebalancer::Rebalancer,
-    validation::{dropped_nulls, extension},
+    validation::{dropped_nulls, extension, is_rename, rename_warning},
 };
 use spread_shared::cluster::{Query, Result};
 use tokio::time::Instant;
@@ -34,8 +34,15 @@ impl Admission {
             && let Ok(Some(rival)) =
                 briefly(deadline, self.rival_of(&request.namespace, &new)).await
         {
-            let message = format!("Rebalancer {rival:?} already moves these pods; edit that one");
-            found.errors.add("spec", message);
+            let name = rival.metadata.name.as_deref().unwrap_or_default();
+            if is_rename(&json!(rival), &object) {
+                found.warnings.add("spec", rename_warning("Rebalancer", name));
+            } else {
+                let why = format!(
+                    "Rebalancer {name:?} already moves these pods; edit that one, or delete it first"
+                );
+                found.errors.add("spec", why);
+            }
         }
         let is_policy = request.kind.kind == "SpreadPolicy";
         let nulls =
@@ -68,9 +75,9 @@ impl Admission {
         Ok(Admitted::Accepted(found.warnings.0.iter().map(ToString::to_string).collect()))
     }
 
-    /// The name of a Rebalancer that moves the same pods as this valid one. A generated Rebalancer is
+    /// A Rebalancer that moves the same pods as this valid one. A generated Rebalancer is
     /// no rival, because a team's own Rebalancer replaces it.
-    async fn rival_of(&self, namespace: &str, new: &Rebalancer) -> Result<Option<String>> {
+    async fn rival_of(&self, namespace: &str, new: &Rebalancer) -> Result<Option<Rebalancer>> {
         let fields = match (&new.spec.workload_spread, &new.spec.handover) {
             (Some(spread), _) => format!("spec.workloadSpread={spread}"),
             (_, Some(handover)) => format!("spec.handover.from.name={}", handover.from.name),
@@ -86,6 +93,6 @@ impl Admission {
                 && grant_of(&json!(one)).is_none()
         };
         let others = self.cached.cluster.list::<Rebalancer>(&query).await?;
-        Ok(others.into_iter().find(is_rival).and_then(|rival| rival.metadata.name))
+        Ok(others.into_iter().find(is_rival))
     }
 }

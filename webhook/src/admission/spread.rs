@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::LimitRange;
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use spread_core::{
-    api::{Subset, WorkloadSpreadSpec, marks::is_domain},
+    api::{Subset, WorkloadSpread, WorkloadSpreadSpec, marks::is_domain},
     fleet::{Edit, short_runs_warning},
     objects::{Node, Pod, Target},
     placement::UnplacedPod,
@@ -135,16 +135,24 @@ impl Admission {
         };
         let (runtime_classes, claims) = &briefly(deadline, named).await.unwrap_or_default();
         // A generated spread is no rival, because a team's own spread replaces it.
-        let rival_name = rival
+        let mut rival = rival
             .as_ref()
-            .filter(|rival| rival.origin().is_none())
-            .map(|rival| rival.id.name.as_str());
+            .filter(|rival| rival.origin().is_none() && rival.id.name != request.name);
+        if let Some(old) = rival
+            && let query = Query::one::<WorkloadSpread>(&old.id)
+            && let Ok(stored) = briefly(deadline, cluster.get::<Value>(&query)).await
+            && stored.is_none_or(|stored| validation::is_rename(&stored, &manifest))
+        {
+            let why = validation::rename_warning("WorkloadSpread", &old.id.name);
+            warnings.extend(Violations::of("spec.targetRef", why).0);
+            rival = None;
+        }
         let context = validation::Context {
             runtime_classes,
             claims,
             previous_target: previous_target.as_ref(),
             stored: previous.as_ref().map_or(&[], |spec| &spec.subsets),
-            rival: rival_name.filter(|name| *name != request.name),
+            rival: rival.map(|rival| rival.id.name.as_str()),
             workload: workload.as_ref(),
             is_target_missing: workload.is_none(),
             versions: versions.as_deref(),

@@ -1,7 +1,7 @@
 use serde_json::{Value, from_value, json};
 
 use super::*;
-use crate::{api::marks, config_sync::Parameters, objects::Id, testing::at};
+use crate::{api::marks, objects::Id, testing::at};
 
 /// A ConfigSync without a canary, and its one ready pod, which mounts the copy.
 struct World {
@@ -55,9 +55,7 @@ impl World {
             let config = step.observed.config;
             if !step.wave.pods.is_empty() {
                 let patch = config.push(&pod, &Default::default(), at(self.now), false).after;
-                let part =
-                    |name| from_value::<Parameters>(patch["metadata"][name].clone()).unwrap();
-                (pod.pod.labels, pod.annotations) = (part("labels").into(), part("annotations"));
+                pod.annotations = from_value(patch["metadata"]["annotations"].clone()).unwrap();
             }
             let state = match step.copy.clone() {
                 CopyPlan::UpToDate => CopyState::UpToDate,

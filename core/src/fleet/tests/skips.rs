@@ -137,3 +137,22 @@ fn an_edit_of_a_fixed_policy_looks_at_the_nodes_only_for_subsets_that_are_newly_
     assert_eq!(change(&first, &with(json!([pool("spot")]))), "delete");
     assert_eq!(change(&fleet(&[("p", json!({}))]), &first), "delete");
 }
+
+#[test]
+fn a_platforms_namespace_is_selected_only_by_a_selector_that_asks_for_it() {
+    let name = "kubernetes.io/metadata.name";
+    let others = json!({"matchExpressions": [{"key": name, "operator": "NotIn", "values": ["x"]}]});
+    for (labels, is_a_platforms) in [
+        (json!({name: "openshift-console"}), true),
+        (json!({name: "gke-managed-cim"}), true),
+        (json!({name: "app-routing-system", "kubernetes.azure.com/managedby": "aks"}), true),
+        (json!({name: "openshifty"}), false),
+    ] {
+        let selects = |selector: &Value| {
+            let fleet = fleet(&[("p", json!({"namespaceSelector": selector}))]);
+            fleet.reaches(&serde_json::from_value(labels.clone()).unwrap())
+        };
+        let expected = [!is_a_platforms, !is_a_platforms, true];
+        assert_eq!([&json!({}), &others, &json!({"matchLabels": labels})].map(selects), expected);
+    }
+}

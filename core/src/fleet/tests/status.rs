@@ -123,7 +123,7 @@ fn the_status_stays_small_and_is_ready_only_once_every_spread_is() {
         let manifest = policy.manifest("ns", &workloads[0].target, None);
         let spread = status.map(|status| stored(&merged(manifest, &json!({"status": status}))));
         let cluster = Cluster { tally, has_new_namespace, spread, ..Cluster::default() };
-        let Report { status, ready } = cluster.report(policy).unwrap();
+        let Report { status, ready, .. } = cluster.report(policy).unwrap();
         assert!(json!(status).to_string().len() < 6000);
         assert_eq!((status.workloads, status.skipped), (1000, 999));
         ready.reason
@@ -136,13 +136,14 @@ fn the_status_stays_small_and_is_ready_only_once_every_spread_is() {
     assert_eq!(summary(&failures, false, Some(json!({}))), Progressing);
     assert_eq!(summary(&failures, true, Some(counted.clone())), Progressing);
     assert_eq!(summary(&failures, false, Some(counted)), Enforcing);
-    assert_eq!(summary(&failures, false, Some(json!({"conditions": [unready]}))), SpreadsNotReady);
+    assert_eq!(summary(&failures, false, Some(json!({"conditions": [unready]}))), Enforcing);
     failures.note_refused(&Change::Create(policy.clone(), &workloads[0].target), "quota".into());
     assert_eq!(summary(&failures, false, None), SpreadsNotWritten);
 }
 
 #[test]
-fn a_rebalancer_that_fails_fails_its_policy_and_one_that_the_workload_forbids_is_listed() {
+fn a_rebalancer_that_fails_leaves_its_policy_ready_and_says_so_and_one_that_the_workload_forbids_is_listed()
+ {
     let fleet = fleet(&[("p", json!({"rebalance": {}}))]);
     let (policy, workload) = (&fleet.shared()[0], &plain());
     let generated = policy.manifest("ns", &workload.target, None);
@@ -153,11 +154,11 @@ fn a_rebalancer_that_fails_fails_its_policy_and_one_that_the_workload_forbids_is
     let labels = Labels::new();
     let site = bare_site(&labels);
     for (metadata, status, reason, expected) in [
-        (&ours, "True", "Moving", (Enforcing, 0)),
-        (&ours, "False", "TargetNotFound", (Enforcing, 0)),
-        (&ours, "False", "SurgeForbidden", (Enforcing, 1)),
-        (&ours, "False", "Stalled", (RebalancersNotReady, 1)),
-        (&teams, "False", "Stalled", (Enforcing, 0)),
+        (&ours, "True", "Moving", (true, 0)),
+        (&ours, "False", "SpreadNotFound", (true, 0)),
+        (&ours, "False", "SurgeForbidden", (true, 1)),
+        (&ours, "False", "Stalled", (false, 1)),
+        (&teams, "False", "Stalled", (true, 0)),
     ] {
         let ready = json!({"type": "Ready", "status": status, "reason": reason, "message": "",
             "lastTransitionTime": "2026-01-01T00:00:00Z"});
@@ -168,8 +169,9 @@ fn a_rebalancer_that_fails_fails_its_policy_and_one_that_the_workload_forbids_is
         );
         let tally = tallies.remove(&policy.version()).unwrap();
         let cluster = Cluster { tally, spread: Some(spread.clone()), ..Cluster::default() };
-        let Report { status, ready } = cluster.report(policy).unwrap();
-        assert_eq!((ready.reason, status.problems.len()), expected, "{reason} of {metadata}");
+        let Report { status, ready, workloads } = cluster.report(policy).unwrap();
+        assert_eq!((workloads.holds, status.problems.len()), expected, "{reason} of {metadata}");
+        assert!(ready.reason == Enforcing && ready.message.ends_with(&workloads.message));
         assert!(!needs_recheck);
     }
 }
@@ -187,7 +189,7 @@ fn mistakes_are_listed_before_skips_and_leave_the_policy_ready() {
     let generated = rulings[20].policy.manifest("ns", &plain().target, None);
     let spread = Some(stored(&merged(generated, &json!({"status": {"observedGeneration": 0}}))));
     let tally = tallies.remove(&policy.version()).unwrap();
-    let Report { status, ready } =
+    let Report { status, ready, .. } =
         Cluster { tally, spread, ..Cluster::default() }.report(policy).unwrap();
     let first = Vec::from_iter(status.problems[..3].iter().map(|one| (&*one.kind, &*one.reason)));
     let expected = [

@@ -79,6 +79,13 @@ impl TemplateFit {
         needs.admits(node) && requests.lacking_on(node).is_none()
     }
 
+    /// Whether the pods of a subset have a rule of their own about this label of nodes.
+    pub(crate) fn has_rule_about(&self, subset: usize, key: &str) -> bool {
+        let Needs { clauses, constraints, .. } = &self.needs[subset];
+        clauses.iter().any(|clause| clause.keys().any(|own| own == key))
+            || constraints.iter().any(|constraint| constraint.topology_key == key)
+    }
+
     /// The node's domain of `balanceAcross`, if the node is in service and would take a pod of the subset.
     pub(crate) fn domain<'a>(&self, subset: usize, node: &'a Node) -> Option<&'a str> {
         let domain = node.labels.get(self.balance_key.as_ref()?)?;

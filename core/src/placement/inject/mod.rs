@@ -57,7 +57,13 @@ pub fn apply(
         annotations.insert(marks::INTERRUPTIBLE.into(), json!(value));
     }
     // A template may have been copied from a placed pod.
-    let ours = [marks::MATCHED, marks::SUBSET_HASH, marks::RECORD, marks::KEPT_OFF];
+    let ours = [
+        marks::MATCHED,
+        marks::SUBSET_HASH,
+        marks::RECORD,
+        marks::KEPT_OFF,
+        marks::BALANCE_REQUIRED,
+    ];
     annotations.retain(|key, _| !ours.contains(&&**key));
     if placement.subset.is_none()
         && let Some(hash) = layout.keep_off_hash(placement.keeps_off)
@@ -91,7 +97,8 @@ pub(super) fn mark(
     uid: Option<String>,
 ) {
     let name = &layout.subsets[subset].name;
-    let matched = marks::Matched { name: spread.into(), subset: name.clone(), uid };
+    let matched =
+        marks::Matched { name: spread.into(), subset: name.clone(), uid: uid.map(Box::from) };
     let annotations = object_at(pod, &["metadata", "annotations"]);
     annotations.insert(marks::MATCHED.into(), json!(matched.to_annotation()));
     if let Some(hash) = layout.hash(subset) {

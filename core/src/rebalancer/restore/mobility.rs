@@ -2,7 +2,21 @@
 
 use jiff::Timestamp;
 
-use crate::objects::{Kind, Pod};
+use crate::{
+    objects::{Kind, Pod},
+    rebalancer::FirstPods,
+};
+
+/// Who asked for the moves.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mandate {
+    /// The workload's team wrote the Rebalancer.
+    Own,
+    /// A policy keeps the Rebalancer.
+    Policy,
+    /// Nobody has, but these pods started before their spread arrived.
+    FirstPods(FirstPods),
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Mobility {
@@ -10,6 +24,8 @@ pub struct Mobility {
     /// Set if the workload has one pod, and a policy made its Rebalancer. The workload's owner never
     /// asked for moves, and the pod may be a database.
     pub keeps_only_pod: bool,
+    /// If set, no other pod moves.
+    pub first_pods: Option<FirstPods>,
     pub now: Timestamp,
 }
 
@@ -32,6 +48,9 @@ impl Mobility {
         match pod.owner_kind() {
             Some(Kind::Job) => Some("belong to a Job"),
             Some(kind) if kind.is_ordinal() => Some("belong to a StatefulSet"),
+            _ if self.first_pods.is_some_and(|first| !first.include(pod)) => {
+                Some("were placed by their spread")
+            }
             _ if pod.has_claim => Some("are bound to a volume"),
             _ => self.loss(pod).or(is_kept
                 .then_some("are their workload's only one, unless they are marked safe to evict,")),

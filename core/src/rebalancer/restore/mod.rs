@@ -16,7 +16,7 @@ pub(super) use self::choice::is_failing;
 pub use self::{
     choice::{Move, SpreadSnapshot, Terms},
     eviction::Evictions,
-    mobility::Mobility,
+    mobility::{Mandate, Mobility},
     wave::Wave,
 };
 use super::{
@@ -50,8 +50,7 @@ pub struct Observed<'a, 'pod> {
     pub nodes: &'a Nodes<'a>,
     /// Why the namespace's new pods do not reach the webhook, if they do not.
     pub unreached: Option<&'a Verdict<Unreached>>,
-    /// Whether a policy keeps this Rebalancer.
-    pub is_generated: bool,
+    pub mandate: Mandate,
     /// The taints that give notice of a node's end.
     pub notices: &'a [String],
     /// How long an autoscaler may take to add a node.
@@ -160,7 +159,7 @@ impl<C: Clock> Step<'_, C> {
                 format!("WorkloadSpread {name} does not exist, or is invalid"),
             ),
             Missing::Target(target) => {
-                Ready::no(TargetNotFound, format!("{target} does not exist"))
+                Ready::yes(TargetNotFound, format!("{target} does not exist"))
             }
         })
     }
@@ -180,7 +179,12 @@ impl<C: Clock> Step<'_, C> {
             may_request_node: observed.may_request_node,
             mobility: Mobility {
                 moves_local_data: self.spec.move_local_data == Some(true),
-                keeps_only_pod: observed.is_generated && observed.snapshot.survey.size == 1,
+                keeps_only_pod: observed.mandate == Mandate::Policy
+                    && observed.snapshot.survey.size == 1,
+                first_pods: match observed.mandate {
+                    Mandate::FirstPods(first_pods) => Some(first_pods),
+                    Mandate::Own | Mandate::Policy => None,
+                },
                 now: self.now,
             },
             ..Terms::default()

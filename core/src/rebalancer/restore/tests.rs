@@ -144,7 +144,7 @@ fn local_data_and_a_policys_only_pod_stay_unless_that_is_waived() {
         |pod| Pod { protection: Protection { is_safe_to_evict: true, ..pod.protection }, ..pod };
     let terms = |moves_local_data, keeps_only_pod| Terms {
         is_surge: true,
-        mobility: Mobility { moves_local_data, keeps_only_pod, now: at(0) },
+        mobility: Mobility { moves_local_data, keeps_only_pod, first_pods: None, now: at(0) },
         ..Terms::default()
     };
     assert_eq!(wave(10, 10, local, terms(false, false), true), Err(PodsLeftAlone));

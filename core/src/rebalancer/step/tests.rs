@@ -62,7 +62,7 @@ impl Case {
             may_request_node: &[],
             nodes: &Nodes::default(),
             unreached: self.unreached.as_ref(),
-            is_generated: false,
+            mandate: crate::rebalancer::Mandate::Own,
             notices: &[],
             node_wait: SignedDuration::from_mins(10),
         };

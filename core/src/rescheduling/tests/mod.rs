@@ -2,6 +2,7 @@
 
 mod fleet;
 mod world;
+mod zones;
 
 use serde_json::{Value, json};
 

@@ -141,6 +141,7 @@ impl World {
             obstacle: None,
             refusal: None,
             refused: &self.refused,
+            has_futile_evictions: false,
             lessons: &self.lessons,
             node_wait: NODE_WAIT,
         };

@@ -107,6 +107,7 @@ pub fn many_namespaces(report: &mut Report) {
     );
     await_quiet(|| rig::writes(api));
     let webhook = rig.sandbox.product.webhooks()[0].process.sockets();
+    println!("After the last write the webhook has {webhook}, and the controller {controller}.");
     report.at_most(&format!("{what}: sockets"), (webhook + controller) as f64, 100.0);
     report.at_most(&format!("{what}: peak MiB"), peak_through_restart(&rig), 80.0);
 

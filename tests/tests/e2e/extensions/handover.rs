@@ -29,7 +29,7 @@ struct Node {
 fn emqx(nodes: &mut HashMap<String, Node>, call: &Call) -> Reply {
     let name = nodes
         .keys()
-        .find(|name| name.starts_with(&format!("emqx@{}.", call.ip.to_string().replace('.', "-"))))?
+        .find(|name| name.contains(&format!("@{}.", call.ip.to_string().replace('.', "-"))))?
         .clone();
     if call.headers.get("authorization").is_none_or(|header| header != "Basic a2V5OnNlY3JldA==") {
         return reply(401, "");
@@ -85,7 +85,11 @@ fn retire(kind: &str) -> Vec<String> {
     let labels = json!({marks::HOOK_AUTH: "true"});
     ns.create(&json!({"kind": "Secret", "metadata": {"name": "broker-api", "labels": labels}, "stringData": {"username": "key", "password": "secret\n"}}));
     let name = |pod: &spread_core::objects::Endpoint| {
-        format!("emqx@{}", pod.fqdn("cluster.local").unwrap())
+        format!(
+            "{}@{}",
+            pod.owner.as_ref().unwrap().target.name,
+            pod.fqdn("cluster.local").unwrap()
+        )
     };
     let nodes: HashMap<_, _> = ns
         .await_ready("blue", 3)

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 use spread_tests::{
-    Namespace, eventually, eventually_eq,
+    Namespace, eventually,
     manifests::{example, named_workload, with},
 };
 
@@ -103,11 +103,8 @@ fn prometheus_is_current_only_once_it_has_loaded_the_new_file() {
         let mut changed = ns.api.patch(&ns.path("ConfigMap", "prometheus"), &data).unwrap();
         ns.expect(KIND, "/status/configMapVersion", changed["metadata"]["resourceVersion"].take());
         ns.expect_condition(KIND, "Ready", "HookFailed", "step 1: the reply does not match yet");
-        let label =
-            || json!(ns.pods_of("prometheus")[0].labels.get("config.workloadspread.io/web"));
-        assert_eq!(label(), json!(null));
         mount(&file);
         ns.expect_condition(KIND, "Ready", "Synced", "");
-        eventually_eq("the label", ns.get(KIND, "web")["status"]["version"].take(), label);
+        assert_eq!(ns.pods_of("prometheus")[0].labels.get("config.workloadspread.io/web"), None);
     }
 }

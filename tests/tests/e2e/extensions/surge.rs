@@ -207,13 +207,13 @@ fn policy(ns: &Namespace<'_>, limits: &str) -> Value {
 }
 
 #[test]
-fn a_policy_is_not_ready_while_one_of_its_rebalancers_fails() {
+fn a_policy_says_when_one_of_its_rebalancers_fails() {
     let ns = Namespace::new(&EXTENDED);
     let reasons = || {
         let path = format!("/apis/workloadspread.io/v1alpha1/spreadpolicies/{}", ns.name);
         let status = ns.api.get(&path).unwrap()["status"].take();
         let problems = status["problems"].as_array().into_iter().flatten();
-        let all = [&status["conditions"][0]].into_iter().chain(problems);
+        let all = [0, 1].map(|i| &status["conditions"][i]).into_iter().chain(problems);
         Vec::from_iter(all.filter_map(|one| one["reason"].as_str())).join(" ")
     };
     ns.apply(&policy(&ns, "0 -")).unwrap();
@@ -226,11 +226,11 @@ fn a_policy_is_not_ready_while_one_of_its_rebalancers_fails() {
     let unanswered = json!({"port": 8080, "steps": [{"path": "/drain"}]});
     ns.apply(&with(policy(&ns, "1 -"), json!({"spec": {"rebalance": {"drain": unanswered}}})))
         .unwrap();
-    eventually_eq("the policy", "Enforcing SurgeForbidden", reasons);
+    eventually_eq("the policy", "Enforcing NoFailures SurgeForbidden", reasons);
     ns.patch("Deployment", json!({"spec": {"strategy": {"type": "RollingUpdate"}}}));
-    eventually_eq("the policy", "RebalancersNotReady HookFailed", reasons);
+    eventually_eq("the policy", "Enforcing RebalancersNotReady HookFailed", reasons);
     let _servers = Servers::start(&ns, 8080, |_| reply(200, ""));
-    eventually_eq("the policy", "Enforcing", reasons);
+    eventually_eq("the policy", "Enforcing NoFailures", reasons);
 }
 
 #[test]

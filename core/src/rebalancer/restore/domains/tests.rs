@@ -76,7 +76,7 @@ impl Case {
             may_request_node: &[],
             nodes,
             unreached: None,
-            is_generated: true,
+            mandate: crate::rebalancer::Mandate::Policy,
             notices: &[],
             node_wait: SignedDuration::from_mins(10),
         };
