@@ -1,4 +1,4 @@
-.PHONY: demo test test-fast test-slow test-nodes test-upgrade sandbox nodes bench packages lint deny generate fixtures build binaries release
+.PHONY: demo test test-fast test-slow test-nodes test-neighbours test-arm64 test-upgrade sandbox nodes bench packages lint deny generate fixtures build binaries static release
 
 ROOT := $(or $(CARGO_TARGET_DIR),target)
 TARGET := $(ROOT)$(addprefix /,$(CARGO_BUILD_TARGET))
@@ -32,6 +32,13 @@ test-nodes: build release ## Install the release on three real nodes; needs root
 	tests/fetch-tools.sh helm 4
 	tests/nodes/run.sh $(TARGET)/debug/sandbox nodes
 
+test-neighbours: build release ## Run beside the real Argo CD, HPA and databases, and on Kubernetes 1.32; ARGS names some parts
+	tests/neighbours.sh $(TARGET)/debug/sandbox $(ARGS)
+
+test-arm64: build ## Cross-build for arm64, and run the demo on that under an emulator
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc $(MAKE) static HOST=aarch64-unknown-linux-gnu
+	tests/arm64.sh $(TARGET)/debug/sandbox $(ROOT)/aarch64-unknown-linux-gnu/release
+
 nodes: ## A shell beside those nodes, with nothing installed
 	tests/nodes/run.sh bash
 
@@ -52,8 +59,9 @@ lint:
 deny: ## Check the licences and sources of our dependencies
 	cargo deny --locked check bans licenses sources
 
-generate: ## Write the chart's CRDs, the list of reasons and the fixtures' answers from the code
-	GENERATE=1 cargo test --workspace --test chart --test offline --test reasons -- generate expected_answer
+generate: ## Write the chart's CRDs, docs/reference and the fixtures' answers from the code
+	GENERATE=1 cargo test --workspace --test chart --test offline --test reasons --test manual -- generate expected_answer
+	GENERATE=1 cargo test --workspace --test e2e -- generate_their_page
 
 fixtures: build ## Capture the fixtures from the API server again
 	$(TARGET)/debug/sandbox fixtures
@@ -67,6 +75,8 @@ binaries: ## Static release binaries in dist/, as the image has them
 	$(BUILD_STATIC) -p spread-webhook -p spread-controller
 	install -D -t dist $(STATIC)/spread-webhook $(STATIC)/spread-controller
 
-release: ## What a user downloads, in dist/; BINARIES=FOLDER packs other static binaries
-	$(if $(BINARIES),,$(BUILD_STATIC) -p spread-webhook -p spread-controller -p kubectl-spread)
+static:
+	$(BUILD_STATIC) -p spread-webhook -p spread-controller -p kubectl-spread
+
+release: $(if $(BINARIES),,static) ## What a user downloads, in dist/; BINARIES=FOLDER packs other static binaries
 	release/pack.sh $(or $(BINARIES),$(STATIC))

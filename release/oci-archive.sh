@@ -1,16 +1,12 @@
 #!/usr/bin/env bash
 # Writes an image of one layer as an OCI archive, which `docker load` reads too. It needs no daemon.
 #
-#   oci-archive.sh ROOT CONFIG_JSON NAME:TAG FILE
+#   oci-archive.sh ROOT CONFIG_JSON NAME:TAG FILE [ARCHITECTURE]
 set -euo pipefail
 
 root=$1 config=$2 name=$3 file=$4
 oci=application/vnd.oci.image
-case $(uname -m) in
-  x86_64) arch=amd64 ;;
-  aarch64) arch=arm64 ;;
-  *) arch=$(uname -m) ;;
-esac
+arch=${5:-$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir -p "$work/layout/blobs/sha256"

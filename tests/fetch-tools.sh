@@ -4,9 +4,12 @@
 #
 #   fetch-tools.sh nodes    the same, with the kubelet and kube-proxy
 #   fetch-tools.sh helm N   prints the path of Helm 3 or 4
+#   fetch-tools.sh conda NAME PACKAGE...   prints a folder that has these packages of conda-forge
+#
+# KUBERNETES_VERSION names another version than the usual one, and PATH is then not searched.
 set -euo pipefail
 
-kubernetes=1.34.3
+kubernetes=${KUBERNETES_VERSION:-1.34.3}
 etcd=3.6.5
 helms=([3]=3.19.0 [4]=4.2.0)
 servers=(kube-apiserver kube-controller-manager kube-scheduler)
@@ -89,7 +92,7 @@ from_releases() (
 )
 
 [ "$(uname -s)" = Linux ] || fail "the Kubernetes control plane runs only on Linux"
-if [ -n "${SANDBOX_TOOLS:-}" ] && [ "${1:-}" != helm ]; then
+if [ -n "${SANDBOX_TOOLS:-}" ] && [ "${1:-}" != helm ] && [ "${1:-}" != conda ]; then
   has_all "$SANDBOX_TOOLS" || fail "SANDBOX_TOOLS=$SANDBOX_TOOLS must hold ${programs[*]}"
   realpath "$SANDBOX_TOOLS"
   exit
@@ -99,7 +102,10 @@ mkdir -p "$cache/path"
 exec 9>"$cache/lock" && flock 9
 if [ "${1:-}" = helm ]; then
   one_helm "$2"
-elif from_path; then
+elif [ "${1:-}" = conda ]; then
+  from_conda "$cache/$2" "${@:3}" || fail "cannot install ${*:3}; that takes micromamba, mamba or conda"
+  echo "$cache/$2"
+elif [ -z "${KUBERNETES_VERSION:-}" ] && from_path; then
   echo "$cache/path"
 elif has_all "$cache/releases"; then
   echo "$cache/releases"

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Pushes the images that stand in for others: BusyBox as each pod's sandbox, and with the web server
-# of app/ as the examples' nginx and the tests' app:1. The databases are Debian's.
+# of app/ as the examples' nginx and the tests' app:1. The databases are Debian's, but Redis and
+# PostgreSQL come from the conda environment in DATABASES if that is set.
 set -euo pipefail
 
 here=$(realpath "$(dirname "$0")")
@@ -26,6 +27,19 @@ add() {
   done
 }
 
+# add_from_conda PROGRAM... copies that environment to its own path, and links the programs into /bin.
+add_from_conda() {
+  local program library
+  mkdir -p "root$DATABASES"
+  cp -a "$DATABASES"/{bin,lib,share} "root$DATABASES"
+  for program in "$@"; do
+    ln -s "$DATABASES/bin/$program" root/bin
+    for library in $(ldd "$DATABASES/bin/$program" | grep -o '/[^ ]*' | grep -v "^$DATABASES"); do
+      install -D "$library" "root/$library"
+    done
+  done
+}
+
 # push FIELDS NAME...
 push() {
   "$here/../../release/oci-archive.sh" root "{\"Env\": [\"PATH=/bin\"], $1}" "$2" image.tar
@@ -38,7 +52,7 @@ push '"User": "65535", "Cmd": ["sleep", "inf"]' pause:1
 push '"User": "65535", "Cmd": ["sh", "-c", "trap exit TERM; httpd -f -p 8080 -h /www & wait"]' library/nginx:latest library/app:1
 
 start_image
-add bin usr/bin/redis-{server,cli}
+if [ -n "${DATABASES:-}" ]; then add_from_conda redis-{server,cli}; else add bin usr/bin/redis-{server,cli}; fi
 push '"User": "999"' library/redis:7
 
 start_image
@@ -46,12 +60,16 @@ add bin usr/bin/etcd{,ctl}
 push '"User": "0"' etcd:3.4.13-0
 
 start_image
-postgresql=$(cd "$debian" && echo usr/lib/postgresql/*)
-add "$postgresql/bin" "$postgresql"/bin/{initdb,postgres,psql}
-add "$postgresql/lib" "$postgresql"/lib/{dict_snowball,plpgsql}.so
-ln -s "/$postgresql"/bin/{initdb,postgres,psql} root/bin
-mkdir -p root/usr/share/zoneinfo
-cp -r "$debian/usr/share/postgresql" root/usr/share
+if [ -n "${DATABASES:-}" ]; then
+  add_from_conda initdb postgres psql
+else
+  postgresql=$(cd "$debian" && echo usr/lib/postgresql/*)
+  add "$postgresql/bin" "$postgresql"/bin/{initdb,postgres,psql}
+  add "$postgresql/lib" "$postgresql"/lib/{dict_snowball,plpgsql}.so
+  ln -s "/$postgresql"/bin/{initdb,postgres,psql} root/bin
+  mkdir -p root/usr/share/zoneinfo
+  cp -r "$debian/usr/share/postgresql" root/usr/share
+fi
 install -d -m 1777 root/var/run/postgresql
 echo 'postgres:x:999:999::/tmp:/bin/sh' >root/etc/passwd
 printf '%s\n' '#!/bin/sh' '[ -e "$PGDATA" ] || initdb --no-sync --auth trust; exec "$@"' >root/bin/docker-entrypoint.sh

@@ -5,6 +5,7 @@
 
 mod demo;
 mod fixtures;
+mod neighbours;
 mod nodes;
 mod upgrade;
 
@@ -30,7 +31,15 @@ enum Command {
     /// Capture the AdmissionReviews in tests/fixtures again
     Fixtures,
     /// Install dist/ on the real nodes of tests/nodes/run.sh, and put it through a bad day
-    Nodes,
+    Nodes {
+        /// Only run the examples for the databases
+        #[arg(long)]
+        databases: bool,
+    },
+    /// Have the real Argo CD sync the chart, a policy and an application; see tests/neighbours.sh
+    ArgoCd,
+    /// Move pods beside the real HorizontalPodAutoscaler
+    Hpa,
     /// Upgrade a release to this checkout under churn, and roll it back
     Upgrade {
         /// A folder with the release's `chart` and `bin`
@@ -47,7 +56,10 @@ fn main() {
         Command::Up { bare: true } => up(&Cluster::start(false)),
         Command::Demo => demo::run(&start()),
         Command::Fixtures => fixtures::capture(&start()),
-        Command::Nodes => nodes::run(),
+        Command::Nodes { databases: false } => nodes::run(),
+        Command::Nodes { databases: true } => nodes::run_databases(),
+        Command::ArgoCd => neighbours::argo_cd::run(),
+        Command::Hpa => neighbours::hpa::run(),
         Command::Upgrade { release, capture: false } => upgrade::run(&release),
         Command::Upgrade { release, capture: true } => upgrade::capture(&release),
     }
@@ -58,7 +70,7 @@ fn start() -> Sandbox {
     println!(
         "Starting etcd, the API server, the controller manager and the scheduler, and installing the chart"
     );
-    Sandbox::start(Options::extended())
+    Sandbox::start(Options::extended().replacing_first_pods())
 }
 
 fn up(sandbox: &Cluster) {

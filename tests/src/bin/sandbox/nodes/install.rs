@@ -39,7 +39,9 @@ pub fn readme(cluster: &Cluster) {
     let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
     let namespace = json!({"metadata": {"name": OURS, "labels": labels}});
     cluster.api.create("/api/v1/namespaces", &namespace).unwrap();
-    let printed = cluster.run(&docs::block("README.md", "helm install"));
+    cluster.run(&docs::block("README.md", "helm install"));
+    cluster.run(&docs::block("README.md", "tar -xzf"));
+    let printed = cluster.run("kubectl apply -f examples/three-zones.yaml && kubectl spread status");
     assert!(printed.contains("default/api  Deployment api"), "{printed}");
     expect_example(cluster);
     cluster.helm_test();

@@ -32,3 +32,11 @@ pub fn run() {
     step("Uninstalling in mid-move, and installing again with Helm 3 and 4", install::again);
     step("The plain manifest", install::plain_manifest);
 }
+
+pub fn run_databases() {
+    let cluster = Cluster::connect();
+    install::readme(&cluster);
+    cluster.upgrade("--set configSync.enabled=true,statefulGrid.enabled=true,hooks.allowExec=true");
+    databases::all(&cluster);
+    println!("The examples for the databases pass");
+}
