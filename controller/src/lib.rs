@@ -103,7 +103,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     args.settings.validate()?;
     let client = Client::connect().await.context("cannot reach a cluster; set KUBECONFIG")?;
     if args.sweep {
-        return sweep::run(&client).await;
+        return sweep::run(&client, &args.settings.disabled).await;
     }
     serve(&args, &client, shutdown).await
 }

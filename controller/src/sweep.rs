@@ -1,7 +1,6 @@
 //! Cleaning up after an uninstall, when nothing else is left to look after pods.
 
 use anyhow::Context as _;
-use clap::ValueEnum;
 use serde::de::IgnoredAny;
 use spread_core::{
     api::marks,
@@ -14,7 +13,7 @@ use spread_shared::cluster::{Client, Error, Query, Result, Write};
 
 use crate::{rebalancer::farewell, settings::Feature, unserved};
 
-pub async fn run(client: &Client) -> anyhow::Result<()> {
+pub async fn run(client: &Client, kinds: &[Feature]) -> anyhow::Result<()> {
     farewell::remove_replacements(client).await.context("cannot delete replacements")?;
     loop {
         match free_pending(client).await {
@@ -23,7 +22,7 @@ pub async fn run(client: &Client) -> anyhow::Result<()> {
             ended => break ended.context("cannot delete pending pods")?,
         }
     }
-    unserved::mark(client, Feature::value_variants()).await.context("cannot mark our objects")
+    unserved::mark(client, kinds).await.context("cannot mark our objects")
 }
 
 /// Deletes the pods that wait under a spread's rules, so that their owners make them again without.

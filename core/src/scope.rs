@@ -144,8 +144,8 @@ impl Scope {
 
     fn expression(&self, entry: Entry) -> String {
         let unreached = match &self.reach {
-            Reach::AllBut(names) if entry == Entry::Create => Some(names),
-            _ => None,
+            Reach::AllBut(names) => Some(names),
+            Reach::Nowhere => None,
         };
         let lists = [&self.used, &self.leaving, unreached.unwrap_or(&BTreeSet::new())]
             .map(|names| json!(names));
@@ -289,6 +289,14 @@ mod tests {
         assert_eq!(Entry::Create.patch(&narrowed, Some(&scope)), None);
         assert_eq!(Entry::Create.patch(&narrowed, None), Some(rendered.clone()));
         assert_eq!(Entry::Delete.patch(&rendered, Some(&scope)), None);
+    }
+
+    /// A policy's first spread in a namespace may have to defer an eviction at once.
+    #[test]
+    fn evictions_are_sent_from_wherever_a_policy_reaches() {
+        let mut scope = Scope::default();
+        scope.reach_all(Version::default());
+        assert!(Scope::parse(&scope.expression(Entry::Delete)).unwrap().covers("any"));
     }
 
     #[test]

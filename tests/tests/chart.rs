@@ -194,7 +194,7 @@ fn an_extension_brings_its_own_crd_flag_and_rights_and_no_others() {
     let switches = [
         (
             "rebalancer",
-            ["rebalancers.workloadspread.io", "--enable=rebalancer", "horizontalpodautoscalers"],
+            ["rebalancers.workloadspread.io", "--enable=rebalancer", "deployments/scale"],
         ),
         (
             "statefulGrid",

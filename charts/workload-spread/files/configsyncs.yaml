@@ -299,6 +299,8 @@ spec:
             - selector
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: How far the present version has got.
             nullable: true
             properties:
@@ -401,6 +403,7 @@ spec:
                 format: int32
                 type: integer
               observedGeneration:
+                default: -1
                 description: The generation that this status is about.
                 format: int64
                 nullable: true

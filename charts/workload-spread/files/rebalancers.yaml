@@ -422,6 +422,8 @@ spec:
                 type: string
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: How far the moves have got.
             nullable: true
             properties:
@@ -712,6 +714,7 @@ spec:
                 nullable: true
                 type: string
               observedGeneration:
+                default: -1
                 description: The generation that this status is about.
                 format: int64
                 nullable: true

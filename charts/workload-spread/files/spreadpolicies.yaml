@@ -62,7 +62,7 @@ spec:
               namespaceSelector:
                 description: >-
                   Selects namespaces by their labels. Absent or empty means every namespace that
-                  admission sees.
+                  admission sees, but for the platform's own.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -1051,13 +1051,17 @@ spec:
             - template
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: >-
               What has become of the workloads that the policy selects. Under Audit, what
               would become of them.
             nullable: true
             properties:
               conditions:
-                description: The condition Ready.
+                description: >-
+                  Ready says whether the policy has reached its workloads, and WorkloadsReady
+                  whether their spreads and Rebalancers all work.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1115,6 +1119,7 @@ spec:
                 format: int32
                 type: integer
               observedGeneration:
+                default: -1
                 description: The generation that this status is about.
                 format: int64
                 nullable: true

@@ -440,6 +440,8 @@ spec:
             - template
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: Each unit's state, and the totals.
             nullable: true
             properties:
@@ -504,6 +506,7 @@ spec:
                   type: string
                 type: array
               observedGeneration:
+                default: -1
                 description: The generation of the spec that this status describes.
                 format: int64
                 nullable: true

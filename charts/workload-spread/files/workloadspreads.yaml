@@ -610,6 +610,8 @@ spec:
             - targetRef
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: |-
               How many pods each subset has, which pods are being created or deleted, and whether the spread
               works.
@@ -677,7 +679,10 @@ spec:
                 nullable: true
                 type: integer
               observedGeneration:
-                description: The latest generation whose pods the controller has adopted and counted.
+                default: -1
+                description: >-
+                  The latest generation whose pods the controller has adopted and counted, or
+                  whose spec it has found invalid.
                 format: int64
                 nullable: true
                 type: integer
@@ -726,8 +731,8 @@ spec:
                             type: string
                           type:
                             description: >-
-                              Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, Blocked or
-                              Rerouting.
+                              Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, BalanceRequired,
+                              Blocked or Rerouting.
                             type: string
                         required:
                         - status
@@ -809,8 +814,8 @@ spec:
                               type: string
                             type:
                               description: >-
-                                Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, Blocked or
-                                Rerouting.
+                                Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, BalanceRequired,
+                                Blocked or Rerouting.
                               type: string
                           required:
                           - status
@@ -1467,6 +1472,8 @@ spec:
             - targetRef
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: |-
               How many pods each subset has, which pods are being created or deleted, and whether the spread
               works.
@@ -1534,7 +1541,10 @@ spec:
                 nullable: true
                 type: integer
               observedGeneration:
-                description: The latest generation whose pods the controller has adopted and counted.
+                default: -1
+                description: >-
+                  The latest generation whose pods the controller has adopted and counted, or
+                  whose spec it has found invalid.
                 format: int64
                 nullable: true
                 type: integer
@@ -1583,8 +1593,8 @@ spec:
                             type: string
                           type:
                             description: >-
-                              Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, Blocked or
-                              Rerouting.
+                              Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, BalanceRequired,
+                              Blocked or Rerouting.
                             type: string
                         required:
                         - status
@@ -1666,8 +1676,8 @@ spec:
                               type: string
                             type:
                               description: >-
-                                Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, Blocked or
-                                Rerouting.
+                                Schedulable, Probe, Shared, HasNodes, NodesMatched, Overflow, BalanceRequired,
+                                Blocked or Rerouting.
                               type: string
                           required:
                           - status

@@ -162,6 +162,20 @@ metadata:
 {{ if or .Values.rebalancer.enabled (dig "controller" "firstPodsSeconds" 60 .Values.AsMap | int) }}true{{ end }}
 {{- end }}
 
+{{/* Our own kinds that can have objects, as a JSON map from the resource to its name in a flag; takes $. */}}
+{{- define "spread.storedKinds" -}}
+{{- $enabled := include "spread.extensions" $ | fromJsonArray }}
+{{- $stored := dict }}
+{{- range $kind := list "Rebalancer" "StatefulGrid" "ConfigSync" }}
+{{- $resource := printf "%ss" (lower $kind) }}
+{{- if or (has $resource $enabled) ($.Capabilities.APIVersions.Has (print "workloadspread.io/v1alpha1/" $kind)) }}
+{{- $_ := set $stored $resource (kebabcase $kind) }}
+{{- end }}
+{{- end }}
+{{- /* Policies are on by default, so whoever turns them off may have some. */}}
+{{- set $stored "spreadpolicies" "spread-policy" | toJson }}
+{{- end }}
+
 {{/* The rules for marking the objects of kinds that nothing serves; takes a list of their resources. */}}
 {{- define "spread.markRules" -}}
 {{- range . }}

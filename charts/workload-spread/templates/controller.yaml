@@ -1,5 +1,5 @@
 {{- $controller := list $ "controller" }}
-{{- $disabled := dict "rebalancers" "rebalancer" "statefulgrids" "stateful-grid" "configsyncs" "config-sync" "spreadpolicies" "spread-policy" }}
+{{- $disabled := include "spread.storedKinds" $ | fromJson }}
 {{- range include "spread.extensions" $ | fromJsonArray }}
 {{- $_ := unset $disabled . }}
 {{- end }}

@@ -2,11 +2,12 @@
 {{- $name := include "spread.name" $sweep }}
 {{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded,hook-failed" }}
 {{- $controller := .Values.controller }}
+{{- $kinds := include "spread.storedKinds" $ | fromJson }}
 {{- /* A mesh's sidecar would keep the pod from ending. */}}
 {{- $labels := merge (dict "sidecar.istio.io/inject" "false") ($controller.podLabels | default dict) }}
 {{- $annotations := merge (dict "linkerd.io/inject" "disabled") ($controller.podAnnotations | default dict) -}}
 # An uninstall takes the controller's rights at once. Afterwards this Job deletes the extra pods of surges,
-# and the pods that wait for a node under a spread's rules. It exists only for that moment.
+# and the pods that wait for a node under a spread's rules, and marks our objects as not Ready. It exists only for that moment.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -22,7 +23,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, patch, delete]
-  {{- include "spread.markRules" (list "configsyncs" "rebalancers" "spreadpolicies" "statefulgrids") | nindent 2 }}
+  {{- include "spread.markRules" (keys $kinds | sortAlpha) | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -55,6 +56,6 @@ spec:
         - name: sweep
           {{- include "spread.image" $ | nindent 10 }}
           command: [spread-controller]
-          args: [--sweep]
+          args: [--sweep, {{ values $kinds | sortAlpha | join "," | print "--disabled=" | quote }}]
           resources: {{ toJson $controller.resources }}
           terminationMessagePolicy: FallbackToLogsOnError

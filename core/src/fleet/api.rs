@@ -34,7 +34,7 @@ use crate::{
 )]
 #[serde(rename_all = "camelCase")]
 pub struct SpreadPolicySpec {
-    /// Selects namespaces by their labels. Absent or empty means every namespace that admission sees.
+    /// Selects namespaces by their labels. Absent or empty means every namespace that admission sees, but for the platform's own.
     pub namespace_selector: Option<LabelSelector>,
     /// Selects workloads in those namespaces. Absent means every Deployment.
     pub workloads: Option<Workloads>,
@@ -189,7 +189,7 @@ impl SpreadPolicySpec {
 pub struct SpreadPolicyStatus {
     /// The generation that this status is about.
     pub observed_generation: Option<i64>,
-    /// The condition Ready.
+    /// Ready says whether the policy has reached its workloads, and WorkloadsReady whether their spreads and Rebalancers all work.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// How many workloads the policy selects.

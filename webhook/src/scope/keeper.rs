@@ -129,7 +129,8 @@ impl Keeper {
             };
             drop(reply.send(answer));
         }
-        // The validating configuration only brings us deletions. They are hints, so no spread waits for it.
+        // The validating configuration brings us deletions and evictions. No spread waits for it, since
+        // this write lands long before a Rebalancer can say that it evacuates.
         let [_, validating] = &self.configurations;
         match set(&self.cached.cluster, validating, Entry::Delete, result?.as_ref()).await {
             Err(Error::Conflict) => Ok(()),
