@@ -58,6 +58,8 @@ impl<'a> Team<'a> {
 
     fn add_node(&self, name: &str, pool: &str, zone: &str) {
         let labels = json!({"pool": format!("{}-{pool}", self.name), ZONE: format!("zone-{zone}"), "team": self.name});
+        // Beside Karpenter's nodes a pending pod is not made again for its zone, so a test can hold on to it.
+        let labels = with(labels, json!({"karpenter.sh/nodepool": pool}));
         self.sandbox().add_node(name, labels, json!([{"key": self.name, "effect": "NoSchedule"}]));
     }
 

@@ -56,6 +56,19 @@ fn nodes_that_come_one_after_another_each_get_their_share() {
 }
 
 #[test]
+fn pods_whose_pool_gets_no_node_fall_back_without_the_constraint() {
+    let sandbox = exclusive();
+    let ns = Namespace::new(&sandbox);
+    waiting(&ns);
+    let new = json!({"name": "new", "requiredNodeSelectorTerm": term("pool", "new")});
+    let other = json!({"name": "other", "requiredNodeSelectorTerm": term("pool", "on-demand")});
+    let strategy = json!({"type": "Adaptive", "adaptive": {"rescheduleCriticalSeconds": 3}});
+    ns.patch("WorkloadSpread", json!({"spec": {"subsets": [new, other], "scheduleStrategy": strategy}}));
+    ns.expect_shape("0/12");
+    assert!(ns.pods().iter().all(|pod| !pod.requires_balance));
+}
+
+#[test]
 #[ignore = "slow: waits 30 s for the nodes of other zones"]
 fn pods_take_the_room_of_the_only_zone_that_gets_a_node() {
     let sandbox = exclusive();
