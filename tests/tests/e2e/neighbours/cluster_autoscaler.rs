@@ -63,7 +63,10 @@ fn pods_whose_pool_gets_no_node_fall_back_without_the_constraint() {
     let new = json!({"name": "new", "requiredNodeSelectorTerm": term("pool", "new")});
     let other = json!({"name": "other", "requiredNodeSelectorTerm": term("pool", "on-demand")});
     let strategy = json!({"type": "Adaptive", "adaptive": {"rescheduleCriticalSeconds": 3}});
-    ns.patch("WorkloadSpread", json!({"spec": {"subsets": [new, other], "scheduleStrategy": strategy}}));
+    ns.patch(
+        "WorkloadSpread",
+        json!({"spec": {"subsets": [new, other], "scheduleStrategy": strategy}}),
+    );
     ns.expect_shape("0/12");
     assert!(ns.pods().iter().all(|pod| !pod.requires_balance));
 }

@@ -41,7 +41,8 @@ pub fn readme(cluster: &Cluster) {
     cluster.api.create("/api/v1/namespaces", &namespace).unwrap();
     cluster.run(&docs::block("README.md", "helm install"));
     cluster.run(&docs::block("README.md", "tar -xzf"));
-    let printed = cluster.run("kubectl apply -f examples/three-zones.yaml && kubectl spread status");
+    let printed =
+        cluster.run("kubectl apply -f examples/three-zones.yaml && kubectl spread status");
     assert!(printed.contains("default/api  Deployment api"), "{printed}");
     expect_example(cluster);
     cluster.helm_test();
