@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Facts, Memory, Waits, breaker, rule, waiting::GRACE};
+use super::{Facts, Memory, Waits, breaker, rule, waiting::GRACE, zones};
 use crate::{
     api::{OverflowReason, SchedulableReason, SubsetCondition, WorkloadSpreadStatus},
     condition::Verdict,
@@ -122,7 +122,8 @@ impl<'a, 'pod> Waiting<'_, 'a, 'pod> {
             || may_unplace
             || (0..layout.subsets.len()).any(reaches);
         let is_usual = rule::has_rules_of(layout, self.subset, pod)
-            && pod.replaces().is_none_or(|mark| !mark.is_pinned);
+            && pod.replaces().is_none_or(|mark| !mark.is_pinned)
+            && !zones::is_kept_from_room(pod);
         is_usual && barriers.allows(self.subset) && can_leave
     }
 

@@ -27,7 +27,7 @@ impl Forecast {
     }
 
     /// The forecast for a revision's pods in one subset. `None` if none of them waits for room, or if
-    /// a rollout decides where they go. `is_available` says that the workload has a ready pod.
+    /// a rollout or a surge decides where they go. `is_available` says that the workload has a ready pod.
     ///
     /// Only the controller knows when each wait began, so this counts from the creation of the pods.
     pub fn of(
@@ -38,7 +38,8 @@ impl Forecast {
         is_available: bool,
     ) -> Option<Self> {
         let waits = Waits::default();
-        let since = revision.members[subset].iter().filter_map(|pod| waits.since(pod)).min()?;
+        let pods = revision.members[subset].iter().filter(|pod| pod.replaces().is_none());
+        let since = pods.filter_map(|pod| waits.since(pod)).min()?;
         let layout = layout.for_pods(revision.uninterruptible);
         let openings = Openings::of(&layout, status, &revision.name).with_probes(|_| false);
         if layout.is_paused {
@@ -71,7 +72,7 @@ impl Forecast {
 mod tests {
     use super::{Forecast::*, *};
     use crate::{
-        objects::Pod,
+        objects::{Pod, Replacement},
         testing::{adaptive, at, layout, pod, survey, unschedulable, with_fallbacks},
     };
 
@@ -90,6 +91,15 @@ mod tests {
         assert_eq!(forecast(&layout, &[], true), None);
         layout.subsets[0].closed = Some(true);
         assert_eq!(forecast(&layout, &[10], true), Some(FallBack(at(10))));
+    }
+
+    #[test]
+    fn a_surges_replacement_has_a_wait_of_its_own() {
+        let mark = Replacement { deployment_uid: Some("web".into()), ..Replacement::default() };
+        let pods = [Pod { replacement: Some(mark.into()), ..unschedulable("p", "a") }];
+        let layout = with_fallbacks("- 0", "b -");
+        let survey = survey(&layout, 1, &pods);
+        assert_eq!(Forecast::of(&layout, &Default::default(), &survey.revisions[0], 0, true), None);
     }
 
     #[test]

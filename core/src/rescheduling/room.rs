@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use jiff::Timestamp;
 
-use super::Facts;
+use super::{Facts, zones::NEXT_NODE};
 use crate::{objects::Phase, spread::stable_hash};
 
 /// What has happened in one subset.
@@ -19,6 +19,8 @@ pub(super) struct Room {
     pub has_new_pod: bool,
     /// When the subset last gained a node or room.
     pub changed: Option<Timestamp>,
+    /// When the latest run of such gains began. A pause of [`NEXT_NODE`] ends a run.
+    pub gaining_since: Option<Timestamp>,
     /// Whether something has happened since the subset closed that makes a probe worth a try.
     pub has_news: bool,
     /// Whether a pod got a node in the subset since it closed.
@@ -57,7 +59,10 @@ impl Room {
         });
         let has_more_room = has_freed || !now.nodes.is_subset(&before.nodes);
         if has_more_room {
-            self.changed = Some(facts.alarm.now);
+            let now = facts.alarm.now;
+            if self.changed.replace(now).is_none_or(|last| now.duration_since(last) > NEXT_NODE) {
+                self.gaining_since = Some(now);
+            }
         }
         self.is_edited = before.rules != now.rules;
         self.has_gained = has_more_room || (is_template_new && !now.nodes.is_empty());

@@ -23,9 +23,9 @@ use crate::{
 
 /// Karpenter honours soft constraints, and gives each of its nodes this label.
 const KARPENTER: &str = "karpenter.sh/nodepool";
-/// The cluster autoscaler grows one zone every 10 s. Pods hold out for this long after a node has come,
-/// or they would all crowd into the first zone.
-const NEXT_NODE: SignedDuration = SignedDuration::from_secs(30);
+/// The cluster autoscaler grows one zone every 10 s. Pods hold out for this long after the first node
+/// has come, or they would all crowd into its zone.
+pub(super) const NEXT_NODE: SignedDuration = SignedDuration::from_secs(30);
 /// A pod that was created this soon after the condition may have been admitted before it.
 const IN_FLIGHT: SignedDuration = SignedDuration::from_secs(2);
 
@@ -49,6 +49,14 @@ pub(super) fn is_outdated(pod: &Pod, entry: &SubsetStatus) -> bool {
         None => pod.requires_balance,
     };
     differs && balance::can_be_required(pod) && !pod.nominated
+}
+
+/// Whether the hard constraint may be all that keeps the pod off a node. Its subset has not failed it.
+pub(super) fn is_kept_from_room(pod: &Pod) -> bool {
+    let words = pod.unschedulable.as_deref().filter(|_| pod.is_unschedulable());
+    pod.requires_balance
+        && balance::can_be_required(pod)
+        && words.is_some_and(messages::scheduler_blames_a_spread_constraint)
 }
 
 /// One revision's pods in one subset.
@@ -110,15 +118,10 @@ impl Waiting<'_, '_, '_> {
         // An empty pool can always take a first pod in each of its zones. A pool with nodes may lack the
         // emptiest zone, so its autoscaler must have most of the wait left for pods without the constraint.
         let term = if required.has_reason(NoNodes) { wait + SCHEDULER_RETRY } else { wait / 3 };
-        let is_kept_from_room = |pod: &&Pod| {
-            let words = pod.unschedulable.as_deref().filter(|_| pod.is_unschedulable());
-            pod.requires_balance
-                && words.is_some_and(messages::scheduler_blames_a_spread_constraint)
-        };
-        let last_gain = memory.room(facts, subset).and_then(|room| room.changed);
+        let first_gain = memory.room(facts, subset).and_then(|room| room.gaining_since);
         facts.alarm.has_passed(since(required), term)
-            || (revision.members[subset].iter().any(is_kept_from_room)
-                && last_gain.is_none_or(|gained| facts.alarm.has_passed(gained, NEXT_NODE)))
+            || (revision.members[subset].iter().any(|pod| is_kept_from_room(pod))
+                && first_gain.is_none_or(|gained| facts.alarm.has_passed(gained, NEXT_NODE)))
     }
 }
 

@@ -76,6 +76,33 @@ fn a_pod_takes_room_that_comes_free_at_once_and_a_new_nodes_after_thirty_seconds
     assert_eq!([90, 119, 120].map(|second| world.step(second).len()), [0, 0, 2]);
 }
 
+/// A node joins subset `a`, and the constraint keeps both pending pods off it.
+fn add_node_in_the_fullest_zone(world: &mut World, second: i64) -> Vec<Cause> {
+    world.nodes.push(pool(&format!("a{second}"), "a", 4.0));
+    for pod in world.pods.iter_mut().filter(|pod| pod.node.is_none()) {
+        pod.unschedulable = Some(KEPT_OFF.into());
+    }
+    world.step(second)
+}
+
+#[test]
+fn further_nodes_do_not_lengthen_the_thirty_seconds() {
+    let mut world = required("b");
+    assert_eq!(
+        [10, 30].map(|second| add_node_in_the_fullest_zone(&mut world, second).len()),
+        [0, 0]
+    );
+    assert_eq!(world.step(40), [Cause::Zones; 2]);
+}
+
+#[test]
+fn a_subset_whose_room_only_the_constraint_withholds_does_not_close() {
+    let mut world = required("b");
+    assert_eq!(add_node_in_the_fullest_zone(&mut world, 160), []);
+    assert_eq!(world.step(185), []);
+    assert_eq!((world.step(190), state(&world)), (vec![Cause::Zones; 2], "Relaxed"));
+}
+
 #[test]
 fn nothing_is_required_beside_karpenter_or_of_a_pod_whose_zone_is_settled() {
     let changes: [fn(&mut World); 3] = [
