@@ -97,7 +97,7 @@ groups:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.name }} has failed. Its conditions say why."
       # Under a policy that is common, and the workload's own choice.
       - alert: WorkloadSpreadPodsNotMoved
-        expr: max by (namespace, name) (workloadspread_condition{kind="Rebalancer", type="Ready", reason=~"PodsLeftAlone|SurgeForbidden"}) == 0
+        expr: max by (namespace, name) (workloadspread_condition{kind="Rebalancer", type="Ready", reason=~"PodsLeftAlone|SurgeForbidden"})
         for: 2h
         labels: {severity: info}
         annotations:

@@ -10,7 +10,9 @@ use spread_core::{
     fleet::{Fleet, RebalancerChange, Ruling, rebalancer_changes},
     objects::{Node, Nodes},
     placement::{Survey, TargetView, TemplateFit, UnplacedPod},
-    rebalancer::{Mobility, RebalancerReason, RebalancerSpec, SpreadSnapshot, Terms, Zones},
+    rebalancer::{
+        Mandate, Mobility, RebalancerReason, RebalancerSpec, SpreadSnapshot, Terms, Zones,
+    },
     spread::Spread,
 };
 use spread_shared::manifests::Bundle;
@@ -89,12 +91,8 @@ impl Mover {
             zones: &Zones::new(layout, &template, &nodes, pods),
             domains: None,
         };
-        let mobility = Mobility {
-            first_pods: None,
-            moves_local_data: self.spec.move_local_data == Some(true),
-            keeps_only_pod: self.is_generated && survey.size == 1,
-            now: Timestamp::now(),
-        };
+        let mandate = if self.is_generated { Mandate::Policy } else { Mandate::Own };
+        let mobility = Mobility::new(&self.spec, mandate, &snapshot, Timestamp::now());
         let terms = Terms { is_surge: self.spec.surges(), mobility, ..Terms::default() };
         let name = |subset: usize| layout.subsets[subset].name.clone();
         Some(match snapshot.choose(terms, usize::MAX) {

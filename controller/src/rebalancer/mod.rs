@@ -14,13 +14,10 @@ mod surge;
 use std::{collections::HashMap, sync::Arc};
 
 use k8s_openapi::{api::apps::v1::Deployment, apimachinery::pkg::apis::meta::v1::Condition};
-use kube::ResourceExt;
-use serde_json::json;
 use spread_core::{
     clock::{Clock, Steady},
     condition::Verdict,
     drain::Drain,
-    fleet::grant_of,
     objects::{Id, Kind, Object, Target, Workload},
     rebalancer::{
         Cluster, Intent, Mandate, Memory, Outcome, Ready, Rebalancer, RebalancerReason,
@@ -103,7 +100,7 @@ impl Operator for Mover {
             self.generation = rebalancer.metadata.generation;
             scope.context.queues.wake_site(&scope.id.namespace);
         }
-        let mandate = if is_generated(rebalancer) { Mandate::Policy } else { Mandate::Own };
+        let mandate = if rebalancer.is_generated() { Mandate::Policy } else { Mandate::Own };
         self.advance(scope, rebalancer, mandate, all, shared).await
     }
 
@@ -203,12 +200,6 @@ fn subjects(scope: &Scope<'_>, rebalancer: &Rebalancer, workload: Option<Target>
     let workloads = targets.iter().flatten().map(|one| Topic::workload(&scope.id.namespace, one));
     let spread = spec.workload_spread.as_ref().map(|name| Topic::Spread(scope.sibling(name)));
     workloads.chain(spread).collect()
-}
-
-/// Whether a policy keeps this Rebalancer.
-fn is_generated(rebalancer: &Rebalancer) -> bool {
-    let metadata = json!({"labels": rebalancer.labels(), "annotations": rebalancer.annotations()});
-    grant_of(&json!({"metadata": metadata})).is_some()
 }
 
 impl Reconcile<'_> {

@@ -7,10 +7,12 @@ use k8s_openapi::apimachinery::pkg::{
 use kube_derive::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use serde_with::skip_serializing_none;
 
 use crate::{
     drain::{Drain, DrainHook},
+    fleet::grant_of,
     objects::{Kind, Target},
 };
 
@@ -58,6 +60,14 @@ pub struct RebalancerSpec {
     pub move_local_data: Option<bool>,
     /// If set, a pod's replacement is started before the pod is evicted, or before its node stops.
     pub evacuate: Option<Evacuate>,
+}
+
+impl Rebalancer {
+    /// Whether a policy keeps this Rebalancer.
+    pub fn is_generated(&self) -> bool {
+        let (labels, annotations) = (&self.metadata.labels, &self.metadata.annotations);
+        grant_of(&json!({"metadata": {"labels": labels, "annotations": annotations}})).is_some()
+    }
 }
 
 impl RebalancerSpec {

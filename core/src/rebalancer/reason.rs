@@ -66,7 +66,8 @@ reasons! {
         /// the hook's `timeoutSeconds`.
         DrainTimedOut,
         /// The pods that are out of place may not be moved, or moves to another zone keep doing no good.
-        /// The message says why. Restart the workload to move them.
+        /// The message says why. Restart the workload to move them. `Ready` stays true for a Rebalancer of
+        /// your own that evacuates.
         PodsLeftAlone,
         /// The workload cannot have an extra pod. Change what the message names, or use the strategy
         /// `Evict` without `evacuate`.
@@ -174,7 +175,7 @@ impl RebalancerReason {
     /// The phase of a Rebalancer that is `Ready` for this reason, and has no move under way.
     pub(super) fn resting_phase(self) -> RebalancerPhase {
         match self {
-            Self::InShape => RebalancerPhase::Idle,
+            Self::InShape | Self::PodsLeftAlone => RebalancerPhase::Idle,
             Self::Paused => RebalancerPhase::Paused,
             _ => RebalancerPhase::Waiting,
         }

@@ -17,7 +17,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     Ending, Ready, Rebalancer,
-    RebalancerReason::{DisruptionBudget, DuplicateTarget, Paused},
+    RebalancerReason::{DisruptionBudget, DuplicateTarget, Paused, PodsLeftAlone},
     RebalancerSpec, RebalancerStatus, describe,
     evacuation::Report,
     pacing::Pacing,
@@ -62,6 +62,8 @@ pub struct Step<'a, C> {
     /// Why no move may start or go on, whatever the workload's state.
     pub(super) halt: Option<Ready>,
     pub(super) is_deleting: bool,
+    /// Whether a policy keeps the Rebalancer.
+    is_generated: bool,
     /// Whether the Rebalancer waits for something whose end no watch reports.
     pub(super) needs_recheck: bool,
     pub(super) reports: Vec<Report>,
@@ -130,6 +132,7 @@ impl<'a, C: Clock> Step<'a, C> {
             now,
             halt,
             is_deleting,
+            is_generated: rebalancer.is_generated(),
             // A change of the rival's status can change which of the two ranks first.
             needs_recheck: rival.is_some(),
             reports: Vec::new(),
@@ -139,7 +142,11 @@ impl<'a, C: Clock> Step<'a, C> {
     /// Ends the step. `verdict` says what the Rebalancer does or waits for.
     pub fn conclude(mut self, verdict: Ready, cluster: Cluster) -> Outcome {
         self.schedule_recheck(verdict.reason);
-        let ready = self.detect_stall(verdict, cluster);
+        let mut ready = self.detect_stall(verdict, cluster);
+        // Helm and Flux wait for `Ready`, and one that evacuates is of use although its pods stay.
+        // They do not wait for a policy's Rebalancer, which the policy lists while it is not `Ready`.
+        ready.holds |=
+            ready.reason == PodsLeftAlone && self.spec.evacuate.is_some() && !self.is_generated;
         self.status.phase = Some(self.phase(&ready));
         self.memory.creates.retain_moves_of(&self.status);
         // Draining a node evacuates many workloads at once, and a finalizer costs each two writes.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use spread_core::{
-    fleet::{FleetPolicy, Mode, SpreadPolicy, grant_of},
+    fleet::{FleetPolicy, Mode, SpreadPolicy},
     kinds::{self, ALL_KINDS},
     rebalancer::Rebalancer,
     validation::{dropped_nulls, extension, is_rename, rename_warning},
@@ -90,7 +90,7 @@ impl Admission {
         let is_rival = |one: &Rebalancer| {
             one.metadata.name != new.metadata.name
                 && one.spec.overlaps(&new.spec)
-                && grant_of(&json!(one)).is_none()
+                && !one.is_generated()
         };
         let others = self.cached.cluster.list::<Rebalancer>(&query).await?;
         Ok(others.into_iter().find(is_rival))

@@ -4,7 +4,8 @@ use jiff::Timestamp;
 
 use crate::{
     objects::{Kind, Pod},
-    rebalancer::FirstPods,
+    placement::Revision,
+    rebalancer::{FirstPods, RebalancerSpec, SpreadSnapshot},
 };
 
 /// Who asked for the moves.
@@ -30,6 +31,39 @@ pub struct Mobility {
 }
 
 impl Mobility {
+    pub fn new(
+        spec: &RebalancerSpec,
+        mandate: Mandate,
+        snapshot: &SpreadSnapshot<'_, '_>,
+        now: Timestamp,
+    ) -> Self {
+        // An evacuation can send an only pod to spot when its own subset has no room. The next notice
+        // would replace that pod anyway, and at a worse time.
+        let is_exposed = |pod: &&Pod| {
+            let subset = snapshot.layout.subset_of(&snapshot.spread.id.name, pod);
+            !pod.is_adopted && subset.is_some_and(|i| snapshot.layout.subsets[i].is_interruptible())
+        };
+        let lacks_safe_pod = |revision: &Revision<'_>| {
+            revision.lacking().any(|i| !snapshot.layout.subsets[i].is_interruptible())
+        };
+        let must_return = || {
+            spec.evacuate.is_some()
+                && snapshot.pods.iter().any(is_exposed)
+                && snapshot.survey.revisions.iter().any(lacks_safe_pod)
+        };
+        Self {
+            moves_local_data: spec.move_local_data == Some(true),
+            keeps_only_pod: mandate == Mandate::Policy
+                && snapshot.survey.size == 1
+                && !must_return(),
+            first_pods: match mandate {
+                Mandate::FirstPods(first_pods) => Some(first_pods),
+                Mandate::Own | Mandate::Policy => None,
+            },
+            now,
+        }
+    }
+
     /// Why removing a pod would do harm, if it would. The text completes "Pods that ...".
     pub fn loss(self, pod: &Pod) -> Option<&'static str> {
         if pod.protection.applies_at(self.now) {

@@ -177,16 +177,7 @@ impl<C: Clock> Step<'_, C> {
         Terms {
             is_surge: self.spec.surges(),
             may_request_node: observed.may_request_node,
-            mobility: Mobility {
-                moves_local_data: self.spec.move_local_data == Some(true),
-                keeps_only_pod: observed.mandate == Mandate::Policy
-                    && observed.snapshot.survey.size == 1,
-                first_pods: match observed.mandate {
-                    Mandate::FirstPods(first_pods) => Some(first_pods),
-                    Mandate::Own | Mandate::Policy => None,
-                },
-                now: self.now,
-            },
+            mobility: Mobility::new(self.spec, observed.mandate, &observed.snapshot, self.now),
             ..Terms::default()
         }
     }

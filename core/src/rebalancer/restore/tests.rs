@@ -152,3 +152,32 @@ fn local_data_and_a_policys_only_pod_stay_unless_that_is_waived() {
     assert_eq!(wave(1, 0, safe, terms(true, true), true), Err(PodsLeftAlone));
     assert_eq!(wave(1, 1, safe, terms(false, true), true), Ok(1));
 }
+
+#[test]
+fn a_policys_only_pod_returns_from_spot_if_it_is_evacuated_and_we_put_it_there() {
+    let is_kept = |spec: serde_json::Value, interruptible: [bool; 2], is_adopted| {
+        let (spread, pods) = (&spread("1 -"), [Pod { is_adopted, ..pod("p", "b") }]);
+        let mut layout = crate::testing::layout("1 -");
+        for (subset, is_interruptible) in layout.subsets.iter_mut().zip(interruptible) {
+            subset.interruptible = Some(is_interruptible);
+        }
+        let snapshot = SpreadSnapshot {
+            spread,
+            layout: &layout,
+            target: &owner(1),
+            survey: &crate::testing::survey(&layout, 1, &pods),
+            pods: &[&pods[0]],
+            has_node: &[true, true],
+            zones: &Zones::default(),
+            domains: None,
+        };
+        let spec = serde_json::from_value(spec).unwrap();
+        Mobility::new(&spec, Mandate::Policy, &snapshot, at(0)).keeps_only_pod
+    };
+    let evacuating = || serde_json::json!({"evacuate": {}});
+    assert!(!is_kept(evacuating(), [false, true], false));
+    assert!(is_kept(evacuating(), [false, true], true));
+    assert!(is_kept(evacuating(), [true, true], false));
+    assert!(is_kept(evacuating(), [false, false], false));
+    assert!(is_kept(serde_json::json!({}), [false, true], false));
+}

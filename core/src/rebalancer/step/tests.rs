@@ -230,3 +230,15 @@ fn of_two_rebalancers_only_the_first_in_rank_acts() {
         assert_eq!(step.halt.map(|why| why.reason), is_halted.then_some(DuplicateTarget));
     }
 }
+
+#[test]
+fn a_teams_rebalancer_that_evacuates_is_ready_although_its_pods_stay() {
+    let is_ready = |spec: Value, labels: Value| {
+        let mut case = Case::new(spec);
+        case.rebalancer.metadata.labels = from_value(labels).unwrap();
+        case.step(|_, _| Ready::no(PodsLeftAlone, "")).holds
+    };
+    assert!(is_ready(json!({"evacuate": {}}), json!({})));
+    assert!(!is_ready(json!({}), json!({})));
+    assert!(!is_ready(json!({"evacuate": {}}), json!({crate::api::marks::POLICY: "spot"})));
+}
