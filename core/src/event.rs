@@ -62,8 +62,7 @@ impl Event {
 
     pub fn unplaced(pods: &[&Pod]) -> Self {
         let names = names(pods);
-        let message =
-            format!("In no subset: {names}. Raise a cap, or delete them to have them placed");
+        let message = format!("In no subset: {names}. Raise a cap, or restart the workload");
         Self::warning("PodsUnplaced", message)
     }
 

@@ -234,6 +234,9 @@ impl<'a> Sum<'a> {
         if skipped > 0 {
             share += &format!("; {skipped} skipped, as status.problems says");
         }
+        if covered == 0 && status.outranked > 0 {
+            share += &format!("; {} follow another policy", status.outranked);
+        }
         if first_about(Topic::Mistake).is_some() {
             share += "; some settings are ignored, as status.problems says";
         }

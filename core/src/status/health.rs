@@ -30,7 +30,7 @@ pub fn balanced(survey: &Survey<'_>) -> Verdict<BalanceReason> {
             format!("The target is on its way to {} pods", survey.size),
         )
     } else if surplus > 0 {
-        let fix = "delete them to have them placed again";
+        let fix = "a rollout or a Rebalancer replaces them";
         Verdict::no(
             BalanceReason::ShapeDrifted,
             format!("{surplus} pod(s) belong in another subset; {fix}"),

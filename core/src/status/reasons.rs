@@ -82,21 +82,22 @@ reasons! {
         /// Pods are on a node that is down or gone. The message names them. Kubernetes replaces them after
         /// five minutes. Delete them to have that happen sooner.
         NodesNotReady,
-        /// Pods are in no subset. Raise a cap, or delete them to have them placed.
+        /// Pods are in no subset. Raise a cap, or restart the workload to have them placed.
         PodsUnplaced,
-        /// Pods are on a node that their subset does not allow. Delete them to have them placed again.
+        /// Pods are on a node that their subset does not allow. Restart the workload, or add a Rebalancer.
         PodsMisplaced,
         /// Pods have not started yet. The message names them. If that lasts, `kubectl spread status` says
         /// what they wait for.
         PodsPending,
         /// The target is on its way to another size or revision. Wait for it.
         Scaling,
-        /// Pods are in a named fallback of their subset. A Rebalancer can move them back.
+        /// Pods are in a named fallback of their subset. They fell back, or that fallback's share was
+        /// lowered afterwards. A Rebalancer can move them.
         PodsFellBack,
         /// Deletion costs are being repaired, as after an edit. A scale-in now may miss the shape. Wait a
         /// few seconds.
         RanksOutdated,
-        /// Pods are in another subset than the shape has them in. The message says whether deleting
+        /// Pods are in another subset than the shape has them in. The message says whether replacing
         /// them would help.
         ShapeDrifted,
         /// Under `balanceAcross`, two zones or other domains differ by more than `maxSkew` pods, and the
