@@ -24,8 +24,12 @@ hpa() {
   "$sandbox" hpa
 }
 
+# Three tests use device claims or pod-level resources, which 1.32 does not enable. The fourth restores
+# a StatefulSet's revision as 1.34 stored it, which an older controller manager takes for another template.
 oldest-kubernetes() {
-  KUBERNETES_VERSION=1.32.3 cargo test --workspace --locked --test e2e -- --test-threads=6
+  KUBERNETES_VERSION=1.32.3 cargo test --workspace --locked --test e2e -- --test-threads=6 \
+    --skip runs_where_its_device_is --skip that_no_node_of_a_policys_pools_holds \
+    --skip whose_pods_the_api_server_refuses_closes --skip what_each_release_stored
 }
 
 # This part has the needs of tests/nodes/run.sh, and installs what is in dist/.

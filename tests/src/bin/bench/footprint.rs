@@ -1,5 +1,7 @@
 //! Memory, and what a settled cluster costs. One webhook replica and the controller, added up.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use spread_tests::{
     Namespace, eventually_eq,
@@ -12,6 +14,8 @@ use crate::{
 };
 
 const MANY_PODS: u64 = 50_000;
+/// A little more than the 90 s for which the API server keeps an idle connection open.
+const KEEP_ALIVE: Duration = Duration::from_secs(100);
 
 /// With the labels that charts commonly have. A StatefulSet adds three, of which two are the pod's own.
 fn labelled(workload: Value) -> Value {
@@ -94,21 +98,21 @@ pub fn many_namespaces(report: &mut Report) {
     in_each(&|_| "/api/v1/namespaces".into(), &|name| json!({"metadata": {"name": name}}));
     in_each(&path("WorkloadSpread"), &|_| named_spread("web", "Deployment", "40% 30% 30%"));
     in_each(&path("Deployment"), &|_| labelled(workload("Deployment", 10)));
-    let mut sockets = 0;
+    let sockets = || rig.sandbox.product.pods().iter().map(|pod| pod.process.sockets()).sum();
+    let mut busy: usize = 0;
     for ns in names.iter().map(|name| Namespace::existing(&rig.sandbox, name)) {
         ns.expect_counted("4/3/3");
-        let pods = rig.sandbox.product.pods();
-        sockets = sockets.max(pods.iter().map(|pod| pod.process.sockets()).sum());
+        busy = busy.max(sockets());
     }
     let what = "1,000 namespaces, each with a spread and 10 pods";
-    let controller = rig.sandbox.product.controllers()[0].process.sockets();
-    println!(
-        "\n{what}: up to {sockets} sockets while they are made, the API server's calls included."
-    );
     await_quiet(|| rig::writes(api));
-    let webhook = rig.sandbox.product.webhooks()[0].process.sockets();
-    println!("After the last write the webhook has {webhook}, and the controller {controller}.");
-    report.at_most(&format!("{what}: sockets"), (webhook + controller) as f64, 100.0);
+    println!(
+        "\n{what}: up to {busy} sockets while they are made, the API server's calls included, \
+         and {} after the last write.",
+        sockets()
+    );
+    std::thread::sleep(KEEP_ALIVE);
+    report.at_most(&format!("{what}: sockets at rest"), sockets() as f64, 100.0);
     report.at_most(&format!("{what}: peak MiB"), peak_through_restart(&rig), 80.0);
 
     // Kubernetes' own controllers are still reporting on their Deployments, and we watch those.
