@@ -1,5 +1,6 @@
 //! The commands of the guides, run from top to bottom.
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use spread_tests::{
     Namespace,
@@ -24,6 +25,11 @@ fn follow(ns: &Namespace<'_>, guide: &str, platform: &str, mut after: impl FnMut
         let script = format!("{checkout}\n{variables}{}", block.replace(chart, &Product::chart()));
         ns.sandbox().shell(&script).unwrap_or_else(|why| panic!("{block}\n{why}"));
         after(block);
+        // kubectl refuses to restart a workload twice in one second of the clock.
+        let second = Timestamp::now().as_second();
+        if block.contains("rollout restart") {
+            eventually_eq("the next second", true, || Timestamp::now().as_second() > second);
+        }
     }
 }
 
