@@ -106,6 +106,11 @@ impl<'a> Stored<'a> {
 
     /// Has the running release carry each piece of work to its end.
     pub fn finish(&self) {
+        self.finish_by_sending(json!({"a": "2", "b": null}));
+    }
+
+    /// The same, where the ConfigSync's pod that is behind must be sent these changes.
+    pub fn finish_by_sending(&self, changes: Value) {
         let ([spread, rebalancer, grid, config], [moved, shrunk, pushed]) =
             (&self.namespaces, &self.hooks);
         let pushes = pushed.calls("").len();
@@ -129,6 +134,6 @@ impl<'a> Stored<'a> {
 
         config.expect("ConfigSync", "/status/updated", json!(2));
         let sent = pushed.calls("").into_iter().skip(pushes).map(|call| (call.json(), call.pod));
-        assert_eq!(Vec::from_iter(sent), [(json!({"a": "2", "b": null}), "web-1".into())]);
+        assert_eq!(Vec::from_iter(sent), [(changes, "web-1".into())]);
     }
 }

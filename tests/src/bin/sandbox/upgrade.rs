@@ -55,7 +55,11 @@ fn change(sandbox: &Sandbox, release: Option<&Path>, command: &str, args: &[&str
     let after = state();
     assert!(after.1 == before.1, "the certificate has changed");
     assert_eq!((after.0, after.2), (before.0, before.2));
-    stored.finish();
+    match release {
+        None => stored.finish(),
+        // The release knows a pod's version by a label that we do not set, so it sends every key.
+        Some(_) => stored.finish_by_sending(json!({"a": "2", "c": "1"})),
+    }
     moves.finish();
 }
 
