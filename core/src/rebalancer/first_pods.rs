@@ -43,11 +43,15 @@ impl FirstPods {
             && !grace.is_zero()
             && arrived.duration_since(target.created) <= grace
             && now < first.ends;
-        (is_due && view.pods().any(|pod| pod.is_active() && first.include(pod))).then_some(first)
+        (is_due && view.pods().any(|pod| pod.is_active() && first.include(&spread.id.name, pod)))
+            .then_some(first)
     }
 
-    pub fn include(self, pod: &Pod) -> bool {
-        pod.own_record_key().is_none() && pod.created <= self.made_by
+    /// Whether the pod is early, and was not placed by this spread. A policy's spread may have placed
+    /// it before the team's own arrived.
+    pub fn include(self, spread: &str, pod: &Pod) -> bool {
+        let is_foreign = pod.is_adopted || pod.ruled_by().is_some_and(|name| name != spread);
+        (is_foreign || pod.own_record_key().is_none()) && pod.created <= self.made_by
     }
 
     /// The Rebalancer that would make the same moves. The Deployment's `maxSurge` bounds its waves.
@@ -65,6 +69,7 @@ impl FirstPods {
 mod tests {
     use super::*;
     use crate::{
+        api::marks::Matched,
         objects::Workload,
         testing::{at, owner, pod, spread},
     };
@@ -87,6 +92,14 @@ mod tests {
         assert!(!are_due(61, 60, 61, unplaced(0)));
         assert!(!are_due(60, 60, 3660, unplaced(0)));
         assert!(!are_due(0, 0, 0, unplaced(0)));
+    }
+
+    #[test]
+    fn a_pod_that_another_spread_placed_is_a_first_pod() {
+        let mark = Matched { name: "other".into(), subset: "a".into(), uid: Some("key".into()) };
+        assert!(are_due(1, 60, 99, Pod { matched: Some(mark), ..unplaced(0) }));
+        let adopted = Pod { record: Some("key".into()), is_adopted: true, ..unplaced(0) };
+        assert!(are_due(1, 60, 99, adopted));
     }
 
     #[test]

@@ -146,7 +146,7 @@ impl<'pod> SpreadSnapshot<'_, 'pod> {
         strays.retain(|(pod, _)| {
             terms.only.is_none_or(|uid| pod.uid == uid) && !terms.skipped.contains(&&*pod.uid)
         });
-        let immobility = |pod| terms.mobility.obstacle(pod);
+        let immobility = |pod| terms.mobility.obstacle(&self.spread.id.name, pod);
         let fixed: Vec<_> = strays.extract_if(.., |(pod, _)| immobility(pod).is_some()).collect();
         let mut obstacle = fixed.first().and_then(|(pod, _)| immobility(pod)).map(|why| {
             let names = name_list(fixed.iter().map(|(pod, _)| pod.id.name.as_str()));

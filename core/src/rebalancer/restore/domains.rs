@@ -163,12 +163,16 @@ impl<'a, 'pod> Choice<'a, 'pod> {
         if moves.is_empty() { Err(first_obstacle.unwrap_or_else(settling)) } else { Ok(moves) }
     }
 
+    fn immobility(&self, pod: &Pod) -> Option<&'static str> {
+        self.terms.mobility.obstacle(&self.snapshot.spread.id.name, pod)
+    }
+
     /// By subset and domain, the pods that may be moved. The last of each list is the first to go.
     fn movable(&self) -> HashMap<(usize, &'a str), Vec<&'pod Pod>> {
         let mut movable = HashMap::<_, Vec<_>>::new();
         for (subset, pods) in self.revision.members.iter().enumerate() {
             let mut pods = pods.clone();
-            pods.retain(|pod| self.terms.mobility.obstacle(pod).is_none());
+            pods.retain(|pod| self.immobility(pod).is_none());
             pods.sort_by_key(|pod| cost::expendability(pod));
             for pod in pods.into_iter().rev() {
                 if let Some(domain) = self.domains.of(pod) {
@@ -185,7 +189,7 @@ impl<'a, 'pod> Choice<'a, 'pod> {
             let members = self.revision.members[shift.subset].iter();
             members.filter(|pod| self.domains.of(pod) == Some(shift.from))
         });
-        let why = pods.clone().find_map(|pod| self.terms.mobility.obstacle(pod));
+        let why = pods.clone().find_map(|pod| self.immobility(pod));
         let message = format!(
             "The pods are uneven over {}. Pods that {} are never moved: {}",
             self.domains.key,

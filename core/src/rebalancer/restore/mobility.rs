@@ -77,12 +77,12 @@ impl Mobility {
 
     /// Why a pod is never moved for the sake of a shape, if that is so. The text completes "Pods that
     /// ...".
-    pub(super) fn obstacle(self, pod: &Pod) -> Option<&'static str> {
+    pub(super) fn obstacle(self, spread: &str, pod: &Pod) -> Option<&'static str> {
         let is_kept = self.keeps_only_pod && !pod.protection.is_safe_to_evict;
         match pod.owner_kind() {
             Some(Kind::Job) => Some("belong to a Job"),
             Some(kind) if kind.is_ordinal() => Some("belong to a StatefulSet"),
-            _ if self.first_pods.is_some_and(|first| !first.include(pod)) => {
+            _ if self.first_pods.is_some_and(|first| !first.include(spread, pod)) => {
                 Some("were placed by their spread")
             }
             _ if pod.has_claim => Some("are bound to a volume"),

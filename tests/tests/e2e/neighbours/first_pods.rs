@@ -64,4 +64,14 @@ fn misplaced_first_pods_are_replaced_once_and_without_a_gap() {
         (pods.iter().filter(|pod| pod.node.as_deref() == Some("node-a")).count(), pods.len())
     });
     assert_eq!(uids(labelled.await_ready("kept", 4)), kept);
+
+    // The same for pods that a policy placed before the team's own spread arrived.
+    let team = Namespace::new(&sandbox);
+    team.kubectl(&["label", "namespace", &team.name, "tier=apps"]).unwrap();
+    team.create(&workload("Deployment", 0));
+    eventually_eq("the policy's spread", 1, || team.list("WorkloadSpread").len());
+    team.scale("Deployment", 4);
+    team.await_ready("web", 4);
+    team.create(&spread("Deployment", "3 -"));
+    team.expect_shape("3/1");
 }
