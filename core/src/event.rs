@@ -62,7 +62,8 @@ impl Event {
 
     pub fn unplaced(pods: &[&Pod]) -> Self {
         let names = names(pods);
-        let message = format!("In no subset: {names}. Raise a cap, or restart the workload");
+        let message =
+            format!("In no subset: {names}. Add nodes or raise a cap, and restart the workload");
         Self::warning("PodsUnplaced", message)
     }
 

@@ -82,7 +82,7 @@ reasons! {
         /// Pods are on a node that is down or gone. The message names them. Kubernetes replaces them after
         /// five minutes. Delete them to have that happen sooner.
         NodesNotReady,
-        /// Pods are in no subset. Raise a cap, or restart the workload to have them placed.
+        /// Pods are in no subset. Add nodes or raise a cap, and restart the workload.
         PodsUnplaced,
         /// Pods are on a node that their subset does not allow. Restart the workload, or add a Rebalancer.
         PodsMisplaced,
