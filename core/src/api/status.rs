@@ -158,7 +158,7 @@ impl SubsetStatus {
     /// When the subset was closed as unschedulable, if it is closed.
     pub fn closed_since(&self) -> Option<Timestamp> {
         let closed = self.schedulable().filter(|condition| condition.status == "False")?;
-        Some(closed.last_transition_time.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0))
+        Some(closed.since())
     }
 }
 
@@ -204,6 +204,11 @@ impl SubsetCondition {
     pub(crate) const OVERFLOW: &str = "Overflow";
     /// True on a revision's entry while its new pods get a hard constraint under `balanceAcross`.
     pub const BALANCE_REQUIRED: &str = "BalanceRequired";
+
+    /// When it last changed. One without a time counts as very old.
+    pub(crate) fn since(&self) -> Timestamp {
+        self.last_transition_time.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
+    }
 
     pub fn new<R: Reason>(verdict: Verdict<R>, since: Timestamp) -> Self {
         Self {

@@ -243,7 +243,7 @@ impl Closure {
     }
 
     pub fn since(&self) -> Timestamp {
-        self.condition.last_transition_time.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
+        self.condition.since()
     }
 }
 

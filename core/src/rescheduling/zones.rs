@@ -6,7 +6,7 @@
 //! in the same way as soon as it keeps a pod off a node with room, and otherwise after a while.
 //! Neither step lengthens the wait after which the subset closes.
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 
 use super::{Facts, Memory, failure::SCHEDULER_RETRY};
 use crate::{
@@ -45,7 +45,7 @@ pub(super) fn step(facts: &Facts<'_, '_>, memory: &Memory, status: &mut Workload
 pub(super) fn is_outdated(pod: &Pod, entry: &SubsetStatus) -> bool {
     let required = entry.condition(SubsetCondition::BALANCE_REQUIRED).filter(|one| one.holds());
     let differs = match required {
-        Some(required) => !pod.requires_balance && pod.created <= since(required) + IN_FLIGHT,
+        Some(required) => !pod.requires_balance && pod.created <= required.since() + IN_FLIGHT,
         None => pod.requires_balance,
     };
     differs && balance::can_be_required(pod) && !pod.nominated
@@ -119,12 +119,8 @@ impl Waiting<'_, '_, '_> {
         // emptiest zone, so its autoscaler must have most of the wait left for pods without the constraint.
         let term = if required.has_reason(NoNodes) { wait + SCHEDULER_RETRY } else { wait / 3 };
         let first_gain = memory.room(facts, subset).and_then(|room| room.gaining_since);
-        facts.alarm.has_passed(since(required), term)
+        facts.alarm.has_passed(required.since(), term)
             || (revision.members[subset].iter().any(|pod| is_kept_from_room(pod))
                 && first_gain.is_none_or(|gained| facts.alarm.has_passed(gained, NEXT_NODE)))
     }
-}
-
-fn since(condition: &SubsetCondition) -> Timestamp {
-    condition.last_transition_time.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
 }
