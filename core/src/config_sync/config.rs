@@ -113,14 +113,14 @@ impl Config {
 
     /// The versions whose snapshots a later push to this pod needs.
     pub fn referred_to(&self, pod: &Endpoint) -> Vec<String> {
-        self.taken_version(pod).into_iter().chain(self.history(pod).tried).collect()
+        let history = self.history(pod);
+        self.taken_version(pod, &history).into_iter().chain(history.tried).collect()
     }
 
     /// The version of the pod's last call, if that call succeeded.
-    fn taken_version(&self, pod: &Endpoint) -> Option<String> {
-        let History { sent, tried, .. } = self.history(pod);
-        match sent.split_once('-') {
-            Some((version, _)) => tried.is_empty().then(|| version.into()),
+    fn taken_version(&self, pod: &Endpoint, history: &History) -> Option<String> {
+        match history.sent.split_once('-') {
+            Some((version, _)) => history.tried.is_empty().then(|| version.into()),
             // The first format had the version only in a label.
             None => pod.labels.get(&self.mark).map(String::from),
         }
@@ -171,10 +171,11 @@ impl Config {
     /// The version that the pod surely has. It is unknown once the hook has changed, or a container
     /// has restarted and may have lost what it was told.
     pub(super) fn known_version(&self, pod: &Endpoint) -> Option<String> {
-        let History { restarts, sent, .. } = self.history(pod);
-        let is_same_run = pod.annotations.contains_key(&self.mark) && restarts == pod.all_restarts;
-        let is_same_hook = sent.split_once('-').is_none_or(|(_, hook)| hook == self.hook);
-        if is_same_run && is_same_hook { self.taken_version(pod) } else { None }
+        let history = self.history(pod);
+        let is_same_run =
+            pod.annotations.contains_key(&self.mark) && history.restarts == pod.all_restarts;
+        let is_same_hook = history.sent.split_once('-').is_none_or(|(_, hook)| hook == self.hook);
+        if is_same_run && is_same_hook { self.taken_version(pod, &history) } else { None }
     }
 
     /// The hashes of the restart keys that the pod's containers started with. A key that was not
